@@ -1,0 +1,22 @@
+ACLOCAL_AMFLAGS = -I build-aux/m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(top_srcdir)/src \
+	$(URING_CFLAGS) $(EVENT_CFLAGS) $(XXHASH_CFLAGS) $(SODIUM_CFLAGS) $(JEMALLOC_CFLAGS) \
+	$(CMOCKA_CFLAGS) $(ZLIB_CFLAGS)
+AM_CFLAGS = $(BPSR_CFLAGS)
+AM_DISTCHECK_CONFIGURE_FLAGS = --enable-werror
+
+bin_PROGRAMS =
+noinst_PROGRAMS =
+check_PROGRAMS =
+noinst_LTLIBRARIES =
+TESTS =
+CLEANFILES =
+EXTRA_DIST = LICENSE README.md
+
+include src/module.am
+include tools/run/module.am
+include tools/bench/module.am
+include examples/module.am
+include man/module.am
+include t/module.am

@@ -1,0 +1,80 @@
+#include "base/host.h"
+
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include "base/text.h"
+#include "base/util.h"
+
+enum {
+    LINE_BYTES = 512
+};
+
+/* The rest of the first line of path that begins with prefix; empty if there is none. */
+static const char *read_line(const char *path, const char *prefix, char line[LINE_BYTES]) {
+    FILE *file = fopen(path, "re");
+    bool found = false;
+    while (file != NULL && !found && fgets(line, LINE_BYTES, file) != NULL)
+        found = strncmp(line, prefix, strlen(prefix)) == 0;
+    if (file != NULL)
+        fclose(file);
+    if (!found)
+        return "";
+    line[strcspn(line, "\n")] = '\0';
+    return line + strlen(prefix);
+}
+
+static int64_t within_quota(int64_t cpus, int64_t quota, int64_t period) {
+    return quota > 0 && period > 0 ? bpsr_min(cpus, (quota + period - 1) / period) : cpus;
+}
+
+/* Any ancestor of our cgroup may hold the quota. */
+static int64_t within_cgroup2(int64_t cpus) {
+    char group[LINE_BYTES], line[LINE_BYTES], path[2 * LINE_BYTES];
+    snprintf(group, sizeof group, "%s", read_line("/proc/self/cgroup", "0::", line));
+    for (;;) {
+        snprintf(path, sizeof path, "/sys/fs/cgroup%s/cpu.max", group);
+        char *rest;
+        int64_t quota = strtoll(read_line(path, "", line), &rest, 10);
+        cpus = within_quota(cpus, quota, strtoll(rest, NULL, 10));
+        char *slash = strrchr(group, '/');
+        if (slash == NULL)
+            return cpus;
+        *slash = '\0';
+    }
+}
+
+static int64_t read_number(const char *path) {
+    char line[LINE_BYTES];
+    return strtoll(read_line(path, "", line), NULL, 10);
+}
+
+int bpsr_host_cpus(void) {
+    cpu_set_t mask;
+    int64_t cpus = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask)
+                                                                 : sysconf(_SC_NPROCESSORS_ONLN);
+    cpus = within_quota(within_cgroup2(cpus), read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
+                        read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us"));
+    return (int)bpsr_max(cpus, 1);
+}
+
+struct bpsr_id bpsr_host_id(void) {
+    char line[LINE_BYTES];
+    struct bpsr_id id = bpsr_id_of_text(read_line("/proc/sys/kernel/random/boot_id", "", line));
+    struct stat network;
+    if (stat("/proc/self/ns/net", &network) == 0)
+        id = bpsr_id_with_number(id, network.st_ino);
+    /* Machines restored from one snapshot share a boot id. */
+    bpsr_host_name(line, sizeof line);
+    return bpsr_id_with_text(id, line);
+}
+
+void bpsr_host_name(char *out, size_t capacity) {
+    struct utsname names;
+    bpsr_text_copy(out, capacity, uname(&names) == 0 ? names.nodename : "unknown");
+}

@@ -1,0 +1,27 @@
+#include "base/id.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "bpsr's identities and tensors are little-endian on the wire"
+#endif
+
+static struct bpsr_id hash(const void *bytes, size_t length) {
+    XXH128_hash_t value = XXH3_128bits(bytes, length);
+    return (struct bpsr_id){value.low64, value.high64};
+}
+
+struct bpsr_id bpsr_id_of_text(const char *text) {
+    return hash(text, strlen(text));
+}
+
+struct bpsr_id bpsr_id_with_number(struct bpsr_id id, uint64_t number) {
+    uint64_t words[] = {id.low, id.high, number};
+    return hash(words, sizeof words);
+}
+
+struct bpsr_id bpsr_id_with_text(struct bpsr_id id, const char *text) {
+    struct bpsr_id both[] = {id, bpsr_id_of_text(text)};
+    return hash(both, sizeof both);
+}

@@ -1,0 +1,121 @@
+#include "base/parse.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/util.h"
+
+static const char blanks[] = " \t\r\n\v\f";
+
+struct unit {
+    const char *suffix;
+    int64_t factor;
+};
+
+static bool copy_span(const char *text, size_t length, char *out, size_t capacity) {
+    if (length >= capacity)
+        return false;
+    memmove(out, text, length);
+    out[length] = '\0';
+    return true;
+}
+
+bool bpsr_parse_trim(const char *text, char *out, size_t capacity) {
+    text += strspn(text, blanks);
+    size_t length = strlen(text);
+    while (length > 0 && strchr(blanks, text[length - 1]) != NULL)
+        length--;
+    if (length >= 2 && (text[0] == '"' || text[0] == '\'') && text[length - 1] == text[0]) {
+        text++;
+        length -= 2;
+    }
+    return copy_span(text, length, out, capacity);
+}
+
+bool bpsr_parse_integer(const char *text, int64_t *value) {
+    char *end;
+    errno = 0;
+    *value = strtoll(text, &end, 10);
+    return end != text && *end == '\0' && errno == 0;
+}
+
+bool bpsr_parse_boolean(const char *text, int64_t *value) {
+    static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "n", "y"};
+    for (size_t i = 0; i < BPSR_COUNT(words); i++) {
+        if (strcasecmp(text, words[i]) == 0) {
+            *value = (int64_t)(i % 2);
+            return true;
+        }
+    }
+    bool readable = bpsr_parse_integer(text, value);
+    *value = *value != 0;
+    return readable;
+}
+
+/* Not strtod: its decimal point follows the host program's locale. */
+static bool parse_scaled(const char *text, const struct unit *units, size_t unit_count,
+                         int64_t *value) {
+    long double number = 0, divisor = 1;
+    int digits = 0;
+    for (bool fraction = false;; text++) {
+        if (*text >= '0' && *text <= '9') {
+            number = number * 10 + (*text - '0');
+            divisor *= fraction ? 10 : 1;
+            digits++;
+        } else if (*text == '.' && !fraction) {
+            fraction = true;
+        } else {
+            break;
+        }
+    }
+    text += strspn(text, blanks);
+    for (size_t i = 0; i < unit_count && digits > 0 && digits < 40; i++) {
+        if (strcasecmp(text, units[i].suffix) != 0)
+            continue;
+        number = number * units[i].factor / divisor + 0.5L;
+        if (number >= 9e18L)
+            return false;
+        *value = (int64_t)number;
+        return true;
+    }
+    return false;
+}
+
+bool bpsr_parse_bytes(const char *text, int64_t *bytes) {
+    static const struct unit units[] = {
+        {"", 1},           {"B", 1},         {"K", BPSR_KIB},   {"KB", BPSR_KIB},
+        {"KiB", BPSR_KIB}, {"M", BPSR_MIB},  {"MB", BPSR_MIB},  {"MiB", BPSR_MIB},
+        {"G", BPSR_GIB},   {"GB", BPSR_GIB}, {"GiB", BPSR_GIB},
+    };
+    return parse_scaled(text, units, BPSR_COUNT(units), bytes);
+}
+
+bool bpsr_parse_duration(const char *text, int64_t *nanoseconds) {
+    static const struct unit units[] = {
+        {"", BPSR_SECOND},       {"s", BPSR_SECOND},        {"ms", BPSR_MILLISECOND},
+        {"m", 60 * BPSR_SECOND}, {"min", 60 * BPSR_SECOND}, {"h", 3600 * BPSR_SECOND},
+    };
+    return parse_scaled(text, units, BPSR_COUNT(units), nanoseconds);
+}
+
+bool bpsr_parse_endpoint(const char *text, char *host, size_t capacity, int64_t *port) {
+    if (strncasecmp(text, "tcp://", 6) == 0)
+        text += 6;
+    const char *host_end = text + strlen(text), *colon = strchr(text, ':');
+    if (text[0] == '[') {
+        host_end = strchr(++text, ']');
+        if (host_end == NULL || (host_end[1] != '\0' && host_end[1] != ':'))
+            return false;
+        colon = host_end[1] == ':' ? host_end + 1 : NULL;
+    } else if (colon != NULL && strchr(colon + 1, ':') != NULL) {
+        colon = NULL; /* A bare IPv6 address. */
+    } else if (colon != NULL) {
+        host_end = colon;
+    }
+    if (colon != NULL && !(bpsr_parse_integer(colon + 1, port) && *port >= 1 && *port <= 65535))
+        return false;
+    return host_end != text && copy_span(text, (size_t)(host_end - text), host, capacity) &&
+           strpbrk(host, " \t/,;@\"'[]") == NULL;
+}

@@ -1,0 +1,28 @@
+/* Values as people type them. Each takes trimmed text and returns false if it can't be read. */
+#ifndef BPSR_BASE_PARSE_H
+#define BPSR_BASE_PARSE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Copies text without surrounding white space or one pair of quotes. False if it doesn't fit. */
+bool bpsr_parse_trim(const char *text, char *out, size_t capacity);
+
+/* Decimal, with an optional sign. */
+bool bpsr_parse_integer(const char *text, int64_t *value);
+
+/* 1, true, yes, on and their opposites, in any case. Any other whole number is true. */
+bool bpsr_parse_boolean(const char *text, int64_t *value);
+
+/* "4096", "64K", "4 MiB", "2.5G". Every suffix is a power of 1024. */
+bool bpsr_parse_bytes(const char *text, int64_t *bytes);
+
+/* Seconds, or a number with ms, s, m, min or h. */
+bool bpsr_parse_duration(const char *text, int64_t *nanoseconds);
+
+/* "host", "host:port", "[v6]:port" or a bare IPv6 address, after an optional "tcp://".
+ * Leaves *port alone if there is none. */
+bool bpsr_parse_endpoint(const char *text, char *host, size_t capacity, int64_t *port);
+
+#endif

@@ -1,0 +1,210 @@
+#include "base/settings.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/parse.h"
+#include "base/text.h"
+#include "base/util.h"
+#include "base/variables.h"
+
+static bool holds_text(const struct bpsr_variable *variable) {
+    return variable->kind == BPSR_VARIABLE_TEXT || variable->kind == BPSR_VARIABLE_SECRET ||
+           variable->kind == BPSR_VARIABLE_LABEL;
+}
+
+/* The position of word among choices, or BPSR_UNSET. */
+static int64_t find_choice(const char *choices, const char *word) {
+    for (int64_t index = 0; *choices != '\0'; index++) {
+        size_t length = strcspn(choices, "|");
+        if (strncasecmp(choices, word, length) == 0 && word[length] == '\0')
+            return index;
+        choices += length + (choices[length] == '|');
+    }
+    return BPSR_UNSET;
+}
+
+static bool parse_number(const struct bpsr_variable *variable, const char *text, int64_t *value) {
+    bool readable;
+    switch (variable->kind) {
+    case BPSR_VARIABLE_CHOICE:
+        *value = find_choice(variable->choices, text);
+        return *value != BPSR_UNSET;
+    case BPSR_VARIABLE_BOOLEAN:
+        readable = bpsr_parse_boolean(text, value);
+        break;
+    case BPSR_VARIABLE_BYTES:
+        readable = bpsr_parse_bytes(text, value);
+        break;
+    case BPSR_VARIABLE_DURATION:
+        readable = bpsr_parse_duration(text, value);
+        break;
+    default:
+        readable = bpsr_parse_integer(text, value);
+    }
+    if (readable)
+        return *value >= variable->least && *value <= variable->most;
+    *value = BPSR_UNSET;
+    return variable->initial != NULL && strcmp(variable->initial, "auto") == 0 &&
+           strcasecmp(text, "auto") == 0;
+}
+
+static int refuse(const struct bpsr_variable *variable, const char *name, const char *text,
+                  struct bpsr_fault *fault) {
+    char accepted[128];
+    switch (variable->kind) {
+    case BPSR_VARIABLE_CHOICE:
+        snprintf(accepted, sizeof accepted, "one of %s", variable->choices);
+        break;
+    case BPSR_VARIABLE_BOOLEAN:
+        snprintf(accepted, sizeof accepted, "1, true, yes or on, or their opposites");
+        break;
+    case BPSR_VARIABLE_BYTES:
+        snprintf(accepted, sizeof accepted, "a size above 0, such as 4096000 or 4M");
+        break;
+    case BPSR_VARIABLE_DURATION:
+        snprintf(accepted, sizeof accepted, "%g to %.0f seconds, such as 30, 500ms or 5min",
+                 bpsr_seconds(variable->least), bpsr_seconds(variable->most));
+        break;
+    default:
+        snprintf(accepted, sizeof accepted, "a whole number from %" PRId64 " to %" PRId64,
+                 variable->least, variable->most);
+    }
+    bpsr_fail(fault, BPSR_ERR_CONFIG, "%s is \"%.80s\", but it must be %s", name, text, accepted);
+    bpsr_text_tame(fault->text);
+    return fault->status;
+}
+
+/* name is the spelling that the user chose. */
+static int assign(struct bpsr_settings *settings, const struct bpsr_variable *variable,
+                  const char *name, const char *given, struct bpsr_fault *fault) {
+    char *field = (char *)settings + variable->offset;
+    char text[BPSR_PATH_BYTES];
+    int64_t value;
+    if (variable->kind == BPSR_VARIABLE_NO_EFFECT)
+        return 0;
+    size_t capacity = holds_text(variable) ? variable->bytes : sizeof text;
+    if (!bpsr_parse_trim(given, text, capacity)) {
+        if (variable->kind != BPSR_VARIABLE_LABEL)
+            return bpsr_fail(fault, BPSR_ERR_CONFIG, "%s is too long: it may have %zu characters",
+                             name, capacity - 1);
+        bpsr_text_copy(text, capacity, given);
+    }
+    if (holds_text(variable)) {
+        bpsr_text_copy(field, capacity, text);
+    } else if (variable->kind == BPSR_VARIABLE_UNSUPPORTED) {
+        bool off = bpsr_parse_boolean(text, &value) && value == 0;
+        if (!off && find_choice(variable->choices, text) == BPSR_UNSET)
+            return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
+                             "%s is \"%.80s\", but this version of bpsr has no %s; unset it", name,
+                             text, variable->help);
+    } else if (parse_number(variable, text, &value)) {
+        memcpy(field, &value, sizeof value);
+    } else {
+        return refuse(variable, name, text, fault);
+    }
+    return 0;
+}
+
+/* The last value that entries give to name, or NULL if that is blank. */
+static const char *look_up(const char *const *entries, const char *name) {
+    const char *value = NULL;
+    size_t length = name != NULL ? strlen(name) : 0;
+    for (; name != NULL && entries != NULL && *entries != NULL; entries++) {
+        if (strncmp(*entries, name, length) == 0 && (*entries)[length] == '=')
+            value = *entries + length + 1;
+    }
+    char nothing[1];
+    return value == NULL || bpsr_parse_trim(value, nothing, sizeof nothing) ? NULL : value;
+}
+
+static int load_variable(struct bpsr_settings *settings, size_t row, const char *const *environment,
+                         const char *const *overrides, struct bpsr_fault *fault) {
+    const struct bpsr_variable *variable = &bpsr_variables[row];
+    for (int attempt = 0; attempt < 4; attempt++) {
+        const char *name = attempt % 2 == 0 ? variable->name : variable->alias;
+        const char *given = look_up(attempt < 2 ? overrides : environment, name);
+        if (given != NULL) {
+            settings->sources[row] = attempt < 2 ? BPSR_FROM_CALLER : BPSR_FROM_ENVIRONMENT;
+            return assign(settings, variable, name, given, fault);
+        }
+    }
+    if (variable->initial != NULL)
+        return assign(settings, variable, variable->name, variable->initial, fault);
+    if (variable->bytes > 0 && !holds_text(variable))
+        memcpy((char *)settings + variable->offset, &(int64_t){BPSR_UNSET}, sizeof(int64_t));
+    return 0;
+}
+
+static enum bpsr_source source_of(const struct bpsr_settings *settings, const char *name) {
+    return settings->sources[bpsr_variable_find(name, strlen(name)) - bpsr_variables];
+}
+
+static int split_root_address(struct bpsr_settings *settings, struct bpsr_fault *fault) {
+    char given[BPSR_TEXT_BYTES];
+    int64_t port = BPSR_UNSET;
+    bpsr_text_copy(given, sizeof given, settings->root_host);
+    if (!bpsr_parse_endpoint(given, settings->root_host, sizeof settings->root_host, &port))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "DMLC_PS_ROOT_URI is \"%s\", but it must be a host name or an address, "
+                         "such as node1, 192.0.2.1:9000 or [2001:db8::1]:9000",
+                         given);
+    enum bpsr_source host_source = source_of(settings, "DMLC_PS_ROOT_URI");
+    enum bpsr_source port_source = source_of(settings, "DMLC_PS_ROOT_PORT");
+    if (port == BPSR_UNSET || port == settings->root_port || port_source > host_source)
+        return 0;
+    if (port_source == host_source)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "DMLC_PS_ROOT_URI is \"%s\", but DMLC_PS_ROOT_PORT is %" PRId64
+                         "; give the port once",
+                         given, settings->root_port);
+    settings->root_port = port;
+    return 0;
+}
+
+static int read_token_file(struct bpsr_settings *settings, struct bpsr_fault *fault) {
+    char content[2 * BPSR_TEXT_BYTES];
+    FILE *file = fopen(settings->token_file, "re");
+    size_t length = file != NULL ? fread(content, 1, sizeof content - 1, file) : 0;
+    int error = file == NULL || ferror(file) ? errno : 0;
+    if (file != NULL)
+        fclose(file);
+    if (error != 0)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG, "can't read BPSR_TOKEN_FILE \"%s\": %s",
+                         settings->token_file, bpsr_errno_text(error));
+    content[length] = '\0';
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    const char *text = content + (strncmp(content, byte_order_mark, 3) == 0 ? 3 : 0);
+    if (strlen(content) != length || length == sizeof content - 1 ||
+        !bpsr_parse_trim(text, settings->token, sizeof settings->token) ||
+        settings->token[0] == '\0')
+        return bpsr_fail(
+            fault, BPSR_ERR_CONFIG,
+            "BPSR_TOKEN_FILE \"%s\" must hold 1 to %d characters of ASCII or UTF-8 text",
+            settings->token_file, BPSR_TEXT_BYTES - 1);
+    return 0;
+}
+
+int bpsr_settings_load(struct bpsr_settings *settings, const char *const *environment,
+                       const char *const *overrides, struct bpsr_fault *fault) {
+    memset(settings, 0, sizeof *settings);
+    settings->byteps.size = settings->slurm.local_size = BPSR_UNSET;
+    for (const char *const *entry = overrides; entry != NULL && *entry != NULL; entry++) {
+        size_t length = strcspn(*entry, "=");
+        if ((*entry)[length] != '=' || bpsr_variable_find(*entry, length) == NULL)
+            return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                             "the setting \"%.*s\" is not NAME=value with a name from bpsr-env(7)",
+                             (int)length, *entry);
+    }
+    for (size_t row = 0; row < bpsr_variable_count; row++) {
+        if (load_variable(settings, row, environment, overrides, fault) != 0)
+            return fault->status;
+    }
+    if (settings->root_host[0] != '\0' && split_root_address(settings, fault) != 0)
+        return fault->status;
+    if (source_of(settings, "BPSR_TOKEN_FILE") > source_of(settings, "BPSR_TOKEN"))
+        return read_token_file(settings, fault);
+    return 0;
+}

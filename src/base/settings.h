@@ -1,0 +1,106 @@
+/* Every variable that bpsr reads, parsed once from one table. See bpsr-env(7).
+ * A loaded bpsr_settings owns no memory, never changes, and may be copied and read anywhere. */
+#ifndef BPSR_BASE_SETTINGS_H
+#define BPSR_BASE_SETTINGS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+
+#include "base/error.h"
+
+enum {
+    BPSR_UNSET = -1, /* The value of a number or a choice that has no default and wasn't given. */
+    BPSR_TEXT_BYTES = 256,
+    BPSR_PATH_BYTES = 1024,
+    BPSR_MAX_CORES = 64,
+    BPSR_MAX_RANKS = 16384,
+    BPSR_MAX_SERVERS = 4096,
+    BPSR_MAX_VARIABLES = 192,
+};
+
+enum bpsr_role {
+    BPSR_ROLE_WORKER,
+    BPSR_ROLE_SERVER,
+    BPSR_ROLE_SCHEDULER,
+};
+
+enum bpsr_io_choice {
+    BPSR_IO_AUTO,
+    BPSR_IO_URING,
+    BPSR_IO_LIBEVENT,
+};
+
+enum bpsr_source {
+    BPSR_FROM_DEFAULT,
+    BPSR_FROM_ENVIRONMENT,
+    BPSR_FROM_CALLER, /* A flag, or bpsr_config. */
+};
+
+/* What one kind of launcher says about this process. */
+struct bpsr_launcher_view {
+    int64_t rank, size, local_rank, local_size;
+};
+
+/* Numbers, booleans, choices and durations are all int64_t. Unset text is empty. */
+struct bpsr_settings {
+    /* The job. */
+    int64_t role; /* A bpsr_role. */
+    int64_t machine_count, server_count, machine_id;
+    char root_host[BPSR_TEXT_BYTES];
+    int64_t root_port;
+    int64_t embedded_port;
+    int64_t force_distributed;
+    char job_id[BPSR_TEXT_BYTES];
+    char launch_id[BPSR_TEXT_BYTES];
+    char token[BPSR_TEXT_BYTES]; /* From BPSR_TOKEN, or read from token_file. */
+    char token_file[BPSR_PATH_BYTES];
+
+    /* This node. */
+    char node_host[BPSR_TEXT_BYTES];
+    char interface[BPSR_TEXT_BYTES];
+    int64_t node_port;
+    int64_t io; /* A bpsr_io_choice. */
+    int64_t cores, server_cores;
+    int64_t embed_server;
+    char kernels[BPSR_TEXT_BYTES];
+    char congestion[BPSR_TEXT_BYTES];
+    int64_t partition_bytes, credit_partitions;
+    int64_t join_timeout_ns, peer_timeout_ns, op_timeout_ns;
+    int64_t log_level, log_hide_time, ps_verbose;
+    char counters_dir[BPSR_PATH_BYTES];
+
+    /* Launchers. */
+    struct bpsr_launcher_view byteps, torchrun, open_mpi, pmi, slurm;
+    char master_host[BPSR_TEXT_BYTES];
+    int64_t master_port;
+    char torchrun_id[BPSR_TEXT_BYTES];
+    char pmix_namespace[BPSR_TEXT_BYTES];
+    char pmi_job[BPSR_TEXT_BYTES];
+    int64_t slurm_job, slurm_step, slurm_node_count;
+    char slurm_nodes[BPSR_TEXT_BYTES];
+
+    /* bpslaunch. */
+    char visible_devices[BPSR_PATH_BYTES];
+    int64_t enable_gdb;
+
+    /* bpsr-bench, standing in for ps-lite's benchmark. */
+    int64_t bench_keys_per_server, bench_log_rounds, bench_total_rounds;
+
+    uint8_t sources[BPSR_MAX_VARIABLES]; /* A bpsr_source for each row of the table. */
+};
+
+/* Parses environment, then overrides. Each is a NULL-ended array of "NAME=value", or NULL.
+ * An empty value counts as unset. Returns 0, BPSR_ERR_CONFIG or BPSR_ERR_UNSUPPORTED. */
+int bpsr_settings_load(struct bpsr_settings *settings, const char *const *environment,
+                       const char *const *overrides, struct bpsr_fault *fault);
+
+/* Writes one "NAME=value" line for each variable, with its source and help. Hides the token. */
+void bpsr_settings_print(const struct bpsr_settings *settings, FILE *out);
+
+/* Logs the variables that were given but have no effect, and those that look mistyped. */
+struct bpsr_log;
+void bpsr_settings_report(const struct bpsr_settings *settings, const char *const *environment,
+                          const struct bpsr_log *log);
+
+#endif

@@ -1,0 +1,22 @@
+/* Building sentences in fixed buffers. What doesn't fit is cut off. Any thread. */
+#ifndef BPSR_BASE_TEXT_H
+#define BPSR_BASE_TEXT_H
+
+#include <stddef.h>
+
+#include "base/error.h"
+
+void bpsr_text_copy(char *out, size_t capacity, const char *text);
+
+/* Adds to the string that out already holds. */
+void bpsr_text_append(char *out, size_t capacity, const char *format, ...) BPSR_PRINTF(3, 4);
+
+/* Replaces control characters, so that a user's or a peer's text can't drive a terminal. */
+void bpsr_text_tame(char *text);
+
+/* "s" unless count is 1. */
+static inline const char *bpsr_plural(long long count) {
+    return count == 1 ? "" : "s";
+}
+
+#endif

@@ -1,0 +1,205 @@
+/* bpsr sums tensors across the ranks of a training job. See bpsr(7) and bpsr_init(3).
+ *
+ * Calls return 0 or a negative bpsr_status, and any thread may make them. After a failure,
+ * bpsr_error() gives the cause as a sentence.
+ *
+ * Structs begin with their own size so that they can grow: start from the BPSR_..._INIT value.
+ * Zero means the default, strings are copied, and a non-zero field that the library doesn't know
+ * is refused. */
+#ifndef BPSR_H
+#define BPSR_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct bpsr_job bpsr_job;
+typedef struct bpsr_op bpsr_op;
+typedef struct bpsr_queue bpsr_queue;
+typedef struct bpsr_group bpsr_group;
+
+typedef enum bpsr_status {
+    BPSR_OK = 0,
+    BPSR_PENDING = -1,         /* Not finished yet; from a test or a timed wait. */
+    BPSR_ERR_ARGUMENT = -2,    /* This call was refused. */
+    BPSR_ERR_CONFIG = -3,      /* A bad setting, or nodes whose settings disagree. */
+    BPSR_ERR_MISMATCH = -4,    /* The ranks' calls differ, or a peer's was refused. */
+    BPSR_ERR_LEFT = -5,        /* A rank shut down without taking part. */
+    BPSR_ERR_PEER = -6,        /* A node died, gave up or can't be reached. */
+    BPSR_ERR_TIMEOUT = -7,     /* A node or a call never came. */
+    BPSR_ERR_CANCELLED = -8,   /* This rank shut down or aborted first. */
+    BPSR_ERR_RESOURCE = -9,    /* Out of memory, descriptors or ports, or past a stated limit. */
+    BPSR_ERR_PROTOCOL = -10,   /* A node broke the wire protocol. */
+    BPSR_ERR_UNSUPPORTED = -11 /* This build can't do what was asked. */
+} bpsr_status;
+
+typedef enum bpsr_type {
+    BPSR_FLOAT16 = 1,
+    BPSR_BFLOAT16 = 2,
+    BPSR_FLOAT32 = 3,
+    BPSR_FLOAT64 = 4,
+    BPSR_INT8 = 5,
+    BPSR_UINT8 = 6,
+    BPSR_INT16 = 7,
+    BPSR_INT32 = 8,
+    BPSR_INT64 = 9,
+    BPSR_BOOL = 10
+} bpsr_type;
+
+typedef enum bpsr_rule {
+    BPSR_SUM = 1,
+    BPSR_AVG = 2,
+    BPSR_MIN = 3,
+    BPSR_MAX = 4,
+    BPSR_PROD = 5,
+    BPSR_BAND = 6,
+    BPSR_BOR = 7,
+    BPSR_BXOR = 8
+} bpsr_rule;
+
+typedef enum bpsr_memory {
+    BPSR_MEMORY_HOST = 0,
+    BPSR_MEMORY_CUDA = 1
+} bpsr_memory;
+
+/* ---- Errors and names ---- */
+
+/* This thread's last failure. Valid until the thread's next failing call. */
+const char *bpsr_error(void);
+
+/* Static text, such as "BPSR_ERR_PEER", "float32" and "sum"; NULL for an unknown value. */
+const char *bpsr_status_name(int status);
+const char *bpsr_type_name(bpsr_type type);
+const char *bpsr_rule_name(bpsr_rule rule);
+
+/* Bytes in one element; 0 for an unknown type. */
+size_t bpsr_type_size(bpsr_type type);
+
+/* The library's version, such as "0.1.0". */
+const char *bpsr_version(void);
+
+/* ---- Joining and leaving ---- */
+
+typedef struct bpsr_config {
+    size_t struct_size;
+    int32_t rank;        /* Read only when size is set. */
+    int32_t size;        /* 0: rank and size come from the environment or the scheduler. */
+    const char *address; /* The scheduler's "host:port"; rank 0 serves it there. */
+    const char *token;   /* The job's shared secret. */
+    /* "NAME=value" for any variable of bpsr-env(7), ending with NULL. They beat the environment. */
+    const char *const *settings;
+    int32_t external_scheduler; /* Non-zero: a bpsr-sched is at address, so rank 0 only dials. */
+    int32_t ignore_environment; /* Non-zero: read no environment variable. */
+} bpsr_config;
+
+#define BPSR_CONFIG_INIT                                                                           \
+    { sizeof(bpsr_config), 0, 0, NULL, NULL, NULL, 0, 0 }
+
+/* Joins the job and waits until it has assembled. config may be NULL. On failure *job is NULL. */
+int bpsr_init(bpsr_job **job, const bpsr_config *config);
+
+/* The same in two steps. bpsr_init_wait gives BPSR_PENDING after timeout_ms (negative: no limit).
+ * Once bpsr_init_start has succeeded the job needs bpsr_shutdown, which also cancels the join. */
+int bpsr_init_start(bpsr_job **job, const bpsr_config *config);
+int bpsr_init_wait(bpsr_job *job, int timeout_ms);
+
+/* Leaves the job and frees it. Unfinished operations fail with BPSR_ERR_CANCELLED; their handles
+ * stay valid until bpsr_wait. A rank that hosts a server or the scheduler returns once the other
+ * ranks have left. Returns the job's failure, if it had one. No other thread may still be using
+ * job. NULL is ignored. */
+int bpsr_shutdown(bpsr_job *job);
+
+/* Fails the whole job, or its join, on every node, giving reason (may be NULL). Doesn't wait. */
+int bpsr_abort(bpsr_job *job, const char *reason);
+
+/* Each gives a negative status until the job has assembled. */
+int bpsr_rank(const bpsr_job *job);
+int bpsr_size(const bpsr_job *job);
+int bpsr_local_rank(const bpsr_job *job);
+int bpsr_local_size(const bpsr_job *job);
+
+typedef struct bpsr_info {
+    size_t struct_size;
+    int32_t machines;         /* Worker machines. */
+    int32_t servers;          /* bpsr-server processes. */
+    int32_t embedded_servers; /* Worker machines that sum a share too. */
+    int32_t reactors;         /* In this process. */
+    const char *io;           /* "uring" or "libevent"; static text. */
+    uint64_t operations;      /* That this rank has finished without error. */
+    uint64_t operation_bytes; /* The sizes of their tensors. */
+} bpsr_info;
+
+#define BPSR_INFO_INIT                                                                             \
+    { sizeof(bpsr_info), 0, 0, 0, 0, NULL, 0, 0 }
+
+int bpsr_get_info(const bpsr_job *job, bpsr_info *info);
+
+/* ---- Operations ---- */
+
+typedef struct bpsr_options {
+    size_t struct_size;
+    const char *name;    /* Match by name and its call count. NULL or "": by call order. */
+    int32_t priority;    /* The larger goes first. Ranks need not agree. */
+    int32_t gradient;    /* Non-zero: the tensor is a gradient. */
+    bpsr_group *group;   /* NULL: all ranks. */
+    void *user;          /* Given back by bpsr_op_user. */
+    bpsr_queue *queue;   /* Receives the operation when it finishes. */
+    uint64_t layout;     /* The caller's tag for its element order; ranks must agree. */
+    uint32_t timeout_ms; /* How late a peer may be. 0: BPSR_OP_TIMEOUT. */
+    int32_t memory;      /* A bpsr_memory. */
+    void *stream;        /* The CUDA stream of a BPSR_MEMORY_CUDA tensor. */
+} bpsr_options;
+
+#define BPSR_OPTIONS_INIT                                                                          \
+    { sizeof(bpsr_options), NULL, 0, 0, NULL, NULL, NULL, 0, 0, 0, NULL }
+
+#ifndef __cplusplus
+/* Pointers to temporaries: BPSR_OPTIONS(.name = "fc1.weight", .priority = 3). */
+#define BPSR_OPTIONS(...) (&(bpsr_options){.struct_size = sizeof(bpsr_options), __VA_ARGS__})
+#define BPSR_CONFIG(...) (&(bpsr_config){.struct_size = sizeof(bpsr_config), __VA_ARGS__})
+#endif
+
+/* Each starts an operation and returns at once. On 0 the buffers are bpsr's until the operation
+ * finishes, and *op needs one bpsr_wait. options may be NULL; op may be NULL if there is a queue.
+ * A refused call sets *op to NULL and lends nothing, but it still counts: its peers' matching
+ * calls fail. */
+
+/* out = rule over every rank's in. in may equal out, but must not otherwise overlap it. */
+int bpsr_push_pull(bpsr_job *job, const void *in, void *out, size_t count, bpsr_type type,
+                   bpsr_rule rule, const bpsr_options *options, bpsr_op **op);
+int bpsr_broadcast(bpsr_job *job, void *buffer, size_t count, bpsr_type type, int root,
+                   const bpsr_options *options, bpsr_op **op);
+int bpsr_barrier(bpsr_job *job, const bpsr_options *options, bpsr_op **op);
+
+/* Waits, releases op and returns its status. After an error the output is undefined. */
+int bpsr_wait(bpsr_op *op);
+
+/* op's status, or BPSR_PENDING. Neither releases op. A negative timeout_ms is no limit. */
+int bpsr_test(bpsr_op *op);
+int bpsr_wait_for(bpsr_op *op, int timeout_ms);
+
+void *bpsr_op_user(const bpsr_op *op);
+
+/* ---- Completion queues ---- */
+
+int bpsr_queue_create(bpsr_queue **queue);
+
+/* A descriptor that polls readable when there may be something to reap. Don't read or close it. */
+int bpsr_queue_fd(const bpsr_queue *queue);
+
+/* Stores up to capacity finished operations and returns how many, waiting up to timeout_ms for the
+ * first (negative: no limit). Call bpsr_wait on each, for its status and to release it. */
+int bpsr_queue_reap(bpsr_queue *queue, bpsr_op **ops, int capacity, int timeout_ms);
+
+/* Operations still bound for the queue run on; those whose handle was never given out are
+ * released. NULL is ignored. */
+void bpsr_queue_destroy(bpsr_queue *queue);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
