@@ -1,0 +1,52 @@
+#include "tensor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct tensor tensor_create(struct bench *bench, const struct pattern *pattern, int64_t bytes) {
+    size_t count = (size_t)bytes / pattern->element_bytes;
+    struct tensor tensor = {.bench = bench, .pattern = pattern, .count = count};
+    tensor.input = tensor.output = bench_allocate(bench, count, pattern->element_bytes);
+    if (!bench->options->in_place) {
+        tensor.output = bench_allocate(bench, count, pattern->element_bytes);
+        /* Takes the page faults now, and with bytes that no result is full of. */
+        memset(tensor.output, 0xa5, count * pattern->element_bytes);
+    }
+    return tensor;
+}
+
+void tensor_destroy(struct tensor *tensor) {
+    if (tensor->output != tensor->input)
+        free(tensor->output);
+    free(tensor->input);
+}
+
+void tensor_fill(struct tensor *tensor) {
+    tensor->stamp = tensor->bench->fills++;
+    pattern_fill(tensor->pattern, tensor->stamp, tensor->input, tensor->count);
+}
+
+bpsr_op *tensor_submit(const struct tensor *tensor, size_t first, size_t count,
+                       const bpsr_options *options) {
+    const struct pattern_spec *spec = &tensor->pattern->spec;
+    size_t offset = first * tensor->pattern->element_bytes;
+    bpsr_op *op;
+    bench_require(tensor->bench, bpsr_push_pull(tensor->bench->job, tensor->input + offset,
+                                                tensor->output + offset, count, spec->type,
+                                                spec->rule, options, &op));
+    return op;
+}
+
+void tensor_push_pull(const struct tensor *tensor) {
+    bench_require(tensor->bench, bpsr_wait(tensor_submit(tensor, 0, tensor->count, NULL)));
+}
+
+int64_t tensor_check(const struct tensor *tensor) {
+    struct bench *bench = tensor->bench;
+    if (bench->options->spoil && bench->rank == bench->size - 1 && tensor->count > 0)
+        tensor->output[tensor->count * tensor->pattern->element_bytes - 1] ^= 1;
+    int64_t wrong =
+        pattern_count_wrong(tensor->pattern, tensor->stamp, tensor->output, tensor->count);
+    bench->own_wrong += wrong;
+    return wrong;
+}

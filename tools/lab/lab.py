@@ -1,0 +1,157 @@
+"""Hosts on one machine, each with a full-duplex link of a set rate to one switch.
+
+The hosts and the switch are network namespaces with no route out. Needs root and iproute2.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from collections.abc import Sequence
+from typing import final
+
+from lab.interrupts import uninterrupted
+
+MAX_HOSTS = 254
+RATE_UNITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
+
+
+class LabError(Exception):
+    """The lab can't be built or changed. The text gives the cause and the remedy."""
+
+
+def bits_per_second(rate: str) -> float:
+    """Reads a rate as tc writes it, such as 1gbit. Raises ValueError."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmg]bit)", rate.lower())
+    if match is None or float(match[1]) == 0:
+        raise ValueError(f"{rate!r} is not a rate; give one such as 1gbit or 500mbit")
+    return float(match[1]) * RATE_UNITS[match[2]]
+
+
+def _find_tool(name: str) -> str:
+    path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+    if path is None:
+        raise LabError(f"the lab needs the program {name}; install the package iproute2")
+    return path
+
+
+def _run(line: str) -> str:
+    tool, *arguments = line.split()
+    # In a session of its own, a second Ctrl-C can't end a command of the clean-up.
+    done = subprocess.run(
+        [_find_tool(tool), *arguments],
+        capture_output=True,
+        text=True,
+        check=False,
+        start_new_session=True,
+    )
+    if done.returncode != 0:
+        raise LabError(
+            f"'{line}' failed: {done.stderr.strip()}; the lab needs the rights to make network "
+            "namespaces (in a container, --privileged) and a kernel with veth, bridge and tbf"
+        )
+    return done.stdout
+
+
+@final
+class Lab:
+    """A context manager that builds the lab and always removes it. Hosts count from 0.
+
+    Whoever starts a process on a host ends it, before the lab is left.
+    """
+
+    def __init__(self, hosts: int, rate: str = "1gbit") -> None:
+        if not 1 <= hosts <= MAX_HOSTS:
+            raise LabError(f"a lab can't have {hosts} hosts; ask for 1 to {MAX_HOSTS}")
+        self.hosts = hosts
+        self._rate = rate
+        self._name = f"bpsr-{os.getpid()}-{secrets.token_hex(3)}"
+        self._switch = f"{self._name}-switch"
+        self._namespaces: list[str] = []
+
+    @staticmethod
+    def why_unavailable() -> str | None:
+        """The reason that no lab can be built here, or None if one can."""
+        try:
+            with Lab(1):
+                return None
+        except LabError as error:
+            return str(error)
+
+    def __enter__(self) -> Lab:
+        if os.geteuid() != 0:
+            raise LabError("the lab is made of network namespaces, which need root; use sudo")
+        try:
+            self._add_namespace(self._switch)
+            _run(f"ip -n {self._switch} link add bridge0 up type bridge")
+            for host in range(self.hosts):
+                self._add_host(host)
+        except BaseException:
+            self._remove()
+            raise
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._remove()
+
+    def address(self, host: int) -> str:
+        """The host's address on its eth0, from the range that is reserved for benchmarks."""
+        return f"198.18.0.{host + 1}"
+
+    def command(self, host: int, arguments: Sequence[str | os.PathLike[str]]) -> list[str]:
+        """A command that runs arguments on the host, under the command's own process id."""
+        prefix = [_find_tool("ip"), "netns", "exec", self._namespace(host)]
+        return prefix + [os.fspath(argument) for argument in arguments]
+
+    def set_rate(self, host: int, rate: str) -> None:
+        """Puts a token bucket at each end of the host's link."""
+        bucket = f"root tbf rate {bits_per_second(rate):.0f}bit burst 256kb latency 20ms"
+        _run(f"tc -n {self._namespace(host)} qdisc replace dev eth0 {bucket}")
+        _run(f"tc -n {self._switch} qdisc replace dev port{host} {bucket}")
+
+    def cut(self, host: int) -> None:
+        """Drops the host's packets silently, as a power cut would. Its link stays up."""
+        _run(f"ip -n {self._switch} link set port{host} nomaster")
+
+    def mend(self, host: int) -> None:
+        """Undoes cut."""
+        _run(f"ip -n {self._switch} link set port{host} master bridge0 up")
+
+    def sent_bytes(self, host: int) -> int:
+        """What the host has put on its link, headers included."""
+        shown = _run(f"tc -n {self._namespace(host)} -s -j qdisc show dev eth0")
+        return int(json.loads(shown)[0]["bytes"])
+
+    def _namespace(self, host: int) -> str:
+        return f"{self._name}-{host}"
+
+    def _add_namespace(self, name: str) -> None:
+        with uninterrupted():
+            _run(f"ip netns add {name}")
+            self._namespaces.append(name)
+
+    def _add_host(self, host: int) -> None:
+        name = self._namespace(host)
+        self._add_namespace(name)
+        _run(f"ip -n {self._switch} link add port{host} type veth peer name eth0 netns {name}")
+        self.mend(host)
+        _run(f"ip -n {name} address add {self.address(host)}/24 dev eth0")
+        _run(f"ip -n {name} link set eth0 up")
+        _run(f"ip -n {name} link set lo up")
+        self.set_rate(host, self._rate)
+
+    def _remove(self) -> None:
+        with uninterrupted():
+            left = []
+            while self._namespaces:
+                name = self._namespaces.pop()
+                try:
+                    _run(f"ip netns delete {name}")
+                except LabError:
+                    left.append(name)
+            if left:
+                raise LabError(f"{', '.join(left)} could not be removed; use 'ip netns delete'")
