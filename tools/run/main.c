@@ -1,0 +1,136 @@
+/* bpsr-run, also installed as bpslaunch: reads the flags, makes a plan and has it run. */
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/parse.h"
+#include "base/util.h"
+#include "supervisor.h"
+#include "support.h"
+
+#define DEFAULT_KILL_AFTER_NS (5 * BPSR_SECOND)
+#define MAX_KILL_AFTER_NS (86400 * BPSR_SECOND)
+
+struct options {
+    int rank_count, server_count; /* BPSR_UNSET if not given. */
+    bool prefixes;
+    int64_t kill_after_ns;
+};
+
+static const struct bpsr_flag flags[] = {
+    {"ranks", 'n', "N", NULL, "start a whole job of N ranks on this machine"},
+    {"servers", 's', "K", NULL, "add a scheduler and K servers; each rank counts as a machine"},
+    {"no-prefix", 0, NULL, NULL, "don't put \"[RANK] \" before each line of output"},
+    {"kill-after", 0, "SECONDS", NULL, "time from SIGTERM to SIGKILL when ending the job (5)"},
+    {"io", 0, "BACKEND", "BPSR_IO", NULL},
+    {"cores", 0, "N", "BPSR_CORES", "reactors in each process"},
+    {"log-level", 0, "LEVEL", "BPSR_LOG_LEVEL", NULL},
+    {"partition-bytes", 0, "SIZE", "BYTEPS_PARTITION_BYTES", NULL},
+    {"join-timeout", 0, "SECONDS", "BPSR_JOIN_TIMEOUT", NULL},
+    {"peer-timeout", 0, "SECONDS", "BPSR_PEER_TIMEOUT", NULL},
+    {"op-timeout", 0, "SECONDS", "BPSR_OP_TIMEOUT", NULL},
+    {"counters-dir", 0, "DIR", "BPSR_COUNTERS_DIR", NULL},
+    {"gdb", 0, NULL, "BYTEPS_ENABLE_GDB", "run under gdb, for a backtrace of what crashes"},
+    {NULL, 0, NULL, NULL, NULL},
+};
+
+static int parse_count(const struct bpsr_flag *flag, const char *text, int least, int most,
+                       int *count, struct bpsr_fault *fault) {
+    int64_t value;
+    if (!bpsr_parse_integer(text, &value) || value < least || value > most)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "-%c is \"%.80s\", but it must be a whole number from %d to %d",
+                         flag->letter, text, least, most);
+    *count = (int)value;
+    return 0;
+}
+
+static int on_flag(void *context, const struct bpsr_flag *flag, const char *value,
+                   struct bpsr_fault *fault) {
+    struct options *options = context;
+    if (flag->letter == 'n')
+        return parse_count(flag, value, 1, BPSR_MAX_RANKS, &options->rank_count, fault);
+    if (flag->letter == 's')
+        return parse_count(flag, value, 0, BPSR_MAX_SERVERS, &options->server_count, fault);
+    if (strcmp(flag->name, "no-prefix") == 0) {
+        options->prefixes = false;
+        return 0;
+    }
+    if (!bpsr_parse_duration(value, &options->kill_after_ns) || options->kill_after_ns < 0 ||
+        options->kill_after_ns > MAX_KILL_AFTER_NS)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "--kill-after is \"%.80s\", but it must be a time of at most a day, such "
+                         "as 30, 500ms or 5min",
+                         value);
+    return 0;
+}
+
+/* Otherwise a socket or a pipe would take the number of a closed one. */
+static void open_standard_descriptors(void) {
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++) {
+        if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) != fd)
+            die(BPSR_EXIT_FAILED, "can't open /dev/null: %s", bpsr_errno_text(errno));
+    }
+}
+
+static void make_plan(struct plan *plan, const struct bpsr_program *program,
+                      const struct bpsr_settings *settings, char *const *words) {
+    const struct options *options = program->context;
+    *plan = (struct plan){.prefixes = options->prefixes,
+                          .under_gdb = settings->enable_gdb != 0,
+                          .kill_after_ns = options->kill_after_ns};
+    bool as_bpslaunch = settings->role != BPSR_UNSET || strcmp(program->name, "bpslaunch") == 0;
+    if (options->rank_count != BPSR_UNSET) {
+        if (words[0] == NULL)
+            bpsr_program_refuse(program, "give a command for the ranks to run");
+        plan_local_job(plan, options->rank_count, options->server_count, words);
+    } else if (as_bpslaunch && options->server_count == BPSR_UNSET) {
+        plan_bpslaunch(plan, program, settings, words);
+    } else {
+        bpsr_program_refuse(program, "give the number of ranks, such as: %s -n 4 python3 train.py",
+                            program->name);
+    }
+}
+
+static _Noreturn void become(const struct command *command) {
+    char sentence[BPSR_FAULT_BYTES];
+    execvp(command->words[0], command->words);
+    int error = errno;
+    command_explain_failure(command->words[0], error, sentence, sizeof sentence);
+    die(command_failure_status(error), "%s", sentence);
+}
+
+int main(int argc, char **argv) {
+    struct options options = {.rank_count = BPSR_UNSET,
+                              .server_count = BPSR_UNSET,
+                              .prefixes = true,
+                              .kill_after_ns = DEFAULT_KILL_AFTER_NS};
+    const struct bpsr_program program = {
+        .name = launcher_name(),
+        .usage = "[-n N [-s K]] [FLAG]... COMMAND [ARGUMENT]...",
+        .summary =
+            "With -n, runs a whole job on this machine: N copies of COMMAND, with free ports and\n"
+            "a fresh token. The first failure ends the job and gives its exit status.\n"
+            "Without -n, starts the role that DMLC_ROLE names, as BytePS's bpslaunch does.",
+        .flags = flags,
+        .on_flag = on_flag,
+        .context = &options,
+    };
+    struct bpsr_settings settings;
+    struct plan plan;
+    open_standard_descriptors();
+    int first_operand = bpsr_program_start(&program, argc, argv, &settings);
+    make_plan(&plan, &program, &settings, argv + first_operand);
+
+    int status = EXIT_SUCCESS;
+    bool lone_daemon = plan.child_count == 1 && plan.children[0].rank == BPSR_UNSET;
+    if (lone_daemon && !plan.under_gdb)
+        become(plan.children[0].command);
+    if (plan.child_count > 0) {
+        struct guard guard = guard_start();
+        status = supervise(&plan, &guard);
+    }
+    plan_free(&plan);
+    return status;
+}
