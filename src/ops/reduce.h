@@ -1,5 +1,22 @@
 /* Combines the ranks' pieces of a tensor. Pure functions: any thread, no allocation, no I/O.
- * They expect the default floating-point environment. */
+ * They expect the default floating-point environment.
+ *
+ * The bits depend on neither the kernel set, the split into pieces nor the alignment:
+ * - A single input in total is copied unchanged.
+ * - Floats are combined in levels. A level goes left to right from its first input, in float32
+ *   (float64 for float64), and rounds once, to nearest even, to the tensor's type. One machine is
+ *   one level. Otherwise each machine with several inputs makes a partial by one level, and a top
+ *   level combines the partials in order.
+ * - A level of a float AVG gives (sum of input * weight) / divisor. One machine: weights 1, divisor
+ *   n, the number of all inputs. A partial of r inputs has weights 1 and divisor 2^ceil(log2 r),
+ *   which is its weight in the top level, whose divisor is n. Where the sum isn't finite it is
+ *   redone with the weights times 2^-K, K = ceil(log2(sum of the weights)), and the quotient is
+ *   multiplied by 2^K. Finite inputs give a finite average: it is clamped to the type's range.
+ * - NaN spreads, through MIN and MAX too, and comes out as the type's canonical positive quiet NaN.
+ *   -0 is below +0. Subnormals are kept.
+ * - Integer SUM and PROD wrap. Integer AVG is the floor of the exact mean.
+ * - BOOL reads any non-zero byte as true and gives 0 or 1. SUM, MAX and BOR are "or"; MIN, PROD,
+ *   BAND and AVG are "and"; BXOR is parity. */
 #ifndef BPSR_OPS_REDUCE_H
 #define BPSR_OPS_REDUCE_H
 
@@ -28,7 +45,7 @@ struct bpsr_reduction {
 };
 
 /* inputs come machine by machine, in rank order within each, and hold count elements each, with
- * no alignment. out may be inputs[0]. */
+ * no alignment. out may be inputs[0]. The rule must apply to the type. */
 void bpsr_reduce(const struct bpsr_kernels *kernels, const struct bpsr_reduction *reduction,
                  void *out, const void *const *inputs, size_t count);
 
