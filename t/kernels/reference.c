@@ -53,7 +53,7 @@ static double decode(struct format format, uint64_t bits) {
 
 static uint64_t encode(struct format format, double value) {
     if (isnan(value))
-        return format.infinity | UINT64_C(1) << (format.fraction_bits - 1);
+        return format.infinity | (UINT64_C(1) << format.fraction_bits) / 2;
     uint64_t sign = signbit(value) ? format.sign : 0;
     int exponent = value == 0 ? -format.bias : ilogb(value);
     if (exponent > format.bias)
