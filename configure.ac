@@ -46,7 +46,7 @@ AC_SUBST([BPSR_CFLAGS])
 # BPSR_NEED(PREFIX, MODULE, DEBIAN-PACKAGE) gathers what is missing, to report it in one line.
 missing=
 AC_DEFUN([BPSR_NEED], [PKG_CHECK_MODULES([$1], [$2], [], [missing="$missing $3"])])
-BPSR_NEED([URING], [liburing >= 2.1], [liburing-dev])
+BPSR_NEED([URING], [liburing >= 2.3], [liburing-dev])
 BPSR_NEED([EVENT], [libevent_core >= 2.1], [libevent-dev])
 BPSR_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
 BPSR_NEED([SODIUM], [libsodium], [libsodium-dev])

@@ -1,6 +1,7 @@
 #include "base/program.h"
 
 #include <getopt.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -164,6 +165,15 @@ int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv
         exit(EXIT_SUCCESS);
     }
     return optind;
+}
+
+void bpsr_program_start_daemon(const struct bpsr_program *program, int argc, char **argv,
+                               struct bpsr_settings *settings) {
+    int operand = bpsr_program_start(program, argc, argv, settings);
+    if (operand < argc)
+        bpsr_program_refuse(program, "it takes no operand, but got \"%s\"", argv[operand]);
+    signal(SIGPIPE, SIG_IGN);
+    bpsr_program_raise_descriptor_limit();
 }
 
 void bpsr_program_raise_descriptor_limit(void) {

@@ -20,6 +20,17 @@ struct bpsr_flag {
     const char *help;     /* NULL: the variable's own. */
 };
 
+/* Those that the server and the scheduler both take. */
+/* clang-format off */
+#define BPSR_DAEMON_FLAGS                                   \
+    {"token-file", 't', "FILE", "BPSR_TOKEN_FILE", NULL},   \
+    {"job-id", 0, "NAME", "BPSR_JOB_ID", NULL},             \
+    {"io", 0, "BACK-END", "BPSR_IO", NULL},                 \
+    {"join-timeout", 0, "TIME", "BPSR_JOIN_TIMEOUT", NULL}, \
+    {"peer-timeout", 0, "TIME", "BPSR_PEER_TIMEOUT", NULL}, \
+    {"log-level", 0, "LEVEL", "BPSR_LOG_LEVEL", NULL}
+/* clang-format on */
+
 struct bpsr_program {
     const char *name;
     const char *usage;   /* What follows the name on the usage line. */
@@ -36,6 +47,10 @@ struct bpsr_program {
  * Exits for --help, --version, --print-config and every error. */
 int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv,
                        struct bpsr_settings *settings);
+
+/* The same for a daemon, which takes no operand and must outlive the reader of its log. */
+void bpsr_program_start_daemon(const struct bpsr_program *program, int argc, char **argv,
+                               struct bpsr_settings *settings);
 
 /* Prints "NAME: message" and a pointer to --help, and exits with BPSR_EXIT_USAGE. */
 _Noreturn void bpsr_program_refuse(const struct bpsr_program *program, const char *format, ...)

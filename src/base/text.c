@@ -24,3 +24,20 @@ void bpsr_text_tame(char *text) {
             *text = '?';
     }
 }
+
+void bpsr_text_append_set(char *out, size_t capacity, const char *noun, uint32_t count,
+                          bool (*chosen)(const void *context, uint32_t number),
+                          const void *context) {
+    enum {
+        MOST_SHOWN = 12
+    };
+    char numbers[MOST_SHOWN * 12] = "";
+    uint32_t found = 0;
+    for (uint32_t number = 0; number < count; number++) {
+        if (chosen(context, number) && ++found <= MOST_SHOWN)
+            bpsr_text_append(numbers, sizeof numbers, "%s%u", found > 1 ? ", " : "", number);
+    }
+    bpsr_text_append(out, capacity, "%s%s %s", noun, bpsr_plural(found), numbers);
+    if (found > MOST_SHOWN)
+        bpsr_text_append(out, capacity, " and %u more", found - MOST_SHOWN);
+}

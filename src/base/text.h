@@ -2,7 +2,9 @@
 #ifndef BPSR_BASE_TEXT_H
 #define BPSR_BASE_TEXT_H
 
+#include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #include "base/error.h"
 
@@ -13,6 +15,11 @@ void bpsr_text_append(char *out, size_t capacity, const char *format, ...) BPSR_
 
 /* Replaces control characters, so that a user's or a peer's text can't drive a terminal. */
 void bpsr_text_tame(char *text);
+
+/* Adds "rank 2", or "ranks 1, 4, 5 and 30 more": those below count that chosen picks. */
+void bpsr_text_append_set(char *out, size_t capacity, const char *noun, uint32_t count,
+                          bool (*chosen)(const void *context, uint32_t number),
+                          const void *context);
 
 /* "s" unless count is 1. */
 static inline const char *bpsr_plural(long long count) {

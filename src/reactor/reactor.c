@@ -1,0 +1,117 @@
+/* Starts and stops the cores' threads. */
+#include "reactor/reactor.h"
+
+#include <errno.h>
+#include <fenv.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* The first core settles the back end for all, so that a process reports one. */
+static int open_backend(struct bpsr_core *core) {
+    struct bpsr_reactor *reactor = core->reactor;
+    if (reactor->io != BPSR_IO_LIBEVENT && reactor->uring_error == 0) {
+        core->backend = &bpsr_backend_uring;
+        int error = core->backend->open(core);
+        if (error == 0)
+            return 0;
+        reactor->uring_error = error;
+        if (reactor->io == BPSR_IO_URING)
+            return error;
+    }
+    core->backend = &bpsr_backend_libevent;
+    return core->backend->open(core);
+}
+
+static void *core_thread(void *argument) {
+    struct bpsr_core *core = argument;
+    char name[16];
+    snprintf(name, sizeof name, "bpsr-core-%u", core->index % BPSR_MAX_CORES);
+    pthread_setname_np(pthread_self(), name);
+    /* A trainer may flush subnormals to zero, which threads inherit and which changes sums. */
+    fesetenv(FE_DFL_ENV);
+    /* A ring takes requests only from the thread that made it. */
+    core->start_error = open_backend(core);
+    bpsr_gate_open(&core->started);
+    if (core->start_error == 0) {
+        bpsr_core_run(core);
+        core->backend->close(core);
+    }
+    core->counters.pool_bytes = core->pool.mapped_bytes;
+    return NULL;
+}
+
+static int start_core(struct bpsr_core *core) {
+    int error = bpsr_thread_start(&core->thread, core_thread, core);
+    if (error != 0)
+        return error;
+    bpsr_gate_wait(&core->started, BPSR_NEVER);
+    if (core->start_error != 0)
+        pthread_join(core->thread, NULL);
+    return core->start_error;
+}
+
+static void stop_core(struct bpsr_mail *mail) {
+    BPSR_CONTAINER(mail, struct bpsr_core, stop)->stopping = true;
+}
+
+static void stop_cores(struct bpsr_reactor *reactor, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++)
+        bpsr_mail_post(&reactor->cores[i], &reactor->cores[i].stop, stop_core);
+    for (uint32_t i = 0; i < count; i++)
+        pthread_join(reactor->cores[i].thread, NULL);
+}
+
+static int start_cores(struct bpsr_reactor *reactor) {
+    int error = 0;
+    for (uint32_t i = 0; i < reactor->core_count; i++) {
+        struct bpsr_core *core = &reactor->cores[i];
+        *core = (struct bpsr_core){.reactor = reactor, .index = i, .mailbox.doorbell = -1};
+        if (error == 0)
+            error = bpsr_mailbox_open(&core->mailbox, reactor->core_count);
+    }
+    for (uint32_t i = 0; i < reactor->core_count && error == 0; i++) {
+        error = start_core(&reactor->cores[i]);
+        if (error != 0)
+            stop_cores(reactor, i);
+    }
+    return error;
+}
+
+int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, enum bpsr_io_choice io,
+                       const struct bpsr_log *log, struct bpsr_fault *fault) {
+    *reactor = (struct bpsr_reactor){.core_count = core_count, .io = io};
+    reactor->cores =
+        aligned_alloc(_Alignof(struct bpsr_core), core_count * sizeof(struct bpsr_core));
+    if (reactor->cores == NULL)
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while starting reactors");
+    int error = start_cores(reactor);
+    if (error == 0) {
+        if (reactor->uring_error != 0)
+            bpsr_log(log, BPSR_LOG_INFO, "io_uring is unavailable (%s), so libevent serves",
+                     bpsr_errno_text(reactor->uring_error));
+        return 0;
+    }
+    bpsr_reactor_destroy(reactor);
+    if (io == BPSR_IO_URING && reactor->uring_error != 0)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "BPSR_IO is uring, but io_uring is unavailable (%s): it needs Linux 6.1, "
+                         "and containers often forbid it; unset BPSR_IO to use libevent",
+                         bpsr_errno_text(error));
+    return bpsr_fail(fault, BPSR_ERR_RESOURCE,
+                     "can't start %" PRIu32 " reactors: %s; raise the limit, or lower BPSR_CORES",
+                     core_count, bpsr_errno_text(error));
+}
+
+void bpsr_reactor_stop(struct bpsr_reactor *reactor) {
+    stop_cores(reactor, reactor->core_count);
+}
+
+void bpsr_reactor_destroy(struct bpsr_reactor *reactor) {
+    for (uint32_t i = 0; i < reactor->core_count; i++) {
+        bpsr_mailbox_close(&reactor->cores[i].mailbox);
+        bpsr_pool_destroy(&reactor->cores[i].pool);
+    }
+    free(reactor->cores);
+    reactor->cores = NULL;
+}

@@ -1,0 +1,88 @@
+/* One loop on one thread for each core in use. Its one wait covers descriptors, timers and mail.
+ * Everything in a core, and everything that it owns, is touched by that core's thread alone. */
+#ifndef BPSR_REACTOR_REACTOR_H
+#define BPSR_REACTOR_REACTOR_H
+
+#include "base/counters.h"
+#include "base/heap.h"
+#include "base/list.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "reactor/io.h"
+#include "reactor/mailbox.h"
+#include "reactor/pool.h"
+#include "reactor/wait.h"
+
+struct bpsr_core {
+    struct bpsr_mailbox mailbox;
+    struct bpsr_reactor *reactor;
+    uint32_t index;
+    int64_t now_ns; /* Read once a turn; the only clock that protocol code sees. */
+    struct bpsr_pool pool;
+    struct bpsr_counters counters;
+
+    const struct bpsr_backend *backend;
+    void *backend_state;
+    struct bpsr_list completed, tasks;
+    struct bpsr_heap timers;
+    uint64_t timers_started;
+    struct bpsr_io doorbell;
+    struct bpsr_mail stop;
+    bool stopping;
+
+    pthread_t thread;
+    struct bpsr_gate started;
+    int start_error;
+};
+
+struct bpsr_reactor {
+    struct bpsr_core *cores;
+    uint32_t core_count;
+    enum bpsr_io_choice io;
+    int uring_error; /* Why io_uring wasn't used, as an errno value. */
+};
+
+/* From a thread that is not a reactor. Returns 0, or fills fault and leaves nothing to clean up. */
+int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, enum bpsr_io_choice io,
+                       const struct bpsr_log *log, struct bpsr_fault *fault);
+
+/* Ends and joins the threads. Their owners must have closed everything that ran on them. */
+void bpsr_reactor_stop(struct bpsr_reactor *reactor);
+void bpsr_reactor_destroy(struct bpsr_reactor *reactor);
+
+/* After stopping: writes DIRECTORY/ROLE-NUMBER.json, or logs why not, unless directory is empty. */
+void bpsr_reactor_write_counters(const struct bpsr_reactor *reactor, const char *directory,
+                                 const char *role, uint32_t number, const struct bpsr_log *log);
+
+/* The loop, for reactor.c: runs until core->stopping. */
+void bpsr_core_run(struct bpsr_core *core);
+bool bpsr_core_is_current(const struct bpsr_core *core);
+
+/* Work for the end of this turn, which lets it gather whatever else the turn brings.
+ * Zeroed, a task is idle. */
+struct bpsr_task {
+    struct bpsr_list node;
+    void (*run)(struct bpsr_task *task);
+};
+
+/* Does nothing if the task is already due. */
+void bpsr_task_schedule(struct bpsr_core *core, struct bpsr_task *task,
+                        void (*run)(struct bpsr_task *task));
+void bpsr_task_cancel(struct bpsr_task *task);
+
+/* Fires once. Zeroed, a timer is stopped. */
+struct bpsr_timer {
+    struct bpsr_heap_node node;
+    void (*fire)(struct bpsr_timer *timer);
+};
+
+/* Restarts a running timer. */
+void bpsr_timer_start(struct bpsr_core *core, struct bpsr_timer *timer, int64_t delay_ns,
+                      void (*fire)(struct bpsr_timer *timer));
+void bpsr_timer_stop(struct bpsr_core *core, struct bpsr_timer *timer);
+
+static inline bool bpsr_timer_running(const struct bpsr_timer *timer) {
+    return bpsr_heap_holds(&timer->node);
+}
+
+#endif

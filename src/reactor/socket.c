@@ -1,0 +1,142 @@
+#include "reactor/socket.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+enum {
+    BACKLOG = 4096,
+    /* Bytes that wait in the kernel can't be overtaken by a more urgent tensor's. */
+    UNSENT_BYTES = 256 * 1024,
+};
+
+static void set_option(int fd, int level, int name, int value) {
+    setsockopt(fd, level, name, &value, sizeof value);
+}
+
+static int open_socket(const struct bpsr_address *address) {
+    int fd = socket(address->storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return -errno;
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1); /* Accepted sockets inherit it. */
+    return fd;
+}
+
+static int close_for_error(int fd) {
+    int error = errno;
+    close(fd);
+    return -error;
+}
+
+int bpsr_socket_listen(const struct bpsr_address *address) {
+    int fd = open_socket(address);
+    if (fd < 0)
+        return fd;
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (address->storage.ss_family == AF_INET6)
+        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (bind(fd, (const struct sockaddr *)&address->storage, address->length) != 0 ||
+        listen(fd, BACKLOG) != 0)
+        return close_for_error(fd);
+    return fd;
+}
+
+int bpsr_socket_accept(int listener) {
+    int fd = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    return fd >= 0 ? fd : -errno;
+}
+
+int bpsr_socket_connect(const struct bpsr_address *address) {
+    int fd = open_socket(address);
+    if (fd < 0)
+        return fd;
+    /* The port that this end gets may be the one that a listener is about to bind. */
+    set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (connect(fd, (const struct sockaddr *)&address->storage, address->length) != 0 &&
+        errno != EINPROGRESS)
+        return close_for_error(fd);
+    return fd;
+}
+
+int bpsr_socket_connected(int fd) {
+    int error;
+    if (getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error}) != 0)
+        return -errno;
+    /* TCP can connect a socket to itself when nothing listens on an ephemeral port. */
+    struct bpsr_address local, peer;
+    bpsr_socket_local_address(fd, &local);
+    bpsr_socket_peer_address(fd, &peer);
+    if (error == 0 && local.length == peer.length &&
+        memcmp(&local.storage, &peer.storage, local.length) == 0)
+        return -ECONNREFUSED;
+    return -error;
+}
+
+void bpsr_socket_local_address(int fd, struct bpsr_address *address) {
+    *address = (struct bpsr_address){.length = sizeof address->storage};
+    getsockname(fd, (struct sockaddr *)&address->storage, &address->length);
+}
+
+void bpsr_socket_peer_address(int fd, struct bpsr_address *address) {
+    *address = (struct bpsr_address){.length = sizeof address->storage};
+    getpeername(fd, (struct sockaddr *)&address->storage, &address->length);
+}
+
+static bool is_abstract(int fd) {
+    struct bpsr_address local;
+    bpsr_socket_local_address(fd, &local);
+    return local.storage.ss_family == AF_UNIX;
+}
+
+bool bpsr_socket_same_user(int fd) {
+    struct ucred peer;
+    return !is_abstract(fd) ||
+           (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
+            peer.uid == geteuid());
+}
+
+static bool set_congestion(int fd, const char *name) {
+    return setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, strlen(name)) == 0;
+}
+
+static bool names_algorithm(const char *congestion) {
+    return strcmp(congestion, "auto") != 0 && strcmp(congestion, "system") != 0;
+}
+
+bool bpsr_socket_has_congestion(const char *congestion) {
+    int fd = names_algorithm(congestion) ? socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0) : -1;
+    if (fd < 0)
+        return true;
+    bool allowed = set_congestion(fd, congestion);
+    close(fd);
+    return allowed;
+}
+
+void bpsr_socket_tune(int fd, const char *congestion) {
+    set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
+    char current[16] = "";
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &(socklen_t){sizeof current - 1});
+    /* Credit already bounds what is in flight. BBR's pacing and probing only add gaps, in which
+     * every other rank waits for this one. Reno is the one algorithm that is always allowed. */
+    if (strcmp(congestion, "auto") == 0 && strncmp(current, "bbr", 3) == 0)
+        set_congestion(fd, "reno");
+    else if (names_algorithm(congestion))
+        set_congestion(fd, congestion);
+}
+
+void bpsr_socket_end_sending(int fd) {
+    shutdown(fd, SHUT_WR);
+}
+
+void bpsr_socket_close(int fd) {
+    /* A forked child's copy of the descriptor would keep the connection open. */
+    shutdown(fd, SHUT_RDWR);
+    close(fd);
+}
+
+int bpsr_random(void *bytes, size_t length) {
+    return getentropy(bytes, length) == 0 ? 0 : -errno;
+}

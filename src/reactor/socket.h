@@ -1,0 +1,67 @@
+/* The system calls on sockets other than moving bytes, so that protocol code makes none.
+ * None blocks. Descriptors are non-blocking and close on exec. Failures are -errno. */
+#ifndef BPSR_REACTOR_SOCKET_H
+#define BPSR_REACTOR_SOCKET_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/socket.h>
+
+struct bpsr_address {
+    struct sockaddr_storage storage;
+    socklen_t length;
+};
+
+/* host is a numeric IPv4 or IPv6 address, or "@name" for an abstract socket. False otherwise. */
+bool bpsr_address_parse(struct bpsr_address *address, const char *host, uint16_t port);
+
+/* The host in the form that bpsr_address_parse takes; "this machine" for an abstract socket. */
+void bpsr_address_host(const struct bpsr_address *address, char *host, size_t capacity);
+uint16_t bpsr_address_port(const struct bpsr_address *address);
+bool bpsr_address_is_loopback(const struct bpsr_address *address);
+
+/* An address of the named interface, in the family of like if it has one. Otherwise false, with
+ * the interfaces that do have an address listed in others. */
+bool bpsr_address_of_interface(struct bpsr_address *address, const char *name,
+                               const struct bpsr_address *like, char *others, size_t capacity);
+
+/* "::" listens on IPv4 too. */
+int bpsr_socket_listen(const struct bpsr_address *address);
+int bpsr_socket_accept(int listener);
+
+/* Once the descriptor is writable, bpsr_socket_connected gives the outcome. */
+int bpsr_socket_connect(const struct bpsr_address *address);
+int bpsr_socket_connected(int fd);
+
+void bpsr_socket_local_address(int fd, struct bpsr_address *address);
+void bpsr_socket_peer_address(int fd, struct bpsr_address *address);
+
+/* False only for an abstract socket whose other end is another user's. */
+bool bpsr_socket_same_user(int fd);
+
+/* Prepares a socket for tensors. congestion is BPSR_TCP_CONGESTION, which the second checks. */
+void bpsr_socket_tune(int fd, const char *congestion);
+bool bpsr_socket_has_congestion(const char *congestion);
+
+void bpsr_socket_end_sending(int fd);
+void bpsr_socket_close(int fd);
+
+enum {
+    BPSR_LOOKUP_ADDRESSES = 8
+};
+
+struct bpsr_lookup {
+    uint32_t count;
+    char error[128]; /* When count is 0. */
+    struct bpsr_address addresses[BPSR_LOOKUP_ADDRESSES];
+};
+
+/* Resolves a name on a thread of its own, since that may block. Returns a descriptor from which
+ * one receive gives a bpsr_lookup. Closing it abandons the lookup. */
+int bpsr_socket_look_up(const char *host, uint16_t port);
+
+/* Fills bytes from the kernel's generator. */
+int bpsr_random(void *bytes, size_t length);
+
+#endif

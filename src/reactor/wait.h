@@ -1,0 +1,32 @@
+/* How threads that are not reactors tell the time, block and are woken. Any thread. */
+#ifndef BPSR_REACTOR_WAIT_H
+#define BPSR_REACTOR_WAIT_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define BPSR_NEVER INT64_MAX
+
+int64_t bpsr_clock_ns(void);
+
+/* BPSR_NEVER for a negative timeout. */
+int64_t bpsr_deadline_ns(int timeout_ms);
+
+/* A one-way signal. Zeroed, it is closed. What was written before it opened is visible after. */
+struct bpsr_gate {
+    _Atomic uint32_t state;
+};
+
+/* A waiter may reuse the gate's memory before this returns, so that must stay mapped. */
+void bpsr_gate_open(struct bpsr_gate *gate);
+bool bpsr_gate_is_open(const struct bpsr_gate *gate);
+
+/* False if the deadline came first. */
+bool bpsr_gate_wait(struct bpsr_gate *gate, int64_t deadline_ns);
+
+/* Starts a thread that takes none of the process's signals. Returns 0 or an errno value. */
+int bpsr_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument);
+
+#endif
