@@ -1,0 +1,93 @@
+#include "net/control.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/util.h"
+
+void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
+                    const struct bpsr_settings *settings) {
+    *join = (struct bpsr_join){
+        .role = role,
+        .rank = BPSR_UNSET,
+        .size = BPSR_UNSET,
+        .local_rank = BPSR_UNSET,
+        .local_size = BPSR_UNSET,
+        .machine_id = BPSR_UNSET,
+        .machine_count = (int32_t)settings->machine_count,
+        .server_count = (int32_t)settings->server_count,
+        .partition_bytes = (int32_t)bpsr_min(settings->partition_bytes, BPSR_MAX_PARTITION_BYTES),
+        .process = getpid(),
+    };
+    bpsr_host_name(join->host_name, sizeof join->host_name);
+}
+
+static void code_optional(struct bpsr_codec *codec, int32_t *field, int32_t least, int32_t most) {
+    BPSR_CODE(codec, *field);
+    codec->bad |= *field != BPSR_UNSET && (*field < least || *field > most);
+}
+
+void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
+    BPSR_CODE(codec, join->role);
+    codec->bad |= join->role != BPSR_ROLE_WORKER && join->role != BPSR_ROLE_SERVER;
+    code_optional(codec, &join->rank, 0, BPSR_MAX_RANKS - 1);
+    code_optional(codec, &join->size, 1, BPSR_MAX_RANKS);
+    code_optional(codec, &join->local_rank, 0, BPSR_MAX_RANKS - 1);
+    code_optional(codec, &join->local_size, 1, BPSR_MAX_RANKS);
+    code_optional(codec, &join->machine_id, 0, BPSR_MAX_RANKS - 1);
+    code_optional(codec, &join->machine_count, 1, BPSR_MAX_RANKS);
+    code_optional(codec, &join->server_count, 0, BPSR_MAX_SERVERS);
+    code_optional(codec, &join->partition_bytes, 1, BPSR_MAX_PARTITION_BYTES);
+    BPSR_CODE(codec, join->may_serve);
+    BPSR_CODE(codec, join->process);
+    BPSR_CODE(codec, join->machine);
+    BPSR_CODE_TEXT(codec, join->host_name);
+}
+
+void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {
+    BPSR_CODE(codec, roster->job);
+    BPSR_CODE(codec, roster->node);
+    BPSR_CODE(codec, roster->serves);
+    BPSR_CODE(codec, roster->local_rank);
+    BPSR_CODE(codec, roster->local_size);
+    BPSR_CODE(codec, roster->size);
+    BPSR_CODE(codec, roster->machine_count);
+    BPSR_CODE(codec, roster->server_count);
+    codec->bad |=
+        roster->size < 1 || roster->size > BPSR_MAX_RANKS || roster->machine_count > roster->size;
+    if (!codec->writing)
+        roster->machine_of = codec->bad ? NULL : calloc(roster->size, sizeof(uint32_t));
+    codec->bad |= roster->machine_of == NULL;
+    for (uint32_t rank = 0; !codec->bad && rank < roster->size; rank++) {
+        BPSR_CODE(codec, roster->machine_of[rank]);
+        codec->bad |= roster->machine_of[rank] >= roster->machine_count;
+    }
+}
+
+void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service) {
+    BPSR_CODE(codec, service->lane_count);
+    BPSR_CODE(codec, service->endpoint.port);
+    BPSR_CODE_TEXT(codec, service->endpoint.host);
+    codec->bad |= service->lane_count < 1 || service->lane_count > BPSR_MAX_CORES;
+}
+
+void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placement) {
+    BPSR_CODE(codec, placement->partition_bytes);
+    BPSR_CODE(codec, placement->share_count);
+    codec->bad |=
+        placement->partition_bytes < 1 || placement->partition_bytes > BPSR_MAX_PARTITION_BYTES ||
+        placement->share_count < 1 || placement->share_count > BPSR_MAX_RANKS + BPSR_MAX_SERVERS;
+    if (!codec->writing)
+        placement->shares =
+            codec->bad ? NULL : calloc(placement->share_count, sizeof(struct bpsr_share));
+    codec->bad |= placement->shares == NULL;
+    for (uint32_t i = 0; !codec->bad && i < placement->share_count; i++) {
+        struct bpsr_share *share = &placement->shares[i];
+        BPSR_CODE(codec, share->node);
+        BPSR_CODE(codec, share->machine);
+        BPSR_CODE(codec, share->weight);
+        bpsr_code_service(codec, &share->service);
+        codec->bad |= share->weight == 0;
+    }
+}

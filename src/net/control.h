@@ -1,0 +1,64 @@
+/* The bodies of the frames between nodes and the scheduler. See bpsr-protocol(7).
+ * Nodes are numbered: the ranks first, then the bpsr-server processes. */
+#ifndef BPSR_NET_CONTROL_H
+#define BPSR_NET_CONTROL_H
+
+#include "net/endpoint.h"
+#include "net/wire.h"
+
+#define BPSR_NO_NODE UINT32_MAX
+#define BPSR_NO_MACHINE UINT32_MAX
+
+/* What a node knows about itself and the job; BPSR_UNSET for what it doesn't. */
+struct bpsr_join {
+    int32_t role; /* A bpsr_role. */
+    int32_t rank, size, local_rank, local_size;
+    int32_t machine_id, machine_count, server_count;
+    int32_t partition_bytes;
+    int32_t may_serve;
+    int32_t process;
+    struct bpsr_id machine; /* Equal for the ranks of one machine. */
+    char host_name[64];
+};
+
+/* Fills in what every role says. Not on a reactor. */
+void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
+                    const struct bpsr_settings *settings);
+void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join);
+
+/* The assembled job, as one node is told. */
+struct bpsr_roster {
+    struct bpsr_id job; /* Fresh for each job; lanes prove it. */
+    uint32_t node, serves;
+    uint32_t local_rank, local_size;
+    uint32_t size, machine_count, server_count;
+    uint32_t *machine_of; /* For each rank. Reading allocates it, and the reader frees it. */
+};
+
+void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster);
+
+/* A node that sums. An empty host means the scheduler's, however the reader reaches that. */
+struct bpsr_service {
+    struct bpsr_endpoint endpoint;
+    uint32_t lane_count;
+};
+
+void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service);
+
+struct bpsr_share {
+    uint32_t node;
+    uint32_t machine; /* BPSR_NO_MACHINE for a bpsr-server. */
+    uint32_t weight;
+    struct bpsr_service service;
+};
+
+/* Who sums what, during one epoch. */
+struct bpsr_placement {
+    uint32_t partition_bytes;
+    uint32_t share_count;
+    struct bpsr_share *shares; /* Reading allocates it, and the reader frees it. */
+};
+
+void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placement);
+
+#endif

@@ -1,0 +1,149 @@
+#include "net/dial.h"
+
+#include <errno.h>
+
+static const char no_answer[] = "it doesn't answer; is a firewall in the way?";
+
+static void note_failure(struct bpsr_dial *dial, int status, const char *reason) {
+    dial->status = status;
+    bpsr_text_copy(dial->reason, sizeof dial->reason, reason);
+}
+
+static void note_error(struct bpsr_dial *dial, int result) {
+    if (result == -ECANCELED)
+        note_failure(dial, BPSR_ERR_PEER, no_answer);
+    else if (result == -EMFILE)
+        note_failure(dial, BPSR_ERR_RESOURCE, "this node is out of descriptors; raise ulimit -n");
+    else
+        note_failure(dial, BPSR_ERR_PEER, bpsr_errno_text(-result));
+}
+
+static void report(struct bpsr_task *task) {
+    struct bpsr_dial *dial = BPSR_CONTAINER(task, struct bpsr_dial, report);
+    if (dial->cancelled) {
+        if (dial->status == 0)
+            bpsr_socket_close(dial->connection.fd);
+        note_failure(dial, BPSR_ERR_CANCELLED, "the attempt was cancelled");
+    }
+    dial->running = false;
+    dial->done(dial);
+}
+
+static void finish(struct bpsr_dial *dial) {
+    bpsr_timer_stop(dial->core, &dial->deadline);
+    bpsr_task_schedule(dial->core, &dial->report, report);
+}
+
+static void interrupt(struct bpsr_dial *dial) {
+    bpsr_io_cancel(dial->core, &dial->io);
+    if (bpsr_io_busy(&dial->handshake.io))
+        bpsr_handshake_abort(&dial->handshake, BPSR_ERR_PEER,
+                             "it accepted the connection and then said nothing");
+}
+
+static void deadline_passed(struct bpsr_timer *timer) {
+    interrupt(BPSR_CONTAINER(timer, struct bpsr_dial, deadline));
+}
+
+static void start_deadline(struct bpsr_dial *dial) {
+    bpsr_timer_start(dial->core, &dial->deadline, bpsr_handshake_timeout_ns(dial->credentials),
+                     deadline_passed);
+}
+
+static void connected(struct bpsr_io *io, int result);
+
+static void try_next_address(struct bpsr_dial *dial) {
+    while (dial->tried < dial->lookup.count && !dial->cancelled) {
+        int fd = bpsr_socket_connect(&dial->lookup.addresses[dial->tried++]);
+        if (fd >= 0) {
+            dial->io = (struct bpsr_io){.kind = BPSR_IO_WRITABLE, .fd = fd, .done = connected};
+            bpsr_io_submit(dial->core, &dial->io);
+            start_deadline(dial);
+            return;
+        }
+        note_error(dial, fd);
+    }
+    finish(dial);
+}
+
+static void shook_hands(struct bpsr_handshake *handshake) {
+    struct bpsr_dial *dial = BPSR_CONTAINER(handshake, struct bpsr_dial, handshake);
+    note_failure(dial, handshake->status, handshake->reason);
+    dial->connection = handshake->connection;
+    if (dial->status == 0) {
+        finish(dial);
+        return;
+    }
+    bpsr_socket_close(handshake->connection.fd);
+    if (dial->status == BPSR_ERR_CONFIG)
+        finish(dial);
+    else
+        try_next_address(dial);
+}
+
+static void connected(struct bpsr_io *io, int result) {
+    struct bpsr_dial *dial = BPSR_CONTAINER(io, struct bpsr_dial, io);
+    bpsr_io_release(dial->core, io);
+    if (result >= 0)
+        result = dial->cancelled ? -ECANCELED : bpsr_socket_connected(io->fd);
+    if (result < 0) {
+        bpsr_socket_close(io->fd);
+        note_error(dial, result);
+        try_next_address(dial);
+        return;
+    }
+    start_deadline(dial);
+    bpsr_handshake_start(&dial->handshake, dial->core, io->fd, dial->credentials, &dial->claim,
+                         shook_hands);
+}
+
+static void looked_up(struct bpsr_io *io, int result) {
+    struct bpsr_dial *dial = BPSR_CONTAINER(io, struct bpsr_dial, io);
+    bpsr_io_release(dial->core, io);
+    bpsr_socket_close(io->fd);
+    bool answered = result == sizeof dial->lookup;
+    if (!answered)
+        dial->lookup.count = 0;
+    if (dial->lookup.count == 0)
+        snprintf(dial->reason, sizeof dial->reason, "its name doesn't resolve: %s",
+                 answered ? dial->lookup.error : "no answer");
+    try_next_address(dial);
+}
+
+void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
+                     const struct bpsr_endpoint *endpoint,
+                     const struct bpsr_credentials *credentials, struct bpsr_lane_claim claim,
+                     void (*done)(struct bpsr_dial *dial)) {
+    *dial = (struct bpsr_dial){.status = BPSR_ERR_PEER,
+                               .core = core,
+                               .credentials = credentials,
+                               .claim = claim,
+                               .done = done,
+                               .running = true};
+    if (bpsr_address_parse(&dial->lookup.addresses[0], endpoint->host, endpoint->port)) {
+        dial->lookup.count = 1;
+        try_next_address(dial);
+        return;
+    }
+    int fd = bpsr_socket_look_up(endpoint->host, endpoint->port);
+    if (fd < 0) {
+        note_error(dial, fd);
+        finish(dial);
+        return;
+    }
+    dial->vector = (struct iovec){&dial->lookup, sizeof dial->lookup};
+    dial->io = (struct bpsr_io){.kind = BPSR_IO_RECEIVE,
+                                .fd = fd,
+                                .message = {.msg_iov = &dial->vector, .msg_iovlen = 1},
+                                .done = looked_up};
+    bpsr_io_submit(core, &dial->io);
+    /* A resolver may spend seconds on each of several name servers. */
+    bpsr_timer_start(core, &dial->deadline, 60 * BPSR_SECOND, deadline_passed);
+}
+
+void bpsr_dial_cancel(struct bpsr_dial *dial) {
+    if (!dial->running)
+        return;
+    dial->cancelled = true;
+    interrupt(dial);
+}

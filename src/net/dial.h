@@ -1,0 +1,40 @@
+/* One attempt to reach a node: looks its name up, tries each address, and shakes hands. On one
+ * core. */
+#ifndef BPSR_NET_DIAL_H
+#define BPSR_NET_DIAL_H
+
+#include "net/endpoint.h"
+#include "net/handshake.h"
+#include "reactor/socket.h"
+
+struct bpsr_dial {
+    /* Results. With a status of 0 the connection is the caller's. BPSR_ERR_CONFIG means that
+     * trying again is pointless. */
+    int status;
+    char reason[BPSR_LINK_REASON_BYTES];
+    struct bpsr_connection connection;
+
+    struct bpsr_core *core;
+    const struct bpsr_credentials *credentials;
+    struct bpsr_lane_claim claim;
+    void (*done)(struct bpsr_dial *dial);
+    bool running, cancelled;
+    struct bpsr_lookup lookup;
+    uint32_t tried;
+    struct iovec vector;
+    struct bpsr_io io;
+    struct bpsr_timer deadline;
+    struct bpsr_task report;
+    struct bpsr_handshake handshake;
+};
+
+/* done runs once, never inside this call. credentials must outlive the dial. */
+void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
+                     const struct bpsr_endpoint *endpoint,
+                     const struct bpsr_credentials *credentials, struct bpsr_lane_claim claim,
+                     void (*done)(struct bpsr_dial *dial));
+
+/* Makes done run soon, with BPSR_ERR_CANCELLED. Harmless unless the dial is running. */
+void bpsr_dial_cancel(struct bpsr_dial *dial);
+
+#endif

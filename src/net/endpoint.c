@@ -1,0 +1,29 @@
+#include "net/endpoint.h"
+
+#include <string.h>
+#include <strings.h>
+
+#include "reactor/socket.h"
+
+struct bpsr_endpoint_text bpsr_endpoint_text(const struct bpsr_endpoint *endpoint) {
+    struct bpsr_endpoint_text out;
+    if (bpsr_endpoint_is_abstract(endpoint))
+        snprintf(out.text, sizeof out.text, "%s", endpoint->host);
+    else if (endpoint->host[0] == '\0')
+        snprintf(out.text, sizeof out.text, "*:%u", endpoint->port);
+    else if (strchr(endpoint->host, ':') != NULL)
+        snprintf(out.text, sizeof out.text, "[%s]:%u", endpoint->host, endpoint->port);
+    else
+        snprintf(out.text, sizeof out.text, "%s:%u", endpoint->host, endpoint->port);
+    return out;
+}
+
+bool bpsr_endpoint_is_loopback(const struct bpsr_endpoint *endpoint) {
+    struct bpsr_address address;
+    if (bpsr_address_parse(&address, endpoint->host, 0))
+        return bpsr_address_is_loopback(&address);
+    return strcasecmp(endpoint->host, "localhost") == 0 ||
+           strcasecmp(endpoint->host, "localhost.localdomain") == 0 ||
+           strcasecmp(endpoint->host, "ip6-localhost") == 0 ||
+           strcasecmp(endpoint->host, "ip6-loopback") == 0;
+}

@@ -1,0 +1,340 @@
+#include "net/link.h"
+
+#include <errno.h>
+#include <stdarg.h>
+
+#include "reactor/socket.h"
+
+enum {
+    /* After a body this large another is likely, so the link reads only a little past its end:
+     * what lands in the staging buffer has to be copied again. */
+    LARGE_BODY_BYTES = 8192,
+    READ_AHEAD_BYTES = 256,
+};
+
+#define LONGEST_PULSE_NS (500 * BPSR_MILLISECOND)
+
+struct outgoing {
+    struct bpsr_list node;
+    const uint8_t *lent;
+    void *owner;
+    uint32_t lent_bytes, own_bytes;
+    uint8_t own[]; /* The frame, then a copied body. */
+};
+
+static void settle(struct bpsr_task *task);
+
+static void settle_soon(struct bpsr_link *link) {
+    bpsr_task_schedule(link->core, &link->settle, settle);
+}
+
+/* ---- Closing ---- */
+
+void bpsr_link_close(struct bpsr_link *link) {
+    if (link->state == BPSR_LINK_CLOSING)
+        return;
+    link->state = BPSR_LINK_CLOSING;
+    bpsr_timer_stop(link->core, &link->pulse);
+    bpsr_timer_stop(link->core, &link->linger);
+    bpsr_io_cancel(link->core, &link->send);
+    bpsr_io_cancel(link->core, &link->receive);
+    settle_soon(link);
+}
+
+void bpsr_link_break(struct bpsr_link *link, int status, const char *format, ...) {
+    if (link->state == BPSR_LINK_OPEN) {
+        va_list arguments;
+        va_start(arguments, format);
+        vsnprintf(link->reason, sizeof link->reason, format, arguments);
+        va_end(arguments);
+        link->status = status;
+    }
+    bpsr_link_close(link);
+}
+
+void bpsr_link_reject(struct bpsr_link *link, const struct bpsr_frame *frame) {
+    bpsr_link_break(link, BPSR_ERR_PROTOCOL,
+                    "it broke the protocol with a frame of kind %u and length %u", frame->kind,
+                    frame->length);
+}
+
+static void break_for_memory(struct bpsr_link *link) {
+    bpsr_link_break(link, BPSR_ERR_RESOURCE, "this end ran out of memory");
+}
+
+static void break_for_result(struct bpsr_link *link, int result) {
+    if (result == 0 || result == -ECONNRESET || result == -EPIPE)
+        bpsr_link_break(link, BPSR_ERR_PEER, "its connection closed, so it has probably died");
+    else
+        bpsr_link_break(link, BPSR_ERR_PEER, "its connection failed: %s", bpsr_errno_text(-result));
+}
+
+static void linger_over(struct bpsr_timer *timer) {
+    bpsr_link_close(BPSR_CONTAINER(timer, struct bpsr_link, linger));
+}
+
+void bpsr_link_finish(struct bpsr_link *link, int64_t linger_ns) {
+    if (link->state != BPSR_LINK_OPEN)
+        return;
+    link->state = BPSR_LINK_FINISHING;
+    bpsr_timer_stop(link->core, &link->pulse);
+    bpsr_timer_start(link->core, &link->linger, linger_ns, linger_over);
+    settle_soon(link);
+}
+
+/* ---- Sending ---- */
+
+static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame *frame,
+                                uint32_t copied_bytes) {
+    if (link->state != BPSR_LINK_OPEN)
+        return NULL;
+    uint32_t own_bytes = BPSR_FRAME_BYTES + copied_bytes;
+    struct outgoing *out = bpsr_pool_get(&link->core->pool, sizeof *out + own_bytes);
+    if (out == NULL) {
+        break_for_memory(link);
+        return NULL;
+    }
+    *out = (struct outgoing){.own_bytes = own_bytes};
+    memcpy(out->own, frame, BPSR_FRAME_BYTES);
+    bpsr_list_append(&link->queue, &out->node);
+    link->unspoken_ns = 0;
+    settle_soon(link);
+    return out;
+}
+
+void bpsr_link_send(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
+    struct outgoing *out = enqueue(link, frame, frame->length);
+    if (out != NULL && body != NULL)
+        memcpy(out->own + BPSR_FRAME_BYTES, body, frame->length);
+}
+
+bool bpsr_link_lend(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body,
+                    void *owner) {
+    struct outgoing *out = enqueue(link, frame, 0);
+    if (out == NULL)
+        return false;
+    out->lent = body;
+    out->lent_bytes = frame->length;
+    out->owner = owner;
+    return true;
+}
+
+void bpsr_link_send_fault(struct bpsr_link *link, struct bpsr_frame frame,
+                          const struct bpsr_fault *fault) {
+    uint8_t body[sizeof *fault + 8];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_fault(&codec, (struct bpsr_fault *)fault);
+    frame.length = (uint32_t)codec.used;
+    bpsr_link_send(link, &frame, body);
+}
+
+static void drop_first(struct bpsr_link *link) {
+    struct outgoing *out = BPSR_CONTAINER(bpsr_list_pop(&link->queue), struct outgoing, node);
+    void *owner = out->owner;
+    bpsr_pool_put(&link->core->pool, out, sizeof *out + out->own_bytes);
+    if (owner != NULL)
+        link->handler->returned(link, owner);
+}
+
+/* Adds what is left of a range after *skip bytes. */
+static void add_vector(struct msghdr *message, const uint8_t *bytes, size_t length, size_t *skip) {
+    size_t skipped = *skip < length ? *skip : length;
+    *skip -= skipped;
+    if (skipped < length)
+        message->msg_iov[message->msg_iovlen++] =
+            (struct iovec){(void *)(bytes + skipped), length - skipped};
+}
+
+static void start_sending(struct bpsr_link *link) {
+    struct msghdr *message = &link->send.message;
+    *message = (struct msghdr){.msg_iov = link->send_vectors};
+    size_t skip = link->first_sent_bytes;
+    BPSR_LIST_EACH (node, &link->queue) {
+        if (message->msg_iovlen + 2 > BPSR_LINK_VECTORS)
+            break;
+        struct outgoing *out = BPSR_CONTAINER(node, struct outgoing, node);
+        add_vector(message, out->own, out->own_bytes, &skip);
+        add_vector(message, out->lent, out->lent_bytes, &skip);
+    }
+    bpsr_io_submit(link->core, &link->send);
+}
+
+static void sent(struct bpsr_io *io, int result) {
+    struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, send);
+    settle_soon(link);
+    if (result < 0 && result != -EAGAIN && result != -EINTR) {
+        break_for_result(link, result);
+        return;
+    }
+    link->first_sent_bytes += (size_t)bpsr_max(result, 0);
+    while (!bpsr_list_empty(&link->queue)) {
+        struct outgoing *out = BPSR_CONTAINER(link->queue.next, struct outgoing, node);
+        size_t bytes = (size_t)out->own_bytes + out->lent_bytes;
+        if (link->first_sent_bytes < bytes)
+            break;
+        link->first_sent_bytes -= bytes;
+        drop_first(link);
+    }
+}
+
+/* ---- Receiving ---- */
+
+static void drop_body(struct bpsr_link *link) {
+    if (link->body != NULL && link->body_is_ours)
+        bpsr_pool_put(&link->core->pool, link->body, link->frame.length);
+    link->body = NULL;
+}
+
+static void deliver(struct bpsr_link *link, const void *body) {
+    if (link->state == BPSR_LINK_OPEN && link->frame.kind != BPSR_FRAME_PING)
+        link->handler->frame(link, &link->frame, body);
+    drop_body(link);
+}
+
+/* Takes link->frame's body from the staged bytes, as far as they go. Returns how many it used. */
+static size_t begin_frame(struct bpsr_link *link, const uint8_t *staged, size_t available) {
+    size_t length = link->frame.length;
+    if (length > BPSR_MAX_BODY_BYTES) {
+        bpsr_link_reject(link, &link->frame);
+        return 0;
+    }
+    link->body_is_ours = false;
+    if (length > 0 && link->handler->place != NULL)
+        link->body = link->handler->place(link, &link->frame);
+    if (link->body == NULL && length <= available) {
+        deliver(link, staged);
+        return length;
+    }
+    if (link->body == NULL) {
+        link->body_is_ours = true;
+        link->body = bpsr_pool_get(&link->core->pool, length);
+    }
+    if (link->body == NULL) {
+        break_for_memory(link);
+        return 0;
+    }
+    link->body_bytes = length < available ? length : available;
+    memcpy(link->body, staged, link->body_bytes);
+    if (link->body_bytes == length)
+        deliver(link, link->body);
+    return link->body_bytes;
+}
+
+static void take_bytes(struct bpsr_link *link, size_t arrived) {
+    if (link->body != NULL) {
+        size_t missing = link->frame.length - link->body_bytes;
+        if (arrived < missing) {
+            link->body_bytes += arrived;
+            return;
+        }
+        arrived -= missing;
+        deliver(link, link->body);
+    }
+    size_t used = 0, staged = link->staged_bytes + arrived;
+    while (link->state == BPSR_LINK_OPEN && staged - used >= BPSR_FRAME_BYTES) {
+        memcpy(&link->frame, link->staging + used, BPSR_FRAME_BYTES);
+        used += BPSR_FRAME_BYTES;
+        used += begin_frame(link, link->staging + used, staged - used);
+    }
+    /* A link that is finishing reads on only to see the peer close. */
+    link->staged_bytes = link->state == BPSR_LINK_OPEN ? staged - used : 0;
+    memmove(link->staging, link->staging + used, link->staged_bytes);
+}
+
+static void start_receiving(struct bpsr_link *link) {
+    struct iovec *vector = link->receive_vectors;
+    if (link->body != NULL)
+        *vector++ =
+            (struct iovec){link->body + link->body_bytes, link->frame.length - link->body_bytes};
+    bool large = link->frame.length >= LARGE_BODY_BYTES && link->state == BPSR_LINK_OPEN;
+    *vector++ =
+        (struct iovec){link->staging + link->staged_bytes,
+                       large ? READ_AHEAD_BYTES : sizeof link->staging - link->staged_bytes};
+    link->receive.message = (struct msghdr){.msg_iov = link->receive_vectors,
+                                            .msg_iovlen = vector - link->receive_vectors};
+    bpsr_io_submit(link->core, &link->receive);
+}
+
+static void received(struct bpsr_io *io, int result) {
+    struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, receive);
+    if (result <= 0 && result != -EAGAIN && result != -EINTR) {
+        break_for_result(link, result);
+    } else if (result > 0 && link->state != BPSR_LINK_CLOSING) {
+        link->unheard_ns = 0;
+        take_bytes(link, (size_t)result);
+    }
+    if (link->state == BPSR_LINK_CLOSING)
+        settle_soon(link);
+    else
+        start_receiving(link);
+}
+
+/* ---- The link's life ---- */
+
+/* The kernel may use buffers until their requests complete, so only then can they go back. */
+static void release(struct bpsr_link *link) {
+    while (!bpsr_list_empty(&link->queue))
+        drop_first(link);
+    drop_body(link);
+    bpsr_io_release(link->core, &link->send);
+    bpsr_io_release(link->core, &link->receive);
+    bpsr_socket_close(link->send.fd);
+    link->handler->closed(link);
+}
+
+static void settle(struct bpsr_task *task) {
+    struct bpsr_link *link = BPSR_CONTAINER(task, struct bpsr_link, settle);
+    if (bpsr_io_busy(&link->send))
+        return;
+    if (link->state == BPSR_LINK_CLOSING) {
+        if (!bpsr_io_busy(&link->receive))
+            release(link);
+    } else if (!bpsr_list_empty(&link->queue)) {
+        start_sending(link);
+    } else if (link->state == BPSR_LINK_FINISHING) {
+        bpsr_socket_end_sending(link->send.fd);
+    }
+}
+
+static void pulse(struct bpsr_timer *timer);
+
+/* On multiples of the period, so that all of a core's links wake it together. */
+static void schedule_pulse(struct bpsr_link *link) {
+    bpsr_timer_start(link->core, &link->pulse, link->pulse_ns - link->core->now_ns % link->pulse_ns,
+                     pulse);
+}
+
+/* Silence is counted in pulses, not by the clock: time that this process spent stopped, or
+ * starved of its processor, is no evidence against the peer. */
+static void pulse(struct bpsr_timer *timer) {
+    struct bpsr_link *link = BPSR_CONTAINER(timer, struct bpsr_link, pulse);
+    if (link->unheard_ns >= link->timeout_ns) {
+        bpsr_link_break(link, BPSR_ERR_PEER,
+                        "it was silent for %g s (BPSR_PEER_TIMEOUT), so it is stopped or cut off",
+                        bpsr_seconds(link->timeout_ns));
+        return;
+    }
+    link->unheard_ns += link->pulse_ns;
+    link->unspoken_ns += link->pulse_ns;
+    schedule_pulse(link);
+    if (link->unspoken_ns >= link->ping_ns && bpsr_list_empty(&link->queue))
+        bpsr_link_send(link, &(struct bpsr_frame){.kind = BPSR_FRAME_PING}, NULL);
+}
+
+void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
+                    const struct bpsr_connection *connection, int64_t timeout_ns,
+                    const struct bpsr_link_handler *handler) {
+    memset(link, 0, sizeof *link);
+    link->core = core;
+    link->handler = handler;
+    link->send = (struct bpsr_io){.kind = BPSR_IO_SEND, .fd = connection->fd, .done = sent};
+    link->receive =
+        (struct bpsr_io){.kind = BPSR_IO_RECEIVE, .fd = connection->fd, .done = received};
+    bpsr_list_init(&link->queue);
+    link->timeout_ns = timeout_ns;
+    link->ping_ns = connection->peer_timeout_ns / 4;
+    link->pulse_ns =
+        bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 8);
+    schedule_pulse(link);
+    start_receiving(link);
+}

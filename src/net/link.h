@@ -1,0 +1,96 @@
+/* A connection that carries frames, with heartbeats. It belongs to one core.
+ *
+ * Frames queued in one turn share a sendmsg, and tensors' bytes go between the socket and their
+ * owners' memory with no copy in between. No handler runs inside a call to the link. */
+#ifndef BPSR_NET_LINK_H
+#define BPSR_NET_LINK_H
+
+#include <sys/uio.h>
+
+#include "net/wire.h"
+#include "reactor/reactor.h"
+
+/* A socket after its handshake. */
+struct bpsr_connection {
+    int fd;
+    int64_t peer_timeout_ns; /* The silence after which the peer would give up on us. */
+    int64_t round_trip_ns;   /* As the handshake saw it. */
+};
+
+struct bpsr_link;
+
+struct bpsr_link_handler {
+    /* Where a frame's body should go, lent until frame or closed runs. Either of the two may be
+     * NULL, and the link then lends a buffer for the call to frame. */
+    void *(*place)(struct bpsr_link *link, const struct bpsr_frame *frame);
+    void (*frame)(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body);
+    /* The link has let go of the owner of a bpsr_link_lend, whether or not the bytes were sent. */
+    void (*returned)(struct bpsr_link *link, void *owner);
+    /* The last call. Everything lent has been returned, and the link's memory is free to go. */
+    void (*closed)(struct bpsr_link *link);
+};
+
+enum {
+    BPSR_LINK_STAGING_BYTES = 16384,
+    BPSR_LINK_VECTORS = 128,
+    BPSR_LINK_REASON_BYTES = 160,
+};
+
+struct bpsr_link {
+    struct bpsr_core *core;
+    const struct bpsr_link_handler *handler;
+    enum {
+        BPSR_LINK_OPEN,
+        BPSR_LINK_FINISHING,
+        BPSR_LINK_CLOSING,
+    } state;
+    /* Why it closed by itself, as a status and words about the peer. 0 if it was asked to. */
+    int status;
+    char reason[BPSR_LINK_REASON_BYTES];
+
+    struct bpsr_io send;
+    struct bpsr_list queue;
+    size_t first_sent_bytes;
+    struct bpsr_task settle;
+    struct iovec send_vectors[BPSR_LINK_VECTORS];
+
+    struct bpsr_io receive;
+    struct bpsr_frame frame; /* The one whose body is arriving, if body is set. */
+    uint8_t *body;
+    size_t body_bytes;
+    bool body_is_ours;
+    struct iovec receive_vectors[2];
+    size_t staged_bytes;
+    uint8_t staging[BPSR_LINK_STAGING_BYTES];
+
+    struct bpsr_timer pulse, linger;
+    int64_t pulse_ns, timeout_ns, ping_ns, unheard_ns, unspoken_ns;
+};
+
+/* Takes over the connection. The peer counts as dead after timeout_ns of silence. */
+void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
+                    const struct bpsr_connection *connection, int64_t timeout_ns,
+                    const struct bpsr_link_handler *handler);
+
+/* Both queue a frame and its frame->length bytes. A link that isn't open drops them, and one that
+ * runs out of memory breaks. The first copies the body. The second borrows it until returned is
+ * called with owner; false means that nothing was lent. */
+void bpsr_link_send(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body);
+bool bpsr_link_lend(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body,
+                    void *owner);
+
+/* Sends frame with a fault as its body. */
+void bpsr_link_send_fault(struct bpsr_link *link, struct bpsr_frame frame,
+                          const struct bpsr_fault *fault);
+
+/* Sends what is queued and waits for the peer to close, for at most linger_ns. Delivers no more. */
+void bpsr_link_finish(struct bpsr_link *link, int64_t linger_ns);
+
+/* Closes without sending the rest. All three may be called again until closed has run. */
+void bpsr_link_close(struct bpsr_link *link);
+void bpsr_link_break(struct bpsr_link *link, int status, const char *format, ...) BPSR_PRINTF(3, 4);
+
+/* Breaks the link over a frame that is malformed or out of turn. */
+void bpsr_link_reject(struct bpsr_link *link, const struct bpsr_frame *frame);
+
+#endif

@@ -1,0 +1,167 @@
+#include "net/listener.h"
+
+#include <errno.h>
+
+#include "reactor/socket.h"
+
+enum {
+    ACCEPTS_PER_TURN = 64,
+    MOST_GREETERS = 4096,
+    DROPS_LOGGED = 10,
+};
+
+#define PAUSE_NS (100 * BPSR_MILLISECOND)
+
+/* A connection that hasn't finished its handshake. */
+struct greeter {
+    struct bpsr_list node;
+    struct bpsr_listener *listener;
+    struct bpsr_timer deadline;
+    char host[64];
+    struct bpsr_handshake handshake;
+};
+
+static int listen_on(const char *host, uint16_t port) {
+    struct bpsr_address address;
+    return bpsr_address_parse(&address, host, port) ? bpsr_socket_listen(&address) : -EADDRNOTAVAIL;
+}
+
+int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoint *endpoint,
+                       const char *remedy, struct bpsr_fault *fault) {
+    struct bpsr_address address;
+    bool numeric = bpsr_address_parse(&address, endpoint->host, 0);
+    int fd = listen_on(endpoint->host, endpoint->port);
+    if (bpsr_endpoint_is_loopback(endpoint)) {
+        if (!numeric)
+            fd = listen_on(strncmp(endpoint->host, "ip6", 3) == 0 ? "::1" : "127.0.0.1",
+                           endpoint->port);
+    } else if (fd == -EADDRNOTAVAIL) {
+        fd = listen_on("::", endpoint->port);
+        if (fd == -EAFNOSUPPORT || fd == -EADDRNOTAVAIL)
+            fd = listen_on("0.0.0.0", endpoint->port);
+        if (fd >= 0 && numeric)
+            bpsr_log(listener->log, BPSR_LOG_NOTICE,
+                     "%s is not an address of this machine, so it listens on all of its own",
+                     endpoint->host);
+    }
+    if (fd < 0)
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "can't listen on %s: %s; %s",
+                         bpsr_endpoint_text(endpoint).text, bpsr_errno_text(-fd), remedy);
+    bpsr_socket_local_address(fd, &address);
+    listener->port = bpsr_address_port(&address);
+    listener->bound = true;
+    listener->io = (struct bpsr_io){.kind = BPSR_IO_READABLE, .fd = fd};
+    bpsr_list_init(&listener->greeters);
+    return 0;
+}
+
+static void settle(struct bpsr_task *task) {
+    struct bpsr_listener *listener = BPSR_CONTAINER(task, struct bpsr_listener, settle);
+    if (bpsr_io_busy(&listener->io) || listener->greeter_count > 0)
+        return;
+    if (listener->bound) {
+        bpsr_io_release(listener->core, &listener->io);
+        bpsr_socket_close(listener->io.fd);
+    }
+    listener->closed(listener);
+}
+
+/* Only the first few are logged, or a port scan would fill the disk. */
+static void count_drop(struct bpsr_listener *listener, const char *host, const char *reason) {
+    uint64_t drops = ++listener->core->counters.connections_dropped;
+    if (drops <= DROPS_LOGGED)
+        bpsr_log(listener->log, BPSR_LOG_WARNING, "dropped a connection from %s: %s%s", host,
+                 reason, drops == DROPS_LOGGED ? " (more will not be logged)" : "");
+}
+
+static void greeted(struct bpsr_handshake *handshake) {
+    struct greeter *greeter = BPSR_CONTAINER(handshake, struct greeter, handshake);
+    struct bpsr_listener *listener = greeter->listener;
+    bpsr_timer_stop(listener->core, &greeter->deadline);
+    bpsr_list_remove(&greeter->node);
+    listener->greeter_count--;
+    if (listener->closing) {
+        bpsr_socket_close(handshake->connection.fd);
+        bpsr_task_schedule(listener->core, &listener->settle, settle);
+    } else if (handshake->status != 0) {
+        bpsr_socket_close(handshake->connection.fd);
+        count_drop(listener, greeter->host, handshake->reason);
+    } else {
+        listener->accepted(listener, &handshake->connection, handshake->theirs.claim);
+    }
+    bpsr_pool_put(&listener->core->pool, greeter, sizeof *greeter);
+}
+
+static void greeter_late(struct bpsr_timer *timer) {
+    bpsr_handshake_abort(&BPSR_CONTAINER(timer, struct greeter, deadline)->handshake, BPSR_ERR_PEER,
+                         "it didn't finish the handshake in time");
+}
+
+static int accept_one(struct bpsr_listener *listener) {
+    struct greeter *greeter = bpsr_pool_get(&listener->core->pool, sizeof *greeter);
+    if (greeter == NULL)
+        return -ENOMEM;
+    int fd = bpsr_socket_accept(listener->io.fd);
+    if (fd < 0) {
+        bpsr_pool_put(&listener->core->pool, greeter, sizeof *greeter);
+        return fd;
+    }
+    *greeter = (struct greeter){.listener = listener};
+    struct bpsr_address peer;
+    bpsr_socket_peer_address(fd, &peer);
+    bpsr_address_host(&peer, greeter->host, sizeof greeter->host);
+    bpsr_list_append(&listener->greeters, &greeter->node);
+    listener->greeter_count++;
+    bpsr_timer_start(listener->core, &greeter->deadline,
+                     bpsr_handshake_timeout_ns(listener->credentials), greeter_late);
+    bpsr_handshake_start(&greeter->handshake, listener->core, fd, listener->credentials, NULL,
+                         greeted);
+    return 0;
+}
+
+static void resume(struct bpsr_timer *timer) {
+    struct bpsr_listener *listener = BPSR_CONTAINER(timer, struct bpsr_listener, pause);
+    bpsr_io_submit(listener->core, &listener->io);
+}
+
+static void readable(struct bpsr_io *io, int result) {
+    struct bpsr_listener *listener = BPSR_CONTAINER(io, struct bpsr_listener, io);
+    if (listener->closing) {
+        bpsr_task_schedule(listener->core, &listener->settle, settle);
+        return;
+    }
+    for (int i = 0; i < ACCEPTS_PER_TURN && result >= 0; i++)
+        result = listener->greeter_count < MOST_GREETERS ? accept_one(listener) : -EBUSY;
+    if (result >= 0 || result == -EAGAIN || result == -ECONNABORTED) {
+        bpsr_io_submit(listener->core, io);
+        return;
+    }
+    /* The port stays readable, so trying again at once would spin. */
+    if (result != -EBUSY)
+        count_drop(listener, "a peer",
+                   result == -EMFILE ? "this node is out of descriptors; raise ulimit -n"
+                                     : bpsr_errno_text(-result));
+    bpsr_timer_start(listener->core, &listener->pause, PAUSE_NS, resume);
+}
+
+void bpsr_listener_accept(struct bpsr_listener *listener,
+                          const struct bpsr_credentials *credentials) {
+    listener->credentials = credentials;
+    listener->io.done = readable;
+    bpsr_io_submit(listener->core, &listener->io);
+}
+
+void bpsr_listener_close(struct bpsr_listener *listener) {
+    if (listener->closing)
+        return;
+    listener->closing = true;
+    bpsr_task_schedule(listener->core, &listener->settle, settle);
+    if (!listener->bound)
+        return;
+    bpsr_timer_stop(listener->core, &listener->pause);
+    bpsr_io_cancel(listener->core, &listener->io);
+    BPSR_LIST_EACH (node, &listener->greeters) {
+        bpsr_handshake_abort(&BPSR_CONTAINER(node, struct greeter, node)->handshake,
+                             BPSR_ERR_CANCELLED, "the listener closed");
+    }
+}

@@ -1,0 +1,40 @@
+/* A port that hands over only connections that have passed the handshake. On one core. */
+#ifndef BPSR_NET_LISTENER_H
+#define BPSR_NET_LISTENER_H
+
+#include "net/endpoint.h"
+#include "net/handshake.h"
+
+struct bpsr_listener {
+    /* The owner sets these first. */
+    struct bpsr_core *core;
+    const struct bpsr_log *log;
+    /* Takes over the connection. */
+    void (*accepted)(struct bpsr_listener *listener, const struct bpsr_connection *connection,
+                     struct bpsr_lane_claim claim);
+    void (*closed)(struct bpsr_listener *listener);
+
+    uint16_t port; /* The one that was bound. */
+    bool bound, closing;
+    const struct bpsr_credentials *credentials;
+    struct bpsr_io io;
+    struct bpsr_timer pause;
+    struct bpsr_task settle;
+    struct bpsr_list greeters;
+    uint32_t greeter_count;
+};
+
+/* Binds the endpoint if it is loopback, abstract or an address of this machine, and otherwise
+ * every address. An empty host means every address, and port 0 a free one. remedy ends the
+ * sentence if the port is taken. */
+int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoint *endpoint,
+                       const char *remedy, struct bpsr_fault *fault);
+
+/* Until this call, connections wait in the kernel. credentials must outlive the listener. */
+void bpsr_listener_accept(struct bpsr_listener *listener,
+                          const struct bpsr_credentials *credentials);
+
+/* closed runs once, later, even if the listener was never bound. May be called again. */
+void bpsr_listener_close(struct bpsr_listener *listener);
+
+#endif

@@ -1,0 +1,198 @@
+#include "net/member.h"
+
+#define FIRST_RETRY_NS (2 * BPSR_MILLISECOND)
+#define LONGEST_RETRY_NS (250 * BPSR_MILLISECOND)
+#define COMPLAINT_PERIOD_NS (10 * BPSR_SECOND)
+#define VERDICT_WAIT_NS (500 * BPSR_MILLISECOND)
+#define LINGER_NS (500 * BPSR_MILLISECOND)
+
+static void settle(struct bpsr_task *task) {
+    struct bpsr_member *member = BPSR_CONTAINER(task, struct bpsr_member, settle);
+    if (!member->linked && !member->dial.running)
+        member->handler->closed(member);
+}
+
+void bpsr_member_close(struct bpsr_member *member) {
+    if (member->closing)
+        return;
+    member->closing = true;
+    bpsr_timer_stop(member->core, &member->retry);
+    bpsr_timer_stop(member->core, &member->join_deadline);
+    bpsr_timer_stop(member->core, &member->verdict_deadline);
+    bpsr_dial_cancel(&member->dial);
+    if (member->linked)
+        bpsr_link_finish(&member->link, LINGER_NS);
+    bpsr_task_schedule(member->core, &member->settle, settle);
+}
+
+static void fail(struct bpsr_member *member, const struct bpsr_fault *fault) {
+    bpsr_member_close(member);
+    member->handler->failed(member, fault);
+}
+
+void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame,
+                      const void *body) {
+    if (member->linked)
+        bpsr_link_send(&member->link, frame, body);
+}
+
+void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
+                            const struct bpsr_fault *fault) {
+    if (member->linked)
+        bpsr_link_send_fault(&member->link, frame, fault);
+}
+
+static void no_verdict(struct bpsr_timer *timer) {
+    struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, verdict_deadline);
+    fail(member, &member->report);
+}
+
+void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
+                        const struct bpsr_fault *fault) {
+    if (member->closing || member->report.status != 0)
+        return;
+    member->report = *fault;
+    if (suspect != BPSR_NO_NODE)
+        bpsr_fail(&member->report, fault->status,
+                  "lost the link to node %u (ranks count first, then servers), and the scheduler "
+                  "doesn't answer: %s",
+                  suspect, fault->text);
+    bpsr_member_send_fault(member, (struct bpsr_frame){.kind = BPSR_FRAME_FAULT, .value = suspect},
+                           fault);
+    bpsr_timer_start(member->core, &member->verdict_deadline, member->linked ? VERDICT_WAIT_NS : 0,
+                     no_verdict);
+}
+
+static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
+    struct bpsr_codec codec = bpsr_reader(body, frame->length);
+    member->heard = true;
+    if (frame->kind == BPSR_FRAME_ABORT || frame->kind == BPSR_FRAME_WAITING) {
+        struct bpsr_fault fault;
+        bpsr_code_fault(&codec, &fault);
+        if (codec.bad)
+            bpsr_link_reject(link, frame);
+        else if (frame->kind == BPSR_FRAME_ABORT)
+            fail(member, &fault);
+        else if (fault.text[0] != '\0')
+            bpsr_log(member->log, BPSR_LOG_WARNING, "%s", fault.text);
+        return;
+    }
+    /* A node that has failed takes no further step, whatever the scheduler sent before it knew. */
+    if (member->report.status != 0)
+        return;
+    if (frame->kind == BPSR_FRAME_START)
+        bpsr_timer_stop(member->core, &member->join_deadline);
+    if (!member->handler->frame(member, frame, &codec))
+        bpsr_link_reject(link, frame);
+}
+
+/* Such as "the scheduler at node1:9000". */
+static void name_scheduler(const struct bpsr_member *member, char *out, size_t capacity) {
+    if (bpsr_endpoint_is_abstract(&member->scheduler))
+        snprintf(out, capacity, "rank 0, on this machine");
+    else
+        snprintf(out, capacity, "%s at %s",
+                 member->scheduler_is_embedded ? "rank 0's scheduler" : "the scheduler",
+                 bpsr_endpoint_text(&member->scheduler).text);
+}
+
+static void describe_unreached(const struct bpsr_member *member, struct bpsr_fault *fault) {
+    char scheduler[BPSR_TEXT_BYTES + 64];
+    name_scheduler(member, scheduler, sizeof scheduler);
+    bpsr_fail(fault, BPSR_ERR_TIMEOUT, "can't reach %s (%s); %s", scheduler, member->unreached,
+              member->scheduler_is_embedded
+                  ? "check that rank 0 has started"
+                  : "start bpsr-sched there, or correct DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
+}
+
+static void dial_scheduler(struct bpsr_timer *timer);
+
+static void try_again(struct bpsr_member *member, const char *reason) {
+    bpsr_text_copy(member->unreached, sizeof member->unreached, reason);
+    /* The first complaint comes early, since a wrong address is the commonest mistake. */
+    if (member->core->now_ns - member->complained_ns >= COMPLAINT_PERIOD_NS) {
+        struct bpsr_fault fault;
+        describe_unreached(member, &fault);
+        bpsr_log(member->log, BPSR_LOG_WARNING, "still trying, but %s", fault.text);
+        member->complained_ns = member->core->now_ns;
+    }
+    bpsr_timer_start(member->core, &member->retry, member->retry_ns, dial_scheduler);
+    member->retry_ns = bpsr_min(member->retry_ns * 3 / 2, LONGEST_RETRY_NS);
+}
+
+static void on_closed(struct bpsr_link *link) {
+    struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
+    member->linked = false;
+    if (member->closing) {
+        bpsr_task_schedule(member->core, &member->settle, settle);
+    } else if (!member->heard && member->report.status == 0) {
+        /* The scheduler of a job that is ending hangs up on those who want the next one. */
+        try_again(member, "it hung up");
+    } else {
+        struct bpsr_fault fault;
+        char scheduler[BPSR_TEXT_BYTES + 64];
+        name_scheduler(member, scheduler, sizeof scheduler);
+        bpsr_fail(&fault, link->status, "lost %s: %s; see its log, and restart the job", scheduler,
+                  link->reason);
+        fail(member, &fault);
+    }
+}
+
+static void dialed(struct bpsr_dial *dial) {
+    static const struct bpsr_link_handler handler = {.frame = on_frame, .closed = on_closed};
+    struct bpsr_member *member = BPSR_CONTAINER(dial, struct bpsr_member, dial);
+    if (member->closing) {
+        bpsr_task_schedule(member->core, &member->settle, settle);
+        return;
+    }
+    if (dial->status == BPSR_ERR_CONFIG) {
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, dial->status, "can't join the job at %s: %s",
+                  bpsr_endpoint_text(&member->scheduler).text, dial->reason);
+        fail(member, &fault);
+        return;
+    }
+    if (dial->status != 0) {
+        try_again(member, dial->reason);
+        return;
+    }
+    bpsr_socket_local_address(dial->connection.fd, &member->route);
+    bpsr_socket_peer_address(dial->connection.fd, &member->scheduler_address);
+    bpsr_link_open(&member->link, member->core, &dial->connection,
+                   member->settings->peer_timeout_ns, &handler);
+    member->linked = true;
+    uint8_t body[sizeof member->join];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_join(&codec, &member->join);
+    bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_JOIN, .length = codec.used},
+                     body);
+    if (member->handler->connected != NULL)
+        member->handler->connected(member);
+}
+
+static void dial_scheduler(struct bpsr_timer *timer) {
+    struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, retry);
+    bpsr_dial_start(&member->dial, member->core, &member->scheduler, &member->credentials,
+                    (struct bpsr_lane_claim){0}, dialed);
+}
+
+static void join_late(struct bpsr_timer *timer) {
+    struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, join_deadline);
+    struct bpsr_fault fault = {0};
+    if (!member->linked)
+        describe_unreached(member, &fault);
+    bpsr_fail(
+        &fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (BPSR_JOIN_TIMEOUT)%s%s",
+        bpsr_seconds(member->settings->join_timeout_ns), member->linked ? "" : ": ", fault.text);
+    bpsr_member_report(member, BPSR_NO_NODE, &fault);
+}
+
+void bpsr_member_start(struct bpsr_member *member) {
+    member->retry_ns = FIRST_RETRY_NS;
+    member->complained_ns = member->core->now_ns - COMPLAINT_PERIOD_NS + 3 * BPSR_SECOND;
+    bpsr_text_copy(member->unreached, sizeof member->unreached, "it doesn't answer");
+    bpsr_timer_start(member->core, &member->join_deadline, member->settings->join_timeout_ns,
+                     join_late);
+    dial_scheduler(&member->retry);
+}

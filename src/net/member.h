@@ -1,0 +1,64 @@
+/* A node's membership of a job: its link to the scheduler. On one core.
+ *
+ * A node that sees a failure reports it and waits a moment for the scheduler's verdict, which is
+ * the first report that reached it. So all nodes give the same cause, not the consequences. */
+#ifndef BPSR_NET_MEMBER_H
+#define BPSR_NET_MEMBER_H
+
+#include "net/control.h"
+#include "net/dial.h"
+
+struct bpsr_member;
+
+struct bpsr_member_handler {
+    /* May be NULL. The scheduler has been reached, and member->route is known. */
+    void (*connected)(struct bpsr_member *member);
+    /* ROSTER, PLACEMENT, START or END. False if it is malformed or out of turn. */
+    bool (*frame)(struct bpsr_member *member, const struct bpsr_frame *frame,
+                  struct bpsr_codec *body);
+    /* At most once, and never inside a call to the member, which then closes by itself. */
+    void (*failed)(struct bpsr_member *member, const struct bpsr_fault *fault);
+    void (*closed)(struct bpsr_member *member);
+};
+
+struct bpsr_member {
+    /* The owner sets these first. */
+    struct bpsr_core *core;
+    const struct bpsr_settings *settings;
+    const struct bpsr_log *log;
+    const struct bpsr_member_handler *handler;
+    struct bpsr_endpoint scheduler;
+    bool scheduler_is_embedded;
+    struct bpsr_credentials credentials;
+    struct bpsr_join join;
+
+    struct bpsr_address route;             /* This node's address on its way to the scheduler. */
+    struct bpsr_address scheduler_address; /* The one that answered. */
+
+    bool linked, heard, closing;
+    struct bpsr_fault report;
+    int64_t retry_ns, complained_ns;
+    struct bpsr_timer retry, join_deadline, verdict_deadline;
+    struct bpsr_task settle;
+    char unreached[BPSR_LINK_REASON_BYTES];
+    struct bpsr_dial dial;
+    struct bpsr_link link;
+};
+
+/* Dials until the scheduler answers or BPSR_JOIN_TIMEOUT passes, and joins. */
+void bpsr_member_start(struct bpsr_member *member);
+
+/* Dropped if there is no link. */
+void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame, const void *body);
+void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
+                            const struct bpsr_fault *fault);
+
+/* Fails the job. Without a suspect, fault says what went wrong here. With one, it says what
+ * became of the link to that node. Only the first report counts. */
+void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
+                        const struct bpsr_fault *fault);
+
+/* Sends what is queued and hangs up. closed runs once, later. May be called again. */
+void bpsr_member_close(struct bpsr_member *member);
+
+#endif

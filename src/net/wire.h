@@ -1,0 +1,125 @@
+/* Frames, and the bodies of those that travel on lanes. bpsr-protocol(7) is the specification. */
+#ifndef BPSR_NET_WIRE_H
+#define BPSR_NET_WIRE_H
+
+#include "base/error.h"
+#include "base/id.h"
+#include "net/codec.h"
+
+enum {
+    BPSR_PROTOCOL_VERSION = 1,
+    BPSR_FRAME_BYTES = 32,
+    BPSR_MAX_BODY_BYTES = 8 << 20,
+    BPSR_MAX_PIECE_BYTES = 1 << 20,
+    BPSR_MAX_PARTITION_BYTES = 1 << 30,
+    BPSR_MAX_WINDOW_BYTES = 16 << 20,
+    BPSR_REFUSAL_BYTES = 160,
+    BPSR_OPEN_BYTES = 64 + BPSR_REFUSAL_BYTES,
+};
+
+enum bpsr_frame_kind {
+    BPSR_FRAME_PING = 1,
+
+    /* A worker to a server. */
+    BPSR_FRAME_OPEN = 16,
+    BPSR_FRAME_PUSH,
+    BPSR_FRAME_CANCEL,
+    BPSR_FRAME_BYE,
+
+    /* A server to a worker. */
+    BPSR_FRAME_ANSWER = 32,
+    BPSR_FRAME_ASK,
+    BPSR_FRAME_FAIL,
+    BPSR_FRAME_LATE,
+
+    /* A node to the scheduler. */
+    BPSR_FRAME_JOIN = 48,
+    BPSR_FRAME_SERVING,
+    BPSR_FRAME_LINKED,
+    BPSR_FRAME_UNREACHABLE,
+    BPSR_FRAME_LEAVE,
+    BPSR_FRAME_FAULT,
+
+    /* The scheduler to a node. */
+    BPSR_FRAME_WAITING = 64,
+    BPSR_FRAME_ROSTER,
+    BPSR_FRAME_PLACEMENT,
+    BPSR_FRAME_START,
+    BPSR_FRAME_END,
+    BPSR_FRAME_ABORT,
+};
+
+/* As it lies on the wire. */
+struct bpsr_frame {
+    uint32_t kind;
+    uint32_t length; /* Of what follows. */
+    struct bpsr_id slot;
+    uint32_t index; /* A piece's number; on control links, an epoch. */
+    uint32_t value; /* The sender's window in OPEN and PUSH; a node in FAULT and UNREACHABLE. */
+};
+
+_Static_assert(sizeof(struct bpsr_frame) == BPSR_FRAME_BYTES, "a frame has no padding");
+
+enum bpsr_collective {
+    BPSR_COLLECTIVE_REFUSED, /* The call was refused, and only uses up its count. */
+    BPSR_COLLECTIVE_PUSH_PULL,
+    BPSR_COLLECTIVE_BROADCAST,
+    BPSR_COLLECTIVE_BARRIER,
+};
+
+/* What all ranks' calls must agree on. As it lies on the wire. */
+struct bpsr_description {
+    uint64_t count, layout;
+    int32_t root;
+    uint16_t collective; /* A bpsr_collective. */
+    uint8_t type, rule;
+};
+
+_Static_assert(sizeof(struct bpsr_description) == 24, "a description has no padding");
+
+/* Such as "a push-pull (sum) of 409600 float32". */
+void bpsr_description_format(const struct bpsr_description *description, char *out,
+                             size_t capacity);
+
+enum bpsr_open_flag {
+    BPSR_OPEN_CONTRIBUTES = 1,
+    BPSR_OPEN_RECEIVES = 2,
+    BPSR_OPEN_HOME = 4, /* The one slot that every rank's call reaches, however it differs. */
+    BPSR_OPEN_PUSH_FOLLOWS = 8, /* Without it the frame is an announcement. */
+};
+
+/* A rank's entry into a slot. */
+struct bpsr_open {
+    struct bpsr_description description;
+    uint32_t bytes, piece_bytes;
+    int32_t priority;
+    uint32_t timeout_ms;
+    uint32_t flags;
+    char refusal[BPSR_REFUSAL_BYTES];
+};
+
+void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open);
+
+/* The body of FAIL, LATE, FAULT, UNREACHABLE, WAITING and ABORT. */
+void bpsr_code_fault(struct bpsr_codec *codec, struct bpsr_fault *fault);
+
+/* An empty partition is one empty piece, which nobody pushes. */
+static inline uint32_t bpsr_piece_count(uint32_t bytes, uint32_t piece_bytes) {
+    return bytes == 0 ? 1 : (bytes - 1) / piece_bytes + 1;
+}
+
+/* Where piece index begins, or bytes for one past the last. */
+static inline uint32_t bpsr_piece_offset(uint32_t bytes, uint32_t piece_bytes, uint32_t index) {
+    uint64_t offset = (uint64_t)index * piece_bytes;
+    return offset < bytes ? (uint32_t)offset : bytes;
+}
+
+/* The bytes in pieces first to end, without end. */
+static inline uint32_t bpsr_piece_span(uint32_t bytes, uint32_t piece_bytes, uint32_t first,
+                                       uint32_t end) {
+    return end <= first ? 0
+                        : bpsr_piece_offset(bytes, piece_bytes, end) -
+                              bpsr_piece_offset(bytes, piece_bytes, first);
+}
+
+#endif
