@@ -1,0 +1,58 @@
+#include "sched/daemon.h"
+
+#include <unistd.h>
+
+#include "base/program.h"
+#include "sched/sched.h"
+
+struct daemon {
+    struct bpsr_mail start;
+    struct bpsr_endpoint endpoint;
+    struct bpsr_join counts;
+    struct bpsr_sched sched;
+    struct bpsr_gate finished;
+};
+
+static void on_finished(struct bpsr_sched *sched) {
+    bpsr_gate_open(&BPSR_CONTAINER(sched, struct daemon, sched)->finished);
+}
+
+static void start(struct bpsr_mail *mail) {
+    struct daemon *daemon = BPSR_CONTAINER(mail, struct daemon, start);
+    struct bpsr_sched *sched = &daemon->sched;
+    bpsr_sched_start(sched, &daemon->endpoint, &daemon->counts,
+                     "end the program that has the port, or choose another DMLC_PS_ROOT_PORT");
+    if (sched->fault.status == 0)
+        bpsr_log(sched->log, BPSR_LOG_NOTICE, "listening on %s",
+                 bpsr_endpoint_text(&daemon->endpoint).text);
+}
+
+int bpsr_sched_run(const struct bpsr_settings *settings) {
+    struct bpsr_log log = bpsr_log_for(settings, "bpsr-sched");
+    struct bpsr_credentials credentials;
+    struct bpsr_reactor reactor;
+    struct bpsr_fault fault;
+    bpsr_settings_report(settings, (const char *const *)environ, &log);
+    if (bpsr_credentials_init(&credentials, settings, &fault) != 0 ||
+        bpsr_reactor_start(&reactor, 1, settings->io, &log, &fault) != 0) {
+        bpsr_log(&log, BPSR_LOG_FATAL, "%s", fault.text);
+        return fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
+    }
+    struct daemon daemon = {.endpoint.port = (uint16_t)settings->root_port,
+                            .sched = {.core = &reactor.cores[0],
+                                      .settings = settings,
+                                      .log = &log,
+                                      .credentials = &credentials,
+                                      .finished = on_finished}};
+    bpsr_text_copy(daemon.endpoint.host, sizeof daemon.endpoint.host, settings->root_host);
+    bpsr_join_init(&daemon.counts, BPSR_ROLE_SCHEDULER, settings);
+    bpsr_mail_post(daemon.sched.core, &daemon.start, start);
+    bpsr_gate_wait(&daemon.finished, BPSR_NEVER);
+    bpsr_reactor_stop(&reactor);
+    bpsr_reactor_write_counters(&reactor, settings->counters_dir, "scheduler", 0, &log);
+    bpsr_reactor_destroy(&reactor);
+    if (daemon.sched.fault.status == 0)
+        return EXIT_SUCCESS;
+    bpsr_log(&log, BPSR_LOG_FATAL, "%s", daemon.sched.fault.text);
+    return BPSR_EXIT_FAILED;
+}

@@ -1,0 +1,10 @@
+/* The scheduler as a process of its own. */
+#ifndef BPSR_SCHED_DAEMON_H
+#define BPSR_SCHED_DAEMON_H
+
+#include "base/settings.h"
+
+/* Schedules one job and logs its failure, if any. Returns the exit status. Not on a reactor. */
+int bpsr_sched_run(const struct bpsr_settings *settings);
+
+#endif

@@ -1,0 +1,24 @@
+#include "base/program.h"
+#include "sched/daemon.h"
+
+int main(int argc, char **argv) {
+    static const struct bpsr_flag flags[] = {
+        {"listen", 'l', "HOST[:PORT]", "DMLC_PS_ROOT_URI", "where to listen (default: everywhere)"},
+        {"port", 'p', "PORT", "DMLC_PS_ROOT_PORT", "the port (default: 9000)"},
+        {"workers", 'n', "N", "DMLC_NUM_WORKER", "worker machines (default: ask the workers)"},
+        {"servers", 's', "K", "DMLC_NUM_SERVER", "servers to wait for"},
+        BPSR_DAEMON_FLAGS,
+        {0},
+    };
+    static const struct bpsr_program program = {
+        .name = "bpsr-sched",
+        .usage = "[FLAG]...",
+        .summary =
+            "Brings the workers and servers of one training job together, watches them, and\n"
+            "exits when the job ends.",
+        .flags = flags,
+    };
+    struct bpsr_settings settings;
+    bpsr_program_start_daemon(&program, argc, argv, &settings);
+    return bpsr_sched_run(&settings);
+}

@@ -1,0 +1,44 @@
+/* A connection to the scheduler, and the node behind it. Private to this folder. */
+#ifndef BPSR_SCHED_NODE_H
+#define BPSR_SCHED_NODE_H
+
+#include "sched/sched.h"
+
+struct bpsr_node {
+    struct bpsr_list in_sched;
+    struct bpsr_sched *sched;
+    char address[64];
+    struct bpsr_applicant applicant;
+    bool linked, admitted, serves, left;
+    bool awaited; /* The phase needs a frame from it. */
+    struct bpsr_service service;
+    struct bpsr_link link;
+};
+
+static inline struct bpsr_node *bpsr_node_at(const struct bpsr_sched *sched, uint32_t number) {
+    return BPSR_CONTAINER(sched->seats[number], struct bpsr_node, applicant);
+}
+
+static inline uint32_t bpsr_node_count(const struct bpsr_sched *sched) {
+    return sched->assembly.worker_total + sched->assembly.server_total;
+}
+
+static inline bool bpsr_node_is_worker(const struct bpsr_node *node) {
+    return node->applicant.join.role == BPSR_ROLE_WORKER;
+}
+
+struct bpsr_node_name {
+    char text[224];
+};
+
+/* Such as "rank 3 (node3, 192.0.2.7, pid 4242)". */
+struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node);
+
+/* Takes a complete assembly through its roster and placement to its start (startup.c). */
+void bpsr_startup_begin(struct bpsr_sched *sched);
+
+/* SERVING, LINKED or UNREACHABLE. False if it is malformed or out of turn. */
+bool bpsr_startup_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
+                        struct bpsr_codec *body);
+
+#endif

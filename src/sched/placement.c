@@ -1,0 +1,121 @@
+#include "sched/placement.h"
+
+#include <stdlib.h>
+
+#include "base/util.h"
+
+enum {
+    GRAIN_BYTES = 8192, /* Lanes' ranges meet on multiples of this. */
+    ALIGNMENT_BYTES = 1024,
+    LARGEST_PIECE_BYTES = 64 * 1024,
+    SMALLEST_PIECE_BYTES = 8 * 1024,
+};
+
+__extension__ typedef unsigned __int128 wide;
+
+uint32_t bpsr_server_weight(uint32_t machines, uint32_t servers) {
+    return servers < machines ? 2 * (machines - 1) : 1;
+}
+
+uint32_t bpsr_machine_weight(uint32_t machines, uint32_t servers) {
+    return servers < machines ? machines - servers : 0;
+}
+
+static uint32_t round_up(uint64_t bytes) {
+    return (uint32_t)((bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES);
+}
+
+bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placement) {
+    *plan = (struct bpsr_plan){.partition_bytes = round_up(placement->partition_bytes)};
+    size_t count = 0;
+    for (uint32_t i = 0; i < placement->share_count; i++)
+        count += placement->shares[i].service.lane_count;
+    plan->lanes = count > 0 ? calloc(count, sizeof *plan->lanes) : NULL;
+    if (plan->lanes == NULL)
+        return false;
+    uint64_t heaviest = 1;
+    for (uint32_t i = 0; i < placement->share_count; i++) {
+        const struct bpsr_share *share = &placement->shares[i];
+        for (uint32_t number = 0; number < share->service.lane_count; number++) {
+            uint64_t weight = ((uint64_t)share->weight << 16) / share->service.lane_count;
+            plan->lanes[plan->lane_count++] =
+                (struct bpsr_planned_lane){i, number, share->node, share->machine, 0, weight};
+            plan->total_weight += weight;
+            heaviest = weight > heaviest ? weight : heaviest;
+        }
+    }
+    /* With pieces in proportion to weights, windows of equally many pieces keep lanes in step. */
+    for (uint32_t i = 0; i < plan->lane_count; i++) {
+        uint64_t bytes = (uint64_t)((wide)LARGEST_PIECE_BYTES * plan->lanes[i].weight / heaviest);
+        plan->lanes[i].piece_bytes = (uint32_t)bpsr_max(round_up(bytes), SMALLEST_PIECE_BYTES);
+    }
+    return true;
+}
+
+void bpsr_plan_destroy(struct bpsr_plan *plan) {
+    free(plan->lanes);
+    *plan = (struct bpsr_plan){0};
+}
+
+static uint64_t lane_weight(const struct bpsr_cutter *cutter, uint32_t lane) {
+    const struct bpsr_planned_lane *planned = &cutter->plan->lanes[lane];
+    bool spared = planned->machine != BPSR_NO_MACHINE && planned->machine == cutter->spared_machine;
+    return spared ? 0 : planned->weight;
+}
+
+/* Each lane takes one range. Its end is rounded up or down by the operation's identity, in
+ * proportion, so that over many tensors every lane's error cancels. */
+static void enter_lane(struct bpsr_cutter *cutter, uint32_t lane) {
+    cutter->lane = lane;
+    cutter->ordinal = 0;
+    cutter->weight_so_far += lane_weight(cutter, lane);
+    if (cutter->bytes <= BPSR_UNSPLIT_BYTES) {
+        cutter->lane_end = cutter->bytes;
+        return;
+    }
+    uint64_t grains = (cutter->bytes - 1) / GRAIN_BYTES + 1;
+    wide end = ((wide)grains * cutter->weight_so_far + cutter->dither % cutter->total_weight) /
+               cutter->total_weight * GRAIN_BYTES;
+    cutter->lane_end = end < cutter->bytes ? (uint64_t)end : cutter->bytes;
+}
+
+void bpsr_cutter_start(struct bpsr_cutter *cutter, const struct bpsr_plan *plan, struct bpsr_id id,
+                       uint64_t bytes, uint32_t spared_machine) {
+    *cutter = (struct bpsr_cutter){
+        .plan = plan, .bytes = bytes, .dither = id.high, .spared_machine = spared_machine};
+    for (uint64_t point = id.high % plan->total_weight; point >= plan->lanes[cutter->home].weight;)
+        point -= plan->lanes[cutter->home++].weight;
+    if (bytes <= BPSR_UNSPLIT_BYTES) {
+        enter_lane(cutter, cutter->home);
+        return;
+    }
+    for (uint32_t lane = 0; lane < plan->lane_count; lane++)
+        cutter->total_weight += lane_weight(cutter, lane);
+    if (cutter->total_weight == 0) {
+        cutter->spared_machine = BPSR_NO_MACHINE;
+        cutter->total_weight = plan->total_weight;
+    }
+    enter_lane(cutter, 0);
+}
+
+bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut) {
+    while (cutter->offset == cutter->lane_end &&
+           !(cutter->lane == cutter->home && cutter->ordinal == 0)) {
+        if (cutter->lane + 1 == cutter->plan->lane_count || cutter->bytes <= BPSR_UNSPLIT_BYTES)
+            return false;
+        enter_lane(cutter, cutter->lane + 1);
+    }
+    /* Whole pieces, so that only a lane's last partition ends in a short one. */
+    uint32_t piece_bytes = cutter->plan->lanes[cutter->lane].piece_bytes;
+    uint64_t most = cutter->plan->partition_bytes, rest = cutter->lane_end - cutter->offset;
+    if (most > piece_bytes)
+        most -= most % piece_bytes;
+    *cut = (struct bpsr_cut){.lane = cutter->lane,
+                             .ordinal = cutter->ordinal,
+                             .is_home = cutter->lane == cutter->home && cutter->ordinal == 0,
+                             .offset = cutter->offset,
+                             .bytes = (uint32_t)(rest < most ? rest : most)};
+    cutter->ordinal++;
+    cutter->offset += cut->bytes;
+    return true;
+}

@@ -1,0 +1,60 @@
+/* Where bytes are summed. The scheduler weighs the servers; every worker then cuts each tensor
+ * the same way from the weights and the operation's identity alone. Pure; any thread. */
+#ifndef BPSR_SCHED_PLACEMENT_H
+#define BPSR_SCHED_PLACEMENT_H
+
+#include "net/control.h"
+
+enum {
+    BPSR_UNSPLIT_BYTES = 64 * 1024,
+    BPSR_DEFAULT_PARTITION_BYTES = 1024 * 1024,
+};
+
+/* The weights that keep every link equally busy, for so many worker machines and bpsr-servers.
+ * A machine's is 0 once there are as many servers as machines. */
+uint32_t bpsr_server_weight(uint32_t machines, uint32_t servers);
+uint32_t bpsr_machine_weight(uint32_t machines, uint32_t servers);
+
+/* A placement, lane by lane. */
+struct bpsr_plan {
+    uint32_t partition_bytes;
+    uint32_t lane_count;
+    struct bpsr_planned_lane {
+        uint32_t share;  /* Its index in the placement. */
+        uint32_t number; /* Among that server's lanes. */
+        uint32_t node, machine;
+        uint32_t piece_bytes;
+        uint64_t weight;
+    } * lanes;
+    uint64_t total_weight;
+};
+
+/* False without the memory. Destroying a zeroed or a failed plan is harmless. */
+bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placement);
+void bpsr_plan_destroy(struct bpsr_plan *plan);
+
+/* One partition of a tensor. */
+struct bpsr_cut {
+    uint32_t lane;
+    uint32_t ordinal; /* Among the tensor's partitions on that lane. */
+    bool is_home;     /* The first on the home lane, which always has one, if only an empty one. */
+    uint64_t offset;
+    uint32_t bytes;
+};
+
+struct bpsr_cutter {
+    const struct bpsr_plan *plan;
+    uint64_t bytes, dither, total_weight, weight_so_far;
+    uint32_t home, spared_machine;
+    uint32_t lane, ordinal;
+    uint64_t offset, lane_end;
+};
+
+/* spared_machine, a broadcast's root's, gets no share if others can take it; or BPSR_NO_MACHINE. */
+void bpsr_cutter_start(struct bpsr_cutter *cutter, const struct bpsr_plan *plan, struct bpsr_id id,
+                       uint64_t bytes, uint32_t spared_machine);
+
+/* False after the last. */
+bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut);
+
+#endif

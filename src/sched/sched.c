@@ -1,0 +1,292 @@
+/* Membership: nodes joining, leaving and failing. */
+#include "sched/node.h"
+
+#include <stdlib.h>
+
+#include "reactor/socket.h"
+
+#define REMINDER_PERIOD_NS (10 * BPSR_SECOND)
+#define LINGER_NS (500 * BPSR_MILLISECOND)
+
+struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
+    const struct bpsr_applicant *applicant = &node->applicant;
+    struct bpsr_node_name name;
+    bool worker = bpsr_node_is_worker(node);
+    if (node->sched->phase == BPSR_SCHED_ASSEMBLING)
+        snprintf(name.text, sizeof name.text, "a %s (%s)", worker ? "worker" : "server",
+                 applicant->origin);
+    else
+        snprintf(name.text, sizeof name.text, "%s %u (%s)", worker ? "rank" : "server",
+                 applicant->number - (worker ? 0 : node->sched->assembly.worker_total),
+                 applicant->origin);
+    return name;
+}
+
+/* ---- Ending ---- */
+
+static void finish_if_closed(struct bpsr_sched *sched) {
+    if (!sched->listener_closed || sched->links_open > 0)
+        return;
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&sched->nodes)) != NULL;)
+        free(BPSR_CONTAINER(node, struct bpsr_node, in_sched));
+    free(sched->seats);
+    free(sched->machine_of);
+    sched->finished(sched);
+}
+
+static void dismiss(struct bpsr_node *node, const struct bpsr_fault *fault) {
+    bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT}, fault);
+    bpsr_link_finish(&node->link, LINGER_NS);
+}
+
+static void end_job(struct bpsr_sched *sched) {
+    /* Those who come during a failed start should learn why; later ones want the next job. */
+    bool tell_all = sched->phase == BPSR_SCHED_ASSEMBLING;
+    sched->phase = BPSR_SCHED_ENDING;
+    bpsr_timer_stop(sched->core, &sched->reminder);
+    bpsr_timer_stop(sched->core, &sched->join_deadline);
+    bpsr_listener_close(&sched->listener);
+    BPSR_LIST_EACH (each, &sched->nodes) {
+        struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
+        if (!node->linked)
+            continue;
+        if (sched->fault.status != 0 && (node->admitted || tell_all))
+            dismiss(node, &sched->fault);
+        else if (node->admitted)
+            bpsr_link_send(&node->link, &(struct bpsr_frame){.kind = BPSR_FRAME_END}, NULL);
+        bpsr_link_finish(&node->link, LINGER_NS);
+    }
+}
+
+void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
+    if (sched->phase == BPSR_SCHED_ENDING)
+        return;
+    sched->fault = *fault;
+    end_job(sched);
+}
+
+/* ---- Waiting for nodes ---- */
+
+static void describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity) {
+    out[0] = '\0';
+    if (sched->phase == BPSR_SCHED_ASSEMBLING)
+        bpsr_assembly_describe_missing(&sched->assembly, out, capacity);
+    for (uint32_t number = 0; out[0] == '\0' && number < bpsr_node_count(sched); number++) {
+        if (bpsr_node_at(sched, number)->awaited)
+            snprintf(out, capacity, "%s to connect",
+                     bpsr_node_name(bpsr_node_at(sched, number)).text);
+    }
+}
+
+static void remind(struct bpsr_timer *timer) {
+    struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, reminder);
+    char awaited[384];
+    struct bpsr_fault notice;
+    describe_awaited(sched, awaited, sizeof awaited);
+    bpsr_fail(&notice, BPSR_ERR_TIMEOUT, "the job is still waiting for %s", awaited);
+    if (!sched->embedded)
+        bpsr_log(sched->log, BPSR_LOG_WARNING, "%s", notice.text);
+    BPSR_LIST_EACH (each, &sched->nodes) {
+        struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
+        if (node->admitted)
+            bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING},
+                                 &notice);
+    }
+    bpsr_timer_start(sched->core, timer, REMINDER_PERIOD_NS, remind);
+}
+
+/* fault says that the time is up; this adds for whom. */
+static void fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fault) {
+    char awaited[384];
+    describe_awaited(sched, awaited, sizeof awaited);
+    bpsr_text_append(fault->text, sizeof fault->text, ": it was still waiting for %s", awaited);
+    bpsr_sched_fail(sched, fault);
+}
+
+static void join_late(struct bpsr_timer *timer) {
+    struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, join_deadline);
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (BPSR_JOIN_TIMEOUT)",
+              bpsr_seconds(sched->settings->join_timeout_ns));
+    fail_unassembled(sched, &fault);
+}
+
+/* ---- Frames ---- */
+
+/* Turns away a node that the job has no place for, and lets the job go on. */
+static bool turn_away(struct bpsr_node *node) {
+    struct bpsr_sched *sched = node->sched;
+    const struct bpsr_assembly *assembly = &sched->assembly;
+    struct bpsr_fault fault;
+    if (sched->ranks_left > 0) {
+        /* It is probably here early for the next job, and will dial again. */
+        bpsr_link_close(&node->link);
+        return true;
+    }
+    if (sched->phase != BPSR_SCHED_ASSEMBLING)
+        bpsr_fail(&fault, BPSR_ERR_CONFIG,
+                  "the job at this address is already complete, with %u rank%s and %u server%s; "
+                  "check DMLC_NUM_WORKER and DMLC_NUM_SERVER, or give another job its own port",
+                  assembly->worker_total, bpsr_plural(assembly->worker_total),
+                  assembly->server_total, bpsr_plural(assembly->server_total));
+    else if (!bpsr_node_is_worker(node) &&
+             (int32_t)assembly->server_total == assembly->server_count.value &&
+             node->applicant.join.server_count <= assembly->server_count.value)
+        bpsr_fail(&fault, BPSR_ERR_CONFIG,
+                  "the job already has its %u server%s; raise DMLC_NUM_SERVER on every node",
+                  assembly->server_total, bpsr_plural(assembly->server_total));
+    else
+        return false;
+    bpsr_log(sched->log, BPSR_LOG_WARNING, "turned a node away (%s): %s", node->applicant.origin,
+             fault.text);
+    dismiss(node, &fault);
+    return true;
+}
+
+static bool on_join(struct bpsr_node *node, struct bpsr_codec *body) {
+    struct bpsr_sched *sched = node->sched;
+    struct bpsr_applicant *applicant = &node->applicant;
+    struct bpsr_fault fault = {.status = BPSR_ERR_TIMEOUT};
+    bpsr_code_join(body, &applicant->join);
+    if (body->bad)
+        return false;
+    snprintf(applicant->origin, sizeof applicant->origin, "%s, %s, pid %d",
+             applicant->join.host_name, node->address, applicant->join.process);
+    if (turn_away(node))
+        return true;
+    node->admitted = true;
+    bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING}, &fault);
+    bpsr_log(sched->log, BPSR_LOG_INFO, "%s joined", bpsr_node_name(node).text);
+    if (bpsr_assembly_admit(&sched->assembly, applicant, &fault) != 0)
+        bpsr_sched_fail(sched, &fault);
+    else if (bpsr_assembly_is_complete(&sched->assembly))
+        bpsr_startup_begin(sched);
+    return true;
+}
+
+static bool on_fault(struct bpsr_node *node, uint32_t suspect, struct bpsr_codec *body) {
+    struct bpsr_sched *sched = node->sched;
+    struct bpsr_fault fault;
+    bpsr_code_fault(body, &fault);
+    bool seated = sched->phase != BPSR_SCHED_ASSEMBLING;
+    if (body->bad || (suspect != BPSR_NO_NODE && (!seated || suspect >= bpsr_node_count(sched))))
+        return false;
+    if (fault.status == BPSR_ERR_TIMEOUT && sched->phase != BPSR_SCHED_RUNNING) {
+        fail_unassembled(sched, &fault);
+        return true;
+    }
+    if (suspect != BPSR_NO_NODE) {
+        bpsr_fail(&fault, fault.status, "%s was lost to %s: %s; see its log, and restart the job",
+                  bpsr_node_name(bpsr_node_at(sched, suspect)).text, bpsr_node_name(node).text,
+                  fault.text);
+    } else if (fault.status == BPSR_ERR_CANCELLED) {
+        /* Only for the rank that gave up is it a cancellation. */
+        bpsr_fail(&fault, fault.status, "%s %s", bpsr_node_name(node).text, fault.text);
+        dismiss(node, &fault);
+        fault.status = BPSR_ERR_PEER;
+    } else {
+        bpsr_fail(&fault, fault.status, "%s failed: %s", bpsr_node_name(node).text, fault.text);
+    }
+    bpsr_sched_fail(sched, &fault);
+    return true;
+}
+
+static bool on_leave(struct bpsr_node *node) {
+    struct bpsr_sched *sched = node->sched;
+    if (sched->phase != BPSR_SCHED_RUNNING || !bpsr_node_is_worker(node) || node->left)
+        return false;
+    node->left = true;
+    if (++sched->ranks_left == sched->assembly.worker_total)
+        end_job(sched);
+    return true;
+}
+
+static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
+                   struct bpsr_codec *body) {
+    if (node->admitted == (frame->kind == BPSR_FRAME_JOIN))
+        return false;
+    switch (frame->kind) {
+    case BPSR_FRAME_JOIN:
+        return on_join(node, body);
+    case BPSR_FRAME_SERVING:
+    case BPSR_FRAME_LINKED:
+    case BPSR_FRAME_UNREACHABLE:
+        return bpsr_startup_frame(node, frame, body);
+    case BPSR_FRAME_LEAVE:
+        return on_leave(node);
+    case BPSR_FRAME_FAULT:
+        return on_fault(node, frame->value, body);
+    default:
+        return false;
+    }
+}
+
+static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_codec codec = bpsr_reader(body, frame->length);
+    if (!act_on(BPSR_CONTAINER(link, struct bpsr_node, link), frame, &codec))
+        bpsr_link_reject(link, frame);
+}
+
+static void on_closed(struct bpsr_link *link) {
+    struct bpsr_node *node = BPSR_CONTAINER(link, struct bpsr_node, link);
+    struct bpsr_sched *sched = node->sched;
+    node->linked = false;
+    sched->links_open--;
+    if (!node->admitted) {
+        bpsr_list_remove(&node->in_sched);
+        free(node);
+    } else if (!node->left || node->serves) {
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, link->status != 0 ? link->status : BPSR_ERR_PEER,
+                  "%s was lost: %s; see its log, and restart the job", bpsr_node_name(node).text,
+                  link->reason);
+        bpsr_sched_fail(sched, &fault);
+    }
+    finish_if_closed(sched);
+}
+
+/* ---- Listening ---- */
+
+static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
+                     struct bpsr_lane_claim claim) {
+    (void)claim;
+    static const struct bpsr_link_handler handler = {.frame = on_frame, .closed = on_closed};
+    struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
+    struct bpsr_node *node = calloc(1, sizeof *node);
+    if (node == NULL) {
+        bpsr_socket_close(connection->fd); /* The node dials again. */
+        return;
+    }
+    struct bpsr_address peer;
+    bpsr_socket_peer_address(connection->fd, &peer);
+    bpsr_address_host(&peer, node->address, sizeof node->address);
+    node->sched = sched;
+    node->linked = true;
+    sched->links_open++;
+    bpsr_list_append(&sched->nodes, &node->in_sched);
+    bpsr_link_open(&node->link, sched->core, connection, sched->settings->peer_timeout_ns,
+                   &handler);
+}
+
+static void listener_closed(struct bpsr_listener *listener) {
+    struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
+    sched->listener_closed = true;
+    finish_if_closed(sched);
+}
+
+void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endpoint,
+                      const struct bpsr_join *own, const char *remedy) {
+    struct bpsr_fault fault;
+    bpsr_list_init(&sched->nodes);
+    bpsr_assembly_init(&sched->assembly, own);
+    sched->listener = (struct bpsr_listener){
+        .core = sched->core, .log = sched->log, .accepted = accepted, .closed = listener_closed};
+    if (bpsr_listener_bind(&sched->listener, endpoint, remedy, &fault) != 0) {
+        bpsr_sched_fail(sched, &fault);
+        return;
+    }
+    bpsr_listener_accept(&sched->listener, sched->credentials);
+    bpsr_timer_start(sched->core, &sched->reminder, REMINDER_PERIOD_NS, remind);
+    bpsr_timer_start(sched->core, &sched->join_deadline, sched->settings->join_timeout_ns,
+                     join_late);
+}

@@ -1,0 +1,48 @@
+/* The scheduler: assembles one job, issues its placement, and gives every node the same verdict
+ * when it fails. No tensor passes through it. bpsr-sched runs one, and rank 0 may embed one.
+ * On one core. */
+#ifndef BPSR_SCHED_SCHED_H
+#define BPSR_SCHED_SCHED_H
+
+#include "net/listener.h"
+#include "sched/assembly.h"
+
+struct bpsr_sched {
+    /* The owner sets these first. */
+    struct bpsr_core *core;
+    const struct bpsr_settings *settings;
+    const struct bpsr_log *log;
+    const struct bpsr_credentials *credentials;
+    bool embedded; /* Then rank 0 hears all that the scheduler has to say, and logs it. */
+    /* The last call. fault.status tells how the job ended. */
+    void (*finished)(struct bpsr_sched *sched);
+
+    struct bpsr_fault fault;
+
+    enum {
+        BPSR_SCHED_ASSEMBLING,
+        BPSR_SCHED_AWAITING_SERVICES,
+        BPSR_SCHED_AWAITING_LANES,
+        BPSR_SCHED_RUNNING,
+        BPSR_SCHED_ENDING,
+    } phase;
+    struct bpsr_listener listener;
+    bool listener_closed;
+    struct bpsr_list nodes;
+    uint32_t links_open;
+    struct bpsr_assembly assembly;
+    struct bpsr_applicant **seats;
+    uint32_t *machine_of;
+    uint32_t epoch, awaited, ranks_left;
+    struct bpsr_timer reminder, join_deadline;
+};
+
+/* own holds the scheduler's counts. If it can't listen it fails, with remedy in the sentence.
+ * Either way finished runs once, later. */
+void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endpoint,
+                      const struct bpsr_join *own, const char *remedy);
+
+/* Fails the job on every node, unless it has already ended. */
+void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault);
+
+#endif

@@ -1,0 +1,132 @@
+#include "server/daemon.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/program.h"
+#include "server/server.h"
+
+/* Every core costs every worker a connection, and this many fill a 100 Gbit/s link. */
+#define MOST_DEFAULT_CORES 8
+
+struct daemon {
+    struct bpsr_log log;
+    struct bpsr_reactor reactor;
+    struct bpsr_mail start;
+    struct bpsr_member member;
+    struct bpsr_server server;
+    bool enrolled;
+    uint32_t number;
+    struct bpsr_fault fault;
+    struct bpsr_gate finished;
+};
+
+static struct daemon *daemon_of(struct bpsr_member *member) {
+    return BPSR_CONTAINER(member, struct daemon, member);
+}
+
+static void on_connected(struct bpsr_member *member) {
+    bpsr_server_listen(&daemon_of(member)->server);
+}
+
+static bool enrol(struct daemon *daemon, struct bpsr_codec *body) {
+    struct bpsr_roster roster = {0};
+    bpsr_code_roster(body, &roster);
+    if (!body->bad) {
+        daemon->enrolled = true;
+        daemon->number = roster.node - roster.size;
+        bpsr_server_serve(&daemon->server, &roster);
+        bpsr_log(&daemon->log, BPSR_LOG_INFO, "server %u sums for %u ranks on %s, with %u reactors",
+                 daemon->number, roster.size,
+                 bpsr_endpoint_text(&daemon->server.service.endpoint).text,
+                 daemon->reactor.core_count);
+    }
+    free(roster.machine_of);
+    return !body->bad;
+}
+
+static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
+                     struct bpsr_codec *body) {
+    struct daemon *daemon = daemon_of(member);
+    switch (frame->kind) {
+    case BPSR_FRAME_ROSTER:
+        return !daemon->enrolled && enrol(daemon, body);
+    case BPSR_FRAME_START:
+        return bpsr_server_start(&daemon->server, frame->index);
+    case BPSR_FRAME_END:
+        bpsr_member_close(member);
+        return true;
+    default:
+        return false;
+    }
+}
+
+static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
+    daemon_of(member)->fault = *fault;
+}
+
+static void on_closed(struct bpsr_member *member) {
+    bpsr_server_stop(&daemon_of(member)->server);
+}
+
+static void on_stopped(struct bpsr_server *server) {
+    bpsr_gate_open(&BPSR_CONTAINER(server, struct daemon, server)->finished);
+}
+
+static void start(struct bpsr_mail *mail) {
+    struct daemon *daemon = BPSR_CONTAINER(mail, struct daemon, start);
+    bpsr_server_init(&daemon->server, &daemon->member, on_stopped);
+    bpsr_member_start(&daemon->member);
+}
+
+static uint32_t choose_cores(const struct bpsr_settings *settings) {
+    if (settings->cores != BPSR_UNSET)
+        return (uint32_t)settings->cores;
+    if (settings->server_cores != BPSR_UNSET)
+        return (uint32_t)settings->server_cores;
+    return (uint32_t)bpsr_min(bpsr_host_cpus(), MOST_DEFAULT_CORES);
+}
+
+static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) {
+    static const struct bpsr_member_handler handler = {on_connected, on_frame, on_failed,
+                                                       on_closed};
+    struct bpsr_member *member = &daemon->member;
+    struct bpsr_fault *fault = &daemon->fault;
+    if (settings->root_host[0] == '\0')
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "a server needs the scheduler's address: give --scheduler HOST:PORT, or "
+                         "set DMLC_PS_ROOT_URI");
+    member->settings = settings;
+    member->log = &daemon->log;
+    member->handler = &handler;
+    member->scheduler.port = (uint16_t)settings->root_port;
+    bpsr_text_copy(member->scheduler.host, sizeof member->scheduler.host, settings->root_host);
+    bpsr_join_init(&member->join, BPSR_ROLE_SERVER, settings);
+    if (bpsr_server_check_settings(settings, fault) != 0 ||
+        bpsr_credentials_init(&member->credentials, settings, fault) != 0)
+        return fault->status;
+    return bpsr_reactor_start(&daemon->reactor, choose_cores(settings), settings->io, &daemon->log,
+                              fault);
+}
+
+int bpsr_server_run(const struct bpsr_settings *settings) {
+    struct daemon daemon = {.log = bpsr_log_for(settings, "bpsr-server")};
+    bpsr_settings_report(settings, (const char *const *)environ, &daemon.log);
+    if (prepare(&daemon, settings) != 0) {
+        bpsr_log(&daemon.log, BPSR_LOG_FATAL, "%s", daemon.fault.text);
+        return daemon.fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
+    }
+    daemon.member.core = &daemon.reactor.cores[0];
+    bpsr_mail_post(daemon.member.core, &daemon.start, start);
+    bpsr_gate_wait(&daemon.finished, BPSR_NEVER);
+    bpsr_reactor_stop(&daemon.reactor);
+    if (daemon.enrolled)
+        bpsr_reactor_write_counters(&daemon.reactor, settings->counters_dir, "server",
+                                    daemon.number, &daemon.log);
+    bpsr_reactor_destroy(&daemon.reactor);
+    if (daemon.fault.status == 0)
+        return EXIT_SUCCESS;
+    bpsr_log(&daemon.log, BPSR_LOG_FATAL, "%s", daemon.fault.text);
+    return BPSR_EXIT_FAILED;
+}

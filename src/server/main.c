@@ -1,0 +1,23 @@
+#include "base/program.h"
+#include "server/daemon.h"
+
+int main(int argc, char **argv) {
+    static const struct bpsr_flag flags[] = {
+        {"scheduler", 'S', "HOST[:PORT]", "DMLC_PS_ROOT_URI", NULL},
+        {"host", 0, "ADDRESS", "DMLC_NODE_HOST", NULL},
+        {"interface", 'i', "NAME", "DMLC_INTERFACE", NULL},
+        {"port", 'p', "PORT", "DMLC_PORT", NULL},
+        {"cores", 'c', "N", "BPSR_CORES", NULL},
+        BPSR_DAEMON_FLAGS,
+        {0},
+    };
+    static const struct bpsr_program program = {
+        .name = "bpsr-server",
+        .usage = "[FLAG]...",
+        .summary = "Sums tensors for one training job, and exits when the job ends.",
+        .flags = flags,
+    };
+    struct bpsr_settings settings;
+    bpsr_program_start_daemon(&program, argc, argv, &settings);
+    return bpsr_server_run(&settings);
+}

@@ -1,0 +1,198 @@
+#include "server/server.h"
+
+#include <stdlib.h>
+
+int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr_fault *fault) {
+    if (bpsr_kernels_find(settings->kernels) == NULL)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "BPSR_KERNELS is \"%s\", which this processor can't run; use auto, scalar "
+                         "or %s",
+                         settings->kernels, bpsr_kernels_name(bpsr_kernels_find("auto")));
+    if (!bpsr_socket_has_congestion(settings->congestion))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "BPSR_TCP_CONGESTION is \"%s\", but it must be auto, system, or a name "
+                         "from the sysctl net.ipv4.tcp_allowed_congestion_control",
+                         settings->congestion);
+    return 0;
+}
+
+/* ---- Listening ---- */
+
+/* Peers are sent to the address by which this node reaches the scheduler, unless told otherwise. */
+static int choose_host(const struct bpsr_member *member, struct bpsr_endpoint *endpoint,
+                       struct bpsr_fault *fault) {
+    const struct bpsr_settings *settings = member->settings;
+    struct bpsr_address address = member->route;
+    char others[384];
+    if (bpsr_endpoint_is_abstract(&member->scheduler)) {
+        snprintf(endpoint->host, sizeof endpoint->host, "%.100s-sum", member->scheduler.host);
+        return 0;
+    }
+    if (!bpsr_endpoint_is_loopback(&member->scheduler)) {
+        if (settings->node_host[0] != '\0') {
+            bpsr_text_copy(endpoint->host, sizeof endpoint->host, settings->node_host);
+            return 0;
+        }
+        if (settings->interface[0] != '\0' &&
+            !bpsr_address_of_interface(&address, settings->interface, &member->route, others,
+                                       sizeof others))
+            return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                             "DMLC_INTERFACE is \"%s\", but the interfaces with an address are: %s",
+                             settings->interface, others);
+        /* The scheduler's name maps to loopback here, but others reach this machine by it. */
+        if (bpsr_address_is_loopback(&address))
+            return 0;
+    }
+    bpsr_address_host(&address, endpoint->host, sizeof endpoint->host);
+    return 0;
+}
+
+void bpsr_server_listen(struct bpsr_server *server) {
+    if (server->listener.bound)
+        return;
+    const struct bpsr_settings *settings = server->member->settings;
+    struct bpsr_endpoint *endpoint = &server->service.endpoint;
+    struct bpsr_fault fault;
+    *endpoint = (struct bpsr_endpoint){.port = (uint16_t)bpsr_max(settings->node_port, 0)};
+    if (choose_host(server->member, endpoint, &fault) != 0 ||
+        bpsr_listener_bind(&server->listener, endpoint, "choose another DMLC_PORT, or unset it",
+                           &fault) != 0)
+        bpsr_member_report(server->member, BPSR_NO_NODE, &fault);
+    endpoint->port = server->listener.port;
+}
+
+static void report_no_memory(struct bpsr_server *server) {
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_RESOURCE, "its server ran out of memory");
+    bpsr_member_report(server->member, BPSR_NO_NODE, &fault);
+}
+
+/* Each lane goes to the core that will sum what it brings. */
+static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
+                     struct bpsr_lane_claim claim) {
+    struct bpsr_server *server = BPSR_CONTAINER(listener, struct bpsr_server, listener);
+    if (claim.rank >= server->ranks.size || claim.lane >= server->shard_count) {
+        bpsr_socket_close(connection->fd);
+        listener->core->counters.connections_dropped++;
+        return;
+    }
+    bpsr_socket_tune(connection->fd, server->member->settings->congestion);
+    if (!bpsr_shard_add_lane(&server->shards[claim.lane], connection, claim))
+        report_no_memory(server);
+}
+
+/* ---- Stopping ---- */
+
+static void part_stopped(struct bpsr_server *server) {
+    if (--server->parts_running > 0)
+        return;
+    free(server->shards);
+    free(server->ranks.machine_of);
+    free(server->ranks.summing_order);
+    server->stopped(server);
+}
+
+static void listener_closed(struct bpsr_listener *listener) {
+    part_stopped(BPSR_CONTAINER(listener, struct bpsr_server, listener));
+}
+
+static void shard_stopped(struct bpsr_shard *shard) {
+    part_stopped(shard->server);
+}
+
+static void shard_failed(struct bpsr_shard *shard) {
+    bpsr_member_report(shard->server->member, shard->suspect, &shard->fault);
+}
+
+void bpsr_server_stop(struct bpsr_server *server) {
+    if (server->stopping)
+        return;
+    server->stopping = true;
+    server->parts_running = server->shard_count + 1;
+    bpsr_listener_close(&server->listener);
+    for (uint32_t i = 0; i < server->shard_count; i++)
+        bpsr_shard_stop(&server->shards[i]);
+}
+
+/* ---- Starting ---- */
+
+static int by_machine_then_rank(const void *a, const void *b, void *context) {
+    const uint32_t *machine_of = context;
+    uint32_t first = *(const uint32_t *)a, second = *(const uint32_t *)b;
+    if (machine_of[first] != machine_of[second])
+        return machine_of[first] < machine_of[second] ? -1 : 1;
+    return first < second ? -1 : 1;
+}
+
+static bool copy_ranks(struct bpsr_ranks *ranks, const struct bpsr_roster *roster) {
+    *ranks = (struct bpsr_ranks){roster->size, calloc(roster->size, sizeof(uint32_t)),
+                                 calloc(roster->size, sizeof(uint32_t))};
+    if (ranks->machine_of == NULL || ranks->summing_order == NULL)
+        return false;
+    for (uint32_t rank = 0; rank < ranks->size; rank++) {
+        ranks->machine_of[rank] = roster->machine_of[rank];
+        ranks->summing_order[rank] = rank;
+    }
+    qsort_r(ranks->summing_order, ranks->size, sizeof(uint32_t), by_machine_then_rank,
+            ranks->machine_of);
+    return true;
+}
+
+static bool make_shards(struct bpsr_server *server) {
+    const struct bpsr_settings *settings = server->member->settings;
+    struct bpsr_reactor *reactor = server->member->core->reactor;
+    server->shards = calloc(reactor->core_count, sizeof *server->shards);
+    for (; server->shards != NULL && server->shard_count < reactor->core_count;
+         server->shard_count++) {
+        struct bpsr_shard *shard = &server->shards[server->shard_count];
+        *shard = (struct bpsr_shard){.server = server,
+                                     .core = &reactor->cores[server->shard_count],
+                                     .settings = settings,
+                                     .failed = shard_failed,
+                                     .stopped = shard_stopped};
+        if (!bpsr_shard_init(shard, &server->ranks, bpsr_kernels_find(settings->kernels)))
+            return false;
+    }
+    return server->shards != NULL;
+}
+
+void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster) {
+    bpsr_server_listen(server);
+    if (!server->listener.bound)
+        return;
+    if (!copy_ranks(&server->ranks, roster) || !make_shards(server)) {
+        report_no_memory(server);
+        return;
+    }
+    server->credentials = server->member->credentials;
+    server->credentials.job = roster->job;
+    bpsr_listener_accept(&server->listener, &server->credentials);
+
+    server->service.lane_count = server->shard_count;
+    uint8_t body[sizeof server->service + 8];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_service(&codec, &server->service);
+    bpsr_member_send(server->member,
+                     &(struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .length = codec.used}, body);
+}
+
+bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch) {
+    if (server->started || server->stopping || server->shard_count == 0 || epoch == 0)
+        return false;
+    server->started = true;
+    for (uint32_t i = 0; i < server->shard_count; i++)
+        bpsr_shard_start(&server->shards[i], epoch);
+    return true;
+}
+
+void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,
+                      void (*stopped)(struct bpsr_server *server)) {
+    *server = (struct bpsr_server){
+        .member = member,
+        .stopped = stopped,
+        .listener = {.core = member->core,
+                     .log = member->log,
+                     .accepted = accepted,
+                     .closed = listener_closed},
+    };
+}

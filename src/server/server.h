@@ -1,0 +1,41 @@
+/* The summation service, on every core of a reactor. bpsr-server runs one, and a worker may embed
+ * one. Call it on core 0. It reports its failures, and its address, through its owner's member. */
+#ifndef BPSR_SERVER_SERVER_H
+#define BPSR_SERVER_SERVER_H
+
+#include "net/listener.h"
+#include "net/member.h"
+#include "server/shard.h"
+
+struct bpsr_server {
+    struct bpsr_member *member;
+    void (*stopped)(struct bpsr_server *server);
+
+    struct bpsr_service service;
+    struct bpsr_credentials credentials;
+    struct bpsr_listener listener;
+    struct bpsr_ranks ranks;
+    struct bpsr_shard *shards;
+    uint32_t shard_count, parts_running;
+    bool started, stopping;
+};
+
+/* Checks the settings that a server or a worker's lanes would trip over later. Any thread. */
+int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr_fault *fault);
+
+void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,
+                      void (*stopped)(struct bpsr_server *server));
+
+/* Binds the port, once the member is connected. Does nothing the second time. */
+void bpsr_server_listen(struct bpsr_server *server);
+
+/* Listens, prepares for the roster's ranks, and tells the scheduler where to send them. */
+void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster);
+
+/* Every rank has opened its lanes for this epoch. False if that is out of turn. */
+bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch);
+
+/* stopped runs once, later, whatever has been called before. May be called again. */
+void bpsr_server_stop(struct bpsr_server *server);
+
+#endif

@@ -1,0 +1,42 @@
+/* The part of a server that one core owns: one lane from each rank, and the slots that they feed.
+ * Each function is called on core 0, and acts on the shard's own core by mail. */
+#ifndef BPSR_SERVER_SHARD_H
+#define BPSR_SERVER_SHARD_H
+
+#include "net/handshake.h"
+#include "server/slots.h"
+
+struct bpsr_shard {
+    /* The server sets these first. Both handlers run on core 0, at most once. */
+    struct bpsr_server *server;
+    struct bpsr_core *core;
+    const struct bpsr_settings *settings;
+    void (*failed)(struct bpsr_shard *shard);
+    void (*stopped)(struct bpsr_shard *shard);
+
+    struct bpsr_fault fault;
+    uint32_t suspect;
+
+    struct bpsr_slots slots;
+    struct bpsr_inlet **inlets; /* By rank. */
+    uint32_t inlet_count;
+    uint32_t epoch; /* 0 until the job starts. */
+    bool stopping;
+    uint32_t start_epoch;
+    struct bpsr_mail start, stop, fault_report;
+};
+
+/* False without the memory; the shard then needs no stopping. */
+bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
+                     const struct bpsr_kernels *kernels);
+
+/* Takes over the connection. It lies dormant until the job starts with the claim's epoch. */
+bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection *connection,
+                         struct bpsr_lane_claim claim);
+
+void bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch);
+
+/* The last call. */
+void bpsr_shard_stop(struct bpsr_shard *shard);
+
+#endif

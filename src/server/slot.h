@@ -1,0 +1,55 @@
+/* One slot's state, shared by the code that runs it and the code that explains its failure. */
+#ifndef BPSR_SERVER_SLOT_H
+#define BPSR_SERVER_SLOT_H
+
+#include "base/map.h"
+#include "net/wire.h"
+#include "server/piece.h"
+
+enum bpsr_presence {
+    BPSR_ABSENT,
+    BPSR_PRESENT,
+    BPSR_WITHDRAWN,
+};
+
+/* One rank's part in a slot. */
+struct bpsr_part {
+    struct bpsr_description description;
+    struct bpsr_piece *oldest, *newest;
+    uint32_t pushed;   /* Pieces that have come. */
+    uint32_t expected; /* Pieces that will come without asking. */
+    uint8_t presence;  /* A bpsr_presence. */
+    bool contributes, receives;
+};
+
+struct bpsr_slot {
+    struct bpsr_map_node by_id;
+    struct bpsr_list all;
+    struct bpsr_heap_node askable;
+    struct bpsr_slots *slots;
+    uint32_t references; /* One while it is listed, and one for each answer on its way. */
+
+    struct bpsr_open terms; /* The first rank's, with the highest priority and the first refusal. */
+    uint32_t refuser;
+    bool is_home;
+    bool spoiled; /* It will never be answered, so pushes are dropped. */
+
+    uint32_t size, opened, present;
+    uint32_t contributors, contributors_waiting; /* The second counts those with a piece queued. */
+    bool self_clocked; /* Exactly the contributors receive, so a slow one slows its own pushes. */
+    uint32_t piece_count, answered, asked;
+
+    struct bpsr_timer patience;
+    int64_t opened_ns, deadline_ns;
+
+    struct bpsr_part parts[];
+};
+
+/* Why ranks that have all opened the slot can't be combined. */
+void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault *fault);
+
+/* Who hasn't opened it, after waited_ns. */
+void bpsr_slot_explain_absence(const struct bpsr_slot *slot, int64_t waited_ns,
+                               struct bpsr_fault *fault);
+
+#endif

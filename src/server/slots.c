@@ -1,0 +1,417 @@
+#include "server/slots.h"
+
+#include <stdlib.h>
+
+#include "server/slot.h"
+
+#define WARNING_PERIOD_NS (60 * BPSR_SECOND)
+
+/* A worker has at most its own window and our reserve unanswered. */
+#define MOST_HELD_BYTES (3 * (int64_t)BPSR_MAX_WINDOW_BYTES)
+
+static size_t slot_bytes(uint32_t size) {
+    return sizeof(struct bpsr_slot) + size * sizeof(struct bpsr_part);
+}
+
+static uint32_t span(const struct bpsr_slot *slot, uint32_t first, uint32_t end) {
+    return bpsr_piece_span(slot->terms.bytes, slot->terms.piece_bytes, first, end);
+}
+
+static void send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_frame_kind kind,
+                        uint32_t index) {
+    struct bpsr_link *link = slot->slots->clients[rank].link;
+    if (link != NULL)
+        bpsr_link_send(
+            link, &(struct bpsr_frame){.kind = kind, .slot = slot->by_id.id, .index = index}, NULL);
+}
+
+static void tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind,
+                         const struct bpsr_fault *fault) {
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        struct bpsr_link *link = slot->slots->clients[rank].link;
+        if (slot->parts[rank].presence == BPSR_PRESENT && link != NULL)
+            bpsr_link_send_fault(link, (struct bpsr_frame){.kind = kind, .slot = slot->by_id.id},
+                                 fault);
+    }
+}
+
+/* ---- Asking ---- */
+
+static void ask_for(struct bpsr_slot *slot, uint32_t end) {
+    slot->slots->asked_bytes += span(slot, slot->asked, end);
+    slot->asked = end;
+    if (end == slot->piece_count)
+        bpsr_heap_remove(&slot->slots->askable, &slot->askable);
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        struct bpsr_part *part = &slot->parts[rank];
+        if (part->contributes && part->expected < end) {
+            part->expected = end;
+            send_header(slot, rank, BPSR_FRAME_ASK, end);
+        }
+    }
+}
+
+static void ask_more(struct bpsr_slots *slots) {
+    while (slots->askable.first != NULL) {
+        struct bpsr_slot *slot = BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable);
+        int64_t room = slots->reserve_bytes - slots->asked_bytes;
+        int64_t pieces = span(slot, slot->asked, slot->piece_count) <= room
+                             ? slot->piece_count - slot->asked
+                             : room / slot->terms.piece_bytes;
+        if (pieces <= 0 && slots->asked_bytes > 0)
+            return;
+        ask_for(slot, slot->asked + (uint32_t)bpsr_max(pieces, 1));
+    }
+}
+
+/* The reserve follows the largest window that workers report, and forgets old ones slowly. */
+static void note_window(struct bpsr_slots *slots, uint32_t window_bytes) {
+    slots->reserve_bytes = bpsr_max(bpsr_min(window_bytes, BPSR_MAX_WINDOW_BYTES),
+                                    slots->reserve_bytes - slots->reserve_bytes / 16);
+}
+
+/* ---- A slot's end ---- */
+
+static void drop_reference(struct bpsr_slot *slot) {
+    if (--slot->references == 0)
+        bpsr_pool_put(&slot->slots->core->pool, slot, slot_bytes(slot->size));
+}
+
+static struct bpsr_piece *take_piece(struct bpsr_slot *slot, uint32_t rank) {
+    struct bpsr_part *part = &slot->parts[rank];
+    struct bpsr_piece *piece = part->oldest;
+    part->oldest = piece->next;
+    slot->contributors_waiting -= part->oldest == NULL;
+    slot->slots->clients[rank].held_bytes -= piece->bytes;
+    return piece;
+}
+
+static void spoil(struct bpsr_slot *slot) {
+    if (slot->spoiled)
+        return;
+    slot->spoiled = true;
+    bpsr_heap_remove(&slot->slots->askable, &slot->askable);
+    slot->slots->asked_bytes -= span(slot, slot->answered, slot->asked);
+    for (uint32_t rank = 0; rank < slot->size && slot->contributors_waiting > 0; rank++) {
+        while (slot->parts[rank].oldest != NULL)
+            bpsr_piece_free(slot->slots->core, take_piece(slot, rank));
+    }
+}
+
+static void unlist(struct bpsr_slot *slot) {
+    spoil(slot);
+    bpsr_timer_stop(slot->slots->core, &slot->patience);
+    bpsr_map_remove(&slot->slots->by_id, &slot->by_id);
+    bpsr_list_remove(&slot->all);
+    drop_reference(slot);
+}
+
+static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
+    tell_present(slot, BPSR_FRAME_FAIL, fault);
+    unlist(slot);
+}
+
+static void fail_for_leaver(struct bpsr_slot *slot) {
+    struct bpsr_fault fault;
+    if (slot->terms.refusal[0] != '\0')
+        bpsr_slot_explain_mismatch(slot, &fault);
+    else
+        bpsr_fail(&fault, BPSR_ERR_LEFT,
+                  "rank %u left the job without %s it; every rank must make the same calls, and "
+                  "wait for them, before it shuts down",
+                  slot->slots->first_left,
+                  slot->parts[slot->slots->first_left].presence == BPSR_ABSENT ? "joining"
+                                                                               : "finishing");
+    fail(slot, &fault);
+}
+
+static void patience_ran_out(struct bpsr_timer *timer);
+
+static void be_patient(struct bpsr_slot *slot) {
+    struct bpsr_core *core = slot->slots->core;
+    bpsr_timer_start(core, &slot->patience,
+                     bpsr_min(slot->deadline_ns - core->now_ns, WARNING_PERIOD_NS),
+                     patience_ran_out);
+}
+
+static void patience_ran_out(struct bpsr_timer *timer) {
+    struct bpsr_slot *slot = BPSR_CONTAINER(timer, struct bpsr_slot, patience);
+    int64_t now_ns = slot->slots->core->now_ns;
+    struct bpsr_fault fault;
+    bpsr_slot_explain_absence(slot, now_ns - slot->opened_ns, &fault);
+    if (now_ns >= slot->deadline_ns) {
+        fail(slot, &fault);
+        return;
+    }
+    tell_present(slot, BPSR_FRAME_LATE, &fault);
+    be_patient(slot);
+}
+
+/* ---- Answering ---- */
+
+/* Sums every contributor's oldest piece into the first one's, and returns that. */
+static struct bpsr_piece *combine(struct bpsr_slot *slot) {
+    struct bpsr_slots *slots = slot->slots;
+    const struct bpsr_ranks *ranks = slots->ranks;
+    struct bpsr_reduction reduction = {slot->terms.description.type, slot->terms.description.rule,
+                                       0, slots->machine_sizes};
+    struct bpsr_piece *taken = NULL;
+    uint32_t count = 0, machine = 0;
+    for (uint32_t i = 0; i < slot->size; i++) {
+        uint32_t rank = ranks->summing_order[i];
+        if (!slot->parts[rank].contributes)
+            continue;
+        if (count == 0 || ranks->machine_of[rank] != machine)
+            slots->machine_sizes[reduction.machine_count++] = 0;
+        machine = ranks->machine_of[rank];
+        slots->machine_sizes[reduction.machine_count - 1]++;
+        struct bpsr_piece *piece = take_piece(slot, rank);
+        slots->inputs[count++] = piece->data;
+        piece->next = taken;
+        taken = piece;
+    }
+    if (count > 1)
+        bpsr_reduce(slots->kernels, &reduction, (void *)slots->inputs[0], slots->inputs,
+                    taken->bytes / bpsr_type_size(reduction.type));
+    for (; count > 1; count--) {
+        struct bpsr_piece *spent = taken;
+        taken = spent->next;
+        bpsr_piece_free(slots->core, spent);
+    }
+    return taken;
+}
+
+/* A rank that only contributes hears of a piece when the receivers' links have taken it. That is
+ * what keeps a fast root from flooding the server. */
+static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
+    if (--piece->borrowers > 0)
+        return;
+    struct bpsr_slot *slot = piece->slot;
+    for (uint32_t rank = 0; !slot->self_clocked && rank < slot->size; rank++) {
+        if (!slot->parts[rank].receives)
+            send_header(slot, rank, BPSR_FRAME_ANSWER, piece->index);
+    }
+    slots->asked_bytes -= piece->credit_bytes;
+    bpsr_piece_free(slots->core, piece);
+    drop_reference(slot);
+}
+
+static void answer_piece(struct bpsr_slot *slot) {
+    struct bpsr_slots *slots = slot->slots;
+    struct bpsr_piece *piece = combine(slot);
+    slots->core->counters.summed_bytes += piece->bytes;
+    piece->slot = slot;
+    slot->references++;
+    piece->index = slot->answered++;
+    if (piece->index >= slot->asked)
+        slot->asked = slot->answered;
+    else if (slot->self_clocked)
+        slots->asked_bytes -= piece->bytes;
+    else
+        piece->credit_bytes = piece->bytes;
+    struct bpsr_frame frame = {BPSR_FRAME_ANSWER, piece->bytes, slot->by_id.id, piece->index, 0};
+    piece->borrowers = 1;
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        struct bpsr_link *link = slots->clients[rank].link;
+        if (slot->parts[rank].receives && link != NULL)
+            piece->borrowers += bpsr_link_lend(link, &frame, piece->data, piece);
+    }
+    return_answer(slots, piece);
+}
+
+/* For a slot that all ranks have opened alike. */
+static void answer_complete_pieces(struct bpsr_slot *slot) {
+    while (slot->contributors > 0 && slot->contributors_waiting == slot->contributors)
+        answer_piece(slot);
+    if (slot->answered == slot->piece_count)
+        unlist(slot);
+}
+
+/* ---- Opening ---- */
+
+static bool can_combine(const struct bpsr_slot *slot) {
+    const struct bpsr_description *description = &slot->terms.description;
+    if (slot->terms.bytes == 0 || slot->contributors == 1)
+        return true;
+    size_t element_bytes = bpsr_type_size(description->type);
+    return slot->contributors > 1 && bpsr_rule_applies(description->rule, description->type) &&
+           slot->terms.bytes % element_bytes == 0 && slot->terms.piece_bytes % element_bytes == 0;
+}
+
+static void all_have_opened(struct bpsr_slot *slot) {
+    struct bpsr_slots *slots = slot->slots;
+    bpsr_timer_stop(slots->core, &slot->patience);
+    if (slot->spoiled || !can_combine(slot)) {
+        /* Only the home speaks, so that every rank hears the same sentence. */
+        struct bpsr_fault fault;
+        bpsr_slot_explain_mismatch(slot, &fault);
+        if (slot->is_home || !slot->spoiled)
+            fail(slot, &fault);
+    } else if (slot->terms.bytes == 0) {
+        for (uint32_t rank = 0; rank < slot->size; rank++)
+            send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
+        unlist(slot);
+    } else {
+        bpsr_heap_insert(&slots->askable, &slot->askable, -(int64_t)slot->terms.priority,
+                         slots->slots_readied++);
+        answer_complete_pieces(slot);
+    }
+}
+
+static struct bpsr_slot *find_slot(const struct bpsr_slots *slots, struct bpsr_id id) {
+    struct bpsr_map_node *node = bpsr_map_find(&slots->by_id, id);
+    return node != NULL ? BPSR_CONTAINER(node, struct bpsr_slot, by_id) : NULL;
+}
+
+static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
+                                  const struct bpsr_open *open) {
+    uint32_t size = slots->ranks->size;
+    struct bpsr_slot *slot = bpsr_pool_get(&slots->core->pool, slot_bytes(size));
+    if (slot == NULL)
+        return NULL;
+    memset(slot, 0, slot_bytes(size));
+    slot->by_id.id = id;
+    slot->slots = slots;
+    slot->references = 1;
+    slot->terms = *open;
+    slot->terms.refusal[0] = '\0';
+    slot->size = size;
+    slot->self_clocked = true;
+    slot->piece_count = bpsr_piece_count(open->bytes, open->piece_bytes);
+    slot->opened_ns = slots->core->now_ns;
+    slot->deadline_ns = BPSR_NEVER;
+    bpsr_map_insert(&slots->by_id, &slot->by_id);
+    bpsr_list_append(&slots->all, &slot->all);
+    slots->core->counters.slots++;
+    return slot;
+}
+
+static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open *open) {
+    struct bpsr_part *part = &slot->parts[rank];
+    *part = (struct bpsr_part){.description = open->description,
+                               .expected = (open->flags & BPSR_OPEN_PUSH_FOLLOWS) != 0,
+                               .presence = BPSR_PRESENT,
+                               .contributes = open->flags & BPSR_OPEN_CONTRIBUTES,
+                               .receives = open->flags & BPSR_OPEN_RECEIVES};
+    slot->opened++;
+    slot->present++;
+    slot->contributors += part->contributes;
+    slot->self_clocked &= part->contributes && part->receives;
+    slot->is_home |= (open->flags & BPSR_OPEN_HOME) != 0;
+
+    struct bpsr_open *terms = &slot->terms;
+    terms->priority = (int32_t)bpsr_max(terms->priority, open->priority);
+    bool refused = open->description.collective == BPSR_COLLECTIVE_REFUSED;
+    if (refused && terms->refusal[0] == '\0') {
+        bpsr_text_copy(terms->refusal, sizeof terms->refusal, open->refusal);
+        slot->refuser = rank;
+    }
+    if (refused || open->bytes != terms->bytes || open->piece_bytes != terms->piece_bytes ||
+        memcmp(&open->description, &terms->description, sizeof terms->description) != 0)
+        spoil(slot);
+}
+
+int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
+                    const struct bpsr_open *open) {
+    if (open->piece_bytes == 0 || open->piece_bytes > BPSR_MAX_PIECE_BYTES ||
+        open->bytes > BPSR_MAX_PARTITION_BYTES)
+        return BPSR_ERR_PROTOCOL;
+    struct bpsr_slot *slot = find_slot(slots, frame->slot);
+    if (slot == NULL && (slot = new_slot(slots, frame->slot, open)) == NULL)
+        return BPSR_ERR_RESOURCE;
+    if (slot->parts[rank].presence != BPSR_ABSENT)
+        return BPSR_ERR_PROTOCOL;
+    note_window(slots, frame->value);
+    enter(slot, rank, open);
+    int64_t deadline_ns = slots->core->now_ns + open->timeout_ms * BPSR_MILLISECOND;
+    if (slots->any_left) {
+        fail_for_leaver(slot);
+    } else if (slot->opened == slot->size) {
+        all_have_opened(slot);
+    } else if (slot->is_home && deadline_ns < slot->deadline_ns) {
+        slot->deadline_ns = deadline_ns;
+        be_patient(slot);
+    }
+    ask_more(slots);
+    return 0;
+}
+
+/* ---- The other frames ---- */
+
+int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
+                    struct bpsr_piece *piece) {
+    struct bpsr_slot *slot = find_slot(slots, frame->slot);
+    /* Pushes that were on their way when a slot failed; another rank may have opened it anew. */
+    if (slot == NULL || slot->spoiled || slot->parts[rank].presence != BPSR_PRESENT) {
+        bpsr_piece_free(slots->core, piece);
+        return 0;
+    }
+    struct bpsr_part *part = &slot->parts[rank];
+    if (!part->contributes || frame->index != part->pushed ||
+        piece->bytes != span(slot, part->pushed, part->pushed + 1) ||
+        slots->clients[rank].held_bytes > MOST_HELD_BYTES) {
+        bpsr_piece_free(slots->core, piece);
+        return BPSR_ERR_PROTOCOL;
+    }
+    note_window(slots, frame->value);
+    part->expected = (uint32_t)bpsr_max(part->expected, ++part->pushed);
+    slots->clients[rank].held_bytes += piece->bytes;
+    slot->contributors_waiting += part->oldest == NULL;
+    *(part->oldest == NULL ? &part->oldest : &part->newest->next) = piece;
+    part->newest = piece;
+    if (slot->opened == slot->size)
+        answer_complete_pieces(slot);
+    ask_more(slots);
+    return 0;
+}
+
+void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame) {
+    struct bpsr_slot *slot = find_slot(slots, frame->slot);
+    if (slot == NULL || slot->parts[rank].presence != BPSR_PRESENT)
+        return;
+    slot->parts[rank].presence = BPSR_WITHDRAWN;
+    if (--slot->present == 0)
+        unlist(slot);
+    else
+        spoil(slot);
+    ask_more(slots);
+}
+
+void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank) {
+    if (!slots->any_left)
+        slots->first_left = rank;
+    slots->any_left = true;
+    BPSR_LIST_EACH (node, &slots->all) {
+        slots->core->counters.slots_abandoned++;
+        fail_for_leaver(BPSR_CONTAINER(node, struct bpsr_slot, all));
+    }
+}
+
+void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece) {
+    return_answer(slots, piece);
+    ask_more(slots);
+}
+
+bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
+                     const struct bpsr_ranks *ranks, const struct bpsr_kernels *kernels) {
+    *slots = (struct bpsr_slots){.core = core,
+                                 .ranks = ranks,
+                                 .kernels = kernels,
+                                 .clients = calloc(ranks->size, sizeof *slots->clients),
+                                 .inputs = calloc(ranks->size, sizeof *slots->inputs),
+                                 .machine_sizes = calloc(ranks->size, sizeof(uint32_t))};
+    bpsr_map_init(&slots->by_id);
+    bpsr_list_init(&slots->all);
+    return slots->clients != NULL && slots->inputs != NULL && slots->machine_sizes != NULL;
+}
+
+void bpsr_slots_destroy(struct bpsr_slots *slots) {
+    BPSR_LIST_EACH (node, &slots->all) {
+        unlist(BPSR_CONTAINER(node, struct bpsr_slot, all));
+    }
+    BPSR_ASSERT(slots->asked_bytes == 0);
+    bpsr_map_destroy(&slots->by_id, NULL);
+    free(slots->clients);
+    free(slots->inputs);
+    free(slots->machine_sizes);
+}

@@ -1,0 +1,63 @@
+/* One core's slots. A slot is a partition with contributors, receivers and a rule: its pieces are
+ * combined as they become complete, and nothing is kept once it has been answered.
+ *
+ * Workers push eagerly within their own windows, in their own orders, and so may each be waiting
+ * for the other's choice. Once every rank has opened a slot, the server therefore asks for its
+ * pieces, in one order, against credit of its own. Those are always sent, so a job always moves. */
+#ifndef BPSR_SERVER_SLOTS_H
+#define BPSR_SERVER_SLOTS_H
+
+#include "base/map.h"
+#include "net/link.h"
+#include "ops/reduce.h"
+
+/* The job's ranks as every core sees them. It never changes. */
+struct bpsr_ranks {
+    uint32_t size;
+    uint32_t *machine_of;
+    uint32_t *summing_order; /* Machine by machine, in rank order within each. */
+};
+
+struct bpsr_piece;
+
+struct bpsr_slots {
+    struct bpsr_core *core;
+    const struct bpsr_ranks *ranks;
+    const struct bpsr_kernels *kernels;
+    struct bpsr_client {
+        struct bpsr_link *link; /* The owner keeps this up to date; NULL while there is none. */
+        int64_t held_bytes;     /* Pushed, and not yet combined. */
+    } * clients;
+    bool any_left;
+    uint32_t first_left;
+
+    struct bpsr_map by_id;
+    struct bpsr_list all;
+    struct bpsr_heap askable;
+    uint64_t slots_readied;
+    int64_t asked_bytes, reserve_bytes;
+
+    const void **inputs;
+    uint32_t *machine_sizes;
+};
+
+/* False without the memory. Destroying is safe either way, once all links have closed. */
+bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
+                     const struct bpsr_ranks *ranks, const struct bpsr_kernels *kernels);
+void bpsr_slots_destroy(struct bpsr_slots *slots);
+
+/* Each acts on a frame from rank, and returns 0, BPSR_ERR_PROTOCOL or BPSR_ERR_RESOURCE. */
+int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
+                    const struct bpsr_open *open);
+/* Takes over piece. */
+int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
+                    struct bpsr_piece *piece);
+void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame);
+
+/* Fails every slot, now and later: none can be completed without rank. */
+void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank);
+
+/* A link has let go of an answer. */
+void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece);
+
+#endif
