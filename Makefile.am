@@ -12,7 +12,7 @@ check_PROGRAMS =
 noinst_LTLIBRARIES =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE README.md
+EXTRA_DIST = LICENSE README.md pyproject.toml
 
 include src/module.am
 include tools/run/module.am

@@ -1,0 +1,31 @@
+/* Reads the public structs, which may come from a program built against an older or a newer
+ * header. Any thread. */
+#ifndef BPSR_WORKER_ABI_H
+#define BPSR_WORKER_ABI_H
+
+#include <string.h>
+
+#include "base/error.h"
+
+/* Copies given, or the defaults for NULL, into ours. Whatever it returns, ours holds every field
+ * that could be read. */
+static inline int bpsr_abi_read(void *ours, size_t our_bytes, const void *given, const char *name,
+                                struct bpsr_fault *fault) {
+    memset(ours, 0, our_bytes);
+    if (given == NULL)
+        return 0;
+    size_t bytes = *(const size_t *)given;
+    if (bytes < sizeof bytes || bytes > 4096)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%s.struct_size is %zu; set it to sizeof(%s)",
+                         name, bytes, name);
+    memcpy(ours, given, bytes < our_bytes ? bytes : our_bytes);
+    for (size_t i = our_bytes; i < bytes; i++) {
+        if (((const unsigned char *)given)[i] != 0)
+            return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
+                             "%s sets a field that libbpsr %s doesn't know; upgrade the library",
+                             name, bpsr_version());
+    }
+    return 0;
+}
+
+#endif

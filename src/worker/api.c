@@ -1,0 +1,218 @@
+/* The calls that make, describe and end a job. They run on callers' threads. */
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/parse.h"
+#include "worker/abi.h"
+#include "worker/job.h"
+
+enum {
+    CPUS_PER_REACTOR = 8, /* The rest are the trainer's. */
+    MOST_DEFAULT_REACTORS = 4,
+};
+
+/* A hook can't be unregistered, so this outlives its job. */
+struct bpsr_exit_hook {
+    _Atomic(bpsr_job *) job;
+    pid_t process;
+};
+
+/* A program that ends well without bpsr_shutdown has left the job, not died in it, and its peers
+ * may still need the roles that it hosts. Other threads may be running, so nothing is freed. */
+static void leave_at_exit(int status, void *argument) {
+    struct bpsr_exit_hook *hook = argument;
+    if (status != 0 || hook->process != getpid())
+        return;
+    bpsr_job *job = atomic_exchange(&hook->job, NULL);
+    if (job != NULL) {
+        bpsr_job_leave(job);
+        bpsr_gate_wait(&job->closed, BPSR_NEVER);
+        atomic_store(&hook->job, job);
+    }
+}
+
+static void hook_exit(bpsr_job *job) {
+    struct bpsr_exit_hook *hook = malloc(sizeof *hook);
+    if (hook == NULL)
+        return;
+    *hook = (struct bpsr_exit_hook){job, getpid()};
+    if (on_exit(leave_at_exit, hook) == 0)
+        job->exit_hook = hook;
+    else
+        free(hook);
+}
+
+void bpsr_job_release(bpsr_job *job) {
+    if (atomic_fetch_sub(&job->references, 1) > 1)
+        return;
+    bpsr_op_pool_destroy(&job->ops);
+    explicit_bzero(job->settings.token, sizeof job->settings.token);
+    free(job);
+}
+
+static uint32_t choose_cores(const bpsr_job *job) {
+    if (job->settings.cores != BPSR_UNSET)
+        return (uint32_t)job->settings.cores;
+    int64_t own_cpus = bpsr_host_cpus() / bpsr_max(job->identity.join.local_size, 1);
+    return (uint32_t)bpsr_clamp(own_cpus / CPUS_PER_REACTOR, 1, MOST_DEFAULT_REACTORS);
+}
+
+static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault *fault) {
+    bpsr_config config;
+    if (bpsr_abi_read(&config, sizeof config, given, "bpsr_config", fault) != 0)
+        return fault->status;
+    const char *const *environment =
+        config.ignore_environment ? NULL : (const char *const *)environ;
+    struct bpsr_settings *settings = &job->settings;
+    if (bpsr_settings_load(settings, environment, config.settings, fault) != 0)
+        return fault->status;
+    if (config.token != NULL && !bpsr_parse_trim(config.token, settings->token, BPSR_TEXT_BYTES))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "bpsr_config.token is too long: it may have %d characters",
+                         BPSR_TEXT_BYTES - 1);
+    job->log = bpsr_log_for(settings, "bpsr");
+    bpsr_settings_report(settings, environment, &job->log);
+    if (bpsr_server_check_settings(settings, fault) != 0 ||
+        bpsr_identity_find(&job->identity, &config, settings, fault) != 0 ||
+        bpsr_credentials_init(&job->member.credentials, settings, fault) != 0)
+        return fault->status;
+    if (!bpsr_op_pool_init(&job->ops))
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
+    return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->io, &job->log, fault);
+}
+
+int bpsr_init_start(bpsr_job **handle, const bpsr_config *config) {
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    if (handle == NULL)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
+    *handle = NULL;
+    bpsr_job *job = calloc(1, sizeof *job);
+    if (job == NULL)
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
+    job->references = 1;
+    int status = configure(job, config, fault);
+    if (status != 0) {
+        bpsr_job_release(job);
+        return status;
+    }
+    bpsr_pipeline_init(&job->pipeline);
+    bpsr_job_start(job);
+    hook_exit(job);
+    *handle = job;
+    return 0;
+}
+
+static int refuse_null(void) {
+    return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
+                     "the job is NULL; did bpsr_init fail?");
+}
+
+int bpsr_job_check(const bpsr_job *job) {
+    if (job == NULL)
+        return refuse_null();
+    if (!bpsr_gate_is_open(&job->failed))
+        return 0;
+    *bpsr_thread_fault() = job->fault;
+    return job->fault.status;
+}
+
+int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
+    if (job == NULL)
+        return refuse_null();
+    if (!bpsr_gate_wait(&job->joined, bpsr_deadline_ns(timeout_ms)))
+        return BPSR_PENDING;
+    return bpsr_job_has_started(job) ? 0 : bpsr_job_check(job);
+}
+
+int bpsr_init(bpsr_job **job, const bpsr_config *config) {
+    int status = bpsr_init_start(job, config);
+    if (status == 0 && (status = bpsr_init_wait(*job, -1)) != 0) {
+        bpsr_shutdown(*job);
+        *job = NULL;
+    }
+    return status;
+}
+
+int bpsr_shutdown(bpsr_job *job) {
+    if (job == NULL)
+        return 0;
+    /* A forked child has a copy of the job, but none of its threads. */
+    if (job->identity.join.process != getpid())
+        return 0;
+    bool hook_is_running =
+        job->exit_hook != NULL && atomic_exchange(&job->exit_hook->job, NULL) == NULL;
+    bpsr_job_leave(job);
+    bpsr_gate_wait(&job->closed, BPSR_NEVER);
+    int status = job->join_cancelled ? 0 : bpsr_job_check(job);
+    if (hook_is_running)
+        return status;
+    bpsr_reactor_stop(&job->reactor);
+    if (bpsr_job_has_started(job))
+        bpsr_reactor_write_counters(&job->reactor, job->settings.counters_dir, "rank",
+                                    job->roster.node, &job->log);
+    bpsr_reactor_destroy(&job->reactor);
+    bpsr_lanes_destroy(&job->lanes);
+    bpsr_pipeline_destroy(&job->pipeline);
+    free(job->roster.machine_of);
+    bpsr_job_release(job);
+    return status;
+}
+
+int bpsr_abort(bpsr_job *job, const char *reason) {
+    if (job == NULL)
+        return refuse_null();
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_CANCELLED, "aborted the job: %.400s",
+              reason != NULL ? reason : "no reason was given");
+    bpsr_job_abort(job, &fault);
+    return 0;
+}
+
+/* 0 once the roster may be read. */
+static int check_started(const bpsr_job *job) {
+    if (job != NULL && bpsr_job_has_started(job))
+        return 0;
+    int status = bpsr_job_check(job);
+    return status != 0 ? status : BPSR_PENDING;
+}
+
+int bpsr_rank(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.node;
+}
+
+int bpsr_size(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.size;
+}
+
+int bpsr_local_rank(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.local_rank;
+}
+
+int bpsr_local_size(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.local_size;
+}
+
+int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
+    int status = check_started(job);
+    if (status != 0)
+        return status;
+    if (info == NULL || info->struct_size < sizeof info->struct_size)
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
+                         "bpsr_get_info needs a bpsr_info that starts as BPSR_INFO_INIT");
+    bpsr_info ours = {
+        .struct_size = info->struct_size < sizeof ours ? info->struct_size : sizeof ours,
+        .machines = (int32_t)job->roster.machine_count,
+        .servers = (int32_t)job->roster.server_count,
+        .embedded_servers = (int32_t)job->lanes.embedded_servers,
+        .reactors = (int32_t)job->reactor.core_count,
+        .io = job->reactor.cores[0].backend->name,
+        .operations = atomic_load(&job->operations),
+        .operation_bytes = atomic_load(&job->operation_bytes),
+    };
+    memcpy(info, &ours, ours.struct_size);
+    return 0;
+}

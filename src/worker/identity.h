@@ -1,0 +1,18 @@
+/* Finds the job: who this process is, and where the scheduler is. bpsr(7) gives the rules. */
+#ifndef BPSR_WORKER_IDENTITY_H
+#define BPSR_WORKER_IDENTITY_H
+
+#include "net/control.h"
+
+struct bpsr_identity {
+    struct bpsr_join join;
+    struct bpsr_id job; /* What the scheduler's handshake checks. */
+    struct bpsr_endpoint scheduler;
+    bool scheduler_is_embedded, hosts_scheduler;
+};
+
+/* Not on a reactor. Returns 0 or BPSR_ERR_CONFIG. */
+int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config,
+                       const struct bpsr_settings *settings, struct bpsr_fault *fault);
+
+#endif

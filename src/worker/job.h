@@ -1,0 +1,64 @@
+/* A rank's whole state. api.c is its face to callers' threads, and session.c runs it on core 0. */
+#ifndef BPSR_WORKER_JOB_H
+#define BPSR_WORKER_JOB_H
+
+#include "sched/sched.h"
+#include "server/server.h"
+#include "worker/identity.h"
+#include "worker/lanes.h"
+#include "worker/pipeline.h"
+
+struct bpsr_job {
+    /* Fixed before the reactors start. */
+    struct bpsr_settings settings;
+    struct bpsr_log log;
+    struct bpsr_identity identity;
+    struct bpsr_reactor reactor;
+    struct bpsr_exit_hook *exit_hook;
+
+    /* Shared with callers' threads. */
+    _Atomic uint32_t references; /* The handle's, and one for each operation. */
+    struct bpsr_op_pool ops;
+    _Atomic uint64_t operations, operation_bytes;
+    atomic_bool abort_posted, leave_posted;
+    struct bpsr_fault abort_fault;
+    struct bpsr_mail start_mail, abort_mail, leave_mail;
+    struct bpsr_gate started; /* roster is then fixed, and anyone's to read. */
+    struct bpsr_gate failed;  /* Likewise fault. */
+    struct bpsr_gate joined;  /* One of the two has happened. */
+    struct bpsr_gate closed;  /* The rank has left, and nothing runs any more. */
+
+    /* Core 0's. */
+    struct bpsr_roster roster;
+    struct bpsr_fault fault;
+    struct bpsr_member member;
+    struct bpsr_lanes lanes;
+    struct bpsr_pipeline pipeline;
+    struct bpsr_server server;
+    struct bpsr_sched sched;
+    bool member_running, server_running, sched_running;
+    bool leaving, said_leave, join_cancelled;
+};
+
+/* ---- Any thread ---- */
+
+void bpsr_job_release(bpsr_job *job);
+
+/* 0, or why the job can't be used, which also becomes this thread's error. */
+int bpsr_job_check(const bpsr_job *job);
+
+static inline bool bpsr_job_has_started(const bpsr_job *job) {
+    return bpsr_gate_is_open(&job->started);
+}
+
+/* Each has its effect once. */
+void bpsr_job_start(bpsr_job *job);
+void bpsr_job_abort(bpsr_job *job, const struct bpsr_fault *fault);
+void bpsr_job_leave(bpsr_job *job);
+
+/* ---- Core 0 ---- */
+
+/* Takes a job that is failing or being left as far as it can go now. */
+void bpsr_session_advance(bpsr_job *job);
+
+#endif

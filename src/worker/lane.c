@@ -1,0 +1,327 @@
+#include "worker/lane.h"
+
+#include "worker/station.h"
+
+static uint32_t span(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
+                     uint32_t first, uint32_t end) {
+    return bpsr_piece_span(partition->cut.bytes, lane->planned->piece_bytes, first, end);
+}
+
+/* Where a piece lies in the tensor. */
+static uint64_t offset_of(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
+                          uint32_t piece) {
+    return partition->cut.offset + span(lane, partition, 0, piece);
+}
+
+static bool contributes(const struct bpsr_partition *partition) {
+    return partition->op->in != NULL && partition->cut.bytes > 0;
+}
+
+static bool receives(const struct bpsr_partition *partition) {
+    return partition->op->out != NULL && partition->cut.bytes > 0;
+}
+
+static int64_t window(const struct bpsr_lane *lane) {
+    return bpsr_credit_window(&lane->station->credit, lane->fraction, lane->round_trip_ns,
+                              lane->planned->piece_bytes);
+}
+
+/* Adds the partition's unanswered bytes to the lane's accounts, or with -1 takes them out. */
+static void account(struct bpsr_lane *lane, const struct bpsr_partition *partition, int64_t sign) {
+    uint32_t boundary =
+        (uint32_t)bpsr_clamp(partition->asked, partition->answered, partition->pushed);
+    if (!contributes(partition))
+        return;
+    lane->asked_bytes += sign * span(lane, partition, partition->answered, boundary);
+    lane->eager_bytes += sign * span(lane, partition, boundary, partition->pushed);
+}
+
+/* ---- Pushing ---- */
+
+static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, uint32_t flags) {
+    const struct bpsr_op *op = partition->op;
+    struct bpsr_open open = {
+        .description = op->description,
+        .bytes = partition->cut.bytes,
+        .piece_bytes = lane->planned->piece_bytes,
+        .priority = op->priority,
+        .timeout_ms = op->timeout_ms,
+        .flags = flags | (contributes(partition) ? BPSR_OPEN_CONTRIBUTES : 0) |
+                 (receives(partition) ? BPSR_OPEN_RECEIVES : 0) |
+                 (partition->cut.is_home ? BPSR_OPEN_HOME : 0),
+    };
+    if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
+        bpsr_text_copy(open.refusal, sizeof open.refusal,
+                       op->refusal != NULL ? op->refusal : "see its error");
+    uint8_t body[BPSR_OPEN_BYTES];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_open(&codec, &open);
+    bpsr_link_send(&lane->link,
+                   &(struct bpsr_frame){BPSR_FRAME_OPEN, codec.used, partition->by_slot.id, 0,
+                                        (uint32_t)window(lane)},
+                   body);
+    partition->opened = true;
+    bpsr_list_remove(&partition->unopened);
+}
+
+static void push_piece(struct bpsr_lane *lane, struct bpsr_partition *partition) {
+    struct bpsr_core *core = lane->station->core;
+    if (!partition->opened)
+        open_slot(lane, partition, BPSR_OPEN_PUSH_FOLLOWS);
+    uint32_t piece = partition->pushed++;
+    struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(lane, partition, piece, piece + 1),
+                               partition->by_slot.id, piece, (uint32_t)window(lane)};
+    partition->borrowers += bpsr_link_lend(
+        &lane->link, &frame, partition->op->in + offset_of(lane, partition, piece), partition);
+    *(piece < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) += frame.length;
+    bpsr_credit_spend(&lane->station->credit, frame.length);
+    core->counters.pushed_bytes += frame.length;
+    core->counters.asked_bytes += piece < partition->asked ? frame.length : 0;
+    if (partition->pushed == partition->piece_count)
+        bpsr_heap_remove(&lane->queued, &partition->queued);
+    if (lane->probe.partition == NULL) {
+        lane->probe.partition = partition;
+        lane->probe.piece = piece;
+        lane->probe.pushed_ns = core->now_ns;
+    }
+}
+
+/* What the server has asked for fills the window too, but not against a more urgent partition:
+ * that one would never get a turn, since every answer brings the next request. */
+static bool has_credit(const struct bpsr_lane *lane, const struct bpsr_partition *partition) {
+    int64_t used = lane->eager_bytes;
+    if (partition->op->priority <= lane->asked_priority)
+        used += lane->asked_bytes;
+    return used + span(lane, partition, partition->pushed, partition->pushed + 1) <= window(lane);
+}
+
+static void pump(struct bpsr_task *task) {
+    struct bpsr_lane *lane = BPSR_CONTAINER(task, struct bpsr_lane, pump);
+    while (lane->queued.first != NULL) {
+        struct bpsr_partition *first =
+            BPSR_CONTAINER(lane->queued.first, struct bpsr_partition, queued);
+        if (!has_credit(lane, first))
+            break;
+        push_piece(lane, first);
+    }
+    if (!bpsr_list_empty(&lane->unopened))
+        bpsr_station_announce_soon(lane->station);
+}
+
+/* At the end of the turn, so that the best of everything that the turn brought goes first. */
+static void pump_soon(struct bpsr_lane *lane) {
+    if (lane->linked)
+        bpsr_task_schedule(lane->station->core, &lane->pump, pump);
+}
+
+void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition) {
+    BPSR_ASSERT(bpsr_core_is_current(lane->station->core));
+    lane->station->core->counters.partitions++;
+    partition->piece_count = bpsr_piece_count(partition->cut.bytes, lane->planned->piece_bytes);
+    bpsr_map_insert(&lane->by_slot, &partition->by_slot);
+    bpsr_list_append(&lane->partitions, &partition->in_lane);
+    bpsr_list_append(&lane->unopened, &partition->unopened);
+    if (!contributes(partition)) {
+        open_slot(lane, partition, 0);
+        return;
+    }
+    bpsr_heap_insert(&lane->queued, &partition->queued, -(int64_t)partition->op->priority,
+                     partition->sequence);
+    pump_soon(lane);
+}
+
+void bpsr_lane_announce(struct bpsr_lane *lane) {
+    BPSR_LIST_EACH (node, &lane->unopened) {
+        open_slot(lane, BPSR_CONTAINER(node, struct bpsr_partition, unopened), 0);
+        lane->station->core->counters.partitions_announced++;
+    }
+}
+
+/* ---- A partition's end ---- */
+
+static void advance_if_free(struct bpsr_partition *partition) {
+    if (partition->over && partition->borrowers == 0)
+        bpsr_partition_advance(partition);
+}
+
+static void conclude(struct bpsr_lane *lane, struct bpsr_partition *partition, int status) {
+    account(lane, partition, -1);
+    bpsr_map_remove(&lane->by_slot, &partition->by_slot);
+    bpsr_heap_remove(&lane->queued, &partition->queued);
+    bpsr_list_remove(&partition->in_lane);
+    bpsr_list_remove(&partition->unopened);
+    bpsr_credit_refund(&lane->station->credit,
+                       span(lane, partition, partition->answered, partition->pushed));
+    if (lane->probe.partition == partition)
+        lane->probe.partition = NULL;
+    partition->status = status;
+    partition->over = true;
+    advance_if_free(partition);
+    pump_soon(lane);
+}
+
+void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op) {
+    BPSR_LIST_EACH (node, &lane->partitions) {
+        struct bpsr_partition *partition = BPSR_CONTAINER(node, struct bpsr_partition, in_lane);
+        if (op != NULL && partition->op != op)
+            continue;
+        if (partition->opened)
+            bpsr_link_send(
+                &lane->link,
+                &(struct bpsr_frame){.kind = BPSR_FRAME_CANCEL, .slot = partition->by_slot.id},
+                NULL);
+        conclude(lane, partition, BPSR_ERR_CANCELLED);
+    }
+}
+
+static void on_returned(struct bpsr_link *link, void *owner) {
+    (void)link;
+    struct bpsr_partition *partition = owner;
+    partition->borrowers--;
+    advance_if_free(partition);
+}
+
+/* ---- Frames ---- */
+
+static struct bpsr_partition *find(const struct bpsr_lane *lane, const struct bpsr_frame *frame) {
+    struct bpsr_map_node *node = bpsr_map_find(&lane->by_slot, frame->slot);
+    return node != NULL ? BPSR_CONTAINER(node, struct bpsr_partition, by_slot) : NULL;
+}
+
+static bool is_next_answer(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
+                           const struct bpsr_frame *frame) {
+    uint32_t piece = partition->answered;
+    return frame->index == piece && (!contributes(partition) || piece < partition->pushed) &&
+           frame->length == (receives(partition) ? span(lane, partition, piece, piece + 1) : 0);
+}
+
+static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
+    struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
+    struct bpsr_partition *partition = frame->kind == BPSR_FRAME_ANSWER ? find(lane, frame) : NULL;
+    if (partition == NULL || !is_next_answer(lane, partition, frame))
+        return NULL;
+    lane->receiving = partition;
+    partition->borrowers++;
+    return partition->op->out + offset_of(lane, partition, frame->index);
+}
+
+static void end_receiving(struct bpsr_lane *lane) {
+    if (lane->receiving != NULL)
+        on_returned(&lane->link, lane->receiving);
+    lane->receiving = NULL;
+}
+
+static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
+                      const struct bpsr_frame *frame) {
+    struct bpsr_core *core = lane->station->core;
+    core->counters.pulled_bytes += frame->length;
+    if (lane->probe.partition == partition && lane->probe.piece == frame->index) {
+        lane->round_trip_ns = bpsr_min(lane->round_trip_ns, core->now_ns - lane->probe.pushed_ns);
+        lane->probe.partition = NULL;
+    }
+    if (contributes(partition)) {
+        uint32_t bytes = span(lane, partition, frame->index, frame->index + 1);
+        *(frame->index < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) -= bytes;
+        bpsr_credit_answered(&lane->station->credit, bytes, lane->round_trip_ns, core->now_ns);
+    }
+    if (++partition->answered == partition->piece_count)
+        conclude(lane, partition, 0);
+    else
+        pump_soon(lane);
+}
+
+static void on_ask(struct bpsr_lane *lane, struct bpsr_partition *partition, uint32_t end) {
+    account(lane, partition, -1);
+    partition->asked = end;
+    account(lane, partition, 1);
+    lane->asked_priority = partition->op->priority;
+    while (partition->pushed < end)
+        push_piece(lane, partition);
+    pump_soon(lane);
+}
+
+static bool on_trouble(struct bpsr_lane *lane, struct bpsr_partition *partition,
+                       const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_codec codec = bpsr_reader(body, frame->length);
+    struct bpsr_fault fault;
+    bpsr_code_fault(&codec, &fault);
+    if (codec.bad)
+        return false;
+    if (frame->kind == BPSR_FRAME_LATE) {
+        bpsr_station_warn(lane->station, partition->op, fault.text);
+        return true;
+    }
+    partition->fault = malloc(sizeof fault);
+    if (partition->fault != NULL)
+        *partition->fault = fault;
+    conclude(lane, partition, fault.status);
+    return true;
+}
+
+static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
+                   const struct bpsr_frame *frame, const void *body) {
+    switch (frame->kind) {
+    case BPSR_FRAME_ANSWER:
+        if (!is_next_answer(lane, partition, frame) ||
+            (frame->length > 0 && lane->receiving == NULL))
+            return false;
+        on_answer(lane, partition, frame);
+        return true;
+    case BPSR_FRAME_ASK:
+        if (!contributes(partition) || frame->index > partition->piece_count ||
+            frame->index < partition->asked)
+            return false;
+        on_ask(lane, partition, frame->index);
+        return true;
+    case BPSR_FRAME_FAIL:
+    case BPSR_FRAME_LATE:
+        return on_trouble(lane, partition, frame, body);
+    default:
+        return false;
+    }
+}
+
+static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
+    /* Without a partition, the frame was on its way when that was recalled. */
+    struct bpsr_partition *partition = find(lane, frame);
+    if (partition != NULL && !act_on(lane, partition, frame, body))
+        bpsr_link_reject(link, frame);
+    end_receiving(lane);
+}
+
+/* ---- The lane's life ---- */
+
+static void on_closed(struct bpsr_link *link) {
+    struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
+    lane->linked = false;
+    bpsr_task_cancel(&lane->pump);
+    end_receiving(lane);
+    bpsr_station_lane_closed(lane->station, lane);
+}
+
+void bpsr_lane_open(struct bpsr_lane *lane) {
+    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed};
+    bpsr_map_init(&lane->by_slot);
+    bpsr_list_init(&lane->partitions);
+    bpsr_list_init(&lane->unopened);
+    lane->round_trip_ns = lane->connection.round_trip_ns;
+    lane->linked = true;
+    bpsr_link_open(&lane->link, lane->station->core, &lane->connection, lane->station->timeout_ns,
+                   &handler);
+}
+
+void bpsr_lane_close(struct bpsr_lane *lane, bool goodbye) {
+    if (!goodbye) {
+        bpsr_link_close(&lane->link);
+        return;
+    }
+    bpsr_link_send(&lane->link, &(struct bpsr_frame){.kind = BPSR_FRAME_BYE}, NULL);
+    bpsr_link_finish(&lane->link, lane->station->timeout_ns);
+}
+
+void bpsr_lane_empty(struct bpsr_lane *lane) {
+    bpsr_lane_recall(lane, NULL);
+    BPSR_ASSERT(lane->eager_bytes == 0 && lane->asked_bytes == 0);
+    bpsr_map_destroy(&lane->by_slot, NULL);
+}

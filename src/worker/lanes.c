@@ -1,0 +1,186 @@
+#include "worker/lanes.h"
+
+/* One epoch's dials. It outlives its epoch until the last of them has ended. */
+struct bpsr_attempt {
+    struct bpsr_lanes *lanes;
+    uint32_t epoch, count, running;
+    bool abandoned, failed;
+    struct lane_dial {
+        struct bpsr_attempt *attempt;
+        uint32_t node;
+        bool connected;
+        struct bpsr_dial dial;
+    } dials[];
+};
+
+static void report_no_memory(struct bpsr_lanes *lanes) {
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_RESOURCE, "it ran out of memory for its lanes");
+    bpsr_member_report(lanes->member, BPSR_NO_NODE, &fault);
+}
+
+/* ---- Dialing ---- */
+
+static void free_attempt(struct bpsr_attempt *attempt) {
+    for (uint32_t i = 0; i < attempt->count; i++) {
+        if (attempt->dials[i].connected)
+            bpsr_socket_close(attempt->dials[i].dial.connection.fd);
+    }
+    attempt->lanes->attempts_alive--;
+    free(attempt);
+}
+
+static void abandon_attempt(struct bpsr_lanes *lanes) {
+    struct bpsr_attempt *attempt = lanes->attempt;
+    if (attempt == NULL)
+        return;
+    lanes->attempt = NULL;
+    attempt->abandoned = true;
+    for (uint32_t i = 0; i < attempt->count; i++)
+        bpsr_dial_cancel(&attempt->dials[i].dial);
+    if (attempt->running == 0)
+        free_attempt(attempt);
+}
+
+static void dialed(struct bpsr_dial *dial) {
+    struct lane_dial *lane = BPSR_CONTAINER(dial, struct lane_dial, dial);
+    struct bpsr_attempt *attempt = lane->attempt;
+    struct bpsr_lanes *lanes = attempt->lanes;
+    struct bpsr_frame frame = {.index = attempt->epoch, .value = lane->node};
+    lane->connected = dial->status == 0;
+    attempt->running--;
+    if (attempt->abandoned) {
+        if (attempt->running == 0)
+            free_attempt(attempt);
+        lanes->quiet(lanes);
+    } else if (!attempt->failed && !lane->connected) {
+        struct bpsr_fault fault;
+        attempt->failed = true;
+        bpsr_fail(&fault, dial->status, "%s", dial->reason);
+        frame.kind = BPSR_FRAME_UNREACHABLE;
+        bpsr_member_send_fault(lanes->member, frame, &fault);
+    } else if (!attempt->failed && attempt->running == 0) {
+        frame.kind = BPSR_FRAME_LINKED;
+        bpsr_member_send(lanes->member, &frame, NULL);
+    }
+}
+
+static void dial_lane(struct lane_dial *lane, const struct bpsr_service *service,
+                      struct bpsr_lane_claim claim) {
+    struct bpsr_lanes *lanes = lane->attempt->lanes;
+    struct bpsr_endpoint endpoint = service->endpoint;
+    if (endpoint.host[0] == '\0')
+        bpsr_address_host(&lanes->member->scheduler_address, endpoint.host, sizeof endpoint.host);
+    bpsr_dial_start(&lane->dial, lanes->member->core, &endpoint, &lanes->credentials, claim,
+                    dialed);
+}
+
+bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
+                     const struct bpsr_placement *placement, uint32_t epoch) {
+    if (lanes->stations != NULL || roster->size == 0)
+        return false;
+    abandon_attempt(lanes);
+    bpsr_plan_destroy(&lanes->plan);
+    struct bpsr_attempt *attempt = NULL;
+    if (bpsr_plan_init(&lanes->plan, placement))
+        attempt = calloc(1, sizeof *attempt + lanes->plan.lane_count * sizeof(struct lane_dial));
+    if (attempt == NULL) {
+        report_no_memory(lanes);
+        return true;
+    }
+    lanes->credentials = lanes->member->credentials;
+    lanes->credentials.job = roster->job;
+    lanes->attempt = attempt;
+    lanes->attempts_alive++;
+    lanes->embedded_servers = 0;
+    attempt->lanes = lanes;
+    attempt->epoch = epoch;
+    attempt->count = attempt->running = lanes->plan.lane_count;
+    for (uint32_t i = 0; i < attempt->count; i++) {
+        const struct bpsr_planned_lane *planned = &lanes->plan.lanes[i];
+        lanes->embedded_servers += planned->number == 0 && planned->machine != BPSR_NO_MACHINE;
+        attempt->dials[i].attempt = attempt;
+        attempt->dials[i].node = planned->node;
+        dial_lane(&attempt->dials[i], &placement->shares[planned->share].service,
+                  (struct bpsr_lane_claim){roster->node, planned->number, epoch});
+    }
+    return true;
+}
+
+/* ---- Running ---- */
+
+static void station_failed(struct bpsr_station *station) {
+    bpsr_member_report(station->owner->member, station->suspect, &station->fault);
+}
+
+static void station_closed(struct bpsr_station *station) {
+    station->owner->stations_open--;
+    station->owner->quiet(station->owner);
+}
+
+static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
+    const struct bpsr_settings *settings = lanes->member->settings;
+    const struct bpsr_plan *plan = &lanes->plan;
+    struct bpsr_station *station = &lanes->stations[index];
+    *station = (struct bpsr_station){.core = &lanes->member->core->reactor->cores[index],
+                                     .log = lanes->member->log,
+                                     .timeout_ns = settings->peer_timeout_ns,
+                                     .first_lane = &lanes->all[index],
+                                     .lanes_end = lanes->all + plan->lane_count,
+                                     .lane_stride = lanes->station_count,
+                                     .owner = lanes,
+                                     .failed = station_failed,
+                                     .closed = station_closed};
+    double weight = 0;
+    for (uint32_t i = index; i < plan->lane_count; i += lanes->station_count)
+        weight += (double)plan->lanes[i].weight;
+    station->credit.share = weight / (double)plan->total_weight;
+    station->credit.fixed_bytes = settings->credit_partitions * plan->partition_bytes;
+    for (uint32_t i = index; i < plan->lane_count; i += lanes->station_count) {
+        struct bpsr_lane *lane = &lanes->all[i];
+        lane->station = station;
+        lane->planned = &plan->lanes[i];
+        lane->fraction = (double)plan->lanes[i].weight / weight;
+        lane->connection = lanes->attempt->dials[i].dial.connection;
+        lanes->attempt->dials[i].connected = false;
+        bpsr_socket_tune(lane->connection.fd, settings->congestion);
+    }
+    bpsr_station_start(station);
+}
+
+bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch) {
+    struct bpsr_attempt *attempt = lanes->attempt;
+    if (attempt == NULL || attempt->epoch != epoch || attempt->failed || attempt->running > 0)
+        return false;
+    uint32_t count = (uint32_t)bpsr_min(lanes->member->core->reactor->core_count, attempt->count);
+    lanes->all = calloc(attempt->count, sizeof *lanes->all);
+    lanes->stations = calloc(count, sizeof *lanes->stations);
+    if (lanes->all == NULL || lanes->stations == NULL) {
+        report_no_memory(lanes);
+        return true;
+    }
+    lanes->station_count = lanes->stations_open = count;
+    for (uint32_t i = 0; i < count; i++)
+        start_station(lanes, i);
+    abandon_attempt(lanes);
+    return true;
+}
+
+void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye) {
+    abandon_attempt(lanes);
+    if (lanes->dropped || (goodbye && lanes->left))
+        return;
+    *(goodbye ? &lanes->left : &lanes->dropped) = true;
+    for (uint32_t i = 0; i < lanes->station_count && lanes->stations_open > 0; i++)
+        (goodbye ? bpsr_station_leave : bpsr_station_drop)(&lanes->stations[i]);
+}
+
+bool bpsr_lanes_busy(const struct bpsr_lanes *lanes) {
+    return lanes->attempts_alive > 0 || lanes->stations_open > 0;
+}
+
+void bpsr_lanes_destroy(struct bpsr_lanes *lanes) {
+    bpsr_plan_destroy(&lanes->plan);
+    free(lanes->all);
+    free(lanes->stations);
+}

@@ -1,0 +1,41 @@
+/* All of a worker's lanes: dials those of a placement, reports the outcome to the scheduler, and
+ * deals them out to the cores when the job starts. On core 0. */
+#ifndef BPSR_WORKER_LANES_H
+#define BPSR_WORKER_LANES_H
+
+#include "net/member.h"
+#include "worker/station.h"
+
+struct bpsr_lanes {
+    /* The owner sets these first. */
+    struct bpsr_member *member;
+    void (*quiet)(struct bpsr_lanes *lanes); /* bpsr_lanes_busy may have become false. */
+
+    /* These never change once the job has started, so every core may read them. */
+    struct bpsr_plan plan;
+    struct bpsr_lane *all;
+    struct bpsr_station *stations;
+    uint32_t station_count;
+    uint32_t embedded_servers;
+
+    struct bpsr_credentials credentials;
+    struct bpsr_attempt *attempt; /* The dials of the current epoch. */
+    uint32_t attempts_alive, stations_open;
+    bool left, dropped;
+};
+
+/* Abandons any earlier epoch's connections. False if the placement doesn't fit the roster. */
+bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
+                     const struct bpsr_placement *placement, uint32_t epoch);
+
+/* False if the epoch's lanes aren't all connected. */
+bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch);
+
+/* Closes whatever is open, with a goodbye or without. May be called again. */
+void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye);
+bool bpsr_lanes_busy(const struct bpsr_lanes *lanes);
+
+/* After the reactor has stopped. */
+void bpsr_lanes_destroy(struct bpsr_lanes *lanes);
+
+#endif

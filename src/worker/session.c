@@ -1,0 +1,202 @@
+/* A rank's way through a job: joining, embedding its roles, failing and leaving. */
+#include "worker/job.h"
+
+/* ---- Ending ---- */
+
+void bpsr_session_advance(bpsr_job *job) {
+    bool failed = job->fault.status != 0;
+    if (!job->leaving || bpsr_lanes_busy(&job->lanes) || job->pipeline.ops_away > 0)
+        return;
+    if (!failed && !job->said_leave && job->member.report.status == 0) {
+        job->said_leave = true;
+        bpsr_member_send(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE}, NULL);
+        /* A rank that hosts a role stays until the scheduler says that all have left. */
+        if (job->server.stopping && !job->sched_running)
+            bpsr_member_close(&job->member);
+    }
+    if (!job->member_running && !job->server_running && !job->sched_running)
+        bpsr_gate_open(&job->closed);
+}
+
+static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
+    bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
+    job->fault = *fault;
+    bpsr_gate_open(&job->failed);
+    bpsr_gate_open(&job->joined);
+    if (job->sched_running)
+        bpsr_sched_fail(&job->sched, fault);
+    bpsr_lanes_close(&job->lanes, false);
+    bpsr_pipeline_open(job);
+}
+
+static void on_member_closed(struct bpsr_member *member) {
+    bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
+    job->member_running = false;
+    bpsr_server_stop(&job->server);
+    bpsr_session_advance(job);
+}
+
+static void on_server_stopped(struct bpsr_server *server) {
+    bpsr_job *job = BPSR_CONTAINER(server, bpsr_job, server);
+    job->server_running = false;
+    bpsr_session_advance(job);
+}
+
+static void on_sched_finished(struct bpsr_sched *sched) {
+    bpsr_job *job = BPSR_CONTAINER(sched, bpsr_job, sched);
+    job->sched_running = false;
+    /* If it failed before this rank had joined it, there was no link to say so on. */
+    if (sched->fault.status != 0)
+        bpsr_member_report(&job->member, BPSR_NO_NODE, &sched->fault);
+    bpsr_session_advance(job);
+}
+
+static void on_lanes_quiet(struct bpsr_lanes *lanes) {
+    bpsr_session_advance(BPSR_CONTAINER(lanes, bpsr_job, lanes));
+}
+
+static void deliver_abort(struct bpsr_mail *mail) {
+    bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, abort_mail);
+    bpsr_member_report(&job->member, BPSR_NO_NODE, &job->abort_fault);
+}
+
+void bpsr_job_abort(bpsr_job *job, const struct bpsr_fault *fault) {
+    if (atomic_exchange(&job->abort_posted, true))
+        return;
+    job->abort_fault = *fault;
+    bpsr_mail_post(job->member.core, &job->abort_mail, deliver_abort);
+}
+
+static void deliver_leave(struct bpsr_mail *mail) {
+    bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, leave_mail);
+    job->leaving = true;
+    if (bpsr_job_has_started(job)) {
+        /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
+        if (job->member.report.status == 0)
+            bpsr_lanes_close(&job->lanes, true);
+    } else if (job->fault.status == 0 && job->member.report.status == 0) {
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
+        bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
+        job->join_cancelled = true;
+    }
+    bpsr_session_advance(job);
+}
+
+void bpsr_job_leave(bpsr_job *job) {
+    if (!atomic_exchange(&job->leave_posted, true))
+        bpsr_mail_post(job->member.core, &job->leave_mail, deliver_leave);
+}
+
+/* ---- Joining ---- */
+
+static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
+    if (job->roster.machine_of != NULL)
+        return false;
+    bpsr_code_roster(body, &job->roster);
+    if (body->bad || job->roster.node >= job->roster.size)
+        return false;
+    if (job->roster.serves)
+        bpsr_server_serve(&job->server, &job->roster);
+    else
+        bpsr_server_stop(&job->server);
+    return true;
+}
+
+static bool on_placement(bpsr_job *job, uint32_t epoch, struct bpsr_codec *body) {
+    struct bpsr_placement placement = {0};
+    bpsr_code_placement(body, &placement);
+    bool good = !body->bad && bpsr_lanes_dial(&job->lanes, &job->roster, &placement, epoch);
+    bool has_share = false;
+    for (uint32_t i = 0; good && i < placement.share_count; i++)
+        has_share |= placement.shares[i].node == job->roster.node;
+    if (!has_share)
+        bpsr_server_stop(&job->server);
+    free(placement.shares);
+    return good;
+}
+
+static void log_start(const bpsr_job *job) {
+    const struct bpsr_roster *roster = &job->roster;
+    char embedded[48] = "";
+    if (job->lanes.embedded_servers > 0)
+        snprintf(embedded, sizeof embedded, " (and %u embedded)", job->lanes.embedded_servers);
+    bpsr_log(&job->log, BPSR_LOG_NOTICE, "%u machine%s, %u rank%s, %u server%s%s, back end %s",
+             roster->machine_count, bpsr_plural(roster->machine_count), roster->size,
+             bpsr_plural(roster->size), roster->server_count, bpsr_plural(roster->server_count),
+             embedded, job->member.core->backend->name);
+}
+
+static bool on_start(bpsr_job *job, uint32_t epoch) {
+    if (!bpsr_lanes_start(&job->lanes, epoch) ||
+        (!job->server.stopping && !bpsr_server_start(&job->server, epoch)))
+        return false;
+    if (job->member.report.status != 0)
+        return true;
+    if (job->roster.node == 0)
+        log_start(job);
+    bpsr_gate_open(&job->started);
+    bpsr_gate_open(&job->joined);
+    bpsr_pipeline_open(job);
+    return true;
+}
+
+static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
+                     struct bpsr_codec *body) {
+    bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
+    switch (frame->kind) {
+    case BPSR_FRAME_ROSTER:
+        return on_roster(job, body);
+    case BPSR_FRAME_PLACEMENT:
+        return on_placement(job, frame->index, body);
+    case BPSR_FRAME_START:
+        return on_start(job, frame->index);
+    case BPSR_FRAME_END:
+        if (job->said_leave)
+            bpsr_member_close(member);
+        return job->said_leave;
+    default:
+        return false;
+    }
+}
+
+static void host_scheduler(bpsr_job *job) {
+    job->sched = (struct bpsr_sched){.core = job->member.core,
+                                     .settings = &job->settings,
+                                     .log = &job->log,
+                                     .credentials = &job->member.credentials,
+                                     .embedded = true,
+                                     .finished = on_sched_finished};
+    job->sched_running = true;
+    bpsr_sched_start(&job->sched, &job->identity.scheduler, &job->identity.join,
+                     bpsr_endpoint_is_abstract(&job->identity.scheduler)
+                         ? "another job on this machine looks the same, so give each a BPSR_JOB_ID"
+                         : "end the program that has the port, or choose another (BPSR_PORT)");
+}
+
+static void deliver_start(struct bpsr_mail *mail) {
+    static const struct bpsr_member_handler handler = {NULL, on_frame, on_failed, on_member_closed};
+    bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, start_mail);
+    struct bpsr_member *member = &job->member;
+    member->settings = &job->settings;
+    member->log = &job->log;
+    member->handler = &handler;
+    member->scheduler = job->identity.scheduler;
+    member->scheduler_is_embedded = job->identity.scheduler_is_embedded;
+    member->credentials.job = job->identity.job;
+    member->join = job->identity.join;
+    job->lanes.member = member;
+    job->lanes.quiet = on_lanes_quiet;
+    bpsr_server_init(&job->server, member, on_server_stopped);
+    job->member_running = job->server_running = true;
+    if (job->identity.hosts_scheduler)
+        host_scheduler(job);
+    /* Whoever has the port is not this job's scheduler, so don't dial it. */
+    if (job->sched.fault.status == 0)
+        bpsr_member_start(member);
+}
+
+void bpsr_job_start(bpsr_job *job) {
+    job->member.core = &job->reactor.cores[0];
+    bpsr_mail_post(job->member.core, &job->start_mail, deliver_start);
+}

@@ -1,0 +1,113 @@
+#include "worker/station.h"
+
+/* Long enough for a burst of submissions to share one frame train, and for a small one to be
+ * pushed instead; short against the time that a window takes to drain. */
+#define ANNOUNCEMENT_DELAY_NS BPSR_MILLISECOND
+#define WARNING_SPACING_NS (10 * BPSR_SECOND)
+
+static struct bpsr_core *first_core(const struct bpsr_station *station) {
+    return &station->core->reactor->cores[0];
+}
+
+static struct bpsr_lane *lane_after(const struct bpsr_station *station, struct bpsr_lane *lane) {
+    return station->lanes_end - lane > station->lane_stride ? lane + station->lane_stride : NULL;
+}
+
+static void announce(struct bpsr_timer *timer) {
+    struct bpsr_station *station = BPSR_CONTAINER(timer, struct bpsr_station, announcement);
+    for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
+         lane = lane_after(station, lane))
+        bpsr_lane_announce(lane);
+}
+
+void bpsr_station_announce_soon(struct bpsr_station *station) {
+    if (!bpsr_timer_running(&station->announcement))
+        bpsr_timer_start(station->core, &station->announcement, ANNOUNCEMENT_DELAY_NS, announce);
+}
+
+void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op) {
+    for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
+         lane = lane_after(station, lane))
+        bpsr_lane_recall(lane, op);
+}
+
+/* A rank that is late for one gradient is late for hundreds, and the first says it all. */
+void bpsr_station_warn(struct bpsr_station *station, const struct bpsr_op *op, const char *text) {
+    if (station->core->now_ns < station->next_warning_ns)
+        return;
+    station->next_warning_ns = station->core->now_ns + WARNING_SPACING_NS;
+    bpsr_log(station->log, BPSR_LOG_WARNING, "%s is still waiting: %s", bpsr_op_label(op).text,
+             text);
+}
+
+/* ---- Closing ---- */
+
+static void deliver_fault(struct bpsr_mail *mail) {
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, fault_report);
+    station->failed(station);
+}
+
+static void deliver_closed(struct bpsr_mail *mail) {
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, closed_report);
+    station->closed(station);
+}
+
+static void empty_if_closed(struct bpsr_station *station) {
+    if (!station->closing || station->lanes_linked > 0 || station->emptied)
+        return;
+    station->emptied = true;
+    bpsr_timer_stop(station->core, &station->announcement);
+    for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
+         lane = lane_after(station, lane))
+        bpsr_lane_empty(lane);
+    bpsr_mail_send(station->core, first_core(station), &station->closed_report, deliver_closed);
+}
+
+void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_lane *lane) {
+    station->lanes_linked--;
+    if (!station->closing && station->fault.status == 0) {
+        station->suspect = lane->planned->node;
+        bpsr_fail(&station->fault, lane->link.status, "%s", lane->link.reason);
+        bpsr_mail_send(station->core, first_core(station), &station->fault_report, deliver_fault);
+    }
+    empty_if_closed(station);
+}
+
+static void close_lanes(struct bpsr_station *station, bool goodbye) {
+    station->closing = true;
+    for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
+         lane = lane_after(station, lane))
+        bpsr_lane_close(lane, goodbye);
+    empty_if_closed(station);
+}
+
+/* ---- Mail from core 0 ---- */
+
+static void deliver_start(struct bpsr_mail *mail) {
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, start);
+    for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
+         lane = lane_after(station, lane)) {
+        bpsr_lane_open(lane);
+        station->lanes_linked++;
+    }
+}
+
+static void deliver_leave(struct bpsr_mail *mail) {
+    close_lanes(BPSR_CONTAINER(mail, struct bpsr_station, leave), true);
+}
+
+static void deliver_drop(struct bpsr_mail *mail) {
+    close_lanes(BPSR_CONTAINER(mail, struct bpsr_station, drop), false);
+}
+
+void bpsr_station_start(struct bpsr_station *station) {
+    bpsr_mail_send(first_core(station), station->core, &station->start, deliver_start);
+}
+
+void bpsr_station_leave(struct bpsr_station *station) {
+    bpsr_mail_send(first_core(station), station->core, &station->leave, deliver_leave);
+}
+
+void bpsr_station_drop(struct bpsr_station *station) {
+    bpsr_mail_send(first_core(station), station->core, &station->drop, deliver_drop);
+}

@@ -1,0 +1,45 @@
+/* The lanes that one core owns, with the credit and the timer that they share. */
+#ifndef BPSR_WORKER_STATION_H
+#define BPSR_WORKER_STATION_H
+
+#include "worker/credit.h"
+#include "worker/lane.h"
+
+struct bpsr_station {
+    /* Set before it starts. Both handlers run on core 0, at most once. */
+    struct bpsr_core *core;
+    const struct bpsr_log *log;
+    int64_t timeout_ns;
+    struct bpsr_lane *first_lane, *lanes_end;
+    uint32_t lane_stride; /* Lanes are dealt out to the stations in turn. */
+    struct bpsr_lanes *owner;
+    void (*failed)(struct bpsr_station *station);
+    void (*closed)(struct bpsr_station *station);
+
+    struct bpsr_fault fault;
+    uint32_t suspect;
+
+    struct bpsr_credit credit;
+    struct bpsr_timer announcement;
+    int64_t next_warning_ns;
+    uint32_t lanes_linked;
+    bool closing, emptied;
+    struct bpsr_mail start, leave, drop, fault_report, closed_report;
+};
+
+/* Called on core 0, each at most once, and carried out by mail. Leaving says goodbye on every
+ * lane; dropping doesn't, and may follow leaving to cut it short. Until one of them is called, a
+ * lane that breaks keeps its partitions, so that they fail with the scheduler's verdict. */
+void bpsr_station_start(struct bpsr_station *station);
+void bpsr_station_leave(struct bpsr_station *station);
+void bpsr_station_drop(struct bpsr_station *station);
+
+/* The rest are called on the station's core. */
+void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op);
+
+/* For lanes. */
+void bpsr_station_announce_soon(struct bpsr_station *station);
+void bpsr_station_warn(struct bpsr_station *station, const struct bpsr_op *op, const char *text);
+void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_lane *lane);
+
+#endif
