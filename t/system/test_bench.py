@@ -1,0 +1,382 @@
+"""bpsr-bench and tools/benchmark, as real processes. Nothing here asserts a speed."""
+
+import json
+import os
+import re
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from lab import Lab
+from lab.job import free_port
+from lab.scenarios import SCENARIOS, limit_seconds
+
+BENCHMARK = Path(__file__).resolve().parents[2] / "tools" / "benchmark"
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+INTEGERS = ["int8", "uint8", "int16", "int32", "int64", "bool"]
+ARITHMETIC = ["sum", "avg", "min", "max", "prod"]
+BITWISE = ["band", "bor", "bxor"]
+MIB = 1 << 20
+
+
+class Cluster:
+    """Starts bpsr-bench in any role on loopback, and ends whatever is left."""
+
+    def __init__(self, build):
+        self.build = build
+        self.processes = []
+
+    def start(self, arguments, **variables):
+        process = subprocess.Popen(
+            [self.build / "bpsr-bench", *arguments.split()],
+            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.processes.append(process)
+        return process
+
+    def run_alone(self, arguments, **variables):
+        return finish(self.start(arguments, **variables))
+
+    def run(self, arguments, workers=2, servers=1, **variables):
+        """Returns the workers' results. arguments is one string, or one for each worker."""
+        each = [arguments] * workers if isinstance(arguments, str) else arguments
+        variables.update(
+            DMLC_PS_ROOT_URI="127.0.0.1",
+            DMLC_PS_ROOT_PORT=free_port(),
+            DMLC_NUM_WORKER=workers,
+            DMLC_NUM_SERVER=servers,
+        )
+        roles = ["scheduler"] + ["server"] * servers
+        daemons = [self.start("", DMLC_ROLE=role, **variables) for role in roles]
+        ranks = [
+            self.start(each[rank], DMLC_ROLE="worker", DMLC_WORKER_ID=rank, **variables)
+            for rank in range(workers)
+        ]
+        results = [finish(rank) for rank in ranks]
+        if all(result.returncode == 0 for result in results):
+            for daemon in map(finish, daemons):
+                assert daemon.returncode == 0, daemon.stderr
+        return results
+
+    def measure(self, arguments, **shape):
+        """Returns the JSON document of a run that must succeed."""
+        results = self.run(f"--json {arguments}", **shape)
+        assert_succeeded(results)
+        assert [result.stdout for result in results[1:]] == [""] * (len(results) - 1)
+        document = json.loads(results[0].stdout)
+        assert document["wrong"] == 0
+        return document
+
+    def end(self):
+        for process in self.processes:
+            if process.returncode is None:
+                process.kill()
+                process.communicate()
+
+
+def finish(process):
+    stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def assert_succeeded(results):
+    assert all(result.returncode == 0 for result in results), [r.stderr for r in results]
+
+
+def column(document, key):
+    return [row[key] for row in document["results"]]
+
+
+@pytest.fixture
+def cluster(build):
+    cluster = Cluster(build)
+    yield cluster
+    cluster.end()
+
+
+def test_sweep_prints_a_table_under_the_launcher(build):
+    flags = ["-b", "1K", "-e", "256K", "-f", "16", "-n", "2", "-w", "1"]
+    command = [build / "bpsr-run", "-n", "3", "-s", "1", build / "bpsr-bench", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"push-pull +(\d+) +(\d+) +float32 +sum(?: +[\d.]+){3} +0\n", done.stdout)
+    assert rows == [("1024", "256"), ("16384", "4096"), ("262144", "65536")]
+    assert "ranks 3, machines 3, servers 1" in done.stdout
+
+
+def test_json_holds_the_facts_and_every_time(cluster):
+    document = cluster.measure("-s 100K -n 4 -w 1 --io libevent --cores 2", workers=3)
+    assert (document["workload"], document["ranks"], document["in_place"]) == ("sweep", 3, False)
+    facts = {"machines": 3, "servers": 1, "embedded_servers": 3, "reactors": 2, "io": "libevent"}
+    assert facts.items() <= document["info"].items()
+    assert document["info"]["operation_bytes"] >= 5 * 102400
+    (row,) = document["results"]
+    assert len(row["seconds"]) == 4
+    assert row["median_seconds"] == pytest.approx(statistics.median(row["seconds"]), abs=1e-9)
+    rate = 102400 / row["median_seconds"]
+    assert row["algorithm_bytes_per_second"] == pytest.approx(rate, rel=1e-3)
+    assert row["bus_bytes_per_second"] == pytest.approx(rate * 4 / 3, rel=1e-3)
+
+
+@pytest.mark.parametrize("placement", ["", "--in-place"])
+def test_every_type_and_rule(cluster, placement):
+    document = cluster.measure(f"-s 70001 -d all -o all -n 1 -w 0 {placement}", workers=3)
+    expected = [(kind, rule) for kind in FLOATS for rule in ARITHMETIC]
+    expected += [(kind, rule) for kind in INTEGERS for rule in ARITHMETIC + BITWISE]
+    assert [(row["type"], row["rule"]) for row in document["results"]] == expected
+
+
+def test_sweep_from_zero_takes_each_count_once(cluster):
+    assert column(cluster.measure("-b 0 -e 16 -f 2 -n 1"), "count") == [0, 1, 2, 4]
+
+
+def test_broadcast(cluster):
+    document = cluster.measure("--op broadcast --root 1 -s 200K -d all -n 2", workers=3)
+    assert column(document, "type") == FLOATS + INTEGERS
+    assert set(column(document, "name")) == {"broadcast"}
+
+
+def test_barrier(cluster):
+    (row,) = cluster.measure("--op barrier -n 3")["results"]
+    assert (row["name"], row["bytes"], len(row["seconds"])) == ("barrier", 0, 3)
+
+
+@pytest.mark.parametrize("delay", ["0", "50ms"])
+def test_priority(cluster, delay):
+    document = cluster.measure(f"-W priority -s 2M --urgent-size 8K --delay {delay} -n 2 -w 0")
+    assert column(document, "name") == ["large", "urgent"]
+    assert column(document, "bytes") == [2 * MIB, 8192]
+    assert min(column(document, "median_seconds")) > 0
+
+
+def test_shuffle(cluster):
+    document = cluster.measure("-W shuffle -s 3M --tensors 50 -n 2 -w 0", workers=3, servers=2)
+    assert column(document, "name") == ["in-order", "shuffled"]
+    assert column(document, "bytes") == [3 * MIB] * 2
+    assert document["info"]["operations"] >= 4 * 50
+
+
+def test_late(cluster):
+    document = cluster.measure("-W late -s 16M --delay 300ms")
+    (row,) = document["results"]
+    assert document["in_place"]
+    assert row["seconds"][0] >= 0.3
+    assert [peak > 16 * MIB for peak in row["peak_resident_bytes"]] == [True, True]
+
+
+def test_idle(cluster):
+    start = time.monotonic()
+    (row,) = cluster.measure("-W idle -s 64K --idle-time 500ms")["results"]
+    assert time.monotonic() - start >= 0.5
+    assert len(row["idle_cpu_nanoseconds"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "wrong"),
+    [
+        ("", [3]),
+        ("--op broadcast", [3]),
+        ("-W priority --delay 0", [3, 3]),
+        ("-W shuffle --tensors 5", [3, 3]),
+        ("-W late --delay 0", [3]),
+        ("-W idle --idle-time 0", [1]),
+    ],
+)
+def test_one_wrong_bit_on_one_rank_fails_all(cluster, flags, wrong):
+    first, last = cluster.run(f"--spoil --json -s 100K -n 2 -w 1 {flags}")
+    assert (first.returncode, last.returncode) == (1, 1)
+    assert column(json.loads(first.stdout), "wrong") == wrong
+    assert f"rank 1 got {sum(wrong)} wrong element" in last.stderr
+
+
+def test_a_rank_with_other_values_is_noticed_in_every_type_and_rule(cluster):
+    flags = "--json -s 16K -d all -o all -n 1 -w 0 --seed"
+    first, last = cluster.run([f"{flags} 1", f"{flags} 2"])
+    assert (first.returncode, last.returncode) == (1, 1)
+    for row in json.loads(first.stdout)["results"]:
+        assert row["wrong"] > row["count"] / 10, row
+
+
+def test_a_failed_job_prints_no_document(cluster):
+    for result in cluster.run(["--json -s 4K", "--json -s 8K"]):
+        assert (result.returncode, result.stdout) == (1, "")
+        assert "bpsr-bench: " in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("-d float8", "one of all, float16"),
+        ("-W nap", "one of sweep, priority"),
+        ("-o bxor", "a rule for integers"),
+        ("-n 0", "--iterations"),
+        ("-s lots", "such as 4096"),
+        ("-b 2M -e 1M", "above --max-bytes"),
+        ("-W late --op barrier", "drop --op"),
+        ("1024 10 0", "DMLC_ROLE"),
+    ],
+)
+def test_bad_flags_are_refused(cluster, arguments, complaint):
+    result = cluster.run_alone(arguments)
+    assert result.returncode == 2
+    assert complaint in result.stderr
+
+
+@pytest.mark.parametrize(("workers", "length"), [(1, 102400), (2, 1001)])
+def test_pslite_push_then_pull(cluster, workers, length):
+    results = cluster.run(f"{length} 3 0", workers=workers, servers=2)
+    assert_succeeded(results)
+    line = rf"(push|pull) {length} bytes to each server, repeat=3, total_time=[\d.]+ms\n"
+    for result in results:
+        assert re.findall(line, result.stderr) == ["push", "pull"]
+
+
+@pytest.mark.parametrize(
+    ("operands", "banner"), [("", "PUSH_PULL"), ("1 2", "PUSH_ONLY"), ("1 3", "PULL_ONLY")]
+)
+def test_pslite_goodput(cluster, operands, banner):
+    results = cluster.run(
+        f"102400 {operands}", NUM_KEY_PER_SERVER=4, LOG_DURATION=2, TOTAL_DURATION=5
+    )
+    assert_succeeded(results)
+    line = r"\[0\]\tApplication goodput: ([\d.]+) Gbps\.\tAvg latency = (\d+) ns per key\n"
+    for result in results:
+        assert f"========= {banner} mode =========\n" in result.stderr
+        assert "========= msg_size=102400 bytes =========\n" in result.stderr
+        reports = re.findall(line, result.stderr)
+        assert len(reports) == 3
+        for gigabits, latency_ns in reports:
+            # A key's latency lies within its round, at any speed.
+            assert 0 < int(latency_ns) <= 1.01 * 8 * 102400 * 4 / float(gigabits)
+
+
+def test_pslite_endless_run_stops_at_a_wrong_result(cluster):
+    first, last = cluster.run("--spoil 4096", NUM_KEY_PER_SERVER=2, LOG_DURATION=2)
+    assert (first.returncode, last.returncode) == (1, 1)
+    assert "wrong elements" in last.stderr
+
+
+def test_a_lone_worker_dials_only_as_the_connectivity_benchmark(cluster):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        port = deaf.getsockname()[1]
+        variables = {
+            "DMLC_ROLE": "worker",
+            "DMLC_NUM_WORKER": 1,
+            "DMLC_NUM_SERVER": 1,
+            "DMLC_PS_ROOT_URI": "127.0.0.1",
+            "DMLC_PS_ROOT_PORT": port,
+        }
+        assert_succeeded([cluster.run_alone("-s 4K -n 1", **variables)])
+        dialled = cluster.run_alone("--join-timeout 1 1024 1 0", **variables)
+    assert dialled.returncode == 1
+    assert f"127.0.0.1:{port}" in dialled.stderr
+
+
+@pytest.fixture(scope="module")
+def namespaces():
+    if reason := Lab.why_unavailable():
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def benchmark_command(build):
+    """Starts tools/benchmark on one back end, and lets it clean up if the test fails."""
+    started = []
+
+    def start(arguments):
+        command = [sys.executable, BENCHMARK, "--build", build, "--io", "libevent"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen([*command, *arguments.split()], **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.returncode is None:
+            process.terminate()
+            process.communicate()
+
+
+def namespaces_of(process):
+    return list(Path("/run/netns").glob(f"bpsr-{process.pid}-*"))
+
+
+def workers_of(process):
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+    workers = []
+    for child in children:
+        try:
+            if Path(f"/proc/{child}/comm").read_text() == "bpsr-bench\n":
+                workers.append(Path(f"/proc/{child}"))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    return workers
+
+
+@pytest.mark.parametrize(("servers", "seconds"), [(8, 0.561), (4, 0.561), (2, 0.674), (0, 0.842)])
+def test_the_limit(servers, seconds):
+    assert limit_seconds(4, servers, 64 * MIB, "1gbit") == pytest.approx(seconds, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("namespaces")
+def test_benchmark_runs_every_scenario(benchmark_command):
+    small = "--size 1M -n 1 -w 0 --late-size 4M --late-delay 0.2 --idle-time 0.2"
+    process = benchmark_command(f"--json {small} BPSR_CORES=1")
+    done = finish(process)
+    document = json.loads(done.stdout)
+    assert done.returncode == (0 if document["holds"] else 1)
+    runs = {run["scenario"]: run for run in document["runs"]}
+    assert list(runs) == list(SCENARIOS)
+    for run in runs.values():
+        assert run["error"] is None, run["error"]
+        assert run["figures"]
+        assert (run["bench"]["info"]["io"], run["bench"]["info"]["reactors"]) == ("libevent", 1)
+    assert [runs[name]["bench"]["info"]["servers"] for name in ("4+4", "4+2", "4+0")] == [4, 2, 0]
+    assert runs["late-server"]["bench"]["info"]["embedded_servers"] == 0
+    assert runs["late-server"]["figures"][0]["value"] > 0
+    assert namespaces_of(process) == []
+
+
+def test_benchmark_reports_a_failed_job(benchmark_command):
+    done = finish(benchmark_command("idle BPSR_CORES=many"))
+    assert done.returncode == 1
+    assert re.search(r"idle +libevent +the job failed +NO", done.stdout)
+    assert "BPSR_CORES" in done.stderr
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_benchmark_cleans_up_when_told_to_stop(benchmark_command):
+    process = benchmark_command("4+0 --size 1M --rate 10mbit -n 100")
+    while len(workers := workers_of(process)) < 4:
+        assert process.poll() is None
+        time.sleep(0.05)
+    assert len(namespaces_of(process)) == 5
+    process.send_signal(signal.SIGTERM)
+    assert finish(process).returncode == 130
+    assert namespaces_of(process) == []
+    assert not any(worker.exists() for worker in workers)
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_a_host_that_is_cut_off_is_silent():
+    def knock():
+        code = f"import socket; socket.create_connection(('{lab.address(1)}', 9), timeout=1)"
+        command = lab.command(0, [sys.executable, "-c", code])
+        return subprocess.run(command, capture_output=True, text=True, check=False).stderr
+
+    with Lab(2) as lab:
+        assert "refused" in knock()
+        lab.cut(1)
+        assert "timed out" in knock()
+        lab.mend(1)
+        assert "refused" in knock()
+        assert lab.sent_bytes(0) > 0
