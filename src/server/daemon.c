@@ -7,7 +7,7 @@
 #include "base/program.h"
 #include "server/server.h"
 
-/* Every core costs every worker a connection, and this many fill a 100 Gbit/s link. */
+/* Every core costs every worker a connection. */
 #define MOST_DEFAULT_CORES 8
 
 struct daemon {

@@ -8,15 +8,15 @@
 #define FIRST_GUESS_BYTES_PER_SECOND 125000000 /* 1 Gbit/s. */
 #define FEWEST_PIECES 2
 
-void bpsr_credit_spend(struct bpsr_credit *credit, int64_t bytes) {
+void bpsr_credit_spend(struct bpsr_credit *credit, int64_t bytes, int64_t now_ns) {
+    /* Idle time would measure the trainer, not the link. */
+    if (credit->unanswered_bytes == 0)
+        credit->counted_until_ns = now_ns;
     credit->unanswered_bytes += bytes;
 }
 
 void bpsr_credit_refund(struct bpsr_credit *credit, int64_t bytes) {
     credit->unanswered_bytes -= bytes;
-    /* A sample that spanned idle time would measure the trainer, not the link. */
-    if (credit->unanswered_bytes == 0)
-        credit->sample_start_ns = 0;
 }
 
 static void add_sample(struct bpsr_credit *credit, int64_t bytes_per_second) {
@@ -26,27 +26,33 @@ static void add_sample(struct bpsr_credit *credit, int64_t bytes_per_second) {
         credit->bytes_per_second = bpsr_max(credit->bytes_per_second, credit->samples[i]);
 }
 
+static double rate_of(const struct bpsr_credit *credit) {
+    return credit->samples_taken > 0 ? (double)credit->bytes_per_second
+                                     : FIRST_GUESS_BYTES_PER_SECOND * credit->share;
+}
+
 void bpsr_credit_answered(struct bpsr_credit *credit, int64_t bytes, int64_t round_trip_ns,
                           int64_t now_ns) {
-    int64_t elapsed_ns = now_ns - credit->sample_start_ns;
-    bool ripe = elapsed_ns >= bpsr_max(SAMPLE_NS, round_trip_ns);
-    credit->sample_bytes += bytes;
-    if (credit->sample_start_ns != 0 && ripe)
-        add_sample(credit, (int64_t)((double)credit->sample_bytes / bpsr_seconds(elapsed_ns)));
-    if (credit->sample_start_ns == 0 || ripe) {
-        credit->sample_start_ns = now_ns;
-        credit->sample_bytes = 0;
-    }
     credit->unanswered_bytes -= bytes;
+    credit->sample_bytes += bytes;
+    credit->sample_ns += now_ns - credit->counted_until_ns;
+    credit->counted_until_ns = now_ns;
+    if (credit->sample_ns < bpsr_max(SAMPLE_NS, round_trip_ns))
+        return;
+    /* Small tensors that never filled a window show only that the link is at least so fast. */
+    double rate = (double)credit->sample_bytes / bpsr_seconds(credit->sample_ns);
+    if (credit->exhausted || rate > rate_of(credit))
+        add_sample(credit, (int64_t)rate);
+    credit->sample_bytes = credit->sample_ns = 0;
+    credit->exhausted = false;
 }
 
 int64_t bpsr_credit_window(const struct bpsr_credit *credit, double fraction, int64_t round_trip_ns,
                            int64_t piece_bytes) {
-    double rate = credit->samples_taken > 0 ? (double)credit->bytes_per_second
-                                            : FIRST_GUESS_BYTES_PER_SECOND * credit->share;
     /* Twice the round trip, so that a window that is the bottleneck grows. */
-    double bytes = credit->fixed_bytes != 0 ? (double)credit->fixed_bytes * credit->share
-                                            : rate * bpsr_seconds(2 * round_trip_ns + SLACK_NS);
+    double bytes = credit->fixed_bytes != 0
+                       ? (double)credit->fixed_bytes * credit->share
+                       : rate_of(credit) * bpsr_seconds(2 * round_trip_ns + SLACK_NS);
     int64_t pieces = (int64_t)(bytes * fraction / (double)piece_bytes + 0.5);
     return piece_bytes * bpsr_clamp(pieces, credit->fixed_bytes != 0 ? 1 : FEWEST_PIECES,
                                     BPSR_MAX_WINDOW_BYTES / piece_bytes);

@@ -5,6 +5,7 @@
 #ifndef BPSR_WORKER_CREDIT_H
 #define BPSR_WORKER_CREDIT_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 enum {
@@ -16,13 +17,14 @@ struct bpsr_credit {
     double share;        /* Of the rank's bytes, what this core carries. */
     int64_t fixed_bytes; /* Non-zero: the rank's whole window, whatever is measured. */
     int64_t unanswered_bytes;
-    int64_t sample_start_ns, sample_bytes;
+    bool exhausted; /* Lanes set it when a piece has to wait for credit. */
+    int64_t sample_bytes, sample_ns, counted_until_ns;
     int64_t samples[BPSR_RATE_SAMPLES];
     uint32_t samples_taken;
     int64_t bytes_per_second; /* The best of the recent samples: waiting for a peer lowers one. */
 };
 
-void bpsr_credit_spend(struct bpsr_credit *credit, int64_t bytes);
+void bpsr_credit_spend(struct bpsr_credit *credit, int64_t bytes, int64_t now_ns);
 
 /* For bytes that were answered, and for bytes that never will be. */
 void bpsr_credit_answered(struct bpsr_credit *credit, int64_t bytes, int64_t round_trip_ns,

@@ -74,7 +74,7 @@ static void push_piece(struct bpsr_lane *lane, struct bpsr_partition *partition)
     partition->borrowers += bpsr_link_lend(
         &lane->link, &frame, partition->op->in + offset_of(lane, partition, piece), partition);
     *(piece < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) += frame.length;
-    bpsr_credit_spend(&lane->station->credit, frame.length);
+    bpsr_credit_spend(&lane->station->credit, frame.length, core->now_ns);
     core->counters.pushed_bytes += frame.length;
     core->counters.asked_bytes += piece < partition->asked ? frame.length : 0;
     if (partition->pushed == partition->piece_count)
@@ -100,8 +100,10 @@ static void pump(struct bpsr_task *task) {
     while (lane->queued.first != NULL) {
         struct bpsr_partition *first =
             BPSR_CONTAINER(lane->queued.first, struct bpsr_partition, queued);
-        if (!has_credit(lane, first))
+        if (!has_credit(lane, first)) {
+            lane->station->credit.exhausted = true;
             break;
+        }
         push_piece(lane, first);
     }
     if (!bpsr_list_empty(&lane->unopened))
