@@ -1,6 +1,7 @@
 #include "pslite.h"
 
 #include <inttypes.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -150,6 +151,7 @@ static int run_worker(const struct options *options, const struct bpsr_settings 
 int pslite_run(const struct options *options, const struct bpsr_settings *settings) {
     if (settings->role == BPSR_ROLE_WORKER)
         return run_worker(options, settings);
+    signal(SIGPIPE, SIG_IGN); /* As in the daemons: a closed log must not end the job. */
     bpsr_program_raise_descriptor_limit();
     return settings->role == BPSR_ROLE_SERVER ? bpsr_server_run(settings)
                                               : bpsr_sched_run(settings);
