@@ -176,9 +176,10 @@ static bool on_fault(struct bpsr_node *node, uint32_t suspect, struct bpsr_codec
         return true;
     }
     if (suspect != BPSR_NO_NODE) {
-        bpsr_fail(&fault, fault.status, "%s was lost to %s: %s; see its log, and restart the job",
-                  bpsr_node_name(bpsr_node_at(sched, suspect)).text, bpsr_node_name(node).text,
-                  fault.text);
+        bpsr_fail(&fault, fault.status,
+                  "%s was lost: %s; see its log, and restart the job; reported by %s",
+                  bpsr_node_name(bpsr_node_at(sched, suspect)).text, fault.text,
+                  bpsr_node_name(node).text);
     } else if (fault.status == BPSR_ERR_CANCELLED) {
         /* Only for the rank that gave up is it a cancellation. */
         bpsr_fail(&fault, fault.status, "%s %s", bpsr_node_name(node).text, fault.text);

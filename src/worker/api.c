@@ -81,24 +81,24 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
     return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->io, &job->log, fault);
 }
 
-int bpsr_init_start(bpsr_job **handle, const bpsr_config *config) {
+int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
     struct bpsr_fault *fault = bpsr_thread_fault();
-    if (handle == NULL)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
-    *handle = NULL;
-    bpsr_job *job = calloc(1, sizeof *job);
     if (job == NULL)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
+    *job = NULL;
+    bpsr_job *fresh = calloc(1, sizeof *fresh);
+    if (fresh == NULL)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
-    job->references = 1;
-    int status = configure(job, config, fault);
+    fresh->references = 1;
+    int status = configure(fresh, config, fault);
     if (status != 0) {
-        bpsr_job_release(job);
+        bpsr_job_release(fresh);
         return status;
     }
-    bpsr_pipeline_init(&job->pipeline);
-    bpsr_job_start(job);
-    hook_exit(job);
-    *handle = job;
+    bpsr_pipeline_init(&fresh->pipeline);
+    bpsr_job_start(fresh);
+    hook_exit(fresh);
+    *job = fresh;
     return 0;
 }
 
