@@ -1,0 +1,97 @@
+#include "cluster.h"
+
+#include <arpa/inet.h>
+#include <unistd.h>
+
+/* Bound but not listening, the socket keeps other programs off the port without being in the
+ * scheduler's way. */
+static void hold_port(struct cluster *cluster) {
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    socklen_t length = sizeof address;
+    int fd = cluster->port_holder = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    REQUIRE(fd >= 0 && setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0);
+    REQUIRE(bind(fd, (struct sockaddr *)&address, length) == 0);
+    REQUIRE(getsockname(fd, (struct sockaddr *)&address, &length) == 0);
+    snprintf(cluster->address, sizeof cluster->address, "127.0.0.1:%u", ntohs(address.sin_port));
+}
+
+void cluster_prepare(struct cluster *cluster, void **state, uint32_t size) {
+    *cluster = (struct cluster){.size = size, .descriptors_before = count_entries("/proc/self/fd")};
+    cluster->io = backend_of(state);
+    hold_port(cluster);
+}
+
+void cluster_start_rank(struct cluster *cluster, uint32_t rank) {
+    char machine[32], cores[32];
+    snprintf(machine, sizeof machine, "DMLC_WORKER_ID=%u", rank);
+    snprintf(cores, sizeof cores, "BPSR_CORES=%u", rank + 1);
+    const char *io = cluster->io == BPSR_IO_URING ? "BPSR_IO=uring" : "BPSR_IO=libevent";
+    bpsr_config config = BPSR_CONFIG_INIT;
+    config.rank = (int32_t)rank;
+    config.size = (int32_t)cluster->size;
+    config.address = cluster->address;
+    config.token = "a test's secret";
+    config.settings = STRINGS(machine, cores, io, "BPSR_LOG_LEVEL=fatal");
+    config.ignore_environment = 1;
+    REQUIRE_OK(bpsr_init_start(&cluster->jobs[rank], &config));
+}
+
+static void join(void *context, uint32_t rank) {
+    struct cluster *cluster = context;
+    if (rank > 0)
+        cluster_start_rank(cluster, rank);
+    REQUIRE_OK(bpsr_init_wait(cluster->jobs[rank], PATIENCE_MS));
+}
+
+void cluster_open(struct cluster *cluster, void **state, uint32_t size) {
+    cluster_prepare(cluster, state, size);
+    /* First, which usually spares the others a pause before they dial again. */
+    cluster_start_rank(cluster, 0);
+    in_threads(size, join, cluster);
+}
+
+static void leave(void *context, uint32_t rank) {
+    struct cluster *cluster = context;
+    if (cluster->jobs[rank] != NULL)
+        cluster->statuses[rank] = bpsr_shutdown(cluster->jobs[rank]);
+    cluster->jobs[rank] = NULL;
+}
+
+void cluster_end(struct cluster *cluster) {
+    in_threads(cluster->size, leave, cluster);
+    close(cluster->port_holder);
+    assert_int_equal(count_entries("/proc/self/fd"), cluster->descriptors_before);
+}
+
+void cluster_close(struct cluster *cluster) {
+    cluster_end(cluster);
+    for (uint32_t rank = 0; rank < cluster->size; rank++)
+        REQUIRE_OK(cluster->statuses[rank]);
+}
+
+int finish(bpsr_op *op) {
+    int status = bpsr_wait_for(op, PATIENCE_MS);
+    REQUIRE(status != BPSR_PENDING);
+    REQUIRE_STATUS(bpsr_wait(op), status);
+    return status;
+}
+
+uint32_t *tensor_new(uint64_t seed, uint32_t rank, size_t count) {
+    struct random random = random_stream(seed * MOST_RANKS + rank);
+    uint32_t *tensor = allocate(count * sizeof *tensor);
+    random_fill(&random, tensor, count * sizeof *tensor);
+    return tensor;
+}
+
+void tensor_check_sum(const uint32_t *tensor, uint64_t seed, uint32_t size, size_t count) {
+    uint32_t *sum = allocate(count * sizeof *sum);
+    for (uint32_t rank = 0; rank < size; rank++) {
+        uint32_t *part = tensor_new(seed, rank, count);
+        for (size_t i = 0; i < count; i++)
+            sum[i] += part[i];
+        free(part);
+    }
+    bool is_the_sum = memcmp(tensor, sum, count * sizeof *sum) == 0;
+    free(sum);
+    REQUIRE(is_the_sum);
+}

@@ -1,0 +1,48 @@
+/* A whole job in this process, through the public API alone. Each rank is a machine of its own on
+ * loopback, with its own embedded server; rank r has r + 1 reactors. */
+#ifndef BPSR_TEST_CLUSTER_H
+#define BPSR_TEST_CLUSTER_H
+
+#include "support.h"
+
+enum {
+    MOST_RANKS = 3
+};
+
+struct cluster {
+    bpsr_job *jobs[MOST_RANKS];
+    uint32_t size;
+    enum bpsr_io_choice io;
+    char address[32];
+    int port_holder, descriptors_before;
+    int statuses[MOST_RANKS]; /* Of bpsr_shutdown. */
+};
+
+/* Starts no rank. */
+void cluster_prepare(struct cluster *cluster, void **state, uint32_t size);
+
+/* Doesn't wait for the job to assemble. */
+void cluster_start_rank(struct cluster *cluster, uint32_t rank);
+
+/* Both of the above, with a thread for each rank, and waits. */
+void cluster_open(struct cluster *cluster, void **state, uint32_t size);
+
+/* Shuts down the ranks that are left, and fails if that leaves a descriptor open. */
+void cluster_end(struct cluster *cluster);
+
+/* The same, for a job that must not have failed. */
+void cluster_close(struct cluster *cluster);
+
+/* Releases op and gives its status, or fails the test if it never finishes. */
+int finish(bpsr_op *op);
+
+/* Random integers that follow from seed and rank, and the check of their sum over all ranks. */
+uint32_t *tensor_new(uint64_t seed, uint32_t rank, size_t count);
+void tensor_check_sum(const uint32_t *tensor, uint64_t seed, uint32_t size, size_t count);
+
+static inline int sum_in_place(bpsr_job *job, uint32_t *tensor, size_t count,
+                               const bpsr_options *options, bpsr_op **op) {
+    return bpsr_push_pull(job, tensor, tensor, count, BPSR_INT32, BPSR_SUM, options, op);
+}
+
+#endif

@@ -1,0 +1,214 @@
+#include "support.h"
+
+#include "sched/assembly.h"
+
+enum {
+    MOST_MACHINES = 5,
+    MOST_NODES = 32,
+};
+
+static struct bpsr_assembly assembly;
+static struct bpsr_applicant applicants[MOST_NODES], *seats[MOST_NODES];
+static uint32_t applicant_count, machine_of[MOST_NODES];
+static struct bpsr_fault fault;
+
+static struct bpsr_join silent(enum bpsr_role role) {
+    return (struct bpsr_join){.role = role,
+                              .rank = BPSR_UNSET,
+                              .size = BPSR_UNSET,
+                              .local_rank = BPSR_UNSET,
+                              .local_size = BPSR_UNSET,
+                              .machine_id = BPSR_UNSET,
+                              .machine_count = BPSR_UNSET,
+                              .server_count = BPSR_UNSET,
+                              .partition_bytes = BPSR_UNSET};
+}
+
+/* As torchrun starts it. */
+static struct bpsr_join ranked(uint32_t rank, uint32_t size, uint32_t machine) {
+    struct bpsr_join join = silent(BPSR_ROLE_WORKER);
+    join.rank = (int32_t)rank;
+    join.size = (int32_t)size;
+    join.machine.low = machine;
+    return join;
+}
+
+/* As bpslaunch starts it. */
+static struct bpsr_join placed(uint32_t machine, uint32_t local_rank, uint32_t local_size) {
+    struct bpsr_join join = silent(BPSR_ROLE_WORKER);
+    join.machine_id = (int32_t)machine;
+    join.local_rank = (int32_t)local_rank;
+    join.local_size = (int32_t)local_size;
+    join.machine.low = machine;
+    return join;
+}
+
+static void begin(int32_t machine_count, int32_t server_count) {
+    struct bpsr_join own = silent(BPSR_ROLE_SCHEDULER);
+    own.machine_count = machine_count;
+    own.server_count = server_count;
+    bpsr_assembly_init(&assembly, &own);
+    applicant_count = 0;
+}
+
+static int admit(struct bpsr_join join) {
+    struct bpsr_applicant *applicant = &applicants[applicant_count];
+    *applicant = (struct bpsr_applicant){.join = join};
+    snprintf(applicant->origin, sizeof applicant->origin, "host%u", applicant_count++);
+    return bpsr_assembly_admit(&assembly, applicant, &fault);
+}
+
+/* Admits the joins in a random order, and expects each to get the number of its index. */
+static void assemble(struct random *random, const struct bpsr_join *joins, uint32_t count) {
+    uint32_t order[MOST_NODES];
+    random_order(random, order, count);
+    for (uint32_t i = 0; i < count; i++) {
+        assert_false(bpsr_assembly_is_complete(&assembly));
+        REQUIRE_OK(admit(joins[order[i]]));
+    }
+    assert_true(bpsr_assembly_is_complete(&assembly));
+    REQUIRE_OK(bpsr_assembly_seat(&assembly, seats, machine_of, &fault));
+    for (uint32_t i = 0; i < count; i++) {
+        assert_ptr_equal(seats[applicants[i].number], &applicants[i]);
+        if (joins[order[i]].role == BPSR_ROLE_WORKER)
+            assert_int_equal(applicants[i].number, order[i]);
+    }
+}
+
+static void test_given_ranks_stand_however_they_are_spread(void **state) {
+    (void)state;
+    struct random random = random_stream(0);
+    struct bpsr_join joins[MOST_NODES];
+    for (int round = 0; round < 300; round++) {
+        uint32_t size = 1 + random_below(&random, 20), servers = random_below(&random, 4);
+        for (uint32_t i = 0; i < size + servers; i++)
+            joins[i] = i < size ? ranked(i, size, random_below(&random, MOST_MACHINES))
+                                : silent(BPSR_ROLE_SERVER);
+        begin(BPSR_UNSET, (int32_t)servers);
+        assemble(&random, joins, size + servers);
+        uint32_t machines = 0;
+        for (uint32_t rank = 0; rank < size; rank++) {
+            uint32_t before = 0, beside = 0;
+            for (uint32_t other = 0; other < size; other++) {
+                bool together = joins[other].machine.low == joins[rank].machine.low;
+                assert_int_equal(machine_of[other] == machine_of[rank], together);
+                before += together && other < rank;
+                beside += together;
+            }
+            assert_int_equal(seats[rank]->local_rank, before);
+            assert_int_equal(seats[rank]->local_size, beside);
+            if (before == 0)
+                assert_int_equal(machine_of[rank], machines++);
+        }
+    }
+}
+
+static void test_ranks_count_through_machines_of_different_sizes(void **state) {
+    (void)state;
+    struct random random = random_stream(1);
+    struct bpsr_join joins[MOST_NODES];
+    for (int round = 0; round < 300; round++) {
+        uint32_t machines = 1 + random_below(&random, MOST_MACHINES), size = 0;
+        for (uint32_t machine = 0; machine < machines; machine++) {
+            uint32_t local_size = 1 + random_below(&random, 4);
+            for (uint32_t local_rank = 0; local_rank < local_size; local_rank++) {
+                joins[size] = placed(machine, local_rank, local_size);
+                joins[size++].machine_count = (int32_t)machines;
+            }
+        }
+        begin(round % 2 ? (int32_t)machines : BPSR_UNSET, BPSR_UNSET);
+        assemble(&random, joins, size);
+        for (uint32_t rank = 0; rank < size; rank++) {
+            assert_int_equal(machine_of[rank], joins[rank].machine_id);
+            assert_int_equal(seats[rank]->local_rank, joins[rank].local_rank);
+            assert_int_equal(seats[rank]->local_size, joins[rank].local_size);
+        }
+    }
+}
+
+static void test_machines_without_an_id_take_the_free_ones(void **state) {
+    (void)state;
+    begin(3, 0);
+    for (uint32_t machine = 7; machine <= 8; machine++) {
+        struct bpsr_join join = placed(machine, 0, 1);
+        join.machine_id = BPSR_UNSET;
+        REQUIRE_OK(admit(join));
+    }
+    REQUIRE_OK(admit(placed(1, 0, 1)));
+    REQUIRE_OK(bpsr_assembly_seat(&assembly, seats, machine_of, &fault));
+    assert_int_equal(applicants[0].number, 0);
+    assert_int_equal(applicants[1].number, 2);
+    assert_int_equal(applicants[2].number, 1);
+}
+
+static void clash(int32_t machines, struct bpsr_join a, struct bpsr_join b, const char *cause) {
+    begin(machines, BPSR_UNSET);
+    REQUIRE_OK(admit(a));
+    REQUIRE_STATUS(admit(b), BPSR_ERR_CONFIG);
+    REQUIRE_MENTION(fault.text, cause);
+    REQUIRE_MENTION(fault.text, "host1");
+}
+
+static void test_disagreements_name_the_cause_and_the_node(void **state) {
+    (void)state;
+    clash(BPSR_UNSET, ranked(0, 2, 0), ranked(0, 2, 1), "rank 0");
+    clash(BPSR_UNSET, ranked(0, 2, 0), ranked(1, 3, 1), "number of ranks");
+    clash(2, ranked(0, 2, 0), placed(1, 0, 1), "was given a rank");
+    clash(2, placed(0, 0, 1), placed(0, 0, 1), "DMLC_WORKER_ID 0");
+    clash(2, placed(0, 0, 1), placed(2, 0, 1), "DMLC_WORKER_ID 2");
+    clash(2, placed(0, 0, 2), placed(0, 1, 3), "BYTEPS_LOCAL_SIZE");
+
+    struct bpsr_join a = placed(0, 0, 1), b = placed(1, 0, 1);
+    b.machine_id = BPSR_UNSET;
+    clash(1, a, b, "one too many");
+    b.machine_count = 3;
+    clash(2, a, b, "DMLC_NUM_WORKER");
+    b = silent(BPSR_ROLE_SERVER);
+    a.server_count = a.partition_bytes = 1;
+    b.partition_bytes = 2;
+    clash(2, a, b, "BYTEPS_PARTITION_BYTES");
+    b.server_count = 2;
+    clash(2, a, b, "DMLC_NUM_SERVER");
+
+    begin(BPSR_UNSET, BPSR_UNSET);
+    REQUIRE_STATUS(admit(a), BPSR_ERR_CONFIG);
+    REQUIRE_MENTION(fault.text, "DMLC_NUM_WORKER");
+
+    begin(BPSR_UNSET, BPSR_UNSET);
+    REQUIRE_OK(admit(ranked(1, 1, 0)));
+    REQUIRE_STATUS(bpsr_assembly_seat(&assembly, seats, machine_of, &fault), BPSR_ERR_CONFIG);
+}
+
+static const char *missing(void) {
+    static char text[256];
+    bpsr_assembly_describe_missing(&assembly, text, sizeof text);
+    return text;
+}
+
+static void test_the_missing_are_named(void **state) {
+    (void)state;
+    begin(BPSR_UNSET, 2);
+    REQUIRE_MENTION(missing(), "all the workers");
+    REQUIRE_OK(admit(ranked(0, 4, 0)));
+    REQUIRE_OK(admit(ranked(2, 4, 0)));
+    REQUIRE_OK(admit(silent(BPSR_ROLE_SERVER)));
+    REQUIRE_MENTION(missing(), "ranks 1, 3");
+    REQUIRE_MENTION(missing(), "1 of 2 servers");
+
+    begin(3, 0);
+    REQUIRE_OK(admit(placed(0, 0, 2)));
+    REQUIRE_OK(admit(placed(1, 0, 1)));
+    REQUIRE_MENTION(missing(), "workers 0, 2");
+    assert_null(strstr(missing(), "server"));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_given_ranks_stand_however_they_are_spread),
+        cmocka_unit_test(test_ranks_count_through_machines_of_different_sizes),
+        cmocka_unit_test(test_machines_without_an_id_take_the_free_ones),
+        cmocka_unit_test(test_disagreements_name_the_cause_and_the_node),
+        cmocka_unit_test(test_the_missing_are_named),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,264 @@
+/* The codec, and the bodies of frames. */
+#include "support.h"
+
+#include "net/control.h"
+
+enum {
+    ROUNDS = 20,
+    MOST_ITEMS = 6,
+    ROOM = 4096,
+};
+
+union message {
+    struct bpsr_join join;
+    struct bpsr_roster roster;
+    struct bpsr_placement placement;
+    struct bpsr_open open;
+    struct bpsr_fault fault;
+};
+
+enum kind {
+    JOIN,
+    ROSTER,
+    PLACEMENT,
+    OPEN,
+    FAULT,
+    KINDS,
+};
+
+static void code(enum kind kind, struct bpsr_codec *codec, union message *message) {
+    if (kind == JOIN)
+        bpsr_code_join(codec, &message->join);
+    else if (kind == ROSTER)
+        bpsr_code_roster(codec, &message->roster);
+    else if (kind == PLACEMENT)
+        bpsr_code_placement(codec, &message->placement);
+    else if (kind == OPEN)
+        bpsr_code_open(codec, &message->open);
+    else
+        bpsr_code_fault(codec, &message->fault);
+}
+
+static void release(enum kind kind, union message *message) {
+    if (kind == ROSTER)
+        free(message->roster.machine_of);
+    if (kind == PLACEMENT)
+        free(message->placement.shares);
+}
+
+static void random_text(struct random *random, char *text, uint32_t capacity) {
+    uint32_t length = random_below(random, 3) == 0 ? capacity - 1 : random_below(random, capacity);
+    memset(text, 0, capacity);
+    for (uint32_t i = 0; i < length; i++)
+        text[i] = (char)(' ' + random_below(random, 95));
+}
+
+static int32_t maybe(struct random *random, uint32_t least, uint32_t most) {
+    return random_below(random, 4) == 0 ? BPSR_UNSET
+                                        : (int32_t)(least + random_below(random, most - least + 1));
+}
+
+static void invent_join(struct random *random, struct bpsr_join *join) {
+    join->role = random_below(random, 2) ? BPSR_ROLE_WORKER : BPSR_ROLE_SERVER;
+    join->rank = maybe(random, 0, BPSR_MAX_RANKS - 1);
+    join->size = maybe(random, 1, BPSR_MAX_RANKS);
+    join->local_rank = maybe(random, 0, BPSR_MAX_RANKS - 1);
+    join->local_size = maybe(random, 1, BPSR_MAX_RANKS);
+    join->machine_id = maybe(random, 0, BPSR_MAX_RANKS - 1);
+    join->machine_count = maybe(random, 1, BPSR_MAX_RANKS);
+    join->server_count = maybe(random, 0, BPSR_MAX_SERVERS);
+    join->partition_bytes = maybe(random, 1, BPSR_MAX_PARTITION_BYTES);
+    join->may_serve = (int32_t)random_below(random, 2);
+    join->process = (int32_t)random_below(random, INT32_MAX);
+    random_fill(random, &join->machine, sizeof join->machine);
+    random_text(random, join->host_name, sizeof join->host_name);
+}
+
+static void invent_roster(struct random *random, struct bpsr_roster *roster) {
+    random_fill(random, &roster->job, sizeof roster->job);
+    roster->size = 1 + random_below(random, MOST_ITEMS);
+    roster->node = random_below(random, roster->size);
+    roster->serves = random_below(random, 2);
+    roster->local_size = 1 + random_below(random, roster->size);
+    roster->local_rank = random_below(random, roster->local_size);
+    roster->machine_count = 1 + random_below(random, roster->size);
+    roster->server_count = random_below(random, BPSR_MAX_SERVERS);
+    roster->machine_of = allocate(roster->size * sizeof(uint32_t));
+    for (uint32_t rank = 0; rank < roster->size; rank++)
+        roster->machine_of[rank] = random_below(random, roster->machine_count);
+}
+
+static void invent_placement(struct random *random, struct bpsr_placement *placement) {
+    placement->partition_bytes = 1 + random_below(random, BPSR_MAX_PARTITION_BYTES);
+    placement->share_count = 1 + random_below(random, MOST_ITEMS);
+    placement->shares = allocate(placement->share_count * sizeof(struct bpsr_share));
+    for (uint32_t i = 0; i < placement->share_count; i++) {
+        struct bpsr_share *share = &placement->shares[i];
+        share->node = random_below(random, BPSR_MAX_RANKS);
+        share->machine = (uint32_t)maybe(random, 0, BPSR_MAX_RANKS - 1);
+        share->weight = 1 + random_below(random, 30000);
+        share->service.lane_count = 1 + random_below(random, BPSR_MAX_CORES);
+        share->service.endpoint.port = (uint16_t)random_next(random);
+        random_text(random, share->service.endpoint.host, BPSR_TEXT_BYTES);
+    }
+}
+
+static void invent(enum kind kind, struct random *random, union message *message) {
+    memset(message, 0, sizeof *message);
+    if (kind == JOIN) {
+        invent_join(random, &message->join);
+    } else if (kind == ROSTER) {
+        invent_roster(random, &message->roster);
+    } else if (kind == PLACEMENT) {
+        invent_placement(random, &message->placement);
+    } else if (kind == OPEN) {
+        random_fill(random, &message->open, offsetof(struct bpsr_open, refusal));
+        random_text(random, message->open.refusal, BPSR_REFUSAL_BYTES);
+    } else {
+        message->fault.status = BPSR_ERR_ARGUMENT - (int)random_below(random, 10);
+        random_text(random, message->fault.text, BPSR_FAULT_BYTES);
+    }
+}
+
+static void expect_equal(enum kind kind, const union message *a, const union message *b) {
+    if (kind == ROSTER) {
+        assert_memory_equal(a, b, offsetof(struct bpsr_roster, machine_of));
+        assert_memory_equal(a->roster.machine_of, b->roster.machine_of,
+                            a->roster.size * sizeof(uint32_t));
+    } else if (kind == PLACEMENT) {
+        assert_memory_equal(a, b, offsetof(struct bpsr_placement, shares));
+        assert_memory_equal(a->placement.shares, b->placement.shares,
+                            a->placement.share_count * sizeof(struct bpsr_share));
+    } else {
+        assert_memory_equal(a, b, sizeof *a);
+    }
+}
+
+/* From an exactly sized copy, so that AddressSanitizer sees a read past the end. */
+static bool reads(enum kind kind, const uint8_t *bytes, size_t length, union message *message) {
+    void *copy = memcpy(allocate(length), bytes, length);
+    struct bpsr_codec reader = bpsr_reader(copy, length);
+    memset(message, 0, sizeof *message);
+    code(kind, &reader, message);
+    free(copy);
+    REQUIRE(reader.used <= length);
+    return !reader.bad;
+}
+
+static size_t write_message(enum kind kind, union message *message, uint8_t bytes[ROOM]) {
+    struct bpsr_codec writer = bpsr_writer(bytes, ROOM);
+    code(kind, &writer, message);
+    REQUIRE(!writer.bad);
+    return writer.used;
+}
+
+static void test_fields_are_little_endian_and_text_has_a_length(void **state) {
+    (void)state;
+    uint8_t bytes[9];
+    uint32_t number = 0x01020304;
+    char text[8] = "a\nc", small[3];
+    struct bpsr_codec codec = bpsr_writer(bytes, sizeof bytes);
+    BPSR_CODE(&codec, number);
+    BPSR_CODE_TEXT(&codec, text);
+    assert_false(codec.bad);
+    assert_memory_equal(bytes, "\4\3\2\1\3\0a\nc", sizeof bytes);
+
+    codec = bpsr_reader(bytes + 4, 5);
+    BPSR_CODE_TEXT(&codec, text);
+    assert_true(!codec.bad && strlen(text) == 3 && text[1] != '\n');
+    BPSR_CODE(&codec, number);
+    assert_true(codec.bad && number == 0);
+
+    codec = bpsr_reader(bytes + 4, 5);
+    BPSR_CODE_TEXT(&codec, small);
+    assert_true(codec.bad && small[0] == '\0');
+}
+
+static void test_messages_survive_a_round_trip_but_no_truncation(void **state) {
+    (void)state;
+    struct random random = random_stream(0);
+    union message sent, got;
+    uint8_t bytes[ROOM];
+    for (int round = 0; round < ROUNDS * KINDS; round++) {
+        enum kind kind = round % KINDS;
+        invent(kind, &random, &sent);
+        size_t length = write_message(kind, &sent, bytes);
+        REQUIRE(kind != OPEN || length <= BPSR_OPEN_BYTES);
+        REQUIRE(reads(kind, bytes, length, &got));
+        expect_equal(kind, &sent, &got);
+        release(kind, &got);
+        for (size_t cut = 0; cut < length; cut++) {
+            REQUIRE(!reads(kind, bytes, cut, &got));
+            release(kind, &got);
+            struct bpsr_codec writer = bpsr_writer(allocate(cut), cut);
+            code(kind, &writer, &sent);
+            free(writer.bytes);
+            REQUIRE(writer.bad && writer.used <= cut);
+        }
+        release(kind, &sent);
+    }
+}
+
+static void check_ranges(enum kind kind, const union message *message) {
+    const struct bpsr_placement *placement = &message->placement;
+    if (kind == JOIN)
+        REQUIRE(message->join.rank >= BPSR_UNSET && message->join.rank < BPSR_MAX_RANKS &&
+                message->join.size != 0 && message->join.size <= BPSR_MAX_RANKS);
+    for (uint32_t rank = 0; kind == ROSTER && rank < message->roster.size; rank++)
+        REQUIRE(message->roster.machine_of[rank] < message->roster.machine_count);
+    for (uint32_t i = 0; kind == PLACEMENT && i < placement->share_count; i++) {
+        assert_in_range(placement->partition_bytes, 1, BPSR_MAX_PARTITION_BYTES);
+        assert_in_range(placement->shares[i].service.lane_count, 1, BPSR_MAX_CORES);
+        REQUIRE(placement->shares[i].weight > 0);
+    }
+    if (kind == FAULT)
+        REQUIRE(message->fault.status < BPSR_PENDING &&
+                bpsr_status_name(message->fault.status) != NULL);
+}
+
+static void test_a_damaged_message_is_refused_or_in_range(void **state) {
+    (void)state;
+    struct random random = random_stream(1);
+    union message message;
+    uint8_t bytes[ROOM];
+    for (int round = 0; round < 1000 * KINDS; round++) {
+        enum kind kind = round % KINDS;
+        invent(kind, &random, &message);
+        size_t length = write_message(kind, &message, bytes);
+        release(kind, &message);
+        size_t word = random_below(&random, (uint32_t)bpsr_min((int64_t)length / 4, 16));
+        const uint32_t values[] = {0, 1, UINT32_MAX, (uint32_t)random_next(&random)};
+        memcpy(bytes + 4 * word, &values[random_below(&random, 4)], 4);
+        if (reads(kind, bytes, length, &message))
+            check_ranges(kind, &message);
+        release(kind, &message);
+    }
+}
+
+static void test_pieces_tile_a_partition(void **state) {
+    (void)state;
+    struct random random = random_stream(2);
+    assert_int_equal(bpsr_piece_count(0, 1024), 1);
+    for (int round = 0; round < 500; round++) {
+        uint32_t piece = 1 + random_below(&random, BPSR_MAX_PIECE_BYTES);
+        uint32_t bytes = round % 2 ? piece * (1 + round) : 1 + random_below(&random, piece * 50);
+        uint32_t count = 0;
+        for (uint32_t offset = 0; offset < bytes; offset += piece, count++) {
+            REQUIRE(bpsr_piece_offset(bytes, piece, count) == offset);
+            REQUIRE(bpsr_piece_span(bytes, piece, count, count + 1) ==
+                    bpsr_min(piece, bytes - offset));
+        }
+        assert_int_equal(bpsr_piece_count(bytes, piece), count);
+        assert_int_equal(bpsr_piece_span(bytes, piece, 0, UINT32_MAX), bytes);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_fields_are_little_endian_and_text_has_a_length),
+        cmocka_unit_test(test_messages_survive_a_round_trip_but_no_truncation),
+        cmocka_unit_test(test_a_damaged_message_is_refused_or_in_range),
+        cmocka_unit_test(test_pieces_tile_a_partition),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

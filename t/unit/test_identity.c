@@ -1,0 +1,207 @@
+/* Finding the job from launchers' variables. Nothing here opens a socket. */
+#include "support.h"
+
+#include "worker/identity.h"
+
+static struct bpsr_fault fault;
+
+/* words is "NAME=value NAME=value ...". */
+static int try_to_find(struct bpsr_identity *identity, const bpsr_config *config,
+                       const char *words) {
+    char copy[1024], *rest = copy;
+    const char *environment[32] = {0};
+    bpsr_text_copy(copy, sizeof copy, words);
+    for (size_t i = 0; rest != NULL; i++)
+        environment[i] = strsep(&rest, " ");
+    struct bpsr_settings settings;
+    REQUIRE_OK(bpsr_settings_load(&settings, environment, NULL, &fault));
+    return bpsr_identity_find(identity, config, &settings, &fault);
+}
+
+static struct bpsr_identity find_with(const bpsr_config *config, const char *format, ...)
+    BPSR_PRINTF(2, 3);
+
+static struct bpsr_identity find_with(const bpsr_config *config, const char *format, ...) {
+    char words[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(words, sizeof words, format, arguments);
+    va_end(arguments);
+    struct bpsr_identity identity;
+    if (try_to_find(&identity, config, words) != 0)
+        give_up(__FILE__, __LINE__, "with %s: %s", words, fault.text);
+    return identity;
+}
+
+static const bpsr_config defaults = BPSR_CONFIG_INIT;
+
+#define FIND(...) find_with(&defaults, __VA_ARGS__)
+
+static void refuses(const bpsr_config *config, const char *words, const char *cause) {
+    struct bpsr_identity identity;
+    REQUIRE_STATUS(try_to_find(&identity, config, words), BPSR_ERR_CONFIG);
+    REQUIRE_MENTION(fault.text, cause);
+}
+
+static bool is_local(struct bpsr_identity identity) {
+    return identity.scheduler_is_embedded && bpsr_endpoint_is_abstract(&identity.scheduler);
+}
+
+static bool meet(struct bpsr_identity a, struct bpsr_identity b) {
+    return bpsr_id_equal(a.job, b.job) && strcmp(a.scheduler.host, b.scheduler.host) == 0 &&
+           a.scheduler.port == b.scheduler.port;
+}
+
+static void test_the_first_launcher_in_the_order_gives_the_rank(void **state) {
+    (void)state;
+    enum {
+        CALLER,
+        BYTEPS,
+        TORCHRUN,
+        WORKER_ID,
+        OPEN_MPI,
+        PMI,
+        SLURM,
+        SOURCES
+    };
+    static const char *const words[SOURCES] = {
+        [CALLER] = "",
+        [BYTEPS] = " DMLC_WORKER_ID=1 BYTEPS_LOCAL_RANK=1 BYTEPS_LOCAL_SIZE=2",
+        [TORCHRUN] = " RANK=2 WORLD_SIZE=12",
+        [WORKER_ID] = " DMLC_WORKER_ID=1",
+        [OPEN_MPI] = " OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=14",
+        [PMI] = " PMI_RANK=5 PMI_SIZE=15",
+        [SLURM] = " SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=16",
+    };
+    for (unsigned present = 1; present < 1 << SOURCES; present++) {
+        char all[512] = "DMLC_PS_ROOT_URI=scheduler";
+        for (int source = 0; source < SOURCES; source++)
+            bpsr_text_append(all, sizeof all, "%s", present >> source & 1 ? words[source] : "");
+        int first = __builtin_ctz(present);
+        struct bpsr_join join =
+            find_with(BPSR_CONFIG(.size = first == CALLER ? 10 : 0), "%s", all).join;
+        bool counted = first == BYTEPS || first == WORKER_ID;
+        assert_int_equal(join.rank, counted ? BPSR_UNSET : first);
+        assert_int_equal(join.size, counted ? BPSR_UNSET : 10 + first);
+        assert_true(!counted || (join.machine_id == 1 && join.local_rank == (first == BYTEPS)));
+    }
+}
+
+static void test_a_process_with_no_launcher_is_a_job_of_its_own(void **state) {
+    (void)state;
+    const char *const *cases = STRINGS("HOME=/", "SLURM_PROCID=0 SLURM_JOB_ID=7 SLURM_NTASKS=4",
+                                       "RANK=-1 LOCAL_RANK=-1", "RANK=0 WORLD_SIZE=1");
+    for (; *cases != NULL; cases++) {
+        struct bpsr_identity identity = FIND("%s", *cases);
+        assert_true(is_local(identity) && identity.hosts_scheduler);
+        assert_false(meet(identity, FIND("%s", *cases)));
+    }
+}
+
+static void test_the_ranks_of_one_machine_meet_without_a_port(void **state) {
+    (void)state;
+    static const char *const launchers[][2] = {
+        {"WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a RANK", "MASTER_PORT"},
+        {"OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2 OMPI_COMM_WORLD_RANK",
+         "PMIX_NAMESPACE"},
+        {"PMI_SIZE=2 MPI_LOCALNRANKS=2 PMI_RANK", "PMI_JOBID"},
+        {"SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=1 SLURM_PROCID", "SLURM_STEP_ID"},
+        {"BYTEPS_LOCAL_SIZE=2 BYTEPS_LOCAL_RANK", "BPSR_LAUNCH_ID"},
+        {"DMLC_PS_ROOT_URI=a DMLC_NUM_WORKER=1 BYTEPS_LOCAL_SIZE=2 BYTEPS_LOCAL_RANK",
+         "BPSR_JOB_ID"},
+    };
+    for (size_t i = 0; i < BPSR_COUNT(launchers); i++) {
+        const char *rank = launchers[i][0], *job = launchers[i][1];
+        struct bpsr_identity first = FIND("%s=0 %s=1", rank, job);
+        struct bpsr_identity second = FIND("%s=1 %s=1", rank, job);
+        assert_true(is_local(first) && meet(first, second));
+        assert_true(first.hosts_scheduler && !second.hosts_scheduler);
+        assert_true(bpsr_id_equal(first.join.machine, second.join.machine));
+        assert_string_not_equal(first.scheduler.host, FIND("%s=0 %s=2", rank, job).scheduler.host);
+    }
+}
+
+static void test_a_root_uri_means_a_daemon(void **state) {
+    (void)state;
+    struct bpsr_identity identity = FIND("DMLC_PS_ROOT_URI=a DMLC_NUM_WORKER=2 DMLC_WORKER_ID=0");
+    assert_false(identity.scheduler_is_embedded || identity.hosts_scheduler);
+    assert_string_equal(bpsr_endpoint_text(&identity.scheduler).text, "a:9000");
+    identity = FIND("DMLC_PS_ROOT_URI=::1 DMLC_NUM_WORKER=1 BYTEPS_FORCE_DISTRIBUTED=1");
+    assert_false(identity.scheduler_is_embedded);
+    assert_string_equal(bpsr_endpoint_text(&identity.scheduler).text, "[::1]:9000");
+}
+
+static void test_rank_0_hosts_clear_of_torchs_ports(void **state) {
+    (void)state;
+    const char *torchrun = "WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head";
+    struct random random = random_stream(0);
+    for (int round = 0; round < 100; round++) {
+        int port = 1024 + (int)random_below(&random, 64000);
+        struct bpsr_identity first = FIND("%s RANK=0 MASTER_PORT=%d", torchrun, port);
+        struct bpsr_identity last = FIND("%s RANK=3 MASTER_PORT=%d", torchrun, port);
+        struct bpsr_identity next = FIND("%s RANK=0 MASTER_PORT=%d", torchrun, port + 1);
+        assert_true(meet(first, last) && first.hosts_scheduler && !last.hosts_scheduler);
+        assert_string_equal(first.scheduler.host, "head");
+        assert_in_range(first.scheduler.port, 1024, 32767);
+        assert_true(abs(first.scheduler.port - port) > 10);
+        assert_int_not_equal(first.scheduler.port, next.scheduler.port);
+        assert_false(bpsr_id_equal(first.job, next.job));
+    }
+    assert_int_equal(FIND("%s RANK=1 BPSR_PORT=4321", torchrun).scheduler.port, 4321);
+}
+
+static void test_a_slurm_step_meets_at_its_first_host(void **state) {
+    (void)state;
+    static const char *const lists[][2] = {{"a", "a"},
+                                           {"a,b", "a"},
+                                           {"gpu[07-09,12],login", "gpu07"},
+                                           {"gpu[3,5]", "gpu3"},
+                                           {"r[1-2]n[01-04]-ib", "r1n01-ib"}};
+    const char *step = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2";
+    for (size_t i = 0; i < BPSR_COUNT(lists); i++)
+        assert_string_equal(FIND("%s SLURM_STEP_NODELIST=%s", step, lists[i][0]).scheduler.host,
+                            lists[i][1]);
+    assert_int_not_equal(FIND("%s SLURM_STEP_NODELIST=a SLURM_STEP_ID=0", step).scheduler.port,
+                         FIND("%s SLURM_STEP_NODELIST=a SLURM_STEP_ID=1", step).scheduler.port);
+}
+
+static void test_the_callers_address_beats_the_environment(void **state) {
+    (void)state;
+    bpsr_config *config = BPSR_CONFIG(.size = 2, .address = "[2001:db8::1]:77");
+    struct bpsr_identity identity = find_with(config, "DMLC_PS_ROOT_URI=a RANK=1 WORLD_SIZE=2");
+    assert_string_equal(bpsr_endpoint_text(&identity.scheduler).text, config->address);
+    assert_true(identity.hosts_scheduler);
+    config->external_scheduler = 1;
+    identity = find_with(config, "HOME=/");
+    assert_false(identity.scheduler_is_embedded || identity.hosts_scheduler);
+}
+
+static void test_contradictions_name_the_variable(void **state) {
+    (void)state;
+    refuses(&defaults, "RANK=2 WORLD_SIZE=2", "WORLD_SIZE");
+    refuses(&defaults, "RANK=0", "WORLD_SIZE");
+    refuses(&defaults, "RANK=0 WORLD_SIZE=100000", "WORLD_SIZE");
+    refuses(&defaults, "RANK=0 WORLD_SIZE=2", "MASTER_ADDR");
+    refuses(&defaults, "BYTEPS_LOCAL_SIZE=2", "BYTEPS_LOCAL_RANK");
+    refuses(&defaults, "BYTEPS_LOCAL_RANK=1", "BYTEPS_LOCAL_SIZE");
+    refuses(&defaults, "DMLC_WORKER_ID=2 DMLC_NUM_WORKER=2", "DMLC_WORKER_ID");
+    refuses(&defaults, "DMLC_NUM_WORKER=2 MASTER_ADDR=a", "DMLC_WORKER_ID");
+    refuses(BPSR_CONFIG(.rank = -1, .size = 2), "", "bpsr_config.rank");
+    refuses(BPSR_CONFIG(.size = -2), "", "bpsr_config.size");
+    refuses(BPSR_CONFIG(.size = 2, .address = "a:b"), "", "bpsr_config.address");
+    refuses(BPSR_CONFIG(.size = 2, .external_scheduler = 1), "", "address");
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_the_first_launcher_in_the_order_gives_the_rank),
+        cmocka_unit_test(test_a_process_with_no_launcher_is_a_job_of_its_own),
+        cmocka_unit_test(test_the_ranks_of_one_machine_meet_without_a_port),
+        cmocka_unit_test(test_a_root_uri_means_a_daemon),
+        cmocka_unit_test(test_rank_0_hosts_clear_of_torchs_ports),
+        cmocka_unit_test(test_a_slurm_step_meets_at_its_first_host),
+        cmocka_unit_test(test_the_callers_address_beats_the_environment),
+        cmocka_unit_test(test_contradictions_name_the_variable),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
