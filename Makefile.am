@@ -15,6 +15,7 @@ CLEANFILES =
 EXTRA_DIST = LICENSE README.md pyproject.toml
 
 include src/module.am
+include tools/module.am
 include tools/run/module.am
 include tools/bench/module.am
 include examples/module.am
