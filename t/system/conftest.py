@@ -1,5 +1,8 @@
 """Fixtures for the tests that start the real programs."""
 
+import contextlib
+import ctypes
+import itertools
 import os
 import pathlib
 import sys
@@ -8,6 +11,7 @@ import pytest
 
 SOURCE = pathlib.Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(SOURCE / "tools"))
+pytest.register_assert_rewrite("harness")
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +26,49 @@ def build():
 @pytest.fixture(scope="session")
 def sanitized(build):
     return "-fsanitize" in (build / "Makefile").read_text()
+
+
+@pytest.fixture
+def new_job(build, tmp_path):
+    """Makes jobs whose processes end with the test. A crash or a sanitizer's report fails it."""
+    from harness import Job  # Here, so that the tests that start no job need no NumPy.
+
+    numbers = itertools.count()
+    with contextlib.ExitStack() as stack:
+
+        def make():
+            folder = tmp_path / f"job-{next(numbers)}"
+            folder.mkdir()
+            return stack.enter_context(contextlib.closing(Job(build, folder)))
+
+        yield make
+
+
+@pytest.fixture
+def job(new_job):
+    return new_job()
+
+
+@pytest.fixture(scope="session")
+def why_no_uring():
+    """Asks the kernel and not bpsr, whose broken back end would otherwise only be skipped."""
+    io_uring_setup, single_issuer, defer_taskrun = 425, 1 << 12, 1 << 13
+    parameters = (ctypes.c_uint32 * 30)(0, 0, single_issuer | defer_taskrun)
+    ring = ctypes.CDLL(None, use_errno=True).syscall(io_uring_setup, 1, parameters)
+    if ring < 0:
+        return f"io_uring is unavailable: {os.strerror(ctypes.get_errno())}"
+    os.close(ring)
+    return None
+
+
+@pytest.fixture(params=["uring", "libevent"])
+def io(request, why_no_uring):
+    if request.param == "uring" and why_no_uring:
+        pytest.skip(why_no_uring)
+    return request.param
+
+
+@pytest.fixture(params=[1, 3], ids=["1-reactor", "3-reactors"])
+def engine(request, io):
+    """The settings for each back end, with one reactor and with several."""
+    return {"BPSR_IO": io, "BPSR_CORES": request.param}

@@ -1,0 +1,416 @@
+"""Starts jobs of the real programs, with driver.c as the worker, and leaves nothing running."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import pathlib
+import queue
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+import reference
+from operations import Call, Operations, by_rank
+
+# Only a hang takes this long. The job's own timeouts are longer, so that none can hide one.
+DEADLINE_SECONDS = 60
+PATIENT = {"BPSR_JOIN_TIMEOUT": 150, "BPSR_PEER_TIMEOUT": 150}
+INHERITED = re.compile(r"PATH|LD_LIBRARY_PATH|[A-Z]+SAN_(OPTIONS|SYMBOLIZER_PATH)")
+SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
+CODES = {"type": list(reference.TYPES), "rule": list(reference.RULES)}
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still waiting for {what}"
+        time.sleep(0.002)
+    return result
+
+
+@dataclasses.dataclass
+class Reply:
+    """A status, without its BPSR_ or BPSR_ERR_, and the rest of what the driver said."""
+
+    status: str
+    error: str
+    facts: dict
+    call: Call | None = None
+    output: np.ndarray | None = None
+
+    def check(self):
+        """Asserts success, and for a call the expected bits."""
+        assert self.status == "OK", f"{self.status}: {self.error}"
+        if self.call is not None and self.call.expected is not None:
+            bits = f"u{self.output.itemsize}"
+            wrong = np.flatnonzero(self.output.view(bits) != self.call.expected.view(bits))
+            assert wrong.size == 0, (
+                f"{self.call.verb} {self.call.fields}: {wrong.size} elements are wrong, from "
+                f"{wrong[0]}: {self.output[wrong[0]]} for {self.call.expected[wrong[0]]}"
+            )
+
+    def check_failed(self, status, *patterns):
+        assert self.status == status, f"{self.status}: {self.error}"
+        for pattern in patterns:
+            assert re.search(pattern, self.error), f"{pattern!r} is not in {self.error!r}"
+
+
+class Node:
+    """One process."""
+
+    def __init__(self, name, command, environment, folder):
+        self.name = name
+        self.killed = False
+        self._log = folder / f"{name}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=folder,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.pid = self.process.pid
+
+    def said(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_to_say(self, pattern):
+        wait_until(lambda: re.search(pattern, self.said()), f"{self.name} to say {pattern!r}")
+
+    def end_input(self):
+        """A worker then returns from main, once it has obeyed all that it was sent."""
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.close()
+
+    def exit_status(self):
+        self.end_input()
+        wait_until(lambda: self.process.poll() is not None, f"{self.name} to exit")
+        self.check_unharmed()
+        return self.process.returncode
+
+    def check_failed(self, *patterns):
+        """Asserts that a daemon exits with a failure, and with a last word that gives the cause."""
+        assert self.exit_status() != 0, f"{self.name} exited as if all were well"
+        verdict = self.said().partition("fatal: ")[2]
+        for pattern in patterns:
+            assert re.search(pattern, verdict), f"{pattern!r} is not in {self.said()!r}"
+
+    def check_unharmed(self):
+        assert not SANITIZER_REPORT.search(self.said()), f"{self.name}: {self.said()}"
+        status = self.process.poll() or 0
+        assert status >= 0 or self.killed, f"{self.name} died of {signal.Signals(-status).name}"
+
+    def kill(self):
+        if self.process.poll() is None:
+            self.killed = True
+            self.process.kill()
+            self.process.wait()
+
+    def stop(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def descriptors(self):
+        links = []
+        for path in pathlib.Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                links.append(os.readlink(path))
+        return links
+
+    def tcp_sockets(self):
+        """(local host, local port, whether it listens) for each."""
+        own = self.descriptors()
+        found = []
+        for table, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
+            path = pathlib.Path(f"/proc/{self.pid}/net/{table}")
+            for row in map(str.split, path.read_text().splitlines()[1:] if path.exists() else []):
+                if f"socket:[{row[9]}]" in own:
+                    words, port = row[1].split(":")
+                    host = np.frombuffer(bytes.fromhex(words), ">u4").astype("=u4").tobytes()
+                    found.append((socket.inet_ntop(family, host), int(port, 16), row[3] == "0A"))
+        return found
+
+    def listening(self):
+        return sorted({(host, port) for host, port, listens in self.tcp_sockets() if listens})
+
+    def close(self):
+        self.kill()
+        self.end_input()
+        self.process.stdout.close()
+
+
+class Worker(Node):
+    """A driver. init, start and shutdown only send; the other methods wait for replies."""
+
+    def __init__(self, name, command, environment, folder):
+        super().__init__(name, command, environment, folder)
+        self.facts = {}
+        self._files = (folder / f"{name}-{number}.tensor" for number in itertools.count())
+        self._calls = []
+        self._unreported = 0
+        self._lines = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        for line in self.process.stdout:
+            self._lines.put(line)
+        self._lines.put("")
+
+    def send(self, verb, *extra, **fields):
+        words = [f"{k}={int(v) if isinstance(v, bool) else v}" for k, v in fields.items()]
+        print(verb, *words, *extra, sep="\t", file=self.process.stdin, flush=True)
+
+    def reply(self, verb):
+        try:
+            line = self._lines.get(timeout=DEADLINE_SECONDS)
+        except queue.Empty:
+            line = None
+        assert line is not None, f"{self.name} hangs in {verb}"
+        assert line, f"{self.name} exited with {self.exit_status()} in {verb}"
+        facts = json.loads(line)
+        assert facts.pop("verb") == verb
+        return Reply(re.sub("BPSR_(ERR_)?", "", facts.pop("status")), facts.pop("error"), facts)
+
+    def init(self, settings=None, **config):
+        self.send("init", *(f"setting={k}={v}" for k, v in (settings or {}).items()), **config)
+
+    def joined(self):
+        reply = self.reply("init")
+        self.facts = reply.facts
+        return reply
+
+    def start(self, calls, **fields):
+        """Has the calls made back to back; started waits until they have been."""
+        if self._unreported == 0:
+            self._calls = []
+        for call in calls:
+            words = {k: CODES[k].index(v) + 1 if k in CODES else v for k, v in call.fields.items()}
+            path = next(self._files)
+            if call.values is not None:
+                call.values.tofile(path)
+                words |= {"in": path.name, "out": path.name}
+            self._calls.append((call, path))
+            self.send(call.verb, **words)
+        self._unreported += len(calls)
+        self.send("start", **fields)
+
+    def started(self):
+        self.reply("start")
+
+    def results(self, count=None):
+        """Waits for so many calls, or for all."""
+        count = self._unreported if count is None else count
+        self._unreported -= count
+        self.send("wait", count=count)
+        replies = [self.reply("wait") for _ in range(count)]
+        for reply in replies:
+            reply.call, path = self._calls[reply.facts["index"]]
+            assert not reply.facts["damage"], f"{reply.call.fields}: {reply.facts['damage']}"
+            if reply.call.values is not None and reply.status == "OK":
+                reply.output = np.fromfile(path, reply.call.values.dtype)
+            path.unlink(missing_ok=True)
+        return replies
+
+    def shutdown(self):
+        self.send("shutdown")
+
+    def close(self):
+        self.kill()
+        self._reader.join()
+        super().close()
+
+
+class Job:
+    """The processes of one job, in a folder of their own.
+
+    start brings up a whole job. For the rest there are add_scheduler, add_server and add_worker,
+    whose environment is settings and then their own variables, where None unsets.
+    """
+
+    def __init__(self, build, folder):
+        self.build = build
+        self.folder = folder
+        self.settings = PATIENT | {
+            "BPSR_COUNTERS_DIR": folder,
+            "BPSR_JOB_ID": secrets.token_hex(8),
+        }
+        self.nodes = []
+        self.scheduler = None
+        self.servers = []
+        self.workers = []
+        self.make = None
+        self._reservations = []
+
+    # ---- Starting ----
+
+    def reserve_port(self, host="127.0.0.1"):
+        """A port that stays bound, so that nobody else is given it, yet that bpsr can listen on."""
+        holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._reservations.append(holder)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        return holder.getsockname()[1]
+
+    def use_scheduler(self, machines, servers, host="127.0.0.1", port=None):
+        """Sets the variables of a job that meets at a bpsr-sched."""
+        self.settings |= {
+            "DMLC_PS_ROOT_URI": host,
+            "DMLC_PS_ROOT_PORT": port or self.reserve_port(host),
+            "DMLC_NUM_WORKER": machines,
+            "DMLC_NUM_SERVER": servers,
+        }
+
+    def _add(self, kind, role, program, prefix, variables):
+        path = self.build / program
+        if not path.exists():
+            pytest.fail(f"{path} is missing; make it, or set TEST_BUILD_DIR")
+        environment = {k: v for k, v in os.environ.items() if INHERITED.fullmatch(k)}
+        environment |= {k: str(v) for k, v in (self.settings | variables).items() if v is not None}
+        node = kind(f"{len(self.nodes)}-{role}", [*prefix, path], environment, self.folder)
+        self.nodes.append(node)
+        return node
+
+    def add_scheduler(self, prefix=(), **variables):
+        self.scheduler = self._add(Node, "scheduler", "bpsr-sched", prefix, variables)
+        return self.scheduler
+
+    def add_server(self, prefix=(), **variables):
+        self.servers.append(self._add(Node, "server", "bpsr-server", prefix, variables))
+        return self.servers[-1]
+
+    def add_worker(self, prefix=(), config=None, **variables):
+        """It calls bpsr_init at once, with config's fields if there are any."""
+        worker = self._add(Worker, "worker", "t/system/driver", prefix, variables)
+        self.workers.append(worker)
+        worker.init(**(config or {}))
+        return worker
+
+    def assemble(self, machines=None):
+        """Waits for the workers to join, and sorts them by rank.
+
+        machines gives the machine that each rank should be on; by default, one of its own.
+        """
+        for worker in self.workers:
+            worker.joined().check()
+        self.workers.sort(key=lambda worker: worker.facts["rank"])
+        machines = list(machines or range(len(self.workers)))
+        assert self.facts("rank") == list(range(len(machines)))
+        assert set(self.facts("size")) == {len(machines)}
+        assert set(self.facts("machines")) == {len(set(machines))}
+        assert self.facts("local_size") == [machines.count(own) for own in machines]
+        assert self.facts("local_rank") == [machines[:i].count(m) for i, m in enumerate(machines)]
+        self.make = Operations(machines)
+
+    def start(self, ranks, servers=0, embedded=False, prefix=(), **settings):
+        """ranks is a number of one-rank machines, or a list of each rank's machine.
+
+        With embedded, rank 0 hosts the scheduler.
+        """
+        machines = list(range(ranks)) if isinstance(ranks, int) else ranks
+        self.settings |= settings
+        if embedded:
+            self.settings |= {"MASTER_ADDR": "127.0.0.1", "BPSR_PORT": self.reserve_port()}
+        else:
+            self.use_scheduler(len(set(machines)), servers)
+            self.settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
+            self.add_scheduler(prefix)
+        for _ in range(servers):
+            self.add_server(prefix)
+        for rank, machine in enumerate(machines):
+            self.add_worker(prefix, RANK=rank, WORLD_SIZE=len(machines), DMLC_WORKER_ID=machine)
+        self.assemble(machines)
+
+    # ---- Running ----
+
+    def facts(self, name):
+        """What bpsr_init gave each worker."""
+        return [worker.facts[name] for worker in self.workers]
+
+    def submit(self, calls_by_rank, **fields):
+        for worker, calls in zip(self.workers, calls_by_rank, strict=True):
+            worker.start(calls, **fields)
+        for worker in self.workers:
+            worker.started()
+
+    def run(self, calls_by_rank, **fields):
+        """Each rank's replies."""
+        self.submit(calls_by_rank, **fields)
+        return [worker.results() for worker in self.workers]
+
+    def check_results(self):
+        for worker in self.workers:
+            for reply in worker.results():
+                reply.check()
+
+    def check(self, *operations, **fields):
+        """Runs the operations, all at once, and asserts that every result is right."""
+        self.submit(by_rank(operations), **fields)
+        self.check_results()
+
+    def check_it_works(self):
+        """Runs a little of everything, and ends the job."""
+        last = len(self.workers) - 1
+        make = self.make
+        self.check(make.push_pull(50_001), make.broadcast(20_001, last), make.barrier())
+        self.finish()
+
+    # ---- Ending ----
+
+    @property
+    def daemons(self):
+        return [node for node in self.nodes if not isinstance(node, Worker)]
+
+    def shut_down(self, workers=None):
+        """What bpsr_shutdown gave each worker. They have then exited."""
+        workers = self.workers if workers is None else workers
+        for worker in workers:
+            worker.shutdown()
+        replies = [worker.reply("shutdown") for worker in workers]
+        assert [worker.exit_status() for worker in workers] == [0] * len(workers)
+        return replies
+
+    def finish(self):
+        """Ends the job, and asserts that all end well and that no server was left with a slot."""
+        for reply in self.shut_down():
+            reply.check()
+        for node in filter(None, [self.scheduler, *self.servers]):
+            assert node.exit_status() == 0, node.name
+        assert self.total("*", "slots_abandoned") == 0
+
+    def cores(self, node, counter):
+        """A counter of each core of the nodes that match, such as "rank-0" or "server-*"."""
+        files = sorted(self.folder.glob(f"{node}.json"))
+        return [core[counter] for path in files for core in json.loads(path.read_text())["cores"]]
+
+    def total(self, node, counter):
+        values = self.cores(node, counter)
+        assert values or self.settings.get("BPSR_COUNTERS_DIR") is None, f"no counters of {node}"
+        return sum(values)
+
+    def close(self):
+        """Ends what still runs, and prints the logs, which pytest shows after a failure."""
+        for node in self.nodes:
+            node.close()
+            print(f"---- {node.name}, pid {node.pid}, status {node.process.returncode}")
+            print(node.said(), end="")
+        for holder in self._reservations:
+            holder.close()
+        for path in self.folder.glob("*.tensor"):
+            path.unlink()
+        for node in self.nodes:
+            node.check_unharmed()

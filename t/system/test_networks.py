@@ -1,0 +1,113 @@
+"""Jobs across hosts, which are network namespaces: there, any port is free and routes can break."""
+
+import subprocess
+
+import pytest
+from lab import Lab
+
+HOSTS = 3
+DAEMONS = 2  # The host of the scheduler and the server.
+
+
+@pytest.fixture
+def lab():
+    """Tests name it before job, so that it is removed after their processes have ended."""
+    if reason := Lab.why_unavailable():
+        pytest.skip(reason)
+    with Lab(HOSTS) as built:
+        yield built
+
+
+def on(lab, host):
+    return lab.command(host, [])
+
+
+def block(lab, source, target, how):
+    address = lab.address(target)
+    words = {
+        "refused": f"route add prohibit {address}",
+        "silent": f"neighbour replace {address} lladdr 02:00:00:00:00:01 dev eth0",
+    }[how]
+    subprocess.run(lab.command(source, ["ip", *words.split()]), check=True)
+
+
+def launch(lab, job, servers):
+    """Two workers, on hosts 0 and 1. The scheduler has its default port."""
+    job.settings |= {"DMLC_PS_ROOT_URI": lab.address(DAEMONS), "DMLC_NUM_WORKER": 2}
+    job.settings["DMLC_NUM_SERVER"] = servers
+    job.add_scheduler(on(lab, DAEMONS))
+    for _ in range(servers):
+        job.add_server(on(lab, DAEMONS))
+    for host in range(2):
+        job.add_worker(on(lab, host), DMLC_WORKER_ID=host)
+
+
+def test_nodes_listen_on_their_route_to_the_scheduler(lab, job):
+    launch(lab, job, servers=1)
+    job.assemble()
+    assert job.scheduler.listening() == [(lab.address(DAEMONS), 9000)]
+    for host, node in enumerate(job.workers + job.servers):
+        assert [address for address, _ in node.listening()] == [lab.address(host)]
+    job.check_it_works()
+    assert all(job.total(node, "summed_bytes") for node in ("rank-0", "rank-1", "server-0"))
+
+
+@pytest.mark.parametrize("how", ["refused", pytest.param("silent", marks=pytest.mark.slow)])
+def test_workers_that_cannot_reach_one_another_use_the_servers_and_say_so_once(lab, job, how):
+    block(lab, 0, 1, how)
+    block(lab, 1, 0, how)
+    job.settings["BPSR_PEER_TIMEOUT"] = 4
+    launch(lab, job, servers=1)
+    job.assemble()
+    assert job.facts("embedded_servers") == [0, 0]
+    job.check_it_works()
+    assert job.total("rank-*", "summed_bytes") == 0
+    lines = [line for node in job.nodes for line in node.said().splitlines() if "warning" in line]
+    assert len(lines) == 1
+    assert "can't reach" in lines[0]
+    assert "only the servers will sum" in lines[0]
+
+
+def test_workers_that_cannot_reach_one_another_and_have_no_server_say_what_to_do(lab, job):
+    block(lab, 0, 1, "refused")
+    launch(lab, job, servers=0)
+    causes = [f"rank 0 .* can't reach rank 1 .* at {lab.address(1)}:", "add a bpsr-server"]
+    for worker in job.workers:
+        worker.joined().check_failed("PEER", *causes)
+        assert worker.exit_status() == 0
+    job.scheduler.check_failed(*causes)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "slurm"])
+def test_a_launchers_hosts_are_the_machines_and_rank_0_derives_its_port(lab, job, launcher):
+    hosts = [0, 1, 0, 1, 1]
+    for rank, host in enumerate(hosts):
+        local_rank = hosts[:rank].count(host)
+        if launcher == "torchrun":
+            variables = {"RANK": rank, "WORLD_SIZE": 5, "LOCAL_RANK": local_rank}
+            variables |= {"LOCAL_WORLD_SIZE": hosts.count(host)}
+            variables |= {"MASTER_ADDR": lab.address(0), "MASTER_PORT": 29500}
+        else:
+            network = lab.address(0).rpartition(".")[0]
+            variables = {"SLURM_PROCID": rank, "SLURM_STEP_NUM_TASKS": 5}
+            variables |= {"SLURM_LOCALID": local_rank, "SLURM_JOB_ID": 4711, "SLURM_STEP_ID": 0}
+            variables |= {"SLURM_STEP_NODELIST": f"{network}.[1-2]", "SLURM_STEP_NUM_NODES": 2}
+        job.add_worker(on(lab, host), **variables)
+    job.assemble(hosts)
+    assert all(abs(port - 29500) > 100 for _, port in job.workers[0].listening())
+    job.check_it_works()
+
+
+@pytest.mark.slow
+def test_a_host_that_is_cut_off_is_named_by_the_rest(lab, job):
+    job.settings["BPSR_PEER_TIMEOUT"] = 2
+    launch(lab, job, servers=1)
+    job.assemble()
+    lab.cut(1)
+    (ours,), (theirs,) = job.run([[call] for call in job.make.push_pull(1_000_000)])
+    causes = [rf"rank 1 \([^)]*{lab.address(1)}", "BPSR_PEER_TIMEOUT"]
+    ours.check_failed("PEER", *causes)
+    theirs.check_failed("PEER", "BPSR_PEER_TIMEOUT")
+    job.shut_down()
+    for daemon in job.daemons:
+        daemon.check_failed(*causes)
