@@ -146,7 +146,7 @@ typedef struct bpsr_options {
     int32_t gradient;    /* Non-zero: the tensor is a gradient. */
     bpsr_group *group;   /* NULL: all ranks. */
     void *user;          /* Given back by bpsr_op_user. */
-    bpsr_queue *queue;   /* Receives the operation when it finishes. */
+    bpsr_queue *queue;   /* Gets the handle, once the operation has finished. */
     uint64_t layout;     /* The caller's tag for its element order; ranks must agree. */
     uint32_t timeout_ms; /* How late a peer may be. 0: BPSR_OP_TIMEOUT. */
     int32_t memory;      /* A bpsr_memory. */
@@ -163,9 +163,9 @@ typedef struct bpsr_options {
 #endif
 
 /* Each starts an operation and returns at once. On 0 the buffers are bpsr's until the operation
- * finishes, and *op needs one bpsr_wait. options may be NULL; op may be NULL if there is a queue.
- * A refused call sets *op to NULL and lends nothing, but it still counts: its peers' matching
- * calls fail. */
+ * finishes, and its handle needs one bpsr_wait. The handle goes to *op or, if op is NULL, to the
+ * queue in options. options may be NULL. A refused call sets *op to NULL and lends nothing, but it
+ * still counts: its peers' matching calls fail. */
 
 /* out = rule over every rank's in. in may equal out, but must not otherwise overlap it. */
 int bpsr_push_pull(bpsr_job *job, const void *in, void *out, size_t count, bpsr_type type,
@@ -194,8 +194,7 @@ int bpsr_queue_fd(const bpsr_queue *queue);
  * first (negative: no limit). Call bpsr_wait on each, for its status and to release it. */
 int bpsr_queue_reap(bpsr_queue *queue, bpsr_op **ops, int capacity, int timeout_ms);
 
-/* Operations still bound for the queue run on; those whose handle was never given out are
- * released. NULL is ignored. */
+/* Operations that have not been reaped run on, and are then released. NULL is ignored. */
 void bpsr_queue_destroy(bpsr_queue *queue);
 
 #ifdef __cplusplus

@@ -12,6 +12,7 @@
 #endif
 
 #include "base/log.h"
+#include "base/parse.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "base/variables.h"
@@ -150,6 +151,8 @@ int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv
         } else if (flag->variable == NULL) {
             if (program->on_flag(program->context, flag, value, &fault) != 0)
                 bpsr_program_refuse(program, "%s", fault.text);
+        } else if (value != NULL && bpsr_parse_trim(value, (char[1]){0}, 1)) {
+            bpsr_program_refuse(program, "--%s was given an empty value", flag->name);
         } else if (assignment_count == argc ||
                    asprintf(&assignments[assignment_count++], "%s=%s", flag->variable,
                             value != NULL ? value : "1") < 0) {

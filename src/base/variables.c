@@ -29,7 +29,7 @@ const struct bpsr_variable bpsr_variables[] = {
      .help = "the scheduler's port"},
     {"DMLC_NUM_WORKER", SIZE(machine_count), .help = "worker machines in the job"},
     {"DMLC_NUM_SERVER", INTEGER(server_count, 0, BPSR_MAX_SERVERS),
-     .help = "servers that the scheduler waits for (0 if no node says)"},
+     .help = "servers that the scheduler waits for (none, if no node says)"},
     {"DMLC_WORKER_ID", RANK(machine_id), .help = "this machine's number, from 0"},
     {"DMLC_ROLE", CHOICE(role, "worker|server|scheduler"),
      .help = "what bpslaunch and bpsr-bench start"},

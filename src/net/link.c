@@ -59,7 +59,7 @@ void bpsr_link_reject(struct bpsr_link *link, const struct bpsr_frame *frame) {
 }
 
 static void break_for_memory(struct bpsr_link *link) {
-    bpsr_link_break(link, BPSR_ERR_RESOURCE, "this end ran out of memory");
+    bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
 }
 
 static void break_for_result(struct bpsr_link *link, int result) {

@@ -10,6 +10,8 @@
 #include "net/wire.h"
 #include "reactor/reactor.h"
 
+#define BPSR_NO_MEMORY "this node ran out of memory"
+
 /* A socket after its handshake. */
 struct bpsr_connection {
     int fd;

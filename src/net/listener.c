@@ -44,13 +44,17 @@ int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoin
                      "%s is not an address of this machine, so it listens on all of its own",
                      endpoint->host);
     }
-    if (fd < 0)
+    int signal_fd = fd >= 0 ? bpsr_socket_watch(fd) : fd;
+    if (fd >= 0 && signal_fd < 0)
+        bpsr_socket_close(fd);
+    if (signal_fd < 0)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "can't listen on %s: %s; %s",
-                         bpsr_endpoint_text(endpoint).text, bpsr_errno_text(-fd), remedy);
+                         bpsr_endpoint_text(endpoint).text, bpsr_errno_text(-signal_fd), remedy);
     bpsr_socket_local_address(fd, &address);
     listener->port = bpsr_address_port(&address);
     listener->bound = true;
-    listener->io = (struct bpsr_io){.kind = BPSR_IO_READABLE, .fd = fd};
+    listener->fd = fd;
+    listener->io = (struct bpsr_io){.kind = BPSR_IO_READABLE, .fd = signal_fd};
     bpsr_list_init(&listener->greeters);
     return 0;
 }
@@ -62,16 +66,20 @@ static void settle(struct bpsr_task *task) {
     if (listener->bound) {
         bpsr_io_release(listener->core, &listener->io);
         bpsr_socket_close(listener->io.fd);
+        bpsr_socket_close(listener->fd);
     }
     listener->closed(listener);
 }
 
-/* Only the first few are logged, or a port scan would fill the disk. */
-static void count_drop(struct bpsr_listener *listener, const char *host, const char *reason) {
-    uint64_t drops = ++listener->core->counters.connections_dropped;
-    if (drops <= DROPS_LOGGED)
-        bpsr_log(listener->log, BPSR_LOG_WARNING, "dropped a connection from %s: %s%s", host,
-                 reason, drops == DROPS_LOGGED ? " (more will not be logged)" : "");
+/* A peer that merely hangs up is a health probe, or a dial that was given up. Only the first few
+ * of the rest are logged, or a port scan would fill the disk. */
+static void count_drop(struct bpsr_listener *listener, int status, const char *host,
+                       const char *reason) {
+    listener->core->counters.connections_dropped++;
+    bool warn = status != BPSR_ERR_PEER && listener->drops_logged++ < DROPS_LOGGED;
+    bpsr_log(listener->log, warn ? BPSR_LOG_WARNING : BPSR_LOG_DEBUG,
+             "dropped a connection from %s: %s%s", host, reason,
+             warn && listener->drops_logged == DROPS_LOGGED ? " (more will not be logged)" : "");
 }
 
 static void greeted(struct bpsr_handshake *handshake) {
@@ -85,7 +93,7 @@ static void greeted(struct bpsr_handshake *handshake) {
         bpsr_task_schedule(listener->core, &listener->settle, settle);
     } else if (handshake->status != 0) {
         bpsr_socket_close(handshake->connection.fd);
-        count_drop(listener, greeter->host, handshake->reason);
+        count_drop(listener, handshake->status, greeter->host, handshake->reason);
     } else {
         listener->accepted(listener, &handshake->connection, handshake->theirs.claim);
     }
@@ -101,7 +109,7 @@ static int accept_one(struct bpsr_listener *listener) {
     struct greeter *greeter = bpsr_pool_get(&listener->core->pool, sizeof *greeter);
     if (greeter == NULL)
         return -ENOMEM;
-    int fd = bpsr_socket_accept(listener->io.fd);
+    int fd = bpsr_socket_accept(listener->fd);
     if (fd < 0) {
         bpsr_pool_put(&listener->core->pool, greeter, sizeof *greeter);
         return fd;
@@ -138,7 +146,7 @@ static void readable(struct bpsr_io *io, int result) {
     }
     /* The port stays readable, so trying again at once would spin. */
     if (result != -EBUSY)
-        count_drop(listener, "a peer",
+        count_drop(listener, BPSR_ERR_RESOURCE, "a peer",
                    result == -EMFILE ? "this node is out of descriptors; raise ulimit -n"
                                      : bpsr_errno_text(-result));
     bpsr_timer_start(listener->core, &listener->pause, PAUSE_NS, resume);

@@ -17,7 +17,9 @@ struct bpsr_listener {
     uint16_t port; /* The one that was bound. */
     bool bound, closing;
     const struct bpsr_credentials *credentials;
+    int fd;
     struct bpsr_io io;
+    uint64_t drops_logged;
     struct bpsr_timer pause;
     struct bpsr_task settle;
     struct bpsr_list greeters;

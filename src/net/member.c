@@ -49,9 +49,13 @@ static void no_verdict(struct bpsr_timer *timer) {
 
 void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
                         const struct bpsr_fault *fault) {
-    if (member->closing || member->report.status != 0)
+    if (member->closing || member->reported)
         return;
+    member->reported = true;
     member->report = *fault;
+    /* A shortage here is no fault of the peer whose link it broke. */
+    if (fault->status == BPSR_ERR_RESOURCE)
+        suspect = BPSR_NO_NODE;
     if (suspect != BPSR_NO_NODE)
         bpsr_fail(&member->report, fault->status,
                   "lost the link to node %u (ranks count first, then servers), and the scheduler "
@@ -63,9 +67,19 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
                      no_verdict);
 }
 
+void bpsr_member_report_no_memory(struct bpsr_member *member) {
+    bpsr_member_report(member, BPSR_NO_NODE,
+                       &(struct bpsr_fault){BPSR_ERR_RESOURCE, BPSR_NO_MEMORY});
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
+    if (!member->heard && frame->kind == BPSR_FRAME_WAITING) {
+        member->scheduler_is_public = frame->value != 0;
+        if (member->handler->connected != NULL)
+            member->handler->connected(member);
+    }
     member->heard = true;
     if (frame->kind == BPSR_FRAME_ABORT || frame->kind == BPSR_FRAME_WAITING) {
         struct bpsr_fault fault;
@@ -79,7 +93,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         return;
     }
     /* A node that has failed takes no further step, whatever the scheduler sent before it knew. */
-    if (member->report.status != 0)
+    if (member->reported)
         return;
     if (frame->kind == BPSR_FRAME_START)
         bpsr_timer_stop(member->core, &member->join_deadline);
@@ -126,7 +140,7 @@ static void on_closed(struct bpsr_link *link) {
     member->linked = false;
     if (member->closing) {
         bpsr_task_schedule(member->core, &member->settle, settle);
-    } else if (!member->heard && member->report.status == 0) {
+    } else if (!member->heard && !member->reported) {
         /* The scheduler of a job that is ending hangs up on those who want the next one. */
         try_again(member, "it hung up");
     } else {
@@ -167,8 +181,6 @@ static void dialed(struct bpsr_dial *dial) {
     bpsr_code_join(&codec, &member->join);
     bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_JOIN, .length = codec.used},
                      body);
-    if (member->handler->connected != NULL)
-        member->handler->connected(member);
 }
 
 static void dial_scheduler(struct bpsr_timer *timer) {

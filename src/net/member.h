@@ -11,7 +11,7 @@
 struct bpsr_member;
 
 struct bpsr_member_handler {
-    /* May be NULL. The scheduler has been reached, and member->route is known. */
+    /* May be NULL. The scheduler has admitted this node, and the addresses below are known. */
     void (*connected)(struct bpsr_member *member);
     /* ROSTER, PLACEMENT, START or END. False if it is malformed or out of turn. */
     bool (*frame)(struct bpsr_member *member, const struct bpsr_frame *frame,
@@ -35,6 +35,9 @@ struct bpsr_member {
     struct bpsr_address route;             /* This node's address on its way to the scheduler. */
     struct bpsr_address scheduler_address; /* The one that answered. */
 
+    bool scheduler_is_public; /* It listens beyond loopback, whichever way this node came. */
+    bool reported;            /* A failure has been reported, so failed will be called. */
+
     bool linked, heard, closing;
     struct bpsr_fault report;
     int64_t retry_ns, complained_ns;
@@ -57,6 +60,7 @@ void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
  * became of the link to that node. Only the first report counts. */
 void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
                         const struct bpsr_fault *fault);
+void bpsr_member_report_no_memory(struct bpsr_member *member);
 
 /* Sends what is queued and hangs up. closed runs once, later. May be called again. */
 void bpsr_member_close(struct bpsr_member *member);

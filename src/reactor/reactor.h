@@ -58,6 +58,11 @@ void bpsr_reactor_write_counters(const struct bpsr_reactor *reactor, const char 
 void bpsr_core_run(struct bpsr_core *core);
 bool bpsr_core_is_current(const struct bpsr_core *core);
 
+/* Core 0 owns what a process has only one of. */
+static inline struct bpsr_core *bpsr_first_core(const struct bpsr_core *any) {
+    return &any->reactor->cores[0];
+}
+
 /* Work for the end of this turn, which lets it gather whatever else the turn brings.
  * Zeroed, a task is idle. */
 struct bpsr_task {

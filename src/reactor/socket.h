@@ -30,6 +30,10 @@ bool bpsr_address_of_interface(struct bpsr_address *address, const char *name,
 int bpsr_socket_listen(const struct bpsr_address *address);
 int bpsr_socket_accept(int listener);
 
+/* A descriptor that is readable when listener is. A request on the listener itself would keep its
+ * port taken until the kernel had torn down a dead process's ring, and so fail a prompt restart. */
+int bpsr_socket_watch(int listener);
+
 /* Once the descriptor is writable, bpsr_socket_connected gives the outcome. */
 int bpsr_socket_connect(const struct bpsr_address *address);
 int bpsr_socket_connected(int fd);
@@ -46,6 +50,9 @@ bool bpsr_socket_has_congestion(const char *congestion);
 
 void bpsr_socket_end_sending(int fd);
 void bpsr_socket_close(int fd);
+
+/* In a forked child: closes its copies of all listeners and connections, and ends none. */
+void bpsr_socket_close_inherited(void);
 
 enum {
     BPSR_LOOKUP_ADDRESSES = 8

@@ -108,7 +108,7 @@ bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut) {
     /* Whole pieces, so that only a lane's last partition ends in a short one. */
     uint32_t piece_bytes = cutter->plan->lanes[cutter->lane].piece_bytes;
     uint64_t most = cutter->plan->partition_bytes, rest = cutter->lane_end - cutter->offset;
-    if (most > piece_bytes)
+    if (most > piece_bytes && rest > most)
         most -= most % piece_bytes;
     *cut = (struct bpsr_cut){.lane = cutter->lane,
                              .ordinal = cutter->ordinal,

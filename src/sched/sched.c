@@ -6,6 +6,7 @@
 #include "reactor/socket.h"
 
 #define REMINDER_PERIOD_NS (10 * BPSR_SECOND)
+#define LEAVER_REMINDER_PERIOD_NS (60 * BPSR_SECOND)
 #define LINGER_NS (500 * BPSR_MILLISECOND)
 
 struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
@@ -42,6 +43,7 @@ static void dismiss(struct bpsr_node *node, const struct bpsr_fault *fault) {
 static void end_job(struct bpsr_sched *sched) {
     /* Those who come during a failed start should learn why; later ones want the next job. */
     bool tell_all = sched->phase == BPSR_SCHED_ASSEMBLING;
+    bool all_left = sched->ranks_left == sched->assembly.worker_total;
     sched->phase = BPSR_SCHED_ENDING;
     bpsr_timer_stop(sched->core, &sched->reminder);
     bpsr_timer_stop(sched->core, &sched->join_deadline);
@@ -50,8 +52,9 @@ static void end_job(struct bpsr_sched *sched) {
         struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
         if (!node->linked)
             continue;
-        if (sched->fault.status != 0 && (node->admitted || tell_all))
-            dismiss(node, &sched->fault);
+        if (sched->fault.status != 0 && (node->admitted || tell_all) && !(all_left && node->left))
+            bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT},
+                                 &sched->fault);
         else if (node->admitted)
             bpsr_link_send(&node->link, &(struct bpsr_frame){.kind = BPSR_FRAME_END}, NULL);
         bpsr_link_finish(&node->link, LINGER_NS);
@@ -155,7 +158,9 @@ static bool on_join(struct bpsr_node *node, struct bpsr_codec *body) {
     if (turn_away(node))
         return true;
     node->admitted = true;
-    bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING}, &fault);
+    bpsr_link_send_fault(&node->link,
+                         (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .value = sched->is_public},
+                         &fault);
     bpsr_log(sched->log, BPSR_LOG_INFO, "%s joined", bpsr_node_name(node).text);
     if (bpsr_assembly_admit(&sched->assembly, applicant, &fault) != 0)
         bpsr_sched_fail(sched, &fault);
@@ -192,13 +197,43 @@ static bool on_fault(struct bpsr_node *node, uint32_t suspect, struct bpsr_codec
     return true;
 }
 
-static bool on_leave(struct bpsr_node *node) {
+static bool is_staying(const void *context, uint32_t rank) {
+    return !bpsr_node_at(context, rank)->left;
+}
+
+/* Ranks that host a role are blocked in bpsr_shutdown meanwhile; the others have hung up. */
+static void remind_leavers(struct bpsr_timer *timer) {
+    struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, reminder);
+    struct bpsr_fault notice = {BPSR_ERR_TIMEOUT,
+                                "this rank has shut down, but serves the job until "};
+    uint32_t size = sched->assembly.worker_total;
+    bpsr_text_append_set(notice.text, sizeof notice.text, "rank", size, is_staying, sched);
+    bpsr_text_append(notice.text, sizeof notice.text, " shut down too");
+    for (uint32_t rank = 0; rank < size; rank++) {
+        if (bpsr_node_at(sched, rank)->left)
+            bpsr_link_send_fault(&bpsr_node_at(sched, rank)->link,
+                                 (struct bpsr_frame){.kind = BPSR_FRAME_WAITING}, &notice);
+    }
+    bpsr_timer_start(sched->core, timer, LEAVER_REMINDER_PERIOD_NS, remind_leavers);
+}
+
+static bool on_leave(struct bpsr_node *node, bool was_deserted) {
     struct bpsr_sched *sched = node->sched;
     if (sched->phase != BPSR_SCHED_RUNNING || !bpsr_node_is_worker(node) || node->left)
         return false;
     node->left = true;
-    if (++sched->ranks_left == sched->assembly.worker_total)
-        end_job(sched);
+    if (sched->ranks_left++ == 0) {
+        sched->first_leaver = node->applicant.number;
+        bpsr_timer_start(sched->core, &sched->reminder, LEAVER_REMINDER_PERIOD_NS, remind_leavers);
+    }
+    sched->deserted |= was_deserted;
+    if (sched->ranks_left < sched->assembly.worker_total)
+        return true;
+    if (sched->deserted)
+        bpsr_fail(&sched->fault, BPSR_ERR_LEFT,
+                  "operations failed because a rank left early; the first to leave was %s",
+                  bpsr_node_name(bpsr_node_at(sched, sched->first_leaver)).text);
+    end_job(sched);
     return true;
 }
 
@@ -214,7 +249,7 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
     case BPSR_FRAME_UNREACHABLE:
         return bpsr_startup_frame(node, frame, body);
     case BPSR_FRAME_LEAVE:
-        return on_leave(node);
+        return on_leave(node, frame->value != 0);
     case BPSR_FRAME_FAULT:
         return on_fault(node, frame->value, body);
     default:
@@ -286,6 +321,7 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
         bpsr_sched_fail(sched, &fault);
         return;
     }
+    sched->is_public = !bpsr_endpoint_is_loopback(endpoint) && !bpsr_endpoint_is_abstract(endpoint);
     bpsr_listener_accept(&sched->listener, sched->credentials);
     bpsr_timer_start(sched->core, &sched->reminder, REMINDER_PERIOD_NS, remind);
     bpsr_timer_start(sched->core, &sched->join_deadline, sched->settings->join_timeout_ns,

@@ -27,13 +27,14 @@ struct bpsr_sched {
         BPSR_SCHED_ENDING,
     } phase;
     struct bpsr_listener listener;
-    bool listener_closed;
+    bool is_public, listener_closed;
     struct bpsr_list nodes;
     uint32_t links_open;
     struct bpsr_assembly assembly;
     struct bpsr_applicant **seats;
     uint32_t *machine_of;
-    uint32_t epoch, awaited, ranks_left;
+    uint32_t epoch, awaited, ranks_left, first_leaver;
+    bool deserted; /* Some rank's operation failed because another had left. */
     struct bpsr_timer reminder, join_deadline;
 };
 

@@ -25,6 +25,17 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
               "the ranks cut it differently; install one version of bpsr everywhere");
 }
 
+void bpsr_slot_explain_leaver(const struct bpsr_slot *slot, uint32_t rank,
+                              struct bpsr_fault *fault) {
+    if (slot->terms.refusal[0] != '\0')
+        bpsr_slot_explain_mismatch(slot, fault);
+    else
+        bpsr_fail(fault, BPSR_ERR_LEFT,
+                  "rank %u left the job without %s this call; every rank must make the same calls, "
+                  "and wait for them, before it shuts down",
+                  rank, slot->parts[rank].presence == BPSR_ABSENT ? "making" : "finishing");
+}
+
 static bool is_absent(const void *context, uint32_t rank) {
     const struct bpsr_slot *slot = context;
     return slot->parts[rank].presence == BPSR_ABSENT;

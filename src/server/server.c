@@ -28,7 +28,7 @@ static int choose_host(const struct bpsr_member *member, struct bpsr_endpoint *e
         snprintf(endpoint->host, sizeof endpoint->host, "%.100s-sum", member->scheduler.host);
         return 0;
     }
-    if (!bpsr_endpoint_is_loopback(&member->scheduler)) {
+    if (member->scheduler_is_public) {
         if (settings->node_host[0] != '\0') {
             bpsr_text_copy(endpoint->host, sizeof endpoint->host, settings->node_host);
             return 0;
@@ -39,7 +39,7 @@ static int choose_host(const struct bpsr_member *member, struct bpsr_endpoint *e
             return bpsr_fail(fault, BPSR_ERR_CONFIG,
                              "DMLC_INTERFACE is \"%s\", but the interfaces with an address are: %s",
                              settings->interface, others);
-        /* The scheduler's name maps to loopback here, but others reach this machine by it. */
+        /* This is the scheduler's machine, and others reach it however they reach that. */
         if (bpsr_address_is_loopback(&address))
             return 0;
     }
@@ -61,12 +61,6 @@ void bpsr_server_listen(struct bpsr_server *server) {
     endpoint->port = server->listener.port;
 }
 
-static void report_no_memory(struct bpsr_server *server) {
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_RESOURCE, "its server ran out of memory");
-    bpsr_member_report(server->member, BPSR_NO_NODE, &fault);
-}
-
 /* Each lane goes to the core that will sum what it brings. */
 static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
                      struct bpsr_lane_claim claim) {
@@ -78,7 +72,7 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
     }
     bpsr_socket_tune(connection->fd, server->member->settings->congestion);
     if (!bpsr_shard_add_lane(&server->shards[claim.lane], connection, claim))
-        report_no_memory(server);
+        bpsr_member_report_no_memory(server->member);
 }
 
 /* ---- Stopping ---- */
@@ -161,7 +155,7 @@ void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *ros
     if (!server->listener.bound)
         return;
     if (!copy_ranks(&server->ranks, roster) || !make_shards(server)) {
-        report_no_memory(server);
+        bpsr_member_report_no_memory(server->member);
         return;
     }
     server->credentials = server->member->credentials;

@@ -17,10 +17,6 @@ struct bpsr_inlet {
     struct bpsr_link link;
 };
 
-static struct bpsr_core *first_core(const struct bpsr_shard *shard) {
-    return &shard->core->reactor->cores[0];
-}
-
 static void deliver_fault(struct bpsr_mail *mail) {
     struct bpsr_shard *shard = BPSR_CONTAINER(mail, struct bpsr_shard, fault_report);
     shard->failed(shard);
@@ -31,7 +27,7 @@ static void report(struct bpsr_shard *shard, uint32_t suspect, int status, const
         return;
     shard->suspect = suspect;
     bpsr_fail(&shard->fault, status, "%s", text);
-    bpsr_mail_send(shard->core, first_core(shard), &shard->fault_report, deliver_fault);
+    bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->fault_report, deliver_fault);
 }
 
 static void deliver_stopped(struct bpsr_mail *mail) {
@@ -44,7 +40,7 @@ static void stop_if_empty(struct bpsr_shard *shard) {
         return;
     bpsr_slots_destroy(&shard->slots);
     free(shard->inlets);
-    bpsr_mail_send(shard->core, first_core(shard), &shard->stop, deliver_stopped);
+    bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->stop, deliver_stopped);
 }
 
 static void remove_inlet(struct bpsr_inlet *inlet) {
@@ -66,7 +62,7 @@ static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
     inlet->arriving = bpsr_piece_new(link->core, frame->length);
     if (inlet->arriving != NULL)
         return inlet->arriving->data;
-    bpsr_link_break(link, BPSR_ERR_RESOURCE, "this end ran out of memory");
+    bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
     return NULL;
 }
 
@@ -100,7 +96,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     if (status == BPSR_ERR_PROTOCOL)
         bpsr_link_reject(link, frame);
     else if (status != 0)
-        bpsr_link_break(link, status, "this end ran out of memory");
+        bpsr_link_break(link, status, BPSR_NO_MEMORY);
 }
 
 static void on_returned(struct bpsr_link *link, void *owner) {
@@ -112,6 +108,7 @@ static void on_closed(struct bpsr_link *link) {
     struct bpsr_shard *shard = inlet->shard;
     if (inlet->arriving != NULL)
         bpsr_piece_free(shard->core, inlet->arriving);
+    shard->slots.clients[inlet->claim.rank].lost = link->status != 0;
     if (link->status != 0)
         report(shard, inlet->claim.rank, link->status, link->reason);
     remove_inlet(inlet);
@@ -192,15 +189,15 @@ bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection 
     inlet->shard = shard;
     inlet->connection = *connection;
     inlet->claim = claim;
-    bpsr_mail_send(first_core(shard), shard->core, &inlet->mail, deliver_inlet);
+    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &inlet->mail, deliver_inlet);
     return true;
 }
 
 void bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch) {
     shard->start_epoch = epoch;
-    bpsr_mail_send(first_core(shard), shard->core, &shard->start, deliver_start);
+    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &shard->start, deliver_start);
 }
 
 void bpsr_shard_stop(struct bpsr_shard *shard) {
-    bpsr_mail_send(first_core(shard), shard->core, &shard->stop, deliver_stop);
+    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &shard->stop, deliver_stop);
 }

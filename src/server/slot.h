@@ -48,6 +48,10 @@ struct bpsr_slot {
 /* Why ranks that have all opened the slot can't be combined. */
 void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault *fault);
 
+/* That rank has left the job. */
+void bpsr_slot_explain_leaver(const struct bpsr_slot *slot, uint32_t rank,
+                              struct bpsr_fault *fault);
+
 /* Who hasn't opened it, after waited_ns. */
 void bpsr_slot_explain_absence(const struct bpsr_slot *slot, int64_t waited_ns,
                                struct bpsr_fault *fault);

@@ -111,18 +111,24 @@ static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
     unlist(slot);
 }
 
-static void fail_for_leaver(struct bpsr_slot *slot) {
+/* True if the slot needed rank, and so is gone. A home that has found the rank's call wrong is
+ * kept for those still to come: that is probably why it left, and is the better explanation. */
+static bool fail_without(struct bpsr_slot *slot, uint32_t rank) {
+    if (slot->is_home && slot->spoiled && slot->parts[rank].presence == BPSR_PRESENT)
+        return false;
     struct bpsr_fault fault;
-    if (slot->terms.refusal[0] != '\0')
-        bpsr_slot_explain_mismatch(slot, &fault);
-    else
-        bpsr_fail(&fault, BPSR_ERR_LEFT,
-                  "rank %u left the job without %s it; every rank must make the same calls, and "
-                  "wait for them, before it shuts down",
-                  slot->slots->first_left,
-                  slot->parts[slot->slots->first_left].presence == BPSR_ABSENT ? "joining"
-                                                                               : "finishing");
+    bpsr_slot_explain_leaver(slot, rank, &fault);
     fail(slot, &fault);
+    return true;
+}
+
+static bool fail_without_leavers(struct bpsr_slot *slot) {
+    const struct bpsr_slots *slots = slot->slots;
+    for (uint32_t i = 0; i < slots->leaver_count; i++) {
+        if (fail_without(slot, slots->leavers[i]))
+            return true;
+    }
+    return false;
 }
 
 static void patience_ran_out(struct bpsr_timer *timer);
@@ -181,13 +187,24 @@ static struct bpsr_piece *combine(struct bpsr_slot *slot) {
     return taken;
 }
 
+static bool lost_a_receiver(const struct bpsr_slot *slot) {
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        const struct bpsr_client *client = &slot->slots->clients[rank];
+        if (slot->parts[rank].receives &&
+            (client->lost || (client->link != NULL && client->link->status != 0)))
+            return true;
+    }
+    return false;
+}
+
 /* A rank that only contributes hears of a piece when the receivers' links have taken it. That is
  * what keeps a fast root from flooding the server. */
 static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     if (--piece->borrowers > 0)
         return;
     struct bpsr_slot *slot = piece->slot;
-    for (uint32_t rank = 0; !slot->self_clocked && rank < slot->size; rank++) {
+    bool acknowledge = !slot->self_clocked && !lost_a_receiver(slot);
+    for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
         if (!slot->parts[rank].receives)
             send_header(slot, rank, BPSR_FRAME_ANSWER, piece->index);
     }
@@ -324,13 +341,13 @@ int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
     note_window(slots, frame->value);
     enter(slot, rank, open);
     int64_t deadline_ns = slots->core->now_ns + open->timeout_ms * BPSR_MILLISECOND;
-    if (slots->any_left) {
-        fail_for_leaver(slot);
-    } else if (slot->opened == slot->size) {
-        all_have_opened(slot);
-    } else if (slot->is_home && deadline_ns < slot->deadline_ns) {
-        slot->deadline_ns = deadline_ns;
-        be_patient(slot);
+    if (!fail_without_leavers(slot)) {
+        if (slot->opened == slot->size) {
+            all_have_opened(slot);
+        } else if (slot->is_home && deadline_ns < slot->deadline_ns) {
+            slot->deadline_ns = deadline_ns;
+            be_patient(slot);
+        }
     }
     ask_more(slots);
     return 0;
@@ -378,13 +395,13 @@ void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bps
 }
 
 void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank) {
-    if (!slots->any_left)
-        slots->first_left = rank;
-    slots->any_left = true;
+    if (slots->leaver_count < slots->ranks->size)
+        slots->leavers[slots->leaver_count++] = rank;
     BPSR_LIST_EACH (node, &slots->all) {
-        slots->core->counters.slots_abandoned++;
-        fail_for_leaver(BPSR_CONTAINER(node, struct bpsr_slot, all));
+        slots->core->counters.slots_abandoned +=
+            fail_without(BPSR_CONTAINER(node, struct bpsr_slot, all), rank);
     }
+    ask_more(slots);
 }
 
 void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece) {
@@ -398,11 +415,13 @@ bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
                                  .ranks = ranks,
                                  .kernels = kernels,
                                  .clients = calloc(ranks->size, sizeof *slots->clients),
+                                 .leavers = calloc(ranks->size, sizeof(uint32_t)),
                                  .inputs = calloc(ranks->size, sizeof *slots->inputs),
                                  .machine_sizes = calloc(ranks->size, sizeof(uint32_t))};
     bpsr_map_init(&slots->by_id);
     bpsr_list_init(&slots->all);
-    return slots->clients != NULL && slots->inputs != NULL && slots->machine_sizes != NULL;
+    return slots->clients != NULL && slots->leavers != NULL && slots->inputs != NULL &&
+           slots->machine_sizes != NULL;
 }
 
 void bpsr_slots_destroy(struct bpsr_slots *slots) {
@@ -412,6 +431,7 @@ void bpsr_slots_destroy(struct bpsr_slots *slots) {
     BPSR_ASSERT(slots->asked_bytes == 0);
     bpsr_map_destroy(&slots->by_id, NULL);
     free(slots->clients);
+    free(slots->leavers);
     free(slots->inputs);
     free(slots->machine_sizes);
 }

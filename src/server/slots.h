@@ -27,9 +27,9 @@ struct bpsr_slots {
     struct bpsr_client {
         struct bpsr_link *link; /* The owner keeps this up to date; NULL while there is none. */
         int64_t held_bytes;     /* Pushed, and not yet combined. */
+        bool lost;              /* Its link broke. The owner sets this too. */
     } * clients;
-    bool any_left;
-    uint32_t first_left;
+    uint32_t *leavers, leaver_count; /* In the order in which they left. */
 
     struct bpsr_map by_id;
     struct bpsr_list all;

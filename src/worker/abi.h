@@ -3,9 +3,14 @@
 #ifndef BPSR_WORKER_ABI_H
 #define BPSR_WORKER_ABI_H
 
+#include <stdbool.h>
 #include <string.h>
 
 #include "base/error.h"
+
+static inline bool bpsr_abi_is_readable(size_t bytes, size_t least_bytes) {
+    return bytes >= least_bytes && bytes <= 4096 && bytes % sizeof(void *) == 0;
+}
 
 /* Copies given, or the defaults for NULL, into ours. Whatever it returns, ours holds every field
  * that could be read. */
@@ -15,7 +20,7 @@ static inline int bpsr_abi_read(void *ours, size_t our_bytes, const void *given,
     if (given == NULL)
         return 0;
     size_t bytes = *(const size_t *)given;
-    if (bytes < sizeof bytes || bytes > 4096)
+    if (!bpsr_abi_is_readable(bytes, sizeof bytes))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%s.struct_size is %zu; set it to sizeof(%s)",
                          name, bytes, name);
     memcpy(ours, given, bytes < our_bytes ? bytes : our_bytes);

@@ -5,42 +5,12 @@
 #include "base/parse.h"
 #include "worker/abi.h"
 #include "worker/job.h"
+#include "worker/process.h"
 
 enum {
     CPUS_PER_REACTOR = 8, /* The rest are the trainer's. */
     MOST_DEFAULT_REACTORS = 4,
 };
-
-/* A hook can't be unregistered, so this outlives its job. */
-struct bpsr_exit_hook {
-    _Atomic(bpsr_job *) job;
-    pid_t process;
-};
-
-/* A program that ends well without bpsr_shutdown has left the job, not died in it, and its peers
- * may still need the roles that it hosts. Other threads may be running, so nothing is freed. */
-static void leave_at_exit(int status, void *argument) {
-    struct bpsr_exit_hook *hook = argument;
-    if (status != 0 || hook->process != getpid())
-        return;
-    bpsr_job *job = atomic_exchange(&hook->job, NULL);
-    if (job != NULL) {
-        bpsr_job_leave(job);
-        bpsr_gate_wait(&job->closed, BPSR_NEVER);
-        atomic_store(&hook->job, job);
-    }
-}
-
-static void hook_exit(bpsr_job *job) {
-    struct bpsr_exit_hook *hook = malloc(sizeof *hook);
-    if (hook == NULL)
-        return;
-    *hook = (struct bpsr_exit_hook){job, getpid()};
-    if (on_exit(leave_at_exit, hook) == 0)
-        job->exit_hook = hook;
-    else
-        free(hook);
-}
 
 void bpsr_job_release(bpsr_job *job) {
     if (atomic_fetch_sub(&job->references, 1) > 1)
@@ -76,6 +46,10 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
         bpsr_identity_find(&job->identity, &config, settings, fault) != 0 ||
         bpsr_credentials_init(&job->member.credentials, settings, fault) != 0)
         return fault->status;
+    if (job->identity.hosts_scheduler && job->identity.ignores_servers)
+        bpsr_log(&job->log, BPSR_LOG_WARNING,
+                 "DMLC_NUM_SERVER is set, but no server will be used: that needs DMLC_PS_ROOT_URI "
+                 "and, on one machine, BYTEPS_FORCE_DISTRIBUTED=1");
     if (!bpsr_op_pool_init(&job->ops))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
     return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->io, &job->log, fault);
@@ -90,6 +64,7 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
     if (fresh == NULL)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
     fresh->references = 1;
+    fresh->generation = bpsr_process_generation();
     int status = configure(fresh, config, fault);
     if (status != 0) {
         bpsr_job_release(fresh);
@@ -97,19 +72,25 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
     }
     bpsr_pipeline_init(&fresh->pipeline);
     bpsr_job_start(fresh);
-    hook_exit(fresh);
+    fresh->enrolment = bpsr_process_enrol(fresh);
     *job = fresh;
     return 0;
 }
 
-static int refuse_null(void) {
-    return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
-                     "the job is NULL; did bpsr_init fail?");
+int bpsr_job_check_process(const bpsr_job *job) {
+    if (job == NULL)
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
+                         "the job is NULL; did bpsr_init fail?");
+    if (job->generation != bpsr_process_generation())
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
+                         "the job belongs to the process that this one was forked from; make the "
+                         "call there, or join after forking");
+    return 0;
 }
 
 int bpsr_job_check(const bpsr_job *job) {
-    if (job == NULL)
-        return refuse_null();
+    if (bpsr_job_check_process(job) != 0)
+        return BPSR_ERR_ARGUMENT;
     if (!bpsr_gate_is_open(&job->failed))
         return 0;
     *bpsr_thread_fault() = job->fault;
@@ -117,8 +98,8 @@ int bpsr_job_check(const bpsr_job *job) {
 }
 
 int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
-    if (job == NULL)
-        return refuse_null();
+    if (bpsr_job_check_process(job) != 0)
+        return BPSR_ERR_ARGUMENT;
     if (!bpsr_gate_wait(&job->joined, bpsr_deadline_ns(timeout_ms)))
         return BPSR_PENDING;
     return bpsr_job_has_started(job) ? 0 : bpsr_job_check(job);
@@ -134,17 +115,14 @@ int bpsr_init(bpsr_job **job, const bpsr_config *config) {
 }
 
 int bpsr_shutdown(bpsr_job *job) {
-    if (job == NULL)
-        return 0;
     /* A forked child has a copy of the job, but none of its threads. */
-    if (job->identity.join.process != getpid())
+    if (job == NULL || job->generation != bpsr_process_generation())
         return 0;
-    bool hook_is_running =
-        job->exit_hook != NULL && atomic_exchange(&job->exit_hook->job, NULL) == NULL;
+    bool may_free = bpsr_process_withdraw(job->enrolment, job);
     bpsr_job_leave(job);
     bpsr_gate_wait(&job->closed, BPSR_NEVER);
     int status = job->join_cancelled ? 0 : bpsr_job_check(job);
-    if (hook_is_running)
+    if (!may_free)
         return status;
     bpsr_reactor_stop(&job->reactor);
     if (bpsr_job_has_started(job))
@@ -159,8 +137,8 @@ int bpsr_shutdown(bpsr_job *job) {
 }
 
 int bpsr_abort(bpsr_job *job, const char *reason) {
-    if (job == NULL)
-        return refuse_null();
+    if (bpsr_job_check_process(job) != 0)
+        return BPSR_ERR_ARGUMENT;
     struct bpsr_fault fault;
     bpsr_fail(&fault, BPSR_ERR_CANCELLED, "aborted the job: %.400s",
               reason != NULL ? reason : "no reason was given");

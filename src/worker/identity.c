@@ -108,6 +108,25 @@ static void fill_join(struct bpsr_join *join, const struct launcher *launcher,
         join->machine = bpsr_id_with_text(bpsr_host_id(), settings->launch_id);
 }
 
+/* Half of a launcher's variables must not make a rank train alone, with every sum succeeding. */
+static int check_size_is_known(const struct launcher *launcher,
+                               const struct bpsr_settings *settings, struct bpsr_fault *fault) {
+    if (given(launcher->view.size) || given(settings->machine_count))
+        return 0;
+    if (given(settings->machine_id))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "DMLC_WORKER_ID is set, but nothing says how many machines there are; set "
+                         "DMLC_NUM_WORKER");
+    const char *half = NULL;
+    if (settings->torchrun.size > launcher->view.local_size)
+        half = "WORLD_SIZE is set without RANK";
+    else if (settings->open_mpi.size > launcher->view.local_size)
+        half = "OMPI_COMM_WORLD_SIZE is set without OMPI_COMM_WORLD_RANK";
+    else if (settings->pmi.size > launcher->view.local_size)
+        half = "PMI_SIZE is set without PMI_RANK";
+    return half != NULL ? bpsr_fail(fault, BPSR_ERR_CONFIG, "%s; set both, or neither", half) : 0;
+}
+
 static bool shows_one_machine(const struct launcher *launcher,
                               const struct bpsr_settings *settings) {
     const struct bpsr_launcher_view *view = &launcher->view;
@@ -234,10 +253,14 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
     } else if (config->external_scheduler) {
         status = bpsr_fail(fault, BPSR_ERR_CONFIG,
                            "bpsr_config.external_scheduler is set, but no address is given");
+    } else if (check_size_is_known(&launcher, settings, fault) != 0) {
+        status = fault->status;
     } else if (one_machine) {
+        identity->ignores_servers = settings->server_count > 0;
         embed_locally(identity, &launcher, settings);
         return 0;
     } else {
+        identity->ignores_servers = settings->server_count > 0;
         status = embed_in_rank_0(identity, &launcher, settings, fault);
     }
     return status == 0 && identity->scheduler_is_embedded

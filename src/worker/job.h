@@ -14,13 +14,15 @@ struct bpsr_job {
     struct bpsr_log log;
     struct bpsr_identity identity;
     struct bpsr_reactor reactor;
-    struct bpsr_exit_hook *exit_hook;
+    uint32_t generation;
+    struct bpsr_enrolment *enrolment;
 
     /* Shared with callers' threads. */
     _Atomic uint32_t references; /* The handle's, and one for each operation. */
     struct bpsr_op_pool ops;
     _Atomic uint64_t operations, operation_bytes;
     atomic_bool abort_posted, leave_posted;
+    atomic_bool deserted; /* The caller has been given BPSR_ERR_LEFT. */
     struct bpsr_fault abort_fault;
     struct bpsr_mail start_mail, abort_mail, leave_mail;
     struct bpsr_gate started; /* roster is then fixed, and anyone's to read. */
@@ -44,8 +46,10 @@ struct bpsr_job {
 
 void bpsr_job_release(bpsr_job *job);
 
-/* 0, or why the job can't be used, which also becomes this thread's error. */
+/* 0, or why the job can't be used, which also becomes this thread's error. The second
+ * asks only whether it is this process's. */
 int bpsr_job_check(const bpsr_job *job);
+int bpsr_job_check_process(const bpsr_job *job);
 
 static inline bool bpsr_job_has_started(const bpsr_job *job) {
     return bpsr_gate_is_open(&job->started);

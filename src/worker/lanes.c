@@ -13,12 +13,6 @@ struct bpsr_attempt {
     } dials[];
 };
 
-static void report_no_memory(struct bpsr_lanes *lanes) {
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_RESOURCE, "it ran out of memory for its lanes");
-    bpsr_member_report(lanes->member, BPSR_NO_NODE, &fault);
-}
-
 /* ---- Dialing ---- */
 
 static void free_attempt(struct bpsr_attempt *attempt) {
@@ -58,7 +52,10 @@ static void dialed(struct bpsr_dial *dial) {
         attempt->failed = true;
         bpsr_fail(&fault, dial->status, "%s", dial->reason);
         frame.kind = BPSR_FRAME_UNREACHABLE;
-        bpsr_member_send_fault(lanes->member, frame, &fault);
+        if (fault.status == BPSR_ERR_RESOURCE)
+            bpsr_member_report(lanes->member, BPSR_NO_NODE, &fault);
+        else
+            bpsr_member_send_fault(lanes->member, frame, &fault);
     } else if (!attempt->failed && attempt->running == 0) {
         frame.kind = BPSR_FRAME_LINKED;
         bpsr_member_send(lanes->member, &frame, NULL);
@@ -85,7 +82,7 @@ bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
     if (bpsr_plan_init(&lanes->plan, placement))
         attempt = calloc(1, sizeof *attempt + lanes->plan.lane_count * sizeof(struct lane_dial));
     if (attempt == NULL) {
-        report_no_memory(lanes);
+        bpsr_member_report_no_memory(lanes->member);
         return true;
     }
     lanes->credentials = lanes->member->credentials;
@@ -156,7 +153,7 @@ bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch) {
     lanes->all = calloc(attempt->count, sizeof *lanes->all);
     lanes->stations = calloc(count, sizeof *lanes->stations);
     if (lanes->all == NULL || lanes->stations == NULL) {
-        report_no_memory(lanes);
+        bpsr_member_report_no_memory(lanes->member);
         return true;
     }
     lanes->station_count = lanes->stations_open = count;

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "worker/job.h"
+#include "worker/process.h"
 #include "worker/queue.h"
 
 /* Address space only: pages are touched as more operations are in flight at once. */
@@ -110,11 +111,15 @@ static int refuse_null(void) {
 int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
     if (op == NULL)
         return refuse_null();
+    if (bpsr_job_check_process(op->job) != 0)
+        return BPSR_ERR_ARGUMENT;
     if (!bpsr_gate_is_open(&op->done) &&
         (timeout_ms == 0 || !bpsr_gate_wait(&op->done, bpsr_deadline_ns(timeout_ms))))
         return BPSR_PENDING;
     if (op->status == 0)
         return 0;
+    if (op->status == BPSR_ERR_LEFT)
+        atomic_store(&op->job->deserted, true);
     return bpsr_fail(bpsr_thread_fault(), op->status, "%s",
                      op->fault != NULL ? op->fault->text : "out of memory while failing");
 }
@@ -125,10 +130,8 @@ int bpsr_test(bpsr_op *op) {
 
 int bpsr_wait(bpsr_op *op) {
     int status = bpsr_wait_for(op, -1);
-    if (op != NULL) {
-        atomic_store(&op->waited, true);
+    if (op != NULL && op->job->generation == bpsr_process_generation())
         bpsr_op_release(op);
-    }
     return status;
 }
 

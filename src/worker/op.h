@@ -26,7 +26,6 @@ struct bpsr_op {
     uint32_t timeout_ms;
     void *user;
     bpsr_queue *queue;
-    bool handle_given;
     struct bpsr_id series;            /* Of the name; operations match by this and call. */
     char name[BPSR_SHOWN_NAME_BYTES]; /* For messages, so it may be cut short. */
     char *refusal;                    /* Why the call was refused, if it was. */
@@ -38,8 +37,7 @@ struct bpsr_op {
     struct bpsr_fault *fault; /* May be NULL even with a status, if memory ran out. */
     struct bpsr_gate done;
 
-    _Atomic uint32_t references; /* The handle's, and the engine's, which passes to the queue. */
-    atomic_bool waited;
+    _Atomic uint32_t references; /* The engine's, and the handle's unless it goes to a queue. */
 };
 
 /* Zeroed, it may be destroyed. */
@@ -67,7 +65,8 @@ struct bpsr_op_label bpsr_op_label(const struct bpsr_op *op);
 /* On core 0: sets the outcome, replacing any earlier one. */
 void bpsr_op_fail(struct bpsr_op *op, int status, const char *cause);
 
-/* On core 0: publishes the outcome, and gives up the engine's reference. */
+/* On core 0: publishes the outcome, and gives up the engine's reference, or gives it to the queue.
+ */
 void bpsr_op_complete(struct bpsr_op *op);
 
 #endif

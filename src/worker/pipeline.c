@@ -29,7 +29,8 @@ static void finish(struct bpsr_partition *partition);
 
 /* A stage runs on its owner's core, and calls bpsr_partition_advance when it is done. Work before
  * the network (a device copy, the local sum, encoding) is a row above push_pull, and its mirror a
- * row below. */
+ * row below. A recall and a station's closing now follow partitions through one ring; a stage in
+ * front of the lanes must hand over what it holds before either reaches them. */
 static const struct stage {
     struct bpsr_core *(*owner)(const struct bpsr_partition *partition);
     void (*run)(struct bpsr_partition *partition);
@@ -55,12 +56,6 @@ void bpsr_partition_advance(struct bpsr_partition *partition) {
 }
 
 /* ---- Finishing ---- */
-
-static void fail_for_memory(bpsr_job *job) {
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_RESOURCE, "it ran out of memory");
-    bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
-}
 
 static void fail_with_job(struct bpsr_op *op) {
     const struct bpsr_fault *fault = &op->job->fault;
@@ -104,7 +99,7 @@ static void recall_partitions(struct bpsr_op *op) {
     for (uint32_t i = 0; i < job->lanes.station_count && op->messages_away > 1; i++) {
         struct recall *recall = bpsr_pool_get(&first_core(job)->pool, sizeof *recall);
         if (recall == NULL) {
-            fail_for_memory(job);
+            bpsr_member_report_no_memory(&job->member);
             return;
         }
         *recall = (struct recall){.op = op, .station = &job->lanes.stations[i]};
@@ -129,7 +124,7 @@ static void note_failure(const struct bpsr_partition *partition) {
         recall_partitions(op);
     /* The late rank's call would otherwise meet nobody's, and it would wait as long again. */
     if (partition->status == BPSR_ERR_TIMEOUT && op->fault != NULL)
-        bpsr_member_report(&op->job->member, BPSR_NO_NODE, op->fault);
+        bpsr_job_abort(op->job, op->fault);
 }
 
 static void finish(struct bpsr_partition *partition) {
@@ -159,7 +154,7 @@ static int count_call(struct bpsr_op *op, struct bpsr_fault *fault) {
                              BPSR_MAX_NAMES);
         count = malloc(sizeof *count);
         if (count == NULL)
-            return bpsr_fail(fault, BPSR_ERR_RESOURCE, "it ran out of memory");
+            return bpsr_fail(fault, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
         *count = (struct call_count){.by_series.id = op->series};
         bpsr_map_insert(counts, &count->by_series);
     }
@@ -194,8 +189,9 @@ static bool send_partitions(struct bpsr_op *op) {
 static void start(struct bpsr_mail *mail) {
     struct bpsr_op *op = BPSR_CONTAINER(mail, struct bpsr_op, mail);
     bpsr_job *job = op->job;
-    if (!job->pipeline.open) {
-        bpsr_inbox_push(&job->pipeline.early, mail);
+    /* After a report a call may have gone uncounted, and only the verdict can say why. */
+    if (!job->pipeline.open || (job->member.reported && job->fault.status == 0)) {
+        bpsr_inbox_push(&job->pipeline.held, mail);
         return;
     }
     job->pipeline.ops_away++;
@@ -206,12 +202,9 @@ static void start(struct bpsr_mail *mail) {
         bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
     } else if (job->fault.status != 0 || job->leaving) {
         fail_with_job(op);
-    } else if (job->member.report.status != 0) {
-        /* A call may have gone uncounted, so this one could meet the wrong step's. */
-        bpsr_op_fail(op, job->member.report.status, job->member.report.text);
     } else if (!send_partitions(op)) {
         bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
-        fail_for_memory(job);
+        bpsr_member_report_no_memory(&job->member);
     }
     message_returned(op);
 }
@@ -222,7 +215,7 @@ void bpsr_pipeline_post(struct bpsr_op *op) {
 
 void bpsr_pipeline_open(bpsr_job *job) {
     job->pipeline.open = true;
-    for (struct bpsr_mail *mail = bpsr_inbox_take(&job->pipeline.early), *next; mail != NULL;
+    for (struct bpsr_mail *mail = bpsr_inbox_take(&job->pipeline.held), *next; mail != NULL;
          mail = next) {
         next = mail->next;
         start(mail);

@@ -14,7 +14,7 @@ struct bpsr_pipeline {
     struct bpsr_map call_counts;
     uint64_t partitions_made;
     uint64_t ops_away;
-    struct bpsr_inbox early; /* Refused before the job had assembled, and still to be counted. */
+    struct bpsr_inbox held; /* Until the job has started, or until the verdict on a failure. */
     bool open;
 };
 
@@ -24,7 +24,7 @@ void bpsr_pipeline_destroy(struct bpsr_pipeline *pipeline);
 /* Any thread. Takes over the engine's reference to op. */
 void bpsr_pipeline_post(struct bpsr_op *op);
 
-/* The job has started, or never will. */
+/* The job has started, or has failed. */
 void bpsr_pipeline_open(bpsr_job *job);
 
 #endif

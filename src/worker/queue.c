@@ -6,12 +6,14 @@
 #include <unistd.h>
 
 #include "base/util.h"
+#include "worker/process.h"
 
 struct bpsr_queue {
     struct bpsr_inbox arrivals;
     _Atomic(struct bpsr_mail *) leftovers; /* What a reaper had no room for, oldest first. */
     _Atomic uint32_t references;           /* The owner's, and one for each expected operation. */
     int fd;
+    uint32_t generation;
 };
 
 static struct bpsr_mail *take_all(bpsr_queue *queue) {
@@ -26,8 +28,6 @@ static void release(bpsr_queue *queue) {
         while (mail != NULL) {
             struct bpsr_op *op = BPSR_CONTAINER(mail, struct bpsr_op, mail);
             mail = mail->next;
-            if (!op->handle_given)
-                bpsr_op_release(op);
             bpsr_op_release(op);
         }
     }
@@ -62,11 +62,8 @@ static int reap_ready(bpsr_queue *queue, bpsr_op **ops, int capacity) {
     int count = 0;
     struct bpsr_mail *mail = NULL;
     while ((mail != NULL || (mail = take_all(queue)) != NULL) && count < capacity) {
-        struct bpsr_op *op = BPSR_CONTAINER(mail, struct bpsr_op, mail);
+        ops[count++] = BPSR_CONTAINER(mail, struct bpsr_op, mail);
         mail = mail->next;
-        if (!atomic_load(&op->waited))
-            ops[count++] = op;
-        bpsr_op_release(op);
     }
     if (mail != NULL) {
         put_back(queue, mail);
@@ -79,6 +76,9 @@ int bpsr_queue_reap(bpsr_queue *queue, bpsr_op **ops, int capacity, int timeout_
     if (queue == NULL || ops == NULL || capacity < 1)
         return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
                          "bpsr_queue_reap needs a queue, and room for at least one operation");
+    if (queue->generation != bpsr_process_generation())
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
+                         "the queue belongs to the process that this one was forked from");
     int64_t deadline_ns = bpsr_deadline_ns(timeout_ms);
     for (;;) {
         int count = reap_ready(queue, ops, capacity);
@@ -98,7 +98,8 @@ int bpsr_queue_create(bpsr_queue **queue) {
     *queue = malloc(sizeof **queue);
     int fd = *queue != NULL ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1;
     if (fd >= 0) {
-        **queue = (struct bpsr_queue){.references = 1, .fd = fd};
+        **queue =
+            (struct bpsr_queue){.references = 1, .fd = fd, .generation = bpsr_process_generation()};
         return 0;
     }
     bpsr_fail(bpsr_thread_fault(), BPSR_ERR_RESOURCE, "can't make a completion queue: %s",

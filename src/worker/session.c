@@ -7,9 +7,12 @@ void bpsr_session_advance(bpsr_job *job) {
     bool failed = job->fault.status != 0;
     if (!job->leaving || bpsr_lanes_busy(&job->lanes) || job->pipeline.ops_away > 0)
         return;
-    if (!failed && !job->said_leave && job->member.report.status == 0) {
+    if (!failed && !job->said_leave && !job->member.reported) {
         job->said_leave = true;
-        bpsr_member_send(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE}, NULL);
+        bpsr_member_send(
+            &job->member,
+            &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE, .value = atomic_load(&job->deserted)},
+            NULL);
         /* A rank that hosts a role stays until the scheduler says that all have left. */
         if (job->server.stopping && !job->sched_running)
             bpsr_member_close(&job->member);
@@ -72,9 +75,9 @@ static void deliver_leave(struct bpsr_mail *mail) {
     job->leaving = true;
     if (bpsr_job_has_started(job)) {
         /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
-        if (job->member.report.status == 0)
+        if (!job->member.reported)
             bpsr_lanes_close(&job->lanes, true);
-    } else if (job->fault.status == 0 && job->member.report.status == 0) {
+    } else if (job->fault.status == 0 && !job->member.reported) {
         struct bpsr_fault fault;
         bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
         bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
@@ -131,7 +134,7 @@ static bool on_start(bpsr_job *job, uint32_t epoch) {
     if (!bpsr_lanes_start(&job->lanes, epoch) ||
         (!job->server.stopping && !bpsr_server_start(&job->server, epoch)))
         return false;
-    if (job->member.report.status != 0)
+    if (job->member.reported)
         return true;
     if (job->roster.node == 0)
         log_start(job);
@@ -171,7 +174,8 @@ static void host_scheduler(bpsr_job *job) {
     bpsr_sched_start(&job->sched, &job->identity.scheduler, &job->identity.join,
                      bpsr_endpoint_is_abstract(&job->identity.scheduler)
                          ? "another job on this machine looks the same, so give each a BPSR_JOB_ID"
-                         : "end the program that has the port, or choose another (BPSR_PORT)");
+                         : "end the program that has the port, or choose another with BPSR_PORT or "
+                           "in bpsr_config.address");
 }
 
 static void deliver_start(struct bpsr_mail *mail) {

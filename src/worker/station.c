@@ -5,10 +5,6 @@
 #define ANNOUNCEMENT_DELAY_NS BPSR_MILLISECOND
 #define WARNING_SPACING_NS (10 * BPSR_SECOND)
 
-static struct bpsr_core *first_core(const struct bpsr_station *station) {
-    return &station->core->reactor->cores[0];
-}
-
 static struct bpsr_lane *lane_after(const struct bpsr_station *station, struct bpsr_lane *lane) {
     return station->lanes_end - lane > station->lane_stride ? lane + station->lane_stride : NULL;
 }
@@ -60,7 +56,8 @@ static void empty_if_closed(struct bpsr_station *station) {
     for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
          lane = lane_after(station, lane))
         bpsr_lane_empty(lane);
-    bpsr_mail_send(station->core, first_core(station), &station->closed_report, deliver_closed);
+    bpsr_mail_send(station->core, bpsr_first_core(station->core), &station->closed_report,
+                   deliver_closed);
 }
 
 void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_lane *lane) {
@@ -68,7 +65,8 @@ void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_la
     if (!station->closing && station->fault.status == 0) {
         station->suspect = lane->planned->node;
         bpsr_fail(&station->fault, lane->link.status, "%s", lane->link.reason);
-        bpsr_mail_send(station->core, first_core(station), &station->fault_report, deliver_fault);
+        bpsr_mail_send(station->core, bpsr_first_core(station->core), &station->fault_report,
+                       deliver_fault);
     }
     empty_if_closed(station);
 }
@@ -101,13 +99,13 @@ static void deliver_drop(struct bpsr_mail *mail) {
 }
 
 void bpsr_station_start(struct bpsr_station *station) {
-    bpsr_mail_send(first_core(station), station->core, &station->start, deliver_start);
+    bpsr_mail_send(bpsr_first_core(station->core), station->core, &station->start, deliver_start);
 }
 
 void bpsr_station_leave(struct bpsr_station *station) {
-    bpsr_mail_send(first_core(station), station->core, &station->leave, deliver_leave);
+    bpsr_mail_send(bpsr_first_core(station->core), station->core, &station->leave, deliver_leave);
 }
 
 void bpsr_station_drop(struct bpsr_station *station) {
-    bpsr_mail_send(first_core(station), station->core, &station->drop, deliver_drop);
+    bpsr_mail_send(bpsr_first_core(station->core), station->core, &station->drop, deliver_drop);
 }

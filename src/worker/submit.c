@@ -21,6 +21,9 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
     if (!has_handle && options->queue == NULL)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "op is NULL and there is no queue, so nobody could wait for the result");
+    if (has_handle && options->queue != NULL)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "op must be NULL when there is a queue, which gives the handle instead");
     if (options->group != NULL)
         return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED, "this version has no groups; leave it NULL");
     if (options->memory == BPSR_MEMORY_CUDA)
@@ -82,7 +85,7 @@ static void fill_identity(struct bpsr_op *op, const bpsr_options *options) {
                          : (uint32_t)(op->job->settings.op_timeout_ns / BPSR_MILLISECOND);
 }
 
-static void fill_accepted(struct bpsr_op *op, const struct call *call, bool has_handle) {
+static void fill_accepted(struct bpsr_op *op, const struct call *call) {
     op->description = call->description;
     op->description.type = (uint8_t)call->type;
     op->description.rule = (uint8_t)call->rule;
@@ -95,10 +98,10 @@ static void fill_accepted(struct bpsr_op *op, const struct call *call, bool has_
     op->priority = call->options.priority;
     op->user = call->options.user;
     op->queue = call->options.queue;
-    op->handle_given = has_handle;
-    atomic_store_explicit(&op->references, 2, memory_order_relaxed);
     if (op->queue != NULL)
         bpsr_queue_expect(op->queue);
+    else
+        atomic_store_explicit(&op->references, 2, memory_order_relaxed);
 }
 
 static int submit(bpsr_job *job, struct call *call, const bpsr_options *options, bpsr_op **handle) {
@@ -108,6 +111,15 @@ static int submit(bpsr_job *job, struct call *call, const bpsr_options *options,
     int status = bpsr_job_check(job);
     if (status != 0)
         return status;
+    if (options != NULL &&
+        !bpsr_abi_is_readable(options->struct_size, offsetof(bpsr_options, priority))) {
+        /* Without its name the call can't be counted, and the next would meet the peers' last. */
+        bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                  "%s: bpsr_options.struct_size is %zu; start from BPSR_OPTIONS_INIT",
+                  call->function, options->struct_size);
+        bpsr_job_abort(job, fault);
+        return BPSR_ERR_ARGUMENT;
+    }
     struct bpsr_op *op = bpsr_op_new(job);
     if (op == NULL) {
         /* With nothing to carry the refusal, this rank's counts would fall behind its peers'. */
@@ -121,7 +133,7 @@ static int submit(bpsr_job *job, struct call *call, const bpsr_options *options,
     status = check(job, call, options, handle != NULL, fault);
     fill_identity(op, &call->options);
     if (status == 0) {
-        fill_accepted(op, call, handle != NULL);
+        fill_accepted(op, call);
         if (handle != NULL)
             *handle = op;
     } else {
