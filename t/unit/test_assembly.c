@@ -78,7 +78,7 @@ static void assemble(struct random *random, const struct bpsr_join *joins, uint3
 static void test_given_ranks_stand_however_they_are_spread(void **state) {
     (void)state;
     struct random random = random_stream(0);
-    struct bpsr_join joins[MOST_NODES];
+    struct bpsr_join joins[MOST_NODES] = {{0}};
     for (int round = 0; round < 300; round++) {
         uint32_t size = 1 + random_below(&random, 20), servers = random_below(&random, 4);
         for (uint32_t i = 0; i < size + servers; i++)
@@ -106,7 +106,7 @@ static void test_given_ranks_stand_however_they_are_spread(void **state) {
 static void test_ranks_count_through_machines_of_different_sizes(void **state) {
     (void)state;
     struct random random = random_stream(1);
-    struct bpsr_join joins[MOST_NODES];
+    struct bpsr_join joins[MOST_NODES] = {{0}};
     for (int round = 0; round < 300; round++) {
         uint32_t machines = 1 + random_below(&random, MOST_MACHINES), size = 0;
         for (uint32_t machine = 0; machine < machines; machine++) {
