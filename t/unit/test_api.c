@@ -144,8 +144,20 @@ static void test_a_refused_call_fails_its_peers_and_the_next_works(void **state)
     expect_refusal(&cluster,
                    bpsr_push_pull(job, data, data + 1, 2, BPSR_INT32, BPSR_SUM, NULL, &op), bad,
                    "overlap");
-    expect_refusal(&cluster, bpsr_barrier(job, &(bpsr_options){0}, &op), bad, "struct_size");
     cluster_close(&cluster);
+}
+
+/* The call's name is unknown, so it can't be counted, and later calls would be mismatched. */
+static void test_unreadable_options_fail_the_job(void **state) {
+    struct cluster cluster;
+    bpsr_op *op, *refused;
+    cluster_open(&cluster, state, 2);
+    REQUIRE_OK(bpsr_barrier(cluster.jobs[0], NULL, &op));
+    REQUIRE_STATUS(bpsr_barrier(cluster.jobs[1], &(bpsr_options){0}, &refused), BPSR_ERR_ARGUMENT);
+    REQUIRE(finish(op) != BPSR_OK);
+    REQUIRE_MENTION(bpsr_error(), "struct_size");
+    cluster_end(&cluster);
+    assert_true(cluster.statuses[0] != BPSR_OK && cluster.statuses[1] != BPSR_OK);
 }
 
 /* Exactly sized, so that AddressSanitizer sees the library reach past it. */
@@ -281,6 +293,7 @@ int main(void) {
         ON_BOTH_BACKENDS(test_testing_and_timed_waits_dont_release),
         ON_BOTH_BACKENDS(test_several_threads_submit_to_one_job),
         ON_BOTH_BACKENDS(test_a_refused_call_fails_its_peers_and_the_next_works),
+        ON_BOTH_BACKENDS(test_unreadable_options_fail_the_job),
         ON_BOTH_BACKENDS(test_options_and_info_may_be_older_or_newer),
         ON_BOTH_BACKENDS(test_sums_ignore_the_callers_floating_point_modes),
         cmocka_unit_test(test_null_handles_are_refused_and_errors_stay_with_their_thread),

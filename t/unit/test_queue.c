@@ -27,10 +27,9 @@ static void tear_down(struct fixture *fixture) {
     cluster_close(&fixture->cluster);
 }
 
-static void submit(struct fixture *fixture, int number, bpsr_op **op) {
-    REQUIRE_OK(bpsr_barrier(fixture->cluster.jobs[0],
-                            BPSR_OPTIONS(.queue = fixture->queue, .user = &fixture->reaped[number]),
-                            op));
+static void submit(struct fixture *fixture, int number) {
+    bpsr_options *options = BPSR_OPTIONS(.queue = fixture->queue, .user = &fixture->reaped[number]);
+    REQUIRE_OK(bpsr_barrier(fixture->cluster.jobs[0], options, NULL));
 }
 
 static void answer(struct fixture *fixture, int count) {
@@ -63,7 +62,7 @@ static int reap(struct fixture *fixture, int capacity, int timeout_ms, int statu
 static void test_the_descriptor_is_readable_while_anything_is_left(void **state) {
     struct fixture *fixture = set_up(state);
     for (int i = 0; i < 50; i++)
-        submit(fixture, i, NULL);
+        submit(fixture, i);
     assert_false(readable(fixture, 0));
     int64_t start_ns = bpsr_clock_ns();
     assert_int_equal(reap(fixture, 8, 20, BPSR_OK), 0);
@@ -86,11 +85,12 @@ static void test_batches_are_full_and_outlive_the_job(void **state) {
     struct fixture *fixture = set_up(state);
     bpsr_op *last;
     for (int i = 0; i < 20; i++)
-        submit(fixture, i, &last);
+        submit(fixture, i);
+    REQUIRE_OK(bpsr_barrier(fixture->cluster.jobs[0], NULL, &last));
     /* The queue's own descriptor is still open. */
     fixture->cluster.descriptors_before++;
     REQUIRE_OK(bpsr_abort(fixture->cluster.jobs[0], NULL));
-    REQUIRE_STATUS(bpsr_wait_for(last, PATIENCE_MS), BPSR_ERR_CANCELLED);
+    REQUIRE_STATUS(finish(last), BPSR_ERR_CANCELLED);
     cluster_end(&fixture->cluster);
     assert_int_equal(reap(fixture, 8, 0, BPSR_ERR_CANCELLED), 8);
     assert_int_equal(reap(fixture, 8, -1, BPSR_ERR_CANCELLED), 8);
@@ -99,17 +99,18 @@ static void test_batches_are_full_and_outlive_the_job(void **state) {
     bpsr_queue_destroy(fixture->queue);
 }
 
-static void test_an_operation_that_was_waited_for_is_not_reaped(void **state) {
+static void test_a_handle_goes_to_the_caller_or_the_queue_but_not_both(void **state) {
     struct fixture *fixture = set_up(state);
-    bpsr_op *waited, *kept, *reaped[2];
-    submit(fixture, 0, &waited);
+    bpsr_job **jobs = fixture->cluster.jobs;
+    bpsr_op *op;
+    REQUIRE_STATUS(bpsr_barrier(jobs[0], BPSR_OPTIONS(.queue = fixture->queue), &op),
+                   BPSR_ERR_ARGUMENT);
+    assert_null(op);
+    REQUIRE_OK(bpsr_barrier(jobs[1], NULL, &op));
+    REQUIRE_STATUS(finish(op), BPSR_ERR_MISMATCH);
+    submit(fixture, 0);
     answer(fixture, 1);
-    REQUIRE_OK(finish(waited));
-    submit(fixture, 1, &kept);
-    answer(fixture, 1);
-    assert_int_equal(bpsr_queue_reap(fixture->queue, reaped, 2, PATIENCE_MS), 1);
-    assert_ptr_equal(reaped[0], kept);
-    REQUIRE_OK(bpsr_wait(kept));
+    assert_int_equal(reap(fixture, 2, PATIENCE_MS, BPSR_OK), 1);
     tear_down(fixture);
 }
 
@@ -121,7 +122,7 @@ static void play_a_part(void *context, uint32_t number) {
         answer(fixture, OPERATIONS);
     } else if (number == REAPERS + 1) {
         for (int i = 0; i < OPERATIONS; i++)
-            submit(fixture, i, NULL);
+            submit(fixture, i);
     }
     while (number < REAPERS && fixture->total < OPERATIONS) {
         REQUIRE(bpsr_clock_ns() < deadline_ns);
@@ -140,19 +141,13 @@ static void test_several_reapers_get_each_operation_once(void **state) {
 
 static void test_operations_run_on_after_their_queue_is_destroyed(void **state) {
     struct fixture *fixture = set_up(state);
-    bpsr_op *finished, *unfinished;
-    submit(fixture, 0, NULL);
-    submit(fixture, 1, &finished);
+    /* Two finish before the queue goes, two after, and the last only at shutdown. */
+    for (int i = 0; i < 5; i++)
+        submit(fixture, i);
     answer(fixture, 2);
-    REQUIRE_OK(bpsr_wait_for(finished, PATIENCE_MS));
-    submit(fixture, 2, NULL);
-    submit(fixture, 3, &unfinished);
-    submit(fixture, 4, NULL);
+    REQUIRE(readable(fixture, PATIENCE_MS));
     bpsr_queue_destroy(fixture->queue);
-    REQUIRE_STATUS(bpsr_test(unfinished), BPSR_PENDING);
     answer(fixture, 2);
-    REQUIRE_OK(finish(unfinished));
-    REQUIRE_OK(finish(finished));
     cluster_close(&fixture->cluster);
 }
 
@@ -160,7 +155,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH_BACKENDS(test_the_descriptor_is_readable_while_anything_is_left),
         ON_BOTH_BACKENDS(test_batches_are_full_and_outlive_the_job),
-        ON_BOTH_BACKENDS(test_an_operation_that_was_waited_for_is_not_reaped),
+        ON_BOTH_BACKENDS(test_a_handle_goes_to_the_caller_or_the_queue_but_not_both),
         ON_BOTH_BACKENDS(test_several_reapers_get_each_operation_once),
         ON_BOTH_BACKENDS(test_operations_run_on_after_their_queue_is_destroyed),
     };
