@@ -18,7 +18,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "bpsr.h"
 
@@ -27,7 +26,6 @@ enum {
     MOST_CALLS = 4096,
     GUARD_BYTES = 64, /* No sanitizer sees io_uring write past a buffer. */
     UNWRITTEN = 0xa5,
-    HUGE_PAGE_BYTES = 2 << 20,
 };
 
 /* It ends with a NULL field. */
@@ -151,16 +149,6 @@ static void init(struct driver *driver, const struct command *command) {
 
 /* ---- Tensors ---- */
 
-/* Faulting in gibibytes by small pages would take far longer than summing them. */
-static unsigned char *allocate_tensor(size_t bytes) {
-    unsigned char *tensor = allocate(bytes + GUARD_BYTES);
-    size_t skipped = -(uintptr_t)tensor % HUGE_PAGE_BYTES;
-    if (bytes > skipped + HUGE_PAGE_BYTES)
-        madvise(tensor + skipped, (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES,
-                MADV_HUGEPAGE);
-    return tensor;
-}
-
 static size_t smaller(size_t a, size_t b) {
     return a < b ? a : b;
 }
@@ -191,11 +179,11 @@ static void prepare(struct driver *driver, const char *line) {
     call->bytes =
         (size_t)number(command, "count") * bpsr_type_size((bpsr_type)number(command, "type"));
     read_period(call, path);
-    call->in = call->out = allocate_tensor(call->bytes);
+    call->in = call->out = allocate(call->bytes + GUARD_BYTES);
     for (size_t at = 0; at < call->bytes; at += call->period_bytes)
         memcpy(call->in + at, call->period, smaller(call->period_bytes, call->bytes - at));
     if (is(command, "push_pull") && !number(command, "in_place"))
-        call->out = memset(allocate_tensor(call->bytes), UNWRITTEN, call->bytes);
+        call->out = memset(allocate(call->bytes + GUARD_BYTES), UNWRITTEN, call->bytes);
     memset(call->out + call->bytes, UNWRITTEN, GUARD_BYTES);
 }
 
@@ -244,17 +232,18 @@ static void submit(const struct driver *driver, struct call *call) {
                      .layout = (uint64_t)number(command, "layout"),
                      .timeout_ms = (uint32_t)number(command, "timeout_ms"), .user = call,
                      .queue = driver->queue);
+    bpsr_op **op = driver->queue == NULL ? &call->op : NULL;
     void *out = number(command, "null") ? NULL : call->out;
     size_t count = (size_t)number(command, "count");
     bpsr_type type = (bpsr_type)number(command, "type");
     if (is(command, "push_pull"))
         note_status(call, bpsr_push_pull(driver->job, call->in, out, count, type,
-                                         (bpsr_rule)number(command, "rule"), options, &call->op));
+                                         (bpsr_rule)number(command, "rule"), options, op));
     else if (is(command, "broadcast"))
         note_status(call, bpsr_broadcast(driver->job, out, count, type,
-                                         (int)number(command, "root"), options, &call->op));
+                                         (int)number(command, "root"), options, op));
     else
-        note_status(call, bpsr_barrier(driver->job, options, &call->op));
+        note_status(call, bpsr_barrier(driver->job, options, op));
 }
 
 /* Every step but the last is waited for here, and must succeed. */
@@ -297,7 +286,9 @@ static struct call *next_to_finish(const struct driver *driver) {
         return driver->calls[driver->reported];
     if (bpsr_queue_reap(driver->queue, &op, 1, -1) != 1)
         die("nothing was reaped", bpsr_error());
-    return bpsr_op_user(op);
+    struct call *call = bpsr_op_user(op);
+    call->op = op;
+    return call;
 }
 
 static void wait_for_calls(struct driver *driver, const struct command *command) {

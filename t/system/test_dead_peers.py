@@ -115,8 +115,9 @@ def test_a_rank_with_fewer_batches_is_named_with_the_call_it_never_joined(job, i
             reply.check_failed("LEFT", f"rank {leaver} left", rf'"gradient" \(call {call}\)')
     job.shut_down(others)
     job.workers[leaver].reply("shutdown").check()
-    for node in job.nodes:
-        node.exit_status()
+    assert job.workers[leaver].exit_status() == 0
+    for daemon in job.daemons:
+        daemon.check_failed("left early", rf"rank {leaver} \(")
 
 
 def test_shutting_down_cancels_the_ranks_unfinished_calls(job, engine):
@@ -134,8 +135,9 @@ def test_shutting_down_cancels_the_ranks_unfinished_calls(job, engine):
             else:
                 reply.check_failed(status)
     job.shut_down([other])
-    for node in job.nodes:
-        node.exit_status()
+    assert leaver.exit_status() == 0
+    for daemon in job.daemons:
+        daemon.check_failed("left early", r"rank 0 \(")
 
 
 @pytest.mark.parametrize("given_by", ["variable", "option"])
