@@ -137,6 +137,19 @@ typedef struct bpsr_info {
 
 int bpsr_get_info(const bpsr_job *job, bpsr_info *info);
 
+/* ---- Groups ---- */
+
+/* A subset of the job's ranks, numbered from 0 in the order given. Only its members make it, each
+ * with the same ranks and name, and the call doesn't wait for them. name (may be NULL) tells apart
+ * groups of the same ranks. Within a group, roots, peers and counts go by its own numbers. */
+int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *name,
+                      bpsr_group **group);
+int bpsr_group_rank(const bpsr_group *group);
+int bpsr_group_size(const bpsr_group *group);
+
+/* Operations in flight run on. NULL is ignored. */
+void bpsr_group_destroy(bpsr_group *group);
+
 /* ---- Operations ---- */
 
 typedef struct bpsr_options {
@@ -174,6 +187,43 @@ int bpsr_broadcast(bpsr_job *job, void *buffer, size_t count, bpsr_type type, in
                    const bpsr_options *options, bpsr_op **op);
 int bpsr_barrier(bpsr_job *job, const bpsr_options *options, bpsr_op **op);
 
+/* As bpsr_push_pull, but only root has an out. */
+int bpsr_reduce(bpsr_job *job, const void *in, void *out, size_t count, bpsr_type type,
+                bpsr_rule rule, int root, const bpsr_options *options, bpsr_op **op);
+
+/* In the next four, one buffer is this rank's block of count elements, and the other holds every
+ * rank's block, back to back. counts gives each block's size, or is NULL if all are count; it is
+ * copied. The one block may be its own place among all. Only root reads its buffer of all blocks,
+ * and counts, in a gather or a scatter. */
+int bpsr_all_gather(bpsr_job *job, const void *in, void *out, size_t count, const size_t *counts,
+                    bpsr_type type, const bpsr_options *options, bpsr_op **op);
+int bpsr_reduce_scatter(bpsr_job *job, const void *in, void *out, size_t count,
+                        const size_t *counts, bpsr_type type, bpsr_rule rule,
+                        const bpsr_options *options, bpsr_op **op);
+int bpsr_gather(bpsr_job *job, const void *in, void *out, size_t count, const size_t *counts,
+                bpsr_type type, int root, const bpsr_options *options, bpsr_op **op);
+int bpsr_scatter(bpsr_job *job, const void *in, void *out, size_t count, const size_t *counts,
+                 bpsr_type type, int root, const bpsr_options *options, bpsr_op **op);
+
+/* in holds a block for each rank and out one from each. Where in_counts or out_counts is NULL,
+ * those blocks have count elements. */
+int bpsr_all_to_all(bpsr_job *job, const void *in, void *out, size_t count, const size_t *in_counts,
+                    const size_t *out_counts, bpsr_type type, const bpsr_options *options,
+                    bpsr_op **op);
+
+#define BPSR_ANY_SOURCE (-1)
+
+/* Matched by group, source, destination, tag, name and call count. A send waits for its receiver.
+ */
+int bpsr_send(bpsr_job *job, const void *in, size_t count, bpsr_type type, int destination,
+              int64_t tag, const bpsr_options *options, bpsr_op **op);
+int bpsr_receive(bpsr_job *job, void *out, size_t count, bpsr_type type, int source, int64_t tag,
+                 const bpsr_options *options, bpsr_op **op);
+
+/* This rank is out of data: the others' push-pulls go on without it, and averages count it as
+ * zeros. Finishes when all ranks have joined, after which every call count starts again. */
+int bpsr_join(bpsr_job *job, const bpsr_options *options, bpsr_op **op);
+
 /* Waits, releases op and returns its status. After an error the output is undefined. */
 int bpsr_wait(bpsr_op *op);
 
@@ -182,6 +232,9 @@ int bpsr_test(bpsr_op *op);
 int bpsr_wait_for(bpsr_op *op, int timeout_ms);
 
 void *bpsr_op_user(const bpsr_op *op);
+
+/* Once op has succeeded: a receive's source, a send's destination, or the last rank to join. */
+int bpsr_op_peer(bpsr_op *op);
 
 /* ---- Completion queues ---- */
 

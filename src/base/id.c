@@ -21,7 +21,11 @@ struct bpsr_id bpsr_id_with_number(struct bpsr_id id, uint64_t number) {
     return hash(words, sizeof words);
 }
 
-struct bpsr_id bpsr_id_with_text(struct bpsr_id id, const char *text) {
-    struct bpsr_id both[] = {id, bpsr_id_of_text(text)};
+struct bpsr_id bpsr_id_with_id(struct bpsr_id id, struct bpsr_id other) {
+    struct bpsr_id both[] = {id, other};
     return hash(both, sizeof both);
+}
+
+struct bpsr_id bpsr_id_with_text(struct bpsr_id id, const char *text) {
+    return bpsr_id_with_id(id, bpsr_id_of_text(text));
 }

@@ -18,6 +18,7 @@ struct bpsr_id bpsr_id_of_text(const char *text);
 
 /* A new identity from an old one and more facts. The same on every machine. */
 struct bpsr_id bpsr_id_with_number(struct bpsr_id id, uint64_t number);
+struct bpsr_id bpsr_id_with_id(struct bpsr_id id, struct bpsr_id other);
 struct bpsr_id bpsr_id_with_text(struct bpsr_id id, const char *text);
 
 #endif

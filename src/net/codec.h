@@ -37,6 +37,18 @@ static inline void bpsr_code_bytes(struct bpsr_codec *codec, void *field, size_t
     codec->used += length;
 }
 
+/* Like bpsr_code_bytes, but reading points into the input instead of copying it. */
+static inline void bpsr_code_view(struct bpsr_codec *codec, const void **view, size_t length) {
+    if (codec->writing) {
+        if (length > 0)
+            bpsr_code_bytes(codec, (void *)*view, length);
+        return;
+    }
+    *view = codec->bytes + codec->used;
+    codec->bad |= length > codec->capacity - codec->used;
+    codec->used += codec->bad ? 0 : length;
+}
+
 /* For fixed-width integers, and arrays or structs of them without padding. */
 #define BPSR_CODE(codec, field) bpsr_code_bytes(codec, &(field), sizeof(field))
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/id.h"
+#include "base/settings.h"
 #include "net/codec.h"
 
 enum {
@@ -14,7 +15,7 @@ enum {
     BPSR_MAX_PARTITION_BYTES = 1 << 30,
     BPSR_MAX_WINDOW_BYTES = 16 << 20,
     BPSR_REFUSAL_BYTES = 160,
-    BPSR_OPEN_BYTES = 64 + BPSR_REFUSAL_BYTES,
+    BPSR_OPEN_BYTES = 96 + BPSR_REFUSAL_BYTES + 2 * BPSR_MAX_RANKS,
 };
 
 enum bpsr_frame_kind {
@@ -25,6 +26,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_PUSH,
     BPSR_FRAME_CANCEL,
     BPSR_FRAME_BYE,
+    BPSR_FRAME_OFFER, /* The server passes it on to the receiver. */
 
     /* A server to a worker. */
     BPSR_FRAME_ANSWER = 32,
@@ -39,6 +41,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_UNREACHABLE,
     BPSR_FRAME_LEAVE,
     BPSR_FRAME_FAULT,
+    BPSR_FRAME_WATCH,
 
     /* The scheduler to a node. */
     BPSR_FRAME_WAITING = 64,
@@ -47,6 +50,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_START,
     BPSR_FRAME_END,
     BPSR_FRAME_ABORT,
+    BPSR_FRAME_LEFT,
 };
 
 /* As it lies on the wire. */
@@ -55,7 +59,7 @@ struct bpsr_frame {
     uint32_t length; /* Of what follows. */
     struct bpsr_id slot;
     uint32_t index; /* A piece's number; on control links, an epoch. */
-    uint32_t value; /* The sender's window in OPEN and PUSH; a node in FAULT and UNREACHABLE. */
+    uint32_t value; /* The sender's window in OPEN and PUSH; elsewhere a node, or nothing. */
 };
 
 _Static_assert(sizeof(struct bpsr_frame) == BPSR_FRAME_BYTES, "a frame has no padding");
@@ -65,17 +69,26 @@ enum bpsr_collective {
     BPSR_COLLECTIVE_PUSH_PULL,
     BPSR_COLLECTIVE_BROADCAST,
     BPSR_COLLECTIVE_BARRIER,
+    BPSR_COLLECTIVE_REDUCE,
+    BPSR_COLLECTIVE_ALL_GATHER,
+    BPSR_COLLECTIVE_REDUCE_SCATTER,
+    BPSR_COLLECTIVE_GATHER,
+    BPSR_COLLECTIVE_SCATTER,
+    BPSR_COLLECTIVE_ALL_TO_ALL,
+    BPSR_COLLECTIVE_MESSAGE,
+    BPSR_COLLECTIVE_JOIN,
 };
 
 /* What all ranks' calls must agree on. As it lies on the wire. */
 struct bpsr_description {
     uint64_t count, layout;
+    uint64_t blocks; /* A hash of uneven blocks' sizes, where all ranks know them; else 0. */
     int32_t root;
     uint16_t collective; /* A bpsr_collective. */
     uint8_t type, rule;
 };
 
-_Static_assert(sizeof(struct bpsr_description) == 24, "a description has no padding");
+_Static_assert(sizeof(struct bpsr_description) == 32, "a description has no padding");
 
 /* Such as "a push-pull (sum) of 409600 float32". */
 void bpsr_description_format(const struct bpsr_description *description, char *out,
@@ -86,6 +99,7 @@ enum bpsr_open_flag {
     BPSR_OPEN_RECEIVES = 2,
     BPSR_OPEN_HOME = 4, /* The one slot that every rank's call reaches, however it differs. */
     BPSR_OPEN_PUSH_FOLLOWS = 8, /* Without it the frame is an announcement. */
+    BPSR_OPEN_JOINS = 16,       /* The slot is its circle's join. */
 };
 
 /* A rank's entry into a slot. */
@@ -93,10 +107,25 @@ struct bpsr_open {
     struct bpsr_description description;
     uint32_t bytes, piece_bytes;
     int32_t priority;
-    uint32_t timeout_ms;
+    uint32_t timeout_ms; /* 0: no limit. */
     uint32_t flags;
+    uint64_t circle;  /* A group between two joins; 0 for a message, which no join affects. */
+    uint64_t balance; /* At home, the ranks' add up to 0 if their blocks pair up. */
     char refusal[BPSR_REFUSAL_BYTES];
+    uint16_t member_count; /* 0: every rank. */
+    const void *members;   /* 16-bit ranks. After reading, it points into the frame. */
 };
+
+static inline uint32_t bpsr_open_member(const struct bpsr_open *open, uint32_t index) {
+    uint16_t rank = (uint16_t)index;
+    if (open->member_count > 0)
+        memcpy(&rank, (const uint8_t *)open->members + index * sizeof rank, sizeof rank);
+    return rank;
+}
+
+static inline struct bpsr_id bpsr_join_slot(uint64_t circle) {
+    return (struct bpsr_id){circle, 0};
+}
 
 void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open);
 

@@ -17,8 +17,8 @@ bool bpsr_rule_applies(bpsr_rule rule, bpsr_type type) {
            !(bitwise && type_is_float(type));
 }
 
-void bpsr_reduce(const struct bpsr_kernels *kernels, const struct bpsr_reduction *reduction,
-                 void *out, const void *const *inputs, size_t count) {
+void bpsr_combine(const struct bpsr_kernels *kernels, const struct bpsr_reduction *reduction,
+                  void *out, const void *const *inputs, size_t count) {
     BPSR_ASSERT(bpsr_rule_applies(reduction->rule, reduction->type));
     BPSR_ASSERT(reduction->machine_count > 0);
     if (count == 0)

@@ -10,6 +10,7 @@ struct bpsr_node {
     char address[64];
     struct bpsr_applicant applicant;
     bool linked, admitted, serves, left;
+    bool watches; /* It wants to hear of each rank that leaves. */
     bool awaited; /* The phase needs a frame from it. */
     struct bpsr_service service;
     struct bpsr_link link;

@@ -59,8 +59,30 @@ void bpsr_plan_destroy(struct bpsr_plan *plan) {
 
 static uint64_t lane_weight(const struct bpsr_cutter *cutter, uint32_t lane) {
     const struct bpsr_planned_lane *planned = &cutter->plan->lanes[lane];
-    bool spared = planned->machine != BPSR_NO_MACHINE && planned->machine == cutter->spared_machine;
-    return spared ? 0 : planned->weight;
+    bool there = planned->machine == cutter->leaning.machine;
+    bool shunned = cutter->leaning.way == (there ? BPSR_LEAN_AWAY : BPSR_LEAN_ONTO);
+    return shunned ? 0 : planned->weight;
+}
+
+/* One lane, chosen by the identity in proportion to the weights. */
+static uint32_t draw_lane(const struct bpsr_cutter *cutter) {
+    uint32_t lane = 0;
+    for (uint64_t point = cutter->dither % cutter->total_weight;
+         point >= lane_weight(cutter, lane);)
+        point -= lane_weight(cutter, lane++);
+    return lane;
+}
+
+static void lean(struct bpsr_cutter *cutter, struct bpsr_leaning leaning) {
+    cutter->leaning = leaning;
+    cutter->total_weight = 0;
+    for (uint32_t lane = 0; leaning.way != BPSR_LEAN_NOWHERE && lane < cutter->plan->lane_count;
+         lane++)
+        cutter->total_weight += lane_weight(cutter, lane);
+    if (cutter->total_weight == 0) {
+        cutter->leaning.way = BPSR_LEAN_NOWHERE;
+        cutter->total_weight = cutter->plan->total_weight;
+    }
 }
 
 /* Each lane takes one range. Its end is rounded up or down by the operation's identity, in
@@ -80,22 +102,15 @@ static void enter_lane(struct bpsr_cutter *cutter, uint32_t lane) {
 }
 
 void bpsr_cutter_start(struct bpsr_cutter *cutter, const struct bpsr_plan *plan, struct bpsr_id id,
-                       uint64_t bytes, uint32_t spared_machine) {
+                       uint64_t bytes, struct bpsr_leaning leaning, bool has_home) {
     *cutter = (struct bpsr_cutter){
-        .plan = plan, .bytes = bytes, .dither = id.high, .spared_machine = spared_machine};
-    for (uint64_t point = id.high % plan->total_weight; point >= plan->lanes[cutter->home].weight;)
-        point -= plan->lanes[cutter->home++].weight;
-    if (bytes <= BPSR_UNSPLIT_BYTES) {
-        enter_lane(cutter, cutter->home);
-        return;
-    }
-    for (uint32_t lane = 0; lane < plan->lane_count; lane++)
-        cutter->total_weight += lane_weight(cutter, lane);
-    if (cutter->total_weight == 0) {
-        cutter->spared_machine = BPSR_NO_MACHINE;
-        cutter->total_weight = plan->total_weight;
-    }
-    enter_lane(cutter, 0);
+        .plan = plan, .bytes = bytes, .dither = id.high, .total_weight = plan->total_weight};
+    cutter->home = has_home ? draw_lane(cutter) : UINT32_MAX;
+    lean(cutter, leaning);
+    if (bytes > BPSR_UNSPLIT_BYTES)
+        enter_lane(cutter, 0);
+    else
+        enter_lane(cutter, has_home ? cutter->home : draw_lane(cutter));
 }
 
 bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut) {

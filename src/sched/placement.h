@@ -42,17 +42,28 @@ struct bpsr_cut {
     uint32_t bytes;
 };
 
+/* A machine that should sum none of a tensor, or all of it, if the placement allows that. */
+struct bpsr_leaning {
+    enum {
+        BPSR_LEAN_NOWHERE,
+        BPSR_LEAN_AWAY,
+        BPSR_LEAN_ONTO,
+    } way;
+    uint32_t machine;
+};
+
 struct bpsr_cutter {
     const struct bpsr_plan *plan;
+    struct bpsr_leaning leaning;
     uint64_t bytes, dither, total_weight, weight_so_far;
-    uint32_t home, spared_machine;
+    uint32_t home; /* UINT32_MAX if there is none. */
     uint32_t lane, ordinal;
     uint64_t offset, lane_end;
 };
 
-/* spared_machine, a broadcast's root's, gets no share if others can take it; or BPSR_NO_MACHINE. */
+/* Of an operation's tensors, exactly one has the home. */
 void bpsr_cutter_start(struct bpsr_cutter *cutter, const struct bpsr_plan *plan, struct bpsr_id id,
-                       uint64_t bytes, uint32_t spared_machine);
+                       uint64_t bytes, struct bpsr_leaning leaning, bool has_home);
 
 /* False after the last. */
 bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut);

@@ -217,11 +217,30 @@ static void remind_leavers(struct bpsr_timer *timer) {
     bpsr_timer_start(sched->core, timer, LEAVER_REMINDER_PERIOD_NS, remind_leavers);
 }
 
+static void tell_if_left(struct bpsr_node *watcher, const struct bpsr_node *other) {
+    if (watcher->watches && !watcher->left && other->left)
+        bpsr_link_send(
+            &watcher->link,
+            &(struct bpsr_frame){.kind = BPSR_FRAME_LEFT, .value = other->applicant.number}, NULL);
+}
+
+static bool on_watch(struct bpsr_node *node) {
+    struct bpsr_sched *sched = node->sched;
+    if (sched->phase != BPSR_SCHED_RUNNING || node->watches)
+        return false;
+    node->watches = true;
+    for (uint32_t rank = 0; rank < sched->assembly.worker_total; rank++)
+        tell_if_left(node, bpsr_node_at(sched, rank));
+    return true;
+}
+
 static bool on_leave(struct bpsr_node *node, bool was_deserted) {
     struct bpsr_sched *sched = node->sched;
     if (sched->phase != BPSR_SCHED_RUNNING || !bpsr_node_is_worker(node) || node->left)
         return false;
     node->left = true;
+    for (uint32_t rank = 0; rank < sched->assembly.worker_total; rank++)
+        tell_if_left(bpsr_node_at(sched, rank), node);
     if (sched->ranks_left++ == 0) {
         sched->first_leaver = node->applicant.number;
         bpsr_timer_start(sched->core, &sched->reminder, LEAVER_REMINDER_PERIOD_NS, remind_leavers);
@@ -248,6 +267,8 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
     case BPSR_FRAME_LINKED:
     case BPSR_FRAME_UNREACHABLE:
         return bpsr_startup_frame(node, frame, body);
+    case BPSR_FRAME_WATCH:
+        return on_watch(node);
     case BPSR_FRAME_LEAVE:
         return on_leave(node, frame->value != 0);
     case BPSR_FRAME_FAULT:

@@ -1,28 +1,52 @@
 /* The sentences for a slot that failed. Workers put the operation's name in front. */
 #include "server/slot.h"
 
+static bool is_excused(const void *context, uint32_t rank) {
+    const struct bpsr_slot *slot = context;
+    return slot->parts[rank].presence == BPSR_EXCUSED;
+}
+
 void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault *fault) {
     if (slot->terms.refusal[0] != '\0') {
         bpsr_fail(fault, BPSR_ERR_MISMATCH, "rank %u's call was refused: %s", slot->refuser,
                   slot->terms.refusal);
         return;
     }
-    const struct bpsr_description *first = &slot->parts[0].description;
-    for (uint32_t rank = 1; rank < slot->size; rank++) {
-        const struct bpsr_description *other = &slot->parts[rank].description;
-        if (memcmp(first, other, sizeof *first) == 0)
+    char ours[160] = "", theirs[160];
+    uint32_t first = 0;
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        const struct bpsr_part *part = &slot->parts[rank];
+        if (part->presence != BPSR_PRESENT && part->presence != BPSR_WITHDRAWN)
             continue;
-        char ours[128], theirs[128];
-        bpsr_description_format(first, ours, sizeof ours);
-        bpsr_description_format(other, theirs, sizeof theirs);
+        if (ours[0] == '\0') {
+            first = rank;
+            bpsr_description_format(&part->description, ours, sizeof ours);
+        }
+        if (memcmp(&slot->parts[first].description, &part->description, sizeof part->description) ==
+            0)
+            continue;
+        bpsr_description_format(&part->description, theirs, sizeof theirs);
         bpsr_fail(
             fault, BPSR_ERR_MISMATCH,
-            "rank 0 submitted %s, but rank %u submitted %s; every rank must make the same call",
-            ours, rank, theirs);
+            "rank %u submitted %s, but rank %u submitted %s; every rank must make the same call",
+            first, ours, rank, theirs);
         return;
     }
-    bpsr_fail(fault, BPSR_ERR_MISMATCH,
-              "the ranks cut it differently; install one version of bpsr everywhere");
+    char joined[256] = "";
+    bpsr_text_append_set(joined, sizeof joined, "rank", slot->size, is_excused, slot);
+    if (slot->excused > 0)
+        bpsr_fail(
+            fault, BPSR_ERR_MISMATCH,
+            "it is %s, but %s called bpsr_join, and only a push-pull can go on without a rank",
+            ours, joined);
+    else if (slot->balance != 0)
+        bpsr_fail(fault, BPSR_ERR_MISMATCH,
+                  "it is %s whose counts don't pair up; what each rank sends to another must be as "
+                  "much as that one expects",
+                  ours);
+    else
+        bpsr_fail(fault, BPSR_ERR_MISMATCH,
+                  "the ranks cut it differently; install one version of bpsr everywhere");
 }
 
 void bpsr_slot_explain_leaver(const struct bpsr_slot *slot, uint32_t rank,
@@ -33,7 +57,7 @@ void bpsr_slot_explain_leaver(const struct bpsr_slot *slot, uint32_t rank,
         bpsr_fail(fault, BPSR_ERR_LEFT,
                   "rank %u left the job without %s this call; every rank must make the same calls, "
                   "and wait for them, before it shuts down",
-                  rank, slot->parts[rank].presence == BPSR_ABSENT ? "making" : "finishing");
+                  rank, slot->parts[rank].presence == BPSR_PRESENT ? "finishing" : "making");
 }
 
 static bool is_absent(const void *context, uint32_t rank) {

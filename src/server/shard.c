@@ -66,6 +66,20 @@ static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
     return NULL;
 }
 
+/* The receiver alone chooses among the ranks that offer it a message. */
+static int pass_offer_on(struct bpsr_slots *slots, uint32_t source,
+                         const struct bpsr_frame *frame) {
+    if (frame->value >= slots->ranks->size)
+        return BPSR_ERR_PROTOCOL;
+    struct bpsr_link *link = slots->clients[frame->value].link;
+    if (link != NULL)
+        bpsr_link_send(
+            link,
+            &(struct bpsr_frame){.kind = BPSR_FRAME_OFFER, .slot = frame->slot, .value = source},
+            NULL);
+    return 0;
+}
+
 static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_slots *slots = &inlet->shard->slots;
     uint32_t rank = inlet->claim.rank;
@@ -82,6 +96,8 @@ static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, cons
     case BPSR_FRAME_CANCEL:
         bpsr_slots_cancel(slots, rank, frame);
         return 0;
+    case BPSR_FRAME_OFFER:
+        return pass_offer_on(slots, rank, frame);
     case BPSR_FRAME_BYE:
         bpsr_link_close(&inlet->link);
         bpsr_slots_leave(slots, rank);

@@ -7,9 +7,11 @@
 #include "server/piece.h"
 
 enum bpsr_presence {
+    BPSR_OUTSIDE, /* Not a member. */
     BPSR_ABSENT,
     BPSR_PRESENT,
     BPSR_WITHDRAWN,
+    BPSR_EXCUSED, /* It has joined, so it is not waited for. */
 };
 
 /* One rank's part in a slot. */
@@ -34,7 +36,10 @@ struct bpsr_slot {
     bool is_home;
     bool spoiled; /* It will never be answered, so pushes are dropped. */
 
-    uint32_t size, opened, present;
+    uint32_t size; /* The job's: parts go by its ranks, whatever the group. */
+    uint32_t absent, present, excused;
+    uint32_t last_opener;
+    uint64_t balance;
     uint32_t contributors, contributors_waiting; /* The second counts those with a piece queued. */
     bool self_clocked; /* Exactly the contributors receive, so a slow one slows its own pushes. */
     uint32_t piece_count, answered, asked;

@@ -22,7 +22,7 @@ static void send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_f
     struct bpsr_link *link = slot->slots->clients[rank].link;
     if (link != NULL)
         bpsr_link_send(
-            link, &(struct bpsr_frame){.kind = kind, .slot = slot->by_id.id, .index = index}, NULL);
+            link, &(struct bpsr_frame){kind, 0, slot->by_id.id, index, slot->last_opener}, NULL);
 }
 
 static void tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind,
@@ -114,6 +114,8 @@ static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
 /* True if the slot needed rank, and so is gone. A home that has found the rank's call wrong is
  * kept for those still to come: that is probably why it left, and is the better explanation. */
 static bool fail_without(struct bpsr_slot *slot, uint32_t rank) {
+    if (slot->parts[rank].presence == BPSR_OUTSIDE)
+        return false;
     if (slot->is_home && slot->spoiled && slot->parts[rank].presence == BPSR_PRESENT)
         return false;
     struct bpsr_fault fault;
@@ -176,9 +178,14 @@ static struct bpsr_piece *combine(struct bpsr_slot *slot) {
         piece->next = taken;
         taken = piece;
     }
-    if (count > 1)
-        bpsr_reduce(slots->kernels, &reduction, (void *)slots->inputs[0], slots->inputs,
-                    taken->bytes / bpsr_type_size(reduction.type));
+    uint32_t zeros = reduction.rule == BPSR_AVG ? slot->excused : 0;
+    for (uint32_t i = 0; i < zeros; i++) {
+        slots->inputs[count + i] = slots->zeros;
+        slots->machine_sizes[reduction.machine_count++] = 1;
+    }
+    if (count + zeros > 1)
+        bpsr_combine(slots->kernels, &reduction, (void *)slots->inputs[0], slots->inputs,
+                     taken->bytes / bpsr_type_size(reduction.type));
     for (; count > 1; count--) {
         struct bpsr_piece *spent = taken;
         taken = spent->next;
@@ -205,7 +212,7 @@ static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     struct bpsr_slot *slot = piece->slot;
     bool acknowledge = !slot->self_clocked && !lost_a_receiver(slot);
     for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
-        if (!slot->parts[rank].receives)
+        if (slot->parts[rank].contributes && !slot->parts[rank].receives)
             send_header(slot, rank, BPSR_FRAME_ANSWER, piece->index);
     }
     slots->asked_bytes -= piece->credit_bytes;
@@ -248,10 +255,13 @@ static void answer_complete_pieces(struct bpsr_slot *slot) {
 
 static bool can_combine(const struct bpsr_slot *slot) {
     const struct bpsr_description *description = &slot->terms.description;
-    if (slot->terms.bytes == 0 || slot->contributors == 1)
+    if (slot->balance != 0 ||
+        (slot->excused > 0 && description->collective != BPSR_COLLECTIVE_PUSH_PULL))
+        return false;
+    if (slot->terms.bytes == 0 || (slot->contributors == 1 && slot->excused == 0))
         return true;
     size_t element_bytes = bpsr_type_size(description->type);
-    return slot->contributors > 1 && bpsr_rule_applies(description->rule, description->type) &&
+    return slot->contributors > 0 && bpsr_rule_applies(description->rule, description->type) &&
            slot->terms.bytes % element_bytes == 0 && slot->terms.piece_bytes % element_bytes == 0;
 }
 
@@ -262,11 +272,15 @@ static void all_have_opened(struct bpsr_slot *slot) {
         /* Only the home speaks, so that every rank hears the same sentence. */
         struct bpsr_fault fault;
         bpsr_slot_explain_mismatch(slot, &fault);
-        if (slot->is_home || !slot->spoiled)
+        if (slot->is_home)
             fail(slot, &fault);
+        else
+            spoil(slot);
     } else if (slot->terms.bytes == 0) {
-        for (uint32_t rank = 0; rank < slot->size; rank++)
-            send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
+        for (uint32_t rank = 0; rank < slot->size; rank++) {
+            if (slot->parts[rank].presence == BPSR_PRESENT)
+                send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
+        }
         unlist(slot);
     } else {
         bpsr_heap_insert(&slots->askable, &slot->askable, -(int64_t)slot->terms.priority,
@@ -278,6 +292,37 @@ static void all_have_opened(struct bpsr_slot *slot) {
 static struct bpsr_slot *find_slot(const struct bpsr_slots *slots, struct bpsr_id id) {
     struct bpsr_map_node *node = bpsr_map_find(&slots->by_id, id);
     return node != NULL ? BPSR_CONTAINER(node, struct bpsr_slot, by_id) : NULL;
+}
+
+static bool excuse(struct bpsr_slot *slot, uint32_t rank) {
+    if (slot->parts[rank].presence != BPSR_ABSENT)
+        return false;
+    slot->parts[rank].presence = BPSR_EXCUSED;
+    slot->absent--;
+    slot->excused++;
+    return true;
+}
+
+/* A rank opens all its earlier slots before its join, so those that lack it now always will. */
+static void excuse_everywhere(const struct bpsr_slot *join, uint32_t rank) {
+    BPSR_LIST_EACH (node, &join->slots->all) {
+        struct bpsr_slot *slot = BPSR_CONTAINER(node, struct bpsr_slot, all);
+        if (slot->terms.circle == join->terms.circle && excuse(slot, rank) && slot->absent == 0)
+            all_have_opened(slot);
+    }
+}
+
+static void call_roll(struct bpsr_slot *slot, const struct bpsr_open *open) {
+    const struct bpsr_slot *join = find_slot(slot->slots, bpsr_join_slot(open->circle));
+    for (uint32_t i = 0; i < (open->member_count > 0 ? open->member_count : slot->size); i++) {
+        uint32_t rank = bpsr_open_member(open, i);
+        if (rank >= slot->size || slot->parts[rank].presence != BPSR_OUTSIDE)
+            continue;
+        slot->parts[rank].presence = BPSR_ABSENT;
+        slot->absent++;
+        if (join != NULL && join->parts[rank].presence == BPSR_PRESENT)
+            excuse(slot, rank);
+    }
 }
 
 static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
@@ -292,11 +337,13 @@ static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
     slot->references = 1;
     slot->terms = *open;
     slot->terms.refusal[0] = '\0';
+    slot->terms.members = NULL;
     slot->size = size;
     slot->self_clocked = true;
     slot->piece_count = bpsr_piece_count(open->bytes, open->piece_bytes);
     slot->opened_ns = slots->core->now_ns;
     slot->deadline_ns = BPSR_NEVER;
+    call_roll(slot, open);
     bpsr_map_insert(&slots->by_id, &slot->by_id);
     bpsr_list_append(&slots->all, &slot->all);
     slots->core->counters.slots++;
@@ -305,13 +352,17 @@ static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
 
 static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open *open) {
     struct bpsr_part *part = &slot->parts[rank];
+    /* Calls that differ may disagree even on a slot's members. */
+    bool expected = part->presence == BPSR_ABSENT;
     *part = (struct bpsr_part){.description = open->description,
                                .expected = (open->flags & BPSR_OPEN_PUSH_FOLLOWS) != 0,
                                .presence = BPSR_PRESENT,
                                .contributes = open->flags & BPSR_OPEN_CONTRIBUTES,
                                .receives = open->flags & BPSR_OPEN_RECEIVES};
-    slot->opened++;
+    slot->absent -= expected;
     slot->present++;
+    slot->last_opener = rank;
+    slot->balance += open->balance;
     slot->contributors += part->contributes;
     slot->self_clocked &= part->contributes && part->receives;
     slot->is_home |= (open->flags & BPSR_OPEN_HOME) != 0;
@@ -323,7 +374,8 @@ static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open 
         bpsr_text_copy(terms->refusal, sizeof terms->refusal, open->refusal);
         slot->refuser = rank;
     }
-    if (refused || open->bytes != terms->bytes || open->piece_bytes != terms->piece_bytes ||
+    if (!expected || refused || open->bytes != terms->bytes ||
+        open->piece_bytes != terms->piece_bytes ||
         memcmp(&open->description, &terms->description, sizeof terms->description) != 0)
         spoil(slot);
 }
@@ -336,15 +388,17 @@ int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
     struct bpsr_slot *slot = find_slot(slots, frame->slot);
     if (slot == NULL && (slot = new_slot(slots, frame->slot, open)) == NULL)
         return BPSR_ERR_RESOURCE;
-    if (slot->parts[rank].presence != BPSR_ABSENT)
+    if (slot->parts[rank].presence != BPSR_ABSENT && slot->parts[rank].presence != BPSR_OUTSIDE)
         return BPSR_ERR_PROTOCOL;
     note_window(slots, frame->value);
     enter(slot, rank, open);
+    if (open->flags & BPSR_OPEN_JOINS)
+        excuse_everywhere(slot, rank);
     int64_t deadline_ns = slots->core->now_ns + open->timeout_ms * BPSR_MILLISECOND;
     if (!fail_without_leavers(slot)) {
-        if (slot->opened == slot->size) {
+        if (slot->absent == 0) {
             all_have_opened(slot);
-        } else if (slot->is_home && deadline_ns < slot->deadline_ns) {
+        } else if (slot->is_home && open->timeout_ms != 0 && deadline_ns < slot->deadline_ns) {
             slot->deadline_ns = deadline_ns;
             be_patient(slot);
         }
@@ -376,7 +430,7 @@ int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
     slot->contributors_waiting += part->oldest == NULL;
     *(part->oldest == NULL ? &part->oldest : &part->newest->next) = piece;
     part->newest = piece;
-    if (slot->opened == slot->size)
+    if (slot->absent == 0)
         answer_complete_pieces(slot);
     ask_more(slots);
     return 0;
@@ -416,12 +470,13 @@ bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
                                  .kernels = kernels,
                                  .clients = calloc(ranks->size, sizeof *slots->clients),
                                  .leavers = calloc(ranks->size, sizeof(uint32_t)),
+                                 .zeros = calloc(1, BPSR_MAX_PIECE_BYTES),
                                  .inputs = calloc(ranks->size, sizeof *slots->inputs),
                                  .machine_sizes = calloc(ranks->size, sizeof(uint32_t))};
     bpsr_map_init(&slots->by_id);
     bpsr_list_init(&slots->all);
-    return slots->clients != NULL && slots->leavers != NULL && slots->inputs != NULL &&
-           slots->machine_sizes != NULL;
+    return slots->clients != NULL && slots->zeros != NULL && slots->leavers != NULL &&
+           slots->inputs != NULL && slots->machine_sizes != NULL;
 }
 
 void bpsr_slots_destroy(struct bpsr_slots *slots) {
@@ -432,6 +487,7 @@ void bpsr_slots_destroy(struct bpsr_slots *slots) {
     bpsr_map_destroy(&slots->by_id, NULL);
     free(slots->clients);
     free(slots->leavers);
+    free(slots->zeros);
     free(slots->inputs);
     free(slots->machine_sizes);
 }

@@ -2,7 +2,7 @@
  * combined as they become complete, and nothing is kept once it has been answered.
  *
  * Workers push eagerly within their own windows, in their own orders, and so may each be waiting
- * for the other's choice. Once every rank has opened a slot, the server therefore asks for its
+ * for the other's choice. Once every member has opened a slot, the server therefore asks for its
  * pieces, in one order, against credit of its own. Those are always sent, so a job always moves. */
 #ifndef BPSR_SERVER_SLOTS_H
 #define BPSR_SERVER_SLOTS_H
@@ -39,6 +39,7 @@ struct bpsr_slots {
 
     const void **inputs;
     uint32_t *machine_sizes;
+    void *zeros; /* A piece of them, to stand in for a rank that has joined. */
 };
 
 /* False without the memory. Destroying is safe either way, once all links have closed. */
@@ -54,7 +55,7 @@ int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
                     struct bpsr_piece *piece);
 void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame);
 
-/* Fails every slot, now and later: none can be completed without rank. */
+/* Fails every slot of which rank is a member, now and later. */
 void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank);
 
 /* A link has let go of an answer. */

@@ -70,7 +70,7 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
         bpsr_job_release(fresh);
         return status;
     }
-    bpsr_pipeline_init(&fresh->pipeline);
+    bpsr_matcher_init(&fresh->matcher);
     bpsr_job_start(fresh);
     fresh->enrolment = bpsr_process_enrol(fresh);
     *job = fresh;
@@ -130,7 +130,7 @@ int bpsr_shutdown(bpsr_job *job) {
                                     job->roster.node, &job->log);
     bpsr_reactor_destroy(&job->reactor);
     bpsr_lanes_destroy(&job->lanes);
-    bpsr_pipeline_destroy(&job->pipeline);
+    bpsr_matcher_destroy(&job->matcher);
     free(job->roster.machine_of);
     bpsr_job_release(job);
     return status;

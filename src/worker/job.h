@@ -4,9 +4,13 @@
 
 #include "sched/sched.h"
 #include "server/server.h"
+#include "worker/group.h"
 #include "worker/identity.h"
 #include "worker/lanes.h"
+#include "worker/matcher.h"
 #include "worker/pipeline.h"
+
+#define BPSR_NOT_ASSEMBLED "the job hasn't assembled yet; call bpsr_init_wait first"
 
 struct bpsr_job {
     /* Fixed before the reactors start. */
@@ -35,6 +39,7 @@ struct bpsr_job {
     struct bpsr_fault fault;
     struct bpsr_member member;
     struct bpsr_lanes lanes;
+    struct bpsr_matcher matcher;
     struct bpsr_pipeline pipeline;
     struct bpsr_server server;
     struct bpsr_sched sched;
@@ -53,6 +58,15 @@ int bpsr_job_check_process(const bpsr_job *job);
 
 static inline bool bpsr_job_has_started(const bpsr_job *job) {
     return bpsr_gate_is_open(&job->started);
+}
+
+/* This rank's number in an operation's group, and that group's size, once the job has started. */
+static inline uint32_t bpsr_op_rank(const struct bpsr_op *op) {
+    return op->group != NULL ? op->group->rank : op->job->roster.node;
+}
+
+static inline uint32_t bpsr_op_size(const struct bpsr_op *op) {
+    return op->group != NULL ? op->group->size : op->job->roster.size;
 }
 
 /* Each has its effect once. */

@@ -1,5 +1,6 @@
 #include "worker/lane.h"
 
+#include "worker/group.h"
 #include "worker/station.h"
 
 static uint32_t span(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
@@ -7,18 +8,12 @@ static uint32_t span(const struct bpsr_lane *lane, const struct bpsr_partition *
     return bpsr_piece_span(partition->cut.bytes, lane->planned->piece_bytes, first, end);
 }
 
-/* Where a piece lies in the tensor. */
-static uint64_t offset_of(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
-                          uint32_t piece) {
-    return partition->cut.offset + span(lane, partition, 0, piece);
-}
-
 static bool contributes(const struct bpsr_partition *partition) {
-    return partition->op->in != NULL && partition->cut.bytes > 0;
+    return partition->in != NULL;
 }
 
 static bool receives(const struct bpsr_partition *partition) {
-    return partition->op->out != NULL && partition->cut.bytes > 0;
+    return partition->out != NULL;
 }
 
 static int64_t window(const struct bpsr_lane *lane) {
@@ -48,8 +43,19 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
         .timeout_ms = op->timeout_ms,
         .flags = flags | (contributes(partition) ? BPSR_OPEN_CONTRIBUTES : 0) |
                  (receives(partition) ? BPSR_OPEN_RECEIVES : 0) |
-                 (partition->cut.is_home ? BPSR_OPEN_HOME : 0),
+                 (partition->cut.is_home ? BPSR_OPEN_HOME : 0) |
+                 (op->matching == BPSR_MATCH_JOIN ? BPSR_OPEN_JOINS : 0),
+        .circle = op->circle,
+        .balance = partition->cut.is_home ? op->balance : 0,
     };
+    uint16_t pair[] = {(uint16_t)lane->station->rank, (uint16_t)partition->partner};
+    if (partition->partner != BPSR_NO_NODE) {
+        open.member_count = 2;
+        open.members = pair;
+    } else if (op->group != NULL) {
+        open.member_count = (uint16_t)op->group->size;
+        open.members = op->group->ranks;
+    }
     if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
         bpsr_text_copy(open.refusal, sizeof open.refusal,
                        op->refusal != NULL ? op->refusal : "see its error");
@@ -72,7 +78,7 @@ static void push_piece(struct bpsr_lane *lane, struct bpsr_partition *partition)
     struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(lane, partition, piece, piece + 1),
                                partition->by_slot.id, piece, (uint32_t)window(lane)};
     partition->borrowers += bpsr_link_lend(
-        &lane->link, &frame, partition->op->in + offset_of(lane, partition, piece), partition);
+        &lane->link, &frame, partition->in + span(lane, partition, 0, piece), partition);
     *(piece < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) += frame.length;
     bpsr_credit_spend(&lane->station->credit, frame.length, core->now_ns);
     core->counters.pushed_bytes += frame.length;
@@ -120,6 +126,16 @@ void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition) {
     BPSR_ASSERT(bpsr_core_is_current(lane->station->core));
     lane->station->core->counters.partitions++;
     partition->piece_count = bpsr_piece_count(partition->cut.bytes, lane->planned->piece_bytes);
+    const struct bpsr_op *op = partition->op;
+    /* The server stops waiting for this rank wherever it hasn't heard from it by now. */
+    if (op->matching == BPSR_MATCH_JOIN)
+        bpsr_lane_announce(lane);
+    if (op->matching == BPSR_MATCH_SEND && partition->cut.is_home)
+        bpsr_link_send(&lane->link,
+                       &(struct bpsr_frame){.kind = BPSR_FRAME_OFFER,
+                                            .slot = op->address,
+                                            .value = partition->partner},
+                       NULL);
     bpsr_map_insert(&lane->by_slot, &partition->by_slot);
     bpsr_list_append(&lane->partitions, &partition->in_lane);
     bpsr_list_append(&lane->unopened, &partition->unopened);
@@ -204,7 +220,7 @@ static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
         return NULL;
     lane->receiving = partition;
     partition->borrowers++;
-    return partition->op->out + offset_of(lane, partition, frame->index);
+    return partition->out + span(lane, partition, 0, frame->index);
 }
 
 static void end_receiving(struct bpsr_lane *lane) {
@@ -217,6 +233,7 @@ static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
                       const struct bpsr_frame *frame) {
     struct bpsr_core *core = lane->station->core;
     core->counters.pulled_bytes += frame->length;
+    partition->last_opener = frame->value;
     if (lane->probe.partition == partition && lane->probe.piece == frame->index) {
         lane->round_trip_ns = bpsr_min(lane->round_trip_ns, core->now_ns - lane->probe.pushed_ns);
         lane->probe.partition = NULL;
@@ -287,8 +304,12 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
     /* Without a partition, the frame was on its way when that was recalled. */
     struct bpsr_partition *partition = find(lane, frame);
-    if (partition != NULL && !act_on(lane, partition, frame, body))
+    if (frame->kind == BPSR_FRAME_OFFER) {
+        if (!bpsr_station_pass_offer(lane->station, frame->slot, frame->value))
+            bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    } else if (partition != NULL && !act_on(lane, partition, frame, body)) {
         bpsr_link_reject(link, frame);
+    }
     end_receiving(lane);
 }
 

@@ -87,6 +87,7 @@ bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
     }
     lanes->credentials = lanes->member->credentials;
     lanes->credentials.job = roster->job;
+    lanes->rank = roster->node;
     lanes->attempt = attempt;
     lanes->attempts_alive++;
     lanes->embedded_servers = 0;
@@ -125,7 +126,9 @@ static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
                                      .first_lane = &lanes->all[index],
                                      .lanes_end = lanes->all + plan->lane_count,
                                      .lane_stride = lanes->station_count,
+                                     .rank = lanes->rank,
                                      .owner = lanes,
+                                     .offered = lanes->offered,
                                      .failed = station_failed,
                                      .closed = station_closed};
     double weight = 0;

@@ -9,6 +9,7 @@
 struct bpsr_lanes {
     /* The owner sets these first. */
     struct bpsr_member *member;
+    void (*offered)(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source);
     void (*quiet)(struct bpsr_lanes *lanes); /* bpsr_lanes_busy may have become false. */
 
     /* These never change once the job has started, so every core may read them. */
@@ -18,6 +19,7 @@ struct bpsr_lanes {
     uint32_t station_count;
     uint32_t embedded_servers;
 
+    uint32_t rank;
     struct bpsr_credentials credentials;
     struct bpsr_attempt *attempt; /* The dials of the current epoch. */
     uint32_t attempts_alive, stations_open;

@@ -68,13 +68,25 @@ void bpsr_op_release(struct bpsr_op *op) {
     bpsr_job *job = op->job;
     free(op->fault);
     free(op->refusal);
+    free(op->in_counts);
+    free(op->out_counts);
+    bpsr_group_destroy(op->group);
     give_back(&job->ops, op);
     bpsr_job_release(job);
 }
 
 struct bpsr_op_label bpsr_op_label(const struct bpsr_op *op) {
     struct bpsr_op_label label;
-    if (op->name[0] != '\0')
+    if (op->matching == BPSR_MATCH_JOIN)
+        snprintf(label.text, sizeof label.text, "the join");
+    else if (op->matching != BPSR_MATCH_COLLECTIVE && op->peer == BPSR_ANY_SOURCE)
+        snprintf(label.text, sizeof label.text, "a receive from any rank (tag %" PRId64 ")",
+                 op->tag);
+    else if (op->matching != BPSR_MATCH_COLLECTIVE)
+        snprintf(label.text, sizeof label.text, "%s rank %u (tag %" PRId64 ", call %" PRIu64 ")",
+                 op->matching == BPSR_MATCH_SEND ? "a send to" : "a receive from",
+                 bpsr_job_rank_of(op->group, op->peer), op->tag, op->call);
+    else if (op->name[0] != '\0')
         snprintf(label.text, sizeof label.text, "operation \"%s\" (call %" PRIu64 ")", op->name,
                  op->call);
     else
@@ -137,4 +149,14 @@ int bpsr_wait(bpsr_op *op) {
 
 void *bpsr_op_user(const bpsr_op *op) {
     return op != NULL ? op->user : NULL;
+}
+
+int bpsr_op_peer(bpsr_op *op) {
+    int status = bpsr_test(op);
+    if (status == 0 && op->matching == BPSR_MATCH_COLLECTIVE)
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
+                         "only a send, a receive and a join have a peer");
+    if (status != 0)
+        return status;
+    return op->matching == BPSR_MATCH_JOIN ? op->last_to_join : op->peer;
 }

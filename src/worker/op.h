@@ -6,8 +6,7 @@
 #define BPSR_WORKER_OP_H
 
 #include "net/wire.h"
-#include "reactor/mailbox.h"
-#include "reactor/wait.h"
+#include "reactor/reactor.h"
 
 enum {
     BPSR_MAX_OPERATIONS = 1 << 18,
@@ -18,22 +17,42 @@ struct bpsr_op {
     struct bpsr_mail mail; /* To core 0, and at the end into the completion queue. */
     bpsr_job *job;
 
+    /* What the call is matched by. A refused call has these too. */
+    bpsr_group *group; /* NULL: the whole job. */
+    enum bpsr_matching {
+        BPSR_MATCH_COLLECTIVE,
+        BPSR_MATCH_SEND,
+        BPSR_MATCH_RECEIVE,
+        BPSR_MATCH_JOIN,
+    } matching;
+    int64_t tag;
+    struct bpsr_id name_id;
+    char name[BPSR_SHOWN_NAME_BYTES]; /* For messages, so it may be cut short. */
+
     struct bpsr_description description;
-    const uint8_t *in; /* NULL if this rank contributes nothing. */
-    uint8_t *out;      /* NULL if it receives nothing. */
-    uint64_t bytes;
+    const uint8_t *in;
+    uint8_t *out;
+    uint64_t count;                   /* Of the tensor, or of a block where counts are NULL. */
+    uint64_t *in_counts, *out_counts; /* Of each rank's block. From malloc. */
+    uint64_t bytes;                   /* Of the larger buffer. */
     int32_t priority;
     uint32_t timeout_ms;
     void *user;
     bpsr_queue *queue;
-    struct bpsr_id series;            /* Of the name; operations match by this and call. */
-    char name[BPSR_SHOWN_NAME_BYTES]; /* For messages, so it may be cut short. */
-    char *refusal;                    /* Why the call was refused, if it was. */
-    uint64_t call;                    /* Set by core 0 before any other sees the operation. */
+    char *refusal; /* Why the call was refused, if it was. */
+
+    /* Set by core 0 before any other sees the operation. */
+    int32_t peer; /* In the group. */
+    uint64_t call, circle, balance;
+    struct bpsr_id id;
+    struct bpsr_id address; /* Picks the home; a message's is the same from every source. */
 
     uint64_t messages_away;
+    struct bpsr_list unmatched; /* A receive from any source, until one offers. */
+    struct bpsr_timer patience;
 
     int status;
+    int32_t last_to_join;
     struct bpsr_fault *fault; /* May be NULL even with a status, if memory ran out. */
     struct bpsr_gate done;
 

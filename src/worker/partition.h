@@ -13,11 +13,15 @@ struct bpsr_partition {
     struct bpsr_mail mail;
     struct bpsr_op *op;
     struct bpsr_cut cut;
+    const uint8_t *in; /* Its first byte; NULL if this rank contributes nothing. */
+    uint8_t *out;      /* NULL if it receives nothing. */
+    uint32_t partner;  /* The slot's one other member, or BPSR_NO_NODE for the whole group. */
     uint64_t sequence; /* Breaks ties of priority. */
     uint32_t stage;
     struct bpsr_core *core;
 
     int status;               /* Once set, the remaining stages are skipped. */
+    uint32_t last_opener;     /* As the server saw it. */
     struct bpsr_fault *fault; /* The server's sentence, if it gave one. From malloc. */
 
     /* The lane's. */

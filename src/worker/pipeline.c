@@ -2,6 +2,7 @@
 
 #include "worker/job.h"
 #include "worker/partition.h"
+#include "worker/transfer.h"
 
 /* ---- Stages ---- */
 
@@ -25,23 +26,43 @@ static void push_pull(struct bpsr_partition *partition) {
     bpsr_lane_add(lane_of(partition), partition);
 }
 
+static struct bpsr_core *any_core(const struct bpsr_partition *partition) {
+    const struct bpsr_reactor *reactor = &partition->op->job->reactor;
+    return &reactor->cores[partition->sequence % reactor->core_count];
+}
+
+static void copy(struct bpsr_partition *partition) {
+    memcpy(partition->out, partition->in, partition->cut.bytes);
+    bpsr_partition_advance(partition);
+}
+
 static void finish(struct bpsr_partition *partition);
 
+enum stage_name {
+    COPY, /* A rank's block for itself. */
+    PUSH_PULL,
+    FINISH,
+};
+
 /* A stage runs on its owner's core, and calls bpsr_partition_advance when it is done. Work before
- * the network (a device copy, the local sum, encoding) is a row above push_pull, and its mirror a
- * row below. A recall and a station's closing now follow partitions through one ring; a stage in
- * front of the lanes must hand over what it holds before either reaches them. */
+ * the network (a device copy, the local sum, encoding) is a row that leads to PUSH_PULL, and its
+ * mirror a row that follows it. A recall and a station's closing follow partitions through one
+ * ring, so a stage in front of the lanes must hand over what it holds before either reaches them.
+ */
 static const struct stage {
     struct bpsr_core *(*owner)(const struct bpsr_partition *partition);
     void (*run)(struct bpsr_partition *partition);
+    enum stage_name next;
 } stages[] = {
-    {core_of_lane, push_pull},
-    {core_of_op, finish},
+    [COPY] = {any_core, copy, FINISH},
+    [PUSH_PULL] = {core_of_lane, push_pull, FINISH},
+    [FINISH] = {core_of_op, finish, FINISH},
 };
 
 static void arrive(struct bpsr_mail *mail) {
     struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
-    const struct stage *stage = &stages[partition->stage++];
+    const struct stage *stage = &stages[partition->stage];
+    partition->stage = stage->next;
     struct bpsr_core *core = stage->owner(partition);
     core->counters.partitions_from_other_cores += core != partition->core;
     partition->core = core;
@@ -50,7 +71,7 @@ static void arrive(struct bpsr_mail *mail) {
 
 void bpsr_partition_advance(struct bpsr_partition *partition) {
     if (partition->status != 0)
-        partition->stage = BPSR_COUNT(stages) - 1;
+        partition->stage = FINISH;
     bpsr_mail_send(partition->core, stages[partition->stage].owner(partition), &partition->mail,
                    arrive);
 }
@@ -72,6 +93,16 @@ static void message_returned(struct bpsr_op *op) {
     bpsr_op_complete(op);
     job->pipeline.ops_away--;
     bpsr_session_advance(job);
+}
+
+void bpsr_pipeline_drop(struct bpsr_op *op, const struct bpsr_fault *fault) {
+    if (fault != NULL)
+        bpsr_op_fail(op, fault->status, fault->text);
+    else
+        fail_with_job(op);
+    if (op->status == BPSR_ERR_TIMEOUT && fault != NULL && op->fault != NULL)
+        bpsr_job_abort(op->job, op->fault);
+    message_returned(op);
 }
 
 /* Asks one core's lanes to give up an operation's partitions, and comes back. */
@@ -131,6 +162,8 @@ static void finish(struct bpsr_partition *partition) {
     struct bpsr_op *op = partition->op;
     if (partition->status != 0)
         note_failure(partition);
+    else if (op->matching == BPSR_MATCH_JOIN && partition->cut.lane == 0)
+        op->last_to_join = bpsr_group_rank_of(op->group, partition->last_opener);
     free(partition->fault);
     bpsr_pool_put(&partition->core->pool, partition, sizeof *partition);
     message_returned(op);
@@ -138,52 +171,56 @@ static void finish(struct bpsr_partition *partition) {
 
 /* ---- Starting ---- */
 
-struct call_count {
-    struct bpsr_map_node by_series;
-    uint64_t calls;
-};
-
-static int count_call(struct bpsr_op *op, struct bpsr_fault *fault) {
-    struct bpsr_map *counts = &op->job->pipeline.call_counts;
-    struct call_count *count = (struct call_count *)bpsr_map_find(counts, op->series);
-    if (count == NULL) {
-        if (counts->count == BPSR_MAX_NAMES)
-            return bpsr_fail(fault, BPSR_ERR_RESOURCE,
-                             "it has used %d different names, which is the limit; use a tensor's "
-                             "name again in each step",
-                             BPSR_MAX_NAMES);
-        count = malloc(sizeof *count);
-        if (count == NULL)
-            return bpsr_fail(fault, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
-        *count = (struct call_count){.by_series.id = op->series};
-        bpsr_map_insert(counts, &count->by_series);
-    }
-    op->call = ++count->calls;
-    return 0;
+static bool send_partition(struct bpsr_op *op, const struct bpsr_transfer *transfer,
+                           struct bpsr_cut cut) {
+    bpsr_job *job = op->job;
+    struct bpsr_partition *partition = bpsr_pool_get(&first_core(job)->pool, sizeof *partition);
+    if (partition == NULL)
+        return false;
+    *partition = (struct bpsr_partition){
+        .op = op,
+        .cut = cut,
+        .in = transfer->in != NULL && cut.bytes > 0 ? transfer->in + cut.offset : NULL,
+        .out = transfer->out != NULL && cut.bytes > 0 ? transfer->out + cut.offset : NULL,
+        .partner = transfer->partner,
+        .sequence = job->pipeline.partitions_made++,
+        .stage = transfer->route == BPSR_ROUTE_COPY ? COPY : PUSH_PULL,
+        .core = first_core(job),
+        .by_slot.id = {transfer->id.low + cut.ordinal, transfer->id.high}};
+    op->messages_away++;
+    bpsr_partition_advance(partition);
+    return true;
 }
 
-static bool send_partitions(struct bpsr_op *op) {
-    bpsr_job *job = op->job;
-    struct bpsr_id id = bpsr_id_with_number(op->series, op->call);
-    /* A root's link is full with its own push, so it sums no share. */
-    uint32_t spared = op->description.collective == BPSR_COLLECTIVE_BROADCAST
-                          ? job->roster.machine_of[op->description.root]
-                          : BPSR_NO_MACHINE;
-    struct bpsr_cutter cutter;
-    bpsr_cutter_start(&cutter, &job->lanes.plan, id, op->bytes, spared);
-    for (struct bpsr_cut cut; bpsr_cutter_next(&cutter, &cut);) {
-        struct bpsr_partition *partition = bpsr_pool_get(&first_core(job)->pool, sizeof *partition);
-        if (partition == NULL)
-            return false;
-        *partition = (struct bpsr_partition){.op = op,
-                                             .cut = cut,
-                                             .sequence = job->pipeline.partitions_made++,
-                                             .core = first_core(job),
-                                             .by_slot.id = {id.low + cut.ordinal, id.high}};
-        op->messages_away++;
-        bpsr_partition_advance(partition);
+static bool send_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfer) {
+    const struct bpsr_plan *plan = &op->job->lanes.plan;
+    struct bpsr_cut cut = {.is_home = transfer->has_home};
+    bool sent = true;
+    if (transfer->route == BPSR_ROUTE_COPY) {
+        for (; sent && cut.offset < transfer->bytes; cut.offset += cut.bytes) {
+            cut.bytes = (uint32_t)bpsr_min((int64_t)(transfer->bytes - cut.offset),
+                                           BPSR_DEFAULT_PARTITION_BYTES);
+            sent = send_partition(op, transfer, cut);
+        }
+    } else if (transfer->route == BPSR_ROUTE_EVERY_LANE) {
+        for (; sent && cut.lane < plan->lane_count; cut.lane++)
+            sent = send_partition(op, transfer, cut);
+    } else {
+        struct bpsr_cutter cutter;
+        bpsr_cutter_start(&cutter, plan, transfer->has_home ? op->address : transfer->id,
+                          transfer->bytes, transfer->leaning, transfer->has_home);
+        while (sent && bpsr_cutter_next(&cutter, &cut))
+            sent = send_partition(op, transfer, cut);
     }
-    return true;
+    return sent;
+}
+
+void bpsr_pipeline_run(struct bpsr_op *op) {
+    if (!bpsr_op_each_transfer(op, send_transfer)) {
+        bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
+        bpsr_member_report_no_memory(&op->job->member);
+    }
+    message_returned(op);
 }
 
 static void start(struct bpsr_mail *mail) {
@@ -196,17 +233,7 @@ static void start(struct bpsr_mail *mail) {
     }
     job->pipeline.ops_away++;
     op->messages_away = 1;
-    struct bpsr_fault fault;
-    if (count_call(op, &fault) != 0) {
-        bpsr_op_fail(op, fault.status, fault.text);
-        bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
-    } else if (job->fault.status != 0 || job->leaving) {
-        fail_with_job(op);
-    } else if (!send_partitions(op)) {
-        bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
-        bpsr_member_report_no_memory(&job->member);
-    }
-    message_returned(op);
+    bpsr_matcher_match(op);
 }
 
 void bpsr_pipeline_post(struct bpsr_op *op) {
@@ -220,16 +247,4 @@ void bpsr_pipeline_open(bpsr_job *job) {
         next = mail->next;
         start(mail);
     }
-}
-
-void bpsr_pipeline_init(struct bpsr_pipeline *pipeline) {
-    bpsr_map_init(&pipeline->call_counts);
-}
-
-static void free_count(struct bpsr_map_node *node) {
-    free(node);
-}
-
-void bpsr_pipeline_destroy(struct bpsr_pipeline *pipeline) {
-    bpsr_map_destroy(&pipeline->call_counts, free_count);
 }

@@ -29,6 +29,7 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     if (job->sched_running)
         bpsr_sched_fail(&job->sched, fault);
     bpsr_lanes_close(&job->lanes, false);
+    bpsr_matcher_give_up(job);
     bpsr_pipeline_open(job);
 }
 
@@ -58,6 +59,10 @@ static void on_lanes_quiet(struct bpsr_lanes *lanes) {
     bpsr_session_advance(BPSR_CONTAINER(lanes, bpsr_job, lanes));
 }
 
+static void on_offer(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source) {
+    bpsr_matcher_offer(BPSR_CONTAINER(lanes, bpsr_job, lanes), address, source);
+}
+
 static void deliver_abort(struct bpsr_mail *mail) {
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, abort_mail);
     bpsr_member_report(&job->member, BPSR_NO_NODE, &job->abort_fault);
@@ -77,6 +82,7 @@ static void deliver_leave(struct bpsr_mail *mail) {
         /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
         if (!job->member.reported)
             bpsr_lanes_close(&job->lanes, true);
+        bpsr_matcher_give_up(job);
     } else if (job->fault.status == 0 && !job->member.reported) {
         struct bpsr_fault fault;
         bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
@@ -154,6 +160,8 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         return on_placement(job, frame->index, body);
     case BPSR_FRAME_START:
         return on_start(job, frame->index);
+    case BPSR_FRAME_LEFT:
+        return bpsr_matcher_note_left(job, frame->value);
     case BPSR_FRAME_END:
         if (job->said_leave)
             bpsr_member_close(member);
@@ -190,6 +198,7 @@ static void deliver_start(struct bpsr_mail *mail) {
     member->credentials.job = job->identity.job;
     member->join = job->identity.join;
     job->lanes.member = member;
+    job->lanes.offered = on_offer;
     job->lanes.quiet = on_lanes_quiet;
     bpsr_server_init(&job->server, member, on_server_stopped);
     job->member_running = job->server_running = true;

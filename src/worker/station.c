@@ -36,6 +36,29 @@ void bpsr_station_warn(struct bpsr_station *station, const struct bpsr_op *op, c
              text);
 }
 
+struct offer {
+    struct bpsr_mail mail;
+    struct bpsr_station *station;
+    struct bpsr_id address;
+    uint32_t source;
+};
+
+static void deliver_offer(struct bpsr_mail *mail) {
+    struct offer *offer = BPSR_CONTAINER(mail, struct offer, mail);
+    offer->station->offered(offer->station->owner, offer->address, offer->source);
+    free(offer);
+}
+
+bool bpsr_station_pass_offer(struct bpsr_station *station, struct bpsr_id address,
+                             uint32_t source) {
+    struct offer *offer = malloc(sizeof *offer);
+    if (offer == NULL)
+        return false;
+    *offer = (struct offer){.station = station, .address = address, .source = source};
+    bpsr_mail_send(station->core, bpsr_first_core(station->core), &offer->mail, deliver_offer);
+    return true;
+}
+
 /* ---- Closing ---- */
 
 static void deliver_fault(struct bpsr_mail *mail) {

@@ -6,13 +6,15 @@
 #include "worker/lane.h"
 
 struct bpsr_station {
-    /* Set before it starts. Both handlers run on core 0, at most once. */
+    /* Set before it starts. The handlers run on core 0; the last two at most once. */
     struct bpsr_core *core;
     const struct bpsr_log *log;
+    uint32_t rank;
     int64_t timeout_ns;
     struct bpsr_lane *first_lane, *lanes_end;
     uint32_t lane_stride; /* Lanes are dealt out to the stations in turn. */
     struct bpsr_lanes *owner;
+    void (*offered)(struct bpsr_lanes *owner, struct bpsr_id address, uint32_t source);
     void (*failed)(struct bpsr_station *station);
     void (*closed)(struct bpsr_station *station);
 
@@ -39,6 +41,7 @@ void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op)
 
 /* For lanes. */
 void bpsr_station_announce_soon(struct bpsr_station *station);
+bool bpsr_station_pass_offer(struct bpsr_station *station, struct bpsr_id address, uint32_t source);
 void bpsr_station_warn(struct bpsr_station *station, const struct bpsr_op *op, const char *text);
 void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_lane *lane);
 

@@ -1,21 +1,8 @@
 /* The calls that start operations. They run on the caller's thread, and only check and post. */
-#include <inttypes.h>
-
-#include "ops/reduce.h"
 #include "worker/abi.h"
+#include "worker/call.h"
 #include "worker/job.h"
 #include "worker/queue.h"
-
-/* A call, before it is known to be good. */
-struct call {
-    const char *function;
-    struct bpsr_description description;
-    bpsr_type type;
-    bpsr_rule rule;
-    const void *in;
-    void *out;
-    bpsr_options options;
-};
 
 static int check_options(const bpsr_options *options, bool has_handle, struct bpsr_fault *fault) {
     if (!has_handle && options->queue == NULL)
@@ -24,8 +11,6 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
     if (has_handle && options->queue != NULL)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "op must be NULL when there is a queue, which gives the handle instead");
-    if (options->group != NULL)
-        return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED, "this version has no groups; leave it NULL");
     if (options->memory == BPSR_MEMORY_CUDA)
         return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
                          "this build has no CUDA support; copy the tensor to host memory");
@@ -35,76 +20,68 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
     return 0;
 }
 
-static int check_tensor(const bpsr_job *job, const struct call *call, struct bpsr_fault *fault) {
-    const struct bpsr_description *description = &call->description;
-    size_t element_bytes = bpsr_type_size(call->type);
-    if (element_bytes == 0)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%d is not a bpsr_type", (int)call->type);
-    if (description->count > PTRDIFF_MAX / element_bytes / 1024)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "a count of %" PRIu64 " can't fit in memory",
-                         description->count);
-    uint64_t bytes = description->count * element_bytes;
-    if (bytes > 0 && (call->in == NULL || call->out == NULL))
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "a buffer is NULL, with a count of %" PRIu64,
-                         description->count);
-    if (description->collective == BPSR_COLLECTIVE_BROADCAST) {
-        if (description->root < 0 || (uint32_t)description->root >= job->roster.size)
-            return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the root is %d, but the ranks are 0 to %u",
-                             description->root, job->roster.size - 1);
-        return 0;
-    }
-    if (bpsr_rule_name(call->rule) == NULL)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%d is not a bpsr_rule", (int)call->rule);
-    if (!bpsr_rule_applies(call->rule, call->type))
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the rule %s needs an integer type, not %s",
-                         bpsr_rule_name(call->rule), bpsr_type_name(call->type));
-    uintptr_t in = (uintptr_t)call->in, out = (uintptr_t)call->out;
-    if (in != out && in < out + bytes && out < in + bytes)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "in and out overlap without being the same");
+/* Sets what the call is matched by. A call that fails here names no peers, so it counts for none.
+ */
+static int identify(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *options,
+                    struct bpsr_fault *fault) {
+    const bpsr_job *job = op->job;
+    bool started = bpsr_job_has_started(job);
+    bool is_message = call->collective == BPSR_COLLECTIVE_MESSAGE;
+    if (options->group != NULL && !(started && bpsr_id_equal(options->group->job, job->roster.job)))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
+    if (is_message && !started)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
+    op->group = bpsr_group_retain(options->group);
+    if (is_message && !(call->matching == BPSR_MATCH_RECEIVE && call->peer == BPSR_ANY_SOURCE) &&
+        ((uint32_t)call->peer >= bpsr_op_size(op) || (uint32_t)call->peer == bpsr_op_rank(op)))
+        return bpsr_fail(
+            fault, BPSR_ERR_ARGUMENT,
+            "the peer is %d, but it must be one of the ranks 0 to %u, and not this one", call->peer,
+            bpsr_op_size(op) - 1);
+    const char *name = options->name != NULL ? options->name : "";
+    op->name_id = bpsr_id_of_text(name);
+    bpsr_text_copy(op->name, sizeof op->name, name);
+    op->matching = call->matching;
+    op->peer = call->peer;
+    op->tag = call->tag;
+    /* A rank that has joined may wait for as long as the others have data. */
+    op->timeout_ms = options->timeout_ms != 0 || call->matching == BPSR_MATCH_JOIN
+                         ? options->timeout_ms
+                         : (uint32_t)(job->settings.op_timeout_ns / BPSR_MILLISECOND);
     return 0;
 }
 
-static int check(const bpsr_job *job, struct call *call, const bpsr_options *options,
-                 bool has_handle, struct bpsr_fault *fault) {
-    if (bpsr_abi_read(&call->options, sizeof call->options, options, "bpsr_options", fault) != 0 ||
-        check_options(&call->options, has_handle, fault) != 0)
-        return fault->status;
-    if (!bpsr_job_has_started(job))
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
-                         "the job hasn't assembled yet; call bpsr_init_wait first");
-    return call->description.collective == BPSR_COLLECTIVE_BARRIER ? 0
-                                                                   : check_tensor(job, call, fault);
-}
-
-static void fill_identity(struct bpsr_op *op, const bpsr_options *options) {
-    const char *name = options->name != NULL ? options->name : "";
-    op->series = bpsr_id_of_text(name);
-    bpsr_text_copy(op->name, sizeof op->name, name);
-    op->timeout_ms = options->timeout_ms != 0
-                         ? options->timeout_ms
-                         : (uint32_t)(op->job->settings.op_timeout_ns / BPSR_MILLISECOND);
-}
-
-static void fill_accepted(struct bpsr_op *op, const struct call *call) {
-    op->description = call->description;
-    op->description.type = (uint8_t)call->type;
-    op->description.rule = (uint8_t)call->rule;
-    op->description.layout = call->options.layout;
-    op->bytes = call->description.count * bpsr_type_size(call->type);
-    bool broadcast = call->description.collective == BPSR_COLLECTIVE_BROADCAST;
-    bool is_root = (uint32_t)call->description.root == op->job->roster.node;
-    op->in = !broadcast || is_root ? call->in : NULL;
-    op->out = !broadcast || !is_root ? call->out : NULL;
-    op->priority = call->options.priority;
-    op->user = call->options.user;
-    op->queue = call->options.queue;
-    if (op->queue != NULL)
-        bpsr_queue_expect(op->queue);
-    else
+static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op **handle) {
+    op->description.layout = options->layout;
+    op->priority = options->priority;
+    op->user = options->user;
+    op->queue = options->queue;
+    if (handle != NULL) {
         atomic_store_explicit(&op->references, 2, memory_order_relaxed);
+        *handle = op;
+    } else {
+        bpsr_queue_expect(op->queue);
+    }
 }
 
-static int submit(bpsr_job *job, struct call *call, const bpsr_options *options, bpsr_op **handle) {
+static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *given,
+                bpsr_op **handle, bool *counts) {
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    bpsr_options options;
+    int status = bpsr_abi_read(&options, sizeof options, given, "bpsr_options", fault);
+    *counts = identify(op, call, &options, fault) == 0;
+    if (status != 0 || !*counts || check_options(&options, handle != NULL, fault) != 0)
+        return fault->status;
+    if (!bpsr_job_has_started(op->job))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
+    if (bpsr_call_describe(call, op, fault) != 0)
+        return fault->status;
+    accept_call(op, &options, handle);
+    return 0;
+}
+
+static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_options *options,
+                  bpsr_op **handle) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     if (handle != NULL)
         *handle = NULL;
@@ -130,44 +107,128 @@ static int submit(bpsr_job *job, struct call *call, const bpsr_options *options,
         bpsr_job_abort(job, fault);
         return BPSR_ERR_RESOURCE;
     }
-    status = check(job, call, options, handle != NULL, fault);
-    fill_identity(op, &call->options);
-    if (status == 0) {
-        fill_accepted(op, call);
-        if (handle != NULL)
-            *handle = op;
-    } else {
+    bool counts;
+    status = fill(op, call, options, handle, &counts);
+    if (status != 0) {
         /* It still goes out, empty, to use up its count and to fail its peers' calls. */
         bpsr_fail(fault, status, "%s: %s", call->function, fault->text);
         op->refusal = strdup(fault->text);
     }
-    bpsr_pipeline_post(op);
+    if (counts)
+        bpsr_pipeline_post(op);
+    else
+        bpsr_op_release(op);
     return status;
 }
 
 int bpsr_push_pull(bpsr_job *job, const void *in, void *out, size_t count, bpsr_type type,
                    bpsr_rule rule, const bpsr_options *options, bpsr_op **op) {
-    struct call call = {.function = __func__,
-                        .description = {.collective = BPSR_COLLECTIVE_PUSH_PULL, .count = count},
-                        .type = type,
-                        .rule = rule,
-                        .in = in,
-                        .out = out};
+    struct bpsr_call call = {
+        __func__,    BPSR_COLLECTIVE_PUSH_PULL, .in = in, .out = out, .count = count, .type = type,
+        .rule = rule};
     return submit(job, &call, options, op);
 }
 
 int bpsr_broadcast(bpsr_job *job, void *buffer, size_t count, bpsr_type type, int root,
                    const bpsr_options *options, bpsr_op **op) {
-    struct call call = {
-        .function = __func__,
-        .description = {.collective = BPSR_COLLECTIVE_BROADCAST, .count = count, .root = root},
-        .type = type,
-        .in = buffer,
-        .out = buffer};
+    struct bpsr_call call = {__func__,       BPSR_COLLECTIVE_BROADCAST,
+                             .in = buffer,   .out = buffer,
+                             .count = count, .type = type,
+                             .root = root};
     return submit(job, &call, options, op);
 }
 
 int bpsr_barrier(bpsr_job *job, const bpsr_options *options, bpsr_op **op) {
-    struct call call = {.function = __func__, .description.collective = BPSR_COLLECTIVE_BARRIER};
+    struct bpsr_call call = {__func__, BPSR_COLLECTIVE_BARRIER, .matching = BPSR_MATCH_COLLECTIVE};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_reduce(bpsr_job *job, const void *in, void *out, size_t count, bpsr_type type,
+                bpsr_rule rule, int root, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__,       BPSR_COLLECTIVE_REDUCE, .in = in,     .out = out,
+                             .count = count, .type = type,           .rule = rule, .root = root};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_all_gather(bpsr_job *job, const void *in, void *out, size_t count, const size_t *counts,
+                    bpsr_type type, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {
+        __func__,     BPSR_COLLECTIVE_ALL_GATHER, .in = in, .out = out, .count = count,
+        .type = type, .out_counts = counts};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_reduce_scatter(bpsr_job *job, const void *in, void *out, size_t count,
+                        const size_t *counts, bpsr_type type, bpsr_rule rule,
+                        const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__,
+                             BPSR_COLLECTIVE_REDUCE_SCATTER,
+                             .in = in,
+                             .out = out,
+                             .count = count,
+                             .type = type,
+                             .in_counts = counts,
+                             .rule = rule};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_gather(bpsr_job *job, const void *in, void *out, size_t count, const size_t *counts,
+                bpsr_type type, int root, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {
+        __func__,     BPSR_COLLECTIVE_GATHER, .in = in,    .out = out, .count = count,
+        .type = type, .out_counts = counts,   .root = root};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_scatter(bpsr_job *job, const void *in, void *out, size_t count, const size_t *counts,
+                 bpsr_type type, int root, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {
+        __func__,     BPSR_COLLECTIVE_SCATTER, .in = in,    .out = out, .count = count,
+        .type = type, .in_counts = counts,     .root = root};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_all_to_all(bpsr_job *job, const void *in, void *out, size_t count, const size_t *in_counts,
+                    const size_t *out_counts, bpsr_type type, const bpsr_options *options,
+                    bpsr_op **op) {
+    struct bpsr_call call = {__func__,
+                             BPSR_COLLECTIVE_ALL_TO_ALL,
+                             .in = in,
+                             .out = out,
+                             .count = count,
+                             .type = type,
+                             .in_counts = in_counts,
+                             .out_counts = out_counts};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_send(bpsr_job *job, const void *in, size_t count, bpsr_type type, int destination,
+              int64_t tag, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__,
+                             BPSR_COLLECTIVE_MESSAGE,
+                             .matching = BPSR_MATCH_SEND,
+                             .in = in,
+                             .count = count,
+                             .type = type,
+                             .peer = destination,
+                             .tag = tag};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_receive(bpsr_job *job, void *out, size_t count, bpsr_type type, int source, int64_t tag,
+                 const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__,
+                             BPSR_COLLECTIVE_MESSAGE,
+                             .matching = BPSR_MATCH_RECEIVE,
+                             .out = out,
+                             .count = count,
+                             .type = type,
+                             .peer = source,
+                             .tag = tag};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_join(bpsr_job *job, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__, BPSR_COLLECTIVE_JOIN, .matching = BPSR_MATCH_JOIN};
     return submit(job, &call, options, op);
 }

@@ -120,7 +120,7 @@ static bool buffers_check(const struct trial *trial, const struct buffers *buffe
 }
 
 static void reduce_at_once(const struct trial *trial, const struct buffers *buffers) {
-    bpsr_reduce(trial->kernels, &trial->reduction, buffers->out, buffers->inputs, trial->count);
+    bpsr_combine(trial->kernels, &trial->reduction, buffers->out, buffers->inputs, trial->count);
 }
 
 /* Each machine's partial replaces its first input. */

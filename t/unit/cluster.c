@@ -3,6 +3,10 @@
 #include <arpa/inet.h>
 #include <unistd.h>
 
+#include "server/daemon.h"
+
+#define TOKEN "a test's secret"
+
 /* Bound but not listening, the socket keeps other programs off the port without being in the
  * scheduler's way. */
 static void hold_port(struct cluster *cluster) {
@@ -21,17 +25,21 @@ void cluster_prepare(struct cluster *cluster, void **state, uint32_t size) {
     hold_port(cluster);
 }
 
+static const char *io_setting(const struct cluster *cluster) {
+    return cluster->io == BPSR_IO_URING ? "BPSR_IO=uring" : "BPSR_IO=libevent";
+}
+
 void cluster_start_rank(struct cluster *cluster, uint32_t rank) {
-    char machine[32], cores[32];
+    char machine[32], cores[32], servers[32];
     snprintf(machine, sizeof machine, "DMLC_WORKER_ID=%u", rank);
     snprintf(cores, sizeof cores, "BPSR_CORES=%u", rank + 1);
-    const char *io = cluster->io == BPSR_IO_URING ? "BPSR_IO=uring" : "BPSR_IO=libevent";
+    snprintf(servers, sizeof servers, "DMLC_NUM_SERVER=%u", cluster->server_count);
     bpsr_config config = BPSR_CONFIG_INIT;
     config.rank = (int32_t)rank;
     config.size = (int32_t)cluster->size;
     config.address = cluster->address;
-    config.token = "a test's secret";
-    config.settings = STRINGS(machine, cores, io, "BPSR_LOG_LEVEL=fatal");
+    config.token = TOKEN;
+    config.settings = STRINGS(machine, cores, servers, io_setting(cluster), "BPSR_LOG_LEVEL=fatal");
     config.ignore_environment = 1;
     REQUIRE_OK(bpsr_init_start(&cluster->jobs[rank], &config));
 }
@@ -43,11 +51,32 @@ static void join(void *context, uint32_t rank) {
     REQUIRE_OK(bpsr_init_wait(cluster->jobs[rank], PATIENCE_MS));
 }
 
-void cluster_open(struct cluster *cluster, void **state, uint32_t size) {
+static void *serve(void *context) {
+    const struct cluster *cluster = context;
+    struct bpsr_settings settings;
+    struct bpsr_fault fault;
+    char scheduler[64];
+    static const char token[] = "BPSR_TOKEN=" TOKEN;
+    snprintf(scheduler, sizeof scheduler, "DMLC_PS_ROOT_URI=%s", cluster->address);
+    REQUIRE_OK(bpsr_settings_load(
+        &settings, STRINGS(scheduler, token, io_setting(cluster), "BPSR_CORES=2"), NULL, &fault));
+    bpsr_server_run(&settings);
+    return NULL;
+}
+
+void cluster_open_with_servers(struct cluster *cluster, void **state, uint32_t size,
+                               uint32_t server_count) {
     cluster_prepare(cluster, state, size);
+    cluster->server_count = server_count;
     /* First, which usually spares the others a pause before they dial again. */
     cluster_start_rank(cluster, 0);
+    for (uint32_t i = 0; i < server_count; i++)
+        REQUIRE(pthread_create(&cluster->servers[i], NULL, serve, cluster) == 0);
     in_threads(size, join, cluster);
+}
+
+void cluster_open(struct cluster *cluster, void **state, uint32_t size) {
+    cluster_open_with_servers(cluster, state, size, 0);
 }
 
 static void leave(void *context, uint32_t rank) {
@@ -59,6 +88,8 @@ static void leave(void *context, uint32_t rank) {
 
 void cluster_end(struct cluster *cluster) {
     in_threads(cluster->size, leave, cluster);
+    for (uint32_t i = 0; i < cluster->server_count; i++)
+        pthread_join(cluster->servers[i], NULL);
     close(cluster->port_holder);
     assert_int_equal(count_entries("/proc/self/fd"), cluster->descriptors_before);
 }

@@ -6,12 +6,13 @@
 #include "support.h"
 
 enum {
-    MOST_RANKS = 3
+    MOST_RANKS = 4
 };
 
 struct cluster {
     bpsr_job *jobs[MOST_RANKS];
-    uint32_t size;
+    uint32_t size, server_count;
+    pthread_t servers[MOST_RANKS];
     enum bpsr_io_choice io;
     char address[32];
     int port_holder, descriptors_before;
@@ -26,6 +27,10 @@ void cluster_start_rank(struct cluster *cluster, uint32_t rank);
 
 /* Both of the above, with a thread for each rank, and waits. */
 void cluster_open(struct cluster *cluster, void **state, uint32_t size);
+
+/* The same, with so many bpsr-servers as threads. */
+void cluster_open_with_servers(struct cluster *cluster, void **state, uint32_t size,
+                               uint32_t server_count);
 
 /* Shuts down the ranks that are left, and fails if that leaves a descriptor open. */
 void cluster_end(struct cluster *cluster);

@@ -1,0 +1,233 @@
+#include "worker/matcher.h"
+
+#include "worker/job.h"
+
+/* Calls that match one another in turn: a name's, a pair's with one tag, or a group's joins. */
+struct series {
+    struct bpsr_map_node by_id;
+    uint64_t calls;
+    union {
+        uint64_t joins;  /* The group's, when calls last started from 0. */
+        uint64_t offers; /* The sends that this rank has heard of. */
+    };
+};
+
+enum domain {
+    NAMES,
+    MESSAGES,
+    JOINS,
+};
+
+static struct series *find_series(const bpsr_job *job, struct bpsr_id id) {
+    return (struct series *)bpsr_map_find(&job->matcher.series, id);
+}
+
+/* NULL fails the job: a call that can't be counted would shift all that follow. */
+static struct series *need_series(bpsr_job *job, struct bpsr_id id) {
+    struct series *series = find_series(job, id);
+    if (series != NULL)
+        return series;
+    bool full = job->matcher.series.count == BPSR_MAX_NAMES;
+    if (!full && (series = malloc(sizeof *series)) != NULL) {
+        *series = (struct series){.by_id.id = id};
+        bpsr_map_insert(&job->matcher.series, &series->by_id);
+        return series;
+    }
+    struct bpsr_fault fault;
+    if (full)
+        bpsr_fail(&fault, BPSR_ERR_RESOURCE,
+                  "it has used %d different names, which is the limit; use a tensor's name again "
+                  "in each step",
+                  BPSR_MAX_NAMES);
+    else
+        bpsr_fail(&fault, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
+    return NULL;
+}
+
+/* id, made particular to the operation's group and to one kind of series. */
+static struct bpsr_id within_group(const struct bpsr_op *op, struct bpsr_id id,
+                                   enum domain domain) {
+    struct bpsr_id group = op->group != NULL ? op->group->id : (struct bpsr_id){0, 0};
+    return bpsr_id_with_number(bpsr_id_with_id(group, id), domain);
+}
+
+static void run_if_well(struct bpsr_op *op) {
+    bpsr_job *job = op->job;
+    if (job->fault.status != 0 || job->leaving)
+        bpsr_pipeline_drop(op, NULL);
+    else if (job->member.reported)
+        bpsr_pipeline_drop(op, &job->member.report); /* A call may have gone uncounted. */
+    else
+        bpsr_pipeline_run(op);
+}
+
+/* ---- Collectives ---- */
+
+/* Ranks that joined early have made fewer calls, so each join starts all counts again. */
+static void match_collective(struct bpsr_op *op) {
+    struct bpsr_id joins_id = within_group(op, (struct bpsr_id){0, 0}, JOINS);
+    struct series *joins = need_series(op->job, joins_id);
+    if (joins == NULL)
+        return;
+    op->circle = bpsr_id_with_number(joins_id, joins->calls).low | 1;
+    if (op->matching == BPSR_MATCH_JOIN) {
+        op->call = ++joins->calls;
+        op->id = bpsr_join_slot(op->circle);
+        return;
+    }
+    struct series *series = need_series(op->job, within_group(op, op->name_id, NAMES));
+    if (series == NULL)
+        return;
+    if (series->joins != joins->calls)
+        series->calls = 0;
+    series->joins = joins->calls;
+    op->call = ++series->calls;
+    op->id = op->address =
+        bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, joins->calls), op->call);
+}
+
+/* ---- Messages ---- */
+
+static void match_message(struct bpsr_op *op) {
+    uint32_t source = op->matching == BPSR_MATCH_SEND ? op->job->roster.node
+                                                      : bpsr_job_rank_of(op->group, op->peer);
+    struct series *series = need_series(op->job, bpsr_id_with_number(op->address, source));
+    if (series != NULL) {
+        op->call = ++series->calls;
+        op->id = bpsr_id_with_number(series->by_id.id, op->call);
+    }
+    run_if_well(op);
+}
+
+static bool is_offering(const struct bpsr_op *op, uint32_t source) {
+    const struct series *series = find_series(op->job, bpsr_id_with_number(op->address, source));
+    return series != NULL && series->offers > series->calls;
+}
+
+static void stop_waiting(struct bpsr_op *op) {
+    bpsr_list_remove(&op->unmatched);
+    bpsr_timer_stop(op->job->member.core, &op->patience);
+}
+
+static void patience_ran_out(struct bpsr_timer *timer) {
+    struct bpsr_op *op = BPSR_CONTAINER(timer, struct bpsr_op, patience);
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
+              "no rank sent in %.1f s; check the tag and the group, or raise BPSR_OP_TIMEOUT",
+              op->timeout_ms / 1e3);
+    stop_waiting(op);
+    bpsr_pipeline_drop(op, &fault);
+}
+
+static void drop_if_alone(struct bpsr_op *op) {
+    for (uint32_t rank = 0; rank < bpsr_op_size(op); rank++) {
+        if (rank != bpsr_op_rank(op) &&
+            !op->job->matcher.has_left[bpsr_job_rank_of(op->group, rank)])
+            return;
+    }
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_LEFT, "every other rank left the job without sending");
+    stop_waiting(op);
+    bpsr_pipeline_drop(op, &fault);
+}
+
+static void await_offer(struct bpsr_op *op) {
+    bpsr_job *job = op->job;
+    struct bpsr_matcher *matcher = &job->matcher;
+    if (matcher->has_left == NULL) {
+        matcher->has_left = calloc(job->roster.size, sizeof(bool));
+        if (matcher->has_left == NULL) {
+            bpsr_pipeline_drop(op, &(struct bpsr_fault){BPSR_ERR_RESOURCE, "out of memory"});
+            return;
+        }
+        bpsr_member_send(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_WATCH}, NULL);
+    }
+    bpsr_list_append(&matcher->unmatched, &op->unmatched);
+    bpsr_timer_start(job->member.core, &op->patience, op->timeout_ms * BPSR_MILLISECOND,
+                     patience_ran_out);
+    drop_if_alone(op);
+}
+
+static void match_any_source(struct bpsr_op *op) {
+    uint32_t size = bpsr_op_size(op);
+    for (uint32_t i = 0; i < size; i++) {
+        uint32_t rank = (op->job->matcher.next_source + i) % size;
+        if (is_offering(op, bpsr_job_rank_of(op->group, rank))) {
+            op->job->matcher.next_source = rank + 1;
+            op->peer = (int32_t)rank;
+            match_message(op);
+            return;
+        }
+    }
+    await_offer(op);
+}
+
+void bpsr_matcher_match(struct bpsr_op *op) {
+    bpsr_job *job = op->job;
+    if (op->matching == BPSR_MATCH_COLLECTIVE || op->matching == BPSR_MATCH_JOIN) {
+        match_collective(op);
+        run_if_well(op);
+        return;
+    }
+    if (job->fault.status != 0 || job->leaving) {
+        bpsr_pipeline_drop(op, NULL);
+        return;
+    }
+    uint32_t destination =
+        op->matching == BPSR_MATCH_SEND ? bpsr_job_rank_of(op->group, op->peer) : job->roster.node;
+    op->address = bpsr_id_with_number(
+        bpsr_id_with_number(within_group(op, op->name_id, MESSAGES), op->tag), destination);
+    if (op->peer == BPSR_ANY_SOURCE)
+        match_any_source(op);
+    else
+        match_message(op);
+}
+
+void bpsr_matcher_offer(bpsr_job *job, struct bpsr_id address, uint32_t source) {
+    struct series *series = need_series(job, bpsr_id_with_number(address, source));
+    if (series == NULL || ++series->offers <= series->calls)
+        return;
+    BPSR_LIST_EACH (node, &job->matcher.unmatched) {
+        struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, unmatched);
+        if (bpsr_id_equal(op->address, address) && source < job->roster.size &&
+            bpsr_group_rank_of(op->group, source) >= 0) {
+            stop_waiting(op);
+            op->peer = bpsr_group_rank_of(op->group, source);
+            match_message(op);
+            return;
+        }
+    }
+}
+
+bool bpsr_matcher_note_left(bpsr_job *job, uint32_t rank) {
+    if (job->matcher.has_left == NULL || rank >= job->roster.size)
+        return false;
+    job->matcher.has_left[rank] = true;
+    BPSR_LIST_EACH (node, &job->matcher.unmatched) {
+        drop_if_alone(BPSR_CONTAINER(node, struct bpsr_op, unmatched));
+    }
+    return true;
+}
+
+void bpsr_matcher_give_up(bpsr_job *job) {
+    BPSR_LIST_EACH (node, &job->matcher.unmatched) {
+        struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, unmatched);
+        stop_waiting(op);
+        bpsr_pipeline_drop(op, NULL);
+    }
+}
+
+void bpsr_matcher_init(struct bpsr_matcher *matcher) {
+    bpsr_map_init(&matcher->series);
+    bpsr_list_init(&matcher->unmatched);
+}
+
+static void free_series(struct bpsr_map_node *node) {
+    free(node);
+}
+
+void bpsr_matcher_destroy(struct bpsr_matcher *matcher) {
+    bpsr_map_destroy(&matcher->series, free_series);
+    free(matcher->has_left);
+}

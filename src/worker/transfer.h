@@ -1,0 +1,30 @@
+/* States each collective as transfers: tensors with contributors, receivers and a place. The
+ * pipeline cuts those into slots, so nothing below this knows one collective from another.
+ * On core 0. */
+#ifndef BPSR_WORKER_TRANSFER_H
+#define BPSR_WORKER_TRANSFER_H
+
+#include "sched/placement.h"
+#include "worker/op.h"
+
+struct bpsr_transfer {
+    enum {
+        BPSR_ROUTE_PLACED,
+        BPSR_ROUTE_EVERY_LANE, /* An empty slot on each. */
+        BPSR_ROUTE_COPY,       /* From in to out, within this rank. */
+    } route;
+    struct bpsr_id id;
+    bool has_home;
+    uint32_t partner; /* The one other member, as a rank of the job; BPSR_NO_NODE: the group. */
+    struct bpsr_leaning leaning;
+    const uint8_t *in; /* NULL if this rank contributes nothing. */
+    uint8_t *out;      /* NULL if it receives nothing. */
+    uint64_t bytes;
+};
+
+/* Calls take for each of a matched operation's transfers, until it returns false. Sets the
+ * operation's balance first. */
+bool bpsr_op_each_transfer(struct bpsr_op *op,
+                           bool (*take)(struct bpsr_op *op, const struct bpsr_transfer *transfer));
+
+#endif

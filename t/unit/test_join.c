@@ -1,0 +1,93 @@
+/* Ranks that run out of data at different steps. */
+#include "cluster.h"
+
+enum {
+    COUNT = 400001,
+    EPOCHS = 3,
+};
+
+static uint32_t steps_of(uint32_t rank, uint32_t epoch) {
+    return (rank + epoch) % MOST_RANKS;
+}
+
+/* The sum, or the floored average over all ranks, of those that still have data at step. */
+static void expect_result(const uint32_t *result, uint32_t epoch, uint32_t step, bpsr_rule rule) {
+    int64_t *sums = allocate(COUNT * sizeof *sums);
+    for (uint32_t rank = 0; rank < MOST_RANKS; rank++) {
+        uint32_t *part = tensor_new(epoch * MOST_RANKS + step, rank, COUNT);
+        for (size_t i = 0; step < steps_of(rank, epoch) && i < COUNT; i++)
+            sums[i] += (int32_t)part[i];
+        free(part);
+    }
+    for (size_t i = 0; i < COUNT; i++) {
+        int64_t floored = sums[i] / MOST_RANKS - (sums[i] % MOST_RANKS < 0);
+        REQUIRE(result[i] == (uint32_t)(rule == BPSR_AVG ? floored : sums[i]));
+    }
+    free(sums);
+}
+
+/* Nothing is waited for before the join, so it overtakes pushes that are still queued. */
+static void train(void *context, uint32_t rank) {
+    bpsr_job *job = ((struct cluster *)context)->jobs[rank];
+    for (uint32_t epoch = 0; epoch < EPOCHS; epoch++) {
+        uint32_t steps = steps_of(rank, epoch), *tensors[MOST_RANKS];
+        bpsr_op *ops[MOST_RANKS], *join;
+        bpsr_rule rule = epoch % 2 == 0 ? BPSR_AVG : BPSR_SUM;
+        for (uint32_t step = 0; step < steps; step++) {
+            tensors[step] = tensor_new(epoch * MOST_RANKS + step, rank, COUNT);
+            REQUIRE_OK(bpsr_push_pull(job, tensors[step], tensors[step], COUNT, BPSR_INT32, rule,
+                                      BPSR_OPTIONS(.name = "gradient"), &ops[step]));
+        }
+        REQUIRE_OK(bpsr_join(job, NULL, &join));
+        for (uint32_t step = 0; step < steps; step++) {
+            REQUIRE_OK(finish(ops[step]));
+            expect_result(tensors[step], epoch, step, rule);
+            free(tensors[step]);
+        }
+        REQUIRE_OK(finish(join));
+    }
+}
+
+static void test_push_pulls_go_on_without_ranks_that_have_joined(void **state) {
+    for (uint32_t servers = 0; servers <= 2; servers += 2) {
+        struct cluster cluster;
+        cluster_open_with_servers(&cluster, state, MOST_RANKS, servers);
+        in_threads(MOST_RANKS, train, &cluster);
+        cluster_close(&cluster);
+    }
+}
+
+static void test_other_collectives_fail_and_all_learn_who_was_last(void **state) {
+    struct cluster cluster;
+    bpsr_op *joins[2], *op;
+    float value = -3;
+    cluster_open(&cluster, state, 2);
+    REQUIRE_OK(bpsr_barrier(cluster.jobs[0], NULL, &op));
+    REQUIRE_OK(bpsr_join(cluster.jobs[1], NULL, &joins[1]));
+    REQUIRE_STATUS(finish(op), BPSR_ERR_MISMATCH);
+    REQUIRE_MENTION(bpsr_error(), "it is a barrier, but rank 1 called bpsr_join");
+    REQUIRE_OK(
+        bpsr_push_pull(cluster.jobs[0], &value, &value, 1, BPSR_FLOAT32, BPSR_MAX, NULL, &op));
+    REQUIRE_OK(finish(op));
+    REQUIRE(value == -3);
+    REQUIRE_OK(
+        bpsr_push_pull(cluster.jobs[0], &value, &value, 1, BPSR_FLOAT32, BPSR_AVG, NULL, &op));
+    REQUIRE_OK(finish(op));
+    REQUIRE(value == -1.5F);
+    REQUIRE_STATUS(bpsr_op_peer(joins[1]), BPSR_PENDING);
+    REQUIRE_OK(bpsr_join(cluster.jobs[0], NULL, &joins[0]));
+    for (uint32_t rank = 0; rank < 2; rank++) {
+        REQUIRE_OK(bpsr_wait_for(joins[rank], PATIENCE_MS));
+        REQUIRE(bpsr_op_peer(joins[rank]) == 0);
+        REQUIRE_OK(finish(joins[rank]));
+    }
+    cluster_close(&cluster);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        ON_BOTH_BACKENDS(test_push_pulls_go_on_without_ranks_that_have_joined),
+        ON_BOTH_BACKENDS(test_other_collectives_fail_and_all_learn_who_was_last),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
