@@ -46,7 +46,7 @@ AC_SUBST([BPSR_CFLAGS])
 # BPSR_NEED(PREFIX, MODULE, DEBIAN-PACKAGE) gathers what is missing, to report it in one line.
 missing=
 AC_DEFUN([BPSR_NEED], [PKG_CHECK_MODULES([$1], [$2], [], [missing="$missing $3"])])
-BPSR_NEED([URING], [liburing >= 2.3], [liburing-dev])
+BPSR_NEED([URING], [liburing >= 2.1], [liburing-dev])
 BPSR_NEED([EVENT], [libevent_core >= 2.1], [libevent-dev])
 BPSR_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
 BPSR_NEED([SODIUM], [libsodium], [libsodium-dev])
@@ -55,6 +55,11 @@ AS_IF([test "$with_jemalloc" != no], [
   AC_DEFINE([BPSR_JEMALLOC], [1], [The programs use jemalloc.])])
 AS_IF([test -n "$missing"],
   [AC_MSG_ERROR([libraries are missing; on Debian or Ubuntu: apt-get install$missing])])
+
+saved_LIBS=$LIBS
+LIBS="$URING_LIBS $LIBS"
+AC_CHECK_FUNCS([io_uring_submit_and_wait_timeout])
+LIBS=$saved_LIBS
 
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])

@@ -87,7 +87,10 @@ void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placem
         BPSR_CODE(codec, share->node);
         BPSR_CODE(codec, share->machine);
         BPSR_CODE(codec, share->weight);
+        BPSR_CODE(codec, share->piece_bytes);
         bpsr_code_service(codec, &share->service);
-        codec->bad |= share->weight == 0;
+        codec->bad |= share->weight == 0 || share->piece_bytes == 0 ||
+                      share->piece_bytes > BPSR_MAX_PIECE_BYTES ||
+                      share->piece_bytes % BPSR_ALIGNMENT_BYTES != 0;
     }
 }

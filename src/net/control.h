@@ -8,6 +8,7 @@
 
 #define BPSR_NO_NODE UINT32_MAX
 #define BPSR_NO_MACHINE UINT32_MAX
+#define BPSR_ALIGNMENT_BYTES 1024
 
 /* What a node knows about itself and the job; BPSR_UNSET for what it doesn't. */
 struct bpsr_join {
@@ -49,6 +50,7 @@ struct bpsr_share {
     uint32_t node;
     uint32_t machine; /* BPSR_NO_MACHINE for a bpsr-server. */
     uint32_t weight;
+    uint32_t piece_bytes; /* On each of its lanes; a multiple of BPSR_ALIGNMENT_BYTES. */
     struct bpsr_service service;
 };
 

@@ -137,7 +137,7 @@ KERNEL_INLINE size_t NAME(pass)(bpsr_type type, const struct bpsr_pass *pass, si
 }
 
 KERNEL size_t NAME(rescue)(const struct bpsr_rescue *rescue, size_t at, size_t to) {
-    const REAL finite = sizeof(REAL) == sizeof(float) ? FLT_MAX : DBL_MAX;
+    const REAL finite = _Generic((REAL)0, float : FLT_MAX, double : DBL_MAX);
     const REALS largest = (REALS){0} + NAME(largest)(rescue->type);
     const REAL divisor = (REAL)rescue->divisor;
 

@@ -6,6 +6,14 @@
 #include <poll.h>
 #include <stdlib.h>
 
+/* Ubuntu 22.04 has liburing 2.1, and may have a newer kernel. */
+#ifndef IORING_SETUP_SINGLE_ISSUER
+#define IORING_SETUP_SINGLE_ISSUER (1U << 12)
+#endif
+#ifndef IORING_SETUP_DEFER_TASKRUN
+#define IORING_SETUP_DEFER_TASKRUN (1U << 13)
+#endif
+
 enum {
     SUBMISSION_ENTRIES = 256,
     COMPLETION_ENTRIES = 2048, /* The kernel keeps any more in an overflow list. */
@@ -49,10 +57,16 @@ static void uring_wait(struct bpsr_core *core, int64_t timeout_ns) {
     struct __kernel_timespec timeout = {timeout_ns / BPSR_SECOND, timeout_ns % BPSR_SECOND};
     /* Deferred completions appear only in a call that asks for events. Its errors (the timeout, a
      * signal, a full queue) all mean the same: reap, and come back. */
-    if (timeout_ns == BPSR_NEVER)
+    if (timeout_ns == BPSR_NEVER) {
         io_uring_submit_and_wait(ring, 1);
-    else
+    } else {
+#ifdef HAVE_IO_URING_SUBMIT_AND_WAIT_TIMEOUT
         io_uring_submit_and_wait_timeout(ring, &cqe, 1, &timeout, NULL);
+#else
+        io_uring_submit(ring);
+        io_uring_wait_cqe_timeout(ring, &cqe, &timeout);
+#endif
+    }
     unsigned head, count = 0;
     io_uring_for_each_cqe(ring, head, cqe) {
         struct bpsr_io *io = io_uring_cqe_get_data(cqe);

@@ -6,7 +6,6 @@
 
 enum {
     GRAIN_BYTES = 8192, /* Lanes' ranges meet on multiples of this. */
-    ALIGNMENT_BYTES = 1024,
     LARGEST_PIECE_BYTES = 64 * 1024,
     SMALLEST_PIECE_BYTES = 8 * 1024,
 };
@@ -22,7 +21,24 @@ uint32_t bpsr_machine_weight(uint32_t machines, uint32_t servers) {
 }
 
 static uint32_t round_up(uint64_t bytes) {
-    return (uint32_t)((bytes + ALIGNMENT_BYTES - 1) / ALIGNMENT_BYTES * ALIGNMENT_BYTES);
+    return (uint32_t)((bytes + BPSR_ALIGNMENT_BYTES - 1) / BPSR_ALIGNMENT_BYTES *
+                      BPSR_ALIGNMENT_BYTES);
+}
+
+static uint64_t weight_per_lane(const struct bpsr_share *share) {
+    return ((uint64_t)share->weight << 16) / share->service.lane_count;
+}
+
+void bpsr_placement_size_pieces(struct bpsr_placement *placement) {
+    int64_t heaviest = 1;
+    for (uint32_t i = 0; i < placement->share_count; i++)
+        heaviest = bpsr_max(heaviest, (int64_t)weight_per_lane(&placement->shares[i]));
+    for (uint32_t i = 0; i < placement->share_count; i++) {
+        struct bpsr_share *share = &placement->shares[i];
+        share->piece_bytes =
+            (uint32_t)bpsr_max(round_up(LARGEST_PIECE_BYTES * weight_per_lane(share) / heaviest),
+                               SMALLEST_PIECE_BYTES);
+    }
 }
 
 bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placement) {
@@ -33,21 +49,14 @@ bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placeme
     plan->lanes = count > 0 ? calloc(count, sizeof *plan->lanes) : NULL;
     if (plan->lanes == NULL)
         return false;
-    uint64_t heaviest = 1;
     for (uint32_t i = 0; i < placement->share_count; i++) {
         const struct bpsr_share *share = &placement->shares[i];
         for (uint32_t number = 0; number < share->service.lane_count; number++) {
-            uint64_t weight = ((uint64_t)share->weight << 16) / share->service.lane_count;
-            plan->lanes[plan->lane_count++] =
-                (struct bpsr_planned_lane){i, number, share->node, share->machine, 0, weight};
+            uint64_t weight = weight_per_lane(share);
+            plan->lanes[plan->lane_count++] = (struct bpsr_planned_lane){
+                i, number, share->node, share->machine, share->piece_bytes, weight};
             plan->total_weight += weight;
-            heaviest = weight > heaviest ? weight : heaviest;
         }
-    }
-    /* With pieces in proportion to weights, windows of equally many pieces keep lanes in step. */
-    for (uint32_t i = 0; i < plan->lane_count; i++) {
-        uint64_t bytes = (uint64_t)((wide)LARGEST_PIECE_BYTES * plan->lanes[i].weight / heaviest);
-        plan->lanes[i].piece_bytes = (uint32_t)bpsr_max(round_up(bytes), SMALLEST_PIECE_BYTES);
     }
     return true;
 }

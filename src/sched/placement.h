@@ -15,6 +15,9 @@ enum {
 uint32_t bpsr_server_weight(uint32_t machines, uint32_t servers);
 uint32_t bpsr_machine_weight(uint32_t machines, uint32_t servers);
 
+/* Makes pieces proportional to weights, so that windows of equally many keep lanes in step. */
+void bpsr_placement_size_pieces(struct bpsr_placement *placement);
+
 /* A placement, lane by lane. */
 struct bpsr_plan {
     uint32_t partition_bytes;

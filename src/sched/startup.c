@@ -106,6 +106,7 @@ static void begin_epoch(struct bpsr_sched *sched) {
         fail_for_memory(sched);
     } else {
         weigh_servers(sched, &placement);
+        bpsr_placement_size_pieces(&placement);
         bpsr_code_placement(&codec, &placement);
         struct bpsr_frame frame = {
             .kind = BPSR_FRAME_PLACEMENT, .length = codec.used, .index = ++sched->epoch};

@@ -1,4 +1,4 @@
-/* One slot's state, shared by the code that runs it and the code that explains its failure. */
+/* One slot's state, private to this folder. */
 #ifndef BPSR_SERVER_SLOT_H
 #define BPSR_SERVER_SLOT_H
 
@@ -49,6 +49,31 @@ struct bpsr_slot {
 
     struct bpsr_part parts[];
 };
+
+static inline size_t bpsr_slot_bytes(uint32_t size) {
+    return sizeof(struct bpsr_slot) + size * sizeof(struct bpsr_part);
+}
+
+static inline uint32_t bpsr_slot_span(const struct bpsr_slot *slot, uint32_t first, uint32_t end) {
+    return bpsr_piece_span(slot->terms.bytes, slot->terms.piece_bytes, first, end);
+}
+
+/* ---- flow.c ---- */
+
+void bpsr_slot_send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_frame_kind kind,
+                           uint32_t index);
+
+/* Every contributor must have a piece waiting. */
+void bpsr_slot_answer_piece(struct bpsr_slot *slot);
+
+/* Drops its pieces and gives back its credit. May be called again. */
+void bpsr_slot_spoil(struct bpsr_slot *slot);
+void bpsr_slot_release(struct bpsr_slot *slot);
+
+/* Call whenever credit may have come free, or a slot have become ready. */
+void bpsr_slots_ask_more(struct bpsr_slots *slots);
+
+/* ---- explain.c ---- */
 
 /* Why ranks that have all opened the slot can't be combined. */
 void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault *fault);

@@ -9,22 +9,6 @@
 /* A worker has at most its own window and our reserve unanswered. */
 #define MOST_HELD_BYTES (3 * (int64_t)BPSR_MAX_WINDOW_BYTES)
 
-static size_t slot_bytes(uint32_t size) {
-    return sizeof(struct bpsr_slot) + size * sizeof(struct bpsr_part);
-}
-
-static uint32_t span(const struct bpsr_slot *slot, uint32_t first, uint32_t end) {
-    return bpsr_piece_span(slot->terms.bytes, slot->terms.piece_bytes, first, end);
-}
-
-static void send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_frame_kind kind,
-                        uint32_t index) {
-    struct bpsr_link *link = slot->slots->clients[rank].link;
-    if (link != NULL)
-        bpsr_link_send(
-            link, &(struct bpsr_frame){kind, 0, slot->by_id.id, index, slot->last_opener}, NULL);
-}
-
 static void tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind,
                          const struct bpsr_fault *fault) {
     for (uint32_t rank = 0; rank < slot->size; rank++) {
@@ -32,35 +16,6 @@ static void tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind
         if (slot->parts[rank].presence == BPSR_PRESENT && link != NULL)
             bpsr_link_send_fault(link, (struct bpsr_frame){.kind = kind, .slot = slot->by_id.id},
                                  fault);
-    }
-}
-
-/* ---- Asking ---- */
-
-static void ask_for(struct bpsr_slot *slot, uint32_t end) {
-    slot->slots->asked_bytes += span(slot, slot->asked, end);
-    slot->asked = end;
-    if (end == slot->piece_count)
-        bpsr_heap_remove(&slot->slots->askable, &slot->askable);
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        struct bpsr_part *part = &slot->parts[rank];
-        if (part->contributes && part->expected < end) {
-            part->expected = end;
-            send_header(slot, rank, BPSR_FRAME_ASK, end);
-        }
-    }
-}
-
-static void ask_more(struct bpsr_slots *slots) {
-    while (slots->askable.first != NULL) {
-        struct bpsr_slot *slot = BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable);
-        int64_t room = slots->reserve_bytes - slots->asked_bytes;
-        int64_t pieces = span(slot, slot->asked, slot->piece_count) <= room
-                             ? slot->piece_count - slot->asked
-                             : room / slot->terms.piece_bytes;
-        if (pieces <= 0 && slots->asked_bytes > 0)
-            return;
-        ask_for(slot, slot->asked + (uint32_t)bpsr_max(pieces, 1));
     }
 }
 
@@ -72,38 +27,12 @@ static void note_window(struct bpsr_slots *slots, uint32_t window_bytes) {
 
 /* ---- A slot's end ---- */
 
-static void drop_reference(struct bpsr_slot *slot) {
-    if (--slot->references == 0)
-        bpsr_pool_put(&slot->slots->core->pool, slot, slot_bytes(slot->size));
-}
-
-static struct bpsr_piece *take_piece(struct bpsr_slot *slot, uint32_t rank) {
-    struct bpsr_part *part = &slot->parts[rank];
-    struct bpsr_piece *piece = part->oldest;
-    part->oldest = piece->next;
-    slot->contributors_waiting -= part->oldest == NULL;
-    slot->slots->clients[rank].held_bytes -= piece->bytes;
-    return piece;
-}
-
-static void spoil(struct bpsr_slot *slot) {
-    if (slot->spoiled)
-        return;
-    slot->spoiled = true;
-    bpsr_heap_remove(&slot->slots->askable, &slot->askable);
-    slot->slots->asked_bytes -= span(slot, slot->answered, slot->asked);
-    for (uint32_t rank = 0; rank < slot->size && slot->contributors_waiting > 0; rank++) {
-        while (slot->parts[rank].oldest != NULL)
-            bpsr_piece_free(slot->slots->core, take_piece(slot, rank));
-    }
-}
-
 static void unlist(struct bpsr_slot *slot) {
-    spoil(slot);
+    bpsr_slot_spoil(slot);
     bpsr_timer_stop(slot->slots->core, &slot->patience);
     bpsr_map_remove(&slot->slots->by_id, &slot->by_id);
     bpsr_list_remove(&slot->all);
-    drop_reference(slot);
+    bpsr_slot_release(slot);
 }
 
 static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
@@ -155,98 +84,10 @@ static void patience_ran_out(struct bpsr_timer *timer) {
     be_patient(slot);
 }
 
-/* ---- Answering ---- */
-
-/* Sums every contributor's oldest piece into the first one's, and returns that. */
-static struct bpsr_piece *combine(struct bpsr_slot *slot) {
-    struct bpsr_slots *slots = slot->slots;
-    const struct bpsr_ranks *ranks = slots->ranks;
-    struct bpsr_reduction reduction = {slot->terms.description.type, slot->terms.description.rule,
-                                       0, slots->machine_sizes};
-    struct bpsr_piece *taken = NULL;
-    uint32_t count = 0, machine = 0;
-    for (uint32_t i = 0; i < slot->size; i++) {
-        uint32_t rank = ranks->summing_order[i];
-        if (!slot->parts[rank].contributes)
-            continue;
-        if (count == 0 || ranks->machine_of[rank] != machine)
-            slots->machine_sizes[reduction.machine_count++] = 0;
-        machine = ranks->machine_of[rank];
-        slots->machine_sizes[reduction.machine_count - 1]++;
-        struct bpsr_piece *piece = take_piece(slot, rank);
-        slots->inputs[count++] = piece->data;
-        piece->next = taken;
-        taken = piece;
-    }
-    uint32_t zeros = reduction.rule == BPSR_AVG ? slot->excused : 0;
-    for (uint32_t i = 0; i < zeros; i++) {
-        slots->inputs[count + i] = slots->zeros;
-        slots->machine_sizes[reduction.machine_count++] = 1;
-    }
-    if (count + zeros > 1)
-        bpsr_combine(slots->kernels, &reduction, (void *)slots->inputs[0], slots->inputs,
-                     taken->bytes / bpsr_type_size(reduction.type));
-    for (; count > 1; count--) {
-        struct bpsr_piece *spent = taken;
-        taken = spent->next;
-        bpsr_piece_free(slots->core, spent);
-    }
-    return taken;
-}
-
-static bool lost_a_receiver(const struct bpsr_slot *slot) {
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        const struct bpsr_client *client = &slot->slots->clients[rank];
-        if (slot->parts[rank].receives &&
-            (client->lost || (client->link != NULL && client->link->status != 0)))
-            return true;
-    }
-    return false;
-}
-
-/* A rank that only contributes hears of a piece when the receivers' links have taken it. That is
- * what keeps a fast root from flooding the server. */
-static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    if (--piece->borrowers > 0)
-        return;
-    struct bpsr_slot *slot = piece->slot;
-    bool acknowledge = !slot->self_clocked && !lost_a_receiver(slot);
-    for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
-        if (slot->parts[rank].contributes && !slot->parts[rank].receives)
-            send_header(slot, rank, BPSR_FRAME_ANSWER, piece->index);
-    }
-    slots->asked_bytes -= piece->credit_bytes;
-    bpsr_piece_free(slots->core, piece);
-    drop_reference(slot);
-}
-
-static void answer_piece(struct bpsr_slot *slot) {
-    struct bpsr_slots *slots = slot->slots;
-    struct bpsr_piece *piece = combine(slot);
-    slots->core->counters.summed_bytes += piece->bytes;
-    piece->slot = slot;
-    slot->references++;
-    piece->index = slot->answered++;
-    if (piece->index >= slot->asked)
-        slot->asked = slot->answered;
-    else if (slot->self_clocked)
-        slots->asked_bytes -= piece->bytes;
-    else
-        piece->credit_bytes = piece->bytes;
-    struct bpsr_frame frame = {BPSR_FRAME_ANSWER, piece->bytes, slot->by_id.id, piece->index, 0};
-    piece->borrowers = 1;
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        struct bpsr_link *link = slots->clients[rank].link;
-        if (slot->parts[rank].receives && link != NULL)
-            piece->borrowers += bpsr_link_lend(link, &frame, piece->data, piece);
-    }
-    return_answer(slots, piece);
-}
-
 /* For a slot that all ranks have opened alike. */
 static void answer_complete_pieces(struct bpsr_slot *slot) {
     while (slot->contributors > 0 && slot->contributors_waiting == slot->contributors)
-        answer_piece(slot);
+        bpsr_slot_answer_piece(slot);
     if (slot->answered == slot->piece_count)
         unlist(slot);
 }
@@ -275,11 +116,11 @@ static void all_have_opened(struct bpsr_slot *slot) {
         if (slot->is_home)
             fail(slot, &fault);
         else
-            spoil(slot);
+            bpsr_slot_spoil(slot);
     } else if (slot->terms.bytes == 0) {
         for (uint32_t rank = 0; rank < slot->size; rank++) {
             if (slot->parts[rank].presence == BPSR_PRESENT)
-                send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
+                bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
         }
         unlist(slot);
     } else {
@@ -328,10 +169,10 @@ static void call_roll(struct bpsr_slot *slot, const struct bpsr_open *open) {
 static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
                                   const struct bpsr_open *open) {
     uint32_t size = slots->ranks->size;
-    struct bpsr_slot *slot = bpsr_pool_get(&slots->core->pool, slot_bytes(size));
+    struct bpsr_slot *slot = bpsr_pool_get(&slots->core->pool, bpsr_slot_bytes(size));
     if (slot == NULL)
         return NULL;
-    memset(slot, 0, slot_bytes(size));
+    memset(slot, 0, bpsr_slot_bytes(size));
     slot->by_id.id = id;
     slot->slots = slots;
     slot->references = 1;
@@ -377,7 +218,7 @@ static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open 
     if (!expected || refused || open->bytes != terms->bytes ||
         open->piece_bytes != terms->piece_bytes ||
         memcmp(&open->description, &terms->description, sizeof terms->description) != 0)
-        spoil(slot);
+        bpsr_slot_spoil(slot);
 }
 
 int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
@@ -403,7 +244,7 @@ int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
             be_patient(slot);
         }
     }
-    ask_more(slots);
+    bpsr_slots_ask_more(slots);
     return 0;
 }
 
@@ -419,7 +260,7 @@ int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
     }
     struct bpsr_part *part = &slot->parts[rank];
     if (!part->contributes || frame->index != part->pushed ||
-        piece->bytes != span(slot, part->pushed, part->pushed + 1) ||
+        piece->bytes != bpsr_slot_span(slot, part->pushed, part->pushed + 1) ||
         slots->clients[rank].held_bytes > MOST_HELD_BYTES) {
         bpsr_piece_free(slots->core, piece);
         return BPSR_ERR_PROTOCOL;
@@ -432,7 +273,7 @@ int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
     part->newest = piece;
     if (slot->absent == 0)
         answer_complete_pieces(slot);
-    ask_more(slots);
+    bpsr_slots_ask_more(slots);
     return 0;
 }
 
@@ -444,8 +285,8 @@ void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bps
     if (--slot->present == 0)
         unlist(slot);
     else
-        spoil(slot);
-    ask_more(slots);
+        bpsr_slot_spoil(slot);
+    bpsr_slots_ask_more(slots);
 }
 
 void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank) {
@@ -455,12 +296,7 @@ void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank) {
         slots->core->counters.slots_abandoned +=
             fail_without(BPSR_CONTAINER(node, struct bpsr_slot, all), rank);
     }
-    ask_more(slots);
-}
-
-void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    return_answer(slots, piece);
-    ask_more(slots);
+    bpsr_slots_ask_more(slots);
 }
 
 bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,

@@ -78,14 +78,14 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
 }
 
 int bpsr_job_check_process(const bpsr_job *job) {
-    if (job == NULL)
-        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
-                         "the job is NULL; did bpsr_init fail?");
-    if (job->generation != bpsr_process_generation())
-        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
-                         "the job belongs to the process that this one was forked from; make the "
-                         "call there, or join after forking");
-    return 0;
+    if (job != NULL && job->generation == bpsr_process_generation())
+        return 0;
+    bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT, "%s",
+              job == NULL
+                  ? "the job is NULL; did bpsr_init fail?"
+                  : "the job belongs to the process that this one was forked from; make the "
+                    "call there, or join after forking");
+    return BPSR_ERR_ARGUMENT;
 }
 
 int bpsr_job_check(const bpsr_job *job) {

@@ -17,6 +17,8 @@ union message {
     struct bpsr_fault fault;
 };
 
+static const uint16_t members[] = {7, 16383, 0, 258};
+
 enum kind {
     JOIN,
     ROSTER,
@@ -97,6 +99,7 @@ static void invent_placement(struct random *random, struct bpsr_placement *place
         share->node = random_below(random, BPSR_MAX_RANKS);
         share->machine = (uint32_t)maybe(random, 0, BPSR_MAX_RANKS - 1);
         share->weight = 1 + random_below(random, 30000);
+        share->piece_bytes = (1 + random_below(random, 1024)) * BPSR_ALIGNMENT_BYTES;
         share->service.lane_count = 1 + random_below(random, BPSR_MAX_CORES);
         share->service.endpoint.port = (uint16_t)random_next(random);
         random_text(random, share->service.endpoint.host, BPSR_TEXT_BYTES);
@@ -112,8 +115,13 @@ static void invent(enum kind kind, struct random *random, union message *message
     } else if (kind == PLACEMENT) {
         invent_placement(random, &message->placement);
     } else if (kind == OPEN) {
-        random_fill(random, &message->open, offsetof(struct bpsr_open, refusal));
+        random_fill(random, &message->open, offsetof(struct bpsr_open, flags));
+        message->open.flags = (uint32_t)random_next(random);
+        message->open.circle = random_next(random);
+        message->open.balance = random_next(random);
         random_text(random, message->open.refusal, BPSR_REFUSAL_BYTES);
+        message->open.member_count = (uint16_t)random_below(random, BPSR_COUNT(members) + 1);
+        message->open.members = members;
     } else {
         message->fault.status = BPSR_ERR_ARGUMENT - (int)random_below(random, 10);
         random_text(random, message->fault.text, BPSR_FAULT_BYTES);
@@ -140,6 +148,11 @@ static bool reads(enum kind kind, const uint8_t *bytes, size_t length, union mes
     struct bpsr_codec reader = bpsr_reader(copy, length);
     memset(message, 0, sizeof *message);
     code(kind, &reader, message);
+    /* The members are a view into the copy. */
+    for (uint32_t i = 0; kind == OPEN && !reader.bad && i < message->open.member_count; i++)
+        REQUIRE(bpsr_open_member(&message->open, i) == members[i]);
+    if (kind == OPEN)
+        message->open.members = members;
     free(copy);
     REQUIRE(reader.used <= length);
     return !reader.bad;

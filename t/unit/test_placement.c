@@ -30,6 +30,7 @@ static void invent(struct layout *layout, struct random *random, uint32_t partit
         share->service.lane_count = 1 + random_below(random, MOST_LANES / MOST_SHARES);
     }
     struct bpsr_placement placement = {partition_bytes, layout->share_count, layout->shares};
+    bpsr_placement_size_pieces(&placement);
     REQUIRE(bpsr_plan_init(&layout->plan, &placement));
 }
 
@@ -44,7 +45,9 @@ static struct outcome cut_up(const struct bpsr_plan *plan, struct bpsr_id id, ui
     uint32_t ordinals[MOST_LANES] = {0};
     uint64_t covered = 0;
     struct bpsr_cutter cutter;
-    bpsr_cutter_start(&cutter, plan, id, bytes, spared_machine);
+    struct bpsr_leaning leaning = {
+        spared_machine != BPSR_NO_MACHINE ? BPSR_LEAN_AWAY : BPSR_LEAN_NOWHERE, spared_machine};
+    bpsr_cutter_start(&cutter, plan, id, bytes, leaning, true);
     for (struct bpsr_cut cut; bpsr_cutter_next(&cutter, &cut); outcome.cuts++) {
         REQUIRE(cut.lane < plan->lane_count && cut.ordinal == ordinals[cut.lane]++);
         REQUIRE(cut.offset == covered && cut.bytes <= bytes - covered);

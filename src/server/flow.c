@@ -1,0 +1,160 @@
+/* Moves the pieces of slots that are open: asks for them, combines them and answers. */
+#include "server/slot.h"
+
+#include "server/slots.h"
+
+void bpsr_slot_send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_frame_kind kind,
+                           uint32_t index) {
+    struct bpsr_link *link = slot->slots->clients[rank].link;
+    if (link != NULL)
+        bpsr_link_send(
+            link, &(struct bpsr_frame){kind, 0, slot->by_id.id, index, slot->last_opener}, NULL);
+}
+
+void bpsr_slot_release(struct bpsr_slot *slot) {
+    if (--slot->references == 0)
+        bpsr_pool_put(&slot->slots->core->pool, slot, bpsr_slot_bytes(slot->size));
+}
+
+static struct bpsr_piece *take_piece(struct bpsr_slot *slot, uint32_t rank) {
+    struct bpsr_part *part = &slot->parts[rank];
+    struct bpsr_piece *piece = part->oldest;
+    part->oldest = piece->next;
+    slot->contributors_waiting -= part->oldest == NULL;
+    slot->slots->clients[rank].held_bytes -= piece->bytes;
+    return piece;
+}
+
+void bpsr_slot_spoil(struct bpsr_slot *slot) {
+    if (slot->spoiled)
+        return;
+    slot->spoiled = true;
+    bpsr_heap_remove(&slot->slots->askable, &slot->askable);
+    slot->slots->asked_bytes -= bpsr_slot_span(slot, slot->answered, slot->asked);
+    for (uint32_t rank = 0; rank < slot->size && slot->contributors_waiting > 0; rank++) {
+        while (slot->parts[rank].oldest != NULL)
+            bpsr_piece_free(slot->slots->core, take_piece(slot, rank));
+    }
+}
+
+/* ---- Asking ---- */
+
+static void ask_for(struct bpsr_slot *slot, uint32_t end) {
+    slot->slots->asked_bytes += bpsr_slot_span(slot, slot->asked, end);
+    slot->asked = end;
+    if (end == slot->piece_count)
+        bpsr_heap_remove(&slot->slots->askable, &slot->askable);
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        struct bpsr_part *part = &slot->parts[rank];
+        if (part->contributes && part->expected < end) {
+            part->expected = end;
+            bpsr_slot_send_header(slot, rank, BPSR_FRAME_ASK, end);
+        }
+    }
+}
+
+void bpsr_slots_ask_more(struct bpsr_slots *slots) {
+    while (slots->askable.first != NULL) {
+        struct bpsr_slot *slot = BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable);
+        int64_t room = slots->reserve_bytes - slots->asked_bytes;
+        int64_t pieces = bpsr_slot_span(slot, slot->asked, slot->piece_count) <= room
+                             ? slot->piece_count - slot->asked
+                             : room / slot->terms.piece_bytes;
+        if (pieces <= 0 && slots->asked_bytes > 0)
+            return;
+        ask_for(slot, slot->asked + (uint32_t)bpsr_max(pieces, 1));
+    }
+}
+
+/* ---- Answering ---- */
+
+/* Sums every contributor's oldest piece into the first one's, and returns that. */
+static struct bpsr_piece *combine(struct bpsr_slot *slot) {
+    struct bpsr_slots *slots = slot->slots;
+    const struct bpsr_ranks *ranks = slots->ranks;
+    struct bpsr_reduction reduction = {slot->terms.description.type, slot->terms.description.rule,
+                                       0, slots->machine_sizes};
+    struct bpsr_piece *taken = NULL;
+    uint32_t count = 0, machine = 0;
+    for (uint32_t i = 0; i < slot->size; i++) {
+        uint32_t rank = ranks->summing_order[i];
+        if (!slot->parts[rank].contributes)
+            continue;
+        if (count == 0 || ranks->machine_of[rank] != machine)
+            slots->machine_sizes[reduction.machine_count++] = 0;
+        machine = ranks->machine_of[rank];
+        slots->machine_sizes[reduction.machine_count - 1]++;
+        struct bpsr_piece *piece = take_piece(slot, rank);
+        slots->inputs[count++] = piece->data;
+        piece->next = taken;
+        taken = piece;
+    }
+    uint32_t zeros = reduction.rule == BPSR_AVG ? slot->excused : 0;
+    for (uint32_t i = 0; i < zeros; i++) {
+        slots->inputs[count + i] = slots->zeros;
+        slots->machine_sizes[reduction.machine_count++] = 1;
+    }
+    if (count + zeros > 1)
+        bpsr_combine(slots->kernels, &reduction, (void *)slots->inputs[0], slots->inputs,
+                     taken->bytes / bpsr_type_size(reduction.type));
+    for (; count > 1; count--) {
+        struct bpsr_piece *spent = taken;
+        taken = spent->next;
+        bpsr_piece_free(slots->core, spent);
+    }
+    return taken;
+}
+
+static bool lost_a_receiver(const struct bpsr_slot *slot) {
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        const struct bpsr_client *client = &slot->slots->clients[rank];
+        if (slot->parts[rank].receives &&
+            (client->lost || (client->link != NULL && client->link->status != 0)))
+            return true;
+    }
+    return false;
+}
+
+/* A rank that only contributes hears of a piece when the receivers' links have taken it. That is
+ * what keeps a fast root from flooding the server. */
+static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
+    if (--piece->borrowers > 0)
+        return;
+    struct bpsr_slot *slot = piece->slot;
+    bool acknowledge = !slot->self_clocked && !lost_a_receiver(slot);
+    for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
+        if (slot->parts[rank].contributes && !slot->parts[rank].receives)
+            bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, piece->index);
+    }
+    slots->asked_bytes -= piece->credit_bytes;
+    bpsr_piece_free(slots->core, piece);
+    bpsr_slot_release(slot);
+}
+
+void bpsr_slot_answer_piece(struct bpsr_slot *slot) {
+    struct bpsr_slots *slots = slot->slots;
+    struct bpsr_piece *piece = combine(slot);
+    slots->core->counters.summed_bytes += piece->bytes;
+    piece->slot = slot;
+    slot->references++;
+    piece->index = slot->answered++;
+    if (piece->index >= slot->asked)
+        slot->asked = slot->answered;
+    else if (slot->self_clocked)
+        slots->asked_bytes -= piece->bytes;
+    else
+        piece->credit_bytes = piece->bytes;
+    struct bpsr_frame frame = {BPSR_FRAME_ANSWER, piece->bytes, slot->by_id.id, piece->index, 0};
+    piece->borrowers = 1;
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        struct bpsr_link *link = slots->clients[rank].link;
+        if (slot->parts[rank].receives && link != NULL)
+            piece->borrowers += bpsr_link_lend(link, &frame, piece->data, piece);
+    }
+    return_answer(slots, piece);
+}
+
+void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece) {
+    return_answer(slots, piece);
+    bpsr_slots_ask_more(slots);
+}
