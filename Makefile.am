@@ -12,7 +12,7 @@ check_PROGRAMS =
 noinst_LTLIBRARIES =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = LICENSE README.md pyproject.toml docs .clang-format .clang-tidy
+EXTRA_DIST = LICENSE README.md pyproject.toml docs
 
 include src/module.am
 include tools/module.am

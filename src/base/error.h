@@ -10,7 +10,7 @@
 #define BPSR_PRINTF(text, first) __attribute__((format(printf, text, first)))
 
 /* For our own invariants, in test builds only: the library never aborts its host. */
-#ifdef BPSR_ASSERTIONS
+#if defined(BPSR_ASSERTIONS) || defined(__clang_analyzer__)
 #include <assert.h>
 #define BPSR_ASSERT(condition) assert(condition)
 #else

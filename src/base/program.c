@@ -1,11 +1,13 @@
 #include "base/program.h"
 
+#include <errno.h>
 #include <getopt.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 #include <unistd.h>
 #ifdef BPSR_JEMALLOC
 #include <jemalloc/jemalloc.h>
@@ -102,13 +104,27 @@ static const struct bpsr_flag *next_flag(const struct bpsr_program *program,
     bpsr_program_refuse(program, "%s is not a flag that it takes", typed);
 }
 
+/* fault speaks of a variable, which the user may have set through a flag. */
+static _Noreturn void refuse_setting(const struct bpsr_program *program, char **assignments,
+                                     const struct bpsr_fault *fault) {
+    for (; *assignments != NULL; assignments++) {
+        for (const struct bpsr_flag *flag = program->flags; flag->name != NULL; flag++) {
+            size_t length = flag->variable != NULL ? strlen(flag->variable) : 0;
+            if (length > 0 && strncmp(*assignments, flag->variable, length) == 0 &&
+                strstr(fault->text, flag->variable) != NULL)
+                bpsr_program_refuse(program, "--%s: %s", flag->name, fault->text);
+        }
+    }
+    bpsr_program_refuse(program, "%s", fault->text);
+}
+
 /* Loads the settings with the flags' assignments on top, and exports those. */
 static void apply(const struct bpsr_program *program, char **assignments,
                   struct bpsr_settings *settings) {
     struct bpsr_fault fault;
     if (bpsr_settings_load(settings, (const char *const *)environ, (const char *const *)assignments,
                            &fault) != 0)
-        bpsr_program_refuse(program, "%s", fault.text);
+        refuse_setting(program, assignments, &fault);
     for (; *assignments != NULL; assignments++) {
         char *name = *assignments, *value = strchr(name, '=');
         *value++ = '\0';
@@ -170,12 +186,36 @@ int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv
     return optind;
 }
 
+/* Peers will send the user to this log. */
+static void say_why_and_end(int number) {
+    static const char interrupted[] = ": ended on SIGINT\n", terminated[] = ": ended on SIGTERM\n";
+    struct iovec line[] = {{program_invocation_short_name, strlen(program_invocation_short_name)},
+                           {(void *)(number == SIGINT ? interrupted : terminated),
+                            (number == SIGINT ? sizeof interrupted : sizeof terminated) - 1}};
+    ssize_t ignored = writev(STDERR_FILENO, line, 2);
+    (void)ignored;
+    raise(number);
+    _exit(128 + number); /* A container's first process doesn't die of its own signal. */
+}
+
+static void end_on(int number) {
+    struct sigaction action = {.sa_handler = say_why_and_end,
+                               .sa_flags = SA_RESETHAND | SA_NODEFER},
+                     before;
+    if (sigaction(number, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+        sigaction(number, &action, NULL);
+}
+
 void bpsr_program_start_daemon(const struct bpsr_program *program, int argc, char **argv,
                                struct bpsr_settings *settings) {
     int operand = bpsr_program_start(program, argc, argv, settings);
     if (operand < argc)
-        bpsr_program_refuse(program, "it takes no operand, but got \"%s\"", argv[operand]);
+        bpsr_program_refuse(program,
+                            "it takes no operand, but got \"%s\"; an address needs its flag",
+                            argv[operand]);
     signal(SIGPIPE, SIG_IGN);
+    end_on(SIGINT);
+    end_on(SIGTERM);
     bpsr_program_raise_descriptor_limit();
 }
 

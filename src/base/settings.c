@@ -146,9 +146,11 @@ static int split_root_address(struct bpsr_settings *settings, struct bpsr_fault 
     char given[BPSR_TEXT_BYTES];
     int64_t port = BPSR_UNSET;
     bpsr_text_copy(given, sizeof given, settings->root_host);
-    if (!bpsr_parse_endpoint(given, settings->root_host, sizeof settings->root_host, &port))
+    if (!bpsr_parse_endpoint(given, settings->root_host, sizeof settings->root_host, &port) ||
+        given[strspn(given, "0123456789")] == '\0')
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "DMLC_PS_ROOT_URI is \"%s\", but it must be a host name or an address, "
+                         "DMLC_PS_ROOT_URI is \"%s\", but it must be a host, with or without a "
+                         "port from 1 to 65535, "
                          "such as node1, 192.0.2.1:9000 or [2001:db8::1]:9000",
                          given);
     enum bpsr_source host_source = source_of(settings, "DMLC_PS_ROOT_URI");
@@ -182,7 +184,7 @@ static int read_token_file(struct bpsr_settings *settings, struct bpsr_fault *fa
         settings->token[0] == '\0')
         return bpsr_fail(
             fault, BPSR_ERR_CONFIG,
-            "BPSR_TOKEN_FILE \"%s\" must hold 1 to %d characters of ASCII or UTF-8 text",
+            "BPSR_TOKEN_FILE \"%s\" must hold 1 to %d characters of text, such as base64",
             settings->token_file, BPSR_TEXT_BYTES - 1);
     return 0;
 }

@@ -87,8 +87,9 @@ static void check_greeting(struct bpsr_handshake *handshake) {
     else if (ours->has_token != theirs->has_token)
         refuse(handshake, BPSR_ERR_CONFIG,
                ours->has_token
-                   ? "it has no token but this node has; set BPSR_TOKEN on every node"
-                   : "it has a token but this node hasn't; set BPSR_TOKEN on every node");
+                   ? "it has no token but this node has; give every node BPSR_TOKEN or a token file"
+                   : "it has a token but this node hasn't; give every node BPSR_TOKEN or a token "
+                     "file");
     handshake->connection.peer_timeout_ns = bpsr_max(theirs->timeout_ms, 100) * BPSR_MILLISECOND;
 }
 
@@ -139,7 +140,8 @@ static bool begin_step(struct bpsr_handshake *handshake) {
     default:
         if (!proof_holds(handshake))
             refuse(handshake, BPSR_ERR_CONFIG,
-                   "its token differs; set the same BPSR_TOKEN on every node");
+                   "its token differs; give every node the same BPSR_TOKEN or, where that is "
+                   "unset, the same token file");
         return false;
     }
 }

@@ -149,6 +149,7 @@ static void on_closed(struct bpsr_link *link) {
         name_scheduler(member, scheduler, sizeof scheduler);
         bpsr_fail(&fault, link->status, "lost %s: %s; see its log, and restart the job", scheduler,
                   link->reason);
+        bpsr_core_mention_stall(member->core, &fault);
         fail(member, &fault);
     }
 }

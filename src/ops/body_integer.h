@@ -64,7 +64,7 @@ KERNEL_INLINE size_t NAME(sweep)(bpsr_rule rule, bool as_truth, const struct bps
 /* Sums are 64 bits wide, so int64 is summed as two halves. The compiler vectorises the widening
  * better from these loops of a fixed length than from vector conversions. */
 KERNEL size_t NAME(average)(const struct bpsr_pass *pass, size_t at, size_t to) {
-    const bool in_halves = sizeof(INTEGER) > sizeof(int32_t);
+    const bool in_halves = _Generic((INTEGER)0, int64_t : true, default : false);
     for (; to - at >= LANES(INTEGER); at += LANES(INTEGER)) {
         int64_t sums[LANES(INTEGER)] = {0};
         uint64_t low_sums[LANES(INTEGER)] = {0};

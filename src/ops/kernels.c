@@ -1,6 +1,6 @@
 #include "ops/kernels.h"
 
-#include <string.h>
+#include <strings.h>
 
 /* The best comes first. */
 static const struct bpsr_kernels *const kernel_sets[] = {
@@ -15,9 +15,9 @@ static const struct bpsr_kernels *const kernel_sets[] = {
 };
 
 const struct bpsr_kernels *bpsr_kernels_find(const char *name) {
-    bool any = strcmp(name, "auto") == 0;
+    bool any = strcasecmp(name, "auto") == 0;
     for (const struct bpsr_kernels *const *set = kernel_sets; *set != NULL; set++)
-        if ((any || strcmp(name, (*set)->name) == 0) && (*set)->runs_here())
+        if ((any || strcasecmp(name, (*set)->name) == 0) && (*set)->runs_here())
             return *set;
     return NULL;
 }

@@ -5,6 +5,7 @@
 
 /* Receivers don't signal when a full ring has room, so its sender looks again this often. */
 #define FULL_RING_RETRY_NS (50 * BPSR_MICROSECOND)
+#define STALL_NS (500 * BPSR_MILLISECOND)
 
 static _Thread_local const struct bpsr_core *current_core;
 
@@ -108,6 +109,18 @@ static void wait_for_work(struct bpsr_core *core) {
     core->backend->wait(core, timeout_ns);
     bpsr_mailbox_wake(core);
     core->now_ns = bpsr_clock_ns();
+    if (core->timers.first != NULL && core->now_ns - core->timers.first->key > STALL_NS) {
+        core->stall_ns = core->now_ns - core->timers.first->key;
+        core->stall_end_ns = core->now_ns;
+    }
+}
+
+void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fault) {
+    if (core->stall_ns > 0 && core->now_ns - core->stall_end_ns < BPSR_SECOND)
+        bpsr_fail(fault, fault->status,
+                  "this process was stopped for about %.1f s, so its peers may have given up on it "
+                  "(BPSR_PEER_TIMEOUT): %s",
+                  bpsr_seconds(core->stall_ns), fault->text);
 }
 
 void bpsr_core_run(struct bpsr_core *core) {

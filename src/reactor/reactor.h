@@ -17,7 +17,8 @@ struct bpsr_core {
     struct bpsr_mailbox mailbox;
     struct bpsr_reactor *reactor;
     uint32_t index;
-    int64_t now_ns; /* Read once a turn; the only clock that protocol code sees. */
+    int64_t now_ns;                 /* Read once a turn; the only clock that protocol code sees. */
+    int64_t stall_ns, stall_end_ns; /* The last time that it woke far too late. */
     struct bpsr_pool pool;
     struct bpsr_counters counters;
 
@@ -57,6 +58,9 @@ void bpsr_reactor_write_counters(const struct bpsr_reactor *reactor, const char 
 /* The loop, for reactor.c: runs until core->stopping. */
 void bpsr_core_run(struct bpsr_core *core);
 bool bpsr_core_is_current(const struct bpsr_core *core);
+
+/* If this process has only just been resumed, adds that to fault: it is the likelier cause. */
+void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fault);
 
 /* Core 0 owns what a process has only one of. */
 static inline struct bpsr_core *bpsr_first_core(const struct bpsr_core *any) {

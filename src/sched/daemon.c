@@ -20,8 +20,9 @@ static void on_finished(struct bpsr_sched *sched) {
 static void start(struct bpsr_mail *mail) {
     struct daemon *daemon = BPSR_CONTAINER(mail, struct daemon, start);
     struct bpsr_sched *sched = &daemon->sched;
-    bpsr_sched_start(sched, &daemon->endpoint, &daemon->counts,
-                     "end the program that has the port, or choose another DMLC_PS_ROOT_PORT");
+    bpsr_sched_start(
+        sched, &daemon->endpoint, &daemon->counts,
+        "end the program that has the port, or choose another (--port, DMLC_PS_ROOT_PORT)");
     if (sched->fault.status == 0)
         bpsr_log(sched->log, BPSR_LOG_NOTICE, "listening on %s",
                  bpsr_endpoint_text(&daemon->endpoint).text);

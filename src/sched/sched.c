@@ -297,6 +297,7 @@ static void on_closed(struct bpsr_link *link) {
         bpsr_fail(&fault, link->status != 0 ? link->status : BPSR_ERR_PEER,
                   "%s was lost: %s; see its log, and restart the job", bpsr_node_name(node).text,
                   link->reason);
+        bpsr_core_mention_stall(sched->core, &fault);
         bpsr_sched_fail(sched, &fault);
     }
     finish_if_closed(sched);

@@ -89,6 +89,7 @@ static struct bpsr_piece *combine(struct bpsr_slot *slot) {
         piece->next = taken;
         taken = piece;
     }
+    BPSR_ASSERT(count > 0);
     uint32_t zeros = reduction.rule == BPSR_AVG ? slot->excused : 0;
     for (uint32_t i = 0; i < zeros; i++) {
         slots->inputs[count + i] = slots->zeros;

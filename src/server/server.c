@@ -5,8 +5,8 @@
 int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     if (bpsr_kernels_find(settings->kernels) == NULL)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "BPSR_KERNELS is \"%s\", which this processor can't run; use auto, scalar "
-                         "or %s",
+                         "BPSR_KERNELS is \"%s\", but it must be auto or, if this processor has "
+                         "it, one of scalar, avx2, avx512 and neon (auto gives %s)",
                          settings->kernels, bpsr_kernels_name(bpsr_kernels_find("auto")));
     if (!bpsr_socket_has_congestion(settings->congestion))
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
@@ -55,8 +55,8 @@ void bpsr_server_listen(struct bpsr_server *server) {
     struct bpsr_fault fault;
     *endpoint = (struct bpsr_endpoint){.port = (uint16_t)bpsr_max(settings->node_port, 0)};
     if (choose_host(server->member, endpoint, &fault) != 0 ||
-        bpsr_listener_bind(&server->listener, endpoint, "choose another DMLC_PORT, or unset it",
-                           &fault) != 0)
+        bpsr_listener_bind(&server->listener, endpoint,
+                           "choose another (--port, DMLC_PORT), or give none", &fault) != 0)
         bpsr_member_report(server->member, BPSR_NO_NODE, &fault);
     endpoint->port = server->listener.port;
 }

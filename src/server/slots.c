@@ -43,7 +43,7 @@ static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
 /* True if the slot needed rank, and so is gone. A home that has found the rank's call wrong is
  * kept for those still to come: that is probably why it left, and is the better explanation. */
 static bool fail_without(struct bpsr_slot *slot, uint32_t rank) {
-    if (slot->parts[rank].presence == BPSR_OUTSIDE)
+    if (slot->parts[rank].presence == BPSR_OUTSIDE || slot->parts[rank].presence == BPSR_EXCUSED)
         return false;
     if (slot->is_home && slot->spoiled && slot->parts[rank].presence == BPSR_PRESENT)
         return false;
@@ -235,11 +235,13 @@ int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
     enter(slot, rank, open);
     if (open->flags & BPSR_OPEN_JOINS)
         excuse_everywhere(slot, rank);
-    int64_t deadline_ns = slots->core->now_ns + open->timeout_ms * BPSR_MILLISECOND;
+    int64_t deadline_ns = open->timeout_ms != 0
+                              ? slots->core->now_ns + open->timeout_ms * BPSR_MILLISECOND
+                              : BPSR_NEVER;
     if (!fail_without_leavers(slot)) {
         if (slot->absent == 0) {
             all_have_opened(slot);
-        } else if (slot->is_home && open->timeout_ms != 0 && deadline_ns < slot->deadline_ns) {
+        } else if (slot->is_home && deadline_ns <= slot->deadline_ns) {
             slot->deadline_ns = deadline_ns;
             be_patient(slot);
         }

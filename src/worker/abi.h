@@ -3,24 +3,19 @@
 #ifndef BPSR_WORKER_ABI_H
 #define BPSR_WORKER_ABI_H
 
-#include <stdbool.h>
 #include <string.h>
 
 #include "base/error.h"
 
-static inline bool bpsr_abi_is_readable(size_t bytes, size_t least_bytes) {
-    return bytes >= least_bytes && bytes <= 4096 && bytes % sizeof(void *) == 0;
-}
-
-/* Copies given, or the defaults for NULL, into ours. Whatever it returns, ours holds every field
- * that could be read. */
-static inline int bpsr_abi_read(void *ours, size_t our_bytes, const void *given, const char *name,
-                                struct bpsr_fault *fault) {
+/* Copies given, or the defaults for NULL, into ours. BPSR_ERR_ARGUMENT means that nothing could be
+ * read; BPSR_ERR_UNSUPPORTED, that ours is filled but given sets more. */
+static inline int bpsr_abi_read(void *ours, size_t our_bytes, const void *given, size_t least_bytes,
+                                const char *name, struct bpsr_fault *fault) {
     memset(ours, 0, our_bytes);
     if (given == NULL)
         return 0;
     size_t bytes = *(const size_t *)given;
-    if (!bpsr_abi_is_readable(bytes, sizeof bytes))
+    if (bytes < least_bytes || bytes > 4096 || bytes % sizeof(void *) != 0)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%s.struct_size is %zu; set it to sizeof(%s)",
                          name, bytes, name);
     memcpy(ours, given, bytes < our_bytes ? bytes : our_bytes);

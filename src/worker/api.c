@@ -29,7 +29,7 @@ static uint32_t choose_cores(const bpsr_job *job) {
 
 static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault *fault) {
     bpsr_config config;
-    if (bpsr_abi_read(&config, sizeof config, given, "bpsr_config", fault) != 0)
+    if (bpsr_abi_read(&config, sizeof config, given, sizeof(size_t), "bpsr_config", fault) != 0)
         return fault->status;
     const char *const *environment =
         config.ignore_environment ? NULL : (const char *const *)environ;
@@ -46,10 +46,8 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
         bpsr_identity_find(&job->identity, &config, settings, fault) != 0 ||
         bpsr_credentials_init(&job->member.credentials, settings, fault) != 0)
         return fault->status;
-    if (job->identity.hosts_scheduler && job->identity.ignores_servers)
-        bpsr_log(&job->log, BPSR_LOG_WARNING,
-                 "DMLC_NUM_SERVER is set, but no server will be used: that needs DMLC_PS_ROOT_URI "
-                 "and, on one machine, BYTEPS_FORCE_DISTRIBUTED=1");
+    if (job->identity.hosts_scheduler && job->identity.warning != NULL)
+        bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
     if (!bpsr_op_pool_init(&job->ops))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
     return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->io, &job->log, fault);

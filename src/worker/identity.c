@@ -71,9 +71,12 @@ static int check_launcher(struct launcher *launcher, struct bpsr_fault *fault) {
                              view->local_rank);
         return 0;
     }
+    if (!given(view->size))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG, "%s is set without %s; set both, or neither",
+                         launcher->rank_name, launcher->size_name);
     if (view->rank < 0 || view->size <= view->rank || view->size > BPSR_MAX_RANKS)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "%s is %" PRId64 " and %s is %" PRId64 " (-1 is unset), but a job has 1 "
+                         "%s is %" PRId64 " and %s is %" PRId64 ", but a job has 1 "
                          "to %d ranks, which count from 0",
                          launcher->rank_name, view->rank, launcher->size_name, view->size,
                          BPSR_MAX_RANKS);
@@ -227,6 +230,16 @@ static int choose_host_of_scheduler(struct bpsr_identity *identity, struct bpsr_
     return 0;
 }
 
+static const char *explain_unused_daemons(const struct bpsr_settings *settings) {
+    if (settings->root_host[0] != '\0')
+        return "the job has one machine, so it ignores DMLC_PS_ROOT_URI and any servers; "
+               "BYTEPS_FORCE_DISTRIBUTED=1 uses them";
+    if (settings->server_count > 0)
+        return "DMLC_NUM_SERVER is set, but servers can only join at a bpsr-sched; name one in "
+               "DMLC_PS_ROOT_URI";
+    return NULL;
+}
+
 int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config,
                        const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     struct launcher launcher = find_launcher(config, settings);
@@ -256,11 +269,11 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
     } else if (check_size_is_known(&launcher, settings, fault) != 0) {
         status = fault->status;
     } else if (one_machine) {
-        identity->ignores_servers = settings->server_count > 0;
+        identity->warning = explain_unused_daemons(settings);
         embed_locally(identity, &launcher, settings);
         return 0;
     } else {
-        identity->ignores_servers = settings->server_count > 0;
+        identity->warning = explain_unused_daemons(settings);
         status = embed_in_rank_0(identity, &launcher, settings, fault);
     }
     return status == 0 && identity->scheduler_is_embedded

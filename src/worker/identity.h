@@ -9,7 +9,7 @@ struct bpsr_identity {
     struct bpsr_id job; /* What the scheduler's handshake checks. */
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded, hosts_scheduler;
-    bool ignores_servers; /* DMLC_NUM_SERVER asks for some, but they could not find this job. */
+    const char *warning; /* Static text, if the settings ask for daemons that won't be used. */
 };
 
 /* Not on a reactor. Returns 0 or BPSR_ERR_CONFIG. */

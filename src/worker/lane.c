@@ -139,7 +139,9 @@ void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition) {
     bpsr_map_insert(&lane->by_slot, &partition->by_slot);
     bpsr_list_append(&lane->partitions, &partition->in_lane);
     bpsr_list_append(&lane->unopened, &partition->unopened);
-    if (!contributes(partition)) {
+    /* A send may wait long for its receiver, and would hold the window all that time. */
+    if (!contributes(partition) ||
+        (op->matching == BPSR_MATCH_SEND && op->bytes > BPSR_UNSPLIT_BYTES)) {
         open_slot(lane, partition, 0);
         return;
     }

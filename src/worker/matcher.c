@@ -36,8 +36,8 @@ static struct series *need_series(bpsr_job *job, struct bpsr_id id) {
     struct bpsr_fault fault;
     if (full)
         bpsr_fail(&fault, BPSR_ERR_RESOURCE,
-                  "it has used %d different names, which is the limit; use a tensor's name again "
-                  "in each step",
+                  "it has used %d different names and tags, which is the limit; use the same ones "
+                  "again in each step",
                   BPSR_MAX_NAMES);
     else
         bpsr_fail(&fault, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
@@ -135,6 +135,7 @@ static void drop_if_alone(struct bpsr_op *op) {
 static void await_offer(struct bpsr_op *op) {
     bpsr_job *job = op->job;
     struct bpsr_matcher *matcher = &job->matcher;
+    BPSR_ASSERT(job->roster.size > 0);
     if (matcher->has_left == NULL) {
         matcher->has_left = calloc(job->roster.size, sizeof(bool));
         if (matcher->has_left == NULL) {
@@ -163,6 +164,19 @@ static void match_any_source(struct bpsr_op *op) {
     await_offer(op);
 }
 
+/* The oldest waiting receive at this address that would take a message from source; with
+ * BPSR_NO_NODE, from anyone. */
+static struct bpsr_op *first_waiting(const bpsr_job *job, struct bpsr_id address, uint32_t source) {
+    BPSR_LIST_EACH (node, &job->matcher.unmatched) {
+        struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, unmatched);
+        if (bpsr_id_equal(op->address, address) &&
+            (source == BPSR_NO_NODE || op->peer == BPSR_ANY_SOURCE ||
+             bpsr_job_rank_of(op->group, op->peer) == source))
+            return op;
+    }
+    return NULL;
+}
+
 void bpsr_matcher_match(struct bpsr_op *op) {
     bpsr_job *job = op->job;
     if (op->matching == BPSR_MATCH_COLLECTIVE || op->matching == BPSR_MATCH_JOIN) {
@@ -180,6 +194,9 @@ void bpsr_matcher_match(struct bpsr_op *op) {
         bpsr_id_with_number(within_group(op, op->name_id, MESSAGES), op->tag), destination);
     if (op->peer == BPSR_ANY_SOURCE)
         match_any_source(op);
+    else if (op->matching == BPSR_MATCH_RECEIVE &&
+             first_waiting(job, op->address, BPSR_NO_NODE) != NULL)
+        await_offer(op); /* It must not take the message that an earlier receive would. */
     else
         match_message(op);
 }
@@ -188,15 +205,15 @@ void bpsr_matcher_offer(bpsr_job *job, struct bpsr_id address, uint32_t source) 
     struct series *series = need_series(job, bpsr_id_with_number(address, source));
     if (series == NULL || ++series->offers <= series->calls)
         return;
-    BPSR_LIST_EACH (node, &job->matcher.unmatched) {
-        struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, unmatched);
-        if (bpsr_id_equal(op->address, address) && source < job->roster.size &&
-            bpsr_group_rank_of(op->group, source) >= 0) {
-            stop_waiting(op);
-            op->peer = bpsr_group_rank_of(op->group, source);
-            match_message(op);
-            return;
-        }
+    struct bpsr_op *op = first_waiting(job, address, source);
+    if (op == NULL || source >= job->roster.size || bpsr_group_rank_of(op->group, source) < 0)
+        return;
+    op->peer = bpsr_group_rank_of(op->group, source);
+    /* Those that name their source and are now first in line needn't wait any more. */
+    for (; op != NULL && op->peer != BPSR_ANY_SOURCE;
+         op = first_waiting(job, address, BPSR_NO_NODE)) {
+        stop_waiting(op);
+        match_message(op);
     }
 }
 

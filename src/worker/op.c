@@ -130,7 +130,8 @@ int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
         return BPSR_PENDING;
     if (op->status == 0)
         return 0;
-    if (op->status == BPSR_ERR_LEFT)
+    /* Receiving from anyone until nobody is left is a proper way to end. */
+    if (op->status == BPSR_ERR_LEFT && op->peer != BPSR_ANY_SOURCE)
         atomic_store(&op->job->deserted, true);
     return bpsr_fail(bpsr_thread_fault(), op->status, "%s",
                      op->fault != NULL ? op->fault->text : "out of memory while failing");

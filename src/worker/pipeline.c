@@ -151,7 +151,8 @@ static void note_failure(const struct bpsr_partition *partition) {
     if (op->status == 0 || partition->cut.is_home)
         bpsr_op_fail(op, partition->status,
                      partition->fault != NULL ? partition->fault->text : "out of memory");
-    if (partition->cut.is_home)
+    /* A join has a home on every lane, and must stand on each until that one fails it. */
+    if (partition->cut.is_home && op->matching != BPSR_MATCH_JOIN)
         recall_partitions(op);
     /* The late rank's call would otherwise meet nobody's, and it would wait as long again. */
     if (partition->status == BPSR_ERR_TIMEOUT && op->fault != NULL)

@@ -7,7 +7,10 @@ struct bpsr_enrolment {
     struct bpsr_enrolment *next;
     _Atomic(bpsr_job *) job;
     atomic_bool taken;
-    bpsr_job *exiting; /* The exit hook's. */
+
+    /* The exit hook's. */
+    bpsr_job *exiting;
+    bool closing;
 };
 
 static _Atomic(struct bpsr_enrolment *) enrolments;
@@ -26,27 +29,35 @@ static void in_forked_child(void) {
     bpsr_socket_close_inherited();
 }
 
-/* A program that ends well without bpsr_shutdown has left the job, not died in it, and its peers
- * may still need the roles that it hosts. One that ends badly waits only until its reason has gone
- * out. All jobs leave before any is waited for, since they may be ranks of one another's. Other
- * threads may be running, so nothing is freed. */
+/* True if the job is now closing. A program that ends well without bpsr_shutdown has left the job,
+ * not died in it. One that ends badly just dies, unless it has a reason still to send, or buffers
+ * in flight that its destructors are about to free. */
+static bool begin_exit(bpsr_job *job, int status) {
+    if (status != 0 && atomic_load(&job->references) == 1 && !atomic_load(&job->abort_posted))
+        return false;
+    if (status != 0) {
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, BPSR_ERR_CANCELLED, "exited with status %d; see its log", status);
+        bpsr_job_abort(job, &fault);
+    }
+    bpsr_job_leave(job);
+    return true;
+}
+
+/* All jobs leave before any is waited for, since they may be ranks of one another's. Other threads
+ * may be running, so nothing is freed. */
 static void at_exit(int status, void *argument) {
     (void)argument;
     struct bpsr_enrolment *first = enrolments;
     for (struct bpsr_enrolment *each = first; each != NULL; each = each->next) {
         each->exiting = atomic_exchange(&each->job, NULL);
-        if (each->exiting != NULL && status == 0)
-            bpsr_job_leave(each->exiting);
+        each->closing = each->exiting != NULL && begin_exit(each->exiting, status);
     }
     for (struct bpsr_enrolment *each = first; each != NULL; each = each->next) {
-        bpsr_job *job = each->exiting;
-        if (job == NULL)
-            continue;
-        if (status == 0)
-            bpsr_gate_wait(&job->closed, BPSR_NEVER);
-        else if (atomic_load(&job->abort_posted))
-            bpsr_gate_wait(&job->failed, bpsr_deadline_ns(1000));
-        atomic_store(&each->job, job);
+        if (each->closing)
+            bpsr_gate_wait(&each->exiting->closed, BPSR_NEVER);
+        if (each->exiting != NULL)
+            atomic_store(&each->job, each->exiting);
     }
 }
 

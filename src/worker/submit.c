@@ -20,24 +20,40 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
     return 0;
 }
 
-/* Sets what the call is matched by. A call that fails here names no peers, so it counts for none.
- */
-static int identify(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *options,
-                    struct bpsr_fault *fault) {
+/* What becomes of a call that is refused. */
+enum fate {
+    COUNTED, /* It goes out empty, to use up its count and to fail its peers' calls. */
+    IGNORED, /* It names no rank, so none expects it. */
+    FATAL,   /* It can't be counted, and the next call would meet the peers' last: the job fails. */
+};
+
+static enum fate check_identity(const struct bpsr_op *op, const struct bpsr_call *call,
+                                struct bpsr_fault *fault) {
     const bpsr_job *job = op->job;
     bool started = bpsr_job_has_started(job);
-    bool is_message = call->collective == BPSR_COLLECTIVE_MESSAGE;
-    if (options->group != NULL && !(started && bpsr_id_equal(options->group->job, job->roster.job)))
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
-    if (is_message && !started)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
+    if (op->group != NULL && !(started && bpsr_id_equal(op->group->job, job->roster.job))) {
+        bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
+        return FATAL;
+    }
+    if (call->collective != BPSR_COLLECTIVE_MESSAGE)
+        return COUNTED;
+    if (!started) {
+        bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
+        return FATAL;
+    }
+    if ((call->matching == BPSR_MATCH_RECEIVE && call->peer == BPSR_ANY_SOURCE) ||
+        ((uint32_t)call->peer < bpsr_op_size(op) && (uint32_t)call->peer != bpsr_op_rank(op)))
+        return COUNTED;
+    bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+              "the peer is %d, but it must be one of the ranks 0 to %u, and not this one",
+              call->peer, bpsr_op_size(op) - 1);
+    return IGNORED;
+}
+
+/* Sets what the call is matched by. */
+static void identify(struct bpsr_op *op, const struct bpsr_call *call,
+                     const bpsr_options *options) {
     op->group = bpsr_group_retain(options->group);
-    if (is_message && !(call->matching == BPSR_MATCH_RECEIVE && call->peer == BPSR_ANY_SOURCE) &&
-        ((uint32_t)call->peer >= bpsr_op_size(op) || (uint32_t)call->peer == bpsr_op_rank(op)))
-        return bpsr_fail(
-            fault, BPSR_ERR_ARGUMENT,
-            "the peer is %d, but it must be one of the ranks 0 to %u, and not this one", call->peer,
-            bpsr_op_size(op) - 1);
     const char *name = options->name != NULL ? options->name : "";
     op->name_id = bpsr_id_of_text(name);
     bpsr_text_copy(op->name, sizeof op->name, name);
@@ -47,8 +63,7 @@ static int identify(struct bpsr_op *op, const struct bpsr_call *call, const bpsr
     /* A rank that has joined may wait for as long as the others have data. */
     op->timeout_ms = options->timeout_ms != 0 || call->matching == BPSR_MATCH_JOIN
                          ? options->timeout_ms
-                         : (uint32_t)(job->settings.op_timeout_ns / BPSR_MILLISECOND);
-    return 0;
+                         : (uint32_t)(op->job->settings.op_timeout_ns / BPSR_MILLISECOND);
 }
 
 static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op **handle) {
@@ -65,12 +80,19 @@ static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op
 }
 
 static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *given,
-                bpsr_op **handle, bool *counts) {
+                bpsr_op **handle, enum fate *fate) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     bpsr_options options;
-    int status = bpsr_abi_read(&options, sizeof options, given, "bpsr_options", fault);
-    *counts = identify(op, call, &options, fault) == 0;
-    if (status != 0 || !*counts || check_options(&options, handle != NULL, fault) != 0)
+    int status = bpsr_abi_read(&options, sizeof options, given, offsetof(bpsr_options, priority),
+                               "bpsr_options", fault);
+    identify(op, call, &options);
+    *fate = check_identity(op, call, fault);
+    if (*fate != COUNTED)
+        return fault->status;
+    /* Even an empty join would excuse this rank, and unreadable options hide the name. */
+    if (call->matching == BPSR_MATCH_JOIN || status == BPSR_ERR_ARGUMENT)
+        *fate = FATAL;
+    if (status != 0 || check_options(&options, handle != NULL, fault) != 0)
         return fault->status;
     if (!bpsr_job_has_started(op->job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
@@ -88,15 +110,6 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
     int status = bpsr_job_check(job);
     if (status != 0)
         return status;
-    if (options != NULL &&
-        !bpsr_abi_is_readable(options->struct_size, offsetof(bpsr_options, priority))) {
-        /* Without its name the call can't be counted, and the next would meet the peers' last. */
-        bpsr_fail(fault, BPSR_ERR_ARGUMENT,
-                  "%s: bpsr_options.struct_size is %zu; start from BPSR_OPTIONS_INIT",
-                  call->function, options->struct_size);
-        bpsr_job_abort(job, fault);
-        return BPSR_ERR_ARGUMENT;
-    }
     struct bpsr_op *op = bpsr_op_new(job);
     if (op == NULL) {
         /* With nothing to carry the refusal, this rank's counts would fall behind its peers'. */
@@ -107,17 +120,18 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
         bpsr_job_abort(job, fault);
         return BPSR_ERR_RESOURCE;
     }
-    bool counts;
-    status = fill(op, call, options, handle, &counts);
-    if (status != 0) {
-        /* It still goes out, empty, to use up its count and to fail its peers' calls. */
+    enum fate fate;
+    status = fill(op, call, options, handle, &fate);
+    if (status != 0)
         bpsr_fail(fault, status, "%s: %s", call->function, fault->text);
-        op->refusal = strdup(fault->text);
-    }
-    if (counts)
+    if (status == 0 || fate == COUNTED) {
+        op->refusal = status != 0 ? strdup(fault->text) : NULL;
         bpsr_pipeline_post(op);
-    else
-        bpsr_op_release(op);
+        return status;
+    }
+    if (fate == FATAL)
+        bpsr_job_abort(job, fault);
+    bpsr_op_release(op);
     return status;
 }
 

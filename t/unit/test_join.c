@@ -84,9 +84,48 @@ static void test_other_collectives_fail_and_all_learn_who_was_last(void **state)
     cluster_close(&cluster);
 }
 
+static void test_a_rank_may_leave_while_what_it_was_excused_from_runs_on(void **state) {
+    enum {
+        LARGE = 4000000
+    };
+    struct cluster cluster;
+    bpsr_op *ops[2], *joins[3];
+    uint32_t *tensors[2] = {tensor_new(9, 0, LARGE), tensor_new(9, 1, LARGE)};
+    cluster_open_with_servers(&cluster, state, 3, 3);
+    for (uint32_t rank = 0; rank < 3; rank++) {
+        if (rank < 2)
+            REQUIRE_OK(sum_in_place(cluster.jobs[rank], tensors[rank], LARGE, NULL, &ops[rank]));
+        REQUIRE_OK(bpsr_join(cluster.jobs[rank], NULL, &joins[rank]));
+    }
+    REQUIRE_OK(finish(joins[2]));
+    REQUIRE_OK(bpsr_shutdown(cluster.jobs[2]));
+    cluster.jobs[2] = NULL;
+    for (uint32_t rank = 0; rank < 2; rank++) {
+        REQUIRE_OK(finish(joins[rank]));
+        REQUIRE_OK(finish(ops[rank]));
+        tensor_check_sum(tensors[rank], 9, 2, LARGE);
+        free(tensors[rank]);
+    }
+    cluster_close(&cluster);
+}
+
+static void test_a_refused_join_excuses_nobody(void **state) {
+    struct cluster cluster;
+    bpsr_op *op;
+    uint32_t value = 1;
+    cluster_open(&cluster, state, 2);
+    REQUIRE_OK(sum_in_place(cluster.jobs[0], &value, 1, NULL, &op));
+    REQUIRE_STATUS(bpsr_join(cluster.jobs[1], NULL, NULL), BPSR_ERR_ARGUMENT);
+    REQUIRE_STATUS(finish(op), BPSR_ERR_ARGUMENT);
+    REQUIRE_MENTION(bpsr_error(), "bpsr_join: op is NULL");
+    cluster_end(&cluster);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH_BACKENDS(test_push_pulls_go_on_without_ranks_that_have_joined),
+        ON_BOTH_BACKENDS(test_a_rank_may_leave_while_what_it_was_excused_from_runs_on),
+        ON_BOTH_BACKENDS(test_a_refused_join_excuses_nobody),
         ON_BOTH_BACKENDS(test_other_collectives_fail_and_all_learn_who_was_last),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

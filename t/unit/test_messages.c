@@ -87,6 +87,24 @@ static void test_any_source_takes_each_message_once_and_in_its_senders_order(voi
     cluster_close(&cluster);
 }
 
+static void test_a_named_receive_does_not_overtake_one_from_any_source(void **state) {
+    struct cluster cluster;
+    uint32_t in[3] = {21, 22, 23}, out[3] = {0};
+    bpsr_op *send, *receives[3];
+    cluster_open(&cluster, state, 2);
+    for (int i = 0; i < 3; i++)
+        REQUIRE_OK(bpsr_receive(cluster.jobs[0], &out[i], 1, BPSR_INT32,
+                                i == 0 ? BPSR_ANY_SOURCE : 1, TAG, NULL, &receives[i]));
+    REQUIRE_STATUS(bpsr_wait_for(receives[0], 20), BPSR_PENDING);
+    for (int i = 0; i < 3; i++) {
+        REQUIRE_OK(bpsr_send(cluster.jobs[1], &in[i], 1, BPSR_INT32, 0, TAG, NULL, &send));
+        REQUIRE_OK(finish(send));
+        REQUIRE_OK(finish(receives[i]));
+        REQUIRE(out[i] == in[i]);
+    }
+    cluster_close(&cluster);
+}
+
 static void test_a_message_that_differs_or_is_refused_fails_both_ends(void **state) {
     struct cluster cluster;
     uint32_t in[2] = {11, 12}, out[2] = {0};
@@ -141,6 +159,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH_BACKENDS(test_messages_match_by_tag_and_then_in_order),
         ON_BOTH_BACKENDS(test_any_source_takes_each_message_once_and_in_its_senders_order),
+        ON_BOTH_BACKENDS(test_a_named_receive_does_not_overtake_one_from_any_source),
         ON_BOTH_BACKENDS(test_a_message_that_differs_or_is_refused_fails_both_ends),
         ON_BOTH_BACKENDS(test_a_receive_from_any_source_never_waits_for_ever),
     };

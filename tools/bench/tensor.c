@@ -30,10 +30,11 @@ bpsr_op *tensor_submit(const struct tensor *tensor, size_t first, size_t count,
                        const bpsr_options *options) {
     const struct pattern_spec *spec = &tensor->pattern->spec;
     size_t offset = first * tensor->pattern->element_bytes;
-    bpsr_op *op;
+    bool queued = options != NULL && options->queue != NULL;
+    bpsr_op *op = NULL;
     bench_require(tensor->bench, bpsr_push_pull(tensor->bench->job, tensor->input + offset,
                                                 tensor->output + offset, count, spec->type,
-                                                spec->rule, options, &op));
+                                                spec->rule, options, queued ? NULL : &op));
     return op;
 }
 

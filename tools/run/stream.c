@@ -20,8 +20,8 @@ static void note_text(struct stream *stream, const char *text, size_t length) {
     size_t used = stream->column == COLUMN_MID_LINE ? strlen(stream->last_piece) : 0;
     size_t room = sizeof stream->last_piece - 1 - used;
     size_t kept = length < room ? length : room;
-    if (kept > 0)
-        memcpy(stream->last_piece + used, text, kept);
+    BPSR_ASSERT(text != NULL);
+    memcpy(stream->last_piece + used, text, kept);
     stream->last_piece[used + kept] = '\0';
 }
 
