@@ -3,13 +3,12 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <stdatomic.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "base/util.h"
+#include "reactor/descriptors.h"
 
 enum {
     BACKLOG = 4096,
@@ -17,34 +16,13 @@ enum {
     UNSENT_BYTES = 256 * 1024,
 };
 
-/* A bit for each of our sockets, up to the kernel's default limit on descriptors. */
-static _Atomic uint64_t owned[(1 << 20) / 64];
-
-static int note_owned(int fd, bool is_ours) {
-    if (fd < 0)
-        return -errno;
-    uint64_t bit = (uint64_t)1 << fd % 64;
-    if ((size_t)fd / 64 < BPSR_COUNT(owned) && is_ours)
-        atomic_fetch_or(&owned[fd / 64], bit);
-    else if ((size_t)fd / 64 < BPSR_COUNT(owned))
-        atomic_fetch_and(&owned[fd / 64], ~bit);
-    return fd;
-}
-
-void bpsr_socket_close_inherited(void) {
-    for (int word = 0; word < (int)BPSR_COUNT(owned); word++) {
-        for (uint64_t bits = atomic_load(&owned[word]); bits != 0; bits &= bits - 1)
-            close(note_owned(word * 64 + __builtin_ctzll(bits), false));
-    }
-}
-
 static void set_option(int fd, int level, int name, int value) {
     setsockopt(fd, level, name, &value, sizeof value);
 }
 
 static int open_socket(const struct bpsr_address *address) {
-    int fd = note_owned(
-        socket(address->storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), true);
+    int fd = bpsr_descriptor_own(
+        socket(address->storage.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     if (fd < 0)
         return fd;
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1); /* Accepted sockets inherit it. */
@@ -53,7 +31,7 @@ static int open_socket(const struct bpsr_address *address) {
 
 static int close_for_error(int fd) {
     int error = errno;
-    close(note_owned(fd, false));
+    close(bpsr_descriptor_disown(fd));
     return -error;
 }
 
@@ -71,11 +49,11 @@ int bpsr_socket_listen(const struct bpsr_address *address) {
 }
 
 int bpsr_socket_accept(int listener) {
-    return note_owned(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC), true);
+    return bpsr_descriptor_own(accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
 int bpsr_socket_watch(int listener) {
-    int fd = note_owned(epoll_create1(EPOLL_CLOEXEC), true);
+    int fd = bpsr_descriptor_own(epoll_create1(EPOLL_CLOEXEC));
     if (fd >= 0 &&
         epoll_ctl(fd, EPOLL_CTL_ADD, listener, &(struct epoll_event){.events = EPOLLIN}) != 0)
         return close_for_error(fd);
@@ -167,7 +145,7 @@ void bpsr_socket_end_sending(int fd) {
 void bpsr_socket_close(int fd) {
     /* A forked child's copy of the descriptor would keep the connection open. */
     shutdown(fd, SHUT_RDWR);
-    close(note_owned(fd, false));
+    close(bpsr_descriptor_disown(fd));
 }
 
 int bpsr_random(void *bytes, size_t length) {

@@ -51,9 +51,6 @@ bool bpsr_socket_has_congestion(const char *congestion);
 void bpsr_socket_end_sending(int fd);
 void bpsr_socket_close(int fd);
 
-/* In a forked child: closes its copies of all listeners and connections, and ends none. */
-void bpsr_socket_close_inherited(void);
-
 enum {
     BPSR_LOOKUP_ADDRESSES = 8
 };

@@ -6,6 +6,8 @@
 #include <poll.h>
 #include <stdlib.h>
 
+#include "reactor/descriptors.h"
+
 /* Ubuntu 22.04 has liburing 2.1, and may have a newer kernel. */
 #ifndef IORING_SETUP_SINGLE_ISSUER
 #define IORING_SETUP_SINGLE_ISSUER (1U << 12)
@@ -42,13 +44,16 @@ static int uring_open(struct bpsr_core *core) {
         return -result;
     }
     io_uring_ring_dontfork(ring);
+    bpsr_descriptor_own(ring->ring_fd);
     core->backend_state = ring;
     return 0;
 }
 
 static void uring_close(struct bpsr_core *core) {
-    io_uring_queue_exit(core->backend_state);
-    free(core->backend_state);
+    struct io_uring *ring = core->backend_state;
+    bpsr_descriptor_disown(ring->ring_fd);
+    io_uring_queue_exit(ring);
+    free(ring);
 }
 
 static void uring_wait(struct bpsr_core *core, int64_t timeout_ns) {

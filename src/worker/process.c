@@ -1,5 +1,6 @@
 #include "worker/process.h"
 
+#include "reactor/descriptors.h"
 #include "worker/job.h"
 
 /* Never freed, so that walking the list needs no lock. An empty one is used again. */
@@ -26,7 +27,7 @@ static void in_forked_child(void) {
     atomic_fetch_add(&generation, 1);
     for (struct bpsr_enrolment *each = enrolments; each != NULL; each = each->next)
         atomic_store(&each->job, NULL);
-    bpsr_socket_close_inherited();
+    bpsr_descriptors_close_inherited();
 }
 
 /* True if the job is now closing. A program that ends well without bpsr_shutdown has left the job,
