@@ -56,15 +56,13 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
     /* A shortage here is no fault of the peer whose link it broke. */
     if (fault->status == BPSR_ERR_RESOURCE)
         suspect = BPSR_NO_NODE;
-    if (suspect != BPSR_NO_NODE)
-        bpsr_fail(&member->report, fault->status,
-                  "lost the link to node %u (ranks count first, then servers), and the scheduler "
-                  "doesn't answer: %s",
-                  suspect, fault->text);
     bpsr_member_send_fault(member, (struct bpsr_frame){.kind = BPSR_FRAME_FAULT, .value = suspect},
                            fault);
-    bpsr_timer_start(member->core, &member->verdict_deadline, member->linked ? VERDICT_WAIT_NS : 0,
-                     no_verdict);
+    /* A peer may have hung up because the scheduler fell silent. Then no verdict comes, but this
+     * link times out too, and names the real cause. */
+    if (suspect == BPSR_NO_NODE || !member->linked)
+        bpsr_timer_start(member->core, &member->verdict_deadline,
+                         member->linked ? VERDICT_WAIT_NS : 0, no_verdict);
 }
 
 void bpsr_member_report_no_memory(struct bpsr_member *member) {

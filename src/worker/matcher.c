@@ -114,7 +114,8 @@ static void patience_ran_out(struct bpsr_timer *timer) {
     struct bpsr_op *op = BPSR_CONTAINER(timer, struct bpsr_op, patience);
     struct bpsr_fault fault;
     bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
-              "no rank sent in %.1f s; check the tag and the group, or raise BPSR_OP_TIMEOUT",
+              "no rank sent in %.1f s; check the tag and the group, or raise the call's timeout "
+              "(by default BPSR_OP_TIMEOUT)",
               op->timeout_ms / 1e3);
     stop_waiting(op);
     bpsr_pipeline_drop(op, &fault);
