@@ -1,0 +1,44 @@
+"""The job that a process's bindings share, so that they can be mixed in one program."""
+
+import threading
+from collections.abc import Callable
+
+from ._job import Job
+from ._native import Error
+
+_lock = threading.RLock()
+_job: Job | None = None
+_users: set[str] = set()
+
+
+def peek() -> Job | None:
+    return _job if _job is not None and _job.is_open else None
+
+
+def get() -> Job:
+    # In a forked child too, where rank and size still hold and operations are refused.
+    if _job is None:
+        raise Error("this process has not joined a job; call init() first")
+    return _job
+
+
+def acquire(user: str, join: Callable[[], Job] = Job) -> Job:
+    """Joins unless the process has. A user that acquires twice needs to release once."""
+    global _job
+    with _lock:
+        job = peek()
+        if job is None:
+            job = _job = join()
+            _users.clear()
+        _users.add(user)
+        return job
+
+
+def release(user: str) -> None:
+    """The last user leaves the job."""
+    global _job
+    with _lock:
+        _users.discard(user)
+        if not _users and _job is not None:
+            job, _job = _job, None
+            job.shutdown()

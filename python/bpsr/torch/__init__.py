@@ -1,0 +1,1 @@
+"""bpsr for PyTorch. Importing this registers the torch.distributed backend "bpsr"."""
