@@ -1,6 +1,91 @@
 """bpsr sums tensors across the ranks of a training job."""
 
+from . import _native
+from ._blocks import (
+    all_gather,
+    all_gather_async,
+    all_to_all,
+    all_to_all_async,
+    gather,
+    gather_async,
+    reduce_scatter,
+    reduce_scatter_async,
+    scatter,
+    scatter_async,
+)
+from ._elementwise import (
+    broadcast,
+    broadcast_async,
+    push_pull,
+    push_pull_async,
+    reduce,
+    reduce_async,
+)
 from ._job import Group, Handle, Info, Job
+from ._membership import (
+    abort,
+    barrier,
+    barrier_async,
+    info,
+    init,
+    is_initialized,
+    join,
+    join_async,
+    local_rank,
+    local_size,
+    new_group,
+    rank,
+    shutdown,
+    size,
+)
+from ._messages import receive, receive_async, send, send_async
 from ._native import Error, Rule, Status
+from ._objects import allgather_object, broadcast_object
 
-__all__ = ["Error", "Group", "Handle", "Info", "Job", "Rule", "Status"]
+__version__: str = _native.call["version"]().decode()
+
+__all__ = [
+    "Error",
+    "Group",
+    "Handle",
+    "Info",
+    "Job",
+    "Rule",
+    "Status",
+    "abort",
+    "all_gather",
+    "all_gather_async",
+    "all_to_all",
+    "all_to_all_async",
+    "allgather_object",
+    "barrier",
+    "barrier_async",
+    "broadcast",
+    "broadcast_async",
+    "broadcast_object",
+    "gather",
+    "gather_async",
+    "info",
+    "init",
+    "is_initialized",
+    "join",
+    "join_async",
+    "local_rank",
+    "local_size",
+    "new_group",
+    "push_pull",
+    "push_pull_async",
+    "rank",
+    "receive",
+    "receive_async",
+    "reduce",
+    "reduce_async",
+    "reduce_scatter",
+    "reduce_scatter_async",
+    "scatter",
+    "scatter_async",
+    "send",
+    "send_async",
+    "shutdown",
+    "size",
+]

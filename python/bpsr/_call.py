@@ -1,0 +1,131 @@
+"""What every call on arrays shares: its options, their checks, and the counting of refusals."""
+
+import contextlib
+import dataclasses
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+from . import _current
+from ._job import Group, Handle
+from ._native import Error, Rule
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def integer(value: Any, what: str, low: int, high: int) -> int:
+    """ctypes would wrap a value that is out of range without a word."""
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise Error(f"{what} is {value!r}, but it must be an integer from {low} to {high}")
+    return int(value)
+
+
+def choose_rule(average: bool, rule: Rule | None) -> Rule:
+    if rule is None:
+        return Rule.AVG if average else Rule.SUM
+    if not isinstance(rule, Rule):
+        raise Error(f"rule is {rule!r}, but it must be a bpsr.Rule, such as bpsr.Rule.MAX")
+    return rule
+
+
+def choose_group(group: Group | None) -> Group:
+    if group is not None and not isinstance(group, Group):
+        raise Error(f"group is {group!r}, but it must come from bpsr.new_group")
+    return _current.get().world if group is None else group
+
+
+@dataclasses.dataclass
+class Call:
+    group: Group
+    name: str | None = None
+    priority: int = 0
+    timeout: float | None = None
+
+    def check_options(self) -> None:
+        if self.name is not None and not isinstance(self.name, str):
+            raise Error(f"name is {self.name!r}, but it must be a str or None")
+        if not isinstance(self.priority, numbers.Integral):
+            raise Error(f"priority is {self.priority!r}, but it must be an integer")
+        timeout = self.timeout
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout > 0):
+            raise Error(f"timeout is {timeout!r}, but it must be a positive number of seconds")
+
+    @contextlib.contextmanager
+    def checking(self, operation: str, peer: int = 0, tag: int = 0) -> Iterator[None]:
+        """Keep submit outside: the library counts its own refusals."""
+        with self.group.counting_refusals(operation, self.name, peer, tag):
+            self.check_options()
+            yield
+
+    def member(self, rank: Any, what: str) -> int:
+        return integer(rank, what, 0, self.group.size - 1)
+
+    def submit(
+        self,
+        operation: str,
+        *arguments: Any,
+        finish: Callable[[], T],
+        keep: object = None,
+        layout: int = 0,
+    ) -> Handle[T]:
+        return self.group.submit(
+            operation,
+            *arguments,
+            finish=finish,
+            keep=keep,
+            layout=layout,
+            name=self.name,
+            priority=operator.index(self.priority),
+            timeout=self.timeout,
+        )
+
+
+def then(first: Handle[T], follow: Callable[[T], Handle[U]]) -> Handle[U]:
+    """Starts another operation once first has succeeded, and stands for both."""
+    both: Handle[U] = Handle()
+
+    def after_second(second: Any) -> None:
+        if (error := second.exception()) is not None:
+            both.set_exception(error)
+        else:
+            both.set_result(second.result())
+
+    def after_first(done: Any) -> None:
+        try:
+            second = follow(done.result())
+        except Exception as error:
+            both.set_exception(error)
+        else:
+            second.add_done_callback(after_second)
+
+    first.add_done_callback(after_first)
+    return both
+
+
+def giving_peer(handle: Handle[Any]) -> Handle[int]:
+    outer: Handle[int] = Handle()
+
+    def after(done: Any) -> None:
+        if (error := done.exception()) is not None:
+            outer.set_exception(error)
+        else:
+            outer.peer = done.peer
+            outer.set_result(done.peer)
+
+    handle.add_done_callback(after)
+    return outer
+
+
+def blocking(start: Callable[P, Handle[T]]) -> Callable[P, T]:
+    """The form of an _async call that waits for its result."""
+
+    @functools.wraps(start)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return start(*arguments, **keywords).wait()
+
+    call.__name__ = call.__qualname__ = start.__name__.removesuffix("_async")
+    return call

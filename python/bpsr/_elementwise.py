@@ -1,0 +1,100 @@
+"""Operations that treat each element alike, so dense arrays are used in whatever order they lie."""
+
+from typing import Any
+
+import numpy as np
+
+from ._arrays import Array, Order, Output, address, as_run, dense_order, element_type, readable
+from ._call import Call, blocking, choose_group, choose_rule
+from ._job import Group, Handle
+from ._layout import layout_tag
+from ._native import Rule
+
+
+def _input_for(output: Output, array: Array, order: Order) -> Array:
+    """The library takes the same buffer twice, but no other overlap."""
+    in_place = address(array) == address(output.run)
+    return as_run(array, order, apart_from=None if in_place else output.run)
+
+
+def push_pull_async(
+    x: Any,
+    average: bool = True,
+    name: str | None = None,
+    priority: int = 0,
+    out: Any = None,
+    *,
+    rule: Rule | None = None,
+    group: Group | None = None,
+    timeout: float | None = None,
+) -> Handle[Any]:
+    """The mean or the sum of the ranks' x, or what rule gives: a new array unless out is given."""
+    call = Call(choose_group(group), name, priority, timeout)
+    with call.checking("push_pull"):
+        array, rule = readable(x), choose_rule(average, rule)
+        kind, parts = element_type(array.dtype, rule)
+        order = dense_order(array)
+        output = Output(out, array.shape, array.dtype, order)
+        run = _input_for(output, array, order)
+    arguments = (address(run), address(output.run), run.size * parts, kind, rule)
+    layout = layout_tag(array.shape, order)
+    return call.submit("push_pull", *arguments, finish=output.finish, keep=run, layout=layout)
+
+
+def reduce_async(
+    x: Any,
+    root: int = 0,
+    *,
+    average: bool = True,
+    rule: Rule | None = None,
+    out: Any = None,
+    name: str | None = None,
+    priority: int = 0,
+    group: Group | None = None,
+    timeout: float | None = None,
+) -> Handle[Any]:
+    """As push_pull, but only root gets the result. The others get None, and out is left alone."""
+    call = Call(choose_group(group), name, priority, timeout)
+    with call.checking("reduce"):
+        array, rule, root = readable(x), choose_rule(average, rule), call.member(root, "root")
+        kind, parts = element_type(array.dtype, rule)
+        order = dense_order(array)
+        output = Output(out, array.shape, array.dtype, order) if call.group.rank == root else None
+        run = _input_for(output, array, order) if output else as_run(array, order)
+    target = address(output.run) if output else None
+    return call.submit(
+        "reduce",
+        *(address(run), target, run.size * parts, kind, rule, root),
+        finish=output.finish if output else lambda: None,
+        keep=run,
+        layout=layout_tag(array.shape, order),
+    )
+
+
+def broadcast_async(
+    x: Any,
+    root: int = 0,
+    *,
+    out: Any = None,
+    name: str | None = None,
+    priority: int = 0,
+    group: Group | None = None,
+    timeout: float | None = None,
+) -> Handle[Any]:
+    """root's x: a new array unless out is given. The others' x gives only its shape and type."""
+    call = Call(choose_group(group), name, priority, timeout)
+    with call.checking("broadcast"):
+        array, root = readable(x), call.member(root, "root")
+        kind, parts = element_type(array.dtype)
+        order = dense_order(array)
+        output = Output(out, array.shape, array.dtype, order)
+        if call.group.rank == root:
+            np.copyto(output.run, array)  # NumPy skips a copy onto itself.
+    arguments = (address(output.run), array.size * parts, kind, root)
+    layout = layout_tag(array.shape, order)
+    return call.submit("broadcast", *arguments, finish=output.finish, layout=layout)
+
+
+push_pull = blocking(push_pull_async)
+reduce = blocking(reduce_async)
+broadcast = blocking(broadcast_async)

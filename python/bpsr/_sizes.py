@@ -1,0 +1,59 @@
+"""Lets ranks learn each other's numbers of rows before they move blocks, without anyone waiting."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._arrays import Array, address, native
+from ._call import Call, then
+from ._job import Handle
+from ._native import Error, Status, Type
+
+# The blocks go out when the sizes have come, which is at another point in each rank's order of
+# calls. So they go under a name, made unique by a ticket of the group's first rank. Tickets are
+# used again, because the library remembers every name.
+_new_tickets = itertools.count()
+_spare_tickets: list[int] = []
+
+
+def _take_ticket() -> int:
+    try:
+        return _spare_tickets.pop()
+    except IndexError:
+        return next(_new_tickets)
+
+
+def exchange(
+    call: Call, array: Array, rows: Sequence[int], move: Callable[[Call, list[int]], Handle[Any]]
+) -> Handle[Any]:
+    """Tells each rank its entry of rows, then calls move with the number that each has told."""
+    ticket = _take_ticket() if call.group.rank == 0 else None
+    row_type = f"{native(array.dtype)} of shape {array.shape[1:]}"
+    row_tag = zlib.crc32(row_type.encode())
+    told = np.array([(ticket or 0, row_tag, count) for count in rows], np.int64)
+    heard = np.empty_like(told)
+
+    def follow(_: None) -> Handle[Any]:
+        if (others := np.flatnonzero(heard[:, 1] != row_tag)).size:
+            raise Error(
+                f"this rank's rows are {row_type}, but rank {others[0]}'s are not; the ranks' "
+                "arrays may differ only in their first dimension",
+                Status.MISMATCH,
+            )
+        named = dataclasses.replace(call, name=f"{call.name or 'unnamed'} [blocks {heard[0, 0]}]")
+        return move(named, heard[:, 2].tolist())
+
+    def give_back(done: Any) -> None:
+        # After a failure, a peer may have yet to use it.
+        if ticket is not None and done.exception() is None:
+            _spare_tickets.append(ticket)
+
+    arguments = (address(told), address(heard), told.shape[1], None, None, Type.INT64)
+    sizes = call.submit("all_to_all", *arguments, finish=lambda: None, keep=(told, heard))
+    handle = then(sizes, follow)
+    handle.add_done_callback(give_back)
+    return handle
