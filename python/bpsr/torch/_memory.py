@@ -42,6 +42,15 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
     return order if tensor.permute(order).is_contiguous() else None
 
 
+def check_movable(tensor: torch.Tensor) -> None:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise Error(
+            f"the tensor is {tensor.layout} on {tensor.device}, but this version of bpsr moves "
+            "dense tensors in host memory only",
+            Status.UNSUPPORTED,
+        )
+
+
 class Memory:
     """A tensor as one run of memory. Pass it as submit's keep.
 
@@ -52,17 +61,14 @@ class Memory:
     def __init__(
         self, tensor: torch.Tensor, rule: Rule | None = None, *, any_order: bool = False
     ) -> None:
-        if tensor.device.type != "cpu" or tensor.layout != torch.strided:
-            raise Error(
-                f"the tensor is {tensor.layout} on {tensor.device}, but this version of bpsr moves "
-                "dense tensors in host memory only",
-                Status.UNSUPPORTED,
-            )
+        check_movable(tensor)
         self.tensor = tensor
         self.type, self.parts = _element_type(tensor.dtype, rule)
         self.count = tensor.numel() * self.parts
         self.layout = 0
-        self._view = tensor.detach()
+        # The result of a functional collective is a wrapper with no memory of its own.
+        trigger_wait = getattr(tensor, "trigger_wait", None)
+        self._view = (tensor if trigger_wait is None else trigger_wait()).detach()
         self._run = self._view.resolve_conj().resolve_neg()
         if not self._run.is_contiguous():
             order = _dense_order(self._run) if any_order else None
@@ -72,6 +78,10 @@ class Memory:
                 shape = [(i, tensor.size(i)) for i in order if tensor.size(i) > 1]
                 self.layout = 1 + zlib.crc32(repr(shape).encode())
         self.address = self._run.data_ptr()
+
+    def elements(self) -> torch.Tensor:
+        """The run of memory, as a vector."""
+        return self._run.as_strided((self._run.numel(),), (1,))
 
     def write_back(self) -> torch.Tensor:
         """Gives the tensor what the operation wrote, if that went to a copy."""

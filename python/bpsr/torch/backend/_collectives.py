@@ -1,0 +1,340 @@
+"""torch's collectives on dense tensors, each as one operation of the library's."""
+
+import contextlib
+import dataclasses
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from ..._job import Group, Handle, block_counts
+from ..._native import Error, Rule, Status
+from .._memory import Memory
+from ._packing import Packed
+
+# One tensor that is divided evenly among the ranks, or a tensor for each.
+Blocks = Tensor | Sequence[Tensor]
+
+_RULES = {
+    ReduceOp.SUM: Rule.SUM,
+    ReduceOp.PREMUL_SUM: Rule.SUM,
+    ReduceOp.AVG: Rule.AVG,
+    ReduceOp.MIN: Rule.MIN,
+    ReduceOp.MAX: Rule.MAX,
+    ReduceOp.PRODUCT: Rule.PROD,
+    ReduceOp.BAND: Rule.BAND,
+    ReduceOp.BOR: Rule.BOR,
+    ReduceOp.BXOR: Rule.BXOR,
+}
+
+
+@dataclasses.dataclass
+class Call:
+    """Where and how a collective is submitted."""
+
+    group: Group
+    name: str | None
+    timeout: float
+
+    def checking(self) -> contextlib.AbstractContextManager[None]:
+        return self.group.counting_refusals("push_pull", self.name)
+
+    def submit(
+        self,
+        operation: str,
+        *arguments: Any,
+        reads: Memory | None = None,
+        writes: Sequence[Memory] = (),
+        layout: int = 0,
+    ) -> Handle[None]:
+        def finish() -> None:
+            for memory in writes:
+                memory.write_back()
+
+        return self.group.submit(
+            operation,
+            *arguments,
+            finish=finish,
+            keep=reads,
+            name=self.name,
+            layout=layout,
+            timeout=self.timeout,
+        )
+
+
+def tag_of(description: object) -> int:
+    """A layout tag, for what the ranks must agree on and the library can't see."""
+    return 1 + zlib.crc32(repr(description).encode())
+
+
+def only(items: Sequence[Any]) -> Any:
+    if len(items) != 1:
+        raise Error(f"bpsr takes one tensor from each rank, not {len(items)}; call once for each")
+    return items[0]
+
+
+def rule_of(op: Any) -> tuple[Rule, Callable[[Tensor], Tensor] | None]:
+    """The rule, and what to do to each input first."""
+    kind = getattr(op, "op", op)
+    if kind not in _RULES:
+        raise Error(f"bpsr has no reduce op {kind}; use one that Gloo has", Status.UNSUPPORTED)
+    if kind != ReduceOp.PREMUL_SUM:
+        return _RULES[kind], None
+    # Older versions of torch show the factor only to pickle.
+    factor = op.__getstate__()[1]
+    if isinstance(factor, Tensor):
+        factor = factor.detach().reshape(())
+
+    def scale(tensor: Tensor) -> Tensor:
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            raise Error(f"PREMUL_SUM can't scale {tensor.dtype}; give floating-point tensors")
+        return tensor.detach() * factor
+
+    return Rule.SUM, scale
+
+
+def _check_dtypes(one: Memory, other: Memory) -> None:
+    if one.tensor.dtype != other.tensor.dtype:
+        raise Error(
+            f"input and output must have one dtype, not {one.tensor.dtype} and {other.tensor.dtype}"
+        )
+
+
+def _pack_blocks(call: Call, blocks: Sequence[Tensor], rule: Rule | None, fill: bool) -> Packed:
+    if len(blocks) != call.group.size:
+        raise Error(
+            f"the list has {len(blocks)} tensors; give one for each of {call.group.size} ranks"
+        )
+    return Packed(blocks, rule, fill=fill)
+
+
+def _all_blocks(
+    call: Call, blocks: Blocks, own: Memory, rule: Rule | None = None, *, fill: bool
+) -> tuple[Memory, Any]:
+    """The memory of every rank's block and their counts, given that this rank's is like own."""
+    if isinstance(blocks, Tensor):
+        memory, counts = Memory(blocks, rule), None
+        given, needed = blocks.numel(), own.tensor.numel() * call.group.size
+        what = "the tensor of all ranks' blocks"
+    else:
+        memory = _pack_blocks(call, blocks, rule, fill)
+        counts = memory.counts if len(set(memory.counts)) > 1 else None
+        given, needed = blocks[call.group.rank].numel(), own.tensor.numel()
+        what = "this rank's tensor in the list"
+    _check_dtypes(own, memory)
+    if given != needed:
+        raise Error(f"{what} has {given} elements, but it must have {needed}")
+    return memory, block_counts(counts)
+
+
+def _rows(call: Call, wholes: Sequence[Memory], blocks: Sequence[Tensor]) -> list[Tensor]:
+    """Rank 0's block of every whole, then rank 1's, and so on."""
+    size = call.group.size
+    if [w.tensor.numel() for w in wholes] != [block.numel() * size for block in blocks]:
+        raise Error(f"each tensor of all ranks' blocks must be {size} times the size of its block")
+    tables = [w.elements().view(size, b.numel()) for w, b in zip(wholes, blocks, strict=True)]
+    return [table[rank] for rank in range(size) for table in tables]
+
+
+def _sizes_tag(tensors: Sequence[Tensor]) -> int:
+    return tag_of([tensor.numel() for tensor in tensors])
+
+
+def barrier(call: Call) -> Handle[None]:
+    return call.submit("barrier")
+
+
+def broadcast(call: Call, tensors: Sequence[Tensor], root: int) -> Handle[None]:
+    with call.checking():
+        memory = Memory(only(tensors))
+    writes = [] if call.group.rank == root else [memory]
+    arguments = (memory.address, memory.count, memory.type, root)
+    return call.submit("broadcast", *arguments, reads=memory, writes=writes)
+
+
+def reduce(call: Call, tensors: Sequence[Tensor], op: Any, root: int | None) -> Handle[None]:
+    """To every rank if root is None."""
+    with call.checking():
+        tensor = only(tensors)
+        rule, scale = rule_of(op)
+        target = Memory(tensor, rule, any_order=scale is None)
+        source = target if scale is None else Memory(scale(tensor), rule)
+    receives = root in (None, call.group.rank)
+    arguments = (source.address, target.address if receives else None, source.count, source.type)
+    return call.submit(
+        *(("push_pull", *arguments, rule) if root is None else ("reduce", *arguments, rule, root)),
+        reads=source,
+        writes=[target] if receives else [],
+        layout=target.layout,
+    )
+
+
+def all_reduce_many(call: Call, tensors: Sequence[Tensor], op: Any) -> Handle[None]:
+    if len(tensors) == 1:
+        return reduce(call, tensors, op, None)
+    with call.checking():
+        rule, scale = rule_of(op)
+        target = Packed(tensors, rule, fill=True)
+        source = target if scale is None else Memory(scale(target.tensor), rule)
+    arguments = (source.address, target.address, source.count, source.type, rule)
+    layout = _sizes_tag(tensors)
+    return call.submit("push_pull", *arguments, reads=source, writes=[target], layout=layout)
+
+
+def all_gather(call: Call, outputs: Sequence[Blocks], inputs: Sequence[Tensor]) -> Handle[None]:
+    with call.checking():
+        source = Memory(only(inputs))
+        target, counts = _all_blocks(call, only(outputs), source, fill=False)
+    arguments = (source.address, target.address, source.count, counts, source.type)
+    return call.submit("all_gather", *arguments, reads=source, writes=[target])
+
+
+def _all_gather_packed(
+    call: Call, source: Packed, target: Packed, layout: int, wholes: Sequence[Memory] = ()
+) -> Handle[None]:
+    arguments = (source.address, target.address, source.count, None, source.type)
+    writes = [target, *wholes]
+    return call.submit("all_gather", *arguments, reads=source, writes=writes, layout=layout)
+
+
+def all_gather_many(
+    call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Handle[None]:
+    """outputs has a tensor of all ranks' blocks for each input."""
+    if len(inputs) == 1:
+        return all_gather(call, outputs, inputs)
+    with call.checking():
+        wholes = [Memory(output) for output in outputs]
+        source = Packed(inputs, fill=True)
+        target = Packed(_rows(call, wholes, inputs), fill=False)
+        _check_dtypes(source, target)
+    return _all_gather_packed(call, source, target, _sizes_tag(inputs), wholes)
+
+
+def all_gather_lists(
+    call: Call, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
+) -> Handle[None]:
+    """outputs has a list like inputs for each rank."""
+    with call.checking():
+        sizes = [tensor.numel() for tensor in inputs]
+        if [[tensor.numel() for tensor in row] for row in outputs] != [sizes] * call.group.size:
+            raise Error("the output must have, for each rank, a list of the inputs' sizes")
+        source = Packed(inputs, fill=True)
+        target = Packed([tensor for row in outputs for tensor in row], fill=False)
+        _check_dtypes(source, target)
+    return _all_gather_packed(call, source, target, _sizes_tag(inputs))
+
+
+def reduce_scatter(
+    call: Call, outputs: Sequence[Tensor], inputs: Sequence[Blocks], op: Any
+) -> Handle[None]:
+    with call.checking():
+        rule, scale = rule_of(op)
+        target = Memory(only(outputs), rule)
+        source, counts = _all_blocks(call, only(inputs), target, rule, fill=True)
+        if scale is not None:
+            source = Memory(scale(source.tensor), rule)
+    arguments = (source.address, target.address, target.count, counts, target.type, rule)
+    return call.submit("reduce_scatter", *arguments, reads=source, writes=[target])
+
+
+def reduce_scatter_many(
+    call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any
+) -> Handle[None]:
+    if len(outputs) == 1:
+        return reduce_scatter(call, outputs, inputs, op)
+    with call.checking():
+        rule, scale = rule_of(op)
+        wholes = [Memory(tensor if scale is None else scale(tensor)) for tensor in inputs]
+        source = Packed(_rows(call, wholes, outputs), rule, fill=True)
+        target = Packed(outputs, rule, fill=False)
+        _check_dtypes(source, target)
+    arguments = (source.address, target.address, target.count, None, target.type, rule)
+    layout = _sizes_tag(outputs)
+    return call.submit("reduce_scatter", *arguments, reads=source, writes=[target], layout=layout)
+
+
+def gather(
+    call: Call, outputs: Sequence[Blocks], inputs: Sequence[Tensor], root: int
+) -> Handle[None]:
+    address, counts, writes = None, None, []
+    with call.checking():
+        source = Memory(only(inputs))
+        if call.group.rank == root:
+            target, counts = _all_blocks(call, only(outputs), source, fill=False)
+            address, writes = target.address, [target]
+    arguments = (source.address, address, source.count, counts, source.type, root)
+    return call.submit("gather", *arguments, reads=source, writes=writes)
+
+
+def scatter(
+    call: Call, outputs: Sequence[Tensor], inputs: Sequence[Blocks], root: int
+) -> Handle[None]:
+    address, counts, source = None, None, None
+    with call.checking():
+        target = Memory(only(outputs))
+        if call.group.rank == root:
+            source, counts = _all_blocks(call, only(inputs), target, fill=True)
+            address = source.address
+    arguments = (address, target.address, target.count, counts, target.type, root)
+    return call.submit("scatter", *arguments, reads=source, writes=[target])
+
+
+def _exchange(
+    call: Call, source: Memory, sent: Sequence[int], target: Memory, received: Sequence[int]
+) -> Handle[None]:
+    counts = (block_counts(sent), block_counts(received))
+    arguments = (source.address, target.address, 0, *counts, source.type)
+    return call.submit("all_to_all", *arguments, reads=source, writes=[target])
+
+
+def all_to_all(call: Call, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Handle[None]:
+    with call.checking():
+        source = _pack_blocks(call, inputs, None, fill=True)
+        target = _pack_blocks(call, outputs, None, fill=False)
+        _check_dtypes(source, target)
+    return _exchange(call, source, source.counts, target, target.counts)
+
+
+def _split_counts(call: Call, memory: Memory, splits: Sequence[int]) -> list[int]:
+    size, shape = call.group.size, memory.tensor.shape
+    rows = shape[0] if shape else 1
+    splits = list(splits) or [rows // size] * size
+    if len(splits) != size or sum(splits) != rows or min(splits) < 0:
+        raise Error(
+            f"the splits {splits} don't divide {rows} rows among {size} ranks; give a size for "
+            "each rank, and make them add up"
+        )
+    return [split * math.prod(shape[1:]) * memory.parts for split in splits]
+
+
+def all_to_all_single(
+    call: Call,
+    output: Tensor,
+    input: Tensor,
+    output_splits: Sequence[int],
+    input_splits: Sequence[int],
+) -> Handle[None]:
+    with call.checking():
+        source, target = Memory(input), Memory(output)
+        _check_dtypes(source, target)
+        sent = _split_counts(call, source, input_splits)
+        received = _split_counts(call, target, output_splits)
+        if -input.nbytes < source.address - target.address < output.nbytes:
+            source = Memory(torch.clone(input.detach()))
+    return _exchange(call, source, sent, target, received)
+
+
+def message(
+    call: Call, operation: str, tensors: Sequence[Tensor], peer: int, tag: int
+) -> Handle[None]:
+    """operation is "send" or "receive"."""
+    with call.group.counting_refusals(operation, peer=peer, tag=tag):
+        memory = Memory(only(tensors))
+    writes = [memory] if operation == "receive" else []
+    arguments = (memory.address, memory.count, memory.type, peer, tag)
+    return call.submit(operation, *arguments, reads=memory, writes=writes)

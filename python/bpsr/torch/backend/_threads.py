@@ -1,0 +1,67 @@
+"""Threads for work that may wait for an operation, which the job's own thread must not do.
+
+No task queues behind another, since the first may be waiting for the second.
+"""
+
+import atexit
+import os
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+
+from ... import _job
+
+_tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+_idle = threading.Semaphore(0)
+_threads: list[threading.Thread] = []
+_stopped = False
+
+
+def _serve() -> None:
+    while task := _tasks.get():
+        try:
+            task()
+        except Exception:
+            traceback.print_exc()
+        # It holds tensors.
+        del task
+        _idle.release()
+
+
+def run(task: Callable[[], object]) -> None:
+    if not _stopped and not _idle.acquire(blocking=False):
+        thread = threading.Thread(target=_serve, name="bpsr.torch", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:
+            # Python 3.12 starts no thread at exit, when operations only fail and nothing waits.
+            task()
+            return
+        _threads.append(thread)
+    if _stopped:
+        task()
+    else:
+        _tasks.put(task)
+
+
+def _forget() -> None:
+    global _tasks, _idle
+    _tasks, _idle = queue.SimpleQueue(), threading.Semaphore(0)
+    _threads.clear()
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
+@atexit.register
+def _stop() -> None:
+    """A daemon thread that is inside torch when Python ends aborts the process."""
+    global _stopped
+    # First, because that fails whatever the tasks are waiting for.
+    _job._leave_all()
+    _stopped = True
+    for _ in _threads:
+        _tasks.put(None)
+    for thread in _threads:
+        thread.join()
