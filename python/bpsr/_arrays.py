@@ -1,7 +1,7 @@
 """Lends arrays' memory to operations, copying only where their layout demands it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,7 +98,8 @@ def _new_run(shape: Sequence[int], dtype: np.dtype[Any], order: Order | None) ->
     if order is None or isinstance(order, range):
         return np.empty(shape, native(dtype))
     inverse = [order.index(dimension) for dimension in range(len(order))]
-    return np.empty([shape[dimension] for dimension in order], native(dtype)).transpose(inverse)
+    run = np.empty([shape[dimension] for dimension in order], native(dtype))
+    return cast(Array, run.transpose(inverse))
 
 
 def as_run(array: Array, order: Order | None = None, apart_from: Array | None = None) -> Array:

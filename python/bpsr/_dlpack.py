@@ -4,6 +4,7 @@ numpy.from_dlpack refuses bfloat16, and for older producers it gives read-only v
 """
 
 import ctypes
+import importlib
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64
 from typing import Any
 
@@ -69,9 +70,7 @@ def _dtype(tensor: _Tensor) -> np.dtype[Any]:
             Status.UNSUPPORTED,
         )
     if kind == "bfloat":
-        import ml_dtypes  # Here, since few programs need it.
-
-        return np.dtype(ml_dtypes.bfloat16)
+        importlib.import_module("ml_dtypes")  # It teaches NumPy the name; few programs need it.
     return np.dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")
 
 

@@ -264,7 +264,7 @@ class Job:
             raise error
         return handle
 
-    def _complete(self, op: int) -> None:
+    def _complete(self, op: int | None) -> None:
         entry = self._in_flight.pop(call["op_user"](op))
         peer = call["op_peer"](op) if entry.has_peer else None
         try:

@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import pathlib
+import re
 from ctypes import (
     POINTER,
     c_char_p,
@@ -178,10 +179,14 @@ def _load() -> dict[str, Any]:
 
 call = _load()
 
+# What the library says of the call that stands in for one that Python refused, which would mislead.
+_STAND_IN = re.compile(r"bpsr_\w+: 0 is not a bpsr_type")
+
 
 def last_error(status: int) -> Error:
     """For the status that a call on this thread has just given."""
-    return Error(call["error"]().decode(errors="replace"), Status(status))
+    text = call["error"]().decode(errors="replace")
+    return Error(_STAND_IN.sub("its own exception says why", text), Status(status))
 
 
 def check(result: int) -> int:

@@ -49,7 +49,7 @@ def broadcast_object(
         own.data if own else np.empty(label[0], np.uint8), root, name=name, group=group
     )
     _refuse_failure(root, label, data, own)
-    return obj if own else cast(T, pickle.loads(data))
+    return obj if own else cast(T, pickle.loads(data.data))
 
 
 def allgather_object(obj: Any, *, name: str | None = None, group: Group | None = None) -> list[Any]:
@@ -61,4 +61,4 @@ def allgather_object(obj: Any, *, name: str | None = None, group: Group | None =
     pieces = np.split(data, np.cumsum(labels[:-1, 0]))
     for rank, piece in enumerate(pieces):
         _refuse_failure(rank, labels[rank], piece, own if rank == group.rank else None)
-    return [pickle.loads(piece) for piece in pieces]
+    return [pickle.loads(piece.data) for piece in pieces]
