@@ -19,5 +19,6 @@ include tools/module.am
 include tools/run/module.am
 include tools/bench/module.am
 include examples/module.am
+include python/module.am
 include man/module.am
 include t/module.am

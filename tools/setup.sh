@@ -110,18 +110,18 @@ make_in() {
     make --no-print-directory -C "$root/build/$1" -j "$(nproc)" "${@:2}"
 }
 
-# Makes build/venv hold exactly the pinned tools.
-need_python_tools() {
-    local venv=$root/build/venv requirements=$root/tools/setup-requirements.txt wanted
+# need_venv NAME REQUIREMENTS makes build/NAME hold exactly the pinned packages.
+need_venv() {
+    local venv=$root/build/$1 requirements=$root/$2 wanted
     python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
         die "the tests need Python 3.10 or later, but python3 is $(python3 --version)"
     wanted=$(echo "$venv" && python3 --version && cat "$requirements")
     [[ -e $venv/installed && $(<"$venv/installed") == "$wanted" ]] && return 0
-    say "installing the Python tools into build/venv"
+    say "installing $2 into build/$1"
     if ! python3 -m venv --clear "$venv" ||
-        ! timeout --foreground 600 "$venv/bin/python" -m pip install --quiet --no-input \
+        ! timeout --foreground 1800 "$venv/bin/python" -m pip install --quiet --no-input \
             --disable-pip-version-check --requirement "$requirements"; then
-        die "can't install the tools in tools/setup-requirements.txt"
+        die "can't install the packages in $2"
     fi
     echo "$wanted" >"$venv/installed"
 }

@@ -1,0 +1,167 @@
+"""Each way of installing gives working packages and programs, and leaves the checkout clean."""
+
+import base64
+import csv
+import email
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).resolve().parents[2]
+PROGRAMS = ("bpslaunch", "bpsr-bench", "bpsr-run", "bpsr-sched", "bpsr-server")
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+    "CFLAGS": "-O0",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+SUM = """
+import sys, bpsr, numpy
+bpsr.init()
+assert bpsr.push_pull(numpy.arange(3) + bpsr.rank(), average=False).tolist() == [1, 3, 5]
+assert bpsr.__file__.startswith(sys.argv[1]), bpsr.__file__
+assert "torch" not in sys.modules
+"""
+
+
+def run(*command, status=0, cwd="/", **variables):
+    result = subprocess.run(
+        command, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def hook(tree, name, folder, **options):
+    code = f"import bpsr_build; print(bpsr_build.{name}({str(folder)!r}))"
+    return run(sys.executable, "-c", code, cwd=tree, PYTHONPATH=str(tree / "python"), **options)
+
+
+def pip(*arguments, python=sys.executable):
+    run(sys.executable, "-m", "pip", "--python", python, *arguments, "--no-deps", "--no-index")
+
+
+def unpack_sdist(folder):
+    name = hook(SOURCE, "build_sdist", folder).stdout.strip()
+    run("tar", "-xf", name, cwd=folder)
+    return folder / name.removesuffix(".tar.gz")
+
+
+def files(tree):
+    return {str(path.relative_to(tree)) for path in tree.rglob("*") if path.is_file()}
+
+
+def install(venv, *what):
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    pip("install", *what, python=venv / "bin/python")
+    # NumPy is borrowed, by a file that is read after the new package's own.
+    (site,) = venv.glob("lib/python*/site-packages")
+    (site / "zz-borrowed.pth").write_text(sysconfig.get_path("platlib"))
+    return venv / "bin"
+
+
+def check_a_job(bin, home):
+    path = f"{bin}:/usr/bin:/bin"
+    run("bpsr-run", "-n", "2", "-s", "1", "python", "-c", SUM, home, PATH=path)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """One build covers the sdist, git and the wheel: pip makes a wheel of whatever it installs."""
+    folder = tmp_path_factory.mktemp("wheel")
+    tree = unpack_sdist(folder)
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+        run(*git, *words, cwd=tree)
+    pip("wheel", "--wheel-dir", folder, f"git+file://{tree}")
+    shutil.rmtree(tree)
+    (path,) = folder.glob("*.whl")
+    return path
+
+
+@pytest.fixture(scope="module")
+def bin(wheel):
+    return install(wheel.parent / "venv", wheel)
+
+
+def test_the_wheel_serves_every_python_and_records_its_files(wheel):
+    assert "-py3-none-linux_" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        contents = {name: archive.read(name) for name in archive.namelist()}
+    assert {"bpsr/py.typed", "byteps/py.typed", "bpsr/_built/libbpsr.so"} <= set(contents)
+    info = "-".join(wheel.name.split("-")[:2]) + ".dist-info"
+    for name, digest, size in csv.reader(contents.pop(f"{info}/RECORD").decode().splitlines()):
+        if digest:
+            data = contents.pop(name)
+            assert int(size) == len(data)
+            assert base64.urlsafe_b64decode(digest[7:] + "=") == hashlib.sha256(data).digest()
+    assert not contents
+
+
+def test_frameworks_are_extras_and_torch_can_find_the_backend(bin):
+    (info,) = bin.parent.glob("lib/python*/site-packages/bpsr-*.dist-info")
+    metadata = email.message_from_bytes((info / "METADATA").read_bytes())
+    needed = [each for each in metadata.get_all("Requires-Dist") if "extra" not in each]
+    assert [each.split(">")[0] for each in needed] == ["numpy", "ml_dtypes"]
+    assert "torch" in metadata.get_all("Provides-Extra")
+    code = """
+import importlib.metadata as metadata, bpsr, byteps
+assert metadata.version("bpsr") == bpsr.__version__
+print(metadata.entry_points(group="torch.distributed.backends")["bpsr"].value)
+"""
+    assert run(bin / "python", "-c", code).stdout == "bpsr.torch:register\n"
+
+
+def test_a_job_runs_with_the_checkout_gone(bin):
+    check_a_job(bin, bin.parent)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_programs_keep_their_names_and_statuses(bin, program):
+    assert run(bin / program, "--version").stdout.startswith(program)
+    run(bin / program, "--no-such-flag", status=2)
+
+
+def test_the_launcher_passes_on_statuses_and_signals(bin):
+    run(bin / "bpsr-run", "-n", "1", "sh", "-c", "exit 7", status=7)
+    command = [bin / "bpsr-run", "-n", "1", "sh", "-c", "echo up; exec sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        assert b"up" in launcher.stdout.readline()
+        launcher.terminate()
+        assert launcher.wait(30) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+def test_an_editable_install_adds_only_the_built_folder(tmp_path):
+    tree = unpack_sdist(tmp_path).rename(tmp_path / "a checkout")
+    before = files(tree)
+    bin = install(tmp_path / "venv", "--editable", tree)
+    added = {f"python/bpsr/_built/{name}" for name in (*PROGRAMS, "libbpsr.so")}
+    assert files(tree) ^ before == added
+    check_a_job(bin, tree)
+
+
+def test_the_sdist_holds_sources_only(tmp_path):
+    with tarfile.open(tmp_path / hook(SOURCE, "build_sdist", tmp_path).stdout.strip()) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"PKG-INFO", "configure.ac", "t/python/conftest.py", "docs/python.md"} <= names
+    assert [name for name in names if "_built" in name or name.endswith((".o", ".pyc"))] == []
+
+
+@pytest.mark.parametrize(
+    "variable, packages",
+    [
+        ("PKG_CONFIG_LIBDIR", "liburing-dev libevent-dev libxxhash-dev libsodium-dev"),
+        ("PATH", "make autoconf automake libtool pkg-config gcc libc6-dev liburing-dev"),
+    ],
+)
+def test_missing_build_dependencies_give_one_line(tmp_path, variable, packages):
+    hidden = {variable: str(tmp_path), "PKG_CONFIG_PATH": "", "CC": ""}
+    (line,) = hook(SOURCE, "build_wheel", tmp_path, status=1, **hidden).stderr.splitlines()
+    assert f"apt-get install {packages}" in line
