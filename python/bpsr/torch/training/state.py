@@ -1,0 +1,136 @@
+"""Makes the ranks' parameters, optimizers and objects the same."""
+
+import io
+import pickle
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ... import _objects
+from . import chain, collectives
+from .collectives import checking, full_name
+from .process_sets import ProcessSet, global_process_set, place_of_root
+
+T = TypeVar("T")
+
+
+def broadcast_object(
+    obj: T,
+    root_rank: int = 0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> T:
+    """Gives every rank the root's object, which is pickled."""
+    group = process_set.group()
+    with checking(group, name):
+        root = place_of_root(group, root_rank)
+    return cast(T, _objects.broadcast_object(obj, root, name=full_name(name), group=group))
+
+
+def allgather_object(
+    obj: T, name: str | None = None, process_set: ProcessSet = global_process_set
+) -> list[T]:
+    """Gives every rank's object, in order of rank."""
+    return _objects.allgather_object(obj, name=full_name(name), group=process_set.group())
+
+
+def _named(params: Any) -> list[tuple[object, Any]]:
+    if isinstance(params, Mapping):
+        return sorted(params.items(), key=lambda item: str(item[0]))
+    if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
+        raise ValueError(f"params is a {type(params).__name__}; give model.state_dict()")
+    return [item if isinstance(item, tuple) else (i, item) for i, item in enumerate(params)]
+
+
+def broadcast_parameters(
+    params: Mapping[str, Any] | Iterable[tuple[str, torch.Tensor] | torch.Tensor],
+    root_rank: int,
+    prefix: str = "Parameter.",
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Overwrites the tensors of a state_dict, or of named_parameters, with the root's."""
+    group, handles, refusal = process_set.group(), [], None
+    for key, tensor in _named(params):
+        try:
+            if tensor is not None:
+                name = f"{prefix}{key}"
+                handles.append(collectives.broadcast(group, tensor, root_rank, name, in_place=True))
+        except ValueError as error:
+            # The rest still go, as the peers are waiting for them.
+            refusal = refusal or ValueError(f"{key} can't be broadcast: {error}")
+    everything = chain.start(chain.all_of(handles))
+    if refusal is not None:
+        everything.exception()
+        raise refusal
+    everything.wait()
+
+
+def _without_tensors(value: object) -> tuple[bytes, list[torch.Tensor]]:
+    """Pickles all but the dense tensors, which can travel without being copied."""
+    tensors: list[torch.Tensor] = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: object) -> object:
+            if not isinstance(item, torch.Tensor) or item.layout != torch.strided:
+                return None
+            tensors.append(item)
+            return tuple(item.shape), torch.empty_like(item, device="meta").stride(), item.dtype
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(value)
+    return stream.getvalue(), tensors
+
+
+def _with_empty_tensors(outline: bytes) -> tuple[Any, list[torch.Tensor]]:
+    tensors: list[torch.Tensor] = []
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, description: Any) -> torch.Tensor:
+            shape, strides, dtype = description
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            return tensors[-1]
+
+    return Unpickler(io.BytesIO(outline)).load(), tensors
+
+
+def broadcast_optimizer_state(
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    prefix: str = "Parameter.",
+    model: torch.nn.Module | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> None:
+    """Gives every rank the root's state and group options, whatever state it had itself."""
+    group, name = process_set.group(), f"{prefix}optimizer"
+    is_root, outline, state = group.job.rank == root_rank, b"", optimizer.state
+    if is_root:
+        with checking(group, name):
+            outline, tensors = _without_tensors(
+                [
+                    each | {"params": [state.get(parameter) for parameter in each["params"]]}
+                    for each in optimizer.param_groups
+                ]
+            )
+    outline = broadcast_object(outline, root_rank, name, process_set)
+    if not is_root:
+        groups, tensors = _with_empty_tensors(outline)
+    broadcast_parameters(tensors, root_rank, f"{name}.", process_set)
+    if not is_root:
+        _adopt(optimizer, groups)
+
+
+def _adopt(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
+    """load_state_dict would cast the state to each parameter's type, unlike the root's."""
+    theirs, ours = ([len(each["params"]) for each in g] for g in (groups, optimizer.param_groups))
+    if theirs != ours:
+        raise ValueError(
+            f"the root's optimizer has groups of {theirs} parameters, and this rank's {ours}; "
+            "build the same optimizer on every rank"
+        )
+    optimizer.state.clear()
+    for own, received in zip(optimizer.param_groups, groups, strict=True):
+        for parameter, state in zip(own["params"], received.pop("params"), strict=True):
+            if state is not None:
+                optimizer.state[parameter] = state
+        own.update(received)

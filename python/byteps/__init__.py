@@ -1,0 +1,1 @@
+"""BytePS's names for bpsr, so that its scripts run unchanged."""

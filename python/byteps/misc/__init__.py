@@ -1,0 +1,1 @@
+"""BytePS's helpers for particular models."""
