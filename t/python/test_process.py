@@ -153,8 +153,11 @@ def test_exit_is_clean_with_operations_in_flight(cluster):
         alone = bpsr.barrier_async(name=f"only {bpsr.rank()}")
         threading.Thread(target=failure, args=(alone.wait,), daemon=True).start()
     """
-    for node in cluster.daemons() + [cluster.rank(rank, code) for rank in (0, 1)]:
-        assert "Traceback" not in ends(node)
+    daemons = cluster.daemons()
+    for rank in [cluster.rank(rank, code) for rank in (0, 1)]:
+        assert "Traceback" not in ends(rank)
+    # 1 if the first rank to leave failed an operation of the other, which is a race.
+    assert all(daemon.wait(30) in (0, 1) for daemon in daemons)
 
 
 @pytest.mark.parametrize(
