@@ -42,6 +42,8 @@ class Plan:
     flags: Sequence[str]
     settings: Mapping[str, str]
     timeout_seconds: float
+    script: Sequence[str] = ()
+    """A command to run in place of bpsr-bench, with the variables that torchrun would give it."""
 
 
 @dataclass
@@ -151,7 +153,7 @@ class Job:
             time.sleep(POLL_SECONDS)
 
     def finish(self, watch_memory: bool = False) -> dict[str, Any]:
-        """Waits for every process to succeed, and returns bpsr-bench's JSON document."""
+        """Waits for every process to succeed, and returns worker 0's JSON document."""
         self.wait_until(lambda: all(n.process.returncode == 0 for n in self.nodes), watch_memory)
         printed = self.with_role("worker")[0].log.with_suffix(".out").read_text()
         document: dict[str, Any] = json.loads(printed)
@@ -161,7 +163,10 @@ class Job:
         name = f"{role} {index}"
         command = [str(self._plan.build / PROGRAMS[role])]
         environment = {**self._environment, "DMLC_ROLE": role}
-        if role == "worker":
+        if role == "worker" and self._plan.script:
+            command = [*self._plan.script, *self._plan.flags]
+            environment |= self._torchrun_variables(index)
+        elif role == "worker":
             command += ["--json", *self._plan.flags]
             environment["DMLC_WORKER_ID"] = str(index)
         log = Path(self._folder.name, f"{name}.log")
@@ -174,6 +179,16 @@ class Job:
                 stderr=stderr,
             )
             self.nodes.append(Node(role, name, process, log))
+
+    def _torchrun_variables(self, rank: int) -> dict[str, str]:
+        return {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(self._plan.workers),
+            "LOCAL_RANK": "0",
+            "LOCAL_WORLD_SIZE": "1",
+            "MASTER_ADDR": self._environment["DMLC_PS_ROOT_URI"],
+            "MASTER_PORT": str(int(self._environment["DMLC_PS_ROOT_PORT"]) + 1),
+        }
 
     def _failure(self, summary: str) -> JobError:
         lines = [summary]

@@ -15,6 +15,7 @@ MIB = 1 << 20
 TCP_PAYLOAD_SHARE = 1448 / 1514
 LAB_WORKERS = 4
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
+    ">": operator.gt,
     ">=": operator.ge,
     "<=": operator.le,
     "<": operator.lt,
@@ -26,6 +27,7 @@ class Setup:
     """What the user chose. Sizes are as bpsr-bench reads them."""
 
     build: Path
+    python: str
     settings: Mapping[str, str]
     rate: str
     size: str
@@ -60,7 +62,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A scenario's figures, with the document that bpsr-bench printed."""
+    """A scenario's figures, with the document that worker 0 printed."""
 
     figures: list[Figure]
     bench: dict[str, Any] = field(default_factory=dict)
@@ -161,6 +163,7 @@ class Scenario:
 
     summary: str
     run: Callable[[Setup], Outcome]
+    default_rate: str = "1gbit"
 
 
 SCENARIOS = {
