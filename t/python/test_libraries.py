@@ -1,0 +1,90 @@
+"""Accelerate, Trainer and Lightning on bpsr. They can fall back to Gloo, so bytes are counted."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+HERE = pathlib.Path(__file__).resolve().parent
+TRAIN = HERE / "libraries" / "train.py"
+FINETUNE = HERE.parents[1] / "examples" / "torch_finetune.py"
+RANKS = 2
+DISTILBERT_BYTES = 4 * 66_955_010
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+each_library = pytest.mark.parametrize("library", ["accelerate", "trainer", "lightning"])
+
+
+def torchrun(folder, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    with subprocess.Popen(
+        [*command, *arguments],
+        cwd=folder,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            printed, _ = process.communicate()
+        finally:
+            # Not a kill, which would leave the ranks running.
+            process.terminate()
+    assert process.returncode == 0, printed
+    return printed
+
+
+def train(folder, launcher=(), backend=()):
+    torchrun(folder, *launcher, TRAIN, folder, *backend)
+    return [torch.load(folder / f"rank-{rank}.pt") for rank in range(RANKS)]
+
+
+@pytest.fixture(scope="module")
+def on_gloo(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("gloo"))
+
+
+@pytest.fixture(scope="module", params=["named", "unedited"])
+def on_bpsr(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "named":
+        return train(folder, backend=["bpsr"])
+    return train(folder, launcher=["-m", "bpsr.torch"])
+
+
+@each_library
+def test_the_baseline_learns_without_bpsr(on_gloo, library):
+    for rank in on_gloo:
+        assert rank[library]["last_loss"] < rank[library]["first_loss"]
+        assert rank[library]["moved_bytes"] == 0
+
+
+@each_library
+def test_bpsr_moves_the_gradients(on_bpsr, library):
+    for rank in on_bpsr:
+        assert rank[library]["moved_bytes"] >= rank[library]["gradient_bytes"]
+
+
+@each_library
+def test_training_matches_gloo(on_bpsr, on_gloo, library):
+    for ours, theirs in zip(on_bpsr, on_gloo, strict=True):
+        torch.testing.assert_close(ours[library]["weights"], theirs[library]["weights"])
+        assert ours[library]["last_loss"] == pytest.approx(theirs[library]["last_loss"], rel=1e-5)
+
+
+@each_library
+def test_ranks_hold_the_same_bits(on_bpsr, library):
+    first, second = (rank[library]["weights"] for rank in on_bpsr)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_the_example_fine_tunes_distilbert(tmp_path):
+    steps = 6
+    printed = torchrun(tmp_path, FINETUNE, f"--steps={steps}")
+    before, after = re.search(r"loss: ([\d.]+) before, ([\d.]+) after", printed).groups()
+    assert float(after) < 0.95 * float(before)
+    assert int(re.search(r"bpsr moved (\d+) bytes", printed)[1]) >= steps * DISTILBERT_BYTES
