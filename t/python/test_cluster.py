@@ -1,0 +1,132 @@
+"""The README's commands for several machines, run on the lab as they are written."""
+
+import contextlib
+import itertools
+import json
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import sysconfig
+import textwrap
+import time
+
+import pytest
+from lab import Lab
+from lab.job import SETTING_NAMES
+
+ROOT = pathlib.Path(__file__).resolve().parents[2]
+README = ROOT / "README.md"
+WORKERS, SERVERS = (0, 1), (2, 3)
+HOSTS_BY_COMMENT = {
+    "on node0": WORKERS[:1],
+    "on each of 2 spare machines": SERVERS,
+    "on each of 2 workers": WORKERS,
+}
+ONCE = "once; copy it to every machine"
+EXAMPLE_STEPS, EXAMPLE_GRADIENT_BYTES = 101, 4 * (17 * 64 + 65 * 2)
+
+pytestmark = pytest.mark.slow
+
+
+def readme_commands():
+    """Each command of the block, by its comment, which says where to run it."""
+    lines = README.read_text().splitlines()
+    lines = itertools.dropwhile(lambda line: not line.startswith("On several machines"), lines)
+    lines = itertools.dropwhile(lambda line: not line.startswith("    "), lines)
+    block = "\n".join(itertools.takewhile(lambda line: line.startswith("    "), lines))
+    commands = re.split(r"(?<!\\)\n", textwrap.dedent(block))
+    return {command.rpartition("# ")[2]: command for command in commands}
+
+
+@pytest.fixture
+def lab():
+    if reason := Lab.why_unavailable():
+        pytest.skip(reason)
+    with Lab(len(WORKERS + SERVERS)) as built:
+        yield built
+
+
+@pytest.fixture
+def homes(lab, tmp_path):
+    """A folder for each host, since machines share no files."""
+    folders = [tmp_path / f"host-{host}" for host in range(lab.hosts)]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "examples").symlink_to(ROOT / "examples")
+    return folders
+
+
+@pytest.fixture
+def start(lab, homes, bpsr_run):
+    """Runs a line of shell on a host, and ends it with the test."""
+    path = [str(bpsr_run.parent), sysconfig.get_path("scripts"), os.environ["PATH"]]
+    inherited = {
+        key: value for key, value in os.environ.items() if not SETTING_NAMES.fullmatch(key)
+    }
+
+    def end(process):
+        # Not a kill at first, which would leave torchrun's rank running.
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(40)
+        process.kill()
+        process.wait()
+
+    def start(host, line):
+        process = subprocess.Popen(
+            lab.command(host, ["bash", "-c", line.replace("node0", lab.address(WORKERS[0]))]),
+            cwd=homes[host],
+            env={
+                **inherited,
+                "PATH": os.pathsep.join(path),
+                "NODE": str(host),
+                "OMP_NUM_THREADS": "1",
+                "BPSR_COUNTERS_DIR": str(homes[host]),
+            },
+            stdin=subprocess.DEVNULL,
+        )
+        stack.callback(end, process)
+        return process
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def wait_for_success(processes):
+    while True:
+        statuses = {name: process.poll() for name, process in processes.items()}
+        assert not any(statuses.values()), statuses
+        if None not in statuses.values():
+            return
+        time.sleep(0.1)
+
+
+def counter(home, role, name):
+    (path,) = home.glob(f"{role}-*.json")
+    return sum(core[name] for core in json.loads(path.read_text())["cores"])
+
+
+def test_torchrun_on_several_machines_with_servers_and_a_token(homes, start):
+    commands = readme_commands()
+    assert list(commands) == [ONCE, *HOSTS_BY_COMMENT]
+
+    assert start(0, commands[ONCE]).wait() == 0
+    token = homes[0] / "job.token"
+    assert token.stat().st_mode & 0o077 == 0
+    for home in homes[1:]:
+        shutil.copy(token, home)
+
+    wait_for_success(
+        {
+            f"host {host}, {comment}": start(host, commands[comment])
+            for comment, hosts in HOSTS_BY_COMMENT.items()
+            for host in hosts
+        }
+    )
+
+    summed = [counter(homes[host], "server", "summed_bytes") for host in SERVERS]
+    assert all(summed)
+    assert sum(summed) >= EXAMPLE_STEPS * EXAMPLE_GRADIENT_BYTES
+    assert not any(counter(homes[host], "rank", "summed_bytes") for host in WORKERS)
