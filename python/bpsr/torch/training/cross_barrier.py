@@ -142,9 +142,7 @@ class _CrossBarrier(Distributed):
         """After backward it waits for the gradients, and after step for the weights."""
         self._finish_updates()
         self._lift_guards()
-        # Between steps one rank may call this alone, so it must then start nothing.
-        if self._reducer.has_gradients:
-            super().synchronize()
+        super().synchronize()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._lift_guards()

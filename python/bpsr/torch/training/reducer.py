@@ -30,6 +30,13 @@ class _Slot:
     delivered: tuple[weakref.ref[torch.Tensor], int] | None = None
     """The tensor that was given the last sum, and its version then."""
 
+    def holds_sum(self, gradient: torch.Tensor | None, writes_since: int = 0) -> bool:
+        """An average may be averaged again, but a sum would count once for each rank."""
+        if self.delivered is None or gradient is None:
+            return False
+        tensor, version = self.delivered
+        return gradient is tensor() and gradient._version == version + writes_since
+
 
 _made: collections.Counter[tuple[int, ...]] = collections.Counter()
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
@@ -57,7 +64,6 @@ class Reducer:
         """If set, backward calls it and doesn't wait for the exchange."""
         self.undelivered: Exchange | None = None
         self.exchanges = 0
-        self.has_gradients = False
         # Counted for each set, since other ranks don't make its reducers.
         members = () if process_set.process_set_id == 0 else tuple(process_set.ranks)
         self._number = _made[members]
@@ -111,28 +117,22 @@ class Reducer:
         # .grad still holds this rank's own part of that, so the next exchange covers it.
         self.undelivered = None
         self._is_exchanged = False
-        self.has_gradients = True
-        self._refuse_to_sum_again(slot, parameter)
-        slot.priority = backward_pass.note_gradient(self)
-        if self._is_due():
-            self._exchange().offer(self._gradient(slot))
-
-    def _refuse_to_sum_again(self, slot: _Slot, parameter: torch.Tensor) -> None:
-        """An average may be averaged again with more added, but a sum would count size times."""
-        delivered, slot.delivered = slot.delivered, None
-        if delivered is None or (gradient := parameter.grad) is None:
-            return
-        if gradient is delivered[0]() and gradient._version == delivered[1] + 1:
+        if slot.holds_sum(parameter.grad, writes_since=1):
             raise AssertionError(
                 "with op=Sum, gradients were computed more than backward_passes_per_step times "
                 "without being cleared; raise backward_passes_per_step, or call zero_grad()"
             )
+        slot.priority = backward_pass.note_gradient(self)
+        if self._is_due():
+            self._exchange().offer(self._gradient(slot))
 
     def _gradient(self, slot: _Slot, superseded_too: bool = True) -> Gradient:
         parameter = slot.parameter()
         if parameter is None or torch.nn.parameter.is_lazy(parameter):
             return Gradient(slot.name, slot.priority, None)
-        local = parameter.grad if superseded_too or not slot.is_superseded else None
+        local = parameter.grad
+        if slot.holds_sum(local) or (slot.is_superseded and not superseded_too):
+            local = None
         return Gradient(slot.name, slot.priority, local, parameter.shape, parameter.dtype)
 
     def _exchange(self) -> Exchange:
@@ -197,7 +197,7 @@ class Reducer:
         """The gradients so far have been used or thrown away."""
         self.undelivered = None
         self._passes = 0
-        self._is_exchanged = self.has_gradients = False
+        self._is_exchanged = False
         if self._open is not None:
             self._open.outdate()
 

@@ -1,0 +1,37 @@
+"""Joining and leaving. These come last."""
+
+import bpsr
+import byteps.torch as bps
+from byteps.torch.cross_barrier import CrossBarrier
+from support import RANK, RANKS, SIZE, agree, close, everyones, network, raises, sgd, train
+
+
+def check_init_twice_and_again_after_shutdown() -> None:
+    bps.init()
+    bps.shutdown()
+    assert not bps.is_initialized()
+    with raises(ValueError, "call init"):
+        bps.rank()
+    bps.shutdown()
+    bps.init(process_sets=[pair := bps.ProcessSet([0, 1])])
+    assert (bps.rank(), bps.size(), pair.included()) == (RANK, SIZE, RANK < 2)
+    data = everyones("again", 3)
+    close(bps.push_pull(data[RANK]), data.mean(0))
+
+
+def check_the_job_is_shared_with_bpsr() -> None:
+    bpsr.init()
+    bpsr.shutdown()
+    bps.barrier()
+
+
+def check_training_goes_on_after_suspend_and_resume() -> None:
+    model, reference = network(), network()
+    optimizer, plain = CrossBarrier(model, sgd(model)), sgd(reference)
+    train(model, optimizer, [RANK])
+    bps.suspend()
+    bps.resume(1, 0, RANK)
+    train(model, optimizer, [RANK])
+    for _ in range(2):
+        train(reference, plain, RANKS)
+    agree(model, reference)
