@@ -3,12 +3,11 @@
 torchrun --standalone --nproc-per-node 2 examples/torch_ddp.py
 """
 
+import bpsr.torch  # noqa: F401  (registers the backend)
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import bpsr.torch  # noqa: F401  (registers the backend)
 
 dist.init_process_group("bpsr")
 rank = dist.get_rank()

@@ -38,7 +38,7 @@ def _element_type(dtype: torch.dtype, rule: Rule | None) -> tuple[Type, int]:
 
 def _dense_order(tensor: torch.Tensor) -> list[int] | None:
     """The dimensions from outermost to innermost, if the elements fill their memory once."""
-    order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride(dimension))
+    order = sorted(range(tensor.dim()), key=lambda dimension: -tensor.stride()[dimension])
     return order if tensor.permute(order).is_contiguous() else None
 
 

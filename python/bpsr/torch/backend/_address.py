@@ -65,7 +65,9 @@ def _candidates(store_host: str | None, store_for_others: Sequence[str]) -> Iter
     # The store is on this machine, so the others have already shown how they get here.
     yield from store_for_others
     yield source
-    yield resolve(socket.gethostname())
+    # In a container, the name may belong to another network namespace.
+    if (named := resolve(socket.gethostname())) and _source_towards(named) == named:
+        yield named
     yield from map(_source_towards, _ELSEWHERE)
     yield from (_of_interface(name) for _, name in socket.if_nameindex())
 

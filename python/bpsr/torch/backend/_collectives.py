@@ -92,7 +92,7 @@ def rule_of(op: Any) -> tuple[Rule, Callable[[Tensor], Tensor] | None]:
     def scale(tensor: Tensor) -> Tensor:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             raise Error(f"PREMUL_SUM can't scale {tensor.dtype}; give floating-point tensors")
-        return tensor.detach() * factor
+        return tensor.detach().mul(factor)
 
     return Rule.SUM, scale
 

@@ -29,7 +29,7 @@ def _with_shorthands(method: Method) -> Method:
     @functools.wraps(method)
     def either_form(self: Any, *arguments: Any, **keywords: Any) -> Any:
         last = arguments[-1] if arguments else None
-        if "opts" in keywords or hasattr(last, "asyncOp"):
+        if "opts" in keywords or hasattr(last, "timeout"):
             return method(self, *arguments, **keywords)
         return getattr(dist.ProcessGroup, method.__name__)(self, *arguments, **keywords)
 
@@ -202,7 +202,8 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Any operation that times out names the ranks that it lacks."""
-        self.barrier(timeout=timeout).wait()
+        call, _ = self._begin(None)
+        _collectives.barrier(self._call(call.name, timeout)).wait()
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         return self._message("send", tensors, dstRank, tag)

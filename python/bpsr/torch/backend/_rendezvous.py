@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from ..._job import Job
 from ..._native import Error, Status
@@ -22,12 +22,12 @@ from . import _address
 
 # Rank 0 leaves a job last. If its store's server ended then, ranks that had gone on to another
 # init at the same port would lose their new connections.
-_last_tcp_store: "dist.TCPStore | None" = None
+_last_tcp_store: TCPStore | None = None
 
 
 class _Meeting:
-    def __init__(self, store: dist.Store, timeout: float) -> None:
-        self._store = dist.PrefixStore("bpsr", store)
+    def __init__(self, store: Store, timeout: float) -> None:
+        self._store = PrefixStore("bpsr", store)
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
 
@@ -81,10 +81,10 @@ class _Meeting:
         return [views[rank] for rank in sorted(views)]
 
 
-def _tcp_store(store: dist.Store) -> "dist.TCPStore | None":
-    while isinstance(store, dist.PrefixStore):
+def _tcp_store(store: Store) -> TCPStore | None:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store if isinstance(store, dist.TCPStore) else None
+    return store if isinstance(store, TCPStore) else None
 
 
 def _claims_other_machines() -> bool:
@@ -101,7 +101,7 @@ def _uses_daemons(views: list[dict[str, Any]]) -> bool:
     if not os.environ.get("DMLC_PS_ROOT_URI"):
         return False
     forced = os.environ.get("BYTEPS_FORCE_DISTRIBUTED", "").lower()
-    if forced not in ("", "0", "false", "no", "off"):
+    if forced not in ("", "0", "false", "no", "n", "off"):
         return True
     if len(views) > 1 and any(v["claims_others"] or v["host"] != views[0]["host"] for v in views):
         return True
@@ -125,7 +125,7 @@ def _fresh_token() -> str | None:
     return None if given else secrets.token_hex(32)
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: float, *, may_use_daemons: bool) -> Job:
+def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons: bool) -> Job:
     global _last_tcp_store
     tcp_store = _tcp_store(store)
     store_host = None if tcp_store is None else tcp_store.host

@@ -1,5 +1,6 @@
 """All-reduce of sparse tensors: the ranks exchange their entries, and each adds them up."""
 
+import concurrent.futures
 import dataclasses
 from typing import Any
 
@@ -47,12 +48,12 @@ def all_reduce(call: Call, tensor: torch.Tensor, op: Any, later_name: str) -> Ha
         counts = Memory(count.tensor.new_empty(call.group.size))
     layout = tag_of((tuple(own.shape), own.sparse_dim(), own.dtype, rule.name))
     arguments = (count.address, counts.address, 1, None, Type.INT64)
-    counted = call.submit("all_gather", *arguments, reads=count, writes=[counts], layout=layout)
+    counting = call.submit("all_gather", *arguments, reads=count, writes=[counts], layout=layout)
     done: Handle[None] = Handle()
 
-    def finish() -> None:
+    def finish(counted: concurrent.futures.Future[None]) -> None:
         try:
-            counted.wait()
+            counted.result()
             total = _sum(dataclasses.replace(call, name=later_name), own, counts.tensor.tolist())
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(total / call.group.size if averages else total)
@@ -61,5 +62,5 @@ def all_reduce(call: Call, tensor: torch.Tensor, op: Any, later_name: str) -> Ha
         else:
             done.set_result(None)
 
-    counted.add_done_callback(lambda _: _threads.run(finish))
+    counting.add_done_callback(lambda counted: _threads.run(lambda: finish(counted)))
     return done

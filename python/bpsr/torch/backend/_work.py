@@ -23,11 +23,11 @@ def _outcome(handles: Sequence[Handle[Any]], tensors: list[torch.Tensor]) -> lis
 
 
 def _complete_after(handles: Sequence[Handle[Any]], trigger: torch.futures.Future[None]) -> None:
-    for handle in handles:
-        if not handle.done():
-            handle.add_done_callback(lambda _: _complete_after(handles, trigger))
-            return
-    _threads.run(lambda: trigger.set_result(None))
+    if handles:
+        rest = handles[1:]
+        handles[0].add_done_callback(lambda _: _complete_after(rest, trigger))
+    else:
+        _threads.run(lambda: trigger.set_result(None))
 
 
 class Work(dist.Work):
