@@ -1,0 +1,115 @@
+"""The torch.distributed backend. Each script in backend/ runs once, for all of its checks."""
+
+import concurrent.futures
+import json
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+from lab import Lab
+
+HERE = pathlib.Path(__file__).resolve().parent
+SCRIPTS = HERE / "backend"
+EXAMPLE = HERE.parents[1] / "examples" / "torch_ddp.py"
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def run(folder, command, **variables):
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            printed, _ = process.communicate()
+        finally:
+            # Not a kill, which would leave torchrun's ranks running.
+            process.terminate()
+    assert process.returncode == 0, printed
+    return printed
+
+
+def torchrun(folder, *arguments, **variables):
+    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options]
+    return run(folder, [*launcher, *arguments], **variables)
+
+
+def each_check(script):
+    names = re.findall(r"^def check_(\w+)", (SCRIPTS / script).read_text(), re.MULTILINE)
+    return pytest.mark.parametrize("check", names)
+
+
+def outcomes_of(script):
+    @pytest.fixture(scope="module")
+    def outcomes(tmp_path_factory):
+        folder = tmp_path_factory.mktemp("backend")
+        printed = run(folder, [sys.executable, SCRIPTS / script, folder])
+        assert "Traceback" not in printed, printed
+        return folder
+
+    return outcomes
+
+
+collectives = outcomes_of("collectives.py")
+training = outcomes_of("training.py")
+lifetimes = outcomes_of("lifetimes.py")
+
+
+def assert_passed(folder, check, size):
+    outcomes = [(folder / f"check_{check}.{rank}").read_text() for rank in range(size)]
+    failures = [f"rank {rank}: {text}" for rank, text in enumerate(outcomes) if text != "passed"]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
+@each_check("collectives.py")
+def test_collectives(collectives, check):
+    assert_passed(collectives, check, 3)
+
+
+@each_check("training.py")
+def test_training(training, check):
+    assert_passed(training, check, 4)
+
+
+@each_check("lifetimes.py")
+def test_lifetimes(lifetimes, check):
+    assert_passed(lifetimes, check, 2)
+
+
+def test_the_example_learns_through_bpsr(tmp_path):
+    printed = torchrun(tmp_path, EXAMPLE, BPSR_COUNTERS_DIR=str(tmp_path))
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
+    assert losses[-1] < losses[0] / 2
+    cores = json.loads((tmp_path / "rank-1.json").read_text())["cores"]
+    assert sum(core["pushed_bytes"] for core in cores) >= 100 * 4 * (17 * 64 + 65 * 2)
+
+
+def test_an_unedited_script_runs_on_bpsr_even_after_a_restart(tmp_path):
+    arguments = ["--flag", "two words"]
+    torchrun(tmp_path, "--max-restarts=1", "-m", "bpsr.torch", SCRIPTS / "unedited.py", *arguments)
+    for rank in range(2):
+        assert json.loads((tmp_path / f"rank-{rank}.json").read_text()) == {
+            "arguments": arguments,
+            "backends": ["bpsr"] * 10,
+            "sum": 2000,
+            "moved_bytes": 4000,
+        }
+
+
+def test_rank_0_publishes_an_address_that_other_machines_reach(tmp_path):
+    if reason := Lab.why_unavailable():
+        pytest.skip(reason)
+    with Lab(2) as lab, concurrent.futures.ThreadPoolExecutor() as threads:
+        script = [sys.executable, SCRIPTS / "two_machines.py", lab.address(0), lab.address(1)]
+        commands = [lab.command(rank, [*script, str(rank)]) for rank in range(2)]
+        for rank in [threads.submit(run, tmp_path, command) for command in commands]:
+            rank.result()
