@@ -3,7 +3,21 @@
 import bpsr
 import byteps.torch as bps
 from byteps.torch.cross_barrier import CrossBarrier
-from support import RANK, RANKS, SIZE, agree, close, everyones, network, raises, sgd, train
+from support import RANK, RANKS, SIZE, agree, close, everyones, network, raises, sgd, train, weights
+
+
+def exit_with_a_step_in_flight() -> None:
+    """Ranks that exit straight after step must not cancel what the others are waiting for."""
+    model, reference = network(), network()
+    optimizer = CrossBarrier(model, sgd(model))
+    if RANK == 0:
+        bps.barrier()
+    train(model, optimizer, [RANK], steps=1)
+    if RANK == 0:
+        train(reference, sgd(reference), RANKS, steps=1)
+        close(weights(model), weights(reference))
+    else:
+        bps.barrier()
 
 
 def check_init_twice_and_again_after_shutdown() -> None:

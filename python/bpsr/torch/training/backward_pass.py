@@ -56,7 +56,7 @@ def _watch_task() -> None:
 
 def _defer_to_outer_task() -> bool:
     """Reentrant checkpoints run a backward of their own inside a node of the real one."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     following = [] if node is None else [each for each, _ in node.next_functions if each]
 
     def watch(_: object) -> None:

@@ -34,7 +34,7 @@ def _attach(tensor: torch.Tensor, output: torch.Tensor, backward: _Backward) -> 
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return output
     # In a list, or autograd would take it for an input and forbid writing to the result.
-    return cast(torch.Tensor, _Attach.apply(tensor, [output], backward))  # type: ignore[no-untyped-call]
+    return cast(torch.Tensor, _Attach.apply(tensor, [output], backward))
 
 
 def _backward_name(name: str | None) -> str | None:

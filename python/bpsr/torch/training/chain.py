@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Generator, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +29,7 @@ def start(stages: Stages[T]) -> Handle[T]:
     # Tensors made in inference mode can only be written in it, and the mode belongs to a thread.
     inference = torch.is_inference_mode_enabled()
 
-    def resume(awaited: Handle[Any]) -> None:
+    def resume(awaited: Future[Any]) -> None:
         try:
             with torch.inference_mode(inference), torch.no_grad():
                 while awaited.done():

@@ -20,6 +20,9 @@ from .exchange import Exchange, Recipe
 from .optimizer import Distributed, NamedParameters, convert
 from .reducer import set_gradient
 
+# TorchScript is on its way out of torch.
+_SCRIPTED: Any = getattr(torch.jit, "ScriptModule", ())
+
 
 class _PromisedStep:
     """A step that is made piecemeal, with the options that the optimizer had when it was asked."""
@@ -46,8 +49,10 @@ class _PromisedStep:
             for parameter in group["params"]
         }
         self._arrived: collections.deque[int] | None = None
+        # The use may be in a compiled model, and waiting can't be traced.
+        update = torch.compiler.disable(self._update_for_use)  # type: ignore[no-untyped-call]
         for parameter, _, _ in self._waiting.values():
-            guard.place(parameter, self._update_for_use, of_gradient=False)
+            guard.place(parameter, update, of_gradient=False)
 
     def _watch_arrivals(self) -> collections.deque[int]:
         if self._arrived is None:
@@ -156,7 +161,7 @@ class _CrossBarrier(Distributed):
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         self._opt_called = True
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = None if closure is None else closure()
         self._finish_updates()
         self._lift_guards()
@@ -182,7 +187,7 @@ def _update_own_parameters(module: torch.nn.Module, _: object) -> None:
     for parameter in module.parameters(recurse=False):
         guard.trigger(parameter)
     for child in module.children():
-        if isinstance(child, torch.jit.ScriptModule):
+        if isinstance(child, _SCRIPTED):
             for parameter in child.parameters():
                 guard.trigger(parameter)
 
@@ -202,7 +207,7 @@ def CrossBarrier(
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("LBFGS needs all gradients at once; use DistributedOptimizer")
-    if isinstance(model, torch.jit.ScriptModule):
+    if isinstance(model, _SCRIPTED):
         raise ValueError(
             "a TorchScript model can't wait for its parameters; use DistributedOptimizer"
         )
@@ -217,6 +222,6 @@ def CrossBarrier(
     converted._reducer.on_close = weakref.WeakMethod(converted._guard_gradients)
     for module in model.modules():
         is_hooked = _update_own_parameters in module._forward_pre_hooks.values()
-        if not is_hooked and not isinstance(module, torch.jit.ScriptModule):
+        if not is_hooked and not isinstance(module, _SCRIPTED):
             module.register_forward_pre_hook(_update_own_parameters, prepend=True)
     return converted

@@ -37,7 +37,7 @@ class Gradient(NamedTuple):
     name: str
     priority: int
     local: torch.Tensor | None
-    shape: Sequence[int] = ()
+    shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
 
 

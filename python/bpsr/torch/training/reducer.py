@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -40,7 +41,7 @@ class _Slot:
 
 _made: collections.Counter[tuple[int, ...]] = collections.Counter()
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
-_hooked_by = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_hooked_by: Any = WeakIdKeyDictionary()
 
 
 def restart_all() -> None:
@@ -69,7 +70,7 @@ class Reducer:
         self._number = _made[members]
         _made[members] += 1
         self._slots: list[_Slot] = []
-        self._slot_of = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._slot_of: Any = WeakIdKeyDictionary()
         self._names: set[str] = set()
         self._open: Exchange | None = None
         self._last_started: Handle[None] | None = None
@@ -195,6 +196,7 @@ class Reducer:
 
     def clear(self) -> None:
         """The gradients so far have been used or thrown away."""
+        backward_pass.forget(self)
         self.undelivered = None
         self._passes = 0
         self._is_exchanged = False

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 
@@ -25,7 +25,7 @@ def broadcast_object(
     group = process_set.group()
     with checking(group, name):
         root = place_of_root(group, root_rank)
-    return cast(T, _objects.broadcast_object(obj, root, name=full_name(name), group=group))
+    return _objects.broadcast_object(obj, root, name=full_name(name), group=group)
 
 
 def allgather_object(
