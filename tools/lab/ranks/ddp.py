@@ -1,6 +1,5 @@
-"""A rank of the ddp scenarios: trains the same ResNet-18 on bpsr and then on Gloo."""
+"""A rank of the ddp scenarios: trains the same ResNet-18 on bpsr and on Gloo, in turn."""
 
-import argparse
 from functools import partial
 
 import bpsr.torch  # noqa: F401
@@ -17,16 +16,13 @@ CLASSES = 1000
 NORMALIZATION = partial(torch.nn.BatchNorm2d, eps=1.0)
 
 
-def train(group: dist.ProcessGroup | None, arguments: argparse.Namespace) -> steps.Run:
+def prepare(group: dist.ProcessGroup | None) -> steps.Training:
     torch.manual_seed(dist.get_rank())
     batch = torch.randn(BATCH, 3, 32, 32), torch.randint(CLASSES, (BATCH,))
     model = torch.nn.parallel.DistributedDataParallel(
         resnet18(num_classes=CLASSES, norm_layer=NORMALIZATION), process_group=group
     )
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    run = steps.train(model, optimizer, batch, arguments)
-    dist.barrier(group)
-    return run
+    return steps.Training(model, torch.optim.SGD(model.parameters(), lr=0.01), batch)
 
 
 def main() -> None:
@@ -35,7 +31,10 @@ def main() -> None:
     dist.init_process_group("bpsr")
     gloo = dist.new_group(backend="gloo")
     assert isinstance(gloo, dist.ProcessGroup)
-    steps.report({"bpsr": train(None, arguments), "Gloo": train(gloo, arguments)})
+    ours, theirs = steps.train_in_turn([prepare(None), prepare(gloo)], arguments)
+    dist.barrier(gloo)
+    dist.barrier()
+    steps.report({"bpsr": ours, "Gloo": theirs})
     dist.destroy_process_group()
 
 
