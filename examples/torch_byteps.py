@@ -25,7 +25,7 @@ for epoch in range(5):
     for batch, answers in zip(inputs.split(64), labels.split(64), strict=True):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(batch), answers)
-        loss.backward()
+        loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
         losses.append(loss.detach())
     mean_loss = bps.push_pull(torch.stack(losses).mean(), name="loss")

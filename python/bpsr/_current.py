@@ -39,6 +39,8 @@ def release(user: str) -> None:
     global _job
     with _lock:
         _users.discard(user)
-        if not _users and _job is not None:
-            job, _job = _job, None
-            job.shutdown()
+        if _users or _job is None:
+            return
+        job, _job = _job, None
+    # Without the lock, since this waits for callbacks that may themselves shut down.
+    job.shutdown()

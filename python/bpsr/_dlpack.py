@@ -77,6 +77,9 @@ def _dtype(tensor: _Tensor) -> np.dtype[Any]:
 def _export(producer: Any) -> object:
     if producer.__dlpack_device__()[0] not in _HOST_DEVICES:
         raise Error("the tensor is on a device; copy it to host memory first", Status.UNSUPPORTED)
+    # torch exports such a view's memory without its sign.
+    if hasattr(producer, "is_neg") and producer.is_neg():
+        raise Error("the tensor is a lazily negated view; call resolve_neg() on it first")
     try:
         return producer.__dlpack__(max_version=(1, 0))
     except TypeError:

@@ -15,6 +15,7 @@ import os
 import select
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -26,6 +27,10 @@ T = TypeVar("T")
 
 _REAP_BATCH = 64
 _SIGNAL_CHECK_MS = 50
+
+
+class _JobThread(threading.Thread):
+    """Completes a job's handles, and so runs their callbacks."""
 
 
 class Handle(concurrent.futures.Future[T]):
@@ -44,9 +49,24 @@ class Handle(concurrent.futures.Future[T]):
 
     def wait(self, timeout: float | None = None) -> T:
         """Gives the result, or raises bpsr.Error. Other threads run, and Ctrl-C interrupts."""
+        return self.result(timeout)
+
+    def result(self, timeout: float | None = None) -> T:
+        self._refuse_endless_wait()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._refuse_endless_wait()
+        return super().exception(timeout)
+
+    def _refuse_endless_wait(self) -> None:
         if self._process != os.getpid():
             raise Error("the operation belongs to the process that this one was forked from")
-        return self.result(timeout)
+        if isinstance(threading.current_thread(), _JobThread) and not self.done():
+            raise Error(
+                "a callback can't wait for an operation, since its thread is the one that would "
+                "finish it; use an _async call and add_done_callback"
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,7 +199,7 @@ class Job:
         self.world = Group(self, range(self.size), None)
         self._closing_signal = os.eventfd(0)
         self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="bpsr", daemon=True)
+        self._thread = _JobThread(target=self._serve, name="bpsr", daemon=True)
         self._thread.start()
         _live_jobs.add(self)
 
@@ -280,7 +300,13 @@ class Job:
         ops = (ctypes.c_void_p * _REAP_BATCH)()
         while count := check(call["queue_reap"](self._queue, ops, len(ops), 0)):
             for op in ops[:count]:
-                self._complete(op)
+                try:
+                    self._complete(op)
+                except BaseException as error:
+                    # Such as sys.exit in a callback. Without this thread, no wait would ever end.
+                    traceback.print_exc()
+                    with contextlib.suppress(Error):
+                        self.abort(f"a callback raised {error!r}")
 
     def _serve(self) -> None:
         poller = select.poll()
@@ -288,8 +314,10 @@ class Job:
         poller.register(self._closing_signal, select.POLLIN)
         while not any(fd == self._closing_signal for fd, _ in poller.poll()):
             self._reap()
+        # A signal handler may have shut down in the middle of a call, which must then find NULL.
+        pointer, self._pointer.value = self._pointer.value, None
         # Here, so that the thread that asked for it stays open to Ctrl-C.
-        if (status := call["shutdown"](self._pointer)) != 0:
+        if (status := call["shutdown"](pointer)) != 0:
             self._failure = _native.last_error(status)
         self._reap()
         call["queue_destroy"](self._queue)

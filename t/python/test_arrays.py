@@ -205,6 +205,8 @@ def torch_tensors_through_dlpack(rank):
     assert bpsr.push_pull(torch.empty(0, 2)).shape == (0, 2)
     with pytest.raises(bpsr.Error, match="detach"):
         bpsr.push_pull(torch.ones(2, requires_grad=True))
+    with pytest.raises(bpsr.Error, match="resolve_neg"):
+        bpsr.push_pull(torch.tensor([1j]).conj().imag)
 
 
 @check

@@ -112,6 +112,69 @@ def test_a_wait_lets_threads_run_and_ctrl_c_interrupts_it(bpsr_run):
     launch(bpsr_run, code)
 
 
+def test_a_callback_that_waits_is_refused(bpsr_run):
+    code = """
+        bpsr.init()
+        if bpsr.rank() == 0:
+            errors, later = [], bpsr.barrier_async(name="later")
+            bpsr.barrier_async().add_done_callback(lambda _: errors.append(failure(later.wait)))
+            bpsr.send([0], 1)
+            bpsr.receive(np.zeros(1, int))
+            while not errors:
+                time.sleep(0.01)
+            assert "callback" in str(errors[0])
+            bpsr.send([0], 1)
+            later.wait()
+        else:
+            bpsr.receive(np.zeros(1, int))
+            bpsr.barrier()
+            bpsr.send([0], 0)
+            bpsr.receive(np.zeros(1, int))
+            bpsr.barrier(name="later")
+    """
+    launch(bpsr_run, code)
+
+
+def test_an_exit_in_a_callback_fails_the_job(cluster):
+    cluster.daemons()
+    cluster.rank(1, "bpsr.init()\nbpsr.receive(bytearray(1))\nbpsr.barrier()\nsys.stdin.read()")
+    code = """
+        bpsr.init()
+        never = bpsr.barrier_async(name="never")
+        bpsr.barrier_async().add_done_callback(sys.exit)
+        bpsr.send_async(b"x", 1)
+        assert "SystemExit" in str(failure(never.wait))
+    """
+    ends(cluster.rank(0, code))
+
+
+def test_a_cancelled_operations_callback_may_shut_down(cluster):
+    cluster.daemons()
+    cluster.rank(1, "bpsr.init()\nsys.stdin.read()")
+    code = """
+        bpsr.init()
+        bpsr.barrier_async().add_done_callback(lambda _: bpsr.shutdown())
+        bpsr.shutdown()
+    """
+    ends(cluster.rank(0, code))
+
+
+def test_a_signal_handler_may_shut_down_in_the_middle_of_a_call(cluster):
+    code = """
+        bpsr.init(rank=0, size=1)
+        barrier = bpsr._native.call["barrier"]
+        signal.signal(signal.SIGTERM, lambda *_: bpsr.shutdown())
+
+        def signalled(*arguments):
+            signal.raise_signal(signal.SIGTERM)
+            return barrier(*arguments)
+
+        bpsr._native.call["barrier"] = signalled
+        assert "NULL" in str(failure(bpsr.barrier))
+    """
+    ends(cluster.rank(0, code))
+
+
 def test_ctrl_c_cancels_init(cluster):
     code = """
         assert interrupted(bpsr.init)
@@ -197,7 +260,8 @@ def test_forked_children_leave_the_job_alone(bpsr_run):
             if (child := os.fork()) == 0:
                 assert bpsr.rank() == rank and not bpsr.is_initialized()
                 assert "forked" in str(failure(bpsr.barrier))
-                assert "forked" in str(failure(handle.wait))
+                for wait in (handle.wait, handle.result, handle.exception):
+                    assert "forked" in str(failure(wait))
                 if leave is os._exit:
                     bpsr.shutdown()
                 leave(0)

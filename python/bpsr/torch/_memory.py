@@ -1,9 +1,8 @@
 """Lends torch tensors' memory to operations, copying only where their layout demands it."""
 
-import zlib
-
 import torch
 
+from .._layout import layout_tag
 from .._native import Error, Rule, Status, Type
 
 _TYPES = {
@@ -75,8 +74,7 @@ class Memory:
             if order is None:
                 self._run = self._run.contiguous()
             else:
-                shape = [(i, tensor.size(i)) for i in order if tensor.size(i) > 1]
-                self.layout = 1 + zlib.crc32(repr(shape).encode())
+                self.layout = layout_tag(tensor.shape, order)
         self.address = self._run.data_ptr()
 
     def elements(self) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import itertools
+import threading
 import time
 
 import bpsr
@@ -82,6 +83,12 @@ def check_average_and_premul_sum(ours, _):
         assert_close(block, total(9).chunk(SIZE)[ours.rank()] * factor)
         dist.reduce(tensor, 1, op, ours)
         assert_close(tensor, total(9) * factor if ours.rank() == 1 else own(9))
+
+
+def check_a_wider_factor_does_not_widen_a_scalar(ours, _):
+    pair = torch.ones(2)
+    reduced(pair[0], ours, premul_sum(torch.tensor([2.0], dtype=torch.float64)))
+    assert pair.tolist() == [2 * SIZE, 1]
 
 
 def check_any_layout(ours, _):
@@ -350,6 +357,33 @@ def check_collectives_in_callbacks_match_whoever_runs_them(ours, _):
         first, second = (functools.partial(nested, n) for n in (number + 100, number))
         futures.append(future.then(first).then(second))
     assert_close(torch.futures.wait_all(futures), [total(4) + SIZE * n for n in range(40)])
+
+
+def check_two_callbacks_of_one_future_do_not_swap(ours, gloo):
+    """On rank 0 the second, attached late, overtakes the first."""
+    entered, overtaken = threading.Event(), threading.Event()
+
+    def start(number):
+        return dist.all_reduce(own(4) + number, group=ours, async_op=True)
+
+    def first(_):
+        entered.set()
+        assert ours.rank() != 0 or overtaken.wait(60)
+        return start(10)
+
+    if ours.rank() != 0:
+        dist.barrier(gloo)
+    future = start(0).get_future()
+    futures = [future.then(first)]
+    if ours.rank() == 0:
+        dist.barrier(gloo)
+        assert entered.wait(60)
+    else:
+        futures[0].wait()
+    futures.append(future.then(lambda _: start(20)))
+    overtaken.set()
+    sums = [each.wait().result()[0] for each in futures]
+    assert_close(sums, [total(4) + SIZE * number for number in (10, 20)])
 
 
 def check_a_mismatch_fails_every_rank_and_the_next_call_works(ours, _):

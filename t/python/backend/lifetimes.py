@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from bpsr import _current
+from bpsr.torch.backend import _rendezvous
 from harness import FOLDER, PATIENCE, init, moved_bytes, reserved_port, run_apart
 from torch.nn.parallel import DistributedDataParallel
 
@@ -86,6 +87,18 @@ def check_a_given_token_stays_out_of_the_store(rank):
     published = (FOLDER / "store-token").read_bytes()
     assert b'"token": null' in published and b"secret" not in published
     dist.barrier()
+
+
+def check_the_store_does_not_replace_a_given_token(rank):
+    os.environ["BPSR_TOKEN"] = "the given secret"
+    put = _rendezvous._Meeting.put
+
+    def altered(self, key, value):
+        put(self, key, value | {"token": "another"} if key.endswith("/plan") else value)
+
+    _rendezvous._Meeting.put = altered
+    init(rank, SIZE, "altered")
+    assert_sums()
 
 
 def check_groups_under_a_default_group_of_gloo(rank):

@@ -164,6 +164,15 @@ def check_unused_parameters() -> None:
         against_the_plain_loop(functools.partial(loop, set_to_none=set_to_none), Branches())
 
 
+def check_zeroed_gradients_keep_their_layout() -> None:
+    model = nn.Linear(6, 3)
+    model.weight = nn.Parameter(values(0, 6, 3).t())
+    optimizer = CrossBarrier(model, sgd(model))
+    train(model, optimizer, [RANK], steps=1)
+    optimizer.zero_grad(set_to_none=False)
+    assert model.weight.grad is not None and model.weight.grad.stride() == (1, 3)
+
+
 def check_accumulation() -> None:
     def loop(model: Any, optimizer: Any, ranks: Any = (RANK,)) -> None:
         for batch in range(8):

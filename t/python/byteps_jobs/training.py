@@ -183,6 +183,51 @@ def check_two_models_with_equal_names() -> None:
     agree(models, references)
 
 
+def check_ranks_that_reach_different_optimizers() -> None:
+    def loop(models: Any, optimizers: Any, ranks: Ranks) -> None:
+        for step in range(3):
+            models.zero_grad()
+            # In the last step, rank 0 makes no pass at all.
+            if losses := [loss_of(models[r % 2], step, [r]) for r in ranks if r or step < 2]:
+                backward(torch.stack(losses).sum() / len(ranks))
+            if step < 2:
+                nn.utils.clip_grad_norm_(models.parameters(), 0.05)
+            for optimizer in optimizers:
+                optimizer.step()
+
+    models, references = (nn.ModuleList([network(0), network(1)]) for _ in range(2))
+    loop(models, [bps.DistributedOptimizer(sgd(model)) for model in models], [RANK])
+    loop(references, [sgd(model) for model in references], RANKS)
+    agree(models, references)
+
+
+def check_a_layer_shared_with_an_optimizer_that_accumulates() -> None:
+    model, reference = network(), network()
+    optimizer = bps.DistributedOptimizer(sgd(model))
+    bps.DistributedOptimizer(sgd(model[0]), backward_passes_per_step=3)
+    train(model, optimizer, [RANK])
+    train(reference, sgd(reference), RANKS)
+    agree(model, reference)
+
+
+def check_sums_count_once_with_two_optimizers_of_one_model() -> None:
+    model, reference = network(), network()
+    first, _ = (bps.DistributedOptimizer(sgd(model), op=bps.Sum) for _ in range(2))
+    backward(loss_of(model, 0, [RANK]) / SIZE)
+    first.step()
+    train(reference, sgd(reference), RANKS, steps=1)
+    agree(model, reference)
+
+
+def check_parameters_put_straight_into_a_group() -> None:
+    def loop(model: Any, optimizer: Any, ranks: Ranks) -> None:
+        optimizer.param_groups[0]["params"].extend(model[4].parameters())
+        backward(loss_of(model, 0, ranks))
+        optimizer.step()
+
+    against_one_process(loop, make=lambda model: sgd(model[:4]))
+
+
 def check_a_second_optimizer_takes_over() -> None:
     model, reference = network(), network()
     for _ in range(2):

@@ -92,7 +92,8 @@ def rule_of(op: Any) -> tuple[Rule, Callable[[Tensor], Tensor] | None]:
     def scale(tensor: Tensor) -> Tensor:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             raise Error(f"PREMUL_SUM can't scale {tensor.dtype}; give floating-point tensors")
-        return tensor.detach().mul(factor)
+        # A wider factor promotes a 0-dimensional tensor, whose sum would then overrun its memory.
+        return tensor.detach().mul(factor).to(tensor.dtype)
 
     return Rule.SUM, scale
 

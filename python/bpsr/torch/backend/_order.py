@@ -1,8 +1,8 @@
 """Keeps collectives that futures' callbacks start, as PowerSGD's do, matched across ranks.
 
 Such a callback races with the main thread and with other callbacks, so one order of calls for the
-whole group would differ from rank to rank. Instead, the callbacks that follow a collective have an
-order of their own, under a name made from that collective's place in its own order.
+whole group would differ from rank to rank. Instead, each callback has an order of its own, under a
+name made from its place among its future's callbacks and from that future's collective's place.
 """
 
 import contextvars
@@ -32,7 +32,7 @@ class Order:
         return inner if inner is not None and inner._group is self._group else self
 
     def branch(self) -> "Order":
-        """Counts a collective, and gives the order for whatever follows from it."""
+        """Counts a collective or a callback, and gives the order for whatever follows from it."""
         return Order(self._group, f"{self.name or 'after'} {next(self._numbers) % _NAMES}")
 
 
@@ -43,9 +43,12 @@ _orders: weakref.WeakKeyDictionary[Any, Order] = weakref.WeakKeyDictionary()
 def _keeping_order(attach: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(attach)
     def replacement(future: Any, callback: Callable[[Any], Any]) -> Any:
-        order = _orders.get(future)
-        if order is None:
+        callbacks = _orders.get(future)
+        if callbacks is None:
             return attach(future, callback)
+        # One that is attached late runs at once, beside those that a thread is still running.
+        order = callbacks.branch()
+        chained = order.branch()
 
         def in_order(finished: Any) -> Any:
             token = _running.set(order)
@@ -56,7 +59,7 @@ def _keeping_order(attach: Callable[..., Any]) -> Callable[..., Any]:
 
         child = attach(future, in_order)
         if child is not None:
-            _orders[child] = order
+            _orders[child] = chained
         return child
 
     return replacement
@@ -71,6 +74,6 @@ def _watch_callbacks() -> None:
 
 
 def govern(future: object, order: Order) -> None:
-    """Makes order the current one in future's callbacks, and in those chained to them."""
+    """Gives future's callbacks, and those chained to them, each a branch of order."""
     _watch_callbacks()
     _orders[future] = order

@@ -120,9 +120,9 @@ def _scheduler_host(views: list[dict[str, Any]], store_host: str | None) -> str:
     return _address.reachable(store_host, [view["store"] for view in others if view["store"]])
 
 
-def _fresh_token() -> str | None:
-    given = os.environ.get("BPSR_TOKEN") or os.environ.get("BPSR_TOKEN_FILE")
-    return None if given else secrets.token_hex(32)
+def _unless_given(token: str | None) -> str | None:
+    """Anyone who reaches the store can write to it, so its token never replaces the user's."""
+    return None if os.environ.get("BPSR_TOKEN") or os.environ.get("BPSR_TOKEN_FILE") else token
 
 
 def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons: bool) -> Job:
@@ -146,7 +146,7 @@ def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons:
             if not (may_use_daemons and _uses_daemons(views)):
                 host = _scheduler_host(views, store_host)
                 address = reservation.enter_context(_address.reserve_port(host))
-                plan = {"address": address, "token": _fresh_token()}
+                plan = {"address": address, "token": _unless_given(secrets.token_hex(32))}
             meeting.put(f"{nonce}/plan", plan)
         _last_tcp_store = tcp_store
         if "address" not in plan:
@@ -155,6 +155,6 @@ def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons:
             rank=rank,
             size=size,
             address=plan["address"],
-            token=plan["token"],
+            token=_unless_given(plan["token"]),
             settings={"DMLC_NUM_SERVER": 0},
         )

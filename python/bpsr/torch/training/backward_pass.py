@@ -1,23 +1,19 @@
 """Notices where a backward pass ends, for everything that averages gradients in it."""
 
-import concurrent.futures
 import threading
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
-
-from ..._job import Handle
 
 # Below 0, so that a call that the program is waiting for overtakes gradients.
 LEAST_URGENT = -(2**30)
 
 
 class Listener(Protocol):
-    def end_pass(self) -> Handle[Any] | None:
-        """Starts what is left, and gives a handle if backward should wait for it."""
-
-    def deliver(self) -> None:
-        """Called once that handle has finished."""
+    @staticmethod
+    def end_pass(reached: Sequence[Any]) -> None:
+        """Called once for each pass, with all the listeners that it reached."""
 
 
 class _Pass(threading.local):
@@ -75,8 +71,5 @@ def _end_task() -> None:
     _pass.listeners.clear()
     _pass.watched_tasks.clear()
     _pass.gradients = 0
-    # All start before any waits, because other ranks may have met them in another order.
-    waiting = {each: handle for each in listeners if (handle := each.end_pass()) is not None}
-    concurrent.futures.wait(waiting.values())
-    for listener in waiting:
-        listener.deliver()
+    if listeners:
+        listeners[0].end_pass(listeners)

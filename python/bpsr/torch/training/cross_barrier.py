@@ -155,7 +155,9 @@ class _CrossBarrier(Distributed):
             # The plain loop goes on updating a parameter whose gradient is zeros.
             for parameter in self._cleared:
                 if parameter.grad is None:
-                    parameter.grad = torch.zeros(parameter.shape, dtype=parameter.dtype)
+                    # Laid out like the parameter, as fused optimizers assume, but not a use of it.
+                    with torch._C.DisableTorchFunctionSubclass():
+                        parameter.grad = torch.zeros_like(parameter)
         self._cleared = ()
         super().zero_grad(set_to_none)
 

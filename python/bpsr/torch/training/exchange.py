@@ -18,7 +18,7 @@ from . import chain, collectives
 from .chain import Stages
 from .compression import Compression, Compressor
 
-_MOST_URGENT = 2**31 - 1
+MOST_URGENT = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Exchange:
                 self.offer(gradient)
         census = torch.tensor(list(map(self._count, gradients)), dtype=torch.int32, device="cpu")
         counted = collectives.push_pull(
-            self._group, census, Rule.SUM, name, priority=_MOST_URGENT, tag=position
+            self._group, census, Rule.SUM, name, priority=MOST_URGENT, tag=position
         )
         self.started = chain.start(self._complete(gradients, counted))
         self.finished = chain.start(self._finish())

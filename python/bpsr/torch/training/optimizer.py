@@ -70,6 +70,7 @@ class Distributed(Optimizer):
             self._is_skipping = before
 
     def zero_grad(self, *arguments: Any, **options: Any) -> None:
+        self._track()
         self._reducer.clear()
         super().zero_grad(*arguments, **options)
 

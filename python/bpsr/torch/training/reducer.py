@@ -5,7 +5,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._job import Handle
 from ..._native import Rule
-from . import backward_pass
-from .exchange import Exchange, Gradient, Recipe
+from . import backward_pass, collectives
+from .exchange import MOST_URGENT, Exchange, Gradient, Recipe
 from .process_sets import ProcessSet
 
 
 @dataclasses.dataclass(eq=False)
-class _Slot:
-    name: str
-    # Hooks own their reducer. If the optimizer did, then one that was dropped would stop taking
-    # part whenever each rank's garbage collector happened to run.
-    parameter: weakref.ref[torch.Tensor]
-    priority: int = backward_pass.LEAST_URGENT
+class _Shared:
+    """What all the reducers of a parameter know about it. The latest has its hook."""
+
+    owner: "weakref.ref[Reducer] | None" = None
     hook: RemovableHandle | None = None
-    is_superseded: bool = False
     delivered: tuple[weakref.ref[torch.Tensor], int] | None = None
     """The tensor that was given the last sum, and its version then."""
 
@@ -39,9 +36,20 @@ class _Slot:
         return gradient is tensor() and gradient._version == version + writes_since
 
 
+@dataclasses.dataclass(eq=False)
+class _Slot:
+    name: str
+    # Hooks own their reducer. If the optimizer did, then one that was dropped would stop taking
+    # part whenever each rank's garbage collector happened to run.
+    parameter: weakref.ref[torch.Tensor]
+    shared: _Shared
+    priority: int = backward_pass.LEAST_URGENT
+    was_hooked: bool = False
+
+
 _made: collections.Counter[tuple[int, ...]] = collections.Counter()
 _reducers: "weakref.WeakSet[Reducer]" = weakref.WeakSet()
-_hooked_by: Any = WeakIdKeyDictionary()
+_shared: Any = WeakIdKeyDictionary()
 
 
 def restart_all() -> None:
@@ -66,9 +74,9 @@ class Reducer:
         self.undelivered: Exchange | None = None
         self.exchanges = 0
         # Counted for each set, since other ranks don't make its reducers.
-        members = () if process_set.process_set_id == 0 else tuple(process_set.ranks)
-        self._number = _made[members]
-        _made[members] += 1
+        self._members = () if process_set.process_set_id == 0 else tuple(process_set.ranks)
+        self._number = _made[self._members]
+        _made[self._members] += 1
         self._slots: list[_Slot] = []
         self._slot_of: Any = WeakIdKeyDictionary()
         self._names: set[str] = set()
@@ -87,9 +95,12 @@ class Reducer:
                     name += "'"
                 self._names.add(name)
                 name = f"Gradient.{name}" + (f" #{self._number}" if self._number else "")
-                slot = self._slot_of[parameter] = _Slot(name, weakref.ref(parameter))
+                shared = _shared.setdefault(parameter, _Shared())
+                slot = self._slot_of[parameter] = _Slot(name, weakref.ref(parameter), shared)
                 self._slots.append(slot)
-            if slot.hook is None and not torch.nn.parameter.is_lazy(parameter):
+                # It may hold a gradient already, which the last exchange left out.
+                self._is_exchanged = False
+            if not slot.was_hooked and not torch.nn.parameter.is_lazy(parameter):
                 self._hook(slot, parameter)
 
     def parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -101,15 +112,19 @@ class Reducer:
     def _hook(self, slot: _Slot, parameter: torch.Tensor) -> None:
         if not parameter.is_leaf or not (parameter.is_floating_point() or parameter.is_complex()):
             return
-        if (earlier := _hooked_by.get(parameter)) is not None:
-            earlier.hook.remove()
-            earlier.is_superseded = True
-        _hooked_by[parameter] = slot
+        if slot.shared.hook is not None:
+            slot.shared.hook.remove()
+        slot.shared.owner, slot.was_hooked = weakref.ref(self), True
         # A frozen parameter may be thawed later, and only a thawed one accepts a hook.
         was_thawed, parameter.requires_grad = parameter.requires_grad, True
         hook = functools.partial(self._on_gradient, slot)
-        slot.hook = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
+        slot.shared.hook = parameter.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
         parameter.requires_grad = was_thawed
+
+    def _successor(self, slot: _Slot) -> "Reducer | None":
+        """The later reducer that has taken over the parameter's hook."""
+        owner = None if slot.shared.owner is None else slot.shared.owner()
+        return None if owner is self else owner
 
     def _is_due(self) -> bool:
         return not self.is_paused and self._passes + 1 >= self.passes_per_exchange
@@ -118,7 +133,7 @@ class Reducer:
         # .grad still holds this rank's own part of that, so the next exchange covers it.
         self.undelivered = None
         self._is_exchanged = False
-        if slot.holds_sum(parameter.grad, writes_since=1):
+        if slot.shared.holds_sum(parameter.grad, writes_since=1):
             raise AssertionError(
                 "with op=Sum, gradients were computed more than backward_passes_per_step times "
                 "without being cleared; raise backward_passes_per_step, or call zero_grad()"
@@ -132,7 +147,7 @@ class Reducer:
         if parameter is None or torch.nn.parameter.is_lazy(parameter):
             return Gradient(slot.name, slot.priority, None)
         local = parameter.grad
-        if slot.holds_sum(local) or (slot.is_superseded and not superseded_too):
+        if slot.shared.holds_sum(local) or (self._successor(slot) and not superseded_too):
             local = None
         return Gradient(slot.name, slot.priority, local, parameter.shape, parameter.dtype)
 
@@ -144,7 +159,7 @@ class Reducer:
             self._open = Exchange(self.process_set.group(), self.recipe)
         return self._open
 
-    def _close(self, superseded_too: bool) -> Exchange:
+    def _close(self, superseded_too: bool) -> None:
         closing, self._open = self._exchange(), None
         position = self._steps << 24 | self._exchanges_in_step % 2**24
         self._exchanges_in_step += 1
@@ -154,23 +169,68 @@ class Reducer:
         gradients = [self._gradient(slot, superseded_too) for slot in self._slots]
         closing.close(gradients, f"Census #{self._number}", position)
         self.undelivered, self._last_started = closing, closing.started
-        return closing
 
-    def end_pass(self) -> Handle[None] | None:
+    def _count_pass(self) -> bool:
+        """Starts an exchange if one is due, and tells whether backward should wait for it."""
         if not self._is_due():
             self._passes += 1
-            return None
-        closed = self._close(superseded_too=False)
+            return False
+        self._close(superseded_too=False)
         if self.on_close is not None and (notify := self.on_close()) is not None:
             notify()
-            return None
-        return closed.finished
+            return False
+        return True
+
+    @staticmethod
+    def end_pass(reached: Sequence["Reducer"]) -> None:
+        # All start before any waits, because other ranks may have met them in another order.
+        closed = [reducer for reducer in reached if reducer._count_pass()]
+        Reducer._deliver_all(closed + Reducer._call_roll(closed))
+
+    @staticmethod
+    def _call_roll(closed: Sequence["Reducer"]) -> list["Reducer"]:
+        """Starts the exchanges that only other ranks have, and gives their reducers.
+
+        Otherwise ranks whose passes reached different models would wait for each other for ever.
+        """
+        rolls = {}
+        for members, process_set in {each._members: each.process_set for each in closed}.items():
+            group = process_set.group()
+            if _made[members] > 1 and group.size > 1:
+                marks = torch.zeros(_made[members], dtype=torch.int32, device="cpu")
+                marks[[each._number for each in closed if each._members == members]] = 1
+                rolls[members] = collectives.push_pull(
+                    group, marks, Rule.SUM, "Roll of optimizers and models", priority=MOST_URGENT
+                )
+        counts = {members: roll.wait().tolist() for members, roll in rolls.items()}
+        missing = [
+            each
+            for each in _reducers
+            if each._members in counts and counts[each._members][each._number]
+            if each not in closed
+        ]
+        for reducer in missing:
+            reducer._close(superseded_too=False)
+        return missing
+
+    @staticmethod
+    def _deliver_all(closed: Sequence["Reducer"]) -> None:
+        concurrent.futures.wait([each.undelivered.finished for each in closed if each.undelivered])
+        for reducer in sorted(closed, key=lambda each: each._number):
+            reducer.deliver()
 
     def flush(self) -> None:
         """Starts an exchange if backward has not: after too few passes, or none on this rank."""
         if not self._is_exchanged:
             backward_pass.forget(self)
             self._close(superseded_too=True)
+            if self.on_close is None:
+                self._deliver_all(self._call_roll([self]))
+            return
+        # Backward left shared parameters to their successors, which may still be accumulating.
+        for successor in dict.fromkeys(map(self._successor, self._slots)):
+            if successor is not None and successor._passes:
+                successor.synchronize()
 
     def deliver(self) -> None:
         """Waits for the exchange, and puts its results in .grad."""
@@ -185,7 +245,7 @@ class Reducer:
             if parameter is not None and total is not None:
                 gradient = set_gradient(parameter, total)
                 if self.recipe.rule == Rule.SUM:
-                    slot.delivered = weakref.ref(gradient), gradient._version
+                    slot.shared.delivered = weakref.ref(gradient), gradient._version
 
     def synchronize(self) -> None:
         self.flush()
