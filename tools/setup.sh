@@ -4,7 +4,7 @@
 
 # shellcheck disable=SC2034 # The scripts that source this file read it.
 BUILD_PACKAGES=(gcc libc6-dev make autoconf automake libtool pkg-config liburing-dev libevent-dev
-    libxxhash-dev libsodium-dev libjemalloc-dev zlib1g-dev)
+    libxxhash-dev libsodium-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
 
 say() {
     echo "${0##*/}: $*"
@@ -38,6 +38,7 @@ provided() {
     libevent-dev) pkg-config --exists libevent_core ;;
     zlib1g-dev) pkg-config --exists zlib ;;
     libcmocka-dev) pkg-config --exists cmocka ;;
+    libhwloc-dev) pkg-config --exists hwloc ;;
     libjemalloc-dev) pkg-config --exists jemalloc ;;
     lib*-dev) pkg-config --exists "${1%-dev}" ;;
     libtool) has libtoolize ;;

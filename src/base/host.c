@@ -1,5 +1,6 @@
 #include "base/host.h"
 
+#include <errno.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,12 +9,19 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "base/parse.h"
 #include "base/text.h"
 #include "base/util.h"
 
 enum {
-    LINE_BYTES = 512
+    LINE_BYTES = 512,
+    CPUS_PER_WORKER_REACTOR = 8, /* The rest are the trainer's. */
+    MOST_WORKER_REACTORS = 4,
+    MOST_SERVER_REACTORS = 8, /* Each costs every worker a connection. */
 };
+
+/* One cpu_set_t is too small for the largest machines. */
+typedef cpu_set_t cpu_mask[BPSR_MAX_CPUS / CPU_SETSIZE];
 
 /* The rest of the first line of path that begins with prefix; empty if there is none. */
 static const char *read_line(const char *path, const char *prefix, char line[LINE_BYTES]) {
@@ -33,7 +41,13 @@ static int64_t within_quota(int64_t cpus, int64_t quota, int64_t period) {
     return quota > 0 && period > 0 ? bpsr_min(cpus, (quota + period - 1) / period) : cpus;
 }
 
-/* Any ancestor of our cgroup may hold the quota. */
+static int64_t within_cpuset(int64_t cpus, const char *path) {
+    char line[LINE_BYTES];
+    struct bpsr_cpu_list list;
+    return bpsr_parse_cpus(read_line(path, "", line), &list) ? bpsr_min(cpus, list.count) : cpus;
+}
+
+/* Any ancestor of our cgroup may hold the quota or the cpuset. */
 static int64_t within_cgroup2(int64_t cpus) {
     char group[LINE_BYTES], line[LINE_BYTES], path[2 * LINE_BYTES];
     snprintf(group, sizeof group, "%s", read_line("/proc/self/cgroup", "0::", line));
@@ -42,6 +56,8 @@ static int64_t within_cgroup2(int64_t cpus) {
         char *rest;
         int64_t quota = strtoll(read_line(path, "", line), &rest, 10);
         cpus = within_quota(cpus, quota, strtoll(rest, NULL, 10));
+        snprintf(path, sizeof path, "/sys/fs/cgroup%s/cpuset.cpus.effective", group);
+        cpus = within_cpuset(cpus, path);
         char *slash = strrchr(group, '/');
         if (slash == NULL)
             return cpus;
@@ -54,13 +70,37 @@ static int64_t read_number(const char *path) {
     return strtoll(read_line(path, "", line), NULL, 10);
 }
 
-int bpsr_host_cpus(void) {
-    cpu_set_t mask;
-    int64_t cpus = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask)
-                                                                 : sysconf(_SC_NPROCESSORS_ONLN);
-    cpus = within_quota(within_cgroup2(cpus), read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
+int bpsr_host_cpus(int64_t sharers) {
+    int64_t cpus = within_cgroup2(sysconf(_SC_NPROCESSORS_ONLN));
+    cpus = within_cpuset(cpus, "/sys/fs/cgroup/cpuset/cpuset.effective_cpus");
+    cpus = within_quota(cpus, read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
                         read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us"));
+    cpus /= bpsr_max(sharers, 1);
+    /* The mask isn't divided, since a launcher may have given each process its own. */
+    cpu_mask mask;
+    if (sched_getaffinity(0, sizeof mask, mask) == 0)
+        cpus = bpsr_min(cpus, CPU_COUNT_S(sizeof mask, mask));
     return (int)bpsr_max(cpus, 1);
+}
+
+bool bpsr_host_allows_cpu(int cpu) {
+    cpu_mask mask;
+    return sched_getaffinity(0, sizeof mask, mask) == 0 && CPU_ISSET_S(cpu, sizeof mask, mask);
+}
+
+int bpsr_host_pin_thread(int cpu) {
+    cpu_mask mask;
+    CPU_ZERO_S(sizeof mask, mask);
+    CPU_SET_S(cpu, sizeof mask, mask);
+    return sched_setaffinity(0, sizeof mask, mask) == 0 ? 0 : errno;
+}
+
+int64_t bpsr_worker_reactors_for(int64_t cpus) {
+    return bpsr_clamp(cpus / CPUS_PER_WORKER_REACTOR, 1, MOST_WORKER_REACTORS);
+}
+
+int64_t bpsr_server_reactors_for(int64_t cpus) {
+    return bpsr_min(cpus, MOST_SERVER_REACTORS);
 }
 
 struct bpsr_id bpsr_host_id(void) {

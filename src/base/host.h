@@ -2,10 +2,23 @@
 #ifndef BPSR_BASE_HOST_H
 #define BPSR_BASE_HOST_H
 
+#include <stdbool.h>
+
 #include "base/id.h"
 
-/* Processors that this thread may use: its affinity mask, cut to the cgroup's quota. At least 1. */
-int bpsr_host_cpus(void);
+/* This thread's part of the processors, when so many processes share its cgroup: an equal part of
+ * the cpuset and the quota, or its affinity mask if that is smaller. At least 1. */
+int bpsr_host_cpus(int64_t sharers);
+
+/* Whether this thread's affinity mask holds the CPU, which is below BPSR_MAX_CPUS. */
+bool bpsr_host_allows_cpu(int cpu);
+
+/* Confines this thread to the CPU. Returns 0 or an errno. */
+int bpsr_host_pin_thread(int cpu);
+
+/* The default numbers of reactors in a process with so many processors. */
+int64_t bpsr_worker_reactors_for(int64_t cpus);
+int64_t bpsr_server_reactors_for(int64_t cpus);
 
 /* Equal for processes on one running kernel and in one network namespace. */
 struct bpsr_id bpsr_host_id(void);

@@ -119,3 +119,33 @@ bool bpsr_parse_endpoint(const char *text, char *host, size_t capacity, int64_t 
     return host_end != text && copy_span(text, (size_t)(host_end - text), host, capacity) &&
            strpbrk(host, " \t/,;@\"'[]") == NULL;
 }
+
+/* Moves text past a CPU's number and the blanks around it. Negative if there is none. */
+static long take_cpu(const char **text) {
+    char *end;
+    *text += strspn(*text, blanks);
+    if (**text < '0' || **text > '9')
+        return -1;
+    long cpu = strtol(*text, &end, 10);
+    *text = end + strspn(end, blanks);
+    return cpu < BPSR_MAX_CPUS ? cpu : -1;
+}
+
+bool bpsr_parse_cpus(const char *text, struct bpsr_cpu_list *list) {
+    list->count = 0;
+    for (int count = 0;; text++) {
+        long first = take_cpu(&text), last = first;
+        if (*text == '-') {
+            text++;
+            last = take_cpu(&text);
+        }
+        if (first < 0 || last < first || last - first >= BPSR_MAX_CPUS - count)
+            return false;
+        while (first <= last)
+            list->cpus[count++] = (uint16_t)first++;
+        if (*text != ',') {
+            list->count = *text == '\0' ? count : 0;
+            return list->count > 0;
+        }
+    }
+}

@@ -25,4 +25,16 @@ bool bpsr_parse_duration(const char *text, int64_t *nanoseconds);
  * Leaves *port alone if there is none. */
 bool bpsr_parse_endpoint(const char *text, char *host, size_t capacity, int64_t *port);
 
+enum {
+    BPSR_MAX_CPUS = 8192 /* Linux's own limit. */
+};
+
+struct bpsr_cpu_list {
+    int count;
+    uint16_t cpus[BPSR_MAX_CPUS];
+};
+
+/* "6,0-3": at least one CPU, in the order given. After a failure the count is 0. */
+bool bpsr_parse_cpus(const char *text, struct bpsr_cpu_list *list);
+
 #endif

@@ -62,6 +62,7 @@ struct bpsr_settings {
     int64_t node_port;
     int64_t io; /* A bpsr_io_choice. */
     int64_t cores, server_cores;
+    char reactor_cpus[BPSR_TEXT_BYTES];
     int64_t embed_server;
     char kernels[BPSR_TEXT_BYTES];
     char congestion[BPSR_TEXT_BYTES];
@@ -83,6 +84,9 @@ struct bpsr_settings {
     /* bpslaunch. */
     char visible_devices[BPSR_PATH_BYTES];
     int64_t enable_gdb;
+    int64_t numa_on, multithreaded_cpu, rank_quota, root_quota;
+    char visible_cpus[BPSR_PATH_BYTES];
+    char cpu_blacklist[BPSR_PATH_BYTES];
 
     /* bpsr-bench, standing in for ps-lite's benchmark. */
     int64_t bench_keys_per_server, bench_log_rounds, bench_total_rounds;

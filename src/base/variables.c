@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/parse.h"
 #include "base/settings.h"
 #include "base/util.h"
 
@@ -54,6 +55,7 @@ const struct bpsr_variable bpsr_variables[] = {
      .help = "reactors in this process"},
     {"BYTEPS_SERVER_ENGINE_THREAD", INTEGER(server_cores, 1, BPSR_MAX_CORES),
      .help = "reactors in bpsr-server, unless BPSR_CORES is set"},
+    {"BPSR_REACTOR_CPUS", TEXT(reactor_cpus), .help = "a CPU for each reactor, such as 2,4-6"},
     {"BPSR_KERNELS", TEXT(kernels), .initial = "auto",
      .help = "the instruction set for sums: auto, scalar, avx2, avx512 or neon"},
     {"BPSR_TCP_CONGESTION", TEXT(congestion), .initial = "auto",
@@ -112,6 +114,17 @@ const struct bpsr_variable bpsr_variables[] = {
      .help = "bpslaunch starts a rank for each item"},
     {"BYTEPS_ENABLE_GDB", BOOLEAN(enable_gdb), .initial = "0",
      .help = "bpslaunch runs its children under gdb"},
+    {"BYTEPS_NUMA_ON", BOOLEAN(numa_on), .initial = "auto",
+     .help = "the launcher gives each rank its own cores; auto: on several NUMA nodes"},
+    {"BYTEPS_MULTITHREADED_CPU", BOOLEAN(multithreaded_cpu), .initial = "1",
+     .help = "0: it counts each hardware thread as a core"},
+    {"BYTEPS_NUMA_DEFAULT_QUOTA", INTEGER(rank_quota, 0, BPSR_MAX_CPUS), .initial = "auto",
+     .help = "cores for each local rank but the last"},
+    {"BYTEPS_NUMA_ROOT_QUOTA", INTEGER(root_quota, 0, BPSR_MAX_CPUS), .initial = "auto",
+     .help = "cores for the last local rank"},
+    {"BYTEPS_VISIBLE_CPU_CORES", TEXT(visible_cpus),
+     .help = "each local rank's CPUs, such as 1,4-5:20-25"},
+    {"BYTEPS_CPU_BLACKLIST", TEXT(cpu_blacklist), .help = "CPUs that the launcher leaves free"},
     {"NUM_KEY_PER_SERVER", INTEGER(bench_keys_per_server, 1, 100000), .initial = "40",
      .help = "tensors for each server, in bpsr-bench's ps-lite mode"},
     {"LOG_DURATION", INTEGER(bench_log_rounds, 1, INT32_MAX), .initial = "10",
@@ -163,12 +176,6 @@ const struct bpsr_variable bpsr_variables[] = {
     {"BYTEPS_TRACE_END_STEP", NO_EFFECT},
     {"BYTEPS_TRACE_DIR", NO_EFFECT},
     {"BYTEPS_TELEMETRY_ON", NO_EFFECT},
-    {"BYTEPS_NUMA_ON", NO_EFFECT},
-    {"BYTEPS_MULTITHREADED_CPU", NO_EFFECT},
-    {"BYTEPS_NUMA_DEFAULT_QUOTA", NO_EFFECT},
-    {"BYTEPS_NUMA_ROOT_QUOTA", NO_EFFECT},
-    {"BYTEPS_VISIBLE_CPU_CORES", NO_EFFECT},
-    {"BYTEPS_CPU_BLACKLIST", NO_EFFECT},
     {"BYTEPS_ENABLE_IPC", NO_EFFECT},
     {"BYTEPS_IPC_COPY_NUM_THREADS", NO_EFFECT},
     {"BYTEPS_IPC_ENABLE_ASYNC_COPY", NO_EFFECT},

@@ -7,6 +7,18 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/host.h"
+#include "base/parse.h"
+#include "base/text.h"
+#include "base/util.h"
+
+/* Lent to a new thread until it opens core->started. */
+struct launch {
+    struct bpsr_core *core;
+    int cpu; /* Or BPSR_UNSET. */
+    int pin_error;
+};
+
 /* The first core settles the back end for all, so that a process reports one. */
 static int open_backend(struct bpsr_core *core) {
     struct bpsr_reactor *reactor = core->reactor;
@@ -24,7 +36,11 @@ static int open_backend(struct bpsr_core *core) {
 }
 
 static void *core_thread(void *argument) {
-    struct bpsr_core *core = argument;
+    struct launch *launch = argument;
+    struct bpsr_core *core = launch->core;
+    /* First, so that the core's memory comes from that CPU's node. */
+    if (launch->cpu != BPSR_UNSET)
+        launch->pin_error = bpsr_host_pin_thread(launch->cpu);
     char name[16];
     snprintf(name, sizeof name, "bpsr-core-%u", core->index % BPSR_MAX_CORES);
     pthread_setname_np(pthread_self(), name);
@@ -41,11 +57,15 @@ static void *core_thread(void *argument) {
     return NULL;
 }
 
-static int start_core(struct bpsr_core *core) {
-    int error = bpsr_thread_start(&core->thread, core_thread, core);
+static int start_core(struct bpsr_core *core, int cpu, const struct bpsr_log *log) {
+    struct launch launch = {.core = core, .cpu = cpu};
+    int error = bpsr_thread_start(&core->thread, core_thread, &launch);
     if (error != 0)
         return error;
     bpsr_gate_wait(&core->started, BPSR_NEVER);
+    if (launch.pin_error != 0)
+        bpsr_log(log, BPSR_LOG_WARNING, "can't pin reactor %" PRIu32 " to CPU %d: %s", core->index,
+                 cpu, bpsr_errno_text(launch.pin_error));
     if (core->start_error != 0)
         pthread_join(core->thread, NULL);
     return core->start_error;
@@ -62,7 +82,8 @@ static void stop_cores(struct bpsr_reactor *reactor, uint32_t count) {
         pthread_join(reactor->cores[i].thread, NULL);
 }
 
-static int start_cores(struct bpsr_reactor *reactor) {
+static int start_cores(struct bpsr_reactor *reactor, const struct bpsr_cpu_list *pins,
+                       const struct bpsr_log *log) {
     int error = 0;
     for (uint32_t i = 0; i < reactor->core_count; i++) {
         struct bpsr_core *core = &reactor->cores[i];
@@ -71,21 +92,50 @@ static int start_cores(struct bpsr_reactor *reactor) {
             error = bpsr_mailbox_open(&core->mailbox, reactor->core_count);
     }
     for (uint32_t i = 0; i < reactor->core_count && error == 0; i++) {
-        error = start_core(&reactor->cores[i]);
+        error =
+            start_core(&reactor->cores[i], (int)i < pins->count ? pins->cpus[i] : BPSR_UNSET, log);
         if (error != 0)
             stop_cores(reactor, i);
     }
     return error;
 }
 
-int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, enum bpsr_io_choice io,
-                       const struct bpsr_log *log, struct bpsr_fault *fault) {
+static int read_pins(const char *cpus, struct bpsr_cpu_list *pins, struct bpsr_fault *fault) {
+    if (!bpsr_parse_cpus(cpus, pins) && cpus[0] != '\0') {
+        bpsr_fail(fault, BPSR_ERR_CONFIG,
+                  "BPSR_REACTOR_CPUS is \"%.80s\", but it must be a list of CPUs, such as 2,4-6",
+                  cpus);
+        bpsr_text_tame(fault->text);
+        return fault->status;
+    }
+    for (int i = 0; i < pins->count; i++) {
+        if (!bpsr_host_allows_cpu(pins->cpus[i]))
+            return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                             "BPSR_REACTOR_CPUS names CPU %d, which is outside this process's "
+                             "affinity mask; change it, or if the launcher set it, use --bind off",
+                             pins->cpus[i]);
+    }
+    return 0;
+}
+
+uint32_t bpsr_reactor_count(const char *cpus, int64_t otherwise) {
+    struct bpsr_cpu_list pins;
+    return (uint32_t)(bpsr_parse_cpus(cpus, &pins) ? bpsr_min(pins.count, BPSR_MAX_CORES)
+                                                   : otherwise);
+}
+
+int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, const char *cpus,
+                       enum bpsr_io_choice io, const struct bpsr_log *log,
+                       struct bpsr_fault *fault) {
+    struct bpsr_cpu_list pins;
+    if (read_pins(cpus, &pins, fault) != 0)
+        return fault->status;
     *reactor = (struct bpsr_reactor){.core_count = core_count, .io = io};
     reactor->cores =
         aligned_alloc(_Alignof(struct bpsr_core), core_count * sizeof(struct bpsr_core));
     if (reactor->cores == NULL)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while starting reactors");
-    int error = start_cores(reactor);
+    int error = start_cores(reactor, &pins, log);
     if (error == 0) {
         if (reactor->uring_error != 0)
             bpsr_log(log, BPSR_LOG_INFO, "io_uring is unavailable (%s), so libevent serves",

@@ -43,9 +43,14 @@ struct bpsr_reactor {
     int uring_error; /* Why io_uring wasn't used, as an errno value. */
 };
 
-/* From a thread that is not a reactor. Returns 0, or fills fault and leaves nothing to clean up. */
-int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, enum bpsr_io_choice io,
-                       const struct bpsr_log *log, struct bpsr_fault *fault);
+/* One core for each CPU in a value of BPSR_REACTOR_CPUS; otherwise, if it names none. */
+uint32_t bpsr_reactor_count(const char *cpus, int64_t otherwise);
+
+/* From a thread that is not a reactor. Returns 0, or fills fault and leaves nothing to clean up.
+ * cpus is such a value, and may be empty. Cores beyond its end keep the caller's affinity mask. */
+int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, const char *cpus,
+                       enum bpsr_io_choice io, const struct bpsr_log *log,
+                       struct bpsr_fault *fault);
 
 /* Ends and joins the threads. Their owners must have closed everything that ran on them. */
 void bpsr_reactor_stop(struct bpsr_reactor *reactor);

@@ -35,7 +35,7 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
     struct bpsr_fault fault;
     bpsr_settings_report(settings, (const char *const *)environ, &log);
     if (bpsr_credentials_init(&credentials, settings, &fault) != 0 ||
-        bpsr_reactor_start(&reactor, 1, settings->io, &log, &fault) != 0) {
+        bpsr_reactor_start(&reactor, 1, "", settings->io, &log, &fault) != 0) {
         bpsr_log(&log, BPSR_LOG_FATAL, "%s", fault.text);
         return fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
     }

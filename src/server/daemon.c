@@ -7,9 +7,6 @@
 #include "base/program.h"
 #include "server/server.h"
 
-/* Every core costs every worker a connection. */
-#define MOST_DEFAULT_CORES 8
-
 struct daemon {
     struct bpsr_log log;
     struct bpsr_reactor reactor;
@@ -85,7 +82,7 @@ static uint32_t choose_cores(const struct bpsr_settings *settings) {
         return (uint32_t)settings->cores;
     if (settings->server_cores != BPSR_UNSET)
         return (uint32_t)settings->server_cores;
-    return (uint32_t)bpsr_min(bpsr_host_cpus(), MOST_DEFAULT_CORES);
+    return bpsr_reactor_count(settings->reactor_cpus, bpsr_server_reactors_for(bpsr_host_cpus(1)));
 }
 
 static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) {
@@ -106,8 +103,8 @@ static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) 
     if (bpsr_server_check_settings(settings, fault) != 0 ||
         bpsr_credentials_init(&member->credentials, settings, fault) != 0)
         return fault->status;
-    return bpsr_reactor_start(&daemon->reactor, choose_cores(settings), settings->io, &daemon->log,
-                              fault);
+    return bpsr_reactor_start(&daemon->reactor, choose_cores(settings), settings->reactor_cpus,
+                              settings->io, &daemon->log, fault);
 }
 
 int bpsr_server_run(const struct bpsr_settings *settings) {

@@ -7,11 +7,6 @@
 #include "worker/job.h"
 #include "worker/process.h"
 
-enum {
-    CPUS_PER_REACTOR = 8, /* The rest are the trainer's. */
-    MOST_DEFAULT_REACTORS = 4,
-};
-
 void bpsr_job_release(bpsr_job *job) {
     if (atomic_fetch_sub(&job->references, 1) > 1)
         return;
@@ -23,8 +18,8 @@ void bpsr_job_release(bpsr_job *job) {
 static uint32_t choose_cores(const bpsr_job *job) {
     if (job->settings.cores != BPSR_UNSET)
         return (uint32_t)job->settings.cores;
-    int64_t own_cpus = bpsr_host_cpus() / bpsr_max(job->identity.join.local_size, 1);
-    return (uint32_t)bpsr_clamp(own_cpus / CPUS_PER_REACTOR, 1, MOST_DEFAULT_REACTORS);
+    int64_t own_cpus = bpsr_host_cpus(job->identity.join.local_size);
+    return bpsr_reactor_count(job->settings.reactor_cpus, bpsr_worker_reactors_for(own_cpus));
 }
 
 static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault *fault) {
@@ -50,7 +45,8 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
         bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
     if (!bpsr_op_pool_init(&job->ops))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
-    return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->io, &job->log, fault);
+    return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->reactor_cpus,
+                              settings->io, &job->log, fault);
 }
 
 int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {

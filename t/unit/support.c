@@ -121,7 +121,7 @@ enum bpsr_io_choice backend_of(void **state) {
         return io;
     struct bpsr_reactor probe;
     struct bpsr_fault fault;
-    if (bpsr_reactor_start(&probe, 1, io, &quiet, &fault) != 0) {
+    if (bpsr_reactor_start(&probe, 1, "", io, &quiet, &fault) != 0) {
         print_message("%s\n", fault.text);
         skip();
     }
@@ -134,7 +134,7 @@ struct bpsr_reactor *start_reactor(void **state, uint32_t core_count) {
     enum bpsr_io_choice io = backend_of(state);
     struct bpsr_reactor *reactor = allocate(sizeof *reactor);
     struct bpsr_fault fault;
-    if (bpsr_reactor_start(reactor, core_count, io, &quiet, &fault) != 0)
+    if (bpsr_reactor_start(reactor, core_count, "", io, &quiet, &fault) != 0)
         give_up(__FILE__, __LINE__, "%s", fault.text);
     REQUIRE(reactor->cores[0].backend ==
             (io == BPSR_IO_URING ? &bpsr_backend_uring : &bpsr_backend_libevent));

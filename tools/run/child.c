@@ -53,6 +53,7 @@ static int execute(const struct child_plan *plan, const struct child_setup *setu
         return errno;
     for (int i = 0; i < plan->variable_count; i++)
         export_number(plan->variables[i].name, plan->variables[i].value);
+    binding_apply(&plan->binding, &setup->plan->topology, plan->name);
     struct command command = *plan->command;
     if (setup->plan->under_gdb)
         command = gdb_wrap(plan->command);

@@ -14,7 +14,7 @@
 
 struct options {
     int rank_count, server_count; /* BPSR_UNSET if not given. */
-    bool prefixes;
+    bool prefixes, prints_bindings;
     int64_t kill_after_ns;
 };
 
@@ -23,6 +23,8 @@ static const struct bpsr_flag flags[] = {
     {"servers", 's', "K", NULL, "add a scheduler and K servers; each rank counts as a machine"},
     {"no-prefix", 0, NULL, NULL, "don't put \"[RANK] \" before each line of output"},
     {"kill-after", 0, "SECONDS", NULL, "time from SIGTERM to SIGKILL when ending the job (5)"},
+    {"bind", 0, "WHEN", "BYTEPS_NUMA_ON", "give each rank its own cores: auto, on or off"},
+    {"print-bindings", 0, NULL, NULL, "show where each process would run, and exit"},
     {"io", 0, "BACKEND", "BPSR_IO", NULL},
     {"cores", 0, "N", "BPSR_CORES", "reactors in each process"},
     {"log-level", 0, "LEVEL", "BPSR_LOG_LEVEL", NULL},
@@ -57,6 +59,10 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
         options->prefixes = false;
         return 0;
     }
+    if (strcmp(flag->name, "print-bindings") == 0) {
+        options->prints_bindings = true;
+        return 0;
+    }
     if (!bpsr_parse_duration(value, &options->kill_after_ns) || options->kill_after_ns < 0 ||
         options->kill_after_ns > MAX_KILL_AFTER_NS)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
@@ -80,6 +86,9 @@ static void make_plan(struct plan *plan, const struct bpsr_program *program,
     *plan = (struct plan){.prefixes = options->prefixes,
                           .under_gdb = settings->enable_gdb != 0,
                           .kill_after_ns = options->kill_after_ns};
+    static char placeholder[] = "true", *const no_command[] = {placeholder, NULL};
+    if (options->prints_bindings && words[0] == NULL)
+        words = no_command;
     bool as_bpslaunch = settings->role != BPSR_UNSET || strcmp(program->name, "bpslaunch") == 0;
     if (options->rank_count != BPSR_UNSET) {
         if (words[0] == NULL)
@@ -91,6 +100,13 @@ static void make_plan(struct plan *plan, const struct bpsr_program *program,
         bpsr_program_refuse(program, "give the number of ranks, such as: %s -n 4 python3 train.py",
                             program->name);
     }
+}
+
+static void print_bindings(const struct plan *plan, const char *why_unbound) {
+    for (int i = 0; i < plan->child_count; i++)
+        binding_print(&plan->children[i].binding, plan->children[i].name, stdout);
+    if (why_unbound != NULL)
+        printf("No process gets cores of its own: %s.\n", why_unbound);
 }
 
 static _Noreturn void become(const struct command *command) {
@@ -122,6 +138,12 @@ int main(int argc, char **argv) {
     open_standard_descriptors();
     int first_operand = bpsr_program_start(&program, argc, argv, &settings);
     make_plan(&plan, &program, &settings, argv + first_operand);
+    const char *why_unbound = plan_affinity(&plan, &settings);
+    if (options.prints_bindings) {
+        print_bindings(&plan, why_unbound);
+        plan_free(&plan);
+        return EXIT_SUCCESS;
+    }
 
     int status = EXIT_SUCCESS;
     bool lone_daemon = plan.child_count == 1 && plan.children[0].rank == BPSR_UNSET;

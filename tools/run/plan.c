@@ -43,6 +43,9 @@ void plan_give_variable(struct child_plan *child, const char *name, int value) {
 }
 
 void plan_free(struct plan *plan) {
+    for (int i = 0; i < plan->child_count; i++)
+        hwloc_bitmap_free(plan->children[i].binding.cpus);
+    topology_free(&plan->topology);
     free(plan->children);
     command_free(&plan->rank_command);
     command_free(&plan->server_command);

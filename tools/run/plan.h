@@ -4,6 +4,7 @@
 #define BPSR_RUN_PLAN_H
 
 #include "base/program.h"
+#include "binding.h"
 #include "command.h"
 
 enum {
@@ -21,6 +22,7 @@ struct child_plan {
         int value;
     } variables[MAX_OWN_VARIABLES];
     int variable_count;
+    struct binding binding;
 };
 
 /* Starts zeroed. */
@@ -28,6 +30,7 @@ struct plan {
     struct child_plan *children; /* In the order of starting. */
     int child_count;
     struct command rank_command, server_command, scheduler_command;
+    struct topology topology; /* Loaded if any child is bound. */
     bool prefixes;
     bool announces_exits; /* In the words of BytePS's launcher. */
     bool under_gdb;
@@ -40,6 +43,9 @@ void plan_local_job(struct plan *plan, int rank_count, int server_count, char *c
 /* bpslaunch: this machine's part of a job. It has no child if the job doesn't need this role. */
 void plan_bpslaunch(struct plan *plan, const struct bpsr_program *program,
                     const struct bpsr_settings *settings, char *const *words);
+
+/* After either planner: binds the children. Returns NULL, or why they get no cores of their own. */
+const char *plan_affinity(struct plan *plan, const struct bpsr_settings *settings);
 
 void plan_free(struct plan *plan);
 
