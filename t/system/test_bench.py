@@ -118,6 +118,7 @@ def test_json_holds_the_facts_and_every_time(cluster):
     facts = {"machines": 3, "servers": 1, "embedded_servers": 3, "reactors": 2, "io": "libevent"}
     assert facts.items() <= document["info"].items()
     assert document["info"]["operation_bytes"] >= 5 * 102400
+    assert document["join_seconds"] > 0
     (row,) = document["results"]
     assert len(row["seconds"]) == 4
     assert row["median_seconds"] == pytest.approx(statistics.median(row["seconds"]), abs=1e-9)
@@ -142,6 +143,61 @@ def test_broadcast(cluster):
     document = cluster.measure("--op broadcast --root 1 -s 200K -d all -n 2", workers=3)
     assert column(document, "type") == FLOATS + INTEGERS
     assert set(column(document, "name")) == {"broadcast"}
+
+
+@pytest.mark.parametrize(
+    ("operation", "count", "bus_factor"),
+    [
+        ("reduce", 25600, 1),
+        ("all-gather", 25599, 2 / 3),
+        ("reduce-scatter", 25599, 2 / 3),
+        ("all-to-all", 25599, 2 / 3),
+    ],
+)
+def test_collectives(cluster, operation, count, bus_factor):
+    (row,) = cluster.measure(f"--op {operation} --root 2 -s 100K -n 2", workers=3)["results"]
+    assert (row["name"], row["count"]) == (operation, count)
+    rate = row["algorithm_bytes_per_second"]
+    assert row["bus_bytes_per_second"] == pytest.approx(rate * bus_factor, rel=1e-3)
+
+
+def test_list(cluster, tmp_path):
+    (tmp_path / "shapes").write_text("# A model.\n1000 bias\n\n 64x3x7x7 weight\n0\n1")
+    document = cluster.measure(f"-W list --list {tmp_path}/shapes -n 2 -w 0")
+    assert column(document, "count") == [1000 + 64 * 3 * 7 * 7 + 1]
+    assert document["info"]["operations"] >= 2 * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("# Nothing.\n", "lists no tensor"),
+        ("4\n3x\n", "line 2"),
+        ("-4\n", "line 1"),
+        ("99999999x99999999\n", "2^40"),
+    ],
+)
+def test_a_bad_list_is_refused(cluster, tmp_path, text, complaint):
+    (tmp_path / "shapes").write_text(text)
+    result = cluster.run_alone(f"-W list --list {tmp_path}/shapes")
+    assert result.returncode == 2
+    assert complaint in result.stderr
+
+
+def test_latency(cluster):
+    document = cluster.measure("-W latency --tensors 20 -n 2 -w 0")
+    assert column(document, "bytes") == [4096]
+    assert document["info"]["operations"] >= 2 * 20
+
+
+def test_kernels(cluster):
+    result = cluster.run_alone("--json -W kernels --inputs 3 -s 100K -d all -n 1")
+    assert_succeeded([result])
+    document = json.loads(result.stdout)
+    assert column(document, "name") == ["kernel", "memcpy"] * len(FLOATS + INTEGERS)
+    for row, buffers in zip(document["results"], (4, 2), strict=False):
+        rate = row["algorithm_bytes_per_second"]
+        assert row["bus_bytes_per_second"] == pytest.approx(rate * buffers, rel=1e-3)
 
 
 def test_barrier(cluster):
@@ -184,6 +240,12 @@ def test_idle(cluster):
     [
         ("", [3]),
         ("--op broadcast", [3]),
+        ("--op reduce --root 1", [3]),
+        ("--op all-gather", [6]),
+        ("--op reduce-scatter", [3]),
+        ("--op all-to-all", [6]),
+        ("-W latency --tensors 3", [3]),
+        ("-W kernels", [3, 0]),
         ("-W priority --delay 0", [3, 3]),
         ("-W shuffle --tensors 5", [3, 3]),
         ("-W late --delay 0", [3]),
@@ -221,6 +283,8 @@ def test_a_failed_job_prints_no_document(cluster):
         ("-s lots", "such as 4096"),
         ("-b 2M -e 1M", "above --max-bytes"),
         ("-W late --op barrier", "drop --op"),
+        ("--op all-gather -i", "drop --in-place"),
+        ("-W list", "give both or neither"),
         ("1024 10 0", "DMLC_ROLE"),
     ],
 )

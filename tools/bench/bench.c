@@ -13,7 +13,9 @@
 
 void bench_join(struct bench *bench, const struct options *options, const char *const *settings) {
     *bench = (struct bench){.options = options};
+    int64_t start_ns = now_ns();
     bench_require(bench, bpsr_init(&bench->job, BPSR_CONFIG(.settings = settings)));
+    bench->join_ns = now_ns() - start_ns;
     bench->rank = bpsr_rank(bench->job);
     bench->size = bpsr_size(bench->job);
 }

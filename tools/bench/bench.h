@@ -15,6 +15,7 @@ struct bench {
     const struct options *options;
     bpsr_job *job;
     int rank, size;
+    int64_t join_ns;   /* How long this rank waited for the job to assemble. */
     uint64_t fills;    /* Tensors filled so far. Equal on all ranks. */
     int64_t own_wrong; /* Wrong elements that this rank has seen. */
 };

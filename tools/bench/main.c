@@ -1,4 +1,6 @@
 /* bpsr-bench: times bpsr's operations and checks every result. See bpsr-bench(1). */
+#include <stdlib.h>
+
 #include "options.h"
 #include "pslite.h"
 #include "workloads.h"
@@ -8,7 +10,8 @@ static void run_workload(struct bench *bench, struct report *report, bpsr_type t
     static workload_run *const workloads[] = {
         [WORKLOAD_SWEEP] = run_sweep,     [WORKLOAD_PRIORITY] = run_priority,
         [WORKLOAD_SHUFFLE] = run_shuffle, [WORKLOAD_LATE] = run_late,
-        [WORKLOAD_IDLE] = run_idle,
+        [WORKLOAD_IDLE] = run_idle,       [WORKLOAD_LIST] = run_list,
+        [WORKLOAD_LATENCY] = run_latency, [WORKLOAD_KERNELS] = run_kernels,
     };
     const struct options *options = bench->options;
     const struct pattern_spec spec = {
@@ -16,7 +19,7 @@ static void run_workload(struct bench *bench, struct report *report, bpsr_type t
         .rule = rule,
         .rank = bench->rank,
         .size = bench->size,
-        .root = options->operation == OPERATION_BROADCAST ? (int)options->root : PATTERN_COMBINED,
+        .root = operation_combines(options->operation) ? PATTERN_COMBINED : (int)options->root,
         .seed = (uint64_t)options->seed,
     };
     struct pattern pattern;
@@ -45,5 +48,6 @@ int main(int argc, char **argv) {
         }
     }
     report_end(&report);
+    free(options.shapes.counts);
     return bench_leave(&bench);
 }

@@ -13,20 +13,24 @@
 #define MAX_BYTES (1024 * BPSR_GIB)
 
 static const struct bpsr_flag flags[] = {
-    {"workload", 'W', "NAME", NULL, "sweep (the default), priority, shuffle, late or idle"},
+    {"workload", 'W', "NAME", NULL,
+     "sweep (default), list, latency, priority, shuffle, late, idle or kernels"},
     {"min-bytes", 'b', "SIZE", NULL, "the sweep's first size (4K)"},
     {"max-bytes", 'e', "SIZE", NULL, "its last size (64M)"},
     {"factor", 'f', "N", NULL, "the ratio of each size to the one before (4)"},
-    {"size", 's', "SIZE", NULL, "the only size, in any workload (64M)"},
+    {"size", 's', "SIZE", NULL, "the only size, in any workload (64M; latency: 4K)"},
     {"type", 'd', "TYPE", NULL, "an element type, or all (float32)"},
     {"rule", 'o', "RULE", NULL, "a combining rule, or all (sum)"},
     {"iterations", 'n', "N", NULL, "timed iterations (10; late: 1)"},
     {"warm-up", 'w', "N", NULL, "untimed iterations before them (2; late: 0)"},
-    {"op", 0, "NAME", NULL, "what to sweep: push-pull (the default), broadcast or barrier"},
-    {"root", 'r', "RANK", NULL, "the broadcast's root (0)"},
+    {"op", 0, "NAME", NULL,
+     "what to sweep: push-pull (the default), or a collective such as all-gather"},
+    {"root", 'r', "RANK", NULL, "the root of a broadcast or a reduce (0)"},
     {"in-place", 'i', NULL, NULL, "use one buffer for input and output"},
     {"urgent-size", 0, "SIZE", NULL, "priority: the small tensor's size (256K)"},
-    {"tensors", 0, "N", NULL, "shuffle: how many tensors share the size (200)"},
+    {"tensors", 0, "N", NULL, "shuffle, latency: how many tensors (200)"},
+    {"list", 0, "FILE", NULL, "list: the tensors' shapes, one on each line"},
+    {"inputs", 0, "N", NULL, "kernels: how many buffers to combine (4)"},
     {"delay", 0, "TIME", NULL, "how late the small tensor (100ms) or the last rank (5s) is"},
     {"idle-time", 0, "TIME", NULL, "idle: how long to do nothing (5s)"},
     {"seed", 0, "N", NULL, "picks the values and the random orders; ranks must agree (0)"},
@@ -42,8 +46,11 @@ static const struct bpsr_flag flags[] = {
     {NULL, 0, NULL, NULL, NULL},
 };
 
-static const char *const workload_names[] = {"sweep", "priority", "shuffle", "late", "idle", NULL};
-static const char *const operation_names[] = {"push-pull", "broadcast", "barrier", NULL};
+static const char *const workload_names[] = {"sweep", "priority", "shuffle", "late", "idle",
+                                             "list",  "latency",  "kernels", NULL};
+static const char *const operation_names[] = {"push-pull",  "broadcast",  "barrier",
+                                              "reduce",     "all-gather", "reduce-scatter",
+                                              "all-to-all", NULL};
 
 const char *workload_name(enum workload workload) {
     return workload_names[workload];
@@ -51,6 +58,16 @@ const char *workload_name(enum workload workload) {
 
 const char *operation_name(enum operation operation) {
     return operation_names[operation];
+}
+
+bool operation_combines(enum operation operation) {
+    return operation == OPERATION_PUSH_PULL || operation == OPERATION_REDUCE ||
+           operation == OPERATION_REDUCE_SCATTER;
+}
+
+bool operation_has_blocks(enum operation operation) {
+    return operation == OPERATION_ALL_GATHER || operation == OPERATION_REDUCE_SCATTER ||
+           operation == OPERATION_ALL_TO_ALL;
 }
 
 /* A flag's or an operand's value, and where to say what is wrong with it. */
@@ -177,12 +194,16 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
         return read_integer(&argument, 0, BPSR_MAX_RANKS - 1, &options->root);
     if (is(flag, "tensors"))
         return read_integer(&argument, 1, 1000000, &options->tensor_count);
+    if (is(flag, "inputs"))
+        return read_integer(&argument, 2, 1024, &options->input_count);
     if (is(flag, "seed"))
         return read_integer(&argument, 0, INT64_MAX, &options->seed);
     if (is(flag, "delay"))
         return read_duration(&argument, &options->delay_ns);
     if (is(flag, "idle-time"))
         return read_duration(&argument, &options->idle_ns);
+    if (is(flag, "list"))
+        options->list_path = value;
     options->in_place |= is(flag, "in-place");
     options->spoil |= is(flag, "spoil");
     options->json |= is(flag, "json");
@@ -222,13 +243,14 @@ static void default_to(int64_t *value, int64_t fallback) {
 
 static void resolve_defaults(struct options *options) {
     bool late = options->workload == WORKLOAD_LATE;
-    default_to(&options->max_bytes, bpsr_max(64 * BPSR_MIB, options->min_bytes));
+    int64_t usual_bytes = options->workload == WORKLOAD_LATENCY ? 4 * BPSR_KIB : 64 * BPSR_MIB;
+    default_to(&options->max_bytes, bpsr_max(usual_bytes, options->min_bytes));
     default_to(&options->min_bytes, bpsr_min(4 * BPSR_KIB, options->max_bytes));
     default_to(&options->iterations, late ? 1 : 10);
     default_to(&options->warm_ups, late ? 0 : 2);
     default_to(&options->delay_ns, late ? 5 * BPSR_SECOND : 100 * BPSR_MILLISECOND);
     options->in_place |= late || options->operation == OPERATION_BROADCAST;
-    if (options->operation != OPERATION_PUSH_PULL)
+    if (!operation_combines(options->operation))
         options->first_rule = options->last_rule = BPSR_SUM;
     if (options->operation == OPERATION_BARRIER) {
         options->last_type = options->first_type;
@@ -242,10 +264,25 @@ static int check_combination(const struct options *options, struct bpsr_fault *f
     if (options->operation != OPERATION_PUSH_PULL && options->workload != WORKLOAD_SWEEP)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the %s workload is of push-pulls; drop --op",
                          workload_name(options->workload));
+    if (options->in_place && operation_has_blocks(options->operation))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%s is timed with two buffers; drop --in-place",
+                         operation_name(options->operation));
+    if ((options->workload == WORKLOAD_LIST) != (options->list_path != NULL))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "--workload list and --list go together; give both or neither");
     if (options->first_type == options->last_type && options->first_rule == options->last_rule &&
         !pattern_exists(options->first_type, options->first_rule))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%s is a rule for integers, not %s; set --type",
                          bpsr_rule_name(options->first_rule), bpsr_type_name(options->first_type));
+    return 0;
+}
+
+static int load_workload(struct options *options, const struct bpsr_settings *settings,
+                         struct bpsr_fault *fault) {
+    if (options->workload == WORKLOAD_LIST)
+        return shapes_read(&options->shapes, options->list_path, fault);
+    /* NULL for a set that the processor lacks, which bpsr_init then refuses. */
+    options->kernels = bpsr_kernels_find(settings->kernels[0] != '\0' ? settings->kernels : "auto");
     return 0;
 }
 
@@ -262,6 +299,7 @@ void options_parse(struct options *options, struct bpsr_settings *settings, int 
         .warm_ups = BPSR_UNSET,
         .urgent_bytes = 256 * BPSR_KIB,
         .tensor_count = 200,
+        .input_count = 4,
         .delay_ns = BPSR_UNSET,
         .idle_ns = 5 * BPSR_SECOND,
         .pslite = {.bytes = 1024000, .repeat = 10, .mode = PSLITE_PUSH_PULL},
@@ -281,6 +319,6 @@ void options_parse(struct options *options, struct bpsr_settings *settings, int 
     resolve_defaults(options);
     struct bpsr_fault fault;
     if (read_operands(options, settings, argv + first_operand, argc - first_operand, &fault) != 0 ||
-        check_combination(options, &fault) != 0)
+        check_combination(options, &fault) != 0 || load_workload(options, settings, &fault) != 0)
         bpsr_program_refuse(&program, "%s", fault.text);
 }

@@ -6,6 +6,8 @@
 #include <stdint.h>
 
 #include "base/settings.h"
+#include "ops/reduce.h"
+#include "shapes.h"
 
 enum workload {
     WORKLOAD_SWEEP,
@@ -13,12 +15,19 @@ enum workload {
     WORKLOAD_SHUFFLE,
     WORKLOAD_LATE,
     WORKLOAD_IDLE,
+    WORKLOAD_LIST,
+    WORKLOAD_LATENCY,
+    WORKLOAD_KERNELS,
 };
 
 enum operation {
     OPERATION_PUSH_PULL,
     OPERATION_BROADCAST,
     OPERATION_BARRIER,
+    OPERATION_REDUCE,
+    OPERATION_ALL_GATHER,
+    OPERATION_REDUCE_SCATTER,
+    OPERATION_ALL_TO_ALL,
 };
 
 /* ps-lite's numbering. */
@@ -37,9 +46,12 @@ struct options {
     int64_t min_bytes, max_bytes, factor; /* Workloads of one size use max_bytes. */
     int64_t iterations, warm_ups;
     int64_t root;
-    int64_t urgent_bytes, tensor_count;
+    int64_t urgent_bytes, tensor_count, input_count;
     int64_t delay_ns, idle_ns;
     int64_t seed;
+    const char *list_path;
+    struct shapes shapes;               /* Read from list_path. */
+    const struct bpsr_kernels *kernels; /* For WORKLOAD_KERNELS. */
     bool in_place, spoil, json;
 
     struct {
@@ -53,5 +65,9 @@ void options_parse(struct options *options, struct bpsr_settings *settings, int 
 
 const char *workload_name(enum workload workload);
 const char *operation_name(enum operation operation);
+
+/* Whether the operation applies a rule, and whether its tensor is a block for each rank. */
+bool operation_combines(enum operation operation);
+bool operation_has_blocks(enum operation operation);
 
 #endif

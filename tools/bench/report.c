@@ -16,10 +16,19 @@ struct summary {
     int64_t *figures; /* One for each rank, or NULL. */
 };
 
+/* As nccl-tests defines it: what each link of a ring would carry. */
+static double bus_factor(const struct bench *bench) {
+    double others_share = (double)(bench->size - 1) / bench->size;
+    if (bench->options->operation == OPERATION_PUSH_PULL)
+        return 2 * others_share;
+    return operation_has_blocks(bench->options->operation) ? others_share : 1;
+}
+
 struct row row_create(const char *name, const struct tensor *tensor) {
     const struct bench *bench = tensor->bench;
     int64_t *times_ns = bench_allocate(bench, (size_t)bench->options->iterations, sizeof *times_ns);
-    return (struct row){.name = name, .tensor = tensor, .times_ns = times_ns};
+    return (struct row){
+        .name = name, .tensor = tensor, .times_ns = times_ns, .bus_factor = bus_factor(bench)};
 }
 
 void row_add(struct row *row, int64_t iteration, int64_t time_ns, int64_t own_wrong) {
@@ -48,17 +57,14 @@ static struct summary summarize(const struct bench *bench, const struct row *row
     enum operation operation = bench->options->operation;
     struct summary summary = {
         .type = operation != OPERATION_BARRIER ? bpsr_type_name(pattern->spec.type) : "none",
-        .rule = operation == OPERATION_PUSH_PULL ? bpsr_rule_name(pattern->spec.rule) : "none",
+        .rule = operation_combines(operation) ? bpsr_rule_name(pattern->spec.rule) : "none",
         .bytes = row->tensor->count * pattern->element_bytes,
         .median_seconds = median_seconds(bench, row),
         .wrong = bench_combine(bench, row->own_wrong, BPSR_SUM),
     };
     if (summary.median_seconds > 0)
         summary.algorithm_rate = (double)summary.bytes / summary.median_seconds;
-    /* As nccl-tests defines it: what each link of a ring would carry. */
-    summary.bus_rate = summary.algorithm_rate;
-    if (operation == OPERATION_PUSH_PULL)
-        summary.bus_rate *= 2.0 * (bench->size - 1) / bench->size;
+    summary.bus_rate = summary.algorithm_rate * row->bus_factor;
     if (row->figure_name != NULL)
         summary.figures = bench_gather(bench, row->own_figure);
     return summary;
@@ -71,13 +77,13 @@ static void print_table_head(const struct bench *bench) {
            options->in_place ? "in place" : "out of place");
     printf("# ranks %d, machines %d, servers %d, embedded servers %d, io %s, reactors %d\n",
            bench->size, info.machines, info.servers, info.embedded_servers, info.io, info.reactors);
-    printf("%-10s %12s %12s %8s %4s %13s %12s %12s %7s\n", "# name", "size(B)", "count", "type",
+    printf("%-14s %12s %12s %8s %4s %13s %12s %12s %7s\n", "# name", "size(B)", "count", "type",
            "rule", "median(us)", "algbw(GB/s)", "busbw(GB/s)", "wrong");
 }
 
 static void print_table_row(const struct bench *bench, const struct row *row,
                             const struct summary *summary) {
-    printf("%-10s %12zu %12zu %8s %4s %13.1f %12.4f %12.4f %7" PRId64 "\n", row->name,
+    printf("%-14s %12zu %12zu %8s %4s %13.1f %12.4f %12.4f %7" PRId64 "\n", row->name,
            summary->bytes, row->tensor->count, summary->type, summary->rule,
            summary->median_seconds * 1e6, summary->algorithm_rate / 1e9, summary->bus_rate / 1e9,
            summary->wrong);
@@ -110,13 +116,14 @@ static void print_json_row(const struct report *report, const struct row *row,
     fputs("]}", out);
 }
 
-static void print_json(const struct report *report) {
+static void print_json(const struct report *report, int64_t join_ns) {
     const struct bench *bench = report->bench;
     const struct options *options = bench->options;
     bpsr_info info = bench_info(bench);
     printf("{\"version\": \"%s\", \"workload\": \"%s\", \"in_place\": %s, ", bpsr_version(),
            workload_name(options->workload), options->in_place ? "true" : "false");
     printf("\"ranks\": %d, \"wrong\": %" PRId64 ",\n", bench->size, report->wrong);
+    printf(" \"join_seconds\": %.9f,\n", bpsr_seconds(join_ns));
     printf(" \"info\": {\"machines\": %d, \"servers\": %d, \"embedded_servers\": %d, ",
            info.machines, info.servers, info.embedded_servers);
     printf("\"reactors\": %d, \"io\": \"%s\",\n", info.reactors, info.io);
@@ -151,11 +158,12 @@ void report_row(struct report *report, struct row *row) {
 }
 
 void report_end(struct report *report) {
+    int64_t join_ns = bench_combine(report->bench, report->bench->join_ns, BPSR_MAX);
     if (report->json_rows != NULL) {
         bool complete = !ferror(report->json_rows);
         if (fclose(report->json_rows) != 0 || !complete)
             bench_fail(report->bench, "there is no memory for the report; run fewer iterations");
-        print_json(report);
+        print_json(report, join_ns);
         free(report->json_text);
     } else if (report->bench->rank == 0) {
         printf("# wrong elements: %" PRId64 "\n", report->wrong);

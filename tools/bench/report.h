@@ -24,6 +24,7 @@ struct row {
     int64_t *times_ns;
     int64_t time_count;
     int64_t own_wrong;
+    double bus_factor; /* Bus bandwidth over algorithm bandwidth. */
     /* If it has a name, a figure that is shown for each rank. */
     const char *figure_name;
     int64_t own_figure;

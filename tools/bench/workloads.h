@@ -15,6 +15,15 @@ typedef void workload_run(struct bench *bench, const struct pattern *pattern,
 /* One operation at each size. */
 workload_run run_sweep;
 
+/* The named tensors of a list, all in flight at once. */
+workload_run run_list;
+
+/* A series of small push-pulls, each waited for before the next. Reports the mean of one. */
+workload_run run_latency;
+
+/* The reduction kernel and memcpy, on the calling thread. */
+workload_run run_kernels;
+
 /* A small tensor of higher priority, submitted while a large one is under way. */
 workload_run run_priority;
 
