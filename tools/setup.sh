@@ -113,7 +113,9 @@ make_in() {
 
 # need_venv NAME REQUIREMENTS makes build/NAME hold exactly the pinned packages.
 need_venv() {
-    local venv=$root/build/$1 requirements=$root/$2 wanted
+    local venv requirements=$root/$2 wanted
+    # Worktrees may share one through a link.
+    venv=$(readlink -m "$root/build/$1")
     python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
         die "the tests need Python 3.10 or later, but python3 is $(python3 --version)"
     wanted=$(echo "$venv" && python3 --version && cat "$requirements")

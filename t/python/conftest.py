@@ -4,9 +4,8 @@ import os
 import pathlib
 import sys
 
-import pytest
-
 import bpsr
+import pytest
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2] / "tools"))
 
