@@ -1,10 +1,13 @@
 # shellcheck shell=bash
-# Set-up that tools/demo and tools/check share. Source it with $root set to the top of the tree.
+# Set-up that tools/demo, tools/check and tools/benchmark share.
+# Source it with $root set to the top of the tree.
 : "${root:?}"
 
 # shellcheck disable=SC2034 # The scripts that source this file read it.
 BUILD_PACKAGES=(gcc libc6-dev make autoconf automake libtool pkg-config liburing-dev libevent-dev
     libxxhash-dev libsodium-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
+# shellcheck disable=SC2034
+RELEASE_OPTIONS=(CC=gcc --enable-werror)
 
 say() {
     echo "${0##*/}: $*"
@@ -40,13 +43,16 @@ provided() {
     libcmocka-dev) pkg-config --exists cmocka ;;
     libhwloc-dev) pkg-config --exists hwloc ;;
     libjemalloc-dev) pkg-config --exists jemalloc ;;
+    libopenmpi-dev) links mpicc.openmpi -include mpi.h ;;
     lib*-dev) pkg-config --exists "${1%-dev}" ;;
     libtool) has libtoolize ;;
     gcc-aarch64-linux-gnu) has aarch64-linux-gnu-gcc ;;
     qemu-user) has qemu-aarch64 ;;
     iproute2) PATH=$PATH:/usr/sbin:/sbin has tc ;;
     nftables) PATH=$PATH:/usr/sbin:/sbin has nft ;;
-    procps) has ps ;;
+    openmpi-bin) has mpirun.openmpi ;;
+    procps) has ps && PATH=$PATH:/usr/sbin:/sbin has sysctl ;;
+    vde-wirefilter) has wirefilter ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     dataset-fashion-mnist) [[ -e /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz ]] ;;
     *) has "$1" ;;

@@ -14,7 +14,7 @@ import time
 
 import pytest
 from lab import Lab
-from lab.job import SETTING_NAMES
+from lab.processes import SETTING_NAMES
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"

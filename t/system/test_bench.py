@@ -1,22 +1,16 @@
-"""bpsr-bench and tools/benchmark, as real processes. Nothing here asserts a speed."""
+"""bpsr-bench, as real processes. Nothing here asserts a speed."""
 
 import json
 import os
 import re
-import signal
 import socket
 import statistics
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
-from lab import Lab
-from lab.job import free_port
-from lab.scenarios import SCENARIOS, limit_seconds
+from lab.processes import free_port
 
-BENCHMARK = Path(__file__).resolve().parents[2] / "tools" / "benchmark"
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 INTEGERS = ["int8", "uint8", "int16", "int32", "int64", "bool"]
 ARITHMETIC = ["sum", "avg", "min", "max", "prod"]
@@ -343,104 +337,3 @@ def test_a_lone_worker_dials_only_as_the_connectivity_benchmark(cluster):
         dialled = cluster.run_alone("--join-timeout 1 1024 1 0", **variables)
     assert dialled.returncode == 1
     assert f"127.0.0.1:{port}" in dialled.stderr
-
-
-@pytest.fixture(scope="module")
-def namespaces():
-    if reason := Lab.why_unavailable():
-        pytest.skip(reason)
-
-
-@pytest.fixture
-def benchmark_command(build):
-    """Starts tools/benchmark on one back end, and lets it clean up if the test fails."""
-    started = []
-
-    def start(arguments):
-        command = [sys.executable, BENCHMARK, "--build", build, "--io", "libevent"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen([*command, *arguments.split()], **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        if process.returncode is None:
-            process.terminate()
-            process.communicate()
-
-
-def namespaces_of(process):
-    return list(Path("/run/netns").glob(f"bpsr-{process.pid}-*"))
-
-
-def workers_of(process):
-    children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    workers = []
-    for child in children:
-        try:
-            if Path(f"/proc/{child}/comm").read_text() == "bpsr-bench\n":
-                workers.append(Path(f"/proc/{child}"))
-        except (FileNotFoundError, ProcessLookupError):
-            continue
-    return workers
-
-
-@pytest.mark.parametrize(("servers", "seconds"), [(8, 0.561), (4, 0.561), (2, 0.674), (0, 0.842)])
-def test_the_limit(servers, seconds):
-    assert limit_seconds(4, servers, 64 * MIB, "1gbit") == pytest.approx(seconds, abs=1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("namespaces")
-def test_benchmark_runs_every_scenario(benchmark_command):
-    small = "--size 1M -n 1 -w 0 --late-size 4M --late-delay 0.2 --idle-time 0.2"
-    process = benchmark_command(f"--json {small} BPSR_CORES=1")
-    done = finish(process)
-    document = json.loads(done.stdout)
-    assert done.returncode == (0 if document["holds"] else 1)
-    runs = {run["scenario"]: run for run in document["runs"]}
-    assert list(runs) == list(SCENARIOS)
-    for run in runs.values():
-        assert run["error"] is None, run["error"]
-        assert run["figures"]
-        assert (run["bench"]["info"]["io"], run["bench"]["info"]["reactors"]) == ("libevent", 1)
-    assert [runs[name]["bench"]["info"]["servers"] for name in ("4+4", "4+2", "4+0")] == [4, 2, 0]
-    assert runs["late-server"]["bench"]["info"]["embedded_servers"] == 0
-    assert runs["late-server"]["figures"][0]["value"] > 0
-    assert namespaces_of(process) == []
-
-
-def test_benchmark_reports_a_failed_job(benchmark_command):
-    done = finish(benchmark_command("idle BPSR_CORES=many"))
-    assert done.returncode == 1
-    assert re.search(r"idle +libevent +the job failed +NO", done.stdout)
-    assert "BPSR_CORES" in done.stderr
-
-
-@pytest.mark.usefixtures("namespaces")
-def test_benchmark_cleans_up_when_told_to_stop(benchmark_command):
-    process = benchmark_command("4+0 --size 1M --rate 10mbit -n 100")
-    while len(workers := workers_of(process)) < 4:
-        assert process.poll() is None
-        time.sleep(0.05)
-    assert len(namespaces_of(process)) == 5
-    process.send_signal(signal.SIGTERM)
-    assert finish(process).returncode == 130
-    assert namespaces_of(process) == []
-    assert not any(worker.exists() for worker in workers)
-
-
-@pytest.mark.usefixtures("namespaces")
-def test_a_host_that_is_cut_off_is_silent():
-    def knock():
-        code = f"import socket; socket.create_connection(('{lab.address(1)}', 9), timeout=1)"
-        command = lab.command(0, [sys.executable, "-c", code])
-        return subprocess.run(command, capture_output=True, text=True, check=False).stderr
-
-    with Lab(2) as lab:
-        assert "refused" in knock()
-        lab.cut(1)
-        assert "timed out" in knock()
-        lab.mend(1)
-        assert "refused" in knock()
-        assert lab.sent_bytes(0) > 0

@@ -1,4 +1,4 @@
-"""Hosts on one machine, each with a full-duplex link of a set rate to one switch.
+"""Hosts on one machine, each with a full-duplex link of a set rate and delay to one switch.
 
 The hosts and the switch are network namespaces with no route out. Needs root and iproute2.
 """
@@ -11,13 +11,18 @@ import re
 import secrets
 import shutil
 import subprocess
+import tempfile
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import final
 
 from lab.interrupts import uninterrupted
 
 MAX_HOSTS = 254
 RATE_UNITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
+TOOL_PACKAGES = {"ip": "iproute2", "tc": "iproute2", "wirefilter": "vde-wirefilter"}
+TAP_SECONDS = 10
 
 
 class LabError(Exception):
@@ -35,7 +40,7 @@ def bits_per_second(rate: str) -> float:
 def _find_tool(name: str) -> str:
     path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
     if path is None:
-        raise LabError(f"the lab needs the program {name}; install the package iproute2")
+        raise LabError(f"the lab needs the program {name}; install {TOOL_PACKAGES[name]}")
     return path
 
 
@@ -61,14 +66,19 @@ def _run(line: str) -> str:
 class Lab:
     """A context manager that builds the lab and always removes it. Hosts count from 0.
 
-    Whoever starts a process on a host ends it, before the lab is left.
+    With no rate, the links are as fast as the processor. Whoever starts a process on a host ends
+    it, before the lab is left.
     """
 
-    def __init__(self, hosts: int, rate: str = "1gbit") -> None:
+    def __init__(self, hosts: int, rate: str | None = "1gbit", round_trip_ms: float = 0) -> None:
         if not 1 <= hosts <= MAX_HOSTS:
             raise LabError(f"a lab can't have {hosts} hosts; ask for 1 to {MAX_HOSTS}")
         self.hosts = hosts
         self._rate = rate
+        # A round trip crosses two links, twice.
+        self._delay_ms = round_trip_ms / 4
+        self._has_netem = False
+        self._wires: list[subprocess.Popen[bytes]] = []
         self._name = f"bpsr-{os.getpid()}-{secrets.token_hex(3)}"
         self._switch = f"{self._name}-switch"
         self._namespaces: list[str] = []
@@ -88,6 +98,7 @@ class Lab:
         try:
             self._add_namespace(self._switch)
             _run(f"ip -n {self._switch} link add bridge0 up type bridge")
+            self._has_netem = self._delay_ms > 0 and self._probe_netem()
             for host in range(self.hosts):
                 self._add_host(host)
         except BaseException:
@@ -104,14 +115,20 @@ class Lab:
 
     def command(self, host: int, arguments: Sequence[str | os.PathLike[str]]) -> list[str]:
         """A command that runs arguments on the host, under the command's own process id."""
-        prefix = [_find_tool("ip"), "netns", "exec", self._namespace(host)]
+        prefix = [_find_tool("ip"), "netns", "exec", self.namespace(host)]
         return prefix + [os.fspath(argument) for argument in arguments]
 
     def set_rate(self, host: int, rate: str) -> None:
         """Puts a token bucket at each end of the host's link."""
-        bucket = f"root tbf rate {bits_per_second(rate):.0f}bit burst 256kb latency 20ms"
-        _run(f"tc -n {self._namespace(host)} qdisc replace dev eth0 {bucket}")
-        _run(f"tc -n {self._switch} qdisc replace dev port{host} {bucket}")
+        bucket = f"tbf rate {bits_per_second(rate):.0f}bit burst 256kb latency 20ms"
+        for namespace, device in self._ends(host):
+            _run(f"tc -n {namespace} qdisc replace dev {device} root {bucket}")
+
+    def set_congestion(self, algorithm: str) -> None:
+        """Sets every host's default for new connections. Any kernel allows reno."""
+        setting = f"net.ipv4.tcp_congestion_control={algorithm}"
+        for host in range(self.hosts):
+            _run(f"ip netns exec {self.namespace(host)} sysctl -w {setting}")
 
     def cut(self, host: int) -> None:
         """Drops the host's packets silently, as a power cut would. Its link stays up."""
@@ -123,11 +140,20 @@ class Lab:
 
     def sent_bytes(self, host: int) -> int:
         """What the host has put on its link, headers included."""
-        shown = _run(f"tc -n {self._namespace(host)} -s -j qdisc show dev eth0")
-        return int(json.loads(shown)[0]["bytes"])
+        name = self.namespace(host)
+        # The device counts one header for all the segments of a large packet; the bucket, each.
+        bucket = json.loads(_run(f"tc -n {name} -s -j qdisc show dev eth0"))[0]
+        if bucket["kind"] == "tbf":
+            return int(bucket["bytes"])
+        (device,) = json.loads(_run(f"ip -n {name} -s -j link show dev eth0"))
+        return int(device["stats64"]["tx"]["bytes"])
 
-    def _namespace(self, host: int) -> str:
+    def namespace(self, host: int) -> str:
+        """The host's name for ip netns."""
         return f"{self._name}-{host}"
+
+    def _ends(self, host: int) -> list[tuple[str, str]]:
+        return [(self.namespace(host), "eth0"), (self._switch, f"port{host}")]
 
     def _add_namespace(self, name: str) -> None:
         with uninterrupted():
@@ -135,17 +161,69 @@ class Lab:
             self._namespaces.append(name)
 
     def _add_host(self, host: int) -> None:
-        name = self._namespace(host)
+        name = self.namespace(host)
         self._add_namespace(name)
-        _run(f"ip -n {self._switch} link add port{host} type veth peer name eth0 netns {name}")
+        if self._delay_ms == 0:
+            _run(f"ip -n {self._switch} link add port{host} type veth peer name eth0 netns {name}")
+        elif self._has_netem:
+            self._add_netem_wire(host)
+        else:
+            self._add_filtered_wire(host)
         self.mend(host)
         _run(f"ip -n {name} address add {self.address(host)}/24 dev eth0")
         _run(f"ip -n {name} link set eth0 up")
         _run(f"ip -n {name} link set lo up")
-        self.set_rate(host, self._rate)
+        if self._rate is not None:
+            self.set_rate(host, self._rate)
+
+    def _probe_netem(self) -> bool:
+        try:
+            _run(f"tc -n {self._switch} qdisc add dev lo root netem")
+        except LabError:
+            return False
+        return True
+
+    def _add_netem_wire(self, host: int) -> None:
+        """Two cables and a bridge, so that the delay is clear of the sender's queue."""
+        add, name = f"ip -n {self._switch} link add", self.namespace(host)
+        _run(f"{add} wire{host} up type bridge")
+        _run(f"{add} near{host} up master wire{host} type veth peer name eth0 netns {name}")
+        _run(f"{add} far{host} up master wire{host} type veth peer name port{host}")
+        delay = f"netem delay {self._delay_ms:f}ms limit 100000"
+        for device in (f"near{host}", f"far{host}"):
+            _run(f"tc -n {self._switch} qdisc add dev {device} root {delay}")
+
+    def _add_filtered_wire(self, host: int) -> None:
+        """Two tap devices, with wirefilter carrying the packets between them."""
+        with tempfile.NamedTemporaryFile("w") as plug:
+            # wirefilter ends its first plug at a colon, but the plug can be a file that names one.
+            Path(plug.name).write_text(f"tap://near{host}\n")
+            command = [_find_tool("ip"), "netns", "exec", self._switch, _find_tool("wirefilter")]
+            command += ["-v", f"{plug.name}:tap://port{host}", "-d", f"{self._delay_ms:f}"]
+            with uninterrupted():
+                # Its input is a console, which has to stay open.
+                wire = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
+                self._wires.append(wire)
+            deadline = time.monotonic() + TAP_SECONDS
+            while f" port{host}:" not in _run(f"ip -n {self._switch} -o link show"):
+                if wire.poll() is not None or time.monotonic() > deadline:
+                    raise LabError(
+                        "wirefilter made no tap device; a delay needs /dev/net/tun, or a kernel "
+                        "with netem"
+                    )
+                time.sleep(0.01)
+        _run(f"ip -n {self._switch} link set near{host} netns {self.namespace(host)} name eth0")
 
     def _remove(self) -> None:
         with uninterrupted():
+            while self._wires:
+                with self._wires.pop() as wire:
+                    wire.kill()
             left = []
             while self._namespaces:
                 name = self._namespaces.pop()

@@ -1,51 +1,32 @@
 """The scenarios that train with PyTorch. Only their ranks import it."""
 
 import dataclasses
-import os
 import statistics
-import subprocess
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from lab.job import Job
+from lab.job import run_job
 from lab.lab import Lab
-from lab.scenarios import LAB_WORKERS, Figure, Outcome, Scenario, Setup
+from lab.peers.gloo import torch_variables
+from lab.scenario import Figure, Outcome, Scenario, Setup
 
+LAB_WORKERS = 4
 RATE = "500mbit"
-PACKAGES = ("bpsr", "torch", "torchvision")
-TOOLS = Path(__file__).resolve().parents[1]
+ITERATIONS = 7
+TRAINING_MODULES = ("bpsr", "torch", "torchvision")
 # The two runs sum in different orders, and each step compounds the rounding.
 LOSS_TOLERANCE_PPM = 100
 
 
-def why_unusable(python: str) -> str | None:
-    """The reason that python can't run the ranks, or None if it can."""
-    code = (
-        f"from importlib.util import find_spec; print(*(p for p in {PACKAGES} if not find_spec(p)))"
-    )
-    try:
-        done = subprocess.run([python, "-c", code], capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        return f"{python} can't be run: {error}"
-    missing = done.stdout.split()
-    return f"{python} lacks {', '.join(missing)}" if missing else None
-
-
 def _train(setup: Setup, module: str, servers: int) -> dict[str, Any]:
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TOOLS)]))
     plan = setup.plan(
         LAB_WORKERS,
         servers,
-        f"--iterations={setup.iterations}",
-        f"--warm-up={setup.warm_up}",
-        PYTHONPATH=path,
-        OMP_NUM_THREADS="1",
-        # Gloo would publish the address of the host name, which all the lab's hosts share.
-        GLOO_SOCKET_IFNAME="eth0",
+        *setup.rounds,
+        **torch_variables(),
     )
     plan = dataclasses.replace(plan, script=(setup.python, "-m", module))
-    with Lab(LAB_WORKERS + servers, setup.rate) as lab, Job(plan, lab) as job:
+    with Lab(LAB_WORKERS + servers, setup.rate) as lab, run_job(plan, lab) as job:
         return job.finish()
 
 
@@ -95,11 +76,18 @@ TRAINING_SCENARIOS = {
         "DDP on ResNet-18, bpsr against Gloo, with 4 workers and 4 servers",
         partial(ddp, servers=4, target=1.3),
         RATE,
+        iterations=ITERATIONS,
     ),
-    "ddp+0": Scenario("the same with no servers", partial(ddp, servers=0, target=0.97), RATE),
+    "ddp+0": Scenario(
+        "the same with no servers",
+        partial(ddp, servers=0, target=0.97),
+        RATE,
+        iterations=ITERATIONS,
+    ),
     "cross-barrier": Scenario(
         "on 4+4, CrossBarrier against DistributedOptimizer, with compute as long as transfer",
         cross_barrier,
         RATE,
+        iterations=ITERATIONS,
     ),
 }

@@ -1,1 +1,1 @@
-"""What the workers of the training scenarios run. Unlike the rest of the lab, it needs PyTorch."""
+"""What the ranks of Gloo and of training run. Unlike the rest of the lab, it needs PyTorch."""

@@ -1,0 +1,1 @@
+"""What bpsr is measured against."""
