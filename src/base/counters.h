@@ -15,9 +15,11 @@
     X(pushed_bytes)                                                                                \
     X(pulled_bytes)                                                                                \
     X(asked_bytes)                                                                                 \
+    X(shared_bytes)                                                                                \
     X(slots)                                                                                       \
     X(slots_abandoned)                                                                             \
     X(summed_bytes)                                                                                \
+    X(local_summed_bytes)                                                                          \
     X(connections_dropped)
 
 struct bpsr_counters {

@@ -63,7 +63,7 @@ struct bpsr_settings {
     int64_t io; /* A bpsr_io_choice. */
     int64_t cores, server_cores;
     char reactor_cpus[BPSR_TEXT_BYTES];
-    int64_t embed_server;
+    int64_t embed_server, shared_memory;
     char kernels[BPSR_TEXT_BYTES];
     char congestion[BPSR_TEXT_BYTES];
     int64_t partition_bytes, credit_partitions;

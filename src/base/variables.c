@@ -49,6 +49,8 @@ const struct bpsr_variable bpsr_variables[] = {
      .help = "the port of this node's server"},
     {"BPSR_EMBED_SERVER", BOOLEAN(embed_server), .initial = "auto",
      .help = "0: this worker never sums for others"},
+    {"BPSR_SHM", BOOLEAN(shared_memory), .initial = "1",
+     .help = "0 uses sockets in place of shared memory"},
     {"BPSR_IO", CHOICE(io, "auto|uring|libevent"), .initial = "auto",
      .help = "the back end: auto, uring or libevent"},
     {"BPSR_CORES", INTEGER(cores, 1, BPSR_MAX_CORES), .initial = "auto",
@@ -192,7 +194,7 @@ const struct bpsr_variable bpsr_variables[] = {
     {"BYTEPS_UCX_FORCE_REQ_ORDER", NO_EFFECT},
     {"BYTEPS_UCX_QUEUE_SENDS", NO_EFFECT},
     {"BENCHMARK_NTHREAD", NO_EFFECT},
-    {"BPSR_SHM", NO_EFFECT},
+
     {"PS_HEARTBEAT_TIMEOUT", NO_EFFECT},
 };
 

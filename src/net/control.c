@@ -19,6 +19,7 @@ void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
         .server_count = (int32_t)settings->server_count,
         .partition_bytes = (int32_t)bpsr_min(settings->partition_bytes, BPSR_MAX_PARTITION_BYTES),
         .process = getpid(),
+        .host = bpsr_host_id(),
     };
     bpsr_host_name(join->host_name, sizeof join->host_name);
 }
@@ -42,6 +43,7 @@ void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
     BPSR_CODE(codec, join->may_serve);
     BPSR_CODE(codec, join->process);
     BPSR_CODE(codec, join->machine);
+    BPSR_CODE(codec, join->host);
     BPSR_CODE_TEXT(codec, join->host_name);
 }
 
@@ -74,10 +76,13 @@ void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service) {
 
 void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placement) {
     BPSR_CODE(codec, placement->partition_bytes);
+    BPSR_CODE(codec, placement->local_lanes);
+    BPSR_CODE(codec, placement->dials_near);
     BPSR_CODE(codec, placement->share_count);
-    codec->bad |=
-        placement->partition_bytes < 1 || placement->partition_bytes > BPSR_MAX_PARTITION_BYTES ||
-        placement->share_count < 1 || placement->share_count > BPSR_MAX_RANKS + BPSR_MAX_SERVERS;
+    codec->bad |= placement->local_lanes > BPSR_MAX_CORES || placement->partition_bytes < 1 ||
+                  placement->partition_bytes > BPSR_MAX_PARTITION_BYTES ||
+                  placement->share_count < 1 ||
+                  placement->share_count > BPSR_MAX_RANKS + BPSR_MAX_SERVERS;
     if (!codec->writing)
         placement->shares =
             codec->bad ? NULL : calloc(placement->share_count, sizeof(struct bpsr_share));

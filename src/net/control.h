@@ -19,6 +19,7 @@ struct bpsr_join {
     int32_t may_serve;
     int32_t process;
     struct bpsr_id machine; /* Equal for the ranks of one machine. */
+    struct bpsr_id host;    /* Equal for the nodes of one kernel and network namespace. */
     char host_name[64];
 };
 
@@ -38,7 +39,8 @@ struct bpsr_roster {
 
 void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster);
 
-/* A node that sums. An empty host means the scheduler's, however the reader reaches that. */
+/* A node that sums. An empty host means the scheduler's, however the reader reaches that. A worker
+ * without a share gives only its number of cores. */
 struct bpsr_service {
     struct bpsr_endpoint endpoint;
     uint32_t lane_count;
@@ -48,7 +50,7 @@ void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service);
 
 struct bpsr_share {
     uint32_t node;
-    uint32_t machine; /* BPSR_NO_MACHINE for a bpsr-server. */
+    uint32_t machine; /* BPSR_NO_MACHINE for a bpsr-server on a spare one. */
     uint32_t weight;
     uint32_t piece_bytes; /* On each of its lanes; a multiple of BPSR_ALIGNMENT_BYTES. */
     struct bpsr_service service;
@@ -57,6 +59,9 @@ struct bpsr_share {
 /* Who sums what, during one epoch. */
 struct bpsr_placement {
     uint32_t partition_bytes;
+    uint32_t local_lanes; /* To each local server; 0 if the job has no local stage. */
+    uint32_t
+        dials_near; /* Whether a server on a rank's machine is reached by its abstract socket. */
     uint32_t share_count;
     struct bpsr_share *shares; /* Reading allocates it, and the reader frees it. */
 };

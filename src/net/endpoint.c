@@ -1,5 +1,6 @@
 #include "net/endpoint.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <strings.h>
 
@@ -26,4 +27,12 @@ bool bpsr_endpoint_is_loopback(const struct bpsr_endpoint *endpoint) {
            strcasecmp(endpoint->host, "localhost.localdomain") == 0 ||
            strcasecmp(endpoint->host, "ip6-localhost") == 0 ||
            strcasecmp(endpoint->host, "ip6-loopback") == 0;
+}
+
+struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node, bool is_local_server) {
+    /* Every user can list the names, and the job's identity is part of the handshake. */
+    struct bpsr_endpoint endpoint = {0};
+    snprintf(endpoint.host, sizeof endpoint.host, "@bpsr-%016" PRIx64 "-%s",
+             bpsr_id_with_number(job, node).low, is_local_server ? "local" : "near");
+    return endpoint;
 }

@@ -2,6 +2,7 @@
 #ifndef BPSR_NET_ENDPOINT_H
 #define BPSR_NET_ENDPOINT_H
 
+#include "base/id.h"
 #include "base/settings.h"
 
 struct bpsr_endpoint {
@@ -19,6 +20,9 @@ struct bpsr_endpoint_text bpsr_endpoint_text(const struct bpsr_endpoint *endpoin
 /* True for a loopback address, or a name that means one everywhere. Not for a machine's own name,
  * which many systems map to loopback although other machines can reach it. */
 bool bpsr_endpoint_is_loopback(const struct bpsr_endpoint *endpoint);
+
+/* The abstract socket on which a node's server, or its local server, meets its machine's ranks. */
+struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node, bool is_local_server);
 
 static inline bool bpsr_endpoint_is_abstract(const struct bpsr_endpoint *endpoint) {
     return endpoint->host[0] == '@';

@@ -3,13 +3,14 @@
 #include <errno.h>
 #include <stdarg.h>
 
-#include "reactor/socket.h"
+#include "net/sharing.h"
 
 enum {
     /* After a body this large another is likely, so the link reads only a little past its end:
      * what lands in the staging buffer has to be copied again. */
     LARGE_BODY_BYTES = 8192,
     READ_AHEAD_BYTES = 256,
+    BLOCK_SHIFT = 16,
 };
 
 #define LONGEST_PULSE_NS (500 * BPSR_MILLISECOND)
@@ -113,6 +114,13 @@ bool bpsr_link_lend(struct bpsr_link *link, const struct bpsr_frame *frame, cons
     struct outgoing *out = enqueue(link, frame, 0);
     if (out == NULL)
         return false;
+    int block = link->sharing != NULL ? bpsr_sharing_lend(link->sharing, body, frame->length, owner)
+                                      : BPSR_NO_BLOCK;
+    if (block != BPSR_NO_BLOCK) {
+        uint32_t kind = frame->kind | (uint32_t)(block + 1) << BLOCK_SHIFT;
+        memcpy(out->own + offsetof(struct bpsr_frame, kind), &kind, sizeof kind);
+        return true;
+    }
     out->lent = body;
     out->lent_bytes = frame->length;
     out->owner = owner;
@@ -156,12 +164,16 @@ static void start_sending(struct bpsr_link *link) {
         add_vector(message, out->own, out->own_bytes, &skip);
         add_vector(message, out->lent, out->lent_bytes, &skip);
     }
+    if (link->sharing != NULL)
+        bpsr_sharing_before_send(link->sharing, message);
     bpsr_io_submit(link->core, &link->send);
 }
 
 static void sent(struct bpsr_io *io, int result) {
     struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, send);
     settle_soon(link);
+    if (link->sharing != NULL && !bpsr_sharing_after_send(link->sharing, result))
+        return;
     if (result < 0 && result != -EAGAIN && result != -EINTR) {
         break_for_result(link, result);
         return;
@@ -186,14 +198,44 @@ static void drop_body(struct bpsr_link *link) {
 }
 
 static void deliver(struct bpsr_link *link, const void *body) {
-    if (link->state == BPSR_LINK_OPEN && link->frame.kind != BPSR_FRAME_PING)
-        link->handler->frame(link, &link->frame, body);
+    const struct bpsr_frame *frame = &link->frame;
+    bool about_sharing = frame->kind == BPSR_FRAME_MAPPED || frame->kind == BPSR_FRAME_RELEASE;
+    if (link->state == BPSR_LINK_OPEN && frame->kind != BPSR_FRAME_PING) {
+        if (!about_sharing)
+            link->handler->frame(link, frame, body);
+        else if (link->sharing == NULL || !bpsr_sharing_act_on(link->sharing, frame))
+            bpsr_link_reject(link, frame);
+    }
     drop_body(link);
+}
+
+static void deliver_shared(struct bpsr_link *link) {
+    struct bpsr_frame *frame = &link->frame;
+    struct bpsr_loan loan;
+    if (link->sharing == NULL ||
+        !bpsr_sharing_borrow(link->sharing, (frame->kind >> BLOCK_SHIFT) - 1, frame->length,
+                             &loan)) {
+        bpsr_link_reject(link, frame);
+        return;
+    }
+    frame->kind &= (1 << BLOCK_SHIFT) - 1;
+    if (link->handler->borrowed != NULL) {
+        link->handler->borrowed(link, frame, &loan);
+    } else {
+        void *body = link->handler->place != NULL ? link->handler->place(link, frame) : NULL;
+        deliver(link, body != NULL ? memcpy(body, loan.bytes, frame->length) : loan.bytes);
+        bpsr_loan_return(&loan);
+    }
+    frame->length = 0; /* What follows on the socket is more frames, so read well ahead. */
 }
 
 /* Takes link->frame's body from the staged bytes, as far as they go. Returns how many it used. */
 static size_t begin_frame(struct bpsr_link *link, const uint8_t *staged, size_t available) {
     size_t length = link->frame.length;
+    if (link->frame.kind >> BLOCK_SHIFT != 0) {
+        deliver_shared(link);
+        return 0;
+    }
     if (length > BPSR_MAX_BODY_BYTES) {
         bpsr_link_reject(link, &link->frame);
         return 0;
@@ -252,11 +294,15 @@ static void start_receiving(struct bpsr_link *link) {
                        large ? READ_AHEAD_BYTES : sizeof link->staging - link->staged_bytes};
     link->receive.message = (struct msghdr){.msg_iov = link->receive_vectors,
                                             .msg_iovlen = vector - link->receive_vectors};
+    if (link->sharing != NULL)
+        bpsr_sharing_before_receive(link->sharing, &link->receive.message);
     bpsr_io_submit(link->core, &link->receive);
 }
 
 static void received(struct bpsr_io *io, int result) {
     struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, receive);
+    if (result > 0 && link->sharing != NULL)
+        bpsr_sharing_after_receive(link->sharing, &io->message);
     if (result <= 0 && result != -EAGAIN && result != -EINTR) {
         break_for_result(link, result);
     } else if (result > 0 && link->state != BPSR_LINK_CLOSING) {
@@ -276,6 +322,8 @@ static void release(struct bpsr_link *link) {
     while (!bpsr_list_empty(&link->queue))
         drop_first(link);
     drop_body(link);
+    if (link->sharing != NULL)
+        bpsr_sharing_end(link->sharing);
     bpsr_io_release(link->core, &link->send);
     bpsr_io_release(link->core, &link->receive);
     bpsr_socket_close(link->send.fd);
@@ -321,6 +369,14 @@ static void pulse(struct bpsr_timer *timer) {
         bpsr_link_send(link, &(struct bpsr_frame){.kind = BPSR_FRAME_PING}, NULL);
 }
 
+void bpsr_connection_tune(struct bpsr_connection *connection,
+                          const struct bpsr_settings *settings) {
+    if (bpsr_socket_is_abstract(connection->fd))
+        connection->shares_memory = settings->shared_memory;
+    else
+        bpsr_socket_tune(connection->fd, settings->congestion);
+}
+
 void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
                     const struct bpsr_connection *connection, int64_t timeout_ns,
                     const struct bpsr_link_handler *handler) {
@@ -335,6 +391,8 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->ping_ns = connection->peer_timeout_ns / 4;
     link->pulse_ns =
         bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 8);
+    if (connection->shares_memory)
+        bpsr_sharing_start(link);
     schedule_pulse(link);
     start_receiving(link);
 }

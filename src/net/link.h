@@ -17,9 +17,22 @@ struct bpsr_connection {
     int fd;
     int64_t peer_timeout_ns; /* The silence after which the peer would give up on us. */
     int64_t round_trip_ns;   /* As the handshake saw it. */
+    bool shares_memory;      /* It takes effect only if both ends set it. */
 };
 
+/* Prepares a connection for tensors. */
+void bpsr_connection_tune(struct bpsr_connection *connection, const struct bpsr_settings *settings);
+
 struct bpsr_link;
+
+/* A body that lies in the peer's shared memory. It may outlive the link. */
+struct bpsr_loan {
+    const uint8_t *bytes;
+    struct bpsr_sharing *sharing;
+    uint32_t block;
+};
+
+void bpsr_loan_return(const struct bpsr_loan *loan);
 
 struct bpsr_link_handler {
     /* Where a frame's body should go, lent until frame or closed runs. Either of the two may be
@@ -30,6 +43,9 @@ struct bpsr_link_handler {
     void (*returned)(struct bpsr_link *link, void *owner);
     /* The last call. Everything lent has been returned, and the link's memory is free to go. */
     void (*closed)(struct bpsr_link *link);
+    /* May be NULL. Takes the place of place and frame for a shared body, and takes over loan. */
+    void (*borrowed)(struct bpsr_link *link, const struct bpsr_frame *frame,
+                     const struct bpsr_loan *loan);
 };
 
 enum {
@@ -49,6 +65,7 @@ struct bpsr_link {
     /* Why it closed by itself, as a status and words about the peer. 0 if it was asked to. */
     int status;
     char reason[BPSR_LINK_REASON_BYTES];
+    struct bpsr_sharing *sharing;
 
     struct bpsr_io send;
     struct bpsr_list queue;
@@ -73,6 +90,10 @@ struct bpsr_link {
 void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
                     const struct bpsr_connection *connection, int64_t timeout_ns,
                     const struct bpsr_link_handler *handler);
+
+/* Whether a lent body of this size would go through shared memory. One that is already in a block
+ * of the core's arena then isn't even copied. */
+bool bpsr_link_is_sharing(const struct bpsr_link *link, uint32_t bytes);
 
 /* Both queue a frame and its frame->length bytes. A link that isn't open drops them, and one that
  * runs out of memory breaks. The first copies the body. The second borrows it until returned is

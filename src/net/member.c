@@ -42,6 +42,14 @@ void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
         bpsr_link_send_fault(&member->link, frame, fault);
 }
 
+void bpsr_member_send_service(struct bpsr_member *member, struct bpsr_service service) {
+    uint8_t body[sizeof service + 8];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_service(&codec, &service);
+    bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .length = codec.used},
+                     body);
+}
+
 static void no_verdict(struct bpsr_timer *timer) {
     struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, verdict_deadline);
     fail(member, &member->report);

@@ -53,6 +53,7 @@ void bpsr_member_start(struct bpsr_member *member);
 
 /* Dropped if there is no link. */
 void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame, const void *body);
+void bpsr_member_send_service(struct bpsr_member *member, struct bpsr_service service);
 void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
                             const struct bpsr_fault *fault);
 

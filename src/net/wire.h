@@ -20,12 +20,14 @@ enum {
 
 enum bpsr_frame_kind {
     BPSR_FRAME_PING = 1,
+    BPSR_FRAME_MAPPED,
+    BPSR_FRAME_RELEASE,
 
     /* A worker to a server. */
     BPSR_FRAME_OPEN = 16,
     BPSR_FRAME_PUSH,
     BPSR_FRAME_CANCEL,
-    BPSR_FRAME_BYE,
+    BPSR_FRAME_BYE,   /* Also from a local server whose rank is leaving. */
     BPSR_FRAME_OFFER, /* The server passes it on to the receiver. */
 
     /* A server to a worker. */
@@ -33,6 +35,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_ASK,
     BPSR_FRAME_FAIL,
     BPSR_FRAME_LATE,
+    BPSR_FRAME_BYPASS, /* There will be no local sum, so each rank pushes its own data. */
 
     /* A node to the scheduler. */
     BPSR_FRAME_JOIN = 48,
@@ -42,6 +45,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_LEAVE,
     BPSR_FRAME_FAULT,
     BPSR_FRAME_WATCH,
+    BPSR_FRAME_APART, /* An abstract socket on the sender's machine is out of its reach. */
 
     /* The scheduler to a node. */
     BPSR_FRAME_WAITING = 64,
@@ -55,7 +59,7 @@ enum bpsr_frame_kind {
 
 /* As it lies on the wire. */
 struct bpsr_frame {
-    uint32_t kind;
+    uint32_t kind;   /* Between links, the upper half is 1 more than a shared body's block. */
     uint32_t length; /* Of what follows. */
     struct bpsr_id slot;
     uint32_t index; /* A piece's number; on control links, an epoch. */
@@ -100,6 +104,8 @@ enum bpsr_open_flag {
     BPSR_OPEN_HOME = 4, /* The one slot that every rank's call reaches, however it differs. */
     BPSR_OPEN_PUSH_FOLLOWS = 8, /* Without it the frame is an announcement. */
     BPSR_OPEN_JOINS = 16,       /* The slot is its circle's join. */
+    BPSR_OPEN_PARTIAL = 32,     /* The slot makes one machine's part of a sum. */
+    BPSR_OPEN_CARRIED = 64,     /* This rank's data is in what another on its machine pushes. */
 };
 
 /* A rank's entry into a slot. */
@@ -129,7 +135,12 @@ static inline struct bpsr_id bpsr_join_slot(uint64_t circle) {
 
 void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open);
 
-/* The body of FAIL, LATE, FAULT, UNREACHABLE, WAITING and ABORT. */
+/* For BPSR_ERR_LEFT; takes the rank, and "making" or "finishing". */
+#define BPSR_LEAVER_FORMAT                                                                         \
+    "rank %u left the job without %s this call; every rank must make the same calls, and wait "    \
+    "for them, before it shuts down"
+
+/* The body of FAIL, LATE, FAULT, UNREACHABLE, APART, WAITING and ABORT. */
 void bpsr_code_fault(struct bpsr_codec *codec, struct bpsr_fault *fault);
 
 /* An empty partition is one empty piece, which nobody pushes. */

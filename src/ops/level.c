@@ -56,12 +56,18 @@ struct bpsr_level bpsr_level_of_result(const struct bpsr_reduction *reduction) {
     } else {
         level.term_count = reduction->machine_count;
         level.term_sizes = reduction->machine_sizes;
+        level.is_made = reduction->is_partial;
     }
     return level;
 }
 
 static uint32_t term_size(const struct bpsr_level *level, uint32_t term) {
     return level->term_sizes == NULL ? 1 : level->term_sizes[term];
+}
+
+static bool needs_making(const struct bpsr_level *level, uint32_t term) {
+    return term_size(level, term) > 1 && level->makes_partials &&
+           (level->is_made == NULL || !level->is_made[term]);
 }
 
 /* Aims pass at the next terms of one weight. A partial that has to be made goes to *partial. */
@@ -72,7 +78,7 @@ static void tile_take_terms(const struct tile *tile, struct cursor *cursor, void
     uint32_t size = term_size(level, cursor->term);
     uint32_t taken = 1;
 
-    if (size > 1 && level->makes_partials) {
+    if (needs_making(level, cursor->term)) {
         struct bpsr_level machine = bpsr_level_of_machine(level->type, level->rule, size);
         tile_run(
             (struct tile){tile->kernels, &machine, inputs, tile->start, tile->count, *partial});
@@ -81,7 +87,8 @@ static void tile_take_terms(const struct tile *tile, struct cursor *cursor, void
         cursor->input += size;
     } else {
         while (taken < PASS_INPUTS_MAX && cursor->term + taken < level->term_count &&
-               term_size(level, cursor->term + taken) == size)
+               term_size(level, cursor->term + taken) == size &&
+               !needs_making(level, cursor->term + taken))
             taken++;
         pass->inputs = inputs;
         pass->input_start = tile->start;

@@ -11,6 +11,7 @@ struct bpsr_level {
     uint32_t term_count;
     const uint32_t *term_sizes; /* The ranks behind each term. NULL: one each. */
     bool makes_partials;        /* There is an input for each rank, not for each term. */
+    const bool *is_made;        /* But these terms have their partial as one input. May be NULL. */
     uint64_t divisor;           /* AVG. */
     uint64_t weight_sum;        /* AVG. */
 };
@@ -19,7 +20,7 @@ struct bpsr_level {
 struct bpsr_level bpsr_level_of_machine(bpsr_type type, bpsr_rule rule, uint32_t size);
 
 /* The level that gives the result, from a partial for each of several machines or from the inputs
- * of the only one. It borrows reduction->machine_sizes. */
+ * of the only one. It borrows reduction's arrays. */
 struct bpsr_level bpsr_level_of_result(const struct bpsr_reduction *reduction);
 
 /* inputs hold count elements each, with no alignment. out may be inputs[0]. */

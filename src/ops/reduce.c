@@ -26,7 +26,9 @@ void bpsr_combine(const struct bpsr_kernels *kernels, const struct bpsr_reductio
 
     uint32_t input_count = 0;
     for (uint32_t machine = 0; machine < reduction->machine_count; machine++)
-        input_count += reduction->machine_sizes[machine];
+        input_count += reduction->is_partial != NULL && reduction->is_partial[machine]
+                           ? 1
+                           : reduction->machine_sizes[machine];
 
     if (input_count == 1) {
         if (out != inputs[0])
@@ -44,4 +46,22 @@ void bpsr_combine(const struct bpsr_kernels *kernels, const struct bpsr_reductio
                                  .out = out};
         bpsr_kernels_pass(kernels, &pass, count);
     }
+}
+
+bool bpsr_rule_has_partials(bpsr_rule rule, bpsr_type type) {
+    return rule != BPSR_AVG || type_is_float(type);
+}
+
+void bpsr_combine_partial(const struct bpsr_kernels *kernels,
+                          const struct bpsr_reduction *reduction, void *out,
+                          const void *const *inputs, size_t count) {
+    BPSR_ASSERT(reduction->machine_count == 1 &&
+                bpsr_rule_has_partials(reduction->rule, reduction->type));
+    if (!type_is_float(reduction->type)) {
+        bpsr_combine(kernels, reduction, out, inputs, count);
+        return;
+    }
+    struct bpsr_level level =
+        bpsr_level_of_machine(reduction->type, reduction->rule, reduction->machine_sizes[0]);
+    bpsr_level_run(kernels, &level, out, inputs, count);
 }

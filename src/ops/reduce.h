@@ -41,12 +41,21 @@ struct bpsr_reduction {
     bpsr_type type;
     bpsr_rule rule;
     uint32_t machine_count;
-    const uint32_t *machine_sizes; /* Inputs from each machine, each at least 1. */
+    const uint32_t *machine_sizes; /* The ranks of each machine, each at least 1. */
+    const bool *is_partial;        /* Which machines give their partial as one input. NULL: none. */
 };
 
 /* inputs come machine by machine, in rank order within each, and hold count elements each, with
  * no alignment. out may be inputs[0]. The rule must apply to the type. */
 void bpsr_combine(const struct bpsr_kernels *kernels, const struct bpsr_reduction *reduction,
                   void *out, const void *const *inputs, size_t count);
+
+/* False for an integer AVG, whose partial wouldn't fit the type. */
+bool bpsr_rule_has_partials(bpsr_rule rule, bpsr_type type);
+
+/* The partial of a reduction's one machine, for a reduction over several. Otherwise the same. */
+void bpsr_combine_partial(const struct bpsr_kernels *kernels,
+                          const struct bpsr_reduction *reduction, void *out,
+                          const void *const *inputs, size_t count);
 
 #endif

@@ -72,7 +72,7 @@ static int libevent_open(struct bpsr_core *core) {
 static bool attempt(struct bpsr_core *core, struct bpsr_io *io) {
     ssize_t moved = 0;
     if (io->kind == BPSR_IO_RECEIVE)
-        moved = recvmsg(io->fd, &io->message, 0);
+        moved = recvmsg(io->fd, &io->message, MSG_CMSG_CLOEXEC);
     else if (io->kind == BPSR_IO_SEND)
         moved = sendmsg(io->fd, &io->message, MSG_NOSIGNAL);
     if (moved < 0 && (errno == EAGAIN || errno == EINTR))

@@ -130,7 +130,7 @@ int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, const 
     struct bpsr_cpu_list pins;
     if (read_pins(cpus, &pins, fault) != 0)
         return fault->status;
-    *reactor = (struct bpsr_reactor){.core_count = core_count, .io = io};
+    *reactor = (struct bpsr_reactor){.core_count = core_count, .io = io, .log = *log};
     reactor->cores =
         aligned_alloc(_Alignof(struct bpsr_core), core_count * sizeof(struct bpsr_core));
     if (reactor->cores == NULL)
@@ -161,6 +161,7 @@ void bpsr_reactor_destroy(struct bpsr_reactor *reactor) {
     for (uint32_t i = 0; i < reactor->core_count; i++) {
         bpsr_mailbox_close(&reactor->cores[i].mailbox);
         bpsr_pool_destroy(&reactor->cores[i].pool);
+        bpsr_arena_close(&reactor->cores[i].arena);
     }
     free(reactor->cores);
     reactor->cores = NULL;

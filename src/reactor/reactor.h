@@ -8,6 +8,7 @@
 #include "base/list.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "reactor/arena.h"
 #include "reactor/io.h"
 #include "reactor/mailbox.h"
 #include "reactor/pool.h"
@@ -20,6 +21,7 @@ struct bpsr_core {
     int64_t now_ns;                 /* Read once a turn; the only clock that protocol code sees. */
     int64_t stall_ns, stall_end_ns; /* The last time that it woke far too late. */
     struct bpsr_pool pool;
+    struct bpsr_arena arena;
     struct bpsr_counters counters;
 
     const struct bpsr_backend *backend;
@@ -41,6 +43,8 @@ struct bpsr_reactor {
     uint32_t core_count;
     enum bpsr_io_choice io;
     int uring_error; /* Why io_uring wasn't used, as an errno value. */
+    struct bpsr_log log;
+    atomic_bool said_no_sharing;
 };
 
 /* One core for each CPU in a value of BPSR_REACTOR_CPUS; otherwise, if it names none. */

@@ -96,7 +96,7 @@ void bpsr_socket_peer_address(int fd, struct bpsr_address *address) {
     getpeername(fd, (struct sockaddr *)&address->storage, &address->length);
 }
 
-static bool is_abstract(int fd) {
+bool bpsr_socket_is_abstract(int fd) {
     struct bpsr_address local;
     bpsr_socket_local_address(fd, &local);
     return local.storage.ss_family == AF_UNIX;
@@ -104,7 +104,7 @@ static bool is_abstract(int fd) {
 
 bool bpsr_socket_same_user(int fd) {
     struct ucred peer;
-    return !is_abstract(fd) ||
+    return !bpsr_socket_is_abstract(fd) ||
            (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
             peer.uid == geteuid());
 }
@@ -136,6 +136,33 @@ void bpsr_socket_tune(int fd, const char *congestion) {
         set_congestion(fd, "reno");
     else if (names_algorithm(congestion))
         set_congestion(fd, congestion);
+}
+
+void bpsr_attachment_expect(struct bpsr_attachment *attachment, struct msghdr *message) {
+    *attachment = (struct bpsr_attachment){0};
+    message->msg_control = attachment->bytes;
+    /* Without the padding, which would have room for a second descriptor. */
+    message->msg_controllen = CMSG_LEN(sizeof(int));
+}
+
+void bpsr_attachment_give(struct bpsr_attachment *attachment, struct msghdr *message, int fd) {
+    bpsr_attachment_expect(attachment, message);
+    struct cmsghdr *header = message->msg_control;
+    header->cmsg_len = CMSG_LEN(sizeof fd);
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+}
+
+int bpsr_attachment_take(struct msghdr *message) {
+    struct cmsghdr *header = message->msg_control;
+    if (header == NULL)
+        return -ENOENT;
+    if (header->cmsg_type != SCM_RIGHTS)
+        return message->msg_flags & MSG_CTRUNC ? -EMFILE : -ENOENT;
+    int fd;
+    memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    return fd;
 }
 
 void bpsr_socket_end_sending(int fd) {

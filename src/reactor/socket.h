@@ -41,12 +41,25 @@ int bpsr_socket_connected(int fd);
 void bpsr_socket_local_address(int fd, struct bpsr_address *address);
 void bpsr_socket_peer_address(int fd, struct bpsr_address *address);
 
+bool bpsr_socket_is_abstract(int fd);
+
 /* False only for an abstract socket whose other end is another user's. */
 bool bpsr_socket_same_user(int fd);
 
 /* Prepares a socket for tensors. congestion is BPSR_TCP_CONGESTION, which the second checks. */
 void bpsr_socket_tune(int fd, const char *congestion);
 bool bpsr_socket_has_congestion(const char *congestion);
+
+/* Room for one descriptor to travel with a message on an abstract socket. */
+struct bpsr_attachment {
+    _Alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+void bpsr_attachment_give(struct bpsr_attachment *attachment, struct msghdr *message, int fd);
+void bpsr_attachment_expect(struct bpsr_attachment *attachment, struct msghdr *message);
+
+/* The descriptor that came with a message, or -ENOENT if none was sent. */
+int bpsr_attachment_take(struct msghdr *message);
 
 void bpsr_socket_end_sending(int fd);
 void bpsr_socket_close(int fd);

@@ -92,7 +92,7 @@ static struct io_uring_sqe *next_entry(struct bpsr_core *core) {
 static void uring_submit(struct bpsr_core *core, struct bpsr_io *io) {
     struct io_uring_sqe *sqe = next_entry(core);
     if (io->kind == BPSR_IO_RECEIVE)
-        io_uring_prep_recvmsg(sqe, io->fd, &io->message, 0);
+        io_uring_prep_recvmsg(sqe, io->fd, &io->message, MSG_CMSG_CLOEXEC);
     else if (io->kind == BPSR_IO_SEND)
         io_uring_prep_sendmsg(sqe, io->fd, &io->message, MSG_NOSIGNAL);
     else

@@ -14,7 +14,7 @@ struct bpsr_applicant {
     struct bpsr_applicant *first_on_machine;
     /* Kept by the first on each machine. */
     uint32_t ranks_here, ranks_seated, machine;
-    bool machine_serves;
+    uint32_t servers_here;
 
     /* Set by bpsr_assembly_seat. */
     uint32_t number, local_rank, local_size;

@@ -13,6 +13,8 @@ struct bpsr_node {
     bool watches; /* It wants to hear of each rank that leaves. */
     bool awaited; /* The phase needs a frame from it. */
     struct bpsr_service service;
+    /* The first worker of its machine; NULL for a bpsr-server on a spare one. */
+    struct bpsr_applicant *machine;
     struct bpsr_link link;
 };
 
@@ -38,7 +40,7 @@ struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node);
 /* Takes a complete assembly through its roster and placement to its start (startup.c). */
 void bpsr_startup_begin(struct bpsr_sched *sched);
 
-/* SERVING, LINKED or UNREACHABLE. False if it is malformed or out of turn. */
+/* SERVING, LINKED, UNREACHABLE or APART. False if it is malformed or out of turn. */
 bool bpsr_startup_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
                         struct bpsr_codec *body);
 

@@ -266,6 +266,7 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
     case BPSR_FRAME_SERVING:
     case BPSR_FRAME_LINKED:
     case BPSR_FRAME_UNREACHABLE:
+    case BPSR_FRAME_APART:
         return bpsr_startup_frame(node, frame, body);
     case BPSR_FRAME_WATCH:
         return on_watch(node);

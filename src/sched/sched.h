@@ -33,6 +33,8 @@ struct bpsr_sched {
     struct bpsr_assembly assembly;
     struct bpsr_applicant **seats;
     uint32_t *machine_of;
+    uint32_t spare_servers;
+    bool has_local_stage, dials_near;
     uint32_t epoch, awaited, ranks_left, first_leaver;
     bool deserted; /* Some rank's operation failed because another had left. */
     struct bpsr_timer reminder, join_deadline;

@@ -6,26 +6,52 @@
 #include "reactor/socket.h"
 #include "sched/placement.h"
 
+enum {
+    WEIGHT_SCALE = 64, /* So that a machine's weight can be divided among its servers. */
+    ENOUGH_LOCAL_LANES = 32,
+};
+
 static void fail_for_memory(struct bpsr_sched *sched) {
     struct bpsr_fault fault;
     bpsr_fail(&fault, BPSR_ERR_RESOURCE, "the scheduler ran out of memory");
     bpsr_sched_fail(sched, &fault);
 }
 
-/* Makes the first willing rank of each machine a server too, while the weights give it a share.
- * Returns how many nodes serve. */
+/* A bpsr-server belongs to a worker machine if that is the only one on its host. */
+static struct bpsr_applicant *find_machine(const struct bpsr_sched *sched,
+                                           const struct bpsr_node *node) {
+    if (bpsr_node_is_worker(node))
+        return node->applicant.first_on_machine;
+    struct bpsr_applicant *found = NULL;
+    for (uint32_t rank = 0; rank < sched->assembly.worker_total; rank++) {
+        const struct bpsr_applicant *worker = sched->seats[rank];
+        if (!bpsr_id_equal(worker->join.host, node->applicant.join.host))
+            continue;
+        if (found != NULL && found != worker->first_on_machine)
+            return NULL;
+        found = worker->first_on_machine;
+    }
+    return found;
+}
+
+/* A worker machine's share, while the weights give it one, goes to the bpsr-servers on it or else
+ * to its first willing rank. Returns how many nodes serve. */
 static uint32_t choose_servers(struct bpsr_sched *sched) {
     const struct bpsr_assembly *assembly = &sched->assembly;
-    bool embed = bpsr_machine_weight(assembly->machine_total, assembly->server_total) > 0;
-    uint32_t count = 0;
     for (uint32_t number = 0; number < bpsr_node_count(sched); number++) {
         struct bpsr_node *node = bpsr_node_at(sched, number);
-        struct bpsr_applicant *first = node->applicant.first_on_machine;
-        node->serves = !bpsr_node_is_worker(node) ||
-                       (embed && node->applicant.join.may_serve && !first->machine_serves);
-        if (node->serves && first != NULL)
-            first->machine_serves = true;
-        node->awaited = node->serves;
+        node->awaited = true;
+        node->machine = find_machine(sched, node);
+        node->serves = !bpsr_node_is_worker(node);
+        if (node->serves)
+            ++*(node->machine != NULL ? &node->machine->servers_here : &sched->spare_servers);
+    }
+    uint32_t count = assembly->server_total;
+    bool embed = bpsr_machine_weight(assembly->machine_total, sched->spare_servers) > 0;
+    for (uint32_t rank = 0; embed && rank < assembly->worker_total; rank++) {
+        struct bpsr_node *node = bpsr_node_at(sched, rank);
+        node->serves = node->applicant.join.may_serve && node->machine->servers_here == 0;
+        node->machine->servers_here += node->serves;
         count += node->serves;
     }
     return count;
@@ -70,8 +96,11 @@ void bpsr_startup_begin(struct bpsr_sched *sched) {
         return;
     }
     sched->phase = BPSR_SCHED_AWAITING_SERVICES;
-    sched->awaited = choose_servers(sched);
-    if (sched->awaited > 0) {
+    sched->awaited = bpsr_node_count(sched);
+    sched->dials_near = true;
+    /* A job of one machine has servers only if it asked for them to be used. */
+    sched->has_local_stage = sched->assembly.machine_total > 1 || sched->assembly.server_total == 0;
+    if (choose_servers(sched) > 0) {
         send_rosters(sched);
         return;
     }
@@ -81,24 +110,43 @@ void bpsr_startup_begin(struct bpsr_sched *sched) {
     bpsr_sched_fail(sched, &fault);
 }
 
+static uint32_t weigh(const struct bpsr_sched *sched, const struct bpsr_node *node) {
+    uint32_t machines = sched->assembly.machine_total;
+    if (node->machine == NULL)
+        return WEIGHT_SCALE * bpsr_server_weight(machines, sched->spare_servers);
+    uint32_t weight = WEIGHT_SCALE * bpsr_machine_weight(machines, sched->spare_servers);
+    return (weight + node->machine->servers_here - 1) / node->machine->servers_here;
+}
+
 static void weigh_servers(const struct bpsr_sched *sched, struct bpsr_placement *placement) {
-    uint32_t machines = sched->assembly.machine_total, servers = sched->assembly.server_total;
     for (uint32_t number = 0; number < bpsr_node_count(sched); number++) {
         const struct bpsr_node *node = bpsr_node_at(sched, number);
-        bool worker = bpsr_node_is_worker(node);
-        if (node->serves)
+        if (node->serves && weigh(sched, node) > 0)
             placement->shares[placement->share_count++] = (struct bpsr_share){
                 .node = number,
-                .machine = worker ? sched->machine_of[number] : BPSR_NO_MACHINE,
-                .weight = (worker ? bpsr_machine_weight : bpsr_server_weight)(machines, servers),
+                .machine = node->machine != NULL ? node->machine->machine : BPSR_NO_MACHINE,
+                .weight = weigh(sched, node),
                 .service = node->service};
     }
+}
+
+/* As many as every worker has cores, unless a machine's ranks are enough to keep those busy. */
+static uint32_t count_local_lanes(const struct bpsr_sched *sched) {
+    int64_t lanes = BPSR_MAX_CORES;
+    for (uint32_t rank = 0; rank < sched->assembly.worker_total; rank++) {
+        const struct bpsr_node *node = bpsr_node_at(sched, rank);
+        lanes = bpsr_clamp(ENOUGH_LOCAL_LANES / node->applicant.local_size, 1,
+                           bpsr_min(lanes, node->service.lane_count));
+    }
+    return sched->has_local_stage ? (uint32_t)lanes : 0;
 }
 
 static void begin_epoch(struct bpsr_sched *sched) {
     int32_t asked_bytes = sched->assembly.partition_bytes.value;
     struct bpsr_placement placement = {
         .partition_bytes = asked_bytes != BPSR_UNSET ? asked_bytes : BPSR_DEFAULT_PARTITION_BYTES,
+        .local_lanes = count_local_lanes(sched),
+        .dials_near = sched->dials_near,
         .shares = calloc(bpsr_node_count(sched), sizeof(struct bpsr_share))};
     size_t capacity = sizeof placement + bpsr_node_count(sched) * sizeof(struct bpsr_share);
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
@@ -158,6 +206,37 @@ static void route_around(struct bpsr_node *reporter, struct bpsr_node *target,
     begin_epoch(sched);
 }
 
+/* Nodes that count as one machine may be different users, or in different containers. */
+static void route_apart(struct bpsr_node *reporter, struct bpsr_node *target,
+                        struct bpsr_fault *fault) {
+    struct bpsr_sched *sched = reporter->sched;
+    sched->dials_near = false;
+    sched->has_local_stage &= !bpsr_node_is_worker(target);
+    bpsr_fail(fault, fault->status,
+              "%s can't share memory with %s, which counts as on its machine: %s; the job uses the "
+              "network instead, which is slower; run them as one user in one network namespace",
+              bpsr_node_name(reporter).text, bpsr_node_name(target).text, fault->text);
+    bpsr_link_send_fault(&bpsr_node_at(sched, 0)->link,
+                         (struct bpsr_frame){.kind = BPSR_FRAME_WAITING}, fault);
+    begin_epoch(sched);
+}
+
+static bool on_failed_dial(struct bpsr_node *node, const struct bpsr_frame *frame,
+                           struct bpsr_codec *body) {
+    const struct bpsr_sched *sched = node->sched;
+    struct bpsr_fault fault;
+    bpsr_code_fault(body, &fault);
+    if (body->bad || frame->value >= bpsr_node_count(sched))
+        return false;
+    struct bpsr_node *target = bpsr_node_at(sched, frame->value);
+    bool apart = frame->kind == BPSR_FRAME_APART;
+    if (apart ? !sched->dials_near && !(sched->has_local_stage && bpsr_node_is_worker(target))
+              : !target->serves)
+        return false;
+    (apart ? route_apart : route_around)(node, target, &fault);
+    return true;
+}
+
 bool bpsr_startup_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
                         struct bpsr_codec *body) {
     struct bpsr_sched *sched = node->sched;
@@ -167,15 +246,8 @@ bool bpsr_startup_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
     if (!node->awaited ||
         sched->phase != (serving ? BPSR_SCHED_AWAITING_SERVICES : BPSR_SCHED_AWAITING_LANES))
         return false;
-    if (frame->kind == BPSR_FRAME_UNREACHABLE) {
-        struct bpsr_fault fault;
-        bpsr_code_fault(body, &fault);
-        if (body->bad || frame->value >= bpsr_node_count(sched) ||
-            !bpsr_node_at(sched, frame->value)->serves)
-            return false;
-        route_around(node, bpsr_node_at(sched, frame->value), &fault);
-        return true;
-    }
+    if (frame->kind == BPSR_FRAME_UNREACHABLE || frame->kind == BPSR_FRAME_APART)
+        return on_failed_dial(node, frame, body);
     if (serving)
         bpsr_code_service(body, &node->service);
     if (body->bad)

@@ -1,6 +1,8 @@
 /* The sentences for a slot that failed. Workers put the operation's name in front. */
 #include "server/slot.h"
 
+#include "server/slots.h"
+
 static bool is_excused(const void *context, uint32_t rank) {
     const struct bpsr_slot *slot = context;
     return slot->parts[rank].presence == BPSR_EXCUSED;
@@ -54,10 +56,8 @@ void bpsr_slot_explain_leaver(const struct bpsr_slot *slot, uint32_t rank,
     if (slot->terms.refusal[0] != '\0')
         bpsr_slot_explain_mismatch(slot, fault);
     else
-        bpsr_fail(fault, BPSR_ERR_LEFT,
-                  "rank %u left the job without %s this call; every rank must make the same calls, "
-                  "and wait for them, before it shuts down",
-                  rank, slot->parts[rank].presence == BPSR_PRESENT ? "finishing" : "making");
+        bpsr_fail(fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, slot->slots->ranks->node_of[rank],
+                  slot->parts[rank].presence == BPSR_PRESENT ? "finishing" : "making");
 }
 
 static bool is_absent(const void *context, uint32_t rank) {

@@ -16,7 +16,7 @@ void bpsr_slot_release(struct bpsr_slot *slot) {
         bpsr_pool_put(&slot->slots->core->pool, slot, bpsr_slot_bytes(slot->size));
 }
 
-static struct bpsr_piece *take_piece(struct bpsr_slot *slot, uint32_t rank) {
+struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, uint32_t rank) {
     struct bpsr_part *part = &slot->parts[rank];
     struct bpsr_piece *piece = part->oldest;
     part->oldest = piece->next;
@@ -33,7 +33,7 @@ void bpsr_slot_spoil(struct bpsr_slot *slot) {
     slot->slots->asked_bytes -= bpsr_slot_span(slot, slot->answered, slot->asked);
     for (uint32_t rank = 0; rank < slot->size && slot->contributors_waiting > 0; rank++) {
         while (slot->parts[rank].oldest != NULL)
-            bpsr_piece_free(slot->slots->core, take_piece(slot, rank));
+            bpsr_piece_free(slot->slots->core, bpsr_slot_take_piece(slot, rank));
     }
 }
 
@@ -68,44 +68,6 @@ void bpsr_slots_ask_more(struct bpsr_slots *slots) {
 
 /* ---- Answering ---- */
 
-/* Sums every contributor's oldest piece into the first one's, and returns that. */
-static struct bpsr_piece *combine(struct bpsr_slot *slot) {
-    struct bpsr_slots *slots = slot->slots;
-    const struct bpsr_ranks *ranks = slots->ranks;
-    struct bpsr_reduction reduction = {slot->terms.description.type, slot->terms.description.rule,
-                                       0, slots->machine_sizes};
-    struct bpsr_piece *taken = NULL;
-    uint32_t count = 0, machine = 0;
-    for (uint32_t i = 0; i < slot->size; i++) {
-        uint32_t rank = ranks->summing_order[i];
-        if (!slot->parts[rank].contributes)
-            continue;
-        if (count == 0 || ranks->machine_of[rank] != machine)
-            slots->machine_sizes[reduction.machine_count++] = 0;
-        machine = ranks->machine_of[rank];
-        slots->machine_sizes[reduction.machine_count - 1]++;
-        struct bpsr_piece *piece = take_piece(slot, rank);
-        slots->inputs[count++] = piece->data;
-        piece->next = taken;
-        taken = piece;
-    }
-    BPSR_ASSERT(count > 0);
-    uint32_t zeros = reduction.rule == BPSR_AVG ? slot->excused : 0;
-    for (uint32_t i = 0; i < zeros; i++) {
-        slots->inputs[count + i] = slots->zeros;
-        slots->machine_sizes[reduction.machine_count++] = 1;
-    }
-    if (count + zeros > 1)
-        bpsr_combine(slots->kernels, &reduction, (void *)slots->inputs[0], slots->inputs,
-                     taken->bytes / bpsr_type_size(reduction.type));
-    for (; count > 1; count--) {
-        struct bpsr_piece *spent = taken;
-        taken = spent->next;
-        bpsr_piece_free(slots->core, spent);
-    }
-    return taken;
-}
-
 static bool lost_a_receiver(const struct bpsr_slot *slot) {
     for (uint32_t rank = 0; rank < slot->size; rank++) {
         const struct bpsr_client *client = &slot->slots->clients[rank];
@@ -118,9 +80,7 @@ static bool lost_a_receiver(const struct bpsr_slot *slot) {
 
 /* A rank that only contributes hears of a piece when the receivers' links have taken it. That is
  * what keeps a fast root from flooding the server. */
-static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    if (--piece->borrowers > 0)
-        return;
+static void end_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     struct bpsr_slot *slot = piece->slot;
     bool acknowledge = !slot->self_clocked && !lost_a_receiver(slot);
     for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
@@ -128,16 +88,48 @@ static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
             bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, piece->index);
     }
     slots->asked_bytes -= piece->credit_bytes;
+    slots->answers_away--;
     bpsr_piece_free(slots->core, piece);
-    bpsr_slot_release(slot);
+}
+
+/* In order, although a short piece crosses the socket and is back before a shared one. */
+static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
+    struct bpsr_slot *slot = piece->slot;
+    piece->borrowers--;
+    while ((piece = slot->oldest_answer) != NULL && piece->borrowers == 0) {
+        slot->oldest_answer = piece->next;
+        end_answer(slots, piece);
+        if (slot->oldest_answer == NULL) {
+            bpsr_slot_release(slot);
+            return;
+        }
+    }
+}
+
+static void give_up_for_memory(struct bpsr_slot *slot) {
+    bpsr_slot_spoil(slot);
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        if (slot->parts[rank].presence == BPSR_PRESENT && slot->slots->clients[rank].link != NULL)
+            bpsr_link_break(slot->slots->clients[rank].link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    }
 }
 
 void bpsr_slot_answer_piece(struct bpsr_slot *slot) {
     struct bpsr_slots *slots = slot->slots;
-    struct bpsr_piece *piece = combine(slot);
-    slots->core->counters.summed_bytes += piece->bytes;
+    struct bpsr_piece *piece = bpsr_slot_combine(slot);
+    if (piece == NULL) {
+        give_up_for_memory(slot);
+        return;
+    }
+    struct bpsr_counters *counters = &slots->core->counters;
+    *(slots->ranks->is_local ? &counters->local_summed_bytes : &counters->summed_bytes) +=
+        piece->bytes;
+    slots->answers_away++;
     piece->slot = slot;
-    slot->references++;
+    piece->next = NULL;
+    slot->references += slot->oldest_answer == NULL;
+    *(slot->oldest_answer == NULL ? &slot->oldest_answer : &slot->newest_answer->next) = piece;
+    slot->newest_answer = piece;
     piece->index = slot->answered++;
     if (piece->index >= slot->asked)
         slot->asked = slot->answered;

@@ -1,13 +1,16 @@
-/* A buffer for one frame's worth of a partition, from its core's pool. */
+/* One frame's worth of a partition. Its bytes lie in its core's pool, in that core's arena, or in
+ * the arena of the rank that pushed them. */
 #ifndef BPSR_SERVER_PIECE_H
 #define BPSR_SERVER_PIECE_H
 
-#include "reactor/reactor.h"
+#include "net/link.h"
 
 struct bpsr_piece {
-    uint8_t *data;
+    uint8_t *data; /* Not to be written while it is a loan. */
     uint32_t bytes;
-    struct bpsr_piece *next; /* In its contributor's queue. */
+    int block;
+    struct bpsr_loan loan;
+    struct bpsr_piece *next; /* In its contributor's queue, or among its slot's answers. */
 
     /* Once it holds an answer. */
     struct bpsr_slot *slot;
@@ -15,21 +18,16 @@ struct bpsr_piece {
     uint32_t credit_bytes; /* To give back when the last borrower does. */
 };
 
-/* NULL without the memory. */
-static inline struct bpsr_piece *bpsr_piece_new(struct bpsr_core *core, uint32_t bytes) {
-    struct bpsr_piece *piece = bpsr_pool_get(&core->pool, sizeof *piece);
-    if (piece == NULL)
-        return NULL;
-    *piece = (struct bpsr_piece){.data = bpsr_pool_get(&core->pool, bytes), .bytes = bytes};
-    if (piece->data != NULL)
-        return piece;
-    bpsr_pool_put(&core->pool, piece, sizeof *piece);
-    return NULL;
-}
+/* Each gives NULL without the memory. The second prefers the arena; the third takes over loan. */
+struct bpsr_piece *bpsr_piece_new(struct bpsr_core *core, uint32_t bytes);
+struct bpsr_piece *bpsr_piece_new_shared(struct bpsr_core *core, uint32_t bytes);
+struct bpsr_piece *bpsr_piece_of_loan(struct bpsr_core *core, const struct bpsr_loan *loan,
+                                      uint32_t bytes);
 
-static inline void bpsr_piece_free(struct bpsr_core *core, struct bpsr_piece *piece) {
-    bpsr_pool_put(&core->pool, piece->data, piece->bytes);
-    bpsr_pool_put(&core->pool, piece, sizeof *piece);
+void bpsr_piece_free(struct bpsr_core *core, struct bpsr_piece *piece);
+
+static inline bool bpsr_piece_is_loan(const struct bpsr_piece *piece) {
+    return piece->loan.sharing != NULL;
 }
 
 #endif

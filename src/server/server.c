@@ -62,17 +62,38 @@ void bpsr_server_listen(struct bpsr_server *server) {
 }
 
 /* Each lane goes to the core that will sum what it brings. */
-static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
-                     struct bpsr_lane_claim claim) {
-    struct bpsr_server *server = BPSR_CONTAINER(listener, struct bpsr_server, listener);
+static void take_lane(struct bpsr_server *server, struct bpsr_connection connection,
+                      struct bpsr_lane_claim claim) {
+    const struct bpsr_settings *settings = server->member->settings;
     if (claim.rank >= server->ranks.size || claim.lane >= server->shard_count) {
-        bpsr_socket_close(connection->fd);
-        listener->core->counters.connections_dropped++;
+        bpsr_socket_close(connection.fd);
+        server->member->core->counters.connections_dropped++;
         return;
     }
-    bpsr_socket_tune(connection->fd, server->member->settings->congestion);
-    if (!bpsr_shard_add_lane(&server->shards[claim.lane], connection, claim))
+    bpsr_connection_tune(&connection, settings);
+    if (!bpsr_shard_add_lane(&server->shards[claim.lane], &connection, claim))
         bpsr_member_report_no_memory(server->member);
+}
+
+static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
+                     struct bpsr_lane_claim claim) {
+    take_lane(BPSR_CONTAINER(listener, struct bpsr_server, listener), *connection, claim);
+}
+
+static void accepted_near(struct bpsr_listener *listener, const struct bpsr_connection *connection,
+                          struct bpsr_lane_claim claim) {
+    take_lane(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), *connection, claim);
+}
+
+/* A failure here shows as a failed dial, for which the scheduler has a way round. */
+static void listen_near(struct bpsr_server *server, const struct bpsr_roster *roster) {
+    struct bpsr_endpoint endpoint =
+        bpsr_near_endpoint(roster->job, roster->node, server->ranks.is_local);
+    struct bpsr_fault fault;
+    if (bpsr_listener_bind(&server->near_listener, &endpoint, "restart the job", &fault) == 0)
+        bpsr_listener_accept(&server->near_listener, &server->credentials);
+    else
+        bpsr_log(server->member->log, BPSR_LOG_INFO, "%s", fault.text);
 }
 
 /* ---- Stopping ---- */
@@ -82,12 +103,22 @@ static void part_stopped(struct bpsr_server *server) {
         return;
     free(server->shards);
     free(server->ranks.machine_of);
+    free(server->ranks.node_of);
     free(server->ranks.summing_order);
     server->stopped(server);
 }
 
 static void listener_closed(struct bpsr_listener *listener) {
     part_stopped(BPSR_CONTAINER(listener, struct bpsr_server, listener));
+}
+
+static void near_listener_closed(struct bpsr_listener *listener) {
+    part_stopped(BPSR_CONTAINER(listener, struct bpsr_server, near_listener));
+}
+
+static void shard_retired(struct bpsr_shard *shard) {
+    if (++shard->server->shards_retired == shard->server->shard_count)
+        bpsr_server_stop(shard->server);
 }
 
 static void shard_stopped(struct bpsr_shard *shard) {
@@ -102,10 +133,19 @@ void bpsr_server_stop(struct bpsr_server *server) {
     if (server->stopping)
         return;
     server->stopping = true;
-    server->parts_running = server->shard_count + 1;
+    server->parts_running = server->shard_count + 2;
     bpsr_listener_close(&server->listener);
+    bpsr_listener_close(&server->near_listener);
     for (uint32_t i = 0; i < server->shard_count; i++)
         bpsr_shard_stop(&server->shards[i]);
+}
+
+void bpsr_server_retire(struct bpsr_server *server) {
+    if (server->retiring || server->stopping)
+        return;
+    server->retiring = true;
+    for (uint32_t i = 0; i < server->shard_count; i++)
+        bpsr_shard_retire(&server->shards[i]);
 }
 
 /* ---- Starting ---- */
@@ -118,13 +158,16 @@ static int by_machine_then_rank(const void *a, const void *b, void *context) {
     return first < second ? -1 : 1;
 }
 
-static bool copy_ranks(struct bpsr_ranks *ranks, const struct bpsr_roster *roster) {
-    *ranks = (struct bpsr_ranks){roster->size, calloc(roster->size, sizeof(uint32_t)),
-                                 calloc(roster->size, sizeof(uint32_t))};
-    if (ranks->machine_of == NULL || ranks->summing_order == NULL)
+/* nodes are a local server's ranks; NULL for all the job's. */
+static bool copy_ranks(struct bpsr_ranks *ranks, const struct bpsr_roster *roster,
+                       const uint32_t *nodes, uint32_t size) {
+    *ranks = (struct bpsr_ranks){size, nodes != NULL, calloc(size, sizeof(uint32_t)),
+                                 calloc(size, sizeof(uint32_t)), calloc(size, sizeof(uint32_t))};
+    if (ranks->machine_of == NULL || ranks->node_of == NULL || ranks->summing_order == NULL)
         return false;
-    for (uint32_t rank = 0; rank < ranks->size; rank++) {
-        ranks->machine_of[rank] = roster->machine_of[rank];
+    for (uint32_t rank = 0; rank < size; rank++) {
+        ranks->node_of[rank] = nodes != NULL ? nodes[rank] : rank;
+        ranks->machine_of[rank] = roster->machine_of[ranks->node_of[rank]];
         ranks->summing_order[rank] = rank;
     }
     qsort_r(ranks->summing_order, ranks->size, sizeof(uint32_t), by_machine_then_rank,
@@ -143,6 +186,7 @@ static bool make_shards(struct bpsr_server *server) {
                                      .core = &reactor->cores[server->shard_count],
                                      .settings = settings,
                                      .failed = shard_failed,
+                                     .retired = shard_retired,
                                      .stopped = shard_stopped};
         if (!bpsr_shard_init(shard, &server->ranks, bpsr_kernels_find(settings->kernels)))
             return false;
@@ -150,24 +194,30 @@ static bool make_shards(struct bpsr_server *server) {
     return server->shards != NULL;
 }
 
-void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster) {
-    bpsr_server_listen(server);
-    if (!server->listener.bound)
-        return;
-    if (!copy_ranks(&server->ranks, roster) || !make_shards(server)) {
+static bool prepare(struct bpsr_server *server, const struct bpsr_roster *roster,
+                    const uint32_t *nodes, uint32_t size) {
+    if (!copy_ranks(&server->ranks, roster, nodes, size) || !make_shards(server)) {
         bpsr_member_report_no_memory(server->member);
-        return;
+        return false;
     }
     server->credentials = server->member->credentials;
     server->credentials.job = roster->job;
-    bpsr_listener_accept(&server->listener, &server->credentials);
+    listen_near(server, roster);
+    return true;
+}
 
+void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster) {
+    bpsr_server_listen(server);
+    if (!server->listener.bound || !prepare(server, roster, NULL, roster->size))
+        return;
+    bpsr_listener_accept(&server->listener, &server->credentials);
     server->service.lane_count = server->shard_count;
-    uint8_t body[sizeof server->service + 8];
-    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
-    bpsr_code_service(&codec, &server->service);
-    bpsr_member_send(server->member,
-                     &(struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .length = codec.used}, body);
+    bpsr_member_send_service(server->member, server->service);
+}
+
+void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_roster *roster,
+                               const uint32_t *ranks, uint32_t count) {
+    prepare(server, roster, ranks, count);
 }
 
 bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch) {
@@ -188,5 +238,9 @@ void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,
                      .log = member->log,
                      .accepted = accepted,
                      .closed = listener_closed},
+        .near_listener = {.core = member->core,
+                          .log = member->log,
+                          .accepted = accepted_near,
+                          .closed = near_listener_closed},
     };
 }

@@ -1,5 +1,6 @@
 /* The summation service, on every core of a reactor. bpsr-server runs one, and a worker may embed
- * one. Call it on core 0. It reports its failures, and its address, through its owner's member. */
+ * one. A worker that shares its machine also runs a local one, for that machine's ranks alone.
+ * Call it on core 0. It reports its failures, and its address, through its owner's member. */
 #ifndef BPSR_SERVER_SERVER_H
 #define BPSR_SERVER_SERVER_H
 
@@ -14,10 +15,11 @@ struct bpsr_server {
     struct bpsr_service service;
     struct bpsr_credentials credentials;
     struct bpsr_listener listener;
+    struct bpsr_listener near_listener; /* An abstract socket, for the ranks of its machine. */
     struct bpsr_ranks ranks;
     struct bpsr_shard *shards;
-    uint32_t shard_count, parts_running;
-    bool started, stopping;
+    uint32_t shard_count, shards_retired, parts_running;
+    bool started, retiring, stopping;
 };
 
 /* Checks the settings that a server or a worker's lanes would trip over later. Any thread. */
@@ -32,8 +34,17 @@ void bpsr_server_listen(struct bpsr_server *server);
 /* Listens, prepares for the roster's ranks, and tells the scheduler where to send them. */
 void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster);
 
+/* Instead of the two above. ranks are this machine's, in order. If it can't listen, their dials
+ * fail, and the job goes on without a local stage. */
+void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_roster *roster,
+                               const uint32_t *ranks, uint32_t count);
+
 /* Every rank has opened its lanes for this epoch. False if that is out of turn. */
 bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch);
+
+/* Finishes the slots that can be finished, says goodbye to every rank, and then stops. For a
+ * local server whose own rank has left it. May be called again. */
+void bpsr_server_retire(struct bpsr_server *server);
 
 /* stopped runs once, later, whatever has been called before. May be called again. */
 void bpsr_server_stop(struct bpsr_server *server);

@@ -43,6 +43,27 @@ static void stop_if_empty(struct bpsr_shard *shard) {
     bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->stop, deliver_stopped);
 }
 
+static void deliver_retired(struct bpsr_mail *mail) {
+    struct bpsr_shard *shard = BPSR_CONTAINER(mail, struct bpsr_shard, retire);
+    shard->retired(shard);
+}
+
+static void retire_if_drained(struct bpsr_shard *shard) {
+    if (!shard->retiring || shard->stopping || !bpsr_slots_are_drained(&shard->slots))
+        return;
+    for (uint32_t rank = 0; rank < shard->slots.ranks->size; rank++) {
+        struct bpsr_link *link = shard->slots.clients[rank].link;
+        if (link == NULL)
+            continue;
+        bpsr_link_send(link, &(struct bpsr_frame){.kind = BPSR_FRAME_BYE}, NULL);
+        bpsr_link_finish(link, shard->settings->peer_timeout_ns);
+    }
+    if (shard->inlet_count > 0)
+        return;
+    shard->retiring = false;
+    bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->retire, deliver_retired);
+}
+
 static void remove_inlet(struct bpsr_inlet *inlet) {
     struct bpsr_shard *shard = inlet->shard;
     shard->inlets[inlet->claim.rank] = NULL;
@@ -108,15 +129,32 @@ static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, cons
 }
 
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
-    int status = act_on(BPSR_CONTAINER(link, struct bpsr_inlet, link), frame, body);
+    struct bpsr_inlet *inlet = BPSR_CONTAINER(link, struct bpsr_inlet, link);
+    int status = act_on(inlet, frame, body);
     if (status == BPSR_ERR_PROTOCOL)
         bpsr_link_reject(link, frame);
     else if (status != 0)
         bpsr_link_break(link, status, BPSR_NO_MEMORY);
+    retire_if_drained(inlet->shard);
+}
+
+static void on_borrowed(struct bpsr_link *link, const struct bpsr_frame *frame,
+                        const struct bpsr_loan *loan) {
+    struct bpsr_inlet *inlet = BPSR_CONTAINER(link, struct bpsr_inlet, link);
+    if (frame->kind != BPSR_FRAME_PUSH) {
+        bpsr_link_reject(link, frame);
+        bpsr_loan_return(loan);
+    } else if ((inlet->arriving = bpsr_piece_of_loan(link->core, loan, frame->length)) != NULL) {
+        on_frame(link, frame, NULL);
+    } else {
+        bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    }
 }
 
 static void on_returned(struct bpsr_link *link, void *owner) {
-    bpsr_slots_returned(&BPSR_CONTAINER(link, struct bpsr_inlet, link)->shard->slots, owner);
+    struct bpsr_shard *shard = BPSR_CONTAINER(link, struct bpsr_inlet, link)->shard;
+    bpsr_slots_returned(&shard->slots, owner);
+    retire_if_drained(shard);
 }
 
 static void on_closed(struct bpsr_link *link) {
@@ -126,15 +164,17 @@ static void on_closed(struct bpsr_link *link) {
         bpsr_piece_free(shard->core, inlet->arriving);
     shard->slots.clients[inlet->claim.rank].lost = link->status != 0;
     if (link->status != 0)
-        report(shard, inlet->claim.rank, link->status, link->reason);
+        report(shard, shard->slots.ranks->node_of[inlet->claim.rank], link->status, link->reason);
     remove_inlet(inlet);
+    retire_if_drained(shard);
     stop_if_empty(shard);
 }
 
 /* ---- Mail from core 0 ---- */
 
 static void wake_inlet(struct bpsr_inlet *inlet) {
-    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed};
+    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed,
+                                                     on_borrowed};
     struct bpsr_shard *shard = inlet->shard;
     if (inlet->claim.epoch != shard->epoch) {
         remove_inlet(inlet);
@@ -170,6 +210,12 @@ static void deliver_start(struct bpsr_mail *mail) {
         if (shard->inlets[rank] != NULL)
             wake_inlet(shard->inlets[rank]);
     }
+}
+
+static void deliver_retire(struct bpsr_mail *mail) {
+    struct bpsr_shard *shard = BPSR_CONTAINER(mail, struct bpsr_shard, retire);
+    shard->retiring = true;
+    retire_if_drained(shard);
 }
 
 static void deliver_stop(struct bpsr_mail *mail) {
@@ -212,6 +258,10 @@ bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection 
 void bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch) {
     shard->start_epoch = epoch;
     bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &shard->start, deliver_start);
+}
+
+void bpsr_shard_retire(struct bpsr_shard *shard) {
+    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &shard->retire, deliver_retire);
 }
 
 void bpsr_shard_stop(struct bpsr_shard *shard) {

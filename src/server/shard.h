@@ -7,11 +7,12 @@
 #include "server/slots.h"
 
 struct bpsr_shard {
-    /* The server sets these first. Both handlers run on core 0, at most once. */
+    /* The server sets these first. The handlers run on core 0, at most once. */
     struct bpsr_server *server;
     struct bpsr_core *core;
     const struct bpsr_settings *settings;
     void (*failed)(struct bpsr_shard *shard);
+    void (*retired)(struct bpsr_shard *shard);
     void (*stopped)(struct bpsr_shard *shard);
 
     struct bpsr_fault fault;
@@ -21,9 +22,9 @@ struct bpsr_shard {
     struct bpsr_inlet **inlets; /* By rank. */
     uint32_t inlet_count;
     uint32_t epoch; /* 0 until the job starts. */
-    bool stopping;
+    bool retiring, stopping;
     uint32_t start_epoch;
-    struct bpsr_mail start, stop, fault_report;
+    struct bpsr_mail start, retire, stop, fault_report;
 };
 
 /* False without the memory; the shard then needs no stopping. */
@@ -35,6 +36,9 @@ bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection 
                          struct bpsr_lane_claim claim);
 
 void bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch);
+
+/* Once its slots have drained, says goodbye on every lane. retired runs when all have closed. */
+void bpsr_shard_retire(struct bpsr_shard *shard);
 
 /* The last call. */
 void bpsr_shard_stop(struct bpsr_shard *shard);

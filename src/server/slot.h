@@ -18,10 +18,11 @@ enum bpsr_presence {
 struct bpsr_part {
     struct bpsr_description description;
     struct bpsr_piece *oldest, *newest;
-    uint32_t pushed;   /* Pieces that have come. */
-    uint32_t expected; /* Pieces that will come without asking. */
-    uint8_t presence;  /* A bpsr_presence. */
-    bool contributes, receives;
+    uint32_t pushed;            /* Pieces that have come. */
+    uint32_t expected;          /* Pieces that will come without asking. */
+    uint8_t presence;           /* A bpsr_presence. */
+    bool contributes, receives; /* With neither, it only hears how the slot ends. */
+    bool is_carried;            /* Its data is in what its machine's one contributor pushes. */
 };
 
 struct bpsr_slot {
@@ -29,7 +30,7 @@ struct bpsr_slot {
     struct bpsr_list all;
     struct bpsr_heap_node askable;
     struct bpsr_slots *slots;
-    uint32_t references; /* One while it is listed, and one for each answer on its way. */
+    uint32_t references; /* One while it is listed, and one while answers are on their way. */
 
     struct bpsr_open terms; /* The first rank's, with the highest priority and the first refusal. */
     uint32_t refuser;
@@ -43,6 +44,7 @@ struct bpsr_slot {
     uint32_t contributors, contributors_waiting; /* The second counts those with a piece queued. */
     bool self_clocked; /* Exactly the contributors receive, so a slow one slows its own pushes. */
     uint32_t piece_count, answered, asked;
+    struct bpsr_piece *oldest_answer, *newest_answer; /* Those on their way. */
 
     struct bpsr_timer patience;
     int64_t opened_ns, deadline_ns;
@@ -58,12 +60,26 @@ static inline uint32_t bpsr_slot_span(const struct bpsr_slot *slot, uint32_t fir
     return bpsr_piece_span(slot->terms.bytes, slot->terms.piece_bytes, first, end);
 }
 
+static inline bool bpsr_slot_is_partial(const struct bpsr_slot *slot) {
+    return slot->terms.flags & BPSR_OPEN_PARTIAL;
+}
+
+/* ---- combine.c ---- */
+
+/* Whether each machine with a carried rank has exactly one contributor. */
+bool bpsr_slot_has_carriers(const struct bpsr_slot *slot);
+
+/* Uses up every contributor's oldest piece. NULL without the memory for the result. */
+struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot);
+
 /* ---- flow.c ---- */
 
 void bpsr_slot_send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_frame_kind kind,
                            uint32_t index);
 
-/* Every contributor must have a piece waiting. */
+struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, uint32_t rank);
+
+/* Every contributor must have a piece waiting. Without the memory, it spoils the slot. */
 void bpsr_slot_answer_piece(struct bpsr_slot *slot);
 
 /* Drops its pieces and gives back its credit. May be called again. */

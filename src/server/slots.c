@@ -43,7 +43,8 @@ static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
 /* True if the slot needed rank, and so is gone. A home that has found the rank's call wrong is
  * kept for those still to come: that is probably why it left, and is the better explanation. */
 static bool fail_without(struct bpsr_slot *slot, uint32_t rank) {
-    if (slot->parts[rank].presence == BPSR_OUTSIDE || slot->parts[rank].presence == BPSR_EXCUSED)
+    if (slot->parts[rank].presence == BPSR_OUTSIDE ||
+        (slot->parts[rank].presence == BPSR_EXCUSED && slot->absent == 0))
         return false;
     if (slot->is_home && slot->spoiled && slot->parts[rank].presence == BPSR_PRESENT)
         return false;
@@ -84,12 +85,23 @@ static void patience_ran_out(struct bpsr_timer *timer) {
     be_patient(slot);
 }
 
+/* Answers those who have no piece to wait for. */
+static void finish(struct bpsr_slot *slot) {
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        const struct bpsr_part *part = &slot->parts[rank];
+        if (part->presence == BPSR_PRESENT &&
+            (slot->terms.bytes == 0 || (!part->contributes && !part->receives)))
+            bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
+    }
+    unlist(slot);
+}
+
 /* For a slot that all ranks have opened alike. */
 static void answer_complete_pieces(struct bpsr_slot *slot) {
     while (slot->contributors > 0 && slot->contributors_waiting == slot->contributors)
         bpsr_slot_answer_piece(slot);
     if (slot->answered == slot->piece_count)
-        unlist(slot);
+        finish(slot);
 }
 
 /* ---- Opening ---- */
@@ -103,6 +115,8 @@ static bool can_combine(const struct bpsr_slot *slot) {
         return true;
     size_t element_bytes = bpsr_type_size(description->type);
     return slot->contributors > 0 && bpsr_rule_applies(description->rule, description->type) &&
+           (!bpsr_slot_is_partial(slot) ||
+            bpsr_rule_has_partials(description->rule, description->type)) &&
            slot->terms.bytes % element_bytes == 0 && slot->terms.piece_bytes % element_bytes == 0;
 }
 
@@ -117,12 +131,12 @@ static void all_have_opened(struct bpsr_slot *slot) {
             fail(slot, &fault);
         else
             bpsr_slot_spoil(slot);
+    } else if (!bpsr_slot_has_carriers(slot)) {
+        fail(slot, &(struct bpsr_fault){BPSR_ERR_PROTOCOL,
+                                        "a machine's ranks disagree on who pushes their sum; "
+                                        "install one version of bpsr everywhere"});
     } else if (slot->terms.bytes == 0) {
-        for (uint32_t rank = 0; rank < slot->size; rank++) {
-            if (slot->parts[rank].presence == BPSR_PRESENT)
-                bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
-        }
-        unlist(slot);
+        finish(slot);
     } else {
         bpsr_heap_insert(&slots->askable, &slot->askable, -(int64_t)slot->terms.priority,
                          slots->slots_readied++);
@@ -144,11 +158,25 @@ static bool excuse(struct bpsr_slot *slot, uint32_t rank) {
     return true;
 }
 
+/* A rank that has joined can neither carry a machine's sum nor wait for one to be complete, so
+ * while a join is under way there are no new ones. */
+static void bypass(struct bpsr_slot *slot) {
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        if (slot->parts[rank].presence == BPSR_PRESENT)
+            bpsr_slot_send_header(slot, rank, BPSR_FRAME_BYPASS, 0);
+    }
+    unlist(slot);
+}
+
 /* A rank opens all its earlier slots before its join, so those that lack it now always will. */
 static void excuse_everywhere(const struct bpsr_slot *join, uint32_t rank) {
     BPSR_LIST_EACH (node, &join->slots->all) {
         struct bpsr_slot *slot = BPSR_CONTAINER(node, struct bpsr_slot, all);
-        if (slot->terms.circle == join->terms.circle && excuse(slot, rank) && slot->absent == 0)
+        if (slot->terms.circle != join->terms.circle)
+            continue;
+        if (slot != join && bpsr_slot_is_partial(slot) && slot->absent > 0)
+            bypass(slot);
+        else if (excuse(slot, rank) && slot->absent == 0)
             all_have_opened(slot);
     }
 }
@@ -199,13 +227,14 @@ static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open 
                                .expected = (open->flags & BPSR_OPEN_PUSH_FOLLOWS) != 0,
                                .presence = BPSR_PRESENT,
                                .contributes = open->flags & BPSR_OPEN_CONTRIBUTES,
-                               .receives = open->flags & BPSR_OPEN_RECEIVES};
+                               .receives = open->flags & BPSR_OPEN_RECEIVES,
+                               .is_carried = open->flags & BPSR_OPEN_CARRIED};
     slot->absent -= expected;
     slot->present++;
     slot->last_opener = rank;
     slot->balance += open->balance;
     slot->contributors += part->contributes;
-    slot->self_clocked &= part->contributes && part->receives;
+    slot->self_clocked &= part->contributes == part->receives;
     slot->is_home |= (open->flags & BPSR_OPEN_HOME) != 0;
 
     struct bpsr_open *terms = &slot->terms;
@@ -227,6 +256,12 @@ int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
         open->bytes > BPSR_MAX_PARTITION_BYTES)
         return BPSR_ERR_PROTOCOL;
     struct bpsr_slot *slot = find_slot(slots, frame->slot);
+    if (slot == NULL && (open->flags & BPSR_OPEN_PARTIAL) &&
+        find_slot(slots, bpsr_join_slot(open->circle)) != NULL) {
+        bpsr_link_send(slots->clients[rank].link,
+                       &(struct bpsr_frame){.kind = BPSR_FRAME_BYPASS, .slot = frame->slot}, NULL);
+        return 0;
+    }
     if (slot == NULL && (slot = new_slot(slots, frame->slot, open)) == NULL)
         return BPSR_ERR_RESOURCE;
     if (slot->parts[rank].presence != BPSR_ABSENT && slot->parts[rank].presence != BPSR_OUTSIDE)
@@ -301,6 +336,15 @@ void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank) {
     bpsr_slots_ask_more(slots);
 }
 
+bool bpsr_slots_are_drained(const struct bpsr_slots *slots) {
+    BPSR_LIST_EACH (node, &slots->all) {
+        const struct bpsr_slot *slot = BPSR_CONTAINER(node, struct bpsr_slot, all);
+        if (slot->absent == 0 && !slot->spoiled)
+            return false;
+    }
+    return slots->answers_away == 0;
+}
+
 bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
                      const struct bpsr_ranks *ranks, const struct bpsr_kernels *kernels) {
     *slots = (struct bpsr_slots){.core = core,
@@ -310,11 +354,12 @@ bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
                                  .leavers = calloc(ranks->size, sizeof(uint32_t)),
                                  .zeros = calloc(1, BPSR_MAX_PIECE_BYTES),
                                  .inputs = calloc(ranks->size, sizeof *slots->inputs),
-                                 .machine_sizes = calloc(ranks->size, sizeof(uint32_t))};
+                                 .machine_sizes = calloc(ranks->size, sizeof(uint32_t)),
+                                 .is_partial = calloc(ranks->size, sizeof(bool))};
     bpsr_map_init(&slots->by_id);
     bpsr_list_init(&slots->all);
     return slots->clients != NULL && slots->zeros != NULL && slots->leavers != NULL &&
-           slots->inputs != NULL && slots->machine_sizes != NULL;
+           slots->inputs != NULL && slots->machine_sizes != NULL && slots->is_partial != NULL;
 }
 
 void bpsr_slots_destroy(struct bpsr_slots *slots) {
@@ -328,4 +373,5 @@ void bpsr_slots_destroy(struct bpsr_slots *slots) {
     free(slots->zeros);
     free(slots->inputs);
     free(slots->machine_sizes);
+    free(slots->is_partial);
 }

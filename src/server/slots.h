@@ -11,10 +11,13 @@
 #include "net/link.h"
 #include "ops/reduce.h"
 
-/* The job's ranks as every core sees them. It never changes. */
+/* A server's ranks as every core sees them. It never changes. A local server has only those of its
+ * machine, and numbers them by their seats. */
 struct bpsr_ranks {
     uint32_t size;
+    bool is_local;
     uint32_t *machine_of;
+    uint32_t *node_of;       /* Its rank in the job. */
     uint32_t *summing_order; /* Machine by machine, in rank order within each. */
 };
 
@@ -36,9 +39,11 @@ struct bpsr_slots {
     struct bpsr_heap askable;
     uint64_t slots_readied;
     int64_t asked_bytes, reserve_bytes;
+    uint64_t answers_away;
 
     const void **inputs;
     uint32_t *machine_sizes;
+    bool *is_partial;
     void *zeros; /* A piece of them, to stand in for a rank that has joined. */
 };
 
@@ -57,6 +62,9 @@ void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bps
 
 /* Fails every slot of which rank is a member, now and later. */
 void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank);
+
+/* Whether no slot is waiting for a piece, and no answer is on its way. */
+bool bpsr_slots_are_drained(const struct bpsr_slots *slots);
 
 /* A link has let go of an answer. */
 void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece);

@@ -65,6 +65,7 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
         return status;
     }
     bpsr_matcher_init(&fresh->matcher);
+    bpsr_pipeline_init(&fresh->pipeline);
     bpsr_job_start(fresh);
     fresh->enrolment = bpsr_process_enrol(fresh);
     *job = fresh;
@@ -126,6 +127,7 @@ int bpsr_shutdown(bpsr_job *job) {
     bpsr_lanes_destroy(&job->lanes);
     bpsr_matcher_destroy(&job->matcher);
     free(job->roster.machine_of);
+    free(job->seating.ranks);
     bpsr_job_release(job);
     return status;
 }

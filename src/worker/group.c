@@ -53,7 +53,7 @@ int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *na
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
     if (check_ranks(job, ranks, count, fault) != 0)
         return fault->status;
-    bpsr_group *fresh = malloc(sizeof *fresh + count * sizeof(uint16_t));
+    bpsr_group *fresh = malloc(sizeof *fresh + 2 * sizeof(uint16_t) * count);
     if (fresh == NULL)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory for a group");
     *fresh = (struct bpsr_group){.references = 1,
@@ -65,6 +65,8 @@ int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *na
         fresh->id = bpsr_id_with_number(fresh->id, ranks[i]);
     }
     fresh->rank = bpsr_group_rank_of(fresh, job->roster.node);
+    fresh->locale = bpsr_locale_of_ranks(&job->seating, &job->roster, fresh->ranks, count,
+                                         fresh->ranks + count);
     *group = fresh;
     return 0;
 }

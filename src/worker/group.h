@@ -5,15 +5,15 @@
 
 #include <stdatomic.h>
 
-#include "base/id.h"
-#include "bpsr.h"
+#include "worker/locale.h"
 
 struct bpsr_group {
     _Atomic uint32_t references; /* The handle's, and one for each operation. */
     struct bpsr_id job;          /* The roster's, to refuse a group in another job. */
     struct bpsr_id id;
     uint32_t rank, size;
-    uint16_t ranks[];
+    struct bpsr_locale locale;
+    uint16_t ranks[]; /* The locale's seats follow. */
 };
 
 /* bpsr_group_destroy gives the reference back. */

@@ -29,21 +29,23 @@ struct bpsr_job {
     atomic_bool deserted; /* The caller has been given BPSR_ERR_LEFT. */
     struct bpsr_fault abort_fault;
     struct bpsr_mail start_mail, abort_mail, leave_mail;
-    struct bpsr_gate started; /* roster is then fixed, and anyone's to read. */
+    struct bpsr_gate started; /* roster, seating and locale are then anyone's to read. */
     struct bpsr_gate failed;  /* Likewise fault. */
     struct bpsr_gate joined;  /* One of the two has happened. */
     struct bpsr_gate closed;  /* The rank has left, and nothing runs any more. */
 
     /* Core 0's. */
     struct bpsr_roster roster;
+    struct bpsr_seating seating;
+    struct bpsr_locale locale;
     struct bpsr_fault fault;
     struct bpsr_member member;
     struct bpsr_lanes lanes;
     struct bpsr_matcher matcher;
     struct bpsr_pipeline pipeline;
-    struct bpsr_server server;
+    struct bpsr_server server, local_server;
     struct bpsr_sched sched;
-    bool member_running, server_running, sched_running;
+    bool member_running, server_running, local_server_running, sched_running;
     bool leaving, said_leave, join_cancelled;
 };
 
@@ -67,6 +69,10 @@ static inline uint32_t bpsr_op_rank(const struct bpsr_op *op) {
 
 static inline uint32_t bpsr_op_size(const struct bpsr_op *op) {
     return op->group != NULL ? op->group->size : op->job->roster.size;
+}
+
+static inline const struct bpsr_locale *bpsr_op_locale(const struct bpsr_op *op) {
+    return op->group != NULL ? &op->group->locale : &op->job->locale;
 }
 
 /* Each has its effect once. */

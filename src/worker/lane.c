@@ -1,24 +1,22 @@
 #include "worker/lane.h"
 
-#include "worker/group.h"
 #include "worker/station.h"
 
 static uint32_t span(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
                      uint32_t first, uint32_t end) {
-    return bpsr_piece_span(partition->cut.bytes, lane->planned->piece_bytes, first, end);
+    return bpsr_piece_span(partition->cut.bytes, lane->piece_bytes, first, end);
 }
 
 static bool contributes(const struct bpsr_partition *partition) {
-    return partition->in != NULL;
+    return partition->visit.in != NULL;
 }
 
 static bool receives(const struct bpsr_partition *partition) {
-    return partition->out != NULL;
+    return partition->visit.out != NULL;
 }
 
 static int64_t window(const struct bpsr_lane *lane) {
-    return bpsr_credit_window(&lane->station->credit, lane->fraction, lane->round_trip_ns,
-                              lane->planned->piece_bytes);
+    return bpsr_credit_window(lane->credit, lane->fraction, lane->round_trip_ns, lane->piece_bytes);
 }
 
 /* Adds the partition's unanswered bytes to the lane's accounts, or with -1 takes them out. */
@@ -35,27 +33,22 @@ static void account(struct bpsr_lane *lane, const struct bpsr_partition *partiti
 
 static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, uint32_t flags) {
     const struct bpsr_op *op = partition->op;
+    const struct bpsr_visit *visit = &partition->visit;
     struct bpsr_open open = {
         .description = op->description,
         .bytes = partition->cut.bytes,
-        .piece_bytes = lane->planned->piece_bytes,
+        .piece_bytes = lane->piece_bytes,
         .priority = op->priority,
         .timeout_ms = op->timeout_ms,
-        .flags = flags | (contributes(partition) ? BPSR_OPEN_CONTRIBUTES : 0) |
+        .flags = flags | visit->flags | (contributes(partition) ? BPSR_OPEN_CONTRIBUTES : 0) |
                  (receives(partition) ? BPSR_OPEN_RECEIVES : 0) |
                  (partition->cut.is_home ? BPSR_OPEN_HOME : 0) |
                  (op->matching == BPSR_MATCH_JOIN ? BPSR_OPEN_JOINS : 0),
-        .circle = op->circle,
+        .circle = visit->circle,
         .balance = partition->cut.is_home ? op->balance : 0,
+        .member_count = visit->member_count,
+        .members = visit->members,
     };
-    uint16_t pair[] = {(uint16_t)lane->station->rank, (uint16_t)partition->partner};
-    if (partition->partner != BPSR_NO_NODE) {
-        open.member_count = 2;
-        open.members = pair;
-    } else if (op->group != NULL) {
-        open.member_count = (uint16_t)op->group->size;
-        open.members = op->group->ranks;
-    }
     if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
         bpsr_text_copy(open.refusal, sizeof open.refusal,
                        op->refusal != NULL ? op->refusal : "see its error");
@@ -78,11 +71,13 @@ static void push_piece(struct bpsr_lane *lane, struct bpsr_partition *partition)
     struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(lane, partition, piece, piece + 1),
                                partition->by_slot.id, piece, (uint32_t)window(lane)};
     partition->borrowers += bpsr_link_lend(
-        &lane->link, &frame, partition->in + span(lane, partition, 0, piece), partition);
+        &lane->link, &frame, partition->visit.in + span(lane, partition, 0, piece), partition);
     *(piece < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) += frame.length;
-    bpsr_credit_spend(&lane->station->credit, frame.length, core->now_ns);
-    core->counters.pushed_bytes += frame.length;
-    core->counters.asked_bytes += piece < partition->asked ? frame.length : 0;
+    bpsr_credit_spend(lane->credit, frame.length, core->now_ns);
+    if (!lane->is_local) {
+        core->counters.pushed_bytes += frame.length;
+        core->counters.asked_bytes += piece < partition->asked ? frame.length : 0;
+    }
     if (partition->pushed == partition->piece_count)
         bpsr_heap_remove(&lane->queued, &partition->queued);
     if (lane->probe.partition == NULL) {
@@ -107,7 +102,7 @@ static void pump(struct bpsr_task *task) {
         struct bpsr_partition *first =
             BPSR_CONTAINER(lane->queued.first, struct bpsr_partition, queued);
         if (!has_credit(lane, first)) {
-            lane->station->credit.exhausted = true;
+            lane->credit->exhausted = true;
             break;
         }
         push_piece(lane, first);
@@ -122,10 +117,17 @@ static void pump_soon(struct bpsr_lane *lane) {
         bpsr_task_schedule(lane->station->core, &lane->pump, pump);
 }
 
+static void fail_for_departure(struct bpsr_lane *lane, struct bpsr_partition *partition);
+
 void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition) {
     BPSR_ASSERT(bpsr_core_is_current(lane->station->core));
     lane->station->core->counters.partitions++;
-    partition->piece_count = bpsr_piece_count(partition->cut.bytes, lane->planned->piece_bytes);
+    /* A rank that moves nothing hears once, when the slot is over. */
+    bool moves = contributes(partition) || receives(partition);
+    partition->piece_count = moves ? bpsr_piece_count(partition->cut.bytes, lane->piece_bytes) : 1;
+    partition->pushed = partition->asked = partition->answered = 0;
+    partition->opened = partition->over = false;
+    partition->by_slot.id = partition->visit.slot;
     const struct bpsr_op *op = partition->op;
     /* The server stops waiting for this rank wherever it hasn't heard from it by now. */
     if (op->matching == BPSR_MATCH_JOIN)
@@ -139,6 +141,10 @@ void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition) {
     bpsr_map_insert(&lane->by_slot, &partition->by_slot);
     bpsr_list_append(&lane->partitions, &partition->in_lane);
     bpsr_list_append(&lane->unopened, &partition->unopened);
+    if (lane->departed) {
+        fail_for_departure(lane, partition);
+        return;
+    }
     /* A send may wait long for its receiver, and would hold the window all that time. */
     if (!contributes(partition) ||
         (op->matching == BPSR_MATCH_SEND && op->bytes > BPSR_UNSPLIT_BYTES)) {
@@ -170,8 +176,7 @@ static void conclude(struct bpsr_lane *lane, struct bpsr_partition *partition, i
     bpsr_heap_remove(&lane->queued, &partition->queued);
     bpsr_list_remove(&partition->in_lane);
     bpsr_list_remove(&partition->unopened);
-    bpsr_credit_refund(&lane->station->credit,
-                       span(lane, partition, partition->answered, partition->pushed));
+    bpsr_credit_refund(lane->credit, span(lane, partition, partition->answered, partition->pushed));
     if (lane->probe.partition == partition)
         lane->probe.partition = NULL;
     partition->status = status;
@@ -180,10 +185,25 @@ static void conclude(struct bpsr_lane *lane, struct bpsr_partition *partition, i
     pump_soon(lane);
 }
 
+static void fail(struct bpsr_lane *lane, struct bpsr_partition *partition,
+                 const struct bpsr_fault *fault) {
+    partition->fault = malloc(sizeof *fault);
+    if (partition->fault != NULL)
+        *partition->fault = *fault;
+    conclude(lane, partition, fault->status);
+}
+
+static void fail_for_departure(struct bpsr_lane *lane, struct bpsr_partition *partition) {
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, lane->node, "making");
+    fail(lane, partition, &fault);
+}
+
 void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op) {
     BPSR_LIST_EACH (node, &lane->partitions) {
         struct bpsr_partition *partition = BPSR_CONTAINER(node, struct bpsr_partition, in_lane);
-        if (op != NULL && partition->op != op)
+        /* A join has a home on every lane, and must stand on each until that one fails it. */
+        if (op != NULL && (partition->op != op || partition->cut.is_home))
             continue;
         if (partition->opened)
             bpsr_link_send(
@@ -222,7 +242,7 @@ static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
         return NULL;
     lane->receiving = partition;
     partition->borrowers++;
-    return partition->out + span(lane, partition, 0, frame->index);
+    return partition->visit.out + span(lane, partition, 0, frame->index);
 }
 
 static void end_receiving(struct bpsr_lane *lane) {
@@ -234,7 +254,7 @@ static void end_receiving(struct bpsr_lane *lane) {
 static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
                       const struct bpsr_frame *frame) {
     struct bpsr_core *core = lane->station->core;
-    core->counters.pulled_bytes += frame->length;
+    core->counters.pulled_bytes += lane->is_local ? 0 : frame->length;
     partition->last_opener = frame->value;
     if (lane->probe.partition == partition && lane->probe.piece == frame->index) {
         lane->round_trip_ns = bpsr_min(lane->round_trip_ns, core->now_ns - lane->probe.pushed_ns);
@@ -243,7 +263,7 @@ static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
     if (contributes(partition)) {
         uint32_t bytes = span(lane, partition, frame->index, frame->index + 1);
         *(frame->index < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) -= bytes;
-        bpsr_credit_answered(&lane->station->credit, bytes, lane->round_trip_ns, core->now_ns);
+        bpsr_credit_answered(lane->credit, bytes, lane->round_trip_ns, core->now_ns);
     }
     if (++partition->answered == partition->piece_count)
         conclude(lane, partition, 0);
@@ -268,15 +288,19 @@ static bool on_trouble(struct bpsr_lane *lane, struct bpsr_partition *partition,
     bpsr_code_fault(&codec, &fault);
     if (codec.bad)
         return false;
-    if (frame->kind == BPSR_FRAME_LATE) {
+    if (frame->kind == BPSR_FRAME_LATE)
         bpsr_station_warn(lane->station, partition->op, fault.text);
-        return true;
-    }
-    partition->fault = malloc(sizeof fault);
-    if (partition->fault != NULL)
-        *partition->fault = fault;
-    conclude(lane, partition, fault.status);
+    else
+        fail(lane, partition, &fault);
     return true;
+}
+
+static void on_departure(struct bpsr_lane *lane) {
+    lane->departed = true;
+    bpsr_link_close(&lane->link);
+    BPSR_LIST_EACH (node, &lane->partitions) {
+        fail_for_departure(lane, BPSR_CONTAINER(node, struct bpsr_partition, in_lane));
+    }
 }
 
 static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
@@ -294,6 +318,12 @@ static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
             return false;
         on_ask(lane, partition, frame->index);
         return true;
+    case BPSR_FRAME_BYPASS:
+        if (!(partition->visit.flags & BPSR_OPEN_PARTIAL) || partition->answered > 0)
+            return false;
+        partition->bypassed = true;
+        conclude(lane, partition, 0);
+        return true;
     case BPSR_FRAME_FAIL:
     case BPSR_FRAME_LATE:
         return on_trouble(lane, partition, frame, body);
@@ -309,6 +339,8 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     if (frame->kind == BPSR_FRAME_OFFER) {
         if (!bpsr_station_pass_offer(lane->station, frame->slot, frame->value))
             bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    } else if (frame->kind == BPSR_FRAME_BYE && lane->is_local) {
+        on_departure(lane);
     } else if (partition != NULL && !act_on(lane, partition, frame, body)) {
         bpsr_link_reject(link, frame);
     }
@@ -326,7 +358,7 @@ static void on_closed(struct bpsr_link *link) {
 }
 
 void bpsr_lane_open(struct bpsr_lane *lane) {
-    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed};
+    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed, NULL};
     bpsr_map_init(&lane->by_slot);
     bpsr_list_init(&lane->partitions);
     bpsr_list_init(&lane->unopened);

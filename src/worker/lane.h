@@ -5,16 +5,20 @@
 #define BPSR_WORKER_LANE_H
 
 #include "net/link.h"
+#include "worker/credit.h"
 #include "worker/partition.h"
 
 struct bpsr_lane {
     /* Set before it opens. */
     struct bpsr_station *station;
-    const struct bpsr_planned_lane *planned;
-    double fraction; /* Of its station's bytes. */
+    uint32_t node, piece_bytes;
+    bool is_local; /* It leads to a local server. */
+    struct bpsr_credit *credit;
+    double fraction; /* Of the bytes that credit covers. */
     struct bpsr_connection connection;
 
     bool linked;
+    bool departed; /* The local server's rank has left, so every partition fails. */
     struct bpsr_map by_slot;
     struct bpsr_list partitions;
     struct bpsr_heap queued;   /* Those with pieces still to push. */
@@ -36,13 +40,14 @@ struct bpsr_lane {
 
 void bpsr_lane_open(struct bpsr_lane *lane);
 
-/* The lane advances the partition once it is answered or has failed, and its buffers are free. */
+/* Makes the partition's visit, and advances it once that is over and its buffers are free. */
 void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition);
 
 /* Tells the server of every partition that is still waiting for credit. */
 void bpsr_lane_announce(struct bpsr_lane *lane);
 
-/* Fails op's partitions, or all for NULL, with BPSR_ERR_CANCELLED, here and at the server. */
+/* Fails op's partitions but its homes, or every one for NULL, with BPSR_ERR_CANCELLED, here and at
+ * the server. */
 void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op);
 
 /* Starts to close the link, with a goodbye if the rank is leaving in good order. */

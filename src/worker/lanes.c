@@ -1,5 +1,11 @@
 #include "worker/lanes.h"
 
+enum {
+    LOCAL_PIECE_BYTES = BPSR_BLOCK_BYTES,
+    /* Shared memory has no delay to cover, and pieces that stay in the cache are summed faster. */
+    LOCAL_WINDOW_BYTES = 2 << 20,
+};
+
 /* One epoch's dials. It outlives its epoch until the last of them has ended. */
 struct bpsr_attempt {
     struct bpsr_lanes *lanes;
@@ -8,7 +14,7 @@ struct bpsr_attempt {
     struct lane_dial {
         struct bpsr_attempt *attempt;
         uint32_t node;
-        bool connected;
+        bool is_near, connected;
         struct bpsr_dial dial;
     } dials[];
 };
@@ -51,7 +57,7 @@ static void dialed(struct bpsr_dial *dial) {
         struct bpsr_fault fault;
         attempt->failed = true;
         bpsr_fail(&fault, dial->status, "%s", dial->reason);
-        frame.kind = BPSR_FRAME_UNREACHABLE;
+        frame.kind = lane->is_near ? BPSR_FRAME_APART : BPSR_FRAME_UNREACHABLE;
         if (fault.status == BPSR_ERR_RESOURCE)
             bpsr_member_report(lanes->member, BPSR_NO_NODE, &fault);
         else
@@ -62,13 +68,37 @@ static void dialed(struct bpsr_dial *dial) {
     }
 }
 
-static void dial_lane(struct lane_dial *lane, const struct bpsr_service *service,
-                      struct bpsr_lane_claim claim) {
-    struct bpsr_lanes *lanes = lane->attempt->lanes;
-    struct bpsr_endpoint endpoint = service->endpoint;
-    if (endpoint.host[0] == '\0')
+static void dial_server(struct bpsr_attempt *attempt, uint32_t index,
+                        const struct bpsr_roster *roster, const struct bpsr_placement *placement) {
+    struct bpsr_lanes *lanes = attempt->lanes;
+    const struct bpsr_planned_lane *planned = &lanes->plan.lanes[index];
+    struct lane_dial *lane = &attempt->dials[index];
+    *lane = (struct lane_dial){.attempt = attempt,
+                               .node = planned->node,
+                               .is_near = placement->dials_near &&
+                                          lanes->member->settings->shared_memory &&
+                                          planned->machine == roster->machine_of[roster->node]};
+    struct bpsr_endpoint endpoint = placement->shares[planned->share].service.endpoint;
+    if (lane->is_near)
+        endpoint = bpsr_near_endpoint(roster->job, lane->node, false);
+    else if (endpoint.host[0] == '\0')
         bpsr_address_host(&lanes->member->scheduler_address, endpoint.host, sizeof endpoint.host);
-    bpsr_dial_start(&lane->dial, lanes->member->core, &endpoint, &lanes->credentials, claim,
+    bpsr_dial_start(&lane->dial, lanes->member->core, &endpoint, &lanes->credentials,
+                    (struct bpsr_lane_claim){roster->node, planned->number, attempt->epoch},
+                    dialed);
+}
+
+static void dial_local_server(struct bpsr_attempt *attempt, uint32_t index) {
+    struct bpsr_lanes *lanes = attempt->lanes;
+    uint32_t local = index - lanes->plan.lane_count;
+    struct lane_dial *lane = &attempt->dials[index];
+    *lane = (struct lane_dial){.attempt = attempt,
+                               .node = lanes->seating->ranks[local / lanes->local_lanes],
+                               .is_near = true};
+    struct bpsr_endpoint endpoint = bpsr_near_endpoint(lanes->credentials.job, lane->node, true);
+    bpsr_dial_start(&lane->dial, lanes->member->core, &endpoint, &lanes->credentials,
+                    (struct bpsr_lane_claim){lanes->seating->own_seat, local % lanes->local_lanes,
+                                             attempt->epoch},
                     dialed);
 }
 
@@ -79,29 +109,31 @@ bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
     abandon_attempt(lanes);
     bpsr_plan_destroy(&lanes->plan);
     struct bpsr_attempt *attempt = NULL;
-    if (bpsr_plan_init(&lanes->plan, placement))
-        attempt = calloc(1, sizeof *attempt + lanes->plan.lane_count * sizeof(struct lane_dial));
+    bool planned = bpsr_plan_init(&lanes->plan, placement);
+    lanes->local_lanes = placement->local_lanes;
+    uint32_t count =
+        bpsr_local_lane(lanes, lanes->seating->count > 1 ? lanes->seating->count : 0, 0);
+    if (planned)
+        attempt = calloc(1, sizeof *attempt + count * sizeof(struct lane_dial));
     if (attempt == NULL) {
         bpsr_member_report_no_memory(lanes->member);
         return true;
     }
     lanes->credentials = lanes->member->credentials;
     lanes->credentials.job = roster->job;
-    lanes->rank = roster->node;
+
     lanes->attempt = attempt;
     lanes->attempts_alive++;
     lanes->embedded_servers = 0;
     attempt->lanes = lanes;
     attempt->epoch = epoch;
-    attempt->count = attempt->running = lanes->plan.lane_count;
-    for (uint32_t i = 0; i < attempt->count; i++) {
-        const struct bpsr_planned_lane *planned = &lanes->plan.lanes[i];
-        lanes->embedded_servers += planned->number == 0 && planned->machine != BPSR_NO_MACHINE;
-        attempt->dials[i].attempt = attempt;
-        attempt->dials[i].node = planned->node;
-        dial_lane(&attempt->dials[i], &placement->shares[planned->share].service,
-                  (struct bpsr_lane_claim){roster->node, planned->number, epoch});
-    }
+    attempt->count = attempt->running = count;
+    for (uint32_t i = 0; i < placement->share_count; i++)
+        lanes->embedded_servers += placement->shares[i].node < roster->size;
+    for (uint32_t i = 0; i < lanes->plan.lane_count; i++)
+        dial_server(attempt, i, roster, placement);
+    for (uint32_t i = lanes->plan.lane_count; i < count; i++)
+        dial_local_server(attempt, i);
     return true;
 }
 
@@ -116,6 +148,27 @@ static void station_closed(struct bpsr_station *station) {
     station->owner->quiet(station->owner);
 }
 
+static void prepare_lane(struct bpsr_station *station, uint32_t index, double station_weight) {
+    struct bpsr_lanes *lanes = station->owner;
+    struct lane_dial *dial = &lanes->attempt->dials[index];
+    struct bpsr_lane *lane = &lanes->all[index];
+    lane->station = station;
+    lane->node = dial->node;
+    lane->is_local = index >= lanes->plan.lane_count;
+    if (lane->is_local) {
+        lane->credit = &station->local_credit;
+        lane->fraction = 1.0 / (lanes->attempt->count - lanes->plan.lane_count);
+        lane->piece_bytes = LOCAL_PIECE_BYTES;
+    } else {
+        lane->credit = &station->credit;
+        lane->fraction = (double)lanes->plan.lanes[index].weight / station_weight;
+        lane->piece_bytes = lanes->plan.lanes[index].piece_bytes;
+    }
+    lane->connection = dial->dial.connection;
+    dial->connected = false;
+    bpsr_connection_tune(&lane->connection, lanes->member->settings);
+}
+
 static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
     const struct bpsr_settings *settings = lanes->member->settings;
     const struct bpsr_plan *plan = &lanes->plan;
@@ -124,9 +177,9 @@ static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
                                      .log = lanes->member->log,
                                      .timeout_ns = settings->peer_timeout_ns,
                                      .first_lane = &lanes->all[index],
-                                     .lanes_end = lanes->all + plan->lane_count,
+                                     .lanes_end = lanes->all + lanes->attempt->count,
                                      .lane_stride = lanes->station_count,
-                                     .rank = lanes->rank,
+
                                      .owner = lanes,
                                      .offered = lanes->offered,
                                      .failed = station_failed,
@@ -136,15 +189,11 @@ static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
         weight += (double)plan->lanes[i].weight;
     station->credit.share = weight / (double)plan->total_weight;
     station->credit.fixed_bytes = settings->credit_partitions * plan->partition_bytes;
-    for (uint32_t i = index; i < plan->lane_count; i += lanes->station_count) {
-        struct bpsr_lane *lane = &lanes->all[i];
-        lane->station = station;
-        lane->planned = &plan->lanes[i];
-        lane->fraction = (double)plan->lanes[i].weight / weight;
-        lane->connection = lanes->attempt->dials[i].dial.connection;
-        lanes->attempt->dials[i].connected = false;
-        bpsr_socket_tune(lane->connection.fd, settings->congestion);
-    }
+    station->local_credit.share = 1;
+    station->local_credit.fixed_bytes =
+        settings->credit_partitions != 0 ? station->credit.fixed_bytes : LOCAL_WINDOW_BYTES;
+    for (uint32_t i = index; i < lanes->attempt->count; i += lanes->station_count)
+        prepare_lane(station, i, weight);
     bpsr_station_start(station);
 }
 

@@ -4,27 +4,34 @@
 #define BPSR_WORKER_LANES_H
 
 #include "net/member.h"
+#include "worker/locale.h"
 #include "worker/station.h"
 
 struct bpsr_lanes {
     /* The owner sets these first. */
     struct bpsr_member *member;
+    const struct bpsr_seating *seating;
     void (*offered)(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source);
     void (*quiet)(struct bpsr_lanes *lanes); /* bpsr_lanes_busy may have become false. */
 
     /* These never change once the job has started, so every core may read them. */
     struct bpsr_plan plan;
-    struct bpsr_lane *all;
+    uint32_t local_lanes;  /* To each local server; 0 if the job has no local stage. */
+    struct bpsr_lane *all; /* The plan's, then the local ones, seat by seat. */
     struct bpsr_station *stations;
     uint32_t station_count;
     uint32_t embedded_servers;
 
-    uint32_t rank;
     struct bpsr_credentials credentials;
     struct bpsr_attempt *attempt; /* The dials of the current epoch. */
     uint32_t attempts_alive, stations_open;
     bool left, dropped;
 };
+
+static inline uint32_t bpsr_local_lane(const struct bpsr_lanes *lanes, uint32_t seat,
+                                       uint32_t number) {
+    return lanes->plan.lane_count + seat * lanes->local_lanes + number;
+}
 
 /* Abandons any earlier epoch's connections. False if the placement doesn't fit the roster. */
 bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,

@@ -48,7 +48,11 @@ struct bpsr_op {
     struct bpsr_id address; /* Picks the home; a message's is the same from every source. */
 
     uint64_t messages_away;
-    struct bpsr_list unmatched; /* A receive from any source, until one offers. */
+    bool recalled;
+    uint64_t sums_awaited; /* Its partitions in the local sum; for a join, such operations. */
+    struct bpsr_list in_pipeline; /* While there are any. */
+    struct bpsr_heap unsent;      /* Partitions that are cut, but haven't begun. */
+    struct bpsr_list unmatched;   /* A receive from any source, until one offers. */
     struct bpsr_timer patience;
 
     int status;

@@ -1,5 +1,5 @@
 /* A range of a tensor on its way through the pipeline. It is a message: it belongs to the core of
- * its current stage, and goes back to core 0, whose pool it came from, to be freed. */
+ * its current stage, and goes back to core 0, whose pool it came from, after each. */
 #ifndef BPSR_WORKER_PARTITION_H
 #define BPSR_WORKER_PARTITION_H
 
@@ -9,16 +9,47 @@
 #include "sched/placement.h"
 #include "worker/op.h"
 
+enum bpsr_stage {
+    BPSR_STAGE_COPY,           /* From in to out, within this rank. */
+    BPSR_STAGE_WITHIN_MACHINE, /* A slot whose members are all here. */
+    BPSR_STAGE_LOCAL_SUM,      /* From this machine's members to their carrier. */
+    BPSR_STAGE_PUSH_PULL,
+    BPSR_STAGE_LOCAL_SPREAD, /* From the carrier to the others. */
+    BPSR_STAGE_DONE,
+};
+
+/* What one stage does in one slot. */
+struct bpsr_visit {
+    uint32_t lane;
+    struct bpsr_id slot;
+    const uint8_t *in; /* NULL if this rank contributes nothing. */
+    uint8_t *out;      /* NULL if it receives nothing. */
+    uint32_t flags;    /* BPSR_OPEN_PARTIAL or BPSR_OPEN_CARRIED. */
+    uint64_t circle;
+    uint16_t member_count, pair[2];
+    const uint16_t *members; /* As that server numbers them. */
+};
+
 struct bpsr_partition {
     struct bpsr_mail mail;
     struct bpsr_op *op;
     struct bpsr_cut cut;
+    struct bpsr_id id;
     const uint8_t *in; /* Its first byte; NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
     uint32_t partner;  /* The slot's one other member, or BPSR_NO_NODE for the whole group. */
     uint64_t sequence; /* Breaks ties of priority. */
-    uint32_t stage;
+    enum bpsr_stage stage;
+    struct bpsr_visit visit;
     struct bpsr_core *core;
+
+    /* One member, the carrier, pushes and pulls for its whole machine. */
+    struct {
+        bool sums, spreads, is_carrier;
+        uint32_t lane;
+        uint8_t *scratch; /* For the sum, at a carrier without an output. From core 0's pool. */
+    } local;
+    bool bypassed; /* There was no local sum after all. */
 
     int status;               /* Once set, the remaining stages are skipped. */
     uint32_t last_opener;     /* As the server saw it. */
@@ -33,7 +64,7 @@ struct bpsr_partition {
     bool opened, over;
 };
 
-/* Mails the partition to the core of its next stage. */
+/* Its stage is over: mails it to core 0, which sends it on to the next. */
 void bpsr_partition_advance(struct bpsr_partition *partition);
 
 #endif

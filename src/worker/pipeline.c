@@ -1,8 +1,7 @@
 #include "worker/pipeline.h"
 
 #include "worker/job.h"
-#include "worker/partition.h"
-#include "worker/transfer.h"
+#include "worker/route.h"
 
 /* ---- Stages ---- */
 
@@ -10,70 +9,88 @@ static struct bpsr_core *first_core(const bpsr_job *job) {
     return &job->reactor.cores[0];
 }
 
-static struct bpsr_lane *lane_of(const struct bpsr_partition *partition) {
-    return &partition->op->job->lanes.all[partition->cut.lane];
+static void note_arrival(struct bpsr_partition *partition, struct bpsr_core *core) {
+    core->counters.partitions_from_other_cores += core != partition->core;
+    partition->core = core;
 }
 
-static struct bpsr_core *core_of_lane(const struct bpsr_partition *partition) {
+static struct bpsr_lane *lane_of(const struct bpsr_partition *partition) {
+    return &partition->op->job->lanes.all[partition->visit.lane];
+}
+
+static struct bpsr_core *core_of_stage(const struct bpsr_partition *partition) {
+    const struct bpsr_reactor *reactor = &partition->op->job->reactor;
+    if (partition->stage == BPSR_STAGE_COPY)
+        return &reactor->cores[partition->cut.ordinal % reactor->core_count];
     return lane_of(partition)->station->core;
 }
 
-static struct bpsr_core *core_of_op(const struct bpsr_partition *partition) {
-    return first_core(partition->op->job);
-}
-
-static void push_pull(struct bpsr_partition *partition) {
-    bpsr_lane_add(lane_of(partition), partition);
-}
-
-static struct bpsr_core *any_core(const struct bpsr_partition *partition) {
-    const struct bpsr_reactor *reactor = &partition->op->job->reactor;
-    return &reactor->cores[partition->sequence % reactor->core_count];
-}
-
-static void copy(struct bpsr_partition *partition) {
+static void run_stage(struct bpsr_mail *mail) {
+    struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
+    note_arrival(partition, core_of_stage(partition));
+    if (partition->stage != BPSR_STAGE_COPY) {
+        bpsr_lane_add(lane_of(partition), partition);
+        return;
+    }
     memcpy(partition->out, partition->in, partition->cut.bytes);
     bpsr_partition_advance(partition);
 }
 
-static void finish(struct bpsr_partition *partition);
-
-enum stage_name {
-    COPY, /* A rank's block for itself. */
-    PUSH_PULL,
-    FINISH,
-};
-
-/* A stage runs on its owner's core, and calls bpsr_partition_advance when it is done. Work before
- * the network (a device copy, the local sum, encoding) is a row that leads to PUSH_PULL, and its
- * mirror a row that follows it. A recall and a station's closing follow partitions through one
- * ring, so a stage in front of the lanes must hand over what it holds before either reaches them.
- */
-static const struct stage {
-    struct bpsr_core *(*owner)(const struct bpsr_partition *partition);
-    void (*run)(struct bpsr_partition *partition);
-    enum stage_name next;
-} stages[] = {
-    [COPY] = {any_core, copy, FINISH},
-    [PUSH_PULL] = {core_of_lane, push_pull, FINISH},
-    [FINISH] = {core_of_op, finish, FINISH},
-};
-
-static void arrive(struct bpsr_mail *mail) {
-    struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
-    const struct stage *stage = &stages[partition->stage];
-    partition->stage = stage->next;
-    struct bpsr_core *core = stage->owner(partition);
-    core->counters.partitions_from_other_cores += core != partition->core;
-    partition->core = core;
-    stage->run(partition);
+/* Every stage begins from core 0, as do a recall and a station's closing. A partition is therefore
+ * either ahead of those in the ring, or is stopped here. */
+static void begin_stage(struct bpsr_partition *partition) {
+    const struct bpsr_op *op = partition->op;
+    if (op->recalled || op->job->leaving || op->job->fault.status != 0) {
+        partition->status = BPSR_ERR_CANCELLED;
+        bpsr_partition_advance(partition);
+        return;
+    }
+    bpsr_route_aim(partition);
+    bpsr_mail_send(partition->core, core_of_stage(partition), &partition->mail, run_stage);
 }
 
-void bpsr_partition_advance(struct bpsr_partition *partition) {
-    if (partition->status != 0)
-        partition->stage = FINISH;
-    bpsr_mail_send(partition->core, stages[partition->stage].owner(partition), &partition->mail,
-                   arrive);
+static struct bpsr_partition *first_unsent(const struct bpsr_op *op) {
+    return op->unsent.first != NULL
+               ? BPSR_CONTAINER(op->unsent.first, struct bpsr_partition, queued)
+               : NULL;
+}
+
+static void begin_unsent(struct bpsr_op *op) {
+    for (struct bpsr_partition *partition; (partition = first_unsent(op)) != NULL;) {
+        if (op->matching == BPSR_MATCH_JOIN && op->sums_awaited > 0 &&
+            partition->stage == BPSR_STAGE_PUSH_PULL)
+            return;
+        bpsr_heap_remove(&op->unsent, &partition->queued);
+        partition->sequence = op->job->pipeline.partitions_made++;
+        begin_stage(partition);
+    }
+}
+
+/* ---- Joins ---- */
+
+/* Servers stop waiting for a rank once they hear of its join, so that has to follow every slot of
+ * its earlier operations. Those in a local sum haven't opened theirs yet. */
+static void hold_join(struct bpsr_op *join) {
+    struct bpsr_pipeline *pipeline = &join->job->pipeline;
+    BPSR_LIST_EACH (node, &pipeline->summing) {
+        join->sums_awaited +=
+            BPSR_CONTAINER(node, struct bpsr_op, in_pipeline)->circle == join->circle;
+    }
+    if (join->sums_awaited > 0)
+        bpsr_list_append(&pipeline->joins, &join->in_pipeline);
+}
+
+static void local_sum_ended(struct bpsr_op *op) {
+    if (--op->sums_awaited > 0)
+        return;
+    bpsr_list_remove(&op->in_pipeline);
+    BPSR_LIST_EACH (node, &op->job->pipeline.joins) {
+        struct bpsr_op *join = BPSR_CONTAINER(node, struct bpsr_op, in_pipeline);
+        if (join->circle != op->circle || --join->sums_awaited > 0)
+            continue;
+        bpsr_list_remove(&join->in_pipeline);
+        begin_unsent(join);
+    }
 }
 
 /* ---- Finishing ---- */
@@ -127,6 +144,9 @@ static void recall_arrived(struct bpsr_mail *mail) {
 
 static void recall_partitions(struct bpsr_op *op) {
     bpsr_job *job = op->job;
+    if (op->recalled)
+        return;
+    op->recalled = true;
     for (uint32_t i = 0; i < job->lanes.station_count && op->messages_away > 1; i++) {
         struct recall *recall = bpsr_pool_get(&first_core(job)->pool, sizeof *recall);
         if (recall == NULL) {
@@ -151,8 +171,7 @@ static void note_failure(const struct bpsr_partition *partition) {
     if (op->status == 0 || partition->cut.is_home)
         bpsr_op_fail(op, partition->status,
                      partition->fault != NULL ? partition->fault->text : "out of memory");
-    /* A join has a home on every lane, and must stand on each until that one fails it. */
-    if (partition->cut.is_home && op->matching != BPSR_MATCH_JOIN)
+    if (partition->cut.is_home)
         recall_partitions(op);
     /* The late rank's call would otherwise meet nobody's, and it would wait as long again. */
     if (partition->status == BPSR_ERR_TIMEOUT && op->fault != NULL)
@@ -166,61 +185,65 @@ static void finish(struct bpsr_partition *partition) {
     else if (op->matching == BPSR_MATCH_JOIN && partition->cut.lane == 0)
         op->last_to_join = bpsr_group_rank_of(op->group, partition->last_opener);
     free(partition->fault);
+    if (partition->local.scratch != NULL)
+        bpsr_pool_put(&partition->core->pool, partition->local.scratch, partition->cut.bytes);
     bpsr_pool_put(&partition->core->pool, partition, sizeof *partition);
     message_returned(op);
 }
 
+static void stage_ended(struct bpsr_mail *mail) {
+    struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
+    struct bpsr_op *op = partition->op;
+    note_arrival(partition, first_core(op->job));
+    bool was_summing = partition->stage == BPSR_STAGE_LOCAL_SUM;
+    partition->stage = bpsr_route_next_stage(partition);
+    bool goes_on = partition->status == 0 && partition->stage != BPSR_STAGE_DONE;
+    if (goes_on)
+        begin_stage(partition);
+    if (was_summing)
+        local_sum_ended(op);
+    if (!goes_on)
+        finish(partition);
+}
+
+void bpsr_partition_advance(struct bpsr_partition *partition) {
+    bpsr_mail_send(partition->core, first_core(partition->op->job), &partition->mail, stage_ended);
+}
+
 /* ---- Starting ---- */
 
-static bool send_partition(struct bpsr_op *op, const struct bpsr_transfer *transfer,
-                           struct bpsr_cut cut) {
-    bpsr_job *job = op->job;
-    struct bpsr_partition *partition = bpsr_pool_get(&first_core(job)->pool, sizeof *partition);
+/* They begin in order of their ordinals, so that every lane has work from the first. */
+static bool keep_partition(const struct bpsr_partition *cut) {
+    struct bpsr_op *op = cut->op;
+    struct bpsr_core *core = first_core(op->job);
+    struct bpsr_partition *partition = bpsr_pool_get(&core->pool, sizeof *partition);
     if (partition == NULL)
         return false;
-    *partition = (struct bpsr_partition){
-        .op = op,
-        .cut = cut,
-        .in = transfer->in != NULL && cut.bytes > 0 ? transfer->in + cut.offset : NULL,
-        .out = transfer->out != NULL && cut.bytes > 0 ? transfer->out + cut.offset : NULL,
-        .partner = transfer->partner,
-        .sequence = job->pipeline.partitions_made++,
-        .stage = transfer->route == BPSR_ROUTE_COPY ? COPY : PUSH_PULL,
-        .core = first_core(job),
-        .by_slot.id = {transfer->id.low + cut.ordinal, transfer->id.high}};
-    op->messages_away++;
-    bpsr_partition_advance(partition);
+    *partition = *cut;
+    partition->core = core;
+    if (partition->local.sums && partition->local.is_carrier && partition->out == NULL &&
+        (partition->local.scratch = bpsr_pool_get(&core->pool, partition->cut.bytes)) == NULL) {
+        bpsr_pool_put(&core->pool, partition, sizeof *partition);
+        return false;
+    }
+    if (partition->stage == BPSR_STAGE_LOCAL_SUM && op->sums_awaited++ == 0)
+        bpsr_list_append(&op->job->pipeline.summing, &op->in_pipeline);
+    bpsr_heap_insert(&op->unsent, &partition->queued, partition->cut.ordinal, op->messages_away++);
     return true;
 }
 
-static bool send_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfer) {
-    const struct bpsr_plan *plan = &op->job->lanes.plan;
-    struct bpsr_cut cut = {.is_home = transfer->has_home};
-    bool sent = true;
-    if (transfer->route == BPSR_ROUTE_COPY) {
-        for (; sent && cut.offset < transfer->bytes; cut.offset += cut.bytes) {
-            cut.bytes = (uint32_t)bpsr_min((int64_t)(transfer->bytes - cut.offset),
-                                           BPSR_DEFAULT_PARTITION_BYTES);
-            sent = send_partition(op, transfer, cut);
-        }
-    } else if (transfer->route == BPSR_ROUTE_EVERY_LANE) {
-        for (; sent && cut.lane < plan->lane_count; cut.lane++)
-            sent = send_partition(op, transfer, cut);
-    } else {
-        struct bpsr_cutter cutter;
-        bpsr_cutter_start(&cutter, plan, transfer->has_home ? op->address : transfer->id,
-                          transfer->bytes, transfer->leaning, transfer->has_home);
-        while (sent && bpsr_cutter_next(&cutter, &cut))
-            sent = send_partition(op, transfer, cut);
-    }
-    return sent;
+static bool cut_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfer) {
+    return bpsr_route_cut(op, transfer, keep_partition);
 }
 
 void bpsr_pipeline_run(struct bpsr_op *op) {
-    if (!bpsr_op_each_transfer(op, send_transfer)) {
+    if (!bpsr_op_each_transfer(op, cut_transfer)) {
         bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
         bpsr_member_report_no_memory(&op->job->member);
     }
+    if (op->matching == BPSR_MATCH_JOIN)
+        hold_join(op);
+    begin_unsent(op);
     message_returned(op);
 }
 
@@ -235,6 +258,12 @@ static void start(struct bpsr_mail *mail) {
     job->pipeline.ops_away++;
     op->messages_away = 1;
     bpsr_matcher_match(op);
+}
+
+void bpsr_pipeline_init(struct bpsr_pipeline *pipeline) {
+    *pipeline = (struct bpsr_pipeline){0};
+    bpsr_list_init(&pipeline->summing);
+    bpsr_list_init(&pipeline->joins);
 }
 
 void bpsr_pipeline_post(struct bpsr_op *op) {

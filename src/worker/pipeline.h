@@ -5,13 +5,15 @@
 
 #include "worker/op.h"
 
-/* Zeroed, it is ready. */
 struct bpsr_pipeline {
     uint64_t partitions_made;
     uint64_t ops_away;
+    struct bpsr_list summing, joins; /* Operations with sums_awaited. */
     struct bpsr_inbox held; /* Until the job has started, or until the verdict on a failure. */
     bool open;
 };
+
+void bpsr_pipeline_init(struct bpsr_pipeline *pipeline);
 
 /* Any thread. Takes over the engine's reference to op. */
 void bpsr_pipeline_post(struct bpsr_op *op);

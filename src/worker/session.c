@@ -7,6 +7,10 @@ void bpsr_session_advance(bpsr_job *job) {
     bool failed = job->fault.status != 0;
     if (!job->leaving || bpsr_lanes_busy(&job->lanes) || job->pipeline.ops_away > 0)
         return;
+    if (!failed && !job->member.reported)
+        bpsr_server_retire(&job->local_server);
+    if (job->local_server_running)
+        return;
     if (!failed && !job->said_leave && !job->member.reported) {
         job->said_leave = true;
         bpsr_member_send(
@@ -37,12 +41,19 @@ static void on_member_closed(struct bpsr_member *member) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     job->member_running = false;
     bpsr_server_stop(&job->server);
+    bpsr_server_stop(&job->local_server);
     bpsr_session_advance(job);
 }
 
 static void on_server_stopped(struct bpsr_server *server) {
     bpsr_job *job = BPSR_CONTAINER(server, bpsr_job, server);
     job->server_running = false;
+    bpsr_session_advance(job);
+}
+
+static void on_local_server_stopped(struct bpsr_server *server) {
+    bpsr_job *job = BPSR_CONTAINER(server, bpsr_job, local_server);
+    job->local_server_running = false;
     bpsr_session_advance(job);
 }
 
@@ -105,10 +116,21 @@ static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
     bpsr_code_roster(body, &job->roster);
     if (body->bad || job->roster.node >= job->roster.size)
         return false;
-    if (job->roster.serves)
+    if (!bpsr_seating_init(&job->seating, &job->roster)) {
+        bpsr_member_report_no_memory(&job->member);
+        return true;
+    }
+    job->locale = bpsr_locale_of_job(&job->seating, &job->roster);
+    if (job->seating.count > 1)
+        bpsr_server_serve_locally(&job->local_server, &job->roster, job->seating.ranks,
+                                  job->seating.count);
+    if (job->roster.serves) {
         bpsr_server_serve(&job->server, &job->roster);
-    else
+    } else {
         bpsr_server_stop(&job->server);
+        bpsr_member_send_service(&job->member,
+                                 (struct bpsr_service){.lane_count = job->reactor.core_count});
+    }
     return true;
 }
 
@@ -121,6 +143,8 @@ static bool on_placement(bpsr_job *job, uint32_t epoch, struct bpsr_codec *body)
         has_share |= placement.shares[i].node == job->roster.node;
     if (!has_share)
         bpsr_server_stop(&job->server);
+    if (placement.local_lanes == 0 || job->seating.count == 1)
+        bpsr_server_stop(&job->local_server);
     free(placement.shares);
     return good;
 }
@@ -138,7 +162,8 @@ static void log_start(const bpsr_job *job) {
 
 static bool on_start(bpsr_job *job, uint32_t epoch) {
     if (!bpsr_lanes_start(&job->lanes, epoch) ||
-        (!job->server.stopping && !bpsr_server_start(&job->server, epoch)))
+        (!job->server.stopping && !bpsr_server_start(&job->server, epoch)) ||
+        (!job->local_server.stopping && !bpsr_server_start(&job->local_server, epoch)))
         return false;
     if (job->member.reported)
         return true;
@@ -198,10 +223,12 @@ static void deliver_start(struct bpsr_mail *mail) {
     member->credentials.job = job->identity.job;
     member->join = job->identity.join;
     job->lanes.member = member;
+    job->lanes.seating = &job->seating;
     job->lanes.offered = on_offer;
     job->lanes.quiet = on_lanes_quiet;
     bpsr_server_init(&job->server, member, on_server_stopped);
-    job->member_running = job->server_running = true;
+    bpsr_server_init(&job->local_server, member, on_local_server_stopped);
+    job->member_running = job->server_running = job->local_server_running = true;
     if (job->identity.hosts_scheduler)
         host_scheduler(job);
     /* Whoever has the port is not this job's scheduler, so don't dial it. */

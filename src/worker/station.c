@@ -85,8 +85,8 @@ static void empty_if_closed(struct bpsr_station *station) {
 
 void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_lane *lane) {
     station->lanes_linked--;
-    if (!station->closing && station->fault.status == 0) {
-        station->suspect = lane->planned->node;
+    if (!station->closing && !lane->departed && station->fault.status == 0) {
+        station->suspect = lane->node;
         bpsr_fail(&station->fault, lane->link.status, "%s", lane->link.reason);
         bpsr_mail_send(station->core, bpsr_first_core(station->core), &station->fault_report,
                        deliver_fault);

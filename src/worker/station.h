@@ -9,7 +9,7 @@ struct bpsr_station {
     /* Set before it starts. The handlers run on core 0; the last two at most once. */
     struct bpsr_core *core;
     const struct bpsr_log *log;
-    uint32_t rank;
+
     int64_t timeout_ns;
     struct bpsr_lane *first_lane, *lanes_end;
     uint32_t lane_stride; /* Lanes are dealt out to the stations in turn. */
@@ -21,7 +21,7 @@ struct bpsr_station {
     struct bpsr_fault fault;
     uint32_t suspect;
 
-    struct bpsr_credit credit;
+    struct bpsr_credit credit, local_credit;
     struct bpsr_timer announcement;
     int64_t next_warning_ns;
     uint32_t lanes_linked;

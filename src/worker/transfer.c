@@ -27,6 +27,9 @@ static struct bpsr_transfer whole(const struct bpsr_op *op) {
     } else if (collective == BPSR_COLLECTIVE_BROADCAST || collective == BPSR_COLLECTIVE_REDUCE) {
         /* A root's link is full with the tensor itself, so it sums no share. */
         transfer.leaning = lean(op, BPSR_LEAN_AWAY, op->description.root);
+        transfer.shape =
+            collective == BPSR_COLLECTIVE_BROADCAST ? BPSR_ONE_TO_ALL : BPSR_ALL_TO_ONE;
+        transfer.pivot = bpsr_job_rank_of(op->group, op->description.root);
     } else if (collective != BPSR_COLLECTIVE_PUSH_PULL) {
         return transfer;
     }
@@ -53,6 +56,8 @@ static bool take_shared_blocks(struct bpsr_op *op, take_fn *take) {
             .id = bpsr_id_with_number(op->id, rank),
             .partner = BPSR_NO_NODE,
             .leaning = lean(op, BPSR_LEAN_ONTO, rank),
+            .shape = gathering ? BPSR_ONE_TO_ALL : BPSR_ALL_TO_ONE,
+            .pivot = bpsr_job_rank_of(op->group, rank),
             .bytes = block_bytes(op, gathering ? op->out_counts : op->in_counts, rank)};
         if (transfer.bytes == 0)
             continue;

@@ -17,6 +17,13 @@ struct bpsr_transfer {
     bool has_home;
     uint32_t partner; /* The one other member, as a rank of the job; BPSR_NO_NODE: the group. */
     struct bpsr_leaning leaning;
+    /* For the whole group: who contributes and who receives. */
+    enum bpsr_shape {
+        BPSR_ALL_TO_ALL,
+        BPSR_ONE_TO_ALL,
+        BPSR_ALL_TO_ONE,
+    } shape;
+    uint32_t pivot;    /* The one, as a rank of the job. */
     const uint8_t *in; /* NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
     uint64_t bytes;

@@ -31,8 +31,10 @@ static const char *io_setting(const struct cluster *cluster) {
 
 void cluster_start_rank(struct cluster *cluster, uint32_t rank) {
     char machine[32], cores[32], servers[32];
-    snprintf(machine, sizeof machine, "DMLC_WORKER_ID=%u", rank);
-    snprintf(cores, sizeof cores, "BPSR_CORES=%u", rank + 1);
+    snprintf(machine, sizeof machine, "DMLC_WORKER_ID=%c",
+             cluster->layout != NULL ? cluster->layout[rank] : (char)('0' + rank));
+    snprintf(cores, sizeof cores, "BPSR_CORES=%u",
+             cluster->layout != NULL ? 2 + rank % 2 : rank + 1);
     snprintf(servers, sizeof servers, "DMLC_NUM_SERVER=%u", cluster->server_count);
     bpsr_config config = BPSR_CONFIG_INIT;
     config.rank = (int32_t)rank;
@@ -64,15 +66,26 @@ static void *serve(void *context) {
     return NULL;
 }
 
-void cluster_open_with_servers(struct cluster *cluster, void **state, uint32_t size,
-                               uint32_t server_count) {
-    cluster_prepare(cluster, state, size);
+static void assemble(struct cluster *cluster, uint32_t server_count) {
     cluster->server_count = server_count;
     /* First, which usually spares the others a pause before they dial again. */
     cluster_start_rank(cluster, 0);
     for (uint32_t i = 0; i < server_count; i++)
         REQUIRE(pthread_create(&cluster->servers[i], NULL, serve, cluster) == 0);
-    in_threads(size, join, cluster);
+    in_threads(cluster->size, join, cluster);
+}
+
+void cluster_open_with_servers(struct cluster *cluster, void **state, uint32_t size,
+                               uint32_t server_count) {
+    cluster_prepare(cluster, state, size);
+    assemble(cluster, server_count);
+}
+
+void cluster_open_on(struct cluster *cluster, void **state, const char *layout,
+                     uint32_t server_count) {
+    cluster_prepare(cluster, state, (uint32_t)strlen(layout));
+    cluster->layout = layout;
+    assemble(cluster, server_count);
 }
 
 void cluster_open(struct cluster *cluster, void **state, uint32_t size) {

@@ -1,5 +1,7 @@
-/* A whole job in this process, through the public API alone. Each rank is a machine of its own on
- * loopback, with its own embedded server; rank r has r + 1 reactors. */
+/* A whole job in this process, through the public API alone. Unless a layout says otherwise, each
+ * rank is a machine of its own on loopback, with its own embedded server; rank r has r + 1
+ * reactors.
+ */
 #ifndef BPSR_TEST_CLUSTER_H
 #define BPSR_TEST_CLUSTER_H
 
@@ -12,6 +14,7 @@ enum {
 struct cluster {
     bpsr_job *jobs[MOST_RANKS];
     uint32_t size, server_count;
+    const char *layout; /* A digit for each rank's machine, or NULL. */
     pthread_t servers[MOST_RANKS];
     enum bpsr_io_choice io;
     char address[32];
@@ -31,6 +34,13 @@ void cluster_open(struct cluster *cluster, void **state, uint32_t size);
 /* The same, with so many bpsr-servers as threads. */
 void cluster_open_with_servers(struct cluster *cluster, void **state, uint32_t size,
                                uint32_t server_count);
+
+/* The same, on the machines of a layout such as "0011". */
+void cluster_open_on(struct cluster *cluster, void **state, const char *layout,
+                     uint32_t server_count);
+
+/* Ways for four ranks to share machines. */
+#define SHARED_LAYOUTS "0000", "0011", "0100", "0120"
 
 /* Shuts down the ranks that are left, and fails if that leaves a descriptor open. */
 void cluster_end(struct cluster *cluster);

@@ -233,6 +233,18 @@ static void test_every_collective_in_several_groups_at_once(void **state) {
     }
 }
 
+static void test_every_collective_on_shared_machines(void **state) {
+    static const char *const layouts[] = {SHARED_LAYOUTS};
+    struct random random = random_stream(10 + backend_of(state));
+    for (uint32_t i = 0; i < 2 * BPSR_COUNT(layouts); i++) {
+        struct cluster cluster;
+        cluster_open_on(&cluster, state, layouts[i / 2], i % 2);
+        for (int round = 0; round < 2; round++)
+            run_round(&cluster, &random);
+        cluster_close(&cluster);
+    }
+}
+
 static void expect_mismatch(struct cluster *cluster, bpsr_op **ops, const char *words) {
     for (uint32_t rank = 0; rank < cluster->size; rank++) {
         if (ops[rank] == NULL)
@@ -242,7 +254,7 @@ static void expect_mismatch(struct cluster *cluster, bpsr_op **ops, const char *
     }
 }
 
-static void test_calls_that_differ_fail_on_every_rank_and_the_next_works(void **state) {
+static void check_calls_that_differ(void **state, const char *layout) {
     enum {
         BLOCK = 100000
     };
@@ -250,7 +262,7 @@ static void test_calls_that_differ_fail_on_every_rank_and_the_next_works(void **
     struct random random = random_stream(7);
     bpsr_op *ops[MOST_RANKS];
     uint32_t *in = tensor_new(0, 0, (size_t)MOST_RANKS * BLOCK), *outs[MOST_RANKS];
-    cluster_open(&cluster, state, MOST_RANKS);
+    cluster_open_on(&cluster, state, layout, 0);
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++) {
         outs[rank] = tensor_new(1, rank, (size_t)MOST_RANKS * BLOCK);
         /* The totals agree, and only rank 3 is wrong about who sends it how much. */
@@ -282,11 +294,22 @@ static void test_calls_that_differ_fail_on_every_rank_and_the_next_works(void **
                        rank == 1 ? BPSR_ERR_ARGUMENT : BPSR_OK);
     expect_mismatch(&cluster, ops,
                     "rank 1's call was refused: bpsr_all_to_all: in and out overlap");
+    /* Sizes that take different ways. */
+    for (uint32_t rank = 0; rank < MOST_RANKS; rank++)
+        REQUIRE_OK(
+            sum_in_place(cluster.jobs[rank], outs[rank], rank == 2 ? 1 : BLOCK, NULL, &ops[rank]));
+    expect_mismatch(&cluster, ops, "rank 2 submitted a push-pull (sum) of 1 int32");
     run_round(&cluster, &random);
     cluster_close(&cluster);
     free(in);
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++)
         free(outs[rank]);
+}
+
+static void test_calls_that_differ_fail_on_every_rank_and_the_next_works(void **state) {
+    static const char *const layouts[] = {"0123", SHARED_LAYOUTS};
+    for (size_t i = 0; i < BPSR_COUNT(layouts); i++)
+        check_calls_that_differ(state, layouts[i]);
 }
 
 static void test_a_group_goes_on_after_others_have_left(void **state) {
@@ -321,6 +344,7 @@ static void test_a_group_goes_on_after_others_have_left(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH_BACKENDS(test_every_collective_in_several_groups_at_once),
+        ON_BOTH_BACKENDS(test_every_collective_on_shared_machines),
         ON_BOTH_BACKENDS(test_calls_that_differ_fail_on_every_rank_and_the_next_works),
         ON_BOTH_BACKENDS(test_a_group_goes_on_after_others_have_left),
     };

@@ -3,7 +3,7 @@
 
 enum {
     COUNT = 400001,
-    EPOCHS = 3,
+    EPOCHS = 4,
 };
 
 static uint32_t steps_of(uint32_t rank, uint32_t epoch) {
@@ -52,6 +52,16 @@ static void test_push_pulls_go_on_without_ranks_that_have_joined(void **state) {
     for (uint32_t servers = 0; servers <= 2; servers += 2) {
         struct cluster cluster;
         cluster_open_with_servers(&cluster, state, MOST_RANKS, servers);
+        in_threads(MOST_RANKS, train, &cluster);
+        cluster_close(&cluster);
+    }
+}
+
+static void test_they_do_so_on_shared_machines(void **state) {
+    static const char *const layouts[] = {SHARED_LAYOUTS};
+    for (size_t i = 0; i < BPSR_COUNT(layouts); i++) {
+        struct cluster cluster;
+        cluster_open_on(&cluster, state, layouts[i], 0);
         in_threads(MOST_RANKS, train, &cluster);
         cluster_close(&cluster);
     }
@@ -124,6 +134,7 @@ static void test_a_refused_join_excuses_nobody(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH_BACKENDS(test_push_pulls_go_on_without_ranks_that_have_joined),
+        ON_BOTH_BACKENDS(test_they_do_so_on_shared_machines),
         ON_BOTH_BACKENDS(test_a_rank_may_leave_while_what_it_was_excused_from_runs_on),
         ON_BOTH_BACKENDS(test_a_refused_join_excuses_nobody),
         ON_BOTH_BACKENDS(test_other_collectives_fail_and_all_learn_who_was_last),

@@ -68,7 +68,7 @@ static void on_closed(struct bpsr_link *link) {
 }
 
 static void open_link(void *context) {
-    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed};
+    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed, NULL};
     struct end *end = context;
     bpsr_link_open(&end->link, end->core, &end->connection, end->timeout_ns, &handler);
 }

@@ -29,7 +29,9 @@ static void invent(struct layout *layout, struct random *random, uint32_t partit
         share->weight = 1 + random_below(random, 14);
         share->service.lane_count = 1 + random_below(random, MOST_LANES / MOST_SHARES);
     }
-    struct bpsr_placement placement = {partition_bytes, layout->share_count, layout->shares};
+    struct bpsr_placement placement = {.partition_bytes = partition_bytes,
+                                       .share_count = layout->share_count,
+                                       .shares = layout->shares};
     bpsr_placement_size_pieces(&placement);
     REQUIRE(bpsr_plan_init(&layout->plan, &placement));
 }

@@ -24,7 +24,7 @@ static struct inputs inputs_create(struct bench *bench, struct pattern_spec spec
 static int64_t time_kernel(const struct tensor *tensor, const struct inputs *inputs) {
     const struct bench *bench = tensor->bench;
     const struct pattern_spec *spec = &tensor->pattern->spec;
-    const struct bpsr_reduction reduction = {spec->type, spec->rule, 1, &inputs->count};
+    const struct bpsr_reduction reduction = {spec->type, spec->rule, 1, &inputs->count, NULL};
     int64_t start_ns = bench_start(bench);
     bpsr_combine(bench->options->kernels, &reduction, tensor->output,
                  (const void *const *)inputs->buffers, tensor->count);

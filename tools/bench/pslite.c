@@ -118,6 +118,7 @@ static void report_goodput(struct keys *keys, const struct options *options,
 static int run_worker(const struct options *options, const struct bpsr_settings *settings) {
     const char *const overrides[] = {
         "BYTEPS_FORCE_DISTRIBUTED=1",
+        "BPSR_SHM=0",
         settings->server_count > 0 ? "BPSR_EMBED_SERVER=0" : NULL,
         NULL,
     };

@@ -1,0 +1,245 @@
+#include "worker/route.h"
+
+#include "worker/job.h"
+
+enum {
+    /* Up to this, two more hops would cost more than the bytes that they keep off the network. */
+    LARGEST_DIRECT_BYTES = 4096,
+    SMALLEST_LOCAL_PARTITION_BYTES = 64 * 1024,
+};
+
+typedef bool take_fn(const struct bpsr_partition *partition);
+
+/* ---- Cutting ---- */
+
+static struct bpsr_partition partition_of(struct bpsr_op *op, const struct bpsr_transfer *transfer,
+                                          struct bpsr_cut cut, enum bpsr_stage stage) {
+    return (struct bpsr_partition){
+        .op = op,
+        .cut = cut,
+        .id = {transfer->id.low + cut.ordinal, transfer->id.high},
+        .in = transfer->in != NULL && cut.bytes > 0 ? transfer->in + cut.offset : NULL,
+        .out = transfer->out != NULL && cut.bytes > 0 ? transfer->out + cut.offset : NULL,
+        .partner = transfer->partner,
+        .stage = stage};
+}
+
+static bool take_at(struct bpsr_op *op, const struct bpsr_transfer *transfer, struct bpsr_cut cut,
+                    enum bpsr_stage stage, take_fn *take) {
+    struct bpsr_partition partition = partition_of(op, transfer, cut, stage);
+    return take(&partition);
+}
+
+static uint32_t at_most(uint64_t rest, uint64_t most) {
+    return (uint32_t)(rest < most ? rest : most);
+}
+
+static bool cut_copy(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
+    if (transfer->in == NULL || transfer->out == NULL || transfer->in == transfer->out)
+        return true;
+    for (struct bpsr_cut cut = {0}; cut.offset < transfer->bytes;
+         cut.offset += cut.bytes, cut.ordinal++) {
+        cut.bytes = at_most(transfer->bytes - cut.offset, BPSR_DEFAULT_PARTITION_BYTES);
+        if (!take_at(op, transfer, cut, BPSR_STAGE_COPY, take))
+            return false;
+    }
+    return true;
+}
+
+/* Turns go round the members first, and then round each one's cores. A slot is thus always at a
+ * member's local server, which can go as soon as its own rank has. */
+static uint32_t lane_in_turn(const struct bpsr_op *op, const struct bpsr_locale *locale,
+                             uint64_t turn) {
+    const struct bpsr_lanes *lanes = &op->job->lanes;
+    return bpsr_local_lane(lanes, bpsr_locale_seat(locale, turn % locale->count),
+                           turn / locale->count % lanes->local_lanes);
+}
+
+static bool cut_join(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
+    const struct bpsr_lanes *lanes = &op->job->lanes;
+    const struct bpsr_locale *locale = bpsr_op_locale(op);
+    bool taken = true;
+    for (uint32_t turn = 0; taken && locale->count > 1 && turn < locale->count * lanes->local_lanes;
+         turn++)
+        taken = take_at(op, transfer, (struct bpsr_cut){.lane = lane_in_turn(op, locale, turn)},
+                        BPSR_STAGE_WITHIN_MACHINE, take);
+    for (uint32_t lane = 0; taken && lane < lanes->plan.lane_count; lane++)
+        taken = take_at(op, transfer, (struct bpsr_cut){.lane = lane, .is_home = true},
+                        BPSR_STAGE_PUSH_PULL, take);
+    return taken;
+}
+
+static bool cut_within_machine(struct bpsr_op *op, const struct bpsr_transfer *transfer,
+                               take_fn *take) {
+    const bpsr_job *job = op->job;
+    struct bpsr_locale locale = *bpsr_op_locale(op);
+    uint16_t pair[2];
+    if (transfer->partner != BPSR_NO_NODE) {
+        uint16_t theirs = (uint16_t)bpsr_seat_of(&job->seating, transfer->partner);
+        pair[transfer->in != NULL] = (uint16_t)job->seating.own_seat;
+        pair[transfer->in == NULL] = theirs;
+        locale = (struct bpsr_locale){.count = 2, .seats = pair};
+    }
+    uint64_t even_bytes = transfer->bytes / ((uint64_t)locale.count * job->lanes.local_lanes);
+    uint32_t most =
+        at_most((even_bytes / SMALLEST_LOCAL_PARTITION_BYTES + 1) * SMALLEST_LOCAL_PARTITION_BYTES,
+                job->lanes.plan.partition_bytes);
+    for (struct bpsr_cut cut = {0}; cut.offset < transfer->bytes;
+         cut.offset += cut.bytes, cut.ordinal++) {
+        cut.lane = lane_in_turn(op, &locale, (uint32_t)transfer->id.high + (uint64_t)cut.ordinal);
+        cut.bytes = at_most(transfer->bytes - cut.offset, most);
+        if (!take_at(op, transfer, cut, BPSR_STAGE_WITHIN_MACHINE, take))
+            return false;
+    }
+    return true;
+}
+
+/* Members take turns to carry, unless the data starts or ends at one of them. */
+static void choose_carrier(struct bpsr_partition *partition, const struct bpsr_transfer *transfer) {
+    const struct bpsr_op *op = partition->op;
+    const struct bpsr_seating *seating = &op->job->seating;
+    const struct bpsr_locale *locale = bpsr_op_locale(op);
+    uint64_t turn =
+        (uint32_t)transfer->id.high + (uint64_t)partition->cut.ordinal + partition->cut.lane;
+    int32_t carrier =
+        transfer->shape != BPSR_ALL_TO_ALL ? bpsr_seat_of(seating, transfer->pivot) : -1;
+    if (carrier < 0)
+        carrier = (int32_t)bpsr_locale_seat(locale, turn % locale->count);
+    partition->local.is_carrier = carrier == (int32_t)seating->own_seat;
+    partition->local.lane = lane_in_turn(op, locale, turn);
+    partition->local.sums = transfer->shape != BPSR_ONE_TO_ALL;
+    partition->local.spreads = transfer->shape != BPSR_ALL_TO_ONE;
+    if (partition->local.sums)
+        partition->stage = BPSR_STAGE_LOCAL_SUM;
+}
+
+static bool cut_placed(struct bpsr_op *op, const struct bpsr_transfer *transfer, bool carried,
+                       take_fn *take) {
+    struct bpsr_cutter cutter;
+    bpsr_cutter_start(&cutter, &op->job->lanes.plan,
+                      transfer->has_home ? op->address : transfer->id, transfer->bytes,
+                      transfer->leaning, transfer->has_home);
+    for (struct bpsr_cut cut; bpsr_cutter_next(&cutter, &cut);) {
+        struct bpsr_partition partition = partition_of(op, transfer, cut, BPSR_STAGE_PUSH_PULL);
+        if (carried)
+            choose_carrier(&partition, transfer);
+        if (!take(&partition))
+            return false;
+    }
+    return true;
+}
+
+enum way {
+    DIRECT,
+    WITHIN_RANK,
+    WITHIN_MACHINE,
+    CARRIED, /* On each machine that has several members. */
+};
+
+static enum way choose_way(const struct bpsr_op *op, const struct bpsr_transfer *transfer) {
+    const bpsr_job *job = op->job;
+    const struct bpsr_locale *locale = bpsr_op_locale(op);
+    /* In a job of one machine, the home is reached through shared memory anyway. */
+    uint64_t small_bytes = job->locale.is_whole ? BPSR_UNSPLIT_BYTES : LARGEST_DIRECT_BYTES;
+    if (job->lanes.local_lanes == 0 || transfer->bytes <= small_bytes)
+        return DIRECT;
+    if (transfer->partner != BPSR_NO_NODE)
+        return bpsr_seat_of(&job->seating, transfer->partner) >= 0 ? WITHIN_MACHINE : DIRECT;
+    if (locale->is_whole)
+        return locale->count > 1 ? WITHIN_MACHINE : WITHIN_RANK;
+    return locale->is_shared && bpsr_rule_has_partials(op->description.rule, op->description.type)
+               ? CARRIED
+               : DIRECT;
+}
+
+bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
+    if (transfer->route == BPSR_ROUTE_COPY)
+        return cut_copy(op, transfer, take);
+    if (transfer->route == BPSR_ROUTE_EVERY_LANE)
+        return cut_join(op, transfer, take);
+    enum way way = choose_way(op, transfer);
+    if (way == DIRECT)
+        return cut_placed(op, transfer, false, take);
+    /* The home must hear at once, and from every rank, so it can't wait behind a local stage. */
+    struct bpsr_transfer data = *transfer, home = *transfer;
+    if (transfer->has_home) {
+        home.bytes = 0;
+        data.has_home = false;
+        data.id = bpsr_id_with_number(transfer->id, UINT64_MAX);
+        if (!cut_placed(op, &home, false, take))
+            return false;
+    }
+    if (way == CARRIED)
+        return cut_placed(op, &data, bpsr_op_locale(op)->count > 1, take);
+    return (way == WITHIN_MACHINE ? cut_within_machine : cut_copy)(op, &data, take);
+}
+
+/* ---- Stages ---- */
+
+static bool is_carried(const struct bpsr_partition *partition) {
+    return (partition->local.sums || partition->local.spreads) && !partition->bypassed;
+}
+
+static uint8_t *local_sum_of(const struct bpsr_partition *partition) {
+    return partition->out != NULL ? partition->out : partition->local.scratch;
+}
+
+static void name_members(struct bpsr_partition *partition) {
+    const struct bpsr_op *op = partition->op;
+    const struct bpsr_seating *seating = &op->job->seating;
+    struct bpsr_visit *visit = &partition->visit;
+    bool by_seat = partition->stage != BPSR_STAGE_PUSH_PULL;
+    if (partition->partner != BPSR_NO_NODE) {
+        visit->pair[0] = (uint16_t)(by_seat ? seating->own_seat : op->job->roster.node);
+        visit->pair[1] = (uint16_t)(by_seat ? (uint32_t)bpsr_seat_of(seating, partition->partner)
+                                            : partition->partner);
+        visit->member_count = 2;
+        visit->members = visit->pair;
+    } else if (op->group != NULL) {
+        visit->member_count = (uint16_t)(by_seat ? op->group->locale.count : op->group->size);
+        visit->members = by_seat ? op->group->locale.seats : op->group->ranks;
+    }
+}
+
+/* A partition's identity is unique only on its lane, and those of several meet on a local one. */
+static void aim_at_local_lane(struct bpsr_partition *partition) {
+    partition->visit.lane = partition->local.lane;
+    partition->visit.slot =
+        bpsr_id_with_number(partition->id, (uint64_t)partition->cut.lane << 8 | partition->stage);
+}
+
+void bpsr_route_aim(struct bpsr_partition *partition) {
+    struct bpsr_visit *visit = &partition->visit;
+    bool is_carrier = partition->local.is_carrier;
+    *visit = (struct bpsr_visit){.lane = partition->cut.lane,
+                                 .slot = partition->id,
+                                 .in = partition->in,
+                                 .out = partition->out,
+                                 .circle = partition->op->circle};
+    name_members(partition);
+    if (partition->stage == BPSR_STAGE_LOCAL_SUM) {
+        aim_at_local_lane(partition);
+        visit->out = is_carrier ? local_sum_of(partition) : NULL;
+        visit->flags = BPSR_OPEN_PARTIAL;
+    } else if (partition->stage == BPSR_STAGE_LOCAL_SPREAD) {
+        aim_at_local_lane(partition);
+        const uint8_t *result = partition->out != NULL ? partition->out : partition->in;
+        visit->in = is_carrier ? result : NULL;
+        visit->out = is_carrier ? NULL : partition->out;
+        visit->circle = 0; /* Every member has come this far, even one that has joined since. */
+    } else if (is_carried(partition) && !is_carrier) {
+        visit->in = visit->out = NULL;
+        visit->flags = partition->local.sums ? BPSR_OPEN_CARRIED : 0;
+    } else if (is_carried(partition) && partition->local.sums) {
+        visit->in = local_sum_of(partition);
+    }
+}
+
+enum bpsr_stage bpsr_route_next_stage(const struct bpsr_partition *partition) {
+    if (partition->stage == BPSR_STAGE_LOCAL_SUM)
+        return BPSR_STAGE_PUSH_PULL;
+    if (partition->stage == BPSR_STAGE_PUSH_PULL && is_carried(partition) &&
+        partition->local.spreads)
+        return BPSR_STAGE_LOCAL_SPREAD;
+    return BPSR_STAGE_DONE;
+}
