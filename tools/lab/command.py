@@ -162,7 +162,7 @@ def _run_scenario(arguments: argparse.Namespace, name: str, io: str) -> dict[str
     summary = f"{name}, with {' and '.join(changed)}" if changed else scenario.summary
     run = report.describe_run(name, summary, setup, outcome)
     if not arguments.json:
-        report.print_run(run)
+        report.print_run(run, arguments.search)
     return run
 
 

@@ -27,17 +27,21 @@ class Plan:
     """A command to run in place of bpsr-bench, with the variables that torchrun would give it."""
 
 
-def torchrun_variables(
-    rank: int, machines: int, ranks_each: int, address: str, port: int
-) -> dict[str, str]:
-    """What torchrun would tell the rank."""
+def _rank_variables(plan: Plan, rank: int, address: str, port: int) -> dict[str, str]:
+    machine, local_rank = divmod(rank, plan.ranks_each)
+    if not plan.script:
+        return {
+            "DMLC_WORKER_ID": str(machine),
+            "BYTEPS_LOCAL_RANK": str(local_rank),
+            "BYTEPS_LOCAL_SIZE": str(plan.ranks_each),
+        }
     return {
         "RANK": str(rank),
-        "WORLD_SIZE": str(machines * ranks_each),
-        "LOCAL_RANK": str(rank % ranks_each),
-        "LOCAL_WORLD_SIZE": str(ranks_each),
+        "WORLD_SIZE": str(plan.workers * plan.ranks_each),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(plan.ranks_each),
         "MASTER_ADDR": address,
-        "MASTER_PORT": str(port),
+        "MASTER_PORT": str(port + 1),
     }
 
 
@@ -66,16 +70,6 @@ def run_job(plan: Plan, lab: Lab | None = None) -> Iterator[Processes]:
                 job.start(role, host, [program], {**shared, "DMLC_ROLE": role})
         command = [*(plan.script or [str(plan.build / PROGRAMS["worker"]), "--json"]), *plan.flags]
         for rank in range(plan.workers * plan.ranks_each):
-            machine, local_rank = divmod(rank, plan.ranks_each)
-            if plan.script:
-                own = torchrun_variables(
-                    rank, plan.workers, plan.ranks_each, job.address(0), port + 1
-                )
-            else:
-                own = {
-                    "DMLC_WORKER_ID": str(machine),
-                    "BYTEPS_LOCAL_RANK": str(local_rank),
-                    "BYTEPS_LOCAL_SIZE": str(plan.ranks_each),
-                }
-            job.start("worker", machine, command, {**shared, "DMLC_ROLE": "worker", **own})
+            own = {"DMLC_ROLE": "worker", **_rank_variables(plan, rank, job.address(0), port)}
+            job.start("worker", rank // plan.ranks_each, command, {**shared, **own})
         yield job

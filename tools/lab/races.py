@@ -116,7 +116,7 @@ def _with_blocks(operation: str) -> Scenario:
 
 def _local(ranks: int) -> Scenario:
     targets = {GLOO: 2, OPEN_MPI: 1.3}
-    race = Race(Cluster(1, ranks_each=ranks), f"local-{ranks}", least_speed=targets)
+    race = Race(Cluster(1, ranks_each=ranks), "local", least_speed=targets)
     return _scenario(f"one machine, {ranks} ranks, 64 MiB", race, iterations=15)
 
 

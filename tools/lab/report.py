@@ -46,7 +46,7 @@ def print_head() -> None:
     _print_row("scenario", "io", "measure", "figure", "target", "holds", "detail")
 
 
-def print_run(run: Mapping[str, Any]) -> None:
+def print_run(run: Mapping[str, Any], search: bool) -> None:
     for figure in run["figures"]:
         unit, target, verdict = figure["unit"], "", ""
         if figure["target"] is not None:
@@ -56,7 +56,7 @@ def print_run(run: Mapping[str, Any]) -> None:
         cells = figure["measure"], value, target, verdict, figure["detail"]
         _print_row(run["scenario"], run["io"], *cells)
     for peer, timing in run["timings"].items():
-        if len(timing["tried"]) > 1:
+        if search:
             for settings, seconds in timing["tried"].items():
                 _print_row("", "", f"  {peer} tried", show_seconds(seconds), "", "", settings)
     if run["error"] is not None:

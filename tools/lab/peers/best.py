@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Hashable
 
 from lab.peers import gloo, mpi
-from lab.peers.tunings import TUNINGS, Tuning
+from lab.peers.tunings import Tuning, tunings_to_try
 from lab.processes import JobError, Processes
 from lab.scenario import GLOO, OPEN_MPI, Setup, Timing
 from lab.work import Cluster, Work
@@ -27,14 +27,14 @@ def _time(peer: str, setup: Setup, cluster: Cluster, work: Work, tuning: Tuning)
 
 
 def _time_best(peer: str, setup: Setup, cluster: Cluster, work: Work, kind: str) -> Timing:
-    tunings = TUNINGS[peer][kind][: None if setup.search else 1]
+    tunings = tunings_to_try(peer, kind, setup.search)
     timings = [_time(peer, setup, cluster, work, tuning) for tuning in tunings]
     best = min(timings, key=lambda timing: timing.median_seconds)
     return dataclasses.replace(best, tried={t.settings: t.median_seconds for t in timings})
 
 
 def time_peer(peer: str, setup: Setup, cluster: Cluster, work: Work, kind: str) -> Timing:
-    """kind is a key of TUNINGS. Raises JobError, also for a wrong element."""
+    """kind is a key of tunings.TUNINGS. Raises JobError, also for a wrong element."""
     # A peer has no use for servers.
     cluster = dataclasses.replace(cluster, servers=0)
     key = peer, cluster, work, kind, setup.rounds

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lab.job import torchrun_variables
 from lab.processes import Processes, free_port
 from lab.scenario import Setup
 from lab.work import Cluster
@@ -31,10 +30,9 @@ def run(
     parameters: Mapping[str, str],
 ) -> dict[str, Any]:
     """Returns rank 0's document. The parameters are devices and pieces."""
+    assert job.lab is not None
     command = [setup.python, "-m", "lab.ranks.gloo", *flags]
-    command.append(f"--pieces={parameters.get('pieces', 1)}")
-    shared, port = torch_variables(int(parameters.get("devices", 1))), free_port()
-    for rank in range(cluster.ranks):
-        own = torchrun_variables(rank, cluster.machines, cluster.ranks_each, job.address(0), port)
-        job.start("worker", rank // cluster.ranks_each, command, {**shared, **own})
-    return job.finish()
+    command += [f"--pieces={parameters['pieces']}", f"--meet={job.address(0)}:{free_port()}"]
+    command += [job.lab.namespace(rank // cluster.ranks_each) for rank in range(cluster.ranks)]
+    job.start("launcher", 0, command, torch_variables(int(parameters["devices"])))
+    return job.finish("launcher")

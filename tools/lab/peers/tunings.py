@@ -1,7 +1,7 @@
 """The settings that each peer is tried with, for each kind of work.
 
-The first of each list was the fastest on the machine of docs/performance.md, and is what a run
-uses. tools/benchmark --search measures them all, and keeps the fastest.
+The first of each list was the fastest in short trials on two cores. A run measures that one, and
+where the processor sets the pace the second too. tools/benchmark --search measures them all.
 """
 
 from collections.abc import Mapping
@@ -36,10 +36,15 @@ def _mpi(collective: str, algorithm: str, segment: int = 0) -> Tuning:
     return Tuning({name: algorithm, **({f"{name}_segmentsize": str(segment)} if segment else {})})
 
 
-def _eager(tuning: Tuning, limit: int) -> Tuning:
-    """Sends up to limit bytes without waiting for the receiver, whose answer would queue."""
-    names = "btl_tcp_eager_limit", "btl_tcp_rndv_eager_limit", "btl_tcp_max_send_size"
-    return replace(tuning, parameters={**tuning.parameters, **dict.fromkeys(names, str(limit))})
+def _ring(segment: int) -> Tuning:
+    return _mpi("allreduce", "segmented_ring", segment)
+
+
+def _eager(tuning: Tuning) -> Tuning:
+    """Sends without waiting for the receiver, whose answer would queue behind its own data."""
+    names = "btl_tcp_eager_limit", "btl_tcp_max_send_size", "btl_tcp_rndv_eager_limit"
+    limits = dict.fromkeys(names, str(64 * MIB))
+    return replace(tuning, parameters={**tuning.parameters, **limits})
 
 
 def _system_tcp(tuning: Tuning) -> Tuning:
@@ -50,82 +55,61 @@ def _packed(tuning: Tuning) -> Tuning:
     return replace(tuning, packed=True)
 
 
+def _mpi_blocks(collective: str, algorithm: str) -> list[Tuning]:
+    return [_eager(_mpi(collective, algorithm)), _mpi(collective, algorithm), _OWN_CHOICE]
+
+
 _OWN_CHOICE = Tuning()
-_RING = _mpi("allreduce", "ring")
-_SEGMENTED = _mpi("allreduce", "segmented_ring", 256 * KIB)
-_HALVING = _mpi("allreduce", "rabenseifner")
-_EAGER_RING = _eager(_RING, 64 * MIB)
-_TWO_LEVELS = Tuning({"coll_han_priority": "100"})
+_WHOLE_RING = _mpi("allreduce", "ring")
+# Segments under the default eager limit of 64 KiB.
+_FINE_RING = _ring(60 * KIB)
+# Version 4.1.4 crashes in han's other algorithm.
+_TWO_LEVELS = Tuning({"coll_han_priority": "100", "coll_han_use_simple_allreduce": "1"})
+_MPI_UNSHAPED = [_ring(MIB), _ring(256 * KIB), _OWN_CHOICE, _WHOLE_RING]
+_GLOO_BULK = [_gloo(pieces=4), _gloo(), _gloo(devices=2, pieces=16), _system_tcp(_gloo())]
+_GLOO_WHOLE = [_gloo(), _system_tcp(_gloo())]
 
-_GLOO_BLOCKS = [_gloo(), _system_tcp(_gloo())]
-_GLOO_UNSHAPED = [_gloo(), _system_tcp(_gloo()), _gloo(pieces=4), _gloo(devices=2, pieces=4)]
-_MPI_LOCAL = [_OWN_CHOICE, _RING, _SEGMENTED, _mpi("allreduce", "segmented_ring", MIB), _HALVING]
-
+PROCESSOR_BOUND = ("local", "unshaped", "latency")
 TUNINGS = {
     GLOO: {
-        "sum": [_gloo(), _system_tcp(_gloo()), _gloo(pieces=4), _gloo(devices=2, pieces=4)],
-        "two levels": [_gloo(), _system_tcp(_gloo()), _gloo(pieces=4)],
-        "gradients": [_gloo(), _gloo(devices=2), _packed(_gloo())],
-        "small": [_packed(_gloo()), _gloo()],
-        "broadcast": [_gloo(), _system_tcp(_gloo()), _gloo(pieces=16)],
-        "all-gather": _GLOO_BLOCKS,
-        "reduce-scatter": _GLOO_BLOCKS,
-        "all-to-all": _GLOO_BLOCKS,
-        "delay": [_gloo(), _system_tcp(_gloo()), _gloo(pieces=4), _gloo(devices=2, pieces=4)],
-        "local-2": _GLOO_UNSHAPED,
-        "local-4": _GLOO_UNSHAPED,
-        "latency": [_gloo(), _system_tcp(_gloo())],
-        "unshaped": _GLOO_UNSHAPED,
+        "sum": _GLOO_BULK,
+        "two levels": _GLOO_BULK,
+        "gradients": [_packed(_gloo(pieces=4)), _gloo(devices=2), _gloo()],
+        "small": [_packed(_gloo(pieces=4)), _packed(_gloo()), _gloo()],
+        "broadcast": [_gloo(pieces=16), *_GLOO_WHOLE],
+        "all-gather": _GLOO_WHOLE,
+        "reduce-scatter": _GLOO_WHOLE,
+        "all-to-all": _GLOO_WHOLE,
+        "delay": [_gloo(devices=2, pieces=4), _system_tcp(_gloo(devices=2, pieces=4)), _gloo()],
+        "local": _GLOO_BULK,
+        "latency": _GLOO_WHOLE,
+        "unshaped": _GLOO_BULK,
     },
     OPEN_MPI: {
-        "sum": [
-            _RING,
-            _system_tcp(_RING),
-            _OWN_CHOICE,
-            _SEGMENTED,
-            _EAGER_RING,
-            _eager(_SEGMENTED, MIB),
-        ],
-        "two levels": [_RING, _OWN_CHOICE, _TWO_LEVELS, _EAGER_RING, _eager(_TWO_LEVELS, MIB)],
-        "gradients": [_RING, _EAGER_RING, _packed(_RING), _packed(_EAGER_RING)],
-        "small": [_packed(_RING), _packed(_EAGER_RING), _OWN_CHOICE],
+        "sum": [_FINE_RING, _eager(_WHOLE_RING), _system_tcp(_FINE_RING), _WHOLE_RING, _OWN_CHOICE],
+        "two levels": [_TWO_LEVELS, _eager(_WHOLE_RING), _FINE_RING, _OWN_CHOICE],
+        "gradients": [_ring(256 * KIB), _FINE_RING, _packed(_FINE_RING)],
+        "small": [_packed(_FINE_RING), _OWN_CHOICE],
         "broadcast": [
-            _mpi("bcast", "pipeline", 32 * KIB),
             _mpi("bcast", "pipeline", 256 * KIB),
+            _mpi("bcast", "pipeline", 32 * KIB),
             _mpi("bcast", "scatter_allgather_ring"),
             _OWN_CHOICE,
         ],
-        "all-gather": [
-            _mpi("allgather", "ring"),
-            _eager(_mpi("allgather", "ring"), 64 * MIB),
-            _OWN_CHOICE,
-        ],
-        "reduce-scatter": [
-            _mpi("reduce_scatter", "ring"),
-            _eager(_mpi("reduce_scatter", "ring"), 64 * MIB),
-            _OWN_CHOICE,
-        ],
-        "all-to-all": [
-            _mpi("alltoall", "pairwise"),
-            _eager(_mpi("alltoall", "pairwise"), 64 * MIB),
-            _mpi("alltoall", "linear"),
-            _OWN_CHOICE,
-        ],
-        "delay": [_RING, _EAGER_RING, _system_tcp(_EAGER_RING), _OWN_CHOICE],
-        "local-2": _MPI_LOCAL,
-        "local-4": _MPI_LOCAL,
+        "all-gather": _mpi_blocks("allgather", "ring"),
+        "reduce-scatter": _mpi_blocks("reduce_scatter", "ring"),
+        "all-to-all": _mpi_blocks("alltoall", "pairwise"),
+        "delay": [_eager(_WHOLE_RING), _system_tcp(_eager(_WHOLE_RING)), _WHOLE_RING],
+        "local": [*_MPI_UNSHAPED, _mpi("allreduce", "rabenseifner")],
         "latency": [
-            _OWN_CHOICE,
             _mpi("allreduce", "recursive_doubling"),
-            _mpi("allreduce", "basic_linear"),
-            _system_tcp(_OWN_CHOICE),
-        ],
-        "unshaped": [
             _OWN_CHOICE,
-            _RING,
-            _SEGMENTED,
-            _system_tcp(_SEGMENTED),
-            _eager(_SEGMENTED, MIB),
+            _mpi("allreduce", "basic_linear"),
         ],
+        "unshaped": _MPI_UNSHAPED,
     },
 }
+
+
+def tunings_to_try(peer: str, kind: str, search: bool) -> list[Tuning]:
+    return TUNINGS[peer][kind][: None if search else 2 if kind in PROCESSOR_BOUND else 1]

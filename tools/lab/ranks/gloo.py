@@ -1,4 +1,4 @@
-"""A rank that times Gloo as bpsr-bench times bpsr, and checks every element.
+"""The ranks that time Gloo as bpsr-bench times bpsr, and check every element.
 
 lab/peers/mpi_rank.c has the same values and document.
 """
@@ -7,18 +7,23 @@ import argparse
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from lab.forks import fork_ranks
 
 PERIOD = 2039  # Elements. A prime, so that it divides no segment size.
 RANK_STEP = 4096  # Keeps the sum of up to 64 ranks exact.
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="A Gloo rank of tools/benchmark.")
+    parser = argparse.ArgumentParser(description="The Gloo ranks of tools/benchmark.")
     add = parser.add_argument
+    add("namespaces", nargs="+", help="each rank's host")
+    add("--meet", required=True, metavar="ADDRESS:PORT", help="on rank 0's host")
     add("--op", required=True)
     add("--counts", type=Path, required=True, help="a file with each tensor's elements")
     add("--iterations", type=int, required=True)
@@ -115,15 +120,20 @@ class Trial:
         return all(holds(blocks[r], pattern(first, range(r, r + 1))) for r in self._ranks)
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    dist.init_process_group("gloo")
+def run_rank(arguments: argparse.Namespace, rank: int) -> None:
+    size = len(arguments.namespaces)
+    dist.init_process_group("gloo", f"tcp://{arguments.meet}", rank=rank, world_size=size)
     trial = Trial(arguments)
     seconds = [trial.iterate(stamp) for stamp in range(arguments.warm_up + arguments.iterations)]
     dist.barrier()
-    if dist.get_rank() == 0:
+    if rank == 0:
         print(json.dumps({"version": torch.__version__, "seconds": seconds[arguments.warm_up :]}))
     dist.destroy_process_group()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    fork_ranks(arguments.namespaces, partial(run_rank, arguments))
 
 
 if __name__ == "__main__":
