@@ -15,14 +15,14 @@ labels = (inputs @ torch.randn(20, 4)).argmax(dim=1)
 inputs, labels = inputs[bps.rank() :: bps.size()], labels[bps.rank() :: bps.size()]
 
 model = torch.nn.Sequential(torch.nn.Linear(20, 64), torch.nn.ReLU(), torch.nn.Linear(64, 4))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
-optimizer = bps.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+optimizer = bps.DistributedOptimizer(sgd, named_parameters=model.named_parameters())
 bps.broadcast_parameters(model.state_dict(), root_rank=0)
 bps.broadcast_optimizer_state(optimizer, root_rank=0)
 
 for epoch in range(5):
     losses = []
-    for batch, answers in zip(inputs.split(64), labels.split(64), strict=True):
+    for batch, answers in zip(torch.split(inputs, 64), torch.split(labels, 64), strict=True):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(model(batch), answers)
         loss.backward()  # type: ignore[no-untyped-call]

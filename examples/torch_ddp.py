@@ -23,7 +23,7 @@ for step in range(101):
     labels = (points.sum(dim=1) > 0).long()
     loss = nn.functional.cross_entropy(model(points), labels)
     optimizer.zero_grad()
-    loss.backward()
+    loss.backward()  # type: ignore[no-untyped-call]
     optimizer.step()
     if rank == 0 and step % 20 == 0:
         print(f"step {step}: loss {loss.item():.3f}")

@@ -13,9 +13,12 @@ void run_latency(struct bench *bench, const struct pattern *pattern, struct repo
     for (int64_t i = -options->warm_ups; i < options->iterations; i++) {
         tensor_fill(&series);
         int64_t start_ns = bench_start(bench);
-        for (size_t k = 0; k < (size_t)options->tensor_count; k++)
-            bench_require(bench, bpsr_wait(tensor_submit(&series, k * count, count, NULL)));
-        int64_t mean_ns = bench_stop(bench, (now_ns() - start_ns) / options->tensor_count);
+        int64_t done = 0;
+        do {
+            size_t first = (size_t)done * count;
+            bench_require(bench, bpsr_wait(tensor_submit(&series, first, count, NULL)));
+        } while (++done < options->tensor_count);
+        int64_t mean_ns = bench_stop(bench, (now_ns() - start_ns) / done);
         row_add(&row, i, mean_ns, tensor_check(&series));
     }
     report_row(report, &row);

@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     which("--no-peers", action="store_true", help="measure bpsr alone")
     add("--search", action="store_true", help="try all the peers' settings, and keep the fastest")
     add("-n", "--iterations", type=int, metavar="N", help="timed iterations (by scenario)")
-    add("-w", "--warm-up", type=int, default=1, metavar="N", help="untimed ones before them (1)")
+    add("-w", "--warm-up", type=int, metavar="N", help="untimed ones before them (mostly 1)")
     add("--rate", help="of each shaped link, such as 2gbit (by scenario)")
     add("--size", help="of the tensor, or of all tensors together, such as 16M (by scenario)")
     add("--late-size", default="2.5G", metavar="SIZE", help="of the late scenarios' tensor (2.5G)")
@@ -92,8 +92,10 @@ def _read_values(arguments: argparse.Namespace) -> None:
         raise ValueError("BPSR_IO is set for each run; choose a back end with --io")
     if not arguments.idle_time > 0:
         raise ValueError("--idle-time leaves nothing to measure; give more than 0 seconds")
-    if (arguments.iterations is not None and arguments.iterations < 1) or arguments.warm_up < 0:
-        raise ValueError("give 1 or more --iterations, and a --warm-up of 0 or more")
+    if arguments.iterations is not None and arguments.iterations < 1:
+        raise ValueError("there is nothing to time; give 1 or more --iterations")
+    if arguments.warm_up is not None and arguments.warm_up < 0:
+        raise ValueError("--warm-up is negative; give 0 or more")
     if arguments.rate is not None:
         bits_per_second(arguments.rate)
     arguments.late_size = parse_bytes(arguments.late_size)
@@ -138,7 +140,7 @@ def _setup(arguments: argparse.Namespace, scenario: Scenario, io: str) -> Setup:
         rate=scenario.rate and (arguments.rate or scenario.rate),
         size=arguments.size or scenario.size,
         iterations=arguments.iterations or scenario.iterations,
-        warm_up=arguments.warm_up,
+        warm_up=scenario.warm_up if arguments.warm_up is None else arguments.warm_up,
         late_size=arguments.late_size,
         late_seconds=arguments.late_delay,
         idle_seconds=arguments.idle_time,

@@ -108,20 +108,22 @@ COST_SCENARIOS = {
         peers=[IPERF3],
     ),
     "kernels": Scenario(
-        "one thread sums 4 buffers of 256 MiB, against memcpy", kernels, rate=None, size=256 * MIB
+        "one thread sums 4 buffers of 128 MiB, against memcpy", kernels, rate=None, size=128 * MIB
     ),
     "64+8": Scenario(
         "on loopback, 64 workers and 8 servers assemble and sum 64 MiB",
         partial(many_workers, workers=64, servers=8),
         rate=None,
         iterations=1,
+        warm_up=0,
     ),
     "more-tensors": Scenario(
         "2+1 on unshaped links, 5,000 and then 50,000 tensors of 1 KiB in flight",
         more_tensors,
         rate=None,
         size=5000 * GROWING_TENSOR_BYTES,
-        iterations=7,
     ),
-    "more-bytes": Scenario("2+1 on unshaped links, 64 MiB and then 640 MiB", more_bytes, rate=None),
+    "more-bytes": Scenario(
+        "2+1 on unshaped links, 64 MiB and then 640 MiB", more_bytes, rate=None, iterations=3
+    ),
 }

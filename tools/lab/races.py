@@ -12,6 +12,7 @@ from lab.scenario import GLOO, OPEN_MPI, Figure, Outcome, Scenario, Setup, Timin
 from lab.work import BLOCK_OPERATIONS, ELEMENT_BYTES, KIB, MIB, Cluster, Work, limit_seconds
 
 PEERS = (GLOO, OPEN_MPI)
+FEW_ITERATIONS = 3
 
 
 @dataclass(frozen=True)
@@ -82,15 +83,18 @@ def run(setup: Setup, race: Race) -> Outcome:
     return Outcome(figures, own.bench, timings, limit, "\n".join(errors) or None)
 
 
-def _scenario(
-    summary: str,
-    race: Race,
-    size: int = 64 * MIB,
-    iterations: int = 5,
-    packages: Sequence[str] = (),
-) -> Scenario:
-    rate = race.cluster.rate
-    return Scenario(summary, partial(run, race=race), rate, size, iterations, PEERS, packages)
+def _scenario(summary: str, race: Race, size: int = 64 * MIB, iterations: int = 5) -> Scenario:
+    return Scenario(
+        summary,
+        partial(run, race=race),
+        race.cluster.rate,
+        size,
+        iterations,
+        # Iterations of several seconds need none: the median leaves a slow first one out.
+        warm_up=int(iterations > FEW_ITERATIONS),
+        peers=PEERS,
+        packages=["vde-wirefilter"] if race.cluster.round_trip_ms else [],
+    )
 
 
 def _gigabit(machines: int, servers: int, ranks_each: int = 1) -> Cluster:
@@ -146,10 +150,10 @@ RACES = {
         "4+4, BERT-base's 199 gradients, 1 Gbit/s",
         Race(_gigabit(4, 4), "gradients", least_share=95),
         tensors.gradient_counts("bert-base"),
-        iterations=3,
+        iterations=FEW_ITERATIONS,
     ),
     "small": _list_scenario(
-        "4+4, 2,000 tensors of 4 B to 16 KiB in equal steps, 1 Gbit/s",
+        "4+4, 2,000 tensors of 4 B to 16 KiB, 1 Gbit/s",
         Race(_gigabit(4, 4), "small", against_one_tensor=True, most_against_one_tensor=1.25),
         tensors.small_counts(geometric=False),
         iterations=7,
@@ -160,8 +164,7 @@ RACES = {
     "delay": _scenario(
         "2+2, 64 MiB, 100 Mbit/s, 50 ms round trip",
         Race(Cluster(2, 2, rate="100mbit", round_trip_ms=50), "delay", least_share=85),
-        iterations=3,
-        packages=["vde-wirefilter"],
+        iterations=FEW_ITERATIONS,
     ),
     "local-2": _local(2),
     "local-4": _local(4),
@@ -180,7 +183,7 @@ RACES = {
 
 EXTRA_RACES = {
     "tiny": _list_scenario(
-        "as small, but with sizes in equal ratios: half are under 256 B",
+        "as small, with sizes in equal ratios and not equal steps",
         Race(_gigabit(4, 4), "small", against_one_tensor=True),
         tensors.small_counts(geometric=True),
         iterations=7,

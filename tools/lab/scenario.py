@@ -96,6 +96,7 @@ class Scenario:
     rate: str | None = "1gbit"
     size: int = 64 * MIB
     iterations: int = 5
+    warm_up: int = 1
     peers: Sequence[str] = ()
     packages: Sequence[str] = ()
     """Debian's, beyond those of the lab and the peers."""

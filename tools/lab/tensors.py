@@ -5,12 +5,12 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from lab.work import ELEMENT_BYTES, KIB, MIB, Work
+from lab.work import ELEMENT_BYTES, KIB, Work
 
 GRADIENTS = Path(__file__).with_name("gradients")
 SMALL_TENSORS = 2000
 LARGEST_SMALL_COUNT = 16 * KIB // ELEMENT_BYTES
-SERIES_BYTES = 2 * MIB
+SERIES_BYTES = 512 * KIB
 
 
 def one_tensor(size: int, operation: str = "push-pull", blocks: int = 1) -> Work:

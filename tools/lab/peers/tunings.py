@@ -82,7 +82,7 @@ TUNINGS = {
         "all-to-all": _GLOO_WHOLE,
         "delay": [_gloo(devices=2, pieces=4), _system_tcp(_gloo(devices=2, pieces=4)), _gloo()],
         "local": _GLOO_BULK,
-        "latency": _GLOO_WHOLE,
+        "latency": [_gloo()],
         "unshaped": _GLOO_BULK,
     },
     OPEN_MPI: {

@@ -60,7 +60,7 @@ class Trial:
         self._rank, self._ranks = dist.get_rank(), range(dist.get_world_size())
         self._input, self._output = torch.zeros(sum(counts)), torch.full((sum(counts),), -1.0)
         self._block = sum(counts) // len(self._ranks)
-        self._tensors = self._input.split(counts)
+        self._tensors = torch.split(self._input, counts)
         if arguments.packed:
             self._tensors = self._output.chunk(arguments.pieces)
         elif len(counts) == 1:
@@ -87,6 +87,7 @@ class Trial:
             self._sum()
         elif operation == "broadcast":
             for work in [dist.broadcast(each, 0, async_op=True) for each in self._tensors]:
+                assert work is not None
                 work.wait()
         elif operation == "all-gather":
             dist.all_gather_single(self._output, self._input[: self._block])
