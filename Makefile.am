@@ -17,6 +17,7 @@ EXTRA_DIST = LICENSE README.md pyproject.toml docs
 include src/module.am
 include tools/module.am
 include tools/run/module.am
+include tools/status/module.am
 include tools/bench/module.am
 include examples/module.am
 include python/module.am

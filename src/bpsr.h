@@ -137,6 +137,10 @@ typedef struct bpsr_info {
 
 int bpsr_get_info(const bpsr_job *job, bpsr_info *info);
 
+/* Removes the oldest sample of this rank's speed, each of which covers 10 s or more. BPSR_PENDING
+ * if there is none. */
+int bpsr_take_speed(bpsr_job *job, int64_t *unix_ms, uint64_t *bytes_per_second);
+
 /* ---- Groups ---- */
 
 /* A subset of the job's ranks, numbered from 0 in the order given. Only its members make it, each

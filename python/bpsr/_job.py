@@ -235,6 +235,16 @@ class Job:
         values = {field.name: getattr(raw, field.name) for field in dataclasses.fields(Info)}
         return Info(**values | {"io": raw.io.decode()})
 
+    def take_speed(self) -> tuple[int, float] | None:
+        """Removes the oldest sample of bpsr_take_speed(3): Unix time in ms, and bytes a second."""
+        unix_ms, rate = ctypes.c_int64(), ctypes.c_uint64()
+        with self._in_use():
+            status = call["take_speed"](self._pointer, unix_ms, rate)
+        if status == Status.PENDING:
+            return None
+        check(status)
+        return unix_ms.value, float(rate.value)
+
     def group(self, ranks: Sequence[int], name: str | None = None) -> Group:
         """Only its members call this, with the same ranks and name. It doesn't wait for them."""
         pointer, members = ctypes.c_void_p(), (ctypes.c_int * len(ranks))(*ranks)

@@ -64,6 +64,12 @@ def info() -> Info:
     return _current.get().info()
 
 
+def get_pushpull_speed() -> tuple[int, float]:
+    """BytePS's telemetry: removes the oldest (Unix time in ms, MB/s), or gives (0, -5.0)."""
+    sample = _current.get().take_speed()
+    return (0, -5.0) if sample is None else (sample[0], sample[1] / 1e6)
+
+
 def abort(reason: str = "") -> None:
     """Fails the whole job, on every node."""
     _current.get().abort(reason)

@@ -146,6 +146,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "local_rank": (c_int, _HANDLE),
     "local_size": (c_int, _HANDLE),
     "get_info": (c_int, _HANDLE, POINTER(Info)),
+    "take_speed": (c_int, _HANDLE, POINTER(ctypes.c_int64), POINTER(ctypes.c_uint64)),
     "group_create": (c_int, _HANDLE, POINTER(c_int), c_int, c_char_p, POINTER(_HANDLE)),
     "group_destroy": (None, _HANDLE),
     "wait": (c_int, _HANDLE),

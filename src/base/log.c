@@ -14,6 +14,8 @@ struct bpsr_log bpsr_log_for(const struct bpsr_settings *settings, const char *s
                            !settings->log_hide_time};
     if (settings->ps_verbose > 0 && log.least > BPSR_LOG_INFO)
         log.least = BPSR_LOG_INFO;
+    if (settings->ps_verbose > 1)
+        log.least = BPSR_LOG_TRACE;
     return log;
 }
 

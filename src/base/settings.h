@@ -70,6 +70,10 @@ struct bpsr_settings {
     int64_t join_timeout_ns, peer_timeout_ns, op_timeout_ns;
     int64_t log_level, log_hide_time, ps_verbose;
     char counters_dir[BPSR_PATH_BYTES];
+    char metrics[BPSR_TEXT_BYTES];
+    char sampled[BPSR_TEXT_BYTES];
+    int64_t telemetry_on, trace_on, trace_first, trace_last;
+    char trace_dir[BPSR_PATH_BYTES];
 
     /* Launchers. */
     struct bpsr_launcher_view byteps, torchrun, open_mpi, pmi, slurm;

@@ -18,11 +18,49 @@ void bpsr_text_append(char *out, size_t capacity, const char *format, ...) {
     va_end(arguments);
 }
 
-void bpsr_text_tame(char *text) {
-    for (; *text != '\0'; text++) {
-        if ((unsigned char)*text < ' ' || *text == '\x7f')
-            *text = '?';
+static bool is_printable(uint32_t point) {
+    bool is_control = point < ' ' || (point >= 0x7f && point <= 0x9f);
+    bool moves_text = (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x2069);
+    return !is_control && !moves_text && (point < 0xd800 || point > 0xdfff) && point <= 0x10ffff;
+}
+
+/* The bytes of the printable character at the start of text, or 0. */
+static size_t printable_bytes(const char *text) {
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    uint32_t point = (unsigned char)text[0];
+    if (point < 0x80)
+        return is_printable(point);
+    if (point < 0xc0 || point > 0xf4)
+        return 0;
+    size_t length = 2 + (point >= 0xe0) + (point >= 0xf0);
+    point &= 0x7fU >> length;
+    for (size_t i = 1; i < length; i++) {
+        if (((unsigned char)text[i] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | ((unsigned char)text[i] & 0x3f);
     }
+    return point >= least[length] && is_printable(point) ? length : 0;
+}
+
+void bpsr_text_tame(char *text) {
+    while (*text != '\0') {
+        size_t length = printable_bytes(text);
+        if (length == 0)
+            *text++ = '?';
+        text += length;
+    }
+}
+
+void bpsr_text_print_quoted(FILE *out, const char *text) {
+    fputc('"', out);
+    while (*text != '\0') {
+        size_t length = printable_bytes(text);
+        if (*text == '"' || *text == '\\')
+            fputc('\\', out);
+        fwrite(length > 0 ? text : "?", 1, length + (length == 0), out);
+        text += length + (length == 0);
+    }
+    fputc('"', out);
 }
 
 void bpsr_text_append_set(char *out, size_t capacity, const char *noun, uint32_t count,

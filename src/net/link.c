@@ -1,6 +1,7 @@
 #include "net/link.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdarg.h>
 
 #include "net/sharing.h"
@@ -27,6 +28,15 @@ static void settle(struct bpsr_task *task);
 
 static void settle_soon(struct bpsr_link *link) {
     bpsr_task_schedule(link->core, &link->settle, settle);
+}
+
+static void trace(const struct bpsr_link *link, const char *verb, const struct bpsr_frame *frame) {
+    const struct bpsr_log *log = &link->core->reactor->log;
+    if (log->least == BPSR_LOG_TRACE)
+        bpsr_log(log, BPSR_LOG_TRACE,
+                 "link %d %s frame %u: %u bytes, slot %016" PRIx64 ", index %u, value %u",
+                 link->send.fd, verb, frame->kind & ((1 << BLOCK_SHIFT) - 1), frame->length,
+                 frame->slot.low, frame->index, frame->value);
 }
 
 /* ---- Closing ---- */
@@ -89,6 +99,7 @@ static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame 
                                 uint32_t copied_bytes) {
     if (link->state != BPSR_LINK_OPEN)
         return NULL;
+    trace(link, "sends", frame);
     uint32_t own_bytes = BPSR_FRAME_BYTES + copied_bytes;
     struct outgoing *out = bpsr_pool_get(&link->core->pool, sizeof *out + own_bytes);
     if (out == NULL) {
@@ -231,6 +242,7 @@ static void deliver_shared(struct bpsr_link *link) {
 
 /* Takes link->frame's body from the staged bytes, as far as they go. Returns how many it used. */
 static size_t begin_frame(struct bpsr_link *link, const uint8_t *staged, size_t available) {
+    trace(link, "got", &link->frame);
     size_t length = link->frame.length;
     if (link->frame.kind >> BLOCK_SHIFT != 0) {
         deliver_shared(link);
@@ -377,6 +389,20 @@ void bpsr_connection_tune(struct bpsr_connection *connection,
         bpsr_socket_tune(connection->fd, settings->congestion);
 }
 
+static void log_opening(const struct bpsr_link *link) {
+    const struct bpsr_log *log = &link->core->reactor->log;
+    if (log->least > BPSR_LOG_INFO)
+        return;
+    struct bpsr_address peer;
+    char host[64];
+    bpsr_socket_peer_address(link->send.fd, &peer);
+    bpsr_address_host(&peer, host, sizeof host);
+    if (!bpsr_socket_is_abstract(link->send.fd))
+        bpsr_text_append(host, sizeof host, " port %u", bpsr_address_port(&peer));
+    bpsr_log(log, BPSR_LOG_INFO, "link %d connects reactor %u with %s", link->send.fd,
+             link->core->index, host);
+}
+
 void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
                     const struct bpsr_connection *connection, int64_t timeout_ns,
                     const struct bpsr_link_handler *handler) {
@@ -391,6 +417,7 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->ping_ns = connection->peer_timeout_ns / 4;
     link->pulse_ns =
         bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 8);
+    log_opening(link);
     if (connection->shares_memory)
         bpsr_sharing_start(link);
     schedule_pulse(link);

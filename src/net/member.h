@@ -13,7 +13,7 @@ struct bpsr_member;
 struct bpsr_member_handler {
     /* May be NULL. The scheduler has admitted this node, and the addresses below are known. */
     void (*connected)(struct bpsr_member *member);
-    /* ROSTER, PLACEMENT, START, LEFT or END. False if it is malformed or out of turn. */
+    /* ROSTER, PLACEMENT, START, LEFT, SURVEY or END. False if it is malformed or out of turn. */
     bool (*frame)(struct bpsr_member *member, const struct bpsr_frame *frame,
                   struct bpsr_codec *body);
     /* At most once, and never inside a call to the member, which then closes by itself. */

@@ -60,6 +60,9 @@ struct bpsr_backend {
 
 extern const struct bpsr_backend bpsr_backend_uring, bpsr_backend_libevent;
 
+/* For a thread with a libevent loop of its own. NULL with errno set. */
+struct event_base *bpsr_event_base_new(void);
+
 /* For back ends: queues io's done for the loop to run. */
 void bpsr_io_complete(struct bpsr_core *core, struct bpsr_io *io, int result);
 

@@ -46,26 +46,31 @@ static int check_descriptors(void) {
     return error;
 }
 
+struct event_base *bpsr_event_base_new(void) {
+    if ((errno = check_descriptors()) != 0)
+        return NULL;
+    struct event_config *config = event_config_new();
+    if (config == NULL)
+        return NULL;
+    event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV |
+                                      EVENT_BASE_FLAG_PRECISE_TIMER);
+    struct event_base *base = event_base_new_with_config(config);
+    event_config_free(config);
+    return base;
+}
+
 static int libevent_open(struct bpsr_core *core) {
-    int error = check_descriptors();
-    if (error != 0)
-        return error;
     struct state *state = core->backend_state = calloc(1, sizeof *state);
     if (state == NULL)
         return ENOMEM;
-    struct event_config *config = event_config_new();
-    if (config != NULL) {
-        event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV |
-                                          EVENT_BASE_FLAG_PRECISE_TIMER);
-        state->base = event_base_new_with_config(config);
-        event_config_free(config);
-    }
+    state->base = bpsr_event_base_new();
+    int error = state->base == NULL && errno != 0 ? errno : ENOMEM;
     if (state->base != NULL)
         state->alarm = evtimer_new(state->base, alarm_rang, NULL);
     if (state->alarm != NULL)
         return 0;
     libevent_close(core);
-    return ENOMEM;
+    return error;
 }
 
 /* False if the descriptor isn't ready after all. */

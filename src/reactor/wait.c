@@ -21,6 +21,12 @@ int64_t bpsr_clock_ns(void) {
     return now.tv_sec * BPSR_SECOND + now.tv_nsec;
 }
 
+int64_t bpsr_clock_unix_offset_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * BPSR_SECOND + now.tv_nsec - bpsr_clock_ns();
+}
+
 int64_t bpsr_deadline_ns(int timeout_ms) {
     return timeout_ms < 0 ? BPSR_NEVER : bpsr_clock_ns() + timeout_ms * BPSR_MILLISECOND;
 }

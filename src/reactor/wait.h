@@ -11,6 +11,9 @@
 
 int64_t bpsr_clock_ns(void);
 
+/* What to add to that clock for Unix time. */
+int64_t bpsr_clock_unix_offset_ns(void);
+
 /* BPSR_NEVER for a negative timeout. */
 int64_t bpsr_deadline_ns(int timeout_ms);
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/program.h"
+#include "sched/metrics.h"
 #include "sched/sched.h"
 
 struct daemon {
@@ -47,13 +48,22 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
                                       .finished = on_finished}};
     bpsr_text_copy(daemon.endpoint.host, sizeof daemon.endpoint.host, settings->root_host);
     bpsr_join_init(&daemon.counts, BPSR_ROLE_SCHEDULER, settings);
-    bpsr_mail_post(daemon.sched.core, &daemon.start, start);
-    bpsr_gate_wait(&daemon.finished, BPSR_NEVER);
+    struct bpsr_metrics *metrics;
+    int status = bpsr_metrics_start(&metrics, settings, daemon.sched.core,
+                                    &(struct bpsr_locator){daemon.endpoint, credentials},
+                                    &daemon.sched.fault);
+    if (status == 0) {
+        int locator = bpsr_locator_publish(&daemon.endpoint, &credentials);
+        bpsr_mail_post(daemon.sched.core, &daemon.start, start);
+        bpsr_gate_wait(&daemon.finished, BPSR_NEVER);
+        bpsr_locator_withdraw(locator);
+        bpsr_metrics_stop(metrics);
+    }
     bpsr_reactor_stop(&reactor);
     bpsr_reactor_write_counters(&reactor, settings->counters_dir, "scheduler", 0, &log);
     bpsr_reactor_destroy(&reactor);
     if (daemon.sched.fault.status == 0)
         return EXIT_SUCCESS;
     bpsr_log(&log, BPSR_LOG_FATAL, "%s", daemon.sched.fault.text);
-    return BPSR_EXIT_FAILED;
+    return status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
 }

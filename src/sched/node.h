@@ -10,11 +10,15 @@ struct bpsr_node {
     char address[64];
     struct bpsr_applicant applicant;
     bool linked, admitted, serves, left;
-    bool watches; /* It wants to hear of each rank that leaves. */
-    bool awaited; /* The phase needs a frame from it. */
+    bool watches;  /* It wants to hear of each rank that leaves. */
+    bool surveyed; /* It owes a report. */
+    bool observes; /* It is no node of the job, and has only asked how that is doing. */
+    bool awaited;  /* The phase needs a frame from it. */
     struct bpsr_service service;
     /* The first worker of its machine; NULL for a bpsr-server on a spare one. */
     struct bpsr_applicant *machine;
+    struct bpsr_list among_observers;
+    struct bpsr_timer observation;
     struct bpsr_link link;
 };
 
@@ -36,6 +40,16 @@ struct bpsr_node_name {
 
 /* Such as "rank 3 (node3, 192.0.2.7, pid 4242)". */
 struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node);
+
+/* Such as "ranks 2, 3 and 1 of 2 servers". */
+void bpsr_sched_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity);
+
+/* SURVEY and REPORT (observers.c). False if the frame is out of turn. */
+bool bpsr_observers_admit(struct bpsr_node *observer);
+bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame, const void *body);
+
+/* Its link has closed. Harmless for any other node. */
+void bpsr_observers_forget(struct bpsr_node *observer);
 
 /* Takes a complete assembly through its roster and placement to its start (startup.c). */
 void bpsr_startup_begin(struct bpsr_sched *sched);

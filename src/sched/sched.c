@@ -70,7 +70,7 @@ void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
 
 /* ---- Waiting for nodes ---- */
 
-static void describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity) {
+void bpsr_sched_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity) {
     out[0] = '\0';
     if (sched->phase == BPSR_SCHED_ASSEMBLING)
         bpsr_assembly_describe_missing(&sched->assembly, out, capacity);
@@ -85,7 +85,7 @@ static void remind(struct bpsr_timer *timer) {
     struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, reminder);
     char awaited[384];
     struct bpsr_fault notice;
-    describe_awaited(sched, awaited, sizeof awaited);
+    bpsr_sched_describe_awaited(sched, awaited, sizeof awaited);
     bpsr_fail(&notice, BPSR_ERR_TIMEOUT, "the job is still waiting for %s", awaited);
     if (!sched->embedded)
         bpsr_log(sched->log, BPSR_LOG_WARNING, "%s", notice.text);
@@ -101,7 +101,7 @@ static void remind(struct bpsr_timer *timer) {
 /* fault says that the time is up; this adds for whom. */
 static void fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fault) {
     char awaited[384];
-    describe_awaited(sched, awaited, sizeof awaited);
+    bpsr_sched_describe_awaited(sched, awaited, sizeof awaited);
     bpsr_text_append(fault->text, sizeof fault->text, ": it was still waiting for %s", awaited);
     bpsr_sched_fail(sched, fault);
 }
@@ -258,7 +258,8 @@ static bool on_leave(struct bpsr_node *node, bool was_deserted) {
 
 static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
                    struct bpsr_codec *body) {
-    if (node->admitted == (frame->kind == BPSR_FRAME_JOIN))
+    if (node->observes ||
+        node->admitted == (frame->kind == BPSR_FRAME_JOIN || frame->kind == BPSR_FRAME_SURVEY))
         return false;
     switch (frame->kind) {
     case BPSR_FRAME_JOIN:
@@ -268,6 +269,10 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
     case BPSR_FRAME_UNREACHABLE:
     case BPSR_FRAME_APART:
         return bpsr_startup_frame(node, frame, body);
+    case BPSR_FRAME_SURVEY:
+        return bpsr_observers_admit(node);
+    case BPSR_FRAME_REPORT:
+        return bpsr_observers_tell(node, frame, body->bytes);
     case BPSR_FRAME_WATCH:
         return on_watch(node);
     case BPSR_FRAME_LEAVE:
@@ -290,6 +295,7 @@ static void on_closed(struct bpsr_link *link) {
     struct bpsr_sched *sched = node->sched;
     node->linked = false;
     sched->links_open--;
+    bpsr_observers_forget(node);
     if (!node->admitted) {
         bpsr_list_remove(&node->in_sched);
         free(node);
@@ -337,6 +343,7 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
                       const struct bpsr_join *own, const char *remedy) {
     struct bpsr_fault fault;
     bpsr_list_init(&sched->nodes);
+    bpsr_list_init(&sched->observers);
     bpsr_assembly_init(&sched->assembly, own);
     sched->listener = (struct bpsr_listener){
         .core = sched->core, .log = sched->log, .accepted = accepted, .closed = listener_closed};

@@ -29,6 +29,7 @@ struct bpsr_sched {
     struct bpsr_listener listener;
     bool is_public, listener_closed;
     struct bpsr_list nodes;
+    struct bpsr_list observers;
     uint32_t links_open;
     struct bpsr_assembly assembly;
     struct bpsr_applicant **seats;

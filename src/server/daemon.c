@@ -5,7 +5,8 @@
 
 #include "base/host.h"
 #include "base/program.h"
-#include "server/server.h"
+#include "net/locator.h"
+#include "server/census.h"
 
 struct daemon {
     struct bpsr_log log;
@@ -13,6 +14,7 @@ struct daemon {
     struct bpsr_mail start;
     struct bpsr_member member;
     struct bpsr_server server;
+    struct bpsr_census census;
     bool enrolled;
     uint32_t number;
     struct bpsr_fault fault;
@@ -51,6 +53,9 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         return !daemon->enrolled && enrol(daemon, body);
     case BPSR_FRAME_START:
         return bpsr_server_start(&daemon->server, frame->index);
+    case BPSR_FRAME_SURVEY:
+        bpsr_census_take(&daemon->census);
+        return true;
     case BPSR_FRAME_END:
         bpsr_member_close(member);
         return true;
@@ -74,6 +79,7 @@ static void on_stopped(struct bpsr_server *server) {
 static void start(struct bpsr_mail *mail) {
     struct daemon *daemon = BPSR_CONTAINER(mail, struct daemon, start);
     bpsr_server_init(&daemon->server, &daemon->member, on_stopped);
+    daemon->census.server = &daemon->server;
     bpsr_member_start(&daemon->member);
 }
 
@@ -114,9 +120,11 @@ int bpsr_server_run(const struct bpsr_settings *settings) {
         bpsr_log(&daemon.log, BPSR_LOG_FATAL, "%s", daemon.fault.text);
         return daemon.fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
     }
+    int locator = bpsr_locator_publish(&daemon.member.scheduler, &daemon.member.credentials);
     daemon.member.core = &daemon.reactor.cores[0];
     bpsr_mail_post(daemon.member.core, &daemon.start, start);
     bpsr_gate_wait(&daemon.finished, BPSR_NEVER);
+    bpsr_locator_withdraw(locator);
     bpsr_reactor_stop(&daemon.reactor);
     if (daemon.enrolled)
         bpsr_reactor_write_counters(&daemon.reactor, settings->counters_dir, "server",

@@ -39,7 +39,8 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
     bpsr_settings_report(settings, environment, &job->log);
     if (bpsr_server_check_settings(settings, fault) != 0 ||
         bpsr_identity_find(&job->identity, &config, settings, fault) != 0 ||
-        bpsr_credentials_init(&job->member.credentials, settings, fault) != 0)
+        bpsr_credentials_init(&job->member.credentials, settings, fault) != 0 ||
+        bpsr_journal_init(&job->journal, settings, fault) != 0)
         return fault->status;
     if (job->identity.hosts_scheduler && job->identity.warning != NULL)
         bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
@@ -47,6 +48,21 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
     return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->reactor_cpus,
                               settings->io, &job->log, fault);
+}
+
+/* The ways in for those who watch the job. A failure stops the reactors again. */
+static int open_to_observers(bpsr_job *job, struct bpsr_fault *fault) {
+    struct bpsr_locator locator = {job->identity.scheduler, job->member.credentials};
+    locator.credentials.job = job->identity.job;
+    if (job->identity.hosts_scheduler &&
+        bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &locator,
+                           fault) != 0) {
+        bpsr_reactor_stop(&job->reactor);
+        bpsr_reactor_destroy(&job->reactor);
+        return fault->status;
+    }
+    job->locator = bpsr_locator_publish(&locator.scheduler, &locator.credentials);
+    return 0;
 }
 
 int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
@@ -60,6 +76,8 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
     fresh->references = 1;
     fresh->generation = bpsr_process_generation();
     int status = configure(fresh, config, fault);
+    if (status == 0)
+        status = open_to_observers(fresh, fault);
     if (status != 0) {
         bpsr_job_release(fresh);
         return status;
@@ -119,6 +137,8 @@ int bpsr_shutdown(bpsr_job *job) {
     int status = job->join_cancelled ? 0 : bpsr_job_check(job);
     if (!may_free)
         return status;
+    bpsr_metrics_stop(job->metrics);
+    bpsr_locator_withdraw(job->locator);
     bpsr_reactor_stop(&job->reactor);
     if (bpsr_job_has_started(job))
         bpsr_reactor_write_counters(&job->reactor, job->settings.counters_dir, "rank",
@@ -126,6 +146,7 @@ int bpsr_shutdown(bpsr_job *job) {
     bpsr_reactor_destroy(&job->reactor);
     bpsr_lanes_destroy(&job->lanes);
     bpsr_matcher_destroy(&job->matcher);
+    bpsr_journal_destroy(&job->journal);
     free(job->roster.machine_of);
     free(job->seating.ranks);
     bpsr_job_release(job);
@@ -189,4 +210,13 @@ int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
     };
     memcpy(info, &ours, ours.struct_size);
     return 0;
+}
+
+int bpsr_take_speed(bpsr_job *job, int64_t *unix_ms, uint64_t *bytes_per_second) {
+    int status = check_started(job);
+    if (status != 0)
+        return status;
+    if (unix_ms == NULL || bytes_per_second == NULL)
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT, "bpsr_take_speed was given NULL");
+    return bpsr_speed_take(&job->journal.speed, unix_ms, bytes_per_second) ? 0 : BPSR_PENDING;
 }

@@ -2,10 +2,12 @@
 #ifndef BPSR_WORKER_JOB_H
 #define BPSR_WORKER_JOB_H
 
+#include "sched/metrics.h"
 #include "sched/sched.h"
-#include "server/server.h"
+#include "server/census.h"
 #include "worker/group.h"
 #include "worker/identity.h"
+#include "worker/journal.h"
 #include "worker/lanes.h"
 #include "worker/matcher.h"
 #include "worker/pipeline.h"
@@ -20,6 +22,8 @@ struct bpsr_job {
     struct bpsr_reactor reactor;
     uint32_t generation;
     struct bpsr_enrolment *enrolment;
+    int locator;
+    struct bpsr_metrics *metrics;
 
     /* Shared with callers' threads. */
     _Atomic uint32_t references; /* The handle's, and one for each operation. */
@@ -43,6 +47,8 @@ struct bpsr_job {
     struct bpsr_lanes lanes;
     struct bpsr_matcher matcher;
     struct bpsr_pipeline pipeline;
+    struct bpsr_journal journal;
+    struct bpsr_census census;
     struct bpsr_server server, local_server;
     struct bpsr_sched sched;
     bool member_running, server_running, local_server_running, sched_running;

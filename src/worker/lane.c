@@ -68,6 +68,9 @@ static void push_piece(struct bpsr_lane *lane, struct bpsr_partition *partition)
     if (!partition->opened)
         open_slot(lane, partition, BPSR_OPEN_PUSH_FOLLOWS);
     uint32_t piece = partition->pushed++;
+    if (piece == 0)
+        partition->first_push_ns = core->now_ns;
+    partition->last_push_ns = core->now_ns;
     struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(lane, partition, piece, piece + 1),
                                partition->by_slot.id, piece, (uint32_t)window(lane)};
     partition->borrowers += bpsr_link_lend(

@@ -5,12 +5,15 @@
 /* Calls that match one another in turn: a name's, a pair's with one tag, or a group's joins. */
 struct series {
     struct bpsr_map_node by_id;
+    uint32_t number;
     uint64_t calls;
     union {
         uint64_t joins;  /* The group's, when calls last started from 0. */
         uint64_t offers; /* The sends that this rank has heard of. */
     };
 };
+
+#define UNNUMBERED UINT32_MAX
 
 enum domain {
     NAMES,
@@ -29,7 +32,7 @@ static struct series *need_series(bpsr_job *job, struct bpsr_id id) {
         return series;
     bool full = job->matcher.series.count == BPSR_MAX_NAMES;
     if (!full && (series = malloc(sizeof *series)) != NULL) {
-        *series = (struct series){.by_id.id = id};
+        *series = (struct series){.by_id.id = id, .number = UNNUMBERED};
         bpsr_map_insert(&job->matcher.series, &series->by_id);
         return series;
     }
@@ -43,6 +46,13 @@ static struct series *need_series(bpsr_job *job, struct bpsr_id id) {
         bpsr_fail(&fault, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
     bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
     return NULL;
+}
+
+static void count_call(struct bpsr_op *op, struct series *series) {
+    if (series->number == UNNUMBERED)
+        series->number = op->job->matcher.series_called++;
+    op->series = series->number;
+    op->call = ++series->calls;
 }
 
 /* id, made particular to the operation's group and to one kind of series. */
@@ -72,7 +82,7 @@ static void match_collective(struct bpsr_op *op) {
         return;
     op->circle = bpsr_id_with_number(joins_id, joins->calls).low | 1;
     if (op->matching == BPSR_MATCH_JOIN) {
-        op->call = ++joins->calls;
+        count_call(op, joins);
         op->id = bpsr_join_slot(op->circle);
         return;
     }
@@ -82,7 +92,7 @@ static void match_collective(struct bpsr_op *op) {
     if (series->joins != joins->calls)
         series->calls = 0;
     series->joins = joins->calls;
-    op->call = ++series->calls;
+    count_call(op, series);
     op->id = op->address =
         bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, joins->calls), op->call);
 }
@@ -94,7 +104,7 @@ static void match_message(struct bpsr_op *op) {
                                                       : bpsr_job_rank_of(op->group, op->peer);
     struct series *series = need_series(op->job, bpsr_id_with_number(op->address, source));
     if (series != NULL) {
-        op->call = ++series->calls;
+        count_call(op, series);
         op->id = bpsr_id_with_number(series->by_id.id, op->call);
     }
     run_if_well(op);

@@ -12,6 +12,7 @@ enum {
 
 struct bpsr_matcher {
     struct bpsr_map series;
+    uint32_t series_called;
     struct bpsr_list unmatched;
     uint32_t next_source; /* Where to look first, so that no sender is starved. */
     bool *has_left;       /* By rank; NULL until a receive from any source has had to wait. */

@@ -75,7 +75,21 @@ void bpsr_op_release(struct bpsr_op *op) {
     bpsr_job_release(job);
 }
 
+struct bpsr_op_naming bpsr_op_naming(const struct bpsr_op *op) {
+    struct bpsr_op_naming naming = {op->matching, op->peer, op->tag, op->call, ""};
+    if ((op->matching == BPSR_MATCH_SEND || op->matching == BPSR_MATCH_RECEIVE) &&
+        op->peer != BPSR_ANY_SOURCE)
+        naming.peer = (int32_t)bpsr_job_rank_of(op->group, op->peer);
+    memcpy(naming.name, op->name, sizeof naming.name);
+    return naming;
+}
+
 struct bpsr_op_label bpsr_op_label(const struct bpsr_op *op) {
+    struct bpsr_op_naming naming = bpsr_op_naming(op);
+    return bpsr_op_naming_label(&naming);
+}
+
+struct bpsr_op_label bpsr_op_naming_label(const struct bpsr_op_naming *op) {
     struct bpsr_op_label label;
     if (op->matching == BPSR_MATCH_JOIN)
         snprintf(label.text, sizeof label.text, "the join");
@@ -85,7 +99,7 @@ struct bpsr_op_label bpsr_op_label(const struct bpsr_op *op) {
     else if (op->matching != BPSR_MATCH_COLLECTIVE)
         snprintf(label.text, sizeof label.text, "%s rank %u (tag %" PRId64 ", call %" PRIu64 ")",
                  op->matching == BPSR_MATCH_SEND ? "a send to" : "a receive from",
-                 bpsr_job_rank_of(op->group, op->peer), op->tag, op->call);
+                 (uint32_t)op->peer, op->tag, op->call);
     else if (op->name[0] != '\0')
         snprintf(label.text, sizeof label.text, "operation \"%s\" (call %" PRIu64 ")", op->name,
                  op->call);

@@ -55,6 +55,13 @@ struct bpsr_op {
     struct bpsr_list unmatched;   /* A receive from any source, until one offers. */
     struct bpsr_timer patience;
 
+    /* The journal's. */
+    struct bpsr_list in_journal;
+    int64_t arrived_ns;
+    uint32_t series; /* Counts the rank's names, in order of their first use. */
+    uint32_t track, partitions_numbered;
+    bool is_traced;
+
     int status;
     int32_t last_to_join;
     struct bpsr_fault *fault; /* May be NULL even with a status, if memory ran out. */
@@ -84,6 +91,18 @@ struct bpsr_op_label {
 
 /* Such as "operation "fc1.weight" (call 3)". */
 struct bpsr_op_label bpsr_op_label(const struct bpsr_op *op);
+
+/* What a label is made from, which is cheaper to keep. */
+struct bpsr_op_naming {
+    enum bpsr_matching matching;
+    int32_t peer; /* In the job. */
+    int64_t tag;
+    uint64_t call;
+    char name[BPSR_SHOWN_NAME_BYTES];
+};
+
+struct bpsr_op_naming bpsr_op_naming(const struct bpsr_op *op);
+struct bpsr_op_label bpsr_op_naming_label(const struct bpsr_op_naming *op);
 
 /* On core 0: sets the outcome, replacing any earlier one. */
 void bpsr_op_fail(struct bpsr_op *op, int status, const char *cause);

@@ -55,6 +55,10 @@ struct bpsr_partition {
     uint32_t last_opener;     /* As the server saw it. */
     struct bpsr_fault *fault; /* The server's sentence, if it gave one. From malloc. */
 
+    /* For the journal. */
+    uint32_t number; /* Among the operation's that aren't empty. */
+    int64_t begun_ns, first_push_ns, last_push_ns;
+
     /* The lane's. */
     struct bpsr_map_node by_slot;
     struct bpsr_heap_node queued;

@@ -40,6 +40,7 @@ static void run_stage(struct bpsr_mail *mail) {
  * either ahead of those in the ring, or is stopped here. */
 static void begin_stage(struct bpsr_partition *partition) {
     const struct bpsr_op *op = partition->op;
+    partition->begun_ns = partition->core->now_ns;
     if (op->recalled || op->job->leaving || op->job->fault.status != 0) {
         partition->status = BPSR_ERR_CANCELLED;
         bpsr_partition_advance(partition);
@@ -107,6 +108,7 @@ static void message_returned(struct bpsr_op *op) {
     if (--op->messages_away > 0)
         return;
     bpsr_job *job = op->job;
+    bpsr_journal_ended(op);
     bpsr_op_complete(op);
     job->pipeline.ops_away--;
     bpsr_session_advance(job);
@@ -195,6 +197,7 @@ static void stage_ended(struct bpsr_mail *mail) {
     struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
     struct bpsr_op *op = partition->op;
     note_arrival(partition, first_core(op->job));
+    bpsr_journal_stage_ended(partition);
     bool was_summing = partition->stage == BPSR_STAGE_LOCAL_SUM;
     partition->stage = bpsr_route_next_stage(partition);
     bool goes_on = partition->status == 0 && partition->stage != BPSR_STAGE_DONE;
@@ -220,6 +223,8 @@ static bool keep_partition(const struct bpsr_partition *cut) {
     if (partition == NULL)
         return false;
     *partition = *cut;
+    partition->number = op->partitions_numbered;
+    op->partitions_numbered += cut->cut.bytes > 0;
     partition->core = core;
     if (partition->local.sums && partition->local.is_carrier && partition->out == NULL &&
         (partition->local.scratch = bpsr_pool_get(&core->pool, partition->cut.bytes)) == NULL) {
@@ -237,6 +242,7 @@ static bool cut_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfe
 }
 
 void bpsr_pipeline_run(struct bpsr_op *op) {
+    bpsr_journal_matched(op);
     if (!bpsr_op_each_transfer(op, cut_transfer)) {
         bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
         bpsr_member_report_no_memory(&op->job->member);
@@ -257,6 +263,7 @@ static void start(struct bpsr_mail *mail) {
     }
     job->pipeline.ops_away++;
     op->messages_away = 1;
+    bpsr_journal_arrived(op);
     bpsr_matcher_match(op);
 }
 

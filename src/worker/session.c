@@ -21,13 +21,16 @@ void bpsr_session_advance(bpsr_job *job) {
         if (job->server.stopping && !job->sched_running)
             bpsr_member_close(&job->member);
     }
-    if (!job->member_running && !job->server_running && !job->sched_running)
+    if (!job->member_running && !job->server_running && !job->sched_running) {
+        bpsr_journal_job_left(job);
         bpsr_gate_open(&job->closed);
+    }
 }
 
 static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     job->fault = *fault;
+    bpsr_journal_job_failed(job);
     bpsr_gate_open(&job->failed);
     bpsr_gate_open(&job->joined);
     if (job->sched_running)
@@ -187,6 +190,9 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         return on_start(job, frame->index);
     case BPSR_FRAME_LEFT:
         return bpsr_matcher_note_left(job, frame->value);
+    case BPSR_FRAME_SURVEY:
+        bpsr_census_take(&job->census);
+        return true;
     case BPSR_FRAME_END:
         if (job->said_leave)
             bpsr_member_close(member);
@@ -194,6 +200,10 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
     default:
         return false;
     }
+}
+
+static void on_census(struct bpsr_census *census) {
+    bpsr_journal_report(BPSR_CONTAINER(census, bpsr_job, census), &census->report);
 }
 
 static void host_scheduler(bpsr_job *job) {
@@ -228,6 +238,8 @@ static void deliver_start(struct bpsr_mail *mail) {
     job->lanes.quiet = on_lanes_quiet;
     bpsr_server_init(&job->server, member, on_server_stopped);
     bpsr_server_init(&job->local_server, member, on_local_server_stopped);
+    job->census.server = &job->server;
+    job->census.complete = on_census;
     job->member_running = job->server_running = job->local_server_running = true;
     if (job->identity.hosts_scheduler)
         host_scheduler(job);

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).resolve().parents[2]
-PROGRAMS = ["bpslaunch", "bpsr-bench", "bpsr-run", "bpsr-sched", "bpsr-server"]
+PROGRAMS = sorted(page.stem for page in (SOURCE / "man").glob("*.1"))
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
 
 # Both C11 and C++11. bpsr.h comes first, to show that it needs no other header.

@@ -90,7 +90,7 @@ def test_types_constants_and_fields_are_described():
     assert set(re.findall(r"\w+", heads)) == fields
 
 
-@pytest.mark.parametrize("program", ["bpsr-bench", "bpsr-run", "bpsr-sched", "bpsr-server"])
+@pytest.mark.parametrize("program", [page[:-2] for page in PAGES if re.match(r"bpsr-.*1", page)])
 def test_flags_are_described(build, program):
     offered = re.findall(r"^  (?:-(\w), |    )--([\w-]+)", run(build / program, "--help"), re.M)
     assert ("h", "help") in offered
@@ -106,7 +106,8 @@ def test_counters_are_described():
 
 
 def test_every_page_is_installed():
-    listed = re.findall(r"\bman/([\w-]+\.\d)", (MAN / "module.am").read_text())
+    modules = [MAN / "module.am", *SOURCE.glob("tools/*/module.am")]
+    listed = re.findall(r"\bman/([\w-]+\.\d)", "".join(path.read_text() for path in modules))
     assert sorted(listed) == sorted(PAGES)
 
 

@@ -1,5 +1,6 @@
 """BytePS's and Horovod's calls for PyTorch, on bpsr."""
 
+from bpsr import get_pushpull_speed
 from bpsr.torch.training.absent import (
     ccl_built,
     cuda_built,
@@ -123,6 +124,7 @@ __all__ = [
     "ddl_built",
     "declare",
     "elastic",
+    "get_pushpull_speed",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -1,0 +1,109 @@
+#include "net/locator.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "reactor/descriptors.h"
+
+#define NAME "bpsr-locator-1"
+
+static void code_locator(struct bpsr_codec *codec, struct bpsr_locator *locator) {
+    uint8_t has_token = locator->credentials.has_token;
+    BPSR_CODE(codec, locator->credentials.job);
+    BPSR_CODE(codec, has_token);
+    BPSR_CODE(codec, locator->credentials.key);
+    BPSR_CODE(codec, locator->scheduler.port);
+    BPSR_CODE_TEXT(codec, locator->scheduler.host);
+    locator->credentials.has_token = has_token != 0;
+}
+
+int bpsr_locator_publish(const struct bpsr_endpoint *scheduler,
+                         const struct bpsr_credentials *credentials) {
+    uint8_t bytes[sizeof(struct bpsr_locator)];
+    struct bpsr_codec codec = bpsr_writer(bytes, sizeof bytes);
+    code_locator(&codec, &(struct bpsr_locator){*scheduler, *credentials});
+    int fd = bpsr_descriptor_own(memfd_create(NAME, MFD_CLOEXEC));
+    if (fd >= 0 &&
+        (fchmod(fd, S_IRUSR) != 0 || write(fd, bytes, codec.used) != (ssize_t)codec.used)) {
+        bpsr_locator_withdraw(fd);
+        return -1;
+    }
+    return fd;
+}
+
+void bpsr_locator_withdraw(int fd) {
+    if (fd >= 0)
+        close(bpsr_descriptor_disown(fd));
+}
+
+static bool read_locator(int folder, const char *name, struct bpsr_locator *locator) {
+    char target[64] = "";
+    if (readlinkat(folder, name, target, sizeof target - 1) < 0 ||
+        strcmp(target, "/memfd:" NAME " (deleted)") != 0)
+        return false;
+    int fd = openat(folder, name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return false;
+    uint8_t bytes[sizeof *locator];
+    ssize_t length = read(fd, bytes, sizeof bytes);
+    close(fd);
+    struct bpsr_codec codec = bpsr_reader(bytes, length > 0 ? (size_t)length : 0);
+    *locator = (struct bpsr_locator){0};
+    code_locator(&codec, locator);
+    return !codec.bad;
+}
+
+/* Nodes may know their scheduler by different names, so its host doesn't tell jobs apart. */
+static bool is_among(const struct bpsr_locator *locator, const struct bpsr_locator *found,
+                     size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (found[i].scheduler.port == locator->scheduler.port &&
+            bpsr_id_equal(found[i].credentials.job, locator->credentials.job) &&
+            memcmp(found[i].credentials.key, locator->credentials.key, BPSR_KEY_BYTES) == 0)
+            return true;
+    }
+    return false;
+}
+
+static size_t search_process(int process, struct bpsr_locator *found, size_t count,
+                             size_t capacity) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/fd", process);
+    DIR *folder = opendir(path);
+    if (folder == NULL)
+        return count;
+    for (const struct dirent *entry; count < capacity && (entry = readdir(folder)) != NULL;) {
+        if (read_locator(dirfd(folder), entry->d_name, &found[count]))
+            count += !is_among(&found[count], found, count);
+    }
+    closedir(folder);
+    return count;
+}
+
+static ino_t network_of(int process) {
+    char path[64];
+    struct stat network;
+    snprintf(path, sizeof path, "/proc/%d/ns/net", process);
+    return stat(path, &network) == 0 ? network.st_ino : 0;
+}
+
+size_t bpsr_locator_find(int process, struct bpsr_locator *found, size_t capacity) {
+    if (process != 0)
+        return search_process(process, found, 0, capacity);
+    DIR *folder = opendir("/proc");
+    if (folder == NULL)
+        return 0;
+    size_t count = 0;
+    ino_t network = network_of(getpid());
+    for (const struct dirent *entry; (entry = readdir(folder)) != NULL;) {
+        process = (int)strtol(entry->d_name, NULL, 10);
+        if (process > 0 && network_of(process) == network)
+            count = search_process(process, found, count, capacity);
+    }
+    closedir(folder);
+    return count;
+}

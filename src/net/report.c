@@ -1,0 +1,68 @@
+#include "net/report.h"
+
+#include <stdlib.h>
+
+/* Counted, so that a later version can add more. */
+static void code_counters(struct bpsr_codec *codec, struct bpsr_counters *counters) {
+    const void *bytes = counters;
+    uint16_t length = sizeof *counters;
+    BPSR_CODE(codec, length);
+    bpsr_code_view(codec, &bytes, length);
+    if (!codec->writing && !codec->bad)
+        memcpy(counters, bytes, length < sizeof *counters ? length : sizeof *counters);
+}
+
+static void code_count(struct bpsr_codec *codec, uint32_t *count, uint32_t most) {
+    BPSR_CODE(codec, *count);
+    codec->bad |= *count > most;
+    if (codec->bad && !codec->writing)
+        *count = 0;
+}
+
+void bpsr_code_report(struct bpsr_codec *codec, struct bpsr_report *report) {
+    if (!codec->writing)
+        memset(report, 0, sizeof *report);
+    BPSR_CODE(codec, report->clock_ns);
+    BPSR_CODE(codec, report->reactors);
+    BPSR_CODE(codec, report->operations);
+    BPSR_CODE(codec, report->operation_bytes);
+    BPSR_CODE(codec, report->operations_in_flight);
+    BPSR_CODE(codec, report->held_bytes);
+    code_counters(codec, &report->counters);
+    code_count(codec, &report->wait_count, BPSR_MOST_REPORTED);
+    for (uint32_t i = 0; i < report->wait_count; i++) {
+        struct bpsr_reported_wait *wait = &report->waits[i];
+        BPSR_CODE(codec, wait->operation);
+        BPSR_CODE(codec, wait->waited_ns);
+        BPSR_CODE(codec, wait->description);
+        code_count(codec, &wait->late_count, BPSR_MAX_RANKS);
+        BPSR_CODE(codec, wait->late);
+    }
+    code_count(codec, &report->call_count, BPSR_MOST_REPORTED);
+    for (uint32_t i = 0; i < report->call_count; i++) {
+        struct bpsr_reported_call *call = &report->calls[i];
+        BPSR_CODE(codec, call->operation);
+        BPSR_CODE(codec, call->waited_ns);
+        BPSR_CODE(codec, call->description);
+        BPSR_CODE_TEXT(codec, call->label);
+    }
+}
+
+void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview) {
+    BPSR_CODE(codec, overview->is_running);
+    BPSR_CODE_TEXT(codec, overview->awaited);
+    code_count(codec, &overview->node_count, BPSR_MAX_RANKS + BPSR_MAX_SERVERS);
+    if (!codec->writing)
+        overview->nodes = calloc(overview->node_count + 1, sizeof *overview->nodes);
+    codec->bad |= overview->nodes == NULL;
+    for (uint32_t i = 0; !codec->bad && i < overview->node_count; i++) {
+        struct bpsr_listed_node *node = &overview->nodes[i];
+        BPSR_CODE(codec, node->role);
+        BPSR_CODE(codec, node->machine);
+        BPSR_CODE(codec, node->serves);
+        BPSR_CODE(codec, node->has_left);
+        BPSR_CODE(codec, node->process);
+        BPSR_CODE_TEXT(codec, node->host_name);
+        BPSR_CODE_TEXT(codec, node->address);
+    }
+}

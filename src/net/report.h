@@ -1,0 +1,62 @@
+/* What a job tells those who observe it: the scheduler's overview, and each node's report.
+ * See bpsr-protocol(7). */
+#ifndef BPSR_NET_REPORT_H
+#define BPSR_NET_REPORT_H
+
+#include "base/counters.h"
+#include "net/control.h"
+
+enum {
+    BPSR_MOST_REPORTED = 8, /* Of waits and of calls; the oldest. */
+    BPSR_MOST_NAMED_LATE = 16,
+    BPSR_LABEL_BYTES = 168,
+};
+
+/* An operation whose home is here, and which some rank hasn't called yet. */
+struct bpsr_reported_wait {
+    struct bpsr_id operation;
+    int64_t waited_ns;
+    struct bpsr_description description;
+    uint32_t late_count;
+    uint16_t late[BPSR_MOST_NAMED_LATE];
+};
+
+/* An operation that this rank has called, and that hasn't finished. */
+struct bpsr_reported_call {
+    struct bpsr_id operation;
+    int64_t waited_ns;
+    struct bpsr_description description;
+    char label[BPSR_LABEL_BYTES];
+};
+
+struct bpsr_report {
+    int64_t clock_ns; /* The node's own, for rates. */
+    uint32_t reactors;
+    struct bpsr_counters counters; /* Of all its cores. */
+    uint64_t operations, operation_bytes, operations_in_flight;
+    uint64_t held_bytes; /* Pushed to it, and not yet summed. */
+    uint32_t wait_count, call_count;
+    struct bpsr_reported_wait waits[BPSR_MOST_REPORTED];
+    struct bpsr_reported_call calls[BPSR_MOST_REPORTED];
+};
+
+void bpsr_code_report(struct bpsr_codec *codec, struct bpsr_report *report);
+
+struct bpsr_listed_node {
+    uint32_t role;    /* A bpsr_role. */
+    uint32_t machine; /* BPSR_NO_MACHINE for a spare one, and before the job has assembled. */
+    uint32_t serves, has_left;
+    int32_t process;
+    char host_name[64], address[64];
+};
+
+struct bpsr_overview {
+    uint32_t is_running;
+    char awaited[384];              /* Until then, who is missing. */
+    uint32_t node_count;            /* Once it runs, they come by number. */
+    struct bpsr_listed_node *nodes; /* Reading allocates it, and the reader frees it. */
+};
+
+void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview);
+
+#endif

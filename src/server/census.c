@@ -1,0 +1,84 @@
+#include "server/census.h"
+
+#include "server/slot.h"
+
+/* A place for a wait of this length, which may be a shorter one's. NULL if there is none. */
+static struct bpsr_reported_wait *make_room(struct bpsr_report *report, int64_t waited_ns) {
+    if (report->wait_count < BPSR_MOST_REPORTED)
+        return &report->waits[report->wait_count++];
+    struct bpsr_reported_wait *shortest = &report->waits[0];
+    for (uint32_t i = 1; i < report->wait_count; i++) {
+        if (report->waits[i].waited_ns < shortest->waited_ns)
+            shortest = &report->waits[i];
+    }
+    return shortest->waited_ns < waited_ns ? shortest : NULL;
+}
+
+static void add_slots(struct bpsr_report *report, const struct bpsr_slots *slots) {
+    for (uint32_t rank = 0; rank < slots->ranks->size; rank++)
+        report->held_bytes += (uint64_t)slots->clients[rank].held_bytes;
+    BPSR_LIST_EACH (node, &slots->all) {
+        const struct bpsr_slot *slot = BPSR_CONTAINER(node, struct bpsr_slot, all);
+        if (!slot->is_home || slot->absent == 0)
+            continue;
+        int64_t waited_ns = slots->core->now_ns - slot->opened_ns;
+        struct bpsr_reported_wait *wait = make_room(report, waited_ns);
+        if (wait == NULL)
+            return; /* The rest are younger still. */
+        *wait = (struct bpsr_reported_wait){.operation = slot->by_id.id,
+                                            .waited_ns = waited_ns,
+                                            .description = slot->terms.description};
+        for (uint32_t rank = 0; rank < slot->size; rank++) {
+            if (slot->parts[rank].presence == BPSR_ABSENT &&
+                wait->late_count++ < BPSR_MOST_NAMED_LATE)
+                wait->late[wait->late_count - 1] = (uint16_t)rank;
+        }
+    }
+}
+
+static void go_on(struct bpsr_mail *mail);
+
+static void visit(struct bpsr_mail *mail) {
+    struct bpsr_census *census = BPSR_CONTAINER(mail, struct bpsr_census, mail);
+    struct bpsr_core *core = census->core;
+    core->counters.pool_bytes = core->pool.mapped_bytes;
+#define ADD_COUNTER(name) census->report.counters.name += core->counters.name;
+    BPSR_COUNTERS(ADD_COUNTER)
+#undef ADD_COUNTER
+    if (census->slots != NULL)
+        add_slots(&census->report, census->slots);
+    census->report.reactors++;
+    bpsr_mail_send(core, bpsr_first_core(core), mail, go_on);
+}
+
+/* Each visit starts from core 0, and so comes before any mail that would stop the shard. */
+static void go_on(struct bpsr_mail *mail) {
+    struct bpsr_census *census = BPSR_CONTAINER(mail, struct bpsr_census, mail);
+    const struct bpsr_server *server = census->server;
+    struct bpsr_core *first = server->member->core;
+    uint32_t index = census->report.reactors;
+    if (index < first->reactor->core_count) {
+        census->core = &first->reactor->cores[index];
+        census->slots =
+            !server->stopping && index < server->shard_count ? &server->shards[index].slots : NULL;
+        bpsr_mail_send(first, census->core, mail, visit);
+        return;
+    }
+    census->running = false;
+    census->report.clock_ns = first->now_ns;
+    if (census->complete != NULL)
+        census->complete(census);
+    uint8_t body[sizeof census->report + 64];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_report(&codec, &census->report);
+    bpsr_member_send(server->member,
+                     &(struct bpsr_frame){.kind = BPSR_FRAME_REPORT, .length = codec.used}, body);
+}
+
+void bpsr_census_take(struct bpsr_census *census) {
+    if (census->running)
+        return;
+    census->running = true;
+    memset(&census->report, 0, sizeof census->report);
+    go_on(&census->mail);
+}

@@ -1,0 +1,11 @@
+/* BYTEPS_DEBUG_SAMPLE_TENSOR: a partition's first and last values after each stage. On core 0. */
+#ifndef BPSR_WORKER_SAMPLE_H
+#define BPSR_WORKER_SAMPLE_H
+
+#include "worker/partition.h"
+
+/* wanted is an operation's name, or a partition's key. */
+void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted,
+                     const struct bpsr_log *log);
+
+#endif

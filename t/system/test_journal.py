@@ -1,0 +1,120 @@
+"""What a rank records of its operations: the timeline, sampled values, and the logs."""
+
+import collections
+import json
+import re
+import time
+
+import numpy as np
+import pytest
+from operations import MIB
+
+TRACING = {"BYTEPS_TRACE_ON": 1, "BYTEPS_TRACE_START_STEP": 2, "BYTEPS_TRACE_END_STEP": 3}
+WILD_NAME = 'a"b\\c\x1b\u00e9'
+
+
+def events_of(job, rank):
+    document = json.loads((job.folder / f"trace/rank-{rank}.json").read_bytes())
+    assert document["displayTimeUnit"] == "ms"
+    return document["traceEvents"]
+
+
+def check_tracks(events):
+    """A viewer drops the events of a track that overlap."""
+    tracks = collections.defaultdict(list)
+    for event in events:
+        assert (event["ph"], event["cat"], event["args"]["name"]) == ("X", "Comm", event["pid"])
+        assert event["dur"] >= 0 and abs(event["ts"] / 1e6 - time.time()) < 600
+        tracks[event["pid"], event["tid"]].append((event["ts"], event["ts"] + event["dur"]))
+    for spans in map(sorted, tracks.values()):
+        assert all(a[1] <= b[0] for a, b in zip(spans, spans[1:], strict=False))
+
+
+def test_the_timeline_has_every_stage_of_the_chosen_steps(job, engine):
+    job.start([0, 0, 1], servers=1, **engine, **TRACING)
+    job.check(job.make.broadcast(10, 0, name="once"))
+    for _ in range(4):
+        job.check(job.make.push_pull(MIB, name="large"), job.make.push_pull(9, name=WILD_NAME))
+    for worker in job.workers:
+        worker.wait_to_say("communication traces output done!")
+    events = events_of(job, 1)
+    assert json.loads((job.folder / "trace/1/comm.json").read_bytes())["traceEvents"] == events
+    check_tracks(events)
+    totals = [(e["name"], e["args"]["step"]) for e in events if e["tid"] == "total"]
+    assert sorted(totals) == [(f"Comm.{n}", s) for n in ('a"b\\c?\u00e9', "large") for s in (2, 3)]
+    stages = {e["name"] for e in events if e["pid"] == "Comm.large" and e["tid"] != "total"}
+    expected = ("REDUCE", "COORDINATE_PUSH", "PUSH", "PULL", "BROADCAST")
+    assert stages == {f"Comm.large.{stage}" for stage in expected}
+    keys = sorted({int(e["tid"]) for e in events if e["name"] == "Comm.large.REDUCE"})
+    assert keys == list(range(65536, 65536 + len(keys))) and len(keys) >= 4
+    job.finish()
+
+
+def test_calls_that_overlap_get_tracks_and_a_short_run_is_written_at_shutdown(job):
+    job.start(2, **TRACING | {"BYTEPS_TRACE_END_STEP": 100})
+    job.check(*(job.make.push_pull(MIB // 4) for _ in range(6)))
+    job.finish()
+    events = events_of(job, 0)
+    check_tracks(events)
+    assert sorted(e["args"]["step"] for e in events if e["name"] == "Comm.unnamed") == [*range(2, 7)]
+
+
+def test_a_failure_writes_the_timeline_and_logs_the_last_operations(job):
+    job.start(2, servers=1, BYTEPS_TRACE_ON=1)
+    for number in range(6):
+        job.check(job.make.push_pull(10 + number, name=f"done.{number}"))
+    survivor, victim = job.workers
+    survivor.start([job.make.push_pull(5, name=f"stuck.{number}")[0] for number in range(7)])
+    survivor.started()
+    victim.kill()
+    assert {reply.status for reply in survivor.results()} == {"PEER"}
+    outcomes = {event["pid"]: event["args"]["outcome"] for event in events_of(job, 0)}
+    assert outcomes == {f"Comm.stuck.{number}": "unfinished" for number in range(7)}
+    logged = re.findall(r'last operations: (\w+).*"(.*)" .* of (\d+) float32', survivor.said())
+    assert logged[:4] == [("finished", f"done.{n}", str(10 + n)) for n in range(2, 6)]
+    assert logged[4:] == [("unfinished", f"stuck.{n}", "5") for n in range(4)]
+    assert "and 3 more unfinished" in survivor.said()
+
+
+def test_the_first_mismatch_logs_them_too(job):
+    job.start(2)
+    for _ in range(2):
+        job.run([[job.make.push_pull(3 + rank, name="x")[rank]] for rank in range(2)])
+    for rank, worker in enumerate(job.workers):
+        assert re.findall(r"last operations: failed .* of (\d)", worker.said()) == [str(3 + rank)]
+    job.finish()
+
+
+def test_bad_settings_for_the_timeline_are_errors(job):
+    (job.folder / "file").touch()
+    worker = job.add_worker(BYTEPS_TRACE_ON=1, BYTEPS_TRACE_DIR="file/trace")
+    worker.joined().check_failed("CONFIG", "file/trace: Not a directory; check BYTEPS_TRACE_DIR")
+    worker = job.add_worker(BYTEPS_TRACE_ON=1, BYTEPS_TRACE_END_STEP=5)
+    worker.joined().check_failed("CONFIG", "END_STEP is 5.*START_STEP, which is 10")
+
+
+@pytest.mark.parametrize("wanted", ["second", "65536", "0x10000"])
+def test_a_sampled_tensor_shows_its_values(job, wanted):
+    job.start(2, BYTEPS_DEBUG_SAMPLE_TENSOR=wanted)
+    job.check(job.make.push_pull(7, name="first"))
+    kinds = ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int64"]
+    operations = [job.make.push_pull(50, kind, name="second") for kind in kinds]
+    for operation in operations:
+        job.check(operation)
+    job.finish()
+    said = job.workers[0].said()
+    shown = re.findall(r'"second".*key 65536: after PULL its result runs from (\S+) to (\S+)', said)
+    assert '"first"' not in said
+    for (call, _), texts in zip(operations, shown, strict=True):
+        read = int if np.issubdtype(call.expected.dtype, np.integer) else float
+        values = np.array([read(text) for text in texts]).astype(call.expected.dtype)
+        assert np.array_equal(values.astype(float), call.expected[[0, -1]].astype(float), True)
+
+
+@pytest.mark.parametrize("verbosity", [0, 1, 2])
+def test_ps_verbose_shows_connections_and_then_frames(job, verbosity):
+    job.start(2, servers=1, PS_VERBOSE=verbosity)
+    job.check_it_works()
+    for node in job.nodes:
+        assert ("connects reactor" in node.said()) == (verbosity >= 1)
+        assert (" got frame " in node.said()) == (verbosity >= 2)

@@ -1,0 +1,198 @@
+"""bpsr-status and the metrics, on jobs that are idle, busy, stuck and incomplete."""
+
+import json
+import re
+import socket
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+from harness import DEADLINE_SECONDS, wait_until
+from operations import MIB
+from prometheus_client.parser import text_string_to_metric_families
+
+WILD_NAME = 'a"b\\c\x1b[2J\x9b\u202e\u00e9\u6f22'
+TAMED_NAME = 'a"b\\c?[2J?????\u00e9\u6f22'
+
+
+def status(job, *flags, **variables):
+    command = [job.build / "bpsr-status", "--interval", "20ms", *map(str, flags)]
+    environment = {name: str(value) for name, value in variables.items()}
+    return subprocess.run(command, env=environment, capture_output=True, timeout=DEADLINE_SECONDS)
+
+
+def look(job, node=None):
+    result = status(job, "--json", "--pid", (node or job.workers[-1]).pid)
+    assert (result.returncode, result.stderr) == (0, b"")
+    return json.loads(result.stdout)
+
+
+def look_when(job, condition, node=None):
+    return wait_until(lambda: condition(seen := look(job, node)) and seen, "the status")
+
+
+def scrape(port, path="/metrics"):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{port}{path}", timeout=DEADLINE_SECONDS) as reply:
+        families = list(text_string_to_metric_families(reply.read().decode()))
+    assert all(family.documentation and family.type != "unknown" for family in families)
+    return {
+        (sample.name, sample.labels.get("role"), sample.labels.get("number")): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def leave_one_behind(job, late, name="fc1.weight"):
+    calls = job.make.push_pull(MIB, name=name)
+    for rank, worker in enumerate(job.workers):
+        if rank != late:
+            worker.start([calls[rank]])
+            worker.started()
+    return calls[late]
+
+
+def catch_up(job, late, call):
+    job.workers[late].start([call])
+    job.workers[late].started()
+    job.check_results()
+    job.finish()
+
+
+def test_it_shows_every_node_and_what_each_has_done(job, engine):
+    job.start([0, 0, 1], servers=2, **engine, BPSR_TOKEN="a secret")
+    job.check(job.make.push_pull(MIB))
+    for node in (job.scheduler, job.servers[0], job.workers[0]):
+        seen = look(job, node)
+        assert seen["running"] and seen["unfinished"] == []
+        ranks, servers = seen["nodes"][:3], seen["nodes"][3:]
+        assert [rank["pid"] for rank in ranks] == [worker.pid for worker in job.workers]
+        assert [rank["machine"] for rank in ranks] == [0, 0, 1]
+        assert [rank["totals"]["operation_bytes"] for rank in ranks] == [4 * MIB] * 3
+        assert {server["pid"] for server in servers} == {server.pid for server in job.servers}
+        assert sum(server["totals"]["summed_bytes"] for server in servers) == 4 * MIB
+        assert {(n["state"], n["reactors"]) for n in seen["nodes"]} == {
+            ("running", engine["BPSR_CORES"])
+        }
+    job.check_it_works()
+
+
+@pytest.mark.parametrize("embedded", [False, True], ids=["daemons", "embedded"])
+def test_it_names_the_operation_and_who_is_late_and_names_stay_text(job, embedded):
+    job.start(3, embedded=embedded, BPSR_CORES=2)
+    call = leave_one_behind(job, 1, WILD_NAME)
+    seen = look_when(job, lambda s: [u["late_ranks"] for u in s["unfinished"]] == [[1]])
+    assert seen["unfinished"][0]["operation"] == f'operation "{TAMED_NAME}" (call 1)'
+    assert seen["unfinished"][0]["description"] == f"a push-pull (sum) of {MIB} float32"
+    assert [node["operations_in_flight"] for node in seen["nodes"]] == [1, 0, 1]
+    assert sum(node["held_bytes"] for node in seen["nodes"]) > 0
+    table = status(job, "--pid", job.workers[0].pid).stdout.decode()
+    assert re.search(rf"{re.escape(TAMED_NAME)}.*; late: rank 1 \(", table)
+    catch_up(job, 1, call)
+
+
+def test_a_stopped_node_is_silent_and_a_leaver_has_left(job):
+    job.start(3, servers=3)
+    job.shut_down(job.workers[:1])
+    job.workers[1].stop()
+    states = [node["state"] for node in look(job)["nodes"]]
+    assert states == ["left", "silent", *["running"] * 4]
+    job.workers[1].resume()
+    look_when(job, lambda seen: seen["nodes"][1]["state"] == "running")
+
+
+def test_an_incomplete_job_shows_who_is_missing(job):
+    job.use_scheduler(machines=2, servers=1)
+    job.add_scheduler().wait_to_say("listening")
+    job.add_worker(DMLC_WORKER_ID=0)
+    seen = look_when(job, lambda seen: seen["nodes"], job.scheduler)
+    assert not seen["running"] and re.search("worker 1.*1 of 1 server", seen["missing"])
+    job.add_server()
+    job.add_worker(DMLC_WORKER_ID=1)
+    job.assemble()
+    job.check_it_works()
+
+
+def test_from_elsewhere_it_needs_the_token(job):
+    job.start(2, BPSR_TOKEN="a secret")
+    flags = ["-s", f"127.0.0.1:{job.settings['DMLC_PS_ROOT_PORT']}"]
+    flags += ["--job-id", job.settings["BPSR_JOB_ID"]]
+    assert b"2 ranks and 0 servers" in status(job, *flags, BPSR_TOKEN="a secret").stdout
+    for wrong in ({}, {"BPSR_TOKEN": "a guess"}):
+        result = status(job, *flags, **wrong)
+        assert result.returncode != 0 and not result.stdout and b"token" in result.stderr
+    job.check_it_works()
+
+
+def test_watching_gives_rates_and_loads_until_the_job_ends(job):
+    job.start(2, servers=2)
+    command = [job.build / "bpsr-status", "-wj", "-i", "200ms", "-p", str(job.scheduler.pid)]
+    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE) as watcher:
+        try:
+            first = watcher.stdout.readline()
+            job.check(job.make.push_pull(MIB))
+            lines = [json.loads(first)]
+            while sum(n["totals"]["summed_bytes"] for n in lines[-1]["nodes"]) < 4 * MIB:
+                lines.append(json.loads(watcher.stdout.readline()))
+            job.finish()
+            watcher.communicate(timeout=DEADLINE_SECONDS)
+        finally:
+            watcher.kill()
+    assert watcher.returncode == 0
+    for before, now in zip(lines, lines[1:], strict=False):
+        for old, new in zip(before["nodes"], now["nodes"], strict=True):
+            summed = new["totals"]["summed_bytes"] - old["totals"]["summed_bytes"]
+            assert (summed > 0) == (new["per_second"]["summed_bytes"] > 0) == (new["load"] > 0)
+    assert sum(node["load"] for node in lines[-1]["nodes"]) == pytest.approx(1, abs=0.001)
+
+
+def test_a_process_outside_any_job_is_an_error(job):
+    job.start(1)
+    job.finish()
+    result = status(job, "--pid", job.workers[0].pid)
+    assert result.returncode == 1 and b"is in no job" in result.stderr
+    assert status(job, "--interval", "soon").returncode == 2
+
+
+@pytest.mark.parametrize("embedded", [False, True], ids=["daemons", "embedded"])
+def test_metrics_follow_the_job(job, embedded):
+    port = job.reserve_port()
+    job.start(3, embedded=embedded, BPSR_METRICS_PORT=port, BPSR_TOKEN="a secret")
+    host = job.workers[0] if embedded else job.scheduler
+    assert ("127.0.0.1", port) in host.listening()
+    job.check(job.make.push_pull(MIB), job.make.barrier())
+    metrics = scrape(port)
+    assert metrics["bpsr_running", None, None] == 1 and metrics["bpsr_nodes", "rank", None] == 3
+    assert [metrics["bpsr_operations_total", "rank", rank] for rank in "012"] == [2] * 3
+    assert [metrics["bpsr_pushed_bytes_total", "rank", rank] for rank in "012"] == [4 * MIB] * 3
+    assert sum(metrics["bpsr_summed_bytes_total", "rank", rank] for rank in "012") == 4 * MIB
+    call = leave_one_behind(job, 2)
+    wait_until(
+        lambda: [scrape(port)["bpsr_late_seconds", "rank", r] > 0 for r in "012"] == [0, 0, 1],
+        "the late rank to show",
+    )
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        scrape(port, "/")
+    catch_up(job, 2, call)
+
+
+def test_idle_connections_to_the_metrics_are_bounded(job):
+    port = job.reserve_port()
+    job.start(2, BPSR_METRICS_PORT=f"127.0.0.1:{port}")
+    idle = [socket.create_connection(("127.0.0.1", port)) for _ in range(200)]
+    try:
+        assert scrape(port)["bpsr_running", None, None] == 1
+        assert len(job.scheduler.descriptors()) < 160
+    finally:
+        for connection in idle:
+            connection.close()
+    job.check_it_works()
+
+
+def test_a_bad_or_taken_metrics_port_is_an_error(job):
+    job.use_scheduler(machines=1, servers=0)
+    job.add_scheduler(BPSR_METRICS_PORT="often").check_failed('BPSR_METRICS_PORT is "often"')
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        worker = job.add_worker(BPSR_METRICS_PORT=taken.getsockname()[1])
+        worker.joined().check_failed("CONFIG", "in use; change BPSR_METRICS_PORT")

@@ -1,0 +1,150 @@
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/parse.h"
+#include "base/program.h"
+#include "view.h"
+
+enum {
+    MOST_JOBS = 64
+};
+
+struct options {
+    bool watch, json;
+    int64_t interval_ns, process;
+};
+
+static int on_flag(void *context, const struct bpsr_flag *flag, const char *value,
+                   struct bpsr_fault *fault) {
+    struct options *options = context;
+    options->watch |= flag->letter == 'w';
+    options->json |= flag->letter == 'j';
+    if (flag->letter == 'i' && (!bpsr_parse_duration(value, &options->interval_ns) ||
+                                options->interval_ns < 10 * BPSR_MILLISECOND))
+        return bpsr_fail(
+            fault, BPSR_ERR_CONFIG,
+            "--interval is \"%.40s\", but it must be a time of at least 10ms, such as 2s", value);
+    if (flag->letter == 'p' && (!bpsr_parse_integer(value, &options->process) ||
+                                options->process < 1 || options->process > INT32_MAX))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG, "--pid is \"%.40s\", but it must be a process id",
+                         value);
+    return 0;
+}
+
+/* Returns how many, or a status. */
+static int find_jobs(const struct options *options, const struct bpsr_settings *settings,
+                     struct bpsr_locator *jobs, struct bpsr_fault *fault) {
+    if (options->process == 0 && settings->root_host[0] != '\0') {
+        jobs->scheduler.port = (uint16_t)settings->root_port;
+        bpsr_text_copy(jobs->scheduler.host, sizeof jobs->scheduler.host, settings->root_host);
+        return bpsr_credentials_init(&jobs->credentials, settings, fault) == 0 ? 1 : fault->status;
+    }
+    size_t count = bpsr_locator_find((int)options->process, jobs, MOST_JOBS);
+    if (count > 0)
+        return (int)count;
+    if (options->process != 0)
+        return bpsr_fail(fault, BPSR_ERR_PEER,
+                         "process %d is in no job, or is another user's; name a rank or a daemon",
+                         (int)options->process);
+    return bpsr_fail(
+        fault, BPSR_ERR_PEER,
+        "you have no job on this machine; for one elsewhere, give --scheduler HOST:PORT");
+}
+
+/* Keeps the views of the jobs that answer, and returns how many. */
+static int survey_all(struct view *views, int count, struct bpsr_core *core,
+                      const struct bpsr_log *log) {
+    int kept = 0;
+    for (struct view *view = views; view < views + count; view++) {
+        struct bpsr_fault fault;
+        bpsr_survey_destroy(&view->before);
+        view->before = view->now;
+        if (bpsr_survey_take(&view->now, core, &view->job, &fault) == 0) {
+            memmove(&views[kept++], view, sizeof *view);
+            continue;
+        }
+        bpsr_log(log, BPSR_LOG_FATAL, "%s; %s", fault.text,
+                 view->before.reports != NULL
+                     ? "the job has probably ended"
+                     : "check that the job is running, and its address, token and BPSR_JOB_ID");
+        bpsr_survey_destroy(&view->before);
+        bpsr_survey_destroy(&view->now);
+    }
+    return kept;
+}
+
+static void print_all(const struct view *views, int count, const struct options *options) {
+    if (count > 0 && options->watch && !options->json)
+        fputs(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n", stdout);
+    for (int i = 0; i < count; i++) {
+        if (i > 0 && !options->json)
+            putchar('\n');
+        (options->json ? view_print_json : view_print_table)(&views[i]);
+    }
+}
+
+/* False unless it showed a job. */
+static bool show(const struct bpsr_locator *jobs, int count, const struct options *options,
+                 struct bpsr_core *core, const struct bpsr_log *log) {
+    static struct view views[MOST_JOBS];
+    bool shown = false, written = true;
+    for (int i = 0; i < count; i++)
+        views[i].job = jobs[i];
+    count = survey_all(views, count, core, log);
+    while (count > 0 && written && (options->watch || !shown)) {
+        nanosleep(&(struct timespec){options->interval_ns / BPSR_SECOND,
+                                     options->interval_ns % BPSR_SECOND},
+                  NULL);
+        count = survey_all(views, count, core, log);
+        print_all(views, count, options);
+        written = fflush(stdout) == 0;
+        shown |= count > 0;
+    }
+    for (int i = 0; i < count; i++) {
+        bpsr_survey_destroy(&views[i].before);
+        bpsr_survey_destroy(&views[i].now);
+    }
+    return shown && written;
+}
+
+int main(int argc, char **argv) {
+    static const struct bpsr_flag flags[] = {
+        {"scheduler", 's', "HOST[:PORT]", "DMLC_PS_ROOT_URI", "a bpsr-sched, for a job elsewhere"},
+        {"token-file", 't', "FILE", "BPSR_TOKEN_FILE", "that job's secret"},
+        {"job-id", 0, "NAME", "BPSR_JOB_ID", "that job's name"},
+        {"pid", 'p', "PID", NULL, "only the job that this process is in"},
+        {"watch", 'w', NULL, NULL, "go on until the job ends"},
+        {"interval", 'i', "TIME", NULL, "over which rates are taken (default: 1s)"},
+        {"json", 'j', NULL, NULL, "a line of JSON for each job and interval"},
+        {0},
+    };
+    struct options options = {.interval_ns = BPSR_SECOND};
+    const struct bpsr_program program = {
+        .name = "bpsr-status",
+        .usage = "[FLAG]...",
+        .summary = "Shows a running job: its nodes, their throughput and load, the operations "
+                   "being\nwaited for, and who is late. By default, each of your jobs with a node "
+                   "on this machine.",
+        .flags = flags,
+        .on_flag = on_flag,
+        .context = &options,
+    };
+    struct bpsr_settings settings;
+    int operand = bpsr_program_start(&program, argc, argv, &settings);
+    if (operand < argc)
+        bpsr_program_refuse(&program, "it takes no operand; name a job with --scheduler or --pid");
+    struct bpsr_log log = bpsr_log_for(&settings, program.name);
+    log.show_time = false;
+    static struct bpsr_locator jobs[MOST_JOBS];
+    struct bpsr_reactor reactor;
+    struct bpsr_fault fault;
+    int count = find_jobs(&options, &settings, jobs, &fault);
+    if (count < 0 || bpsr_reactor_start(&reactor, 1, "", settings.io, &log, &fault) != 0) {
+        bpsr_log(&log, BPSR_LOG_FATAL, "%s", fault.text);
+        return fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
+    }
+    bool shown = show(jobs, count, &options, &reactor.cores[0], &log);
+    bpsr_reactor_stop(&reactor);
+    bpsr_reactor_destroy(&reactor);
+    return shown ? EXIT_SUCCESS : BPSR_EXIT_FAILED;
+}

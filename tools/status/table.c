@@ -1,0 +1,66 @@
+#include <inttypes.h>
+
+#include "view.h"
+
+static void print_node(const struct view *view, uint32_t node) {
+    const struct bpsr_survey *survey = &view->now;
+    const struct bpsr_listed_node *listed = &survey->overview.nodes[node];
+    const struct bpsr_report *report = &survey->reports[node];
+    struct rates rates = view_rates(view, node);
+    char name[32];
+    bpsr_text_copy(name, sizeof name, view_role(view, node));
+    if (survey->overview.is_running)
+        bpsr_text_append(name, sizeof name, " %u", bpsr_survey_number(survey, node));
+    printf("%-11s %-8s", name, view_state(view, node));
+    if (bpsr_survey_heard(survey, node))
+        printf(" %9" PRIu64 " %8.1f %9.1f %9.1f %9.1f %4.0f%% %7.1f", report->operations_in_flight,
+               rates.operations, rates.pushed_bytes / 1e6, rates.pulled_bytes / 1e6,
+               rates.summed_bytes / 1e6, 100 * view_load(view, node),
+               (double)report->held_bytes / 1e6);
+    else
+        printf("%63s", "");
+    printf("  %s, %s, pid %d\n", listed->host_name, listed->address, listed->process);
+}
+
+static void print_awaited(const struct bpsr_survey *survey, const struct bpsr_awaited *awaited) {
+    const struct bpsr_reported_wait *wait = &awaited->wait;
+    char described[160];
+    bpsr_description_format(&wait->description, described, sizeof described);
+    printf("%8.2f s  %s, %s", bpsr_seconds(wait->waited_ns), awaited->label, described);
+    if (wait->late_count > 0)
+        printf("; late: rank%s", bpsr_plural(wait->late_count));
+    for (int64_t i = 0; i < bpsr_min(wait->late_count, BPSR_MOST_NAMED_LATE); i++) {
+        printf("%s %u", i > 0 ? "," : "", wait->late[i]);
+        if (wait->late[i] < survey->rank_count)
+            printf(" (%s)", survey->overview.nodes[wait->late[i]].host_name);
+    }
+    if (wait->late_count > BPSR_MOST_NAMED_LATE)
+        printf(" and %u more", wait->late_count - BPSR_MOST_NAMED_LATE);
+    putchar('\n');
+}
+
+void view_print_table(const struct view *view) {
+    const struct bpsr_survey *survey = &view->now;
+    uint32_t ranks = survey->rank_count, servers = survey->overview.node_count - ranks;
+    printf("The job at %s has %u rank%s and %u server%s",
+           bpsr_endpoint_text(&view->job.scheduler).text, ranks, bpsr_plural(ranks), servers,
+           bpsr_plural(servers));
+    double fastest = 0;
+    for (uint32_t rank = 0; rank < ranks; rank++) {
+        double rate = view_rates(view, rank).operation_bytes;
+        fastest = rate > fastest ? rate : fastest;
+    }
+    if (survey->overview.is_running)
+        printf(", and moves %.1f MB of tensors a second.\n", fastest / 1e6);
+    else
+        printf(", and is waiting for %s.\n", survey->overview.awaited);
+    if (survey->overview.node_count > 0)
+        printf("\n%-11s %-8s %9s %8s %9s %9s %9s %5s %7s  %s\n", "NODE", "STATE", "IN-FLIGHT",
+               "OPS/S", "PUSH-MB/S", "PULL-MB/S", "SUM-MB/S", "LOAD", "HELD-MB", "WHERE");
+    for (uint32_t node = 0; node < survey->overview.node_count; node++)
+        print_node(view, node);
+    if (survey->awaited_count > 0)
+        printf("\nThe oldest unfinished operations:\n");
+    for (uint32_t i = 0; i < survey->awaited_count; i++)
+        print_awaited(survey, &survey->awaited[i]);
+}
