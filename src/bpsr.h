@@ -23,17 +23,18 @@ typedef struct bpsr_group bpsr_group;
 
 typedef enum bpsr_status {
     BPSR_OK = 0,
-    BPSR_PENDING = -1,         /* Not finished yet; from a test or a timed wait. */
-    BPSR_ERR_ARGUMENT = -2,    /* This call was refused. */
-    BPSR_ERR_CONFIG = -3,      /* A bad setting, or nodes whose settings disagree. */
-    BPSR_ERR_MISMATCH = -4,    /* The ranks' calls differ, or a peer's was refused. */
-    BPSR_ERR_LEFT = -5,        /* A rank shut down without taking part. */
-    BPSR_ERR_PEER = -6,        /* A node died, gave up or can't be reached. */
-    BPSR_ERR_TIMEOUT = -7,     /* A node or a call never came. */
-    BPSR_ERR_CANCELLED = -8,   /* This rank shut down or aborted first. */
-    BPSR_ERR_RESOURCE = -9,    /* Out of memory, descriptors or ports, or past a stated limit. */
-    BPSR_ERR_PROTOCOL = -10,   /* A node broke the wire protocol. */
-    BPSR_ERR_UNSUPPORTED = -11 /* This build can't do what was asked. */
+    BPSR_PENDING = -1,          /* Not finished yet; from a test or a timed wait. */
+    BPSR_ERR_ARGUMENT = -2,     /* This call was refused. */
+    BPSR_ERR_CONFIG = -3,       /* A bad setting, or nodes whose settings disagree. */
+    BPSR_ERR_MISMATCH = -4,     /* The ranks' calls differ, or a peer's was refused. */
+    BPSR_ERR_LEFT = -5,         /* A rank shut down without taking part. */
+    BPSR_ERR_PEER = -6,         /* A node died, gave up or can't be reached. */
+    BPSR_ERR_TIMEOUT = -7,      /* A node or a call never came. */
+    BPSR_ERR_CANCELLED = -8,    /* This rank shut down or aborted first. */
+    BPSR_ERR_RESOURCE = -9,     /* Out of memory, descriptors or ports, or past a stated limit. */
+    BPSR_ERR_PROTOCOL = -10,    /* A node broke the wire protocol. */
+    BPSR_ERR_UNSUPPORTED = -11, /* This build can't do what was asked. */
+    BPSR_ERR_DEVICE = -12       /* A call to CUDA or NCCL failed. */
 } bpsr_status;
 
 typedef enum bpsr_type {

@@ -36,6 +36,7 @@ class Status(enum.IntEnum):
     RESOURCE = -9
     PROTOCOL = -10
     UNSUPPORTED = -11
+    DEVICE = -12
 
 
 class Type(enum.IntEnum):

@@ -16,6 +16,8 @@
     X(pulled_bytes)                                                                                \
     X(asked_bytes)                                                                                 \
     X(shared_bytes)                                                                                \
+    X(staged_bytes)                                                                                \
+    X(nccl_bytes)                                                                                  \
     X(slots)                                                                                       \
     X(slots_abandoned)                                                                             \
     X(summed_bytes)                                                                                \

@@ -40,6 +40,8 @@ void bpsr_description_format(const struct bpsr_description *description, char *o
                          wording->count);
     else if (description->type != 0)
         bpsr_text_append(out, capacity, " of %s", type);
+    if (description->memory == BPSR_MEMORY_CUDA)
+        bpsr_text_append(out, capacity, " on a GPU");
     if (description->blocks != 0)
         bpsr_text_append(out, capacity, " with uneven counts (hash %04x)",
                          (uint16_t)description->blocks);

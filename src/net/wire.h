@@ -91,7 +91,8 @@ struct bpsr_description {
     uint64_t count, layout;
     uint64_t blocks; /* A hash of uneven blocks' sizes, where all ranks know them; else 0. */
     int32_t root;
-    uint16_t collective; /* A bpsr_collective. */
+    uint8_t collective; /* A bpsr_collective. */
+    uint8_t memory;     /* A bpsr_memory. */
     uint8_t type, rule;
 };
 

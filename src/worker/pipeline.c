@@ -285,3 +285,7 @@ void bpsr_pipeline_open(bpsr_job *job) {
         start(mail);
     }
 }
+
+void bpsr_pipeline_give_up(bpsr_job *job) {
+    bpsr_matcher_give_up(job);
+}

@@ -21,6 +21,9 @@ void bpsr_pipeline_post(struct bpsr_op *op);
 /* The job has started, or has failed. */
 void bpsr_pipeline_open(bpsr_job *job);
 
+/* The job has failed, or this rank is leaving: ends whatever no lane is going to. */
+void bpsr_pipeline_give_up(bpsr_job *job);
+
 /* The matcher gives each operation back through one of these. A NULL fault means that the job
  * has failed, or that this rank is leaving. */
 void bpsr_pipeline_run(struct bpsr_op *op);

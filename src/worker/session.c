@@ -36,7 +36,7 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     if (job->sched_running)
         bpsr_sched_fail(&job->sched, fault);
     bpsr_lanes_close(&job->lanes, false);
-    bpsr_matcher_give_up(job);
+    bpsr_pipeline_give_up(job);
     bpsr_pipeline_open(job);
 }
 
@@ -96,7 +96,7 @@ static void deliver_leave(struct bpsr_mail *mail) {
         /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
         if (!job->member.reported)
             bpsr_lanes_close(&job->lanes, true);
-        bpsr_matcher_give_up(job);
+        bpsr_pipeline_give_up(job);
     } else if (job->fault.status == 0 && !job->member.reported) {
         struct bpsr_fault fault;
         bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
