@@ -107,6 +107,9 @@ int bpsr_settings_load(struct bpsr_settings *settings, const char *const *enviro
 /* Writes one "NAME=value" line for each variable, with its source and help. Hides the token. */
 void bpsr_settings_print(const struct bpsr_settings *settings, FILE *out);
 
+/* The variable that an unknown name of this length is most likely a typo of, or NULL. */
+const char *bpsr_settings_nearest(const char *name, size_t length);
+
 /* Logs the variables that were given but have no effect, and those that look mistyped. */
 struct bpsr_log;
 void bpsr_settings_report(const struct bpsr_settings *settings, const char *const *environment,

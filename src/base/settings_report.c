@@ -80,7 +80,7 @@ static int64_t edit_distance(const char *typed, size_t length, const char *known
     return row[length];
 }
 
-static void report_unknown(const char *name, size_t length, const struct bpsr_log *log) {
+const char *bpsr_settings_nearest(const char *name, size_t length) {
     const char *nearest = NULL;
     int64_t least = FARTHEST_TYPO + 1;
     for (size_t row = 0; row < bpsr_variable_count && length <= LONGEST_NAME; row++) {
@@ -90,6 +90,11 @@ static void report_unknown(const char *name, size_t length, const struct bpsr_lo
             nearest = bpsr_variables[row].name;
         }
     }
+    return nearest;
+}
+
+static void report_unknown(const char *name, size_t length, const struct bpsr_log *log) {
+    const char *nearest = bpsr_settings_nearest(name, length);
     if (nearest != NULL)
         bpsr_log(log, BPSR_LOG_WARNING, "%.*s is not a bpsr variable; did you mean %s?",
                  (int)length, name, nearest);

@@ -66,6 +66,11 @@ static int open_to_observers(bpsr_job *job, struct bpsr_fault *fault) {
 }
 
 int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
+    return bpsr_init_watched(job, config, NULL);
+}
+
+int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
+                      struct bpsr_dial_watcher *watcher) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     if (job == NULL)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
@@ -74,6 +79,7 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
     if (fresh == NULL)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
     fresh->references = 1;
+    fresh->lanes.watcher = watcher;
     fresh->generation = bpsr_process_generation();
     int status = configure(fresh, config, fault);
     if (status == 0)

@@ -13,6 +13,10 @@ struct bpsr_group {
     struct bpsr_id id;
     uint32_t rank, size;
     struct bpsr_locale locale;
+    /* bpsr-doctor sets these before a group's first operation, to measure one link. All of the
+     * group's bytes then go to that node, which must have lanes in the plan. */
+    bool is_pinned;
+    uint32_t pinned_node;
     uint16_t ranks[]; /* The locale's seats follow. */
 };
 

@@ -57,6 +57,9 @@ struct bpsr_job {
 
 /* ---- Any thread ---- */
 
+/* bpsr_init_start, with a watcher that outlives the job and is called on core 0, or with NULL. */
+int bpsr_init_watched(bpsr_job **job, const bpsr_config *config, struct bpsr_dial_watcher *watcher);
+
 void bpsr_job_release(bpsr_job *job);
 
 /* 0, or why the job can't be used, which also becomes this thread's error. The second

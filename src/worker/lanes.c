@@ -11,10 +11,15 @@ struct bpsr_attempt {
     struct bpsr_lanes *lanes;
     uint32_t epoch, count, running;
     bool abandoned, failed;
+    const struct bpsr_roster *roster;
+    int64_t all_ended_ns; /* By when every rank's dials should have. */
+    struct bpsr_timer hold;
+    const struct lane_dial *held;
     struct lane_dial {
         struct bpsr_attempt *attempt;
         uint32_t node;
         bool is_near, connected;
+        struct bpsr_endpoint endpoint;
         struct bpsr_dial dial;
     } dials[];
 };
@@ -36,10 +41,28 @@ static void abandon_attempt(struct bpsr_lanes *lanes) {
         return;
     lanes->attempt = NULL;
     attempt->abandoned = true;
+    bpsr_timer_stop(lanes->member->core, &attempt->hold);
     for (uint32_t i = 0; i < attempt->count; i++)
         bpsr_dial_cancel(&attempt->dials[i].dial);
     if (attempt->running == 0)
         free_attempt(attempt);
+}
+
+static void report_failure(const struct lane_dial *lane) {
+    struct bpsr_member *member = lane->attempt->lanes->member;
+    struct bpsr_frame frame = {.kind = lane->is_near ? BPSR_FRAME_APART : BPSR_FRAME_UNREACHABLE,
+                               .index = lane->attempt->epoch,
+                               .value = lane->node};
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, lane->dial.status, "%s", lane->dial.reason);
+    if (fault.status == BPSR_ERR_RESOURCE)
+        bpsr_member_report(member, BPSR_NO_NODE, &fault);
+    else
+        bpsr_member_send_fault(member, frame, &fault);
+}
+
+static void report_held(struct bpsr_timer *timer) {
+    report_failure(BPSR_CONTAINER(timer, struct bpsr_attempt, hold)->held);
 }
 
 static void dialed(struct bpsr_dial *dial) {
@@ -49,19 +72,22 @@ static void dialed(struct bpsr_dial *dial) {
     struct bpsr_frame frame = {.index = attempt->epoch, .value = lane->node};
     lane->connected = dial->status == 0;
     attempt->running--;
+    bool watched = lanes->watcher != NULL && !lane->is_near && !attempt->abandoned &&
+                   dial->status != BPSR_ERR_RESOURCE;
+    if (watched)
+        lanes->watcher->dialed(lanes->watcher, attempt->roster, lane->node, &lane->endpoint, dial);
     if (attempt->abandoned) {
         if (attempt->running == 0)
             free_attempt(attempt);
         lanes->quiet(lanes);
     } else if (!attempt->failed && !lane->connected) {
-        struct bpsr_fault fault;
         attempt->failed = true;
-        bpsr_fail(&fault, dial->status, "%s", dial->reason);
-        frame.kind = lane->is_near ? BPSR_FRAME_APART : BPSR_FRAME_UNREACHABLE;
-        if (fault.status == BPSR_ERR_RESOURCE)
-            bpsr_member_report(lanes->member, BPSR_NO_NODE, &fault);
+        attempt->held = lane;
+        if (watched)
+            bpsr_timer_start(dial->core, &attempt->hold,
+                             bpsr_max(attempt->all_ended_ns - dial->core->now_ns, 0), report_held);
         else
-            bpsr_member_send_fault(lanes->member, frame, &fault);
+            report_failure(lane);
     } else if (!attempt->failed && attempt->running == 0) {
         frame.kind = BPSR_FRAME_LINKED;
         bpsr_member_send(lanes->member, &frame, NULL);
@@ -83,6 +109,7 @@ static void dial_server(struct bpsr_attempt *attempt, uint32_t index,
         endpoint = bpsr_near_endpoint(roster->job, lane->node, false);
     else if (endpoint.host[0] == '\0')
         bpsr_address_host(&lanes->member->scheduler_address, endpoint.host, sizeof endpoint.host);
+    lane->endpoint = endpoint;
     bpsr_dial_start(&lane->dial, lanes->member->core, &endpoint, &lanes->credentials,
                     (struct bpsr_lane_claim){roster->node, planned->number, attempt->epoch},
                     dialed);
@@ -127,6 +154,9 @@ bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
     lanes->embedded_servers = 0;
     attempt->lanes = lanes;
     attempt->epoch = epoch;
+    attempt->roster = roster;
+    attempt->all_ended_ns =
+        lanes->member->core->now_ns + bpsr_handshake_timeout_ns(&lanes->credentials) + BPSR_SECOND;
     attempt->count = attempt->running = count;
     for (uint32_t i = 0; i < placement->share_count; i++)
         lanes->embedded_servers += placement->shares[i].node < roster->size;

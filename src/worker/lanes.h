@@ -7,12 +7,22 @@
 #include "worker/locale.h"
 #include "worker/station.h"
 
+/* bpsr-doctor's view of every dial over the network that was not cancelled. The first failure to
+ * reach the scheduler ends the dials of all ranks, so a watched rank holds its own back until
+ * theirs have had their time. */
+struct bpsr_dial_watcher {
+    void (*dialed)(struct bpsr_dial_watcher *watcher, const struct bpsr_roster *roster,
+                   uint32_t node, const struct bpsr_endpoint *endpoint,
+                   const struct bpsr_dial *dial);
+};
+
 struct bpsr_lanes {
     /* The owner sets these first. */
     struct bpsr_member *member;
     const struct bpsr_seating *seating;
     void (*offered)(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source);
     void (*quiet)(struct bpsr_lanes *lanes); /* bpsr_lanes_busy may have become false. */
+    struct bpsr_dial_watcher *watcher;       /* May be NULL. */
 
     /* These never change once the job has started, so every core may read them. */
     struct bpsr_plan plan;

@@ -129,6 +129,30 @@ static bool cut_placed(struct bpsr_op *op, const struct bpsr_transfer *transfer,
     return true;
 }
 
+/* Deals the tensor out to the lanes of the group's one server, which are neighbours in the plan. */
+static bool cut_pinned(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
+    const struct bpsr_plan *plan = &op->job->lanes.plan;
+    uint32_t first = 0, count = 1;
+    while (first + 1 < plan->lane_count && plan->lanes[first].node != op->group->pinned_node)
+        first++;
+    while (first + count < plan->lane_count &&
+           plan->lanes[first + count].node == op->group->pinned_node)
+        count++;
+    uint32_t most = at_most((transfer->bytes / count / BPSR_UNSPLIT_BYTES + 1) * BPSR_UNSPLIT_BYTES,
+                            plan->partition_bytes);
+    struct bpsr_cut cut = {0};
+    for (uint32_t turn = 0; turn == 0 || cut.offset < transfer->bytes; turn++) {
+        cut.lane = first + turn % count;
+        cut.ordinal = turn / count;
+        cut.is_home = turn == 0 && transfer->has_home;
+        cut.bytes = at_most(transfer->bytes - cut.offset, most);
+        if (!take_at(op, transfer, cut, BPSR_STAGE_PUSH_PULL, take))
+            return false;
+        cut.offset += cut.bytes;
+    }
+    return true;
+}
+
 enum way {
     DIRECT,
     WITHIN_RANK,
@@ -157,6 +181,8 @@ bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, ta
         return cut_copy(op, transfer, take);
     if (transfer->route == BPSR_ROUTE_EVERY_LANE)
         return cut_join(op, transfer, take);
+    if (op->group != NULL && op->group->is_pinned)
+        return cut_pinned(op, transfer, take);
     enum way way = choose_way(op, transfer);
     if (way == DIRECT)
         return cut_placed(op, transfer, false, take);
