@@ -76,6 +76,8 @@ static void break_for_memory(struct bpsr_link *link) {
 static void break_for_result(struct bpsr_link *link, int result) {
     if (result == 0 || result == -ECONNRESET || result == -EPIPE)
         bpsr_link_break(link, BPSR_ERR_PEER, "its connection closed, so it has probably died");
+    else if (result == -ENOMEM || result == -ENOBUFS)
+        break_for_memory(link);
     else
         bpsr_link_break(link, BPSR_ERR_PEER, "its connection failed: %s", bpsr_errno_text(-result));
 }

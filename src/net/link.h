@@ -10,7 +10,7 @@
 #include "net/wire.h"
 #include "reactor/reactor.h"
 
-#define BPSR_NO_MEMORY "this node ran out of memory"
+#define BPSR_NO_MEMORY "this node ran out of memory; raise its limits, such as ulimit -v and -d"
 
 /* A socket after its handshake. */
 struct bpsr_connection {

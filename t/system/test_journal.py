@@ -56,7 +56,9 @@ def test_calls_that_overlap_get_tracks_and_a_short_run_is_written_at_shutdown(jo
     job.finish()
     events = events_of(job, 0)
     check_tracks(events)
-    assert sorted(e["args"]["step"] for e in events if e["name"] == "Comm.unnamed") == [*range(2, 7)]
+    assert sorted(e["args"]["step"] for e in events if e["name"] == "Comm.unnamed") == [
+        *range(2, 7)
+    ]
 
 
 def test_a_failure_writes_the_timeline_and_logs_the_last_operations(job):
