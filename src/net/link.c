@@ -422,6 +422,8 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     log_opening(link);
     if (connection->shares_memory)
         bpsr_sharing_start(link);
+    if (link->state != BPSR_LINK_OPEN)
+        return; /* It had no memory for its first frame. */
     schedule_pulse(link);
     start_receiving(link);
 }
