@@ -13,6 +13,7 @@ struct bpsr_codec {
     uint8_t *bytes;
     size_t capacity, used;
     bool writing, bad;
+    bool lacks_memory; /* It is bad through no fault of the input. */
 };
 
 static inline struct bpsr_codec bpsr_reader(const void *bytes, size_t length) {

@@ -60,6 +60,7 @@ void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {
         roster->size < 1 || roster->size > BPSR_MAX_RANKS || roster->machine_count > roster->size;
     if (!codec->writing)
         roster->machine_of = codec->bad ? NULL : calloc(roster->size, sizeof(uint32_t));
+    codec->lacks_memory = !codec->bad && roster->machine_of == NULL;
     codec->bad |= roster->machine_of == NULL;
     for (uint32_t rank = 0; !codec->bad && rank < roster->size; rank++) {
         BPSR_CODE(codec, roster->machine_of[rank]);
@@ -86,6 +87,7 @@ void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placem
     if (!codec->writing)
         placement->shares =
             codec->bad ? NULL : calloc(placement->share_count, sizeof(struct bpsr_share));
+    codec->lacks_memory = !codec->bad && placement->shares == NULL;
     codec->bad |= placement->shares == NULL;
     for (uint32_t i = 0; !codec->bad && i < placement->share_count; i++) {
         struct bpsr_share *share = &placement->shares[i];

@@ -103,7 +103,11 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         return;
     if (frame->kind == BPSR_FRAME_START)
         bpsr_timer_stop(member->core, &member->join_deadline);
-    if (!member->handler->frame(member, frame, &codec))
+    if (member->handler->frame(member, frame, &codec))
+        return;
+    if (codec.lacks_memory)
+        bpsr_member_report_no_memory(member);
+    else
         bpsr_link_reject(link, frame);
 }
 
