@@ -1,5 +1,6 @@
 #include "base/error.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -31,6 +32,20 @@ const char *bpsr_errno_text(int error) {
     char unknown[32];
     const char *text = strerror_r(error, unknown, sizeof unknown);
     return text != unknown ? text : "unknown error";
+}
+
+const char *bpsr_shortage_text(int error) {
+    switch (error) {
+    case EMFILE:
+        return "this node is out of descriptors; raise ulimit -n";
+    case ENFILE:
+        return "this node's machine is out of descriptors; raise the sysctl fs.file-max";
+    case ENOMEM:
+    case ENOBUFS:
+        return "this node ran out of memory; raise its limits, such as ulimit -v and -d";
+    default:
+        return NULL;
+    }
 }
 
 const char *bpsr_status_name(int status) {

@@ -35,4 +35,8 @@ struct bpsr_fault *bpsr_thread_fault(void);
 /* Static text for an errno value. */
 const char *bpsr_errno_text(int error);
 
+/* Static words, with the remedy, if the value means that this node ran out of descriptors or
+ * memory; otherwise NULL. */
+const char *bpsr_shortage_text(int error);
+
 #endif

@@ -19,6 +19,11 @@
 #include "base/util.h"
 #include "base/variables.h"
 
+#ifdef BPSR_JEMALLOC
+/* jemalloc crashes if it lacks the memory for a new thread's arena. Reactors have their pools. */
+const char *malloc_conf = "narenas:1";
+#endif
+
 /* getopt's value for a flag without a letter is this plus its index. */
 enum {
     FIRST_LONG_FLAG = 256

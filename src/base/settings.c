@@ -166,6 +166,20 @@ static int split_root_address(struct bpsr_settings *settings, struct bpsr_fault 
     return 0;
 }
 
+static int split_node_address(struct bpsr_settings *settings, struct bpsr_fault *fault) {
+    char given[BPSR_TEXT_BYTES];
+    bpsr_text_copy(given, sizeof given, settings->node_host);
+    if (bpsr_parse_endpoint(given, settings->node_host, sizeof settings->node_host,
+                            &settings->published_port))
+        return 0;
+    bpsr_fail(fault, BPSR_ERR_CONFIG,
+              "DMLC_NODE_HOST is \"%s\", but it must be a host, with or without a port from 1 to "
+              "65535, such as node1 or 192.0.2.1:9001",
+              given);
+    bpsr_text_tame(fault->text);
+    return fault->status;
+}
+
 static int read_token_file(struct bpsr_settings *settings, struct bpsr_fault *fault) {
     char content[2 * BPSR_TEXT_BYTES];
     FILE *file = fopen(settings->token_file, "re");
@@ -192,7 +206,7 @@ static int read_token_file(struct bpsr_settings *settings, struct bpsr_fault *fa
 int bpsr_settings_load(struct bpsr_settings *settings, const char *const *environment,
                        const char *const *overrides, struct bpsr_fault *fault) {
     memset(settings, 0, sizeof *settings);
-    settings->byteps.size = settings->slurm.local_size = BPSR_UNSET;
+    settings->byteps.size = settings->slurm.local_size = settings->published_port = BPSR_UNSET;
     for (const char *const *entry = overrides; entry != NULL && *entry != NULL; entry++) {
         size_t length = strcspn(*entry, "=");
         if ((*entry)[length] != '=' || bpsr_variable_find(*entry, length) == NULL)
@@ -205,6 +219,8 @@ int bpsr_settings_load(struct bpsr_settings *settings, const char *const *enviro
             return fault->status;
     }
     if (settings->root_host[0] != '\0' && split_root_address(settings, fault) != 0)
+        return fault->status;
+    if (settings->node_host[0] != '\0' && split_node_address(settings, fault) != 0)
         return fault->status;
     if (source_of(settings, "BPSR_TOKEN_FILE") > source_of(settings, "BPSR_TOKEN"))
         return read_token_file(settings, fault);

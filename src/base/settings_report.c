@@ -25,6 +25,9 @@ static void format_value(const struct bpsr_settings *settings, const struct bpsr
     case BPSR_VARIABLE_LABEL:
         bpsr_text_copy(out, capacity, field);
         bpsr_text_tame(out);
+        if (field == settings->node_host && settings->published_port != BPSR_UNSET)
+            snprintf(out, capacity, strchr(field, ':') != NULL ? "[%s]:%" PRId64 : "%s:%" PRId64,
+                     field, settings->published_port);
         return;
     default:
         memcpy(&value, field, sizeof value);

@@ -58,13 +58,22 @@ void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {
     BPSR_CODE(codec, roster->server_count);
     codec->bad |=
         roster->size < 1 || roster->size > BPSR_MAX_RANKS || roster->machine_count > roster->size;
+    size_t bytes =
+        roster->size * sizeof(uint32_t) + roster->machine_count * sizeof(struct bpsr_host_name);
     if (!codec->writing)
-        roster->machine_of = codec->bad ? NULL : calloc(roster->size, sizeof(uint32_t));
+        roster->machine_of = codec->bad ? NULL : calloc(1, bytes);
     codec->lacks_memory = !codec->bad && roster->machine_of == NULL;
     codec->bad |= roster->machine_of == NULL;
     for (uint32_t rank = 0; !codec->bad && rank < roster->size; rank++) {
         BPSR_CODE(codec, roster->machine_of[rank]);
         codec->bad |= roster->machine_of[rank] >= roster->machine_count;
+    }
+    if (!codec->writing && !codec->bad)
+        roster->host_names = (struct bpsr_host_name *)(roster->machine_of + roster->size);
+    for (uint32_t machine = 0; !codec->bad && machine < roster->machine_count; machine++) {
+        struct bpsr_host_name none = {""};
+        BPSR_CODE_TEXT(codec,
+                       (roster->host_names != NULL ? &roster->host_names[machine] : &none)->text);
     }
 }
 

@@ -10,6 +10,10 @@
 #define BPSR_NO_MACHINE UINT32_MAX
 #define BPSR_ALIGNMENT_BYTES 1024
 
+enum {
+    BPSR_HOST_NAME_BYTES = 64
+};
+
 /* What a node knows about itself and the job; BPSR_UNSET for what it doesn't. */
 struct bpsr_join {
     int32_t role; /* A bpsr_role. */
@@ -20,13 +24,17 @@ struct bpsr_join {
     int32_t process;
     struct bpsr_id machine; /* Equal for the ranks of one machine. */
     struct bpsr_id host;    /* Equal for the nodes of one kernel and network namespace. */
-    char host_name[64];
+    char host_name[BPSR_HOST_NAME_BYTES];
 };
 
 /* Fills in what every role says. Not on a reactor. */
 void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
                     const struct bpsr_settings *settings);
 void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join);
+
+struct bpsr_host_name {
+    char text[BPSR_HOST_NAME_BYTES];
+};
 
 /* The assembled job, as one node is told. */
 struct bpsr_roster {
@@ -35,6 +43,8 @@ struct bpsr_roster {
     uint32_t local_rank, local_size;
     uint32_t size, machine_count, server_count;
     uint32_t *machine_of; /* For each rank. Reading allocates it, and the reader frees it. */
+    /* For each machine; NULL writes empty ones. After reading, they are freed with machine_of. */
+    struct bpsr_host_name *host_names;
 };
 
 void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster);

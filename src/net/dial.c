@@ -12,8 +12,8 @@ static void note_failure(struct bpsr_dial *dial, int status, const char *reason)
 static void note_error(struct bpsr_dial *dial, int result) {
     if (result == -ECANCELED)
         note_failure(dial, BPSR_ERR_PEER, no_answer);
-    else if (result == -EMFILE)
-        note_failure(dial, BPSR_ERR_RESOURCE, "this node is out of descriptors; raise ulimit -n");
+    else if (bpsr_shortage_text(-result) != NULL)
+        note_failure(dial, BPSR_ERR_RESOURCE, bpsr_shortage_text(-result));
     else
         note_failure(dial, BPSR_ERR_PEER, bpsr_errno_text(-result));
 }
@@ -70,6 +70,7 @@ static void shook_hands(struct bpsr_handshake *handshake) {
     struct bpsr_dial *dial = BPSR_CONTAINER(handshake, struct bpsr_dial, handshake);
     note_failure(dial, handshake->status, handshake->reason);
     dial->connection = handshake->connection;
+    bpsr_socket_local_address(handshake->connection.fd, &dial->route);
     if (dial->status == 0) {
         finish(dial);
         return;

@@ -13,6 +13,7 @@ struct bpsr_dial {
     int status;
     char reason[BPSR_LINK_REASON_BYTES];
     struct bpsr_connection connection;
+    struct bpsr_address route; /* This end's address, if anything answered. */
 
     struct bpsr_core *core;
     const struct bpsr_credentials *credentials;

@@ -7,6 +7,7 @@
 enum {
     ACCEPTS_PER_TURN = 64,
     MOST_GREETERS = 4096,
+    FEW_GREETERS = 64,
     DROPS_LOGGED = 10,
 };
 
@@ -47,16 +48,38 @@ int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoin
     int signal_fd = fd >= 0 ? bpsr_socket_watch(fd) : fd;
     if (fd >= 0 && signal_fd < 0)
         bpsr_socket_close(fd);
+    if (signal_fd < 0 && bpsr_shortage_text(-signal_fd) != NULL)
+        remedy = bpsr_shortage_text(-signal_fd);
     if (signal_fd < 0)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "can't listen on %s: %s; %s",
                          bpsr_endpoint_text(endpoint).text, bpsr_errno_text(-signal_fd), remedy);
     bpsr_socket_local_address(fd, &address);
     listener->port = bpsr_address_port(&address);
     listener->bound = true;
+    listener->is_public =
+        !bpsr_endpoint_is_loopback(endpoint) && !bpsr_endpoint_is_abstract(endpoint);
     listener->fd = fd;
     listener->io = (struct bpsr_io){.kind = BPSR_IO_READABLE, .fd = signal_fd};
     bpsr_list_init(&listener->greeters);
     return 0;
+}
+
+static struct bpsr_endpoint_text name_port(const struct bpsr_listener *listener) {
+    struct bpsr_endpoint endpoint = {.port = listener->port};
+    struct bpsr_address address;
+    bpsr_socket_local_address(listener->fd, &address);
+    bpsr_address_host(&address, endpoint.host, sizeof endpoint.host);
+    if (listener->port == 0)
+        return (struct bpsr_endpoint_text){"a Unix socket"};
+    return bpsr_endpoint_text(&endpoint);
+}
+
+void bpsr_listener_warn_if_open(const struct bpsr_listener *listener) {
+    if (listener->is_public && !listener->credentials->has_token)
+        bpsr_log(listener->log, BPSR_LOG_WARNING,
+                 "the job has no token, so anyone who can reach %s can join it or fail it; give "
+                 "every node BPSR_TOKEN or a token file",
+                 name_port(listener).text);
 }
 
 static void settle(struct bpsr_task *task) {
@@ -73,12 +96,12 @@ static void settle(struct bpsr_task *task) {
 
 /* A peer that merely hangs up is a health probe, or a dial that was given up. Only the first few
  * of the rest are logged, or a port scan would fill the disk. */
-static void count_drop(struct bpsr_listener *listener, int status, const char *host,
-                       const char *reason) {
+void bpsr_listener_count_drop(struct bpsr_listener *listener, int status, const char *host,
+                              const char *reason) {
     listener->core->counters.connections_dropped++;
     bool warn = status != BPSR_ERR_PEER && listener->drops_logged++ < DROPS_LOGGED;
     bpsr_log(listener->log, warn ? BPSR_LOG_WARNING : BPSR_LOG_DEBUG,
-             "dropped a connection from %s: %s%s", host, reason,
+             "dropped a connection from %s to %s: %s%s", host, name_port(listener).text, reason,
              warn && listener->drops_logged == DROPS_LOGGED ? " (more will not be logged)" : "");
 }
 
@@ -93,7 +116,7 @@ static void greeted(struct bpsr_handshake *handshake) {
         bpsr_task_schedule(listener->core, &listener->settle, settle);
     } else if (handshake->status != 0) {
         bpsr_socket_close(handshake->connection.fd);
-        count_drop(listener, handshake->status, greeter->host, handshake->reason);
+        bpsr_listener_count_drop(listener, handshake->status, greeter->host, handshake->reason);
     } else {
         listener->accepted(listener, &handshake->connection, handshake->theirs.claim);
     }
@@ -132,24 +155,38 @@ static void resume(struct bpsr_timer *timer) {
     bpsr_io_submit(listener->core, &listener->io);
 }
 
+static void note_failed_accept(struct bpsr_listener *listener, int error) {
+    const char *shortage = bpsr_shortage_text(error);
+    /* Greeters may be strangers, who will soon have to give back what they hold. */
+    if (shortage != NULL && listener->greeter_count > 0)
+        return;
+    if (shortage != NULL && listener->starved != NULL && !listener->expects_few) {
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, BPSR_ERR_RESOURCE, "can't accept a connection: %s", shortage);
+        listener->starved(listener, &fault);
+        return;
+    }
+    bpsr_listener_count_drop(listener, BPSR_ERR_RESOURCE, "a peer",
+                             shortage != NULL ? shortage : bpsr_errno_text(error));
+}
+
 static void readable(struct bpsr_io *io, int result) {
     struct bpsr_listener *listener = BPSR_CONTAINER(io, struct bpsr_listener, io);
     if (listener->closing) {
         bpsr_task_schedule(listener->core, &listener->settle, settle);
         return;
     }
+    uint32_t most = listener->expects_few ? FEW_GREETERS : MOST_GREETERS;
     for (int i = 0; i < ACCEPTS_PER_TURN && result >= 0; i++)
-        result = listener->greeter_count < MOST_GREETERS ? accept_one(listener) : -EBUSY;
+        result = listener->greeter_count < most ? accept_one(listener) : -EBUSY;
     if (result >= 0 || result == -EAGAIN || result == -ECONNABORTED) {
         bpsr_io_submit(listener->core, io);
         return;
     }
     /* The port stays readable, so trying again at once would spin. */
-    if (result != -EBUSY)
-        count_drop(listener, BPSR_ERR_RESOURCE, "a peer",
-                   result == -EMFILE ? "this node is out of descriptors; raise ulimit -n"
-                                     : bpsr_errno_text(-result));
     bpsr_timer_start(listener->core, &listener->pause, PAUSE_NS, resume);
+    if (result != -EBUSY)
+        note_failed_accept(listener, -result);
 }
 
 void bpsr_listener_accept(struct bpsr_listener *listener,

@@ -13,9 +13,13 @@ struct bpsr_listener {
     void (*accepted)(struct bpsr_listener *listener, const struct bpsr_connection *connection,
                      struct bpsr_lane_claim claim);
     void (*closed)(struct bpsr_listener *listener);
+    /* May be NULL. A peer can't be accepted for a shortage that no stranger has caused. */
+    void (*starved)(struct bpsr_listener *listener, const struct bpsr_fault *fault);
 
     uint16_t port; /* The one that was bound. */
     bool bound, closing;
+    bool is_public;   /* Other machines may reach it. */
+    bool expects_few; /* The owner sets it once the job runs, to spare its descriptors. */
     const struct bpsr_credentials *credentials;
     int fd;
     struct bpsr_io io;
@@ -35,6 +39,13 @@ int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoin
 /* Until this call, connections wait in the kernel. credentials must outlive the listener. */
 void bpsr_listener_accept(struct bpsr_listener *listener,
                           const struct bpsr_credentials *credentials);
+
+/* Logs a warning if it is public and its credentials have no token. */
+void bpsr_listener_warn_if_open(const struct bpsr_listener *listener);
+
+/* Counts, and perhaps logs, a connection that the owner dropped after its handshake. */
+void bpsr_listener_count_drop(struct bpsr_listener *listener, int status, const char *host,
+                              const char *reason);
 
 /* closed runs once, later, even if the listener was never bound. May be called again. */
 void bpsr_listener_close(struct bpsr_listener *listener);

@@ -19,6 +19,7 @@ void bpsr_member_close(struct bpsr_member *member) {
     bpsr_timer_stop(member->core, &member->retry);
     bpsr_timer_stop(member->core, &member->join_deadline);
     bpsr_timer_stop(member->core, &member->verdict_deadline);
+    bpsr_timer_stop(member->core, &member->stay_deadline);
     bpsr_dial_cancel(&member->dial);
     if (member->linked)
         bpsr_link_finish(&member->link, LINGER_NS);
@@ -64,8 +65,11 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
     /* A shortage here is no fault of the peer whose link it broke. */
     if (fault->status == BPSR_ERR_RESOURCE)
         suspect = BPSR_NO_NODE;
+    member->blames_itself = suspect == BPSR_NO_NODE;
+    member->core->pool.may_use_reserve = true;
     bpsr_member_send_fault(member, (struct bpsr_frame){.kind = BPSR_FRAME_FAULT, .value = suspect},
                            fault);
+    member->core->pool.may_use_reserve = false;
     /* A peer may have hung up because the scheduler fell silent. Then no verdict comes, but this
      * link times out too, and names the real cause. */
     if (suspect == BPSR_NO_NODE || !member->linked)
@@ -76,6 +80,22 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
 void bpsr_member_report_no_memory(struct bpsr_member *member) {
     bpsr_member_report(member, BPSR_NO_NODE,
                        &(struct bpsr_fault){BPSR_ERR_RESOURCE, BPSR_NO_MEMORY});
+}
+
+static void stayed_too_long(struct bpsr_timer *timer) {
+    struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, stay_deadline);
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
+              "it shut down %g s ago, but hosts a role that the job needs until every rank has; "
+              "shut them all down, or raise BPSR_OP_TIMEOUT",
+              bpsr_seconds(member->settings->op_timeout_ns));
+    bpsr_member_report(member, BPSR_NO_NODE, &fault);
+}
+
+void bpsr_member_limit_stay(struct bpsr_member *member) {
+    if (!member->closing)
+        bpsr_timer_start(member->core, &member->stay_deadline, member->settings->op_timeout_ns,
+                         stayed_too_long);
 }
 
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
@@ -96,6 +116,10 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
             fail(member, &fault);
         else if (fault.text[0] != '\0')
             bpsr_log(member->log, BPSR_LOG_WARNING, "%s", fault.text);
+        return;
+    }
+    if (frame->kind == BPSR_FRAME_PROBE) {
+        bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_ALIVE}, NULL);
         return;
     }
     /* A node that has failed takes no further step, whatever the scheduler sent before it knew. */
@@ -121,13 +145,24 @@ static void name_scheduler(const struct bpsr_member *member, char *out, size_t c
                  bpsr_endpoint_text(&member->scheduler).text);
 }
 
+static void append_remedy(const struct bpsr_member *member, struct bpsr_fault *fault) {
+    const struct bpsr_settings *settings = member->settings;
+    if (member->scheduler_is_embedded) {
+        bpsr_text_append(fault->text, sizeof fault->text, "check that rank 0 has started");
+        return;
+    }
+    bpsr_text_append(fault->text, sizeof fault->text,
+                     "start bpsr-sched there, or correct DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
+    if (settings->force_distributed && settings->machine_count <= 1 &&
+        settings->server_count != 0 && member->join.role == BPSR_ROLE_WORKER)
+        bpsr_text_append(fault->text, sizeof fault->text, "; " BPSR_FORCED_NEEDS);
+}
+
 static void describe_unreached(const struct bpsr_member *member, struct bpsr_fault *fault) {
     char scheduler[BPSR_TEXT_BYTES + 64];
     name_scheduler(member, scheduler, sizeof scheduler);
-    bpsr_fail(fault, BPSR_ERR_TIMEOUT, "can't reach %s (%s); %s", scheduler, member->unreached,
-              member->scheduler_is_embedded
-                  ? "check that rank 0 has started"
-                  : "start bpsr-sched there, or correct DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
+    bpsr_fail(fault, BPSR_ERR_TIMEOUT, "can't reach %s (%s); ", scheduler, member->unreached);
+    append_remedy(member, fault);
 }
 
 static void dial_scheduler(struct bpsr_timer *timer);
@@ -150,6 +185,10 @@ static void on_closed(struct bpsr_link *link) {
     member->linked = false;
     if (member->closing) {
         bpsr_task_schedule(member->core, &member->settle, settle);
+    } else if (member->reported && member->blames_itself) {
+        fail(member, &member->report);
+    } else if (link->status == BPSR_ERR_RESOURCE) {
+        fail(member, &(struct bpsr_fault){BPSR_ERR_RESOURCE, BPSR_NO_MEMORY});
     } else if (!member->heard && !member->reported) {
         /* The scheduler of a job that is ending hangs up on those who want the next one. */
         try_again(member, "it hung up");
@@ -171,10 +210,13 @@ static void dialed(struct bpsr_dial *dial) {
         bpsr_task_schedule(member->core, &member->settle, settle);
         return;
     }
-    if (dial->status == BPSR_ERR_CONFIG) {
+    if (dial->status == BPSR_ERR_CONFIG || dial->status == BPSR_ERR_RESOURCE) {
         struct bpsr_fault fault;
-        bpsr_fail(&fault, dial->status, "can't join the job at %s: %s",
-                  bpsr_endpoint_text(&member->scheduler).text, dial->reason);
+        char own[64] = "this machine";
+        if (dial->status == BPSR_ERR_CONFIG)
+            bpsr_address_host(&dial->route, own, sizeof own);
+        bpsr_fail(&fault, dial->status, "can't join the job at %s from %s: %s",
+                  bpsr_endpoint_text(&member->scheduler).text, own, dial->reason);
         fail(member, &fault);
         return;
     }
@@ -182,7 +224,7 @@ static void dialed(struct bpsr_dial *dial) {
         try_again(member, dial->reason);
         return;
     }
-    bpsr_socket_local_address(dial->connection.fd, &member->route);
+    member->route = dial->route;
     bpsr_socket_peer_address(dial->connection.fd, &member->scheduler_address);
     bpsr_link_open(&member->link, member->core, &dial->connection,
                    member->settings->peer_timeout_ns, &handler);

@@ -1,12 +1,18 @@
 /* A node's membership of a job: its link to the scheduler. On one core.
  *
  * A node that sees a failure reports it and waits a moment for the scheduler's verdict, which is
- * the first report that reached it. So all nodes give the same cause, not the consequences. */
+ * about the first report that reached it. So all nodes give the same cause, not the consequences.
+ */
 #ifndef BPSR_NET_MEMBER_H
 #define BPSR_NET_MEMBER_H
 
 #include "net/control.h"
 #include "net/dial.h"
+
+#define BPSR_FORCED_NEEDS                                                                          \
+    "BYTEPS_FORCE_DISTRIBUTED=1 needs both a scheduler and a server, even for one worker: run "    \
+    "\"DMLC_ROLE=scheduler bpslaunch\" and \"DMLC_ROLE=server bpslaunch\" with this worker's "     \
+    "variables"
 
 struct bpsr_member;
 
@@ -29,6 +35,7 @@ struct bpsr_member {
     const struct bpsr_member_handler *handler;
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded;
+    bool hosts_scheduler;
     struct bpsr_credentials credentials;
     struct bpsr_join join;
 
@@ -39,9 +46,10 @@ struct bpsr_member {
     bool reported;            /* A failure has been reported, so failed will be called. */
 
     bool linked, heard, closing;
+    bool blames_itself;
     struct bpsr_fault report;
     int64_t retry_ns, complained_ns;
-    struct bpsr_timer retry, join_deadline, verdict_deadline;
+    struct bpsr_timer retry, join_deadline, verdict_deadline, stay_deadline;
     struct bpsr_task settle;
     char unreached[BPSR_LINK_REASON_BYTES];
     struct bpsr_dial dial;
@@ -62,6 +70,10 @@ void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
 void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
                         const struct bpsr_fault *fault);
 void bpsr_member_report_no_memory(struct bpsr_member *member);
+
+/* For a rank that is shutting down: fails the job unless the member has closed within
+ * BPSR_OP_TIMEOUT. */
+void bpsr_member_limit_stay(struct bpsr_member *member);
 
 /* Sends what is queued and hangs up. closed runs once, later. May be called again. */
 void bpsr_member_close(struct bpsr_member *member);

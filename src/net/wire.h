@@ -45,8 +45,9 @@ enum bpsr_frame_kind {
     BPSR_FRAME_LEAVE,
     BPSR_FRAME_FAULT,
     BPSR_FRAME_WATCH,
-    BPSR_FRAME_APART,       /* An abstract socket on the sender's machine is out of its reach. */
-    BPSR_FRAME_REPORT = 57, /* The scheduler passes it on to observers. */
+    BPSR_FRAME_APART, /* An abstract socket on the sender's machine is out of its reach. */
+    BPSR_FRAME_ALIVE,
+    BPSR_FRAME_REPORT, /* The scheduler passes it on to observers. */
 
     /* The scheduler to a node. */
     BPSR_FRAME_WAITING = 64,
@@ -56,8 +57,9 @@ enum bpsr_frame_kind {
     BPSR_FRAME_END,
     BPSR_FRAME_ABORT,
     BPSR_FRAME_LEFT,
-    BPSR_FRAME_SURVEY = 72, /* Also from an observer, in place of JOIN. */
-    BPSR_FRAME_OVERVIEW,    /* To an observer. */
+    BPSR_FRAME_PROBE,    /* Another node has lost its link to this one. */
+    BPSR_FRAME_SURVEY,   /* Also from an observer, in place of JOIN. */
+    BPSR_FRAME_OVERVIEW, /* To an observer. */
 };
 
 /* As it lies on the wire. */

@@ -55,12 +55,16 @@ static bool add_slab(struct bpsr_pool *pool, struct bpsr_pool_class *class) {
 
 static void *take_block(struct bpsr_pool *pool, int index) {
     struct bpsr_pool_class *class = &pool->classes[index];
+    size_t bytes = (size_t)1 << (index + SMALLEST_SHIFT);
     void *block = class->free;
     if (block != NULL) {
         class->free = *(void **)block;
     } else if (class->fresh != class->fresh_end || add_slab(pool, class)) {
         block = class->fresh;
-        class->fresh += (size_t)1 << (index + SMALLEST_SHIFT);
+        class->fresh += bytes;
+    } else if (pool->may_use_reserve && bytes <= sizeof pool->reserve - pool->reserve_used_bytes) {
+        block = pool->reserve + pool->reserve_used_bytes;
+        pool->reserve_used_bytes += bytes;
     }
     return block;
 }

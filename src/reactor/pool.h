@@ -3,10 +3,12 @@
 #ifndef BPSR_REACTOR_POOL_H
 #define BPSR_REACTOR_POOL_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
 enum {
-    BPSR_POOL_CLASSES = 15 /* 64 bytes to 1 MiB. Larger blocks come from malloc. */
+    BPSR_POOL_CLASSES = 15, /* 64 bytes to 1 MiB. Larger blocks come from malloc. */
+    BPSR_POOL_RESERVE_BYTES = 16384,
 };
 
 /* Zeroed, it is empty. */
@@ -17,6 +19,11 @@ struct bpsr_pool {
     } classes[BPSR_POOL_CLASSES];
     struct bpsr_slab *slabs;
     size_t mapped_bytes, blocks_lent;
+
+    /* Set while sending a failure's cause, which may be that memory has run out. */
+    bool may_use_reserve;
+    size_t reserve_used_bytes;
+    _Alignas(max_align_t) char reserve[BPSR_POOL_RESERVE_BYTES];
 };
 
 /* NULL when memory has run out. The block is not zeroed. */

@@ -19,6 +19,7 @@ struct bpsr_node {
     struct bpsr_applicant *machine;
     struct bpsr_list among_observers;
     struct bpsr_timer observation;
+    struct bpsr_timer first_frame_deadline;
     struct bpsr_link link;
 };
 
@@ -50,6 +51,26 @@ bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame,
 
 /* Its link has closed. Harmless for any other node. */
 void bpsr_observers_forget(struct bpsr_node *observer);
+
+/* Adds "ranks 1, 2": those that haven't left. */
+void bpsr_sched_append_stayers(const struct bpsr_sched *sched, struct bpsr_fault *fault);
+
+/* fault says that the time to assemble is up; this adds for whom, and fails the job. */
+void bpsr_sched_fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fault);
+
+void bpsr_sched_fail_for_memory(struct bpsr_sched *sched);
+
+/* Sends fault, and hangs up. */
+void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *fault);
+
+/* FAULT or ALIVE (verdict.c). False if it is malformed or out of turn. */
+bool bpsr_verdict_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
+                        struct bpsr_codec *body);
+
+/* Fails the job with one of two causes, once suspect has had a moment to show a better one.
+ * Only the first call counts. */
+void bpsr_verdict_inquire(struct bpsr_node *suspect, const struct bpsr_fault *if_silent,
+                          const struct bpsr_fault *if_alive);
 
 /* Takes a complete assembly through its roster and placement to its start (startup.c). */
 void bpsr_startup_begin(struct bpsr_sched *sched);

@@ -9,6 +9,10 @@
 #define LEAVER_REMINDER_PERIOD_NS (60 * BPSR_SECOND)
 #define LINGER_NS (500 * BPSR_MILLISECOND)
 
+enum {
+    LARGEST_FIRST_BODY_BYTES = 4096
+};
+
 struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
     const struct bpsr_applicant *applicant = &node->applicant;
     struct bpsr_node_name name;
@@ -35,7 +39,7 @@ static void finish_if_closed(struct bpsr_sched *sched) {
     sched->finished(sched);
 }
 
-static void dismiss(struct bpsr_node *node, const struct bpsr_fault *fault) {
+void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *fault) {
     bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT}, fault);
     bpsr_link_finish(&node->link, LINGER_NS);
 }
@@ -47,7 +51,9 @@ static void end_job(struct bpsr_sched *sched) {
     sched->phase = BPSR_SCHED_ENDING;
     bpsr_timer_stop(sched->core, &sched->reminder);
     bpsr_timer_stop(sched->core, &sched->join_deadline);
+    bpsr_timer_stop(sched->core, &sched->inquiry.deadline);
     bpsr_listener_close(&sched->listener);
+    sched->core->pool.may_use_reserve = true;
     BPSR_LIST_EACH (each, &sched->nodes) {
         struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
         if (!node->linked)
@@ -59,6 +65,7 @@ static void end_job(struct bpsr_sched *sched) {
             bpsr_link_send(&node->link, &(struct bpsr_frame){.kind = BPSR_FRAME_END}, NULL);
         bpsr_link_finish(&node->link, LINGER_NS);
     }
+    sched->core->pool.may_use_reserve = false;
 }
 
 void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
@@ -66,6 +73,11 @@ void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
         return;
     sched->fault = *fault;
     end_job(sched);
+}
+
+void bpsr_sched_fail_for_memory(struct bpsr_sched *sched) {
+    bpsr_sched_fail(sched,
+                    &(struct bpsr_fault){BPSR_ERR_RESOURCE, "the scheduler ran out of memory"});
 }
 
 /* ---- Waiting for nodes ---- */
@@ -98,8 +110,7 @@ static void remind(struct bpsr_timer *timer) {
     bpsr_timer_start(sched->core, timer, REMINDER_PERIOD_NS, remind);
 }
 
-/* fault says that the time is up; this adds for whom. */
-static void fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fault) {
+void bpsr_sched_fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fault) {
     char awaited[384];
     bpsr_sched_describe_awaited(sched, awaited, sizeof awaited);
     bpsr_text_append(fault->text, sizeof fault->text, ": it was still waiting for %s", awaited);
@@ -111,7 +122,7 @@ static void join_late(struct bpsr_timer *timer) {
     struct bpsr_fault fault;
     bpsr_fail(&fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (BPSR_JOIN_TIMEOUT)",
               bpsr_seconds(sched->settings->join_timeout_ns));
-    fail_unassembled(sched, &fault);
+    bpsr_sched_fail_unassembled(sched, &fault);
 }
 
 /* ---- Frames ---- */
@@ -142,7 +153,7 @@ static bool turn_away(struct bpsr_node *node) {
         return false;
     bpsr_log(sched->log, BPSR_LOG_WARNING, "turned a node away (%s): %s", node->applicant.origin,
              fault.text);
-    dismiss(node, &fault);
+    bpsr_node_dismiss(node, &fault);
     return true;
 }
 
@@ -158,9 +169,10 @@ static bool on_join(struct bpsr_node *node, struct bpsr_codec *body) {
     if (turn_away(node))
         return true;
     node->admitted = true;
-    bpsr_link_send_fault(&node->link,
-                         (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .value = sched->is_public},
-                         &fault);
+    bpsr_link_send_fault(
+        &node->link,
+        (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .value = sched->listener.is_public},
+        &fault);
     bpsr_log(sched->log, BPSR_LOG_INFO, "%s joined", bpsr_node_name(node).text);
     if (bpsr_assembly_admit(&sched->assembly, applicant, &fault) != 0)
         bpsr_sched_fail(sched, &fault);
@@ -169,36 +181,13 @@ static bool on_join(struct bpsr_node *node, struct bpsr_codec *body) {
     return true;
 }
 
-static bool on_fault(struct bpsr_node *node, uint32_t suspect, struct bpsr_codec *body) {
-    struct bpsr_sched *sched = node->sched;
-    struct bpsr_fault fault;
-    bpsr_code_fault(body, &fault);
-    bool seated = sched->phase != BPSR_SCHED_ASSEMBLING;
-    if (body->bad || (suspect != BPSR_NO_NODE && (!seated || suspect >= bpsr_node_count(sched))))
-        return false;
-    if (fault.status == BPSR_ERR_TIMEOUT && sched->phase != BPSR_SCHED_RUNNING) {
-        fail_unassembled(sched, &fault);
-        return true;
-    }
-    if (suspect != BPSR_NO_NODE) {
-        bpsr_fail(&fault, fault.status,
-                  "%s was lost: %s; see its log, and restart the job; reported by %s",
-                  bpsr_node_name(bpsr_node_at(sched, suspect)).text, fault.text,
-                  bpsr_node_name(node).text);
-    } else if (fault.status == BPSR_ERR_CANCELLED) {
-        /* Only for the rank that gave up is it a cancellation. */
-        bpsr_fail(&fault, fault.status, "%s %s", bpsr_node_name(node).text, fault.text);
-        dismiss(node, &fault);
-        fault.status = BPSR_ERR_PEER;
-    } else {
-        bpsr_fail(&fault, fault.status, "%s failed: %s", bpsr_node_name(node).text, fault.text);
-    }
-    bpsr_sched_fail(sched, &fault);
-    return true;
-}
-
 static bool is_staying(const void *context, uint32_t rank) {
     return !bpsr_node_at(context, rank)->left;
+}
+
+void bpsr_sched_append_stayers(const struct bpsr_sched *sched, struct bpsr_fault *fault) {
+    bpsr_text_append_set(fault->text, sizeof fault->text, "rank", sched->assembly.worker_total,
+                         is_staying, sched);
 }
 
 /* Ranks that host a role are blocked in bpsr_shutdown meanwhile; the others have hung up. */
@@ -207,7 +196,7 @@ static void remind_leavers(struct bpsr_timer *timer) {
     struct bpsr_fault notice = {BPSR_ERR_TIMEOUT,
                                 "this rank has shut down, but serves the job until "};
     uint32_t size = sched->assembly.worker_total;
-    bpsr_text_append_set(notice.text, sizeof notice.text, "rank", size, is_staying, sched);
+    bpsr_sched_append_stayers(sched, &notice);
     bpsr_text_append(notice.text, sizeof notice.text, " shut down too");
     for (uint32_t rank = 0; rank < size; rank++) {
         if (bpsr_node_at(sched, rank)->left)
@@ -246,7 +235,7 @@ static bool on_leave(struct bpsr_node *node, bool was_deserted) {
         bpsr_timer_start(sched->core, &sched->reminder, LEAVER_REMINDER_PERIOD_NS, remind_leavers);
     }
     sched->deserted |= was_deserted;
-    if (sched->ranks_left < sched->assembly.worker_total)
+    if (sched->ranks_left < sched->assembly.worker_total || sched->inquiry.suspect != NULL)
         return true;
     if (sched->deserted)
         bpsr_fail(&sched->fault, BPSR_ERR_LEFT,
@@ -278,15 +267,26 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
     case BPSR_FRAME_LEAVE:
         return on_leave(node, frame->value != 0);
     case BPSR_FRAME_FAULT:
-        return on_fault(node, frame->value, body);
+    case BPSR_FRAME_ALIVE:
+        return bpsr_verdict_frame(node, frame, body);
     default:
         return false;
     }
 }
 
+/* Nobody who is not yet in the job can make the scheduler hold a large body. */
+static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
+    if (!BPSR_CONTAINER(link, struct bpsr_node, link)->admitted &&
+        frame->length > LARGEST_FIRST_BODY_BYTES)
+        bpsr_link_reject(link, frame);
+    return NULL;
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_node *node = BPSR_CONTAINER(link, struct bpsr_node, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
-    if (!act_on(BPSR_CONTAINER(link, struct bpsr_node, link), frame, &codec))
+    bpsr_timer_stop(link->core, &node->first_frame_deadline);
+    if (!act_on(node, frame, &codec))
         bpsr_link_reject(link, frame);
 }
 
@@ -296,9 +296,16 @@ static void on_closed(struct bpsr_link *link) {
     node->linked = false;
     sched->links_open--;
     bpsr_observers_forget(node);
+    bpsr_timer_stop(sched->core, &node->first_frame_deadline);
+    if (link->status == BPSR_ERR_RESOURCE && sched->phase == BPSR_SCHED_ASSEMBLING)
+        bpsr_sched_fail_for_memory(sched);
     if (!node->admitted) {
+        if (link->status == BPSR_ERR_PROTOCOL && sched->phase != BPSR_SCHED_ENDING)
+            bpsr_listener_count_drop(&sched->listener, link->status, node->address, link->reason);
         bpsr_list_remove(&node->in_sched);
         free(node);
+    } else if (link->status == BPSR_ERR_RESOURCE) {
+        bpsr_sched_fail_for_memory(sched);
     } else if (!node->left || node->serves) {
         struct bpsr_fault fault;
         bpsr_fail(&fault, link->status != 0 ? link->status : BPSR_ERR_PEER,
@@ -312,14 +319,22 @@ static void on_closed(struct bpsr_link *link) {
 
 /* ---- Listening ---- */
 
+static void first_frame_late(struct bpsr_timer *timer) {
+    bpsr_link_break(&BPSR_CONTAINER(timer, struct bpsr_node, first_frame_deadline)->link,
+                    BPSR_ERR_PROTOCOL, "it passed the handshake, and then didn't join");
+}
+
 static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
                      struct bpsr_lane_claim claim) {
     (void)claim;
-    static const struct bpsr_link_handler handler = {.frame = on_frame, .closed = on_closed};
+    static const struct bpsr_link_handler handler = {
+        .place = place, .frame = on_frame, .closed = on_closed};
     struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
     struct bpsr_node *node = calloc(1, sizeof *node);
     if (node == NULL) {
-        bpsr_socket_close(connection->fd); /* The node dials again. */
+        bpsr_socket_close(connection->fd);
+        if (sched->phase == BPSR_SCHED_ASSEMBLING)
+            bpsr_sched_fail_for_memory(sched);
         return;
     }
     struct bpsr_address peer;
@@ -331,6 +346,16 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
     bpsr_list_append(&sched->nodes, &node->in_sched);
     bpsr_link_open(&node->link, sched->core, connection, sched->settings->peer_timeout_ns,
                    &handler);
+    bpsr_timer_start(sched->core, &node->first_frame_deadline,
+                     bpsr_handshake_timeout_ns(sched->credentials), first_frame_late);
+}
+
+static void starved(struct bpsr_listener *listener, const struct bpsr_fault *cause) {
+    struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, cause->status, "the scheduler failed: %s", cause->text);
+    if (sched->phase == BPSR_SCHED_ASSEMBLING)
+        bpsr_sched_fail(sched, &fault);
 }
 
 static void listener_closed(struct bpsr_listener *listener) {
@@ -345,14 +370,17 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
     bpsr_list_init(&sched->nodes);
     bpsr_list_init(&sched->observers);
     bpsr_assembly_init(&sched->assembly, own);
-    sched->listener = (struct bpsr_listener){
-        .core = sched->core, .log = sched->log, .accepted = accepted, .closed = listener_closed};
+    sched->listener = (struct bpsr_listener){.core = sched->core,
+                                             .log = sched->log,
+                                             .accepted = accepted,
+                                             .closed = listener_closed,
+                                             .starved = starved};
     if (bpsr_listener_bind(&sched->listener, endpoint, remedy, &fault) != 0) {
         bpsr_sched_fail(sched, &fault);
         return;
     }
-    sched->is_public = !bpsr_endpoint_is_loopback(endpoint) && !bpsr_endpoint_is_abstract(endpoint);
     bpsr_listener_accept(&sched->listener, sched->credentials);
+    bpsr_listener_warn_if_open(&sched->listener);
     bpsr_timer_start(sched->core, &sched->reminder, REMINDER_PERIOD_NS, remind);
     bpsr_timer_start(sched->core, &sched->join_deadline, sched->settings->join_timeout_ns,
                      join_late);

@@ -27,7 +27,7 @@ struct bpsr_sched {
         BPSR_SCHED_ENDING,
     } phase;
     struct bpsr_listener listener;
-    bool is_public, listener_closed;
+    bool listener_closed;
     struct bpsr_list nodes;
     struct bpsr_list observers;
     uint32_t links_open;
@@ -39,6 +39,14 @@ struct bpsr_sched {
     uint32_t epoch, awaited, ranks_left, first_leaver;
     bool deserted; /* Some rank's operation failed because another had left. */
     struct bpsr_timer reminder, join_deadline;
+
+    /* While one node's word against another is being checked (verdict.c). */
+    struct bpsr_inquiry {
+        struct bpsr_node *suspect;
+        bool answered;
+        struct bpsr_fault if_silent, if_alive;
+        struct bpsr_timer deadline;
+    } inquiry;
 };
 
 /* own holds the scheduler's counts. If it can't listen it fails, with remedy in the sentence.

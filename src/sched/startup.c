@@ -11,12 +11,6 @@ enum {
     ENOUGH_LOCAL_LANES = 32,
 };
 
-static void fail_for_memory(struct bpsr_sched *sched) {
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_RESOURCE, "the scheduler ran out of memory");
-    bpsr_sched_fail(sched, &fault);
-}
-
 /* A bpsr-server belongs to a worker machine if that is the only one on its host. */
 static struct bpsr_applicant *find_machine(const struct bpsr_sched *sched,
                                            const struct bpsr_node *node) {
@@ -63,13 +57,20 @@ static void send_rosters(struct bpsr_sched *sched) {
                                  .machine_count = assembly->machine_total,
                                  .server_count = assembly->server_total,
                                  .machine_of = sched->machine_of};
-    size_t capacity = sizeof roster + roster.size * sizeof(uint32_t);
+    size_t capacity = sizeof roster + roster.size * sizeof(uint32_t) +
+                      roster.machine_count * (sizeof(uint16_t) + BPSR_HOST_NAME_BYTES);
+    roster.host_names = calloc(roster.machine_count, sizeof *roster.host_names);
     uint8_t *body = malloc(capacity);
-    if (body == NULL || bpsr_random(&roster.job, sizeof roster.job) != 0) {
+    if (body == NULL || roster.host_names == NULL ||
+        bpsr_random(&roster.job, sizeof roster.job) != 0) {
         free(body);
-        fail_for_memory(sched);
+        free(roster.host_names);
+        bpsr_sched_fail_for_memory(sched);
         return;
     }
+    for (uint32_t rank = 0; rank < roster.size; rank++)
+        bpsr_text_copy(roster.host_names[roster.machine_of[rank]].text, BPSR_HOST_NAME_BYTES,
+                       sched->seats[rank]->join.host_name);
     for (roster.node = 0; roster.node < bpsr_node_count(sched); roster.node++) {
         struct bpsr_node *node = bpsr_node_at(sched, roster.node);
         roster.serves = node->serves;
@@ -81,6 +82,7 @@ static void send_rosters(struct bpsr_sched *sched) {
                        &(struct bpsr_frame){.kind = BPSR_FRAME_ROSTER, .length = codec.used}, body);
     }
     free(body);
+    free(roster.host_names);
 }
 
 void bpsr_startup_begin(struct bpsr_sched *sched) {
@@ -88,7 +90,7 @@ void bpsr_startup_begin(struct bpsr_sched *sched) {
     sched->seats = calloc(bpsr_node_count(sched), sizeof(struct bpsr_applicant *));
     sched->machine_of = calloc(sched->assembly.worker_total, sizeof(uint32_t));
     if (sched->seats == NULL || sched->machine_of == NULL) {
-        fail_for_memory(sched);
+        bpsr_sched_fail_for_memory(sched);
         return;
     }
     if (bpsr_assembly_seat(&sched->assembly, sched->seats, sched->machine_of, &fault) != 0) {
@@ -151,7 +153,7 @@ static void begin_epoch(struct bpsr_sched *sched) {
     size_t capacity = sizeof placement + bpsr_node_count(sched) * sizeof(struct bpsr_share);
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
     if (placement.shares == NULL || codec.bytes == NULL) {
-        fail_for_memory(sched);
+        bpsr_sched_fail_for_memory(sched);
     } else {
         weigh_servers(sched, &placement);
         bpsr_placement_size_pieces(&placement);
@@ -171,6 +173,7 @@ static void begin_epoch(struct bpsr_sched *sched) {
 
 static void start_job(struct bpsr_sched *sched) {
     sched->phase = BPSR_SCHED_RUNNING;
+    sched->listener.expects_few = true;
     bpsr_timer_stop(sched->core, &sched->reminder);
     bpsr_timer_stop(sched->core, &sched->join_deadline);
     for (uint32_t number = 0; number < bpsr_node_count(sched); number++)
@@ -194,7 +197,7 @@ static void route_around(struct bpsr_node *reporter, struct bpsr_node *target,
                          "; open that port (DMLC_PORT fixes it), or correct the address with "
                          "DMLC_NODE_HOST%s",
                          bpsr_node_is_worker(target) ? ", or add a bpsr-server" : "");
-        bpsr_sched_fail(sched, fault);
+        bpsr_verdict_inquire(target, fault, fault);
         return;
     }
     bpsr_text_append(fault->text, sizeof fault->text,

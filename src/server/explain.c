@@ -3,6 +3,13 @@
 
 #include "server/slots.h"
 
+static void append_host(const struct bpsr_slot *slot, uint32_t rank, struct bpsr_fault *fault) {
+    const struct bpsr_ranks *ranks = slot->slots->ranks;
+    if (ranks->host_names != NULL)
+        bpsr_text_append(fault->text, sizeof fault->text, "; the host of rank %u is %s",
+                         ranks->node_of[rank], ranks->host_names[ranks->machine_of[rank]].text);
+}
+
 static bool is_excused(const void *context, uint32_t rank) {
     const struct bpsr_slot *slot = context;
     return slot->parts[rank].presence == BPSR_EXCUSED;
@@ -12,6 +19,7 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
     if (slot->terms.refusal[0] != '\0') {
         bpsr_fail(fault, BPSR_ERR_MISMATCH, "rank %u's call was refused: %s", slot->refuser,
                   slot->terms.refusal);
+        append_host(slot, slot->refuser, fault);
         return;
     }
     char ours[160] = "", theirs[160];
@@ -53,11 +61,13 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
 
 void bpsr_slot_explain_leaver(const struct bpsr_slot *slot, uint32_t rank,
                               struct bpsr_fault *fault) {
-    if (slot->terms.refusal[0] != '\0')
+    if (slot->terms.refusal[0] != '\0') {
         bpsr_slot_explain_mismatch(slot, fault);
-    else
-        bpsr_fail(fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, slot->slots->ranks->node_of[rank],
-                  slot->parts[rank].presence == BPSR_PRESENT ? "finishing" : "making");
+        return;
+    }
+    bpsr_fail(fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, slot->slots->ranks->node_of[rank],
+              slot->parts[rank].presence == BPSR_PRESENT ? "finishing" : "making");
+    append_host(slot, rank, fault);
 }
 
 static bool is_absent(const void *context, uint32_t rank) {
@@ -73,4 +83,9 @@ void bpsr_slot_explain_absence(const struct bpsr_slot *slot, int64_t waited_ns,
               "no matching call from %s in %.1f s; check that every rank makes it, with the same "
               "name, or raise the call's timeout (by default BPSR_OP_TIMEOUT)",
               absent, bpsr_seconds(waited_ns));
+    uint32_t first = 0;
+    while (first < slot->size && !is_absent(slot, first))
+        first++;
+    if (first < slot->size)
+        append_host(slot, first, fault);
 }

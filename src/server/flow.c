@@ -12,8 +12,10 @@ void bpsr_slot_send_header(const struct bpsr_slot *slot, uint32_t rank, enum bps
 }
 
 void bpsr_slot_release(struct bpsr_slot *slot) {
-    if (--slot->references == 0)
-        bpsr_pool_put(&slot->slots->core->pool, slot, bpsr_slot_bytes(slot->size));
+    if (--slot->references > 0)
+        return;
+    slot->slots->used_bytes -= (int64_t)bpsr_slot_bytes(slot->size);
+    bpsr_pool_put(&slot->slots->core->pool, slot, bpsr_slot_bytes(slot->size));
 }
 
 struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, uint32_t rank) {
@@ -22,6 +24,7 @@ struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, uint32_t rank) {
     part->oldest = piece->next;
     slot->contributors_waiting -= part->oldest == NULL;
     slot->slots->clients[rank].held_bytes -= piece->bytes;
+    slot->slots->used_bytes -= piece->bytes;
     return piece;
 }
 
@@ -89,6 +92,7 @@ static void end_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     }
     slots->asked_bytes -= piece->credit_bytes;
     slots->answers_away--;
+    slots->used_bytes -= piece->bytes;
     bpsr_piece_free(slots->core, piece);
 }
 
@@ -125,6 +129,7 @@ void bpsr_slot_answer_piece(struct bpsr_slot *slot) {
     *(slots->ranks->is_local ? &counters->local_summed_bytes : &counters->summed_bytes) +=
         piece->bytes;
     slots->answers_away++;
+    slots->used_bytes += piece->bytes;
     piece->slot = slot;
     piece->next = NULL;
     slot->references += slot->oldest_answer == NULL;

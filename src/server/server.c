@@ -54,11 +54,15 @@ void bpsr_server_listen(struct bpsr_server *server) {
     struct bpsr_endpoint *endpoint = &server->service.endpoint;
     struct bpsr_fault fault;
     *endpoint = (struct bpsr_endpoint){.port = (uint16_t)bpsr_max(settings->node_port, 0)};
+    /* Behind a forwarded port, peers dial another than the one that is bound. */
+    bool forwarded = server->member->scheduler_is_public && settings->published_port != BPSR_UNSET;
+    if (forwarded && settings->node_port == BPSR_UNSET)
+        endpoint->port = (uint16_t)settings->published_port;
     if (choose_host(server->member, endpoint, &fault) != 0 ||
         bpsr_listener_bind(&server->listener, endpoint,
                            "choose another (--port, DMLC_PORT), or give none", &fault) != 0)
         bpsr_member_report(server->member, BPSR_NO_NODE, &fault);
-    endpoint->port = server->listener.port;
+    endpoint->port = forwarded ? (uint16_t)settings->published_port : server->listener.port;
 }
 
 /* Each lane goes to the core that will sum what it brings. */
@@ -85,6 +89,16 @@ static void accepted_near(struct bpsr_listener *listener, const struct bpsr_conn
     take_lane(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), *connection, claim);
 }
 
+static void starved(struct bpsr_listener *listener, const struct bpsr_fault *fault) {
+    bpsr_member_report(BPSR_CONTAINER(listener, struct bpsr_server, listener)->member, BPSR_NO_NODE,
+                       fault);
+}
+
+static void starved_near(struct bpsr_listener *listener, const struct bpsr_fault *fault) {
+    bpsr_member_report(BPSR_CONTAINER(listener, struct bpsr_server, near_listener)->member,
+                       BPSR_NO_NODE, fault);
+}
+
 /* A failure here shows as a failed dial, for which the scheduler has a way round. */
 static void listen_near(struct bpsr_server *server, const struct bpsr_roster *roster) {
     struct bpsr_endpoint endpoint =
@@ -105,6 +119,7 @@ static void part_stopped(struct bpsr_server *server) {
     free(server->ranks.machine_of);
     free(server->ranks.node_of);
     free(server->ranks.summing_order);
+    free(server->ranks.host_names);
     server->stopped(server);
 }
 
@@ -161,10 +176,18 @@ static int by_machine_then_rank(const void *a, const void *b, void *context) {
 /* nodes are a local server's ranks; NULL for all the job's. */
 static bool copy_ranks(struct bpsr_ranks *ranks, const struct bpsr_roster *roster,
                        const uint32_t *nodes, uint32_t size) {
-    *ranks = (struct bpsr_ranks){size, nodes != NULL, calloc(size, sizeof(uint32_t)),
-                                 calloc(size, sizeof(uint32_t)), calloc(size, sizeof(uint32_t))};
-    if (ranks->machine_of == NULL || ranks->node_of == NULL || ranks->summing_order == NULL)
+    *ranks = (struct bpsr_ranks){size,
+                                 nodes != NULL,
+                                 calloc(size, sizeof(uint32_t)),
+                                 calloc(size, sizeof(uint32_t)),
+                                 calloc(size, sizeof(uint32_t)),
+                                 calloc(roster->machine_count, sizeof *ranks->host_names)};
+    if (ranks->machine_of == NULL || ranks->node_of == NULL || ranks->summing_order == NULL ||
+        ranks->host_names == NULL)
         return false;
+    if (roster->host_names != NULL)
+        memcpy(ranks->host_names, roster->host_names,
+               roster->machine_count * sizeof *ranks->host_names);
     for (uint32_t rank = 0; rank < size; rank++) {
         ranks->node_of[rank] = nodes != NULL ? nodes[rank] : rank;
         ranks->machine_of[rank] = roster->machine_of[ranks->node_of[rank]];
@@ -211,6 +234,8 @@ void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *ros
     if (!server->listener.bound || !prepare(server, roster, NULL, roster->size))
         return;
     bpsr_listener_accept(&server->listener, &server->credentials);
+    if (!server->member->hosts_scheduler)
+        bpsr_listener_warn_if_open(&server->listener);
     server->service.lane_count = server->shard_count;
     bpsr_member_send_service(server->member, server->service);
 }
@@ -223,7 +248,7 @@ void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_ros
 bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch) {
     if (server->started || server->stopping || server->shard_count == 0 || epoch == 0)
         return false;
-    server->started = true;
+    server->started = server->listener.expects_few = server->near_listener.expects_few = true;
     for (uint32_t i = 0; i < server->shard_count; i++)
         bpsr_shard_start(&server->shards[i], epoch);
     return true;
@@ -237,10 +262,12 @@ void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,
         .listener = {.core = member->core,
                      .log = member->log,
                      .accepted = accepted,
-                     .closed = listener_closed},
+                     .closed = listener_closed,
+                     .starved = starved},
         .near_listener = {.core = member->core,
                           .log = member->log,
                           .accepted = accepted_near,
-                          .closed = near_listener_closed},
+                          .closed = near_listener_closed,
+                          .starved = starved_near},
     };
 }

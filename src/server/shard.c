@@ -128,6 +128,12 @@ static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, cons
     }
 }
 
+/* Each core has an equal part, since lanes have equal weights. */
+static bool is_past_limit(const struct bpsr_shard *shard) {
+    return shard->slots.used_bytes >
+           shard->settings->server_memory_bytes / shard->core->reactor->core_count;
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_inlet *inlet = BPSR_CONTAINER(link, struct bpsr_inlet, link);
     int status = act_on(inlet, frame, body);
@@ -135,6 +141,11 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         bpsr_link_reject(link, frame);
     else if (status != 0)
         bpsr_link_break(link, status, BPSR_NO_MEMORY);
+    else if (is_past_limit(inlet->shard))
+        bpsr_link_break(link, BPSR_ERR_RESOURCE,
+                        "unfinished operations need more than BPSR_SERVER_MEMORY, which is %.4g "
+                        "MiB; raise it on that node, or keep fewer in flight",
+                        (double)inlet->shard->settings->server_memory_bytes / BPSR_MIB);
     retire_if_drained(inlet->shard);
 }
 

@@ -215,6 +215,7 @@ static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
     call_roll(slot, open);
     bpsr_map_insert(&slots->by_id, &slot->by_id);
     bpsr_list_append(&slots->all, &slot->all);
+    slots->used_bytes += (int64_t)bpsr_slot_bytes(size);
     slots->core->counters.slots++;
     return slot;
 }
@@ -305,6 +306,7 @@ int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
     note_window(slots, frame->value);
     part->expected = (uint32_t)bpsr_max(part->expected, ++part->pushed);
     slots->clients[rank].held_bytes += piece->bytes;
+    slots->used_bytes += piece->bytes;
     slot->contributors_waiting += part->oldest == NULL;
     *(part->oldest == NULL ? &part->oldest : &part->newest->next) = piece;
     part->newest = piece;
@@ -366,7 +368,7 @@ void bpsr_slots_destroy(struct bpsr_slots *slots) {
     BPSR_LIST_EACH (node, &slots->all) {
         unlist(BPSR_CONTAINER(node, struct bpsr_slot, all));
     }
-    BPSR_ASSERT(slots->asked_bytes == 0);
+    BPSR_ASSERT(slots->asked_bytes == 0 && slots->used_bytes == 0);
     bpsr_map_destroy(&slots->by_id, NULL);
     free(slots->clients);
     free(slots->leavers);

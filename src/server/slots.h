@@ -8,6 +8,7 @@
 #define BPSR_SERVER_SLOTS_H
 
 #include "base/map.h"
+#include "net/control.h"
 #include "net/link.h"
 #include "ops/reduce.h"
 
@@ -17,8 +18,9 @@ struct bpsr_ranks {
     uint32_t size;
     bool is_local;
     uint32_t *machine_of;
-    uint32_t *node_of;       /* Its rank in the job. */
-    uint32_t *summing_order; /* Machine by machine, in rank order within each. */
+    uint32_t *node_of;                 /* Its rank in the job. */
+    uint32_t *summing_order;           /* Machine by machine, in rank order within each. */
+    struct bpsr_host_name *host_names; /* By machine. May be NULL. */
 };
 
 struct bpsr_piece;
@@ -40,6 +42,7 @@ struct bpsr_slots {
     uint64_t slots_readied;
     int64_t asked_bytes, reserve_bytes;
     uint64_t answers_away;
+    int64_t used_bytes; /* By slots, the pieces that wait in them, and answers on their way. */
 
     const void **inputs;
     uint32_t *machine_sizes;

@@ -6,6 +6,7 @@
 #include "base/host.h"
 #include "base/parse.h"
 #include "base/util.h"
+#include "net/member.h"
 #include "reactor/socket.h"
 
 /* Whoever gave this process its place. */
@@ -234,6 +235,8 @@ static const char *explain_unused_daemons(const struct bpsr_settings *settings) 
     if (settings->root_host[0] != '\0')
         return "the job has one machine, so it ignores DMLC_PS_ROOT_URI and any servers; "
                "BYTEPS_FORCE_DISTRIBUTED=1 uses them";
+    if (settings->force_distributed)
+        return "DMLC_PS_ROOT_URI is not set, so the job runs without daemons; " BPSR_FORCED_NEEDS;
     if (settings->server_count > 0)
         return "DMLC_NUM_SERVER is set, but servers can only join at a bpsr-sched; name one in "
                "DMLC_PS_ROOT_URI";

@@ -14,6 +14,7 @@ struct series {
 };
 
 #define UNNUMBERED UINT32_MAX
+#define WARNING_PERIOD_NS (60 * BPSR_SECOND)
 
 enum domain {
     NAMES,
@@ -110,14 +111,36 @@ static void match_message(struct bpsr_op *op) {
     run_if_well(op);
 }
 
+static void remind(struct bpsr_timer *timer);
+
+/* Of the oldest receive that no server knows of, and so none will say is late. */
+static void remind_later(bpsr_job *job) {
+    struct bpsr_matcher *matcher = &job->matcher;
+    if (!bpsr_list_empty(&matcher->unmatched) && !bpsr_timer_running(&matcher->reminder))
+        bpsr_timer_start(job->member.core, &matcher->reminder, WARNING_PERIOD_NS, remind);
+}
+
+static void remind(struct bpsr_timer *timer) {
+    bpsr_job *job = BPSR_CONTAINER(timer, bpsr_job, matcher.reminder);
+    struct bpsr_op *op = BPSR_CONTAINER(job->matcher.unmatched.next, struct bpsr_op, unmatched);
+    bpsr_log(&job->log, BPSR_LOG_WARNING,
+             "%s is still waiting: no rank has sent; check the tag and the group",
+             bpsr_op_label(op).text);
+    remind_later(job);
+}
+
 static bool is_offering(const struct bpsr_op *op, uint32_t source) {
     const struct series *series = find_series(op->job, bpsr_id_with_number(op->address, source));
     return series != NULL && series->offers > series->calls;
 }
 
 static void stop_waiting(struct bpsr_op *op) {
+    struct bpsr_matcher *matcher = &op->job->matcher;
+    if (matcher->unmatched.next == &op->unmatched)
+        bpsr_timer_stop(op->job->member.core, &matcher->reminder);
     bpsr_list_remove(&op->unmatched);
     bpsr_timer_stop(op->job->member.core, &op->patience);
+    remind_later(op->job);
 }
 
 static void patience_ran_out(struct bpsr_timer *timer) {
@@ -158,6 +181,7 @@ static void await_offer(struct bpsr_op *op) {
     bpsr_list_append(&matcher->unmatched, &op->unmatched);
     bpsr_timer_start(job->member.core, &op->patience, op->timeout_ms * BPSR_MILLISECOND,
                      patience_ran_out);
+    remind_later(job);
     drop_if_alone(op);
 }
 

@@ -4,16 +4,19 @@
 #define BPSR_WORKER_MATCHER_H
 
 #include "base/map.h"
+#include "reactor/reactor.h"
 #include "worker/op.h"
 
 enum {
-    BPSR_MAX_NAMES = 1 << 21
+    BPSR_MAX_NAMES = 1 << 21,
+    BPSR_MAX_NAME_BYTES = 4096,
 };
 
 struct bpsr_matcher {
     struct bpsr_map series;
     uint32_t series_called;
     struct bpsr_list unmatched;
+    struct bpsr_timer reminder;
     uint32_t next_source; /* Where to look first, so that no sender is starved. */
     bool *has_left;       /* By rank; NULL until a receive from any source has had to wait. */
 };

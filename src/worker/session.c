@@ -92,6 +92,7 @@ void bpsr_job_abort(bpsr_job *job, const struct bpsr_fault *fault) {
 static void deliver_leave(struct bpsr_mail *mail) {
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, leave_mail);
     job->leaving = true;
+    bpsr_member_limit_stay(&job->member);
     if (bpsr_job_has_started(job)) {
         /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
         if (!job->member.reported)
@@ -230,6 +231,7 @@ static void deliver_start(struct bpsr_mail *mail) {
     member->handler = &handler;
     member->scheduler = job->identity.scheduler;
     member->scheduler_is_embedded = job->identity.scheduler_is_embedded;
+    member->hosts_scheduler = job->identity.hosts_scheduler;
     member->credentials.job = job->identity.job;
     member->join = job->identity.join;
     job->lanes.member = member;

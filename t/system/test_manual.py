@@ -105,6 +105,22 @@ def test_counters_are_described():
     assert sorted(described) == sorted(declared)
 
 
+def messages():
+    """The string literals of the library and the programs, with adjacent ones joined."""
+    for folder in ("src", "tools"):
+        for path in (SOURCE / folder).rglob("*.[ch]"):
+            code = re.sub(r'"[\s\\]*\n\s*"', "", path.read_text())
+            yield from re.findall(r'"((?:[^"\\\n]|\\.)*)"', code)
+
+
+def test_each_troubleshooting_key_is_in_a_message():
+    heads = re.findall(r"^\.It (.*)", PAGES["bpsr-troubleshooting.7"], re.M)
+    keys = [re.fullmatch(r'Sy "(.+)"', head)[1] for head in heads]
+    said = "\n".join(messages())
+    assert len(keys) > 50
+    assert [key for key in keys if key not in said] == []
+
+
 def test_every_page_is_installed():
     modules = [MAN / "module.am", *SOURCE.glob("tools/*/module.am")]
     listed = re.findall(r"\bman/([\w-]+\.\d)", "".join(path.read_text() for path in modules))

@@ -154,10 +154,10 @@ static void test_unreadable_options_fail_the_job(void **state) {
     cluster_open(&cluster, state, 2);
     REQUIRE_OK(bpsr_barrier(cluster.jobs[0], NULL, &op));
     REQUIRE_STATUS(bpsr_barrier(cluster.jobs[1], &(bpsr_options){0}, &refused), BPSR_ERR_ARGUMENT);
-    REQUIRE(finish(op) != BPSR_OK);
+    REQUIRE_STATUS(finish(op), BPSR_ERR_PEER);
     REQUIRE_MENTION(bpsr_error(), "struct_size");
     cluster_end(&cluster);
-    assert_true(cluster.statuses[0] != BPSR_OK && cluster.statuses[1] != BPSR_OK);
+    assert_true(cluster.statuses[0] == BPSR_ERR_PEER && cluster.statuses[1] == BPSR_ERR_ARGUMENT);
 }
 
 /* Exactly sized, so that AddressSanitizer sees the library reach past it. */

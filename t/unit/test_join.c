@@ -126,9 +126,10 @@ static void test_a_refused_join_excuses_nobody(void **state) {
     cluster_open(&cluster, state, 2);
     REQUIRE_OK(sum_in_place(cluster.jobs[0], &value, 1, NULL, &op));
     REQUIRE_STATUS(bpsr_join(cluster.jobs[1], NULL, NULL), BPSR_ERR_ARGUMENT);
-    REQUIRE_STATUS(finish(op), BPSR_ERR_ARGUMENT);
+    REQUIRE_STATUS(finish(op), BPSR_ERR_PEER);
     REQUIRE_MENTION(bpsr_error(), "bpsr_join: op is NULL");
     cluster_end(&cluster);
+    assert_int_equal(cluster.statuses[1], BPSR_ERR_ARGUMENT);
 }
 
 int main(void) {

@@ -1,0 +1,93 @@
+/* From nodes' reports of a failure to the one cause that all are given. */
+#include "sched/node.h"
+
+/* With a link's pulse, this keeps a verdict within a second of BPSR_PEER_TIMEOUT. */
+#define INQUIRY_NS (400 * BPSR_MILLISECOND)
+
+static void conclude(struct bpsr_timer *timer) {
+    struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, inquiry.deadline);
+    const struct bpsr_inquiry *inquiry = &sched->inquiry;
+    bpsr_sched_fail(sched, inquiry->answered ? &inquiry->if_alive : &inquiry->if_silent);
+}
+
+/* A node that has died loses its link to the scheduler too, and one that hung up for a reason of
+ * its own reports it. Either ends the job before this does. An answer doesn't, since the report
+ * may still be on its way from another of the suspect's cores. */
+void bpsr_verdict_inquire(struct bpsr_node *suspect, const struct bpsr_fault *if_silent,
+                          const struct bpsr_fault *if_alive) {
+    struct bpsr_sched *sched = suspect->sched;
+    struct bpsr_inquiry *inquiry = &sched->inquiry;
+    if (inquiry->suspect != NULL || sched->phase == BPSR_SCHED_ENDING)
+        return;
+    if (!suspect->linked) {
+        bpsr_sched_fail(sched, if_silent);
+        return;
+    }
+    inquiry->suspect = suspect;
+    inquiry->if_silent = *if_silent;
+    inquiry->if_alive = *if_alive;
+    bpsr_link_send(&suspect->link, &(struct bpsr_frame){.kind = BPSR_FRAME_PROBE}, NULL);
+    bpsr_timer_start(sched->core, &inquiry->deadline, INQUIRY_NS, conclude);
+}
+
+static void hear_accusation(const struct bpsr_node *reporter, struct bpsr_node *suspect,
+                            const struct bpsr_fault *report) {
+    struct bpsr_node_name accuser = bpsr_node_name(reporter), accused = bpsr_node_name(suspect);
+    struct bpsr_fault lost, parted;
+    bpsr_fail(&lost, report->status,
+              "%s was lost: %s; see its log, and restart the job; reported by %s", accused.text,
+              report->text, accuser.text);
+    if (report->status != BPSR_ERR_PEER) {
+        bpsr_sched_fail(reporter->sched, &lost);
+        return;
+    }
+    /* What the reporter saw, without what it concluded. */
+    const char *guess = strstr(report->text, ", so ");
+    int seen = (int)(guess != NULL ? (size_t)(guess - report->text) : strlen(report->text));
+    bpsr_fail(&parted, BPSR_ERR_PEER,
+              "the link from %s to %s broke, though both are alive: %.*s; check the route, the "
+              "firewalls and the MTU between them",
+              accuser.text, accused.text, seen, report->text);
+    bpsr_verdict_inquire(suspect, &lost, &parted);
+}
+
+static void hear_confession(struct bpsr_node *node, struct bpsr_fault *fault) {
+    struct bpsr_sched *sched = node->sched;
+    if (fault->status == BPSR_ERR_TIMEOUT && sched->phase != BPSR_SCHED_RUNNING) {
+        bpsr_sched_fail_unassembled(sched, fault);
+        return;
+    }
+    bpsr_fail(fault, fault->status, fault->status == BPSR_ERR_CANCELLED ? "%s %s" : "%s failed: %s",
+              bpsr_node_name(node).text, fault->text);
+    if (fault->status == BPSR_ERR_TIMEOUT && node->left) {
+        bpsr_text_append(fault->text, sizeof fault->text, "; it was waiting for ");
+        bpsr_sched_append_stayers(sched, fault);
+    }
+    /* These speak of the caller's own doing. To the others, a peer gave up. */
+    if (fault->status == BPSR_ERR_CANCELLED || fault->status == BPSR_ERR_ARGUMENT ||
+        fault->status == BPSR_ERR_UNSUPPORTED) {
+        bpsr_node_dismiss(node, fault);
+        fault->status = BPSR_ERR_PEER;
+    }
+    bpsr_sched_fail(sched, fault);
+}
+
+bool bpsr_verdict_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
+                        struct bpsr_codec *body) {
+    struct bpsr_sched *sched = node->sched;
+    if (frame->kind == BPSR_FRAME_ALIVE) {
+        sched->inquiry.answered |= node == sched->inquiry.suspect;
+        return node == sched->inquiry.suspect;
+    }
+    struct bpsr_fault fault;
+    bpsr_code_fault(body, &fault);
+    if (body->bad)
+        return false;
+    if (frame->value == BPSR_NO_NODE)
+        hear_confession(node, &fault);
+    else if (sched->phase != BPSR_SCHED_ASSEMBLING && frame->value < bpsr_node_count(sched))
+        hear_accusation(node, bpsr_node_at(sched, frame->value), &fault);
+    else
+        return false;
+    return true;
+}
