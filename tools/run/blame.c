@@ -1,5 +1,6 @@
 #include "blame.h"
 
+#include <regex.h>
 #include <string.h>
 #include <sys/wait.h>
 
@@ -28,19 +29,88 @@ static enum suspicion suspicion(const struct child *child) {
     return child_is_rank(child) ? RANK_GAVE_UP : DAEMON_GAVE_UP;
 }
 
-void blame_consider(struct blame *blame, const struct child *failed) {
-    if (blame->failure_count++ == 0) {
-        blame->culprit = failed;
-        blame->first_failure_ns = failed->ended_ns;
-        return;
+/* The last of bpsr's errors among a child's last lines. bpsr-troubleshooting(7) has these. */
+static struct accusation find_accusation(const struct tail *tail) {
+    static const char pattern[] =
+        "(rank|server) ([0-9]+) \\([^()]*, pid ([0-9]+)\\) "
+        "(was lost|failed:|aborted the job|exited with status|shut down before)|"
+        "rank ([0-9]+)('s call was refused| left the job without)|"
+        "lost rank (0)(,|'s scheduler)|lost the scheduler at|because a rank left early";
+    enum {
+        NUMBER = 2,
+        PID = 3,
+        RANK = 5,
+        HOST_RANK = 7,
+        PARTS
+    };
+    struct accusation found = {.rank = BPSR_UNSET, .pid = BPSR_UNSET};
+    regex_t regex;
+    regmatch_t parts[PARTS];
+    if (regcomp(&regex, pattern, REG_EXTENDED) != 0)
+        return found;
+    for (uint64_t back = 1; back <= tail->count && back <= TAIL_LINES && !found.made; back++) {
+        const char *line = tail->lines[(tail->count - back) % TAIL_LINES];
+        if (regexec(&regex, line, PARTS, parts, 0) != 0)
+            continue;
+        found.made = true;
+        found.is_ending = strstr(line, "was silent") == NULL;
+        if (parts[PID].rm_so >= 0)
+            found.pid = strtol(line + parts[PID].rm_so, NULL, 10);
+        int part = parts[PID].rm_so >= 0 ? NUMBER : parts[RANK].rm_so >= 0 ? RANK : HOST_RANK;
+        if (parts[part].rm_so >= 0 && line[parts[0].rm_so] != 's')
+            found.rank = strtol(line + parts[part].rm_so, NULL, 10);
+    }
+    regfree(&regex);
+    return found;
+}
+
+/* By rank too, since the process may be a script's child. */
+static bool accuses(const struct accusation *accusation, const struct child *child, pid_t pid) {
+    return accusation->made && (accusation->pid == pid ||
+                                (child_is_rank(child) && accusation->rank == child->plan->rank));
+}
+
+static bool is_likelier(struct blame *blame, const struct child *failed, bool followed) {
+    if (followed != blame->culprit_followed) {
+        if (!followed)
+            blame->first_failure_ns = failed->ended_ns;
+        return !followed && (suspicion(failed) != DAEMON_GAVE_UP || !child_is_rank(blame->culprit));
     }
     /* An interpreter can take a second from dropping its links to exiting, so a daemon that
      * merely gave up yields to a rank however late. */
     if (suspicion(blame->culprit) == DAEMON_GAVE_UP)
         blame->first_failure_ns = failed->ended_ns;
-    if (failed->ended_ns - blame->first_failure_ns <= NEARLY_TOGETHER_NS &&
-        suspicion(failed) > suspicion(blame->culprit))
+    return failed->ended_ns - blame->first_failure_ns <= NEARLY_TOGETHER_NS &&
+           suspicion(failed) > suspicion(blame->culprit);
+}
+
+void blame_consider(struct blame *blame, const struct child *failed, pid_t pid) {
+    blame->failures =
+        allocated(realloc(blame->failures, (blame->failure_count + 1) * sizeof *blame->failures));
+    blame->failures[blame->failure_count++] = (struct failure){failed, pid};
+    struct accusation own = find_accusation(&failed->tail);
+    bool followed = own.made && !accuses(&own, failed, pid);
+    if (!blame->accusation.made)
+        blame->accusation = own;
+    if (blame->culprit == NULL)
+        blame->first_failure_ns = failed->ended_ns;
+    if (blame->culprit == NULL || is_likelier(blame, failed, followed)) {
         blame->culprit = failed;
+        blame->culprit_followed = followed;
+    }
+    for (int i = 0; i < blame->failure_count; i++) {
+        if (accuses(&blame->accusation, blame->failures[i].child, blame->failures[i].pid))
+            blame->culprit = blame->failures[i].child;
+    }
+}
+
+bool blame_awaits(const struct blame *blame, const struct child *running) {
+    return blame->accusation.is_ending && accuses(&blame->accusation, running, running->pid);
+}
+
+void blame_clear(struct blame *blame) {
+    free(blame->failures);
+    *blame = (struct blame){0};
 }
 
 struct signal_name signal_name(int signal) {

@@ -12,6 +12,8 @@
 
 /* For daemons to finish after the ranks, or for survivors to print their own error. */
 #define WIND_DOWN_NS (2 * BPSR_SECOND)
+/* For the child that the others blame: a trainer can take long to unwind, or to dump core. */
+#define CULPRIT_NS (10 * BPSR_SECOND)
 /* For what the children left in the background, such as a tee, to finish. */
 #define STRAY_NS (250 * BPSR_MILLISECOND)
 /* A signal to the process group comes twice: directly, and through the guard. */
@@ -93,9 +95,20 @@ static void terminate(struct supervisor *self, int signal) {
     signal_everyone(self, SIGCONT); /* A stopped process would not see the signal. */
 }
 
+static bool awaits_culprit(const struct supervisor *self) {
+    for (int i = 0; i < self->started && now_ns() - self->phase_began_ns < CULPRIT_NS; i++) {
+        if (self->children[i].pid != 0 && blame_awaits(&self->blame, &self->children[i]))
+            return true;
+    }
+    return false;
+}
+
 static void pass_deadline(struct supervisor *self) {
     if (self->phase == WINDING_DOWN) {
-        terminate(self, SIGTERM);
+        if (awaits_culprit(self))
+            self->deadline_ns = now_ns() + KILL_INTERVAL_NS;
+        else
+            terminate(self, SIGTERM);
         return;
     }
     enter(self, KILLING, 0);
@@ -127,7 +140,7 @@ static void handle_ending_signal(struct supervisor *self, int signal, bool from_
     const struct child *culprit = self->blame.culprit;
     if (culprit != NULL && child_exit_status(culprit) == EXIT_SIGNAL_BASE + signal &&
         now - culprit->ended_ns <= NEARLY_TOGETHER_NS)
-        self->blame = (struct blame){0};
+        blame_clear(&self->blame);
     struct signal_name name = signal_name(signal);
     if (!has_failed(self))
         bpsr_fail(&self->fault, EXIT_SIGNAL_BASE + signal, "ended the job on %s", name.text);
@@ -135,6 +148,7 @@ static void handle_ending_signal(struct supervisor *self, int signal, bool from_
 }
 
 static void handle_exit(struct supervisor *self, struct child *child, int wait_status) {
+    pid_t pid = child->pid;
     child->pid = 0;
     child->wait_status = wait_status;
     child->ended_ns = now_ns();
@@ -146,7 +160,7 @@ static void handle_exit(struct supervisor *self, struct child *child, int wait_s
         return;
     bool failed = child_exit_status(child) != 0;
     if (failed)
-        blame_consider(&self->blame, child);
+        blame_consider(&self->blame, child, pid);
     else if (self->plan->announces_exits && child_is_rank(child))
         sink_say(self->out, "BytePS launcher: joined local rank  %d", child->plan->rank);
     bool last_rank = child_is_rank(child) && self->ranks_running == 0;
@@ -300,6 +314,7 @@ int supervise(const struct plan *plan, const struct guard *guard) {
 
     const struct child *culprit = self.blame.culprit;
     int status = culprit != NULL ? child_exit_status(culprit) : self.fault.status;
+    blame_clear(&self.blame);
     free(self.polled);
     free(self.children);
     sink_close(&self.sinks[0]);
