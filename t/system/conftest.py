@@ -11,7 +11,12 @@ import pytest
 
 SOURCE = pathlib.Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(SOURCE / "tools"))
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harm", "harness")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest waits go first, so that other tests run meanwhile."""
+    items.sort(key=lambda item: item.path.name != "test_patience.py")
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +47,17 @@ def new_job(build, tmp_path):
             return stack.enter_context(contextlib.closing(Job(build, folder)))
 
         yield make
+
+
+@pytest.fixture
+def lab():
+    """Three hosts. Tests name it before job, so that it is removed after their processes end."""
+    from lab import Lab
+
+    if reason := Lab.why_unavailable():
+        pytest.skip(reason)
+    with Lab(3) as built:
+        yield built
 
 
 @pytest.fixture

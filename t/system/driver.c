@@ -8,6 +8,8 @@
  *                          These three only prepare a call, and don't reply.
  *   start [steps queue]    Makes the prepared calls back to back.
  *   wait count             Replies for each call: as submitted, or in the queue's order.
+ *   flood count [fresh]    Makes so many small push-pulls, under one name or each under a new one.
+ *   receive                Waits for a byte from any rank.
  *   abort reason
  *   shutdown
  *   exit status
@@ -48,6 +50,7 @@ struct driver {
     bpsr_queue *queue;
     struct call *calls[MOST_CALLS];
     size_t prepared, started, reported;
+    unsigned long long names_used;
 };
 
 static _Noreturn void die(const char *what, const char *detail) {
@@ -302,6 +305,40 @@ static void wait_for_calls(struct driver *driver, const struct command *command)
     driver->queue = NULL;
 }
 
+static int flood(struct driver *driver, const struct command *command) {
+    enum {
+        BATCH = 1000
+    };
+    bool fresh = number(command, "fresh");
+    int64_t rank = bpsr_rank(driver->job), size = bpsr_size(driver->job), values[BATCH];
+    bpsr_op *ops[BATCH];
+    int status = 0;
+    for (int64_t done = 0; done < number(command, "count") && status == 0; done += BATCH) {
+        int made = 0;
+        for (; made < BATCH && status == 0; made += status == 0) {
+            char name[32];
+            snprintf(name, sizeof name, "step.%llu", fresh ? ++driver->names_used : 0);
+            values[made] = (done + made) * (rank + 1);
+            status = bpsr_push_pull(driver->job, &values[made], &values[made], 1, BPSR_INT64,
+                                    BPSR_SUM, BPSR_OPTIONS(.name = name), &ops[made]);
+        }
+        for (int i = 0; i < made; i++) {
+            int outcome = bpsr_wait(ops[i]);
+            if (outcome == 0 && values[i] != (done + i) * size * (size + 1) / 2)
+                die("a sum is wrong", NULL);
+            status = outcome != 0 ? outcome : status;
+        }
+    }
+    return status;
+}
+
+static int receive(const struct driver *driver) {
+    uint8_t byte;
+    bpsr_op *op;
+    int status = bpsr_receive(driver->job, &byte, 1, BPSR_UINT8, BPSR_ANY_SOURCE, 0, NULL, &op);
+    return status != 0 ? status : bpsr_wait(op);
+}
+
 static void obey(struct driver *driver, const char *line) {
     struct command command;
     parse(&command, line);
@@ -313,6 +350,10 @@ static void obey(struct driver *driver, const char *line) {
         start(driver, &command);
     } else if (is(&command, "wait")) {
         wait_for_calls(driver, &command);
+    } else if (is(&command, "flood")) {
+        reply("flood", flood(driver, &command));
+    } else if (is(&command, "receive")) {
+        reply("receive", receive(driver));
     } else if (is(&command, "abort")) {
         reply("abort", bpsr_abort(driver->job, text(&command, "reason")));
     } else if (is(&command, "shutdown")) {

@@ -28,8 +28,8 @@ SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
 CODES = {"type": list(reference.TYPES), "rule": list(reference.RULES)}
 
 
-def wait_until(condition, what):
-    deadline = time.monotonic() + DEADLINE_SECONDS
+def wait_until(condition, what, seconds=DEADLINE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting for {what}"
         time.sleep(0.002)
@@ -131,6 +131,14 @@ class Node:
                 links.append(os.readlink(path))
         return links
 
+    def memory(self, field):
+        """The bytes in a line of its /proc status, such as VmRSS."""
+        status = pathlib.Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
+
+    def warnings(self):
+        return [line for line in self.said().splitlines() if "warning: " in line]
+
     def tcp_sockets(self):
         """(local host, local port, whether it listens) for each."""
         own = self.descriptors()
@@ -194,8 +202,8 @@ class Worker(Node):
         self.facts = reply.facts
         return reply
 
-    def start(self, calls, **fields):
-        """Has the calls made back to back; started waits until they have been."""
+    def prepare(self, calls):
+        """Has the calls' buffers filled, for the next start."""
         if self._unreported == 0:
             self._calls = []
         for call in calls:
@@ -207,6 +215,10 @@ class Worker(Node):
             self._calls.append((call, path))
             self.send(call.verb, **words)
         self._unreported += len(calls)
+
+    def start(self, calls, **fields):
+        """Has the calls made back to back; started waits until they have been."""
+        self.prepare(calls)
         self.send("start", **fields)
 
     def started(self):
@@ -255,6 +267,7 @@ class Job:
         self.workers = []
         self.make = None
         self._reservations = []
+        self._closed = False
 
     # ---- Starting ----
 
@@ -292,6 +305,10 @@ class Job:
     def add_server(self, prefix=(), **variables):
         self.servers.append(self._add(Node, "server", "bpsr-server", prefix, variables))
         return self.servers[-1]
+
+    def add_trainer(self, prefix=(), **variables):
+        """trainer.c, which runs by itself."""
+        return self._add(Node, "trainer", "t/system/trainer", prefix, variables)
 
     def add_worker(self, prefix=(), config=None, **variables):
         """It calls bpsr_init at once, with config's fields if there are any."""
@@ -404,6 +421,9 @@ class Job:
 
     def close(self):
         """Ends what still runs, and prints the logs, which pytest shows after a failure."""
+        if self._closed:
+            return
+        self._closed = True
         for node in self.nodes:
             node.close()
             print(f"---- {node.name}, pid {node.pid}, status {node.process.returncode}")

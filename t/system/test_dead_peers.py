@@ -1,14 +1,18 @@
 """A node that dies, stops, leaves or never calls gives every survivor an error that names it."""
 
+import re
+import socket
 import time
 
 import pytest
 from operations import MIB, by_rank
 
+HOST = re.escape(socket.gethostname()[:63])
+
 # The arguments of Job.start, the victim, and what the survivors call it.
 VICTIMS = {
-    "worker": ({"servers": 1}, lambda job: job.workers[1], r"rank 1 \(.*pid {pid}\)"),
-    "server": ({"servers": 2}, lambda job: job.servers[0], r"server \d \(.*pid {pid}\)"),
+    "worker": ({"servers": 1}, lambda job: job.workers[1], r"rank 1 \({host}, .*pid {pid}\)"),
+    "server": ({"servers": 2}, lambda job: job.servers[0], r"server \d \({host}, .*pid {pid}\)"),
     "scheduler": ({"servers": 1}, lambda job: job.scheduler, r"the scheduler at 127\.0\.0\.1:\d+"),
     "embedding-rank-0": ({"embedded": True}, lambda job: job.workers[0], r"rank 0"),
 }
@@ -36,8 +40,10 @@ def check_survivors(job, victim, *patterns):
         worker.start([job.make.barrier()[0]])
         worker.started()
         worker.results()[0].check_failed("PEER", *patterns)
-    for reply in job.shut_down(survivors):
+    verdicts = job.shut_down(survivors)
+    for reply in verdicts:
         reply.check_failed("PEER", *patterns)
+    assert len({reply.error.rpartition("(BPSR_PEER_TIMEOUT): ")[2] for reply in verdicts}) == 1
     for daemon in job.daemons:
         if daemon is not victim:
             daemon.check_failed(*patterns)
@@ -50,7 +56,7 @@ def test_a_node_killed_mid_operation_is_named_by_every_survivor(job, engine, who
     victim = choose(job)
     get_busy(job)
     victim.kill()
-    check_survivors(job, victim, name.format(pid=victim.pid))
+    check_survivors(job, victim, name.format(host=HOST, pid=victim.pid))
 
 
 @pytest.mark.slow
@@ -61,7 +67,7 @@ def test_a_node_stopped_mid_operation_is_named_after_the_peer_timeout(job, io, s
     victim = choose(job)
     get_busy(job)
     victim.stop()
-    check_survivors(job, victim, name.format(pid=victim.pid), "BPSR_PEER_TIMEOUT")
+    check_survivors(job, victim, name.format(host=HOST, pid=victim.pid), "BPSR_PEER_TIMEOUT")
     # On waking it finds the job gone, and neither hangs nor crashes.
     victim.resume()
     if victim in job.workers:
@@ -145,6 +151,7 @@ def test_a_call_that_a_rank_never_makes_times_out_and_fails_the_job(job, io, giv
     job.start(3, servers=1, BPSR_IO=io, BPSR_OP_TIMEOUT=0.3 if given_by == "variable" else None)
     calls = job.make.push_pull(MIB, name="gradient", timeout_ms=300 * (given_by == "option"))
     causes = ['"gradient"', r"no matching call from ranks 1, 2\b", "BPSR_OP_TIMEOUT"]
+    causes.append(f"the host of rank 1 is {HOST}")
     punctual, *late = job.workers
     punctual.start([calls[0]])
     punctual.started()

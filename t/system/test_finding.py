@@ -111,6 +111,16 @@ def test_the_scheduler_gives_out_the_ids_that_nobody_claims(job):
     job.check_it_works()
 
 
+def test_workers_need_no_ids_at_all(job):
+    job.use_scheduler(machines=2, servers=1)
+    job.add_scheduler()
+    job.add_server()
+    job.add_worker()
+    job.add_worker()
+    job.assemble()
+    job.check_it_works()
+
+
 def test_daemons_learn_the_number_of_machines_from_the_workers(job):
     job.use_scheduler(machines=None, servers=1)
     job.add_scheduler()
@@ -190,6 +200,20 @@ def test_one_machine_can_be_forced_to_use_the_servers(job):
     job.add_worker(DMLC_WORKER_ID=0, BYTEPS_FORCE_DISTRIBUTED=1)
     check_runs_as_started(job)
     assert job.total("server-0", "summed_bytes") > 0
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["scheduler-named", "none-named"])
+def test_a_lone_forced_worker_says_that_it_needs_both_daemons_and_how_to_start_them(job, named):
+    if named:
+        job.use_scheduler(machines=1, servers=1)
+        job.settings["BPSR_JOIN_TIMEOUT"] = 0.3
+    worker = job.add_worker(DMLC_WORKER_ID=0, DMLC_NUM_WORKER=1, BYTEPS_FORCE_DISTRIBUTED=1)
+    advice = "needs both a scheduler and a server.*ROLE=scheduler bpslaunch.*ROLE=server bpslaunch"
+    if named:
+        worker.joined().check_failed("TIMEOUT", advice)
+    else:
+        worker.wait_to_say(advice)
+        check_runs_as_started(job)
 
 
 SOURCES = ["caller", "byteps", "torchrun", "worker-id", "open-mpi", "pmi", "slurm"]

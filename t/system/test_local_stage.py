@@ -1,7 +1,6 @@
 """Ranks that share a machine: what crosses the network, who does the work, and the fallbacks."""
 
 import pytest
-from lab import Lab
 from operations import MIB, tensor_bytes
 
 SIZE = 12 * MIB
@@ -91,14 +90,6 @@ def test_a_rank_killed_in_the_local_stage_is_named(job, io, victim):
     job.workers[victim].kill()
     for rank in survivors:
         job.workers[rank].results()[-1].check_failed("PEER", rf"rank {victim} \(")
-
-
-@pytest.fixture
-def lab():
-    if reason := Lab.why_unavailable():
-        pytest.skip(reason)
-    with Lab(3) as built:
-        yield built
 
 
 def launch(lab, job, hosts, machines, server_hosts):

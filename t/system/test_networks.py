@@ -1,43 +1,19 @@
 """Jobs across hosts, which are network namespaces: there, any port is free and routes can break."""
 
-import subprocess
-
 import pytest
-from lab import Lab
+from hosts import Relay, block, on
+from operations import MIB
 
-HOSTS = 3
 DAEMONS = 2  # The host of the scheduler and the server.
 
 
-@pytest.fixture
-def lab():
-    """Tests name it before job, so that it is removed after their processes have ended."""
-    if reason := Lab.why_unavailable():
-        pytest.skip(reason)
-    with Lab(HOSTS) as built:
-        yield built
-
-
-def on(lab, host):
-    return lab.command(host, [])
-
-
-def block(lab, source, target, how):
-    address = lab.address(target)
-    words = {
-        "refused": f"route add prohibit {address}",
-        "silent": f"neighbour replace {address} lladdr 02:00:00:00:00:01 dev eth0",
-    }[how]
-    subprocess.run(lab.command(source, ["ip", *words.split()]), check=True)
-
-
-def launch(lab, job, servers):
+def launch(lab, job, servers, **server_variables):
     """Two workers, on hosts 0 and 1. The scheduler has its default port."""
     job.settings |= {"DMLC_PS_ROOT_URI": lab.address(DAEMONS), "DMLC_NUM_WORKER": 2}
-    job.settings["DMLC_NUM_SERVER"] = servers
+    job.settings |= {"DMLC_NUM_SERVER": servers, "BPSR_TOKEN": "secret"}
     job.add_scheduler(on(lab, DAEMONS))
     for _ in range(servers):
-        job.add_server(on(lab, DAEMONS))
+        job.add_server(on(lab, DAEMONS), **server_variables)
     for host in range(2):
         job.add_worker(on(lab, host), DMLC_WORKER_ID=host)
 
@@ -111,3 +87,43 @@ def test_a_host_that_is_cut_off_is_named_by_the_rest(lab, job):
     job.shut_down()
     for daemon in job.daemons:
         daemon.check_failed(*causes)
+
+
+def check_link_is_blamed(job, *causes):
+    (one,), (other,) = job.run([[call] for call in job.make.push_pull(MIB)])
+    causes += ("the link from .* broke, though both are alive", "firewalls")
+    for reply in (one, other):
+        reply.check_failed("PEER", *causes)
+    verdicts = {reply.error for reply in job.shut_down()}
+    assert len(verdicts) == 1
+    for daemon in job.daemons:
+        daemon.check_failed(*causes)
+
+
+@pytest.mark.slow
+def test_a_silent_link_between_two_live_nodes_is_named_by_both_ends(lab, job):
+    job.settings["BPSR_PEER_TIMEOUT"] = 2
+    launch(lab, job, servers=1)
+    job.assemble()
+    block(lab, 0, 1, "silent")
+    check_link_is_blamed(job, *(f"{lab.address(r)}, pid {job.workers[r].pid}" for r in range(2)))
+
+
+def test_a_gateway_that_resets_a_link_is_not_taken_for_a_death(lab, job):
+    outer = (lab.address(0), 19001)
+    with Relay(outer, (lab.address(DAEMONS), 9001), lab.namespace(0)) as gateway:
+        launch(lab, job, servers=1, DMLC_NODE_HOST=f"{outer[0]}:{outer[1]}", DMLC_PORT=9001)
+        job.assemble()
+        gateway.reset()
+        check_link_is_blamed(job, "server 0", "its connection closed;")
+
+
+@pytest.mark.slow
+def test_a_full_link_never_looks_like_death(lab, job):
+    """The tensor needs twice the peer timeout to cross the scheduler's and the server's link."""
+    job.settings |= {"BPSR_PEER_TIMEOUT": 2, "BPSR_EMBED_SERVER": 0}
+    lab.set_rate(DAEMONS, "16mbit")
+    launch(lab, job, servers=1)
+    job.assemble()
+    job.check(job.make.push_pull(MIB))
+    job.finish()

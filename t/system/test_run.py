@@ -366,6 +366,31 @@ class TestFailure:
         assert result.returncode == status
         assert report in result.stderr
 
+    @pytest.mark.parametrize(
+        "error",
+        [
+            "rank 1 (node, 127.0.0.1, pid 1) aborted the job: ValueError",
+            "rank 9 (node, 127.0.0.1, pid $(cat cause)) was lost: its connection closed",
+            "operation 3 failed: rank 1's call was refused",
+        ],
+        ids=["by-rank", "by-process", "refusal"],
+    )
+    def test_a_follow_on_error_is_not_blamed_though_it_came_first(self, launcher, error):
+        """It outranks the cause by its status too, and the cause outlasts the usual 2 seconds."""
+        script = f"""
+        [ $RANK = 0 ] && await cause && echo "Error: {error}" >&2 && mark follower && exit 134
+        mark cause; await_death follower; sleep {2.3 if "aborted" in error else 0.3}; exit 1"""
+        result = launcher.run("-n", "2", *shell(script), status=1)
+        assert "bpsr-run: rank 1 exited with status 1, and 1 other" in result.stderr
+
+    def test_a_real_rank_that_gives_up_is_blamed_though_it_ends_last(self, launcher, build):
+        script = f"""
+        [ $RANK = 1 ] || {{ mark rank$RANK; exec {build}/t/system/trainer; }}
+        printf 'init\\nabort\\treason=bad batch\\nshutdown\\n' | {build}/t/system/driver
+        await_death rank0; await_death rank2; exit 1"""
+        result = launcher.run("-n", "3", "-s", "1", *shell(script), status=1)
+        assert "bpsr-run: rank 1 exited with status 1" in result.stderr
+
     def test_a_slow_rank_is_blamed_before_the_daemon_that_it_failed(self, launcher):
         launcher.stand_in_daemons(scheduler="mark sched; exit 1", server="")
         script = "await_death sched; sleep 0.4; exit 1"

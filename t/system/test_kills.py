@@ -1,0 +1,65 @@
+"""Kills a random process of a random job at a random moment.
+
+TEST_KILLS=200 makes it a soak, and TEST_SEED=N gives other jobs and moments.
+"""
+
+import os
+import random
+import time
+
+import pytest
+from harm import SHAPES, last_word, launch, wait_until_running
+
+KILLS = int(os.environ.get("TEST_KILLS", len(SHAPES) * 2))
+SEED = os.environ.get("TEST_SEED", "1")
+
+
+def own_files(job):
+    """What the job's processes have open that could outlive them."""
+    return {
+        path
+        for node in job.nodes
+        for path in node.descriptors()
+        if path.startswith("/") and not path.startswith(("/memfd:", str(job.folder)))
+    }
+
+
+@pytest.mark.parametrize("number", range(KILLS))
+def test_survivors_of_a_kill_end_in_order_with_one_cause(job, why_no_uring, number):
+    draw = random.Random(f"{SEED}-{number}")
+    shape = list(SHAPES)[number % len(SHAPES)]
+    moment = draw.choice(["starting", "running", "running", "running", "ending"])
+    job.settings |= {
+        "BPSR_IO": draw.choice(["libevent", "libevent" if why_no_uring else "uring"]),
+        "BPSR_CORES": draw.choice([1, 1, 2, 3]),
+        "BPSR_SHM": draw.choice([0, 1, 1, 1]),
+        "BPSR_COUNTERS_DIR": None,
+    }
+    if moment == "starting":
+        job.settings["BPSR_JOIN_TIMEOUT"] = 2  # The victim may never have joined.
+    if moment == "ending":
+        job.settings["TRAINER_STEPS"] = 2
+    launch(job, shape)
+    victim = draw.choice(job.nodes)
+    if moment != "starting":
+        wait_until_running(job)
+    if moment == "running":
+        assert own_files(job) == set()
+    time.sleep(draw.uniform(0, 0.1 if moment == "running" else 0.015))
+    killed_at = time.monotonic()
+    victim.kill()
+
+    causes = {last_word(node) for node in job.nodes if node is not victim}
+    print(f"{shape}, {moment}, {victim.name}: all ended in {time.monotonic() - killed_at:.3f} s")
+    assert {path.suffix for path in job.folder.iterdir()} == {".log"}
+    if moment == "starting":
+        assert None not in causes
+        return
+    if moment == "ending":
+        causes.discard(None)
+    else:
+        assert len(causes) == 1
+    hosts_scheduler = victim is job.nodes[0]
+    for cause in causes:
+        assert ("lost " if hosts_scheduler else f"pid {victim.pid}) was lost") in cause
+        assert not hosts_scheduler or "scheduler" in cause or "rank 0" in cause

@@ -1,0 +1,233 @@
+"""Connections that are not of the job, and the token that tells them apart."""
+
+import contextlib
+import hashlib
+import os
+import pathlib
+import secrets
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+
+import pytest
+from harness import DEADLINE_SECONDS, wait_until
+from hosts import Relay
+from operations import MIB
+
+GREETING_BYTES, PROOF_BYTES = 64, 36
+ZEROMQ_SIGNATURE = b"\xff" + bytes(7) + b"\x01\x7f"
+PING, JOIN = 1, 48
+
+
+def read_to_end(connection):
+    received = b""
+    with contextlib.suppress(ConnectionResetError):
+        while more := connection.recv(4096):
+            received += more
+    return received
+
+
+def read_exactly(connection, count):
+    with connection.makefile("rb", buffering=0) as stream:
+        received = b""
+        while len(received) < count and (more := stream.read(count - len(received))):
+            received += more
+    assert len(received) == count
+    return received
+
+
+def frame(kind, length=0):
+    return struct.pack("<II16xII", kind, length, 0, 0)
+
+
+def scheduler_address(job):
+    job.scheduler.wait_to_say("listening on")
+    return job.scheduler.listening()[0]
+
+
+def start_the_rest(job, **variables):
+    job.add_server(**variables)
+    for machine in range(2):
+        job.add_worker(DMLC_WORKER_ID=machine, **variables)
+    job.assemble()
+
+
+@contextlib.contextmanager
+def dialed_by_a_worker(job):
+    with socket.create_server(("127.0.0.1", 0)) as service:
+        service.settimeout(DEADLINE_SECONDS)
+        job.use_scheduler(machines=2, servers=0, port=service.getsockname()[1])
+        job.add_worker(DMLC_WORKER_ID=0)
+        with service.accept()[0] as connection:
+            connection.settimeout(DEADLINE_SECONDS)
+            yield connection
+
+
+def test_a_ps_lite_node_is_told_apart_by_its_signature_and_the_job_goes_on(job):
+    job.use_scheduler(machines=2, servers=1)
+    job.add_scheduler()
+    with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as old:
+        old.sendall(ZEROMQ_SIGNATURE)
+        read_to_end(old)
+    job.scheduler.wait_to_say("ps-lite.*all roles of a job must be bpsr")
+    start_the_rest(job)
+    job.check_it_works()
+
+
+def test_a_worker_that_dials_ps_lite_says_so(job):
+    with dialed_by_a_worker(job) as connection:
+        connection.sendall(ZEROMQ_SIGNATURE)
+        job.workers[0].joined().check_failed("CONFIG", "ps-lite.*all roles of a job must be bpsr")
+
+
+def test_another_protocol_version_is_refused_with_both_values_and_addresses(new_job):
+    newer = b"bpsr" + struct.pack("<HH", 77, 0)
+    job = new_job()
+    with dialed_by_a_worker(job) as connection:
+        connection.sendall(newer)
+        ends = rf"at 127\.0\.0\.1:{connection.getsockname()[1]} from 127\.0\.0\.1"
+        job.workers[0].joined().check_failed("CONFIG", ends, r"protocol 77 and this node \d")
+    job = new_job()
+    job.use_scheduler(machines=2, servers=0)
+    job.add_scheduler()
+    host, port = scheduler_address(job)
+    with socket.create_connection((host, port), source_address=("127.0.0.2", 0)) as connection:
+        connection.sendall(newer)
+        job.scheduler.wait_to_say(rf"from 127.0.0.2 to {host}:{port}: .*77 and this node \d")
+
+
+def test_a_listener_must_prove_the_token_too(job):
+    job.settings["BPSR_TOKEN"] = "secret"
+    with dialed_by_a_worker(job) as connection:
+        connection.sendall(read_exactly(connection, GREETING_BYTES))
+        connection.sendall(read_exactly(connection, PROOF_BYTES))
+        job.workers[0].joined().check_failed("CONFIG", "its token differs")
+        assert read_to_end(connection) == b""
+
+
+def test_the_token_is_never_sent_or_logged_and_a_recording_is_of_no_use(job):
+    token = secrets.token_hex(16)
+    job.use_scheduler(machines=2, servers=1)
+    job.settings |= {"BPSR_TOKEN": token, "BPSR_LOG_LEVEL": "trace"}
+    job.add_scheduler()
+    with Relay(("127.0.0.1", 0), scheduler_address(job)) as relay:
+        start_the_rest(job, DMLC_PS_ROOT_PORT=relay.address[1])
+        with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as replay:
+            replay.sendall(relay.streams[0][0][: GREETING_BYTES + PROOF_BYTES])
+            assert read_to_end(replay)[GREETING_BYTES:] == bytes(PROOF_BYTES)
+        job.check_it_works()
+    assert job.total("scheduler-0", "connections_dropped") == 1
+    assert not any(token.encode() in stream for pair in relay.streams for stream in pair)
+    assert not any(token in node.said() for node in job.nodes)
+
+
+@pytest.mark.parametrize("program", ["bpsr-sched", "bpsr-server", "bpsr-run", "bpsr-bench"])
+def test_the_token_is_not_in_the_printed_settings(build, tmp_path, program):
+    token = secrets.token_hex(16)
+    (tmp_path / "token").write_text(token)
+    for variables in ({"BPSR_TOKEN": token}, {"BPSR_TOKEN_FILE": str(tmp_path / "token")}):
+        command = [build / program, "--print-config"]
+        printed = subprocess.check_output(command, env=variables, stderr=subprocess.STDOUT)
+        assert b"BPSR_TOKEN=(hidden)" in printed
+        assert token.encode() not in printed
+
+
+def test_the_launchers_token_is_in_no_argument_list(build):
+    script = (
+        "import os, pathlib\n"
+        "parent = pathlib.Path(f'/proc/{os.getppid()}')\n"
+        "children = (parent / 'task' / parent.name / 'children').read_text().split()\n"
+        "family = [parent.name, *children]\n"
+        "lines = [pathlib.Path(f'/proc/{pid}/cmdline').read_text() for pid in family]\n"
+        "assert len(lines) == 4 and not any(os.environ['BPSR_TOKEN'] in each for each in lines)\n"
+        "os.execv(os.environ['TRAINER'], ['trainer'])\n"
+    )
+    if not pathlib.Path(f"/proc/self/task/{os.getpid()}/children").exists():
+        pytest.skip("this kernel doesn't list a process's children")
+    variables = os.environ | {"TRAINER": str(build / "t/system/trainer"), "TRAINER_STEPS": "1"}
+    command = [build / "bpsr-run", "-n", "1", "-s", "1", sys.executable, "-c", script]
+    subprocess.run(command, env=variables, check=True, timeout=DEADLINE_SECONDS)
+
+
+def test_a_crowd_of_idle_connections_takes_few_descriptors_and_no_processor(job, io):
+    job.start(2, servers=1, BPSR_IO=io)
+    with contextlib.ExitStack() as crowd:
+        for node in job.nodes:
+            before, (address,) = len(node.descriptors()), node.listening()
+            for _ in range(150):
+                crowd.enter_context(socket.create_connection(address, DEADLINE_SECONDS))
+            wait_until(lambda n=node, b=before: len(n.descriptors()) >= b + 64, "the accepting")
+            job.check(job.make.push_pull(1000))
+            assert len(node.descriptors()) == before + 64
+        job.check_it_works()
+    assert job.total("scheduler-0", "turns") < 1500
+
+
+@pytest.mark.slow
+def test_slow_and_malformed_connections_are_dropped_and_take_no_rank(job):
+    """Without a token, a stranger can pass the handshake."""
+    job.use_scheduler(machines=2, servers=1)
+    job.add_scheduler(BPSR_PEER_TIMEOUT=4)
+    address = scheduler_address(job)
+    with contextlib.ExitStack() as stack:
+        silent, stalled, idle, huge, garbled = (
+            stack.enter_context(socket.create_connection(address, DEADLINE_SECONDS))
+            for _ in range(5)
+        )
+        stalled.sendall(read_exactly(stalled, GREETING_BYTES)[:40])
+        for connection in (idle, huge, garbled):
+            shake_hands(connection)
+        huge.sendall(frame(JOIN, 8 * MIB))
+        garbled.sendall(frame(JOIN, 5) + b"hello")
+        idle.settimeout(0.2)
+        wait_until(lambda: is_hung_up_on(idle), "the end of a connection that only pings")
+        for connection in (silent, stalled, huge, garbled):
+            read_to_end(connection)
+    start_the_rest(job)
+    job.check_it_works()
+    assert job.total("scheduler-0", "connections_dropped") == 5
+    assert f"kind {JOIN} and length {8 * MIB}" in job.scheduler.said()
+
+
+def shake_hands(connection):
+    greeting = read_exactly(connection, GREETING_BYTES)
+    key = hashlib.blake2b(b"", digest_size=32).digest()
+    proof = hashlib.blake2b(b"D" + greeting + greeting, digest_size=32, key=key).digest()
+    connection.sendall(greeting + struct.pack("<I", 1) + proof)
+    assert read_exactly(connection, PROOF_BYTES)[0] == 1
+
+
+def is_hung_up_on(connection):
+    try:
+        connection.sendall(frame(PING))
+        return connection.recv(4096) == b""
+    except TimeoutError:
+        return False
+    except ConnectionError:
+        return True
+
+
+@pytest.fixture
+def as_nobody(build):
+    """The prefix of a command, which runs a copy of it that the user nobody can reach."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can run a process as another user")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        copy = shutil.copy(build / "t/system/trainer", folder)
+        yield ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", copy]
+
+
+def test_another_user_on_the_machine_shares_no_memory(as_nobody, job):
+    job.use_scheduler(machines=1, servers=0)
+    job.settings |= {"WORLD_SIZE": 2, "DMLC_WORKER_ID": 0, "BYTEPS_FORCE_DISTRIBUTED": 1}
+    job.add_scheduler()
+    ranks = [job.add_trainer(RANK=0), job.add_trainer(as_nobody, RANK=1)]
+    for rank in ranks:
+        rank.wait_to_say("trainer: running")
+    assert "can't share memory with" in ranks[0].said()
+    for rank in ranks:
+        assert "memfd:bpsr" not in pathlib.Path(f"/proc/{rank.pid}/maps").read_text()
