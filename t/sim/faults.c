@@ -1,0 +1,163 @@
+/* What goes wrong, and when. A job must survive the mild faults, and may fail on the others. */
+#include "scenario.h"
+
+#define MILD_STALL_NS (PEER_TIMEOUT_NS / 5)
+
+enum {
+    MOST_FAULTS = 3
+};
+
+struct fault {
+    struct bpsr_list in_scenario;
+    struct sim_event event;
+    struct scenario *scenario;
+    const struct fault_kind *kind;
+    int64_t milestone;
+    struct node *node; /* The victim, or one on the victim's host. */
+    struct dice dice;
+};
+
+struct fault_kind {
+    const char *name;
+    bool (*strike)(struct fault *fault); /* False if it found nothing to strike. */
+    int weight;
+    bool is_mild;
+};
+
+/* Some of the long ones are too short to be fatal. */
+static int64_t choose_end_ns(struct fault *fault) {
+    return sim_now_ns() + (fault->kind->is_mild
+                               ? dice_spread(&fault->dice, BPSR_MILLISECOND, MILD_STALL_NS)
+                               : dice_spread(&fault->dice, MILD_STALL_NS, 4 * PEER_TIMEOUT_NS));
+}
+
+static bool crash(struct fault *fault) {
+    if (fault->scenario->has_assembled)
+        fault->scenario->crashed = fault->node;
+    sim_kill(fault->node->process);
+    return true;
+}
+
+static bool stop(struct fault *fault) {
+    struct sim_process *process = fault->node->process;
+    process->stopped_until_ns = bpsr_max(process->stopped_until_ns, choose_end_ns(fault));
+    return true;
+}
+
+static bool reset(struct fault *fault) {
+    (void)fault;
+    return sim_reset_connection();
+}
+
+static int64_t choose_end_of_cut_ns(struct fault *fault) {
+    return !fault->kind->is_mild && dice_one_in(&fault->dice, 2) ? BPSR_NEVER
+                                                                 : choose_end_ns(fault);
+}
+
+static bool cut_connection(struct fault *fault) {
+    return sim_cut_connection(choose_end_of_cut_ns(fault));
+}
+
+static bool cut_host(struct fault *fault) {
+    sim_cut_host(fault->node->host, choose_end_of_cut_ns(fault));
+    return true;
+}
+
+static bool abort_job(struct fault *fault) {
+    fault->node->wants_abort = true;
+    return fault->node->role == BPSR_ROLE_WORKER;
+}
+
+static bool oversleep(struct fault *fault) {
+    fault->node->overslept_ns = 2 * SHORT_OP_TIMEOUT_NS;
+    return fault->node->role == BPSR_ROLE_WORKER;
+}
+
+static struct sim_shortage choose_shortage(struct fault *fault, int64_t most_granted) {
+    struct sim_shortage shortage = {0};
+    shortage.granted = dice_spread(&fault->dice, 1, most_granted) - 1;
+    shortage.refused = dice_one_in(&fault->dice, 2) ? 1 : dice_spread(&fault->dice, 1, 64);
+    return shortage;
+}
+
+static bool exhaust_memory(struct fault *fault) {
+    fault->node->process->memory_shortage = choose_shortage(fault, 100);
+    return true;
+}
+
+static bool exhaust_descriptors(struct fault *fault) {
+    fault->node->process->descriptor_shortage = choose_shortage(fault, 30);
+    return true;
+}
+
+static const struct fault_kind kinds[] = {
+    {"a short stop", stop, 2, true},
+    {"a short stall of a connection", cut_connection, 2, true},
+    {"a short stall of a host", cut_host, 1, true},
+    {"a crash", crash, 6, false},
+    {"a long stop", stop, 2, false},
+    {"a reset", reset, 3, false},
+    {"a cut connection", cut_connection, 2, false},
+    {"a host cut off", cut_host, 1, false},
+    {"an abort", abort_job, 1, false},
+    {"a rank that oversleeps", oversleep, 1, false},
+    {"a lack of memory", exhaust_memory, 4, false},
+    {"a lack of descriptors", exhaust_descriptors, 1, false},
+};
+
+static void strike(struct sim_event *event) {
+    struct fault *fault = BPSR_CONTAINER(event, struct fault, event);
+    sim_say("FAULT: %s, near %s", fault->kind->name, fault->node->process->name);
+    if (!fault->node->process->ended && fault->kind->strike(fault))
+        fault->scenario->severe_faults += !fault->kind->is_mild;
+}
+
+void faults_pass_milestone(struct scenario *scenario) {
+    BPSR_LIST_EACH (node, &scenario->faults) {
+        struct fault *fault = BPSR_CONTAINER(node, struct fault, in_scenario);
+        if (fault->milestone == scenario->milestones)
+            sim_schedule(&fault->event,
+                         sim_now_ns() + dice_spread(&fault->dice, 100, 20 * BPSR_MILLISECOND),
+                         strike);
+    }
+    scenario->milestones++;
+}
+
+static const struct fault_kind *choose_kind(struct dice *dice, bool must_be_mild) {
+    const struct fault_kind *chosen = &kinds[0];
+    int total = 0;
+    for (size_t i = 0; i < BPSR_COUNT(kinds); i++) {
+        if (must_be_mild && !kinds[i].is_mild)
+            continue;
+        total += kinds[i].weight;
+        if (dice_below(dice, total) < kinds[i].weight)
+            chosen = &kinds[i];
+    }
+    return chosen;
+}
+
+void faults_make(struct scenario *scenario) {
+    struct dice *dice = &scenario->dice;
+    int64_t milestones = 0;
+    for (int rank = 0; rank < scenario->size; rank++)
+        milestones += scenario->nodes[rank].step_count + 2;
+    bool must_be_mild = dice_one_in(dice, 2) || scenario->is_gentle, oversleeps = false;
+    int count =
+        must_be_mild ? dice_below(dice, MOST_FAULTS) : (int)dice_spread(dice, 1, MOST_FAULTS);
+    bpsr_list_init(&scenario->faults);
+    for (; count > 0; count--) {
+        struct fault *fault = sim_allocate(sizeof *fault);
+        fault->scenario = scenario;
+        fault->kind = choose_kind(dice, must_be_mild);
+        /* The first few are the ranks' starts. */
+        bool early = fault->kind->strike == exhaust_descriptors || dice_one_in(dice, 8);
+        fault->milestone = dice_between(dice, 0, (early ? scenario->size : milestones) - 1);
+        fault->node = &scenario->nodes[dice_below(dice, scenario->node_count)];
+        fault->dice.state = dice_roll(dice);
+        oversleeps |= fault->kind->strike == oversleep;
+        bpsr_list_append(&scenario->faults, &fault->in_scenario);
+    }
+    /* Otherwise it stays far beyond the simulator's patience, so waiting for it is a hang. */
+    for (int rank = 0; oversleeps && rank < scenario->size; rank++)
+        layout_set(&scenario->nodes[rank], "BPSR_OP_TIMEOUT=%g", bpsr_seconds(SHORT_OP_TIMEOUT_NS));
+}
