@@ -9,8 +9,9 @@
 enum {
     /* After a body this large another is likely, so the link reads only a little past its end:
      * what lands in the staging buffer has to be copied again. */
-    LARGE_BODY_BYTES = 8192,
+    LARGE_BODY_BYTES = 24 * 1024,
     READ_AHEAD_BYTES = 256,
+    WIDE_STAGING_BYTES = 128 * 1024,
     BLOCK_SHIFT = 16,
 };
 
@@ -297,15 +298,31 @@ static void take_bytes(struct bpsr_link *link, size_t arrived) {
     memmove(link->staging, link->staging + used, link->staged_bytes);
 }
 
+static size_t staging_bytes(const struct bpsr_link *link) {
+    return link->staging == link->own_staging ? sizeof link->own_staging : WIDE_STAGING_BYTES;
+}
+
+static void choose_staging(struct bpsr_link *link, bool wide) {
+    if (wide == (link->staging != link->own_staging))
+        return;
+    uint8_t *staging =
+        wide ? bpsr_pool_get(&link->core->pool, WIDE_STAGING_BYTES) : link->own_staging;
+    if (staging == NULL)
+        return;
+    memcpy(staging, link->staging, link->staged_bytes);
+    if (!wide)
+        bpsr_pool_put(&link->core->pool, link->staging, WIDE_STAGING_BYTES);
+    link->staging = staging;
+}
+
 static void start_receiving(struct bpsr_link *link) {
     struct iovec *vector = link->receive_vectors;
     if (link->body != NULL)
         *vector++ =
             (struct iovec){link->body + link->body_bytes, link->frame.length - link->body_bytes};
     bool large = link->frame.length >= LARGE_BODY_BYTES && link->state == BPSR_LINK_OPEN;
-    *vector++ =
-        (struct iovec){link->staging + link->staged_bytes,
-                       large ? READ_AHEAD_BYTES : sizeof link->staging - link->staged_bytes};
+    *vector++ = (struct iovec){link->staging + link->staged_bytes,
+                               large ? READ_AHEAD_BYTES : staging_bytes(link) - link->staged_bytes};
     link->receive.message = (struct msghdr){.msg_iov = link->receive_vectors,
                                             .msg_iovlen = vector - link->receive_vectors};
     if (link->sharing != NULL)
@@ -322,6 +339,8 @@ static void received(struct bpsr_io *io, int result) {
     } else if (result > 0 && link->state != BPSR_LINK_CLOSING) {
         link->unheard_ns = 0;
         take_bytes(link, (size_t)result);
+        choose_staging(link, result >= BPSR_LINK_STAGING_BYTES - BPSR_FRAME_BYTES &&
+                                 link->frame.length < LARGE_BODY_BYTES);
     }
     if (link->state == BPSR_LINK_CLOSING)
         settle_soon(link);
@@ -336,6 +355,7 @@ static void release(struct bpsr_link *link) {
     while (!bpsr_list_empty(&link->queue))
         drop_first(link);
     drop_body(link);
+    choose_staging(link, false);
     if (link->sharing != NULL)
         bpsr_sharing_end(link->sharing);
     bpsr_io_release(link->core, &link->send);
@@ -411,6 +431,7 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     memset(link, 0, sizeof *link);
     link->core = core;
     link->handler = handler;
+    link->staging = link->own_staging;
     link->send = (struct bpsr_io){.kind = BPSR_IO_SEND, .fd = connection->fd, .done = sent};
     link->receive =
         (struct bpsr_io){.kind = BPSR_IO_RECEIVE, .fd = connection->fd, .done = received};

@@ -49,7 +49,7 @@ struct bpsr_link_handler {
 };
 
 enum {
-    BPSR_LINK_STAGING_BYTES = 16384,
+    BPSR_LINK_STAGING_BYTES = 8192,
     BPSR_LINK_VECTORS = 128,
     BPSR_LINK_REASON_BYTES = 160,
 };
@@ -80,7 +80,8 @@ struct bpsr_link {
     bool body_is_ours;
     struct iovec receive_vectors[2];
     size_t staged_bytes;
-    uint8_t staging[BPSR_LINK_STAGING_BYTES];
+    uint8_t *staging; /* own_staging, or more from the pool while small frames pour in. */
+    uint8_t own_staging[BPSR_LINK_STAGING_BYTES];
 
     struct bpsr_timer pulse, linger;
     int64_t pulse_ns, timeout_ns, ping_ns, unheard_ns, unspoken_ns;

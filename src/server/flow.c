@@ -57,6 +57,14 @@ static void ask_for(struct bpsr_slot *slot, uint32_t end) {
 }
 
 void bpsr_slots_ask_more(struct bpsr_slots *slots) {
+    if (slots->askable.first == NULL)
+        return;
+    /* Small tensors that were asked for one by one would each cost a packet. */
+    int64_t least_bytes =
+        bpsr_min(BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable)->terms.piece_bytes,
+                 slots->reserve_bytes / 2);
+    if (slots->asked_bytes > 0 && slots->reserve_bytes - slots->asked_bytes < least_bytes)
+        return;
     while (slots->askable.first != NULL) {
         struct bpsr_slot *slot = BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable);
         int64_t room = slots->reserve_bytes - slots->asked_bytes;

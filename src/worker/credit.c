@@ -7,6 +7,8 @@
 #define SAMPLE_NS (20 * BPSR_MILLISECOND)
 #define FIRST_GUESS_BYTES_PER_SECOND 125000000 /* 1 Gbit/s. */
 #define FEWEST_PIECES 2
+/* A long round trip may be a slow link's, or a machine's that is busy starting processes. */
+#define LONGEST_GUESSED_ROUND_TRIP_NS (2 * BPSR_MILLISECOND)
 
 void bpsr_credit_spend(struct bpsr_credit *credit, int64_t bytes, int64_t now_ns) {
     /* Idle time would measure the trainer, not the link. */
@@ -49,6 +51,8 @@ void bpsr_credit_answered(struct bpsr_credit *credit, int64_t bytes, int64_t rou
 
 int64_t bpsr_credit_window(const struct bpsr_credit *credit, double fraction, int64_t round_trip_ns,
                            int64_t piece_bytes) {
+    if (credit->samples_taken == 0)
+        round_trip_ns = bpsr_min(round_trip_ns, LONGEST_GUESSED_ROUND_TRIP_NS);
     /* Twice the round trip, so that a window that is the bottleneck grows. */
     double bytes = credit->fixed_bytes != 0
                        ? (double)credit->fixed_bytes * credit->share

@@ -92,19 +92,22 @@ static void push_piece(struct bpsr_lane *lane, struct bpsr_partition *partition)
 
 /* What the server has asked for fills the window too, but not against a more urgent partition:
  * that one would never get a turn, since every answer brings the next request. */
-static bool has_credit(const struct bpsr_lane *lane, const struct bpsr_partition *partition) {
+static int64_t credit_for(const struct bpsr_lane *lane, const struct bpsr_partition *partition) {
     int64_t used = lane->eager_bytes;
     if (partition->op->priority <= lane->asked_priority)
         used += lane->asked_bytes;
-    return used + span(lane, partition, partition->pushed, partition->pushed + 1) <= window(lane);
+    return window(lane) - used;
 }
 
 static void pump(struct bpsr_task *task) {
     struct bpsr_lane *lane = BPSR_CONTAINER(task, struct bpsr_lane, pump);
-    while (lane->queued.first != NULL) {
+    /* Small tensors that each took the credit of the last would each cost a packet. */
+    int64_t least_bytes = bpsr_min(lane->piece_bytes, window(lane) / 2);
+    for (; lane->queued.first != NULL; least_bytes = 0) {
         struct bpsr_partition *first =
             BPSR_CONTAINER(lane->queued.first, struct bpsr_partition, queued);
-        if (!has_credit(lane, first)) {
+        if (credit_for(lane, first) <
+            bpsr_max(least_bytes, span(lane, first, first->pushed, first->pushed + 1))) {
             lane->credit->exhausted = true;
             break;
         }

@@ -39,7 +39,7 @@ static void test_values_as_people_type_them(void **state) {
                  "BYTEPS_FORCE_DISTRIBUTED=True", "BYTEPS_PARTITION_BYTES=4 MiB", "BPSR_CORES=AUTO",
                  "BPSR_PEER_TIMEOUT=500ms", "DMLC_PS_ROOT_URI=tcp://[2001:db8::1]:1234",
                  "DMLC_NUM_SERVER=", "BPSR_OP_TIMEOUT=''", "LOCAL_RANK=-1", "DMLC_ENABLE_RDMA=0",
-                 "BYTEPS_TRACE_ON=anything", "BPSR_CORES_EXTRA=x", "no equals sign"),
+                 "PS_RESEND=anything", "BPSR_CORES_EXTRA=x", "no equals sign"),
          NULL);
     assert_int_equal(settings.machine_count, 4);
     assert_int_equal(settings.role, BPSR_ROLE_SERVER);
