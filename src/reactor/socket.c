@@ -1,8 +1,8 @@
 #include "reactor/socket.h"
 
 #include <errno.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/random.h>
@@ -136,6 +136,12 @@ void bpsr_socket_tune(int fd, const char *congestion) {
         set_congestion(fd, "reno");
     else if (names_algorithm(congestion))
         set_congestion(fd, congestion);
+}
+
+int64_t bpsr_socket_round_trip_ns(int fd) {
+    struct tcp_info info = {0};
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    return (int64_t)info.tcpi_min_rtt * 1000;
 }
 
 void bpsr_attachment_expect(struct bpsr_attachment *attachment, struct msghdr *message) {

@@ -50,6 +50,9 @@ bool bpsr_socket_same_user(int fd);
 void bpsr_socket_tune(int fd, const char *congestion);
 bool bpsr_socket_has_congestion(const char *congestion);
 
+/* The shortest that the kernel has seen; 0 if it keeps no account. */
+int64_t bpsr_socket_round_trip_ns(int fd);
+
 /* Room for one descriptor to travel with a message on an abstract socket. */
 struct bpsr_attachment {
     _Alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(int))];
