@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).resolve().parents[2]
-PROGRAMS = ("bpslaunch", "bpsr-bench", "bpsr-run", "bpsr-sched", "bpsr-server")
+PROGRAMS = sorted(page.stem for page in (SOURCE / "man").glob("*.1"))
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
     "CFLAGS": "-O0",
     "PYTHONDONTWRITEBYTECODE": "1",

@@ -1,0 +1,125 @@
+#include "environment.h"
+
+#include <errno.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/variables.h"
+#include "server/server.h"
+
+static const char check[] = "settings";
+
+/* The variable without which the fault would be another, or none. */
+static const char *find_culprit(const struct bpsr_fault *fault) {
+    size_t count = 0;
+    while (environ[count] != NULL)
+        count++;
+    const char **others = resize(NULL, count + 1, sizeof *others), *culprit = NULL;
+    memcpy((void *)others, (void *)environ, (count + 1) * sizeof *others);
+    for (size_t i = 0; i < count && culprit == NULL; i++) {
+        struct bpsr_settings settings;
+        struct bpsr_fault without;
+        if (bpsr_variable_find(environ[i], strcspn(environ[i], "=")) == NULL)
+            continue;
+        others[i] = "";
+        if (bpsr_settings_load(&settings, others, NULL, &without) == 0 ||
+            strcmp(without.text, fault->text) != 0)
+            culprit = environ[i];
+        others[i] = environ[i];
+    }
+    free((void *)others);
+    return culprit;
+}
+
+void environment_drop_refused(struct findings *findings) {
+    struct bpsr_settings settings;
+    struct bpsr_fault fault;
+    const char *culprit;
+    while (bpsr_settings_load(&settings, (const char *const *)environ, NULL, &fault) != 0 &&
+           (culprit = find_culprit(&fault)) != NULL) {
+        char name[BPSR_TEXT_BYTES];
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(culprit, "="), culprit);
+        finding_remedy(findings_add(findings, LEVEL_PROBLEM, check, "%s", fault.text),
+                       "correct or unset %s; see bpsr-env(7)", name);
+        unsetenv(name);
+    }
+}
+
+static bool looks_like_ours(const char *name) {
+    return strncmp(name, "BPSR_", 5) == 0 || strncmp(name, "BYTEPS_", 7) == 0 ||
+           strncmp(name, "DMLC_", 5) == 0;
+}
+
+static void check_name(struct findings *findings, const char *name, int length) {
+    const struct bpsr_variable *variable = bpsr_variable_find(name, (size_t)length);
+    if (variable != NULL && variable->kind == BPSR_VARIABLE_NO_EFFECT)
+        finding_remedy(
+            findings_add(findings, LEVEL_NOTE, check, "%.*s has no effect in bpsr", length, name),
+            "it can be unset");
+    if (variable != NULL || !looks_like_ours(name))
+        return;
+    const char *nearest = bpsr_settings_nearest(name, (size_t)length);
+    struct finding *finding =
+        findings_add(findings, nearest != NULL ? LEVEL_WARNING : LEVEL_NOTE, check,
+                     "%.*s is not a bpsr variable, and is ignored", length, name);
+    if (nearest != NULL)
+        finding_remedy(finding, "did you mean %s?", nearest);
+    else
+        finding_remedy(finding, "bpsr-env(7) lists those that are");
+}
+
+static void check_files(struct findings *findings, const struct bpsr_settings *settings) {
+    struct stat file;
+    if (stat(settings->token_file, &file) == 0 && (file.st_mode & S_IROTH))
+        finding_remedy(findings_add(findings, LEVEL_WARNING, check,
+                                    "every user may read the token in %s", settings->token_file),
+                       "chmod 600 %s", settings->token_file);
+    if (settings->counters_dir[0] != '\0' && access(settings->counters_dir, W_OK | X_OK) != 0)
+        finding_remedy(findings_add(findings, LEVEL_WARNING, check,
+                                    "counters can't be written to BPSR_COUNTERS_DIR \"%s\": %s",
+                                    settings->counters_dir, bpsr_errno_text(errno)),
+                       "make that folder, or unset the variable");
+}
+
+bool environment_is_alone(const struct bpsr_identity *identity) {
+    const struct bpsr_join *join = &identity->join;
+    return bpsr_endpoint_is_abstract(&identity->scheduler) &&
+           (join->size != BPSR_UNSET ? join->size : join->local_size) == 1;
+}
+
+static void describe_job(struct findings *findings, const struct bpsr_settings *settings,
+                         const struct bpsr_identity *identity) {
+    if (identity->warning != NULL)
+        findings_add(findings, LEVEL_WARNING, check, "%s", identity->warning);
+    if (bpsr_endpoint_is_abstract(&identity->scheduler)) {
+        findings_add(findings, LEVEL_OK, check, "a trainer here would %s",
+                     environment_is_alone(identity) ? "be a job of one rank"
+                                                    : "join a job on this machine alone");
+        return;
+    }
+    findings_add(findings, LEVEL_OK, check, "a trainer here would join %s at %s",
+                 identity->scheduler_is_embedded ? "rank 0's scheduler" : "the bpsr-sched",
+                 bpsr_endpoint_text(&identity->scheduler).text);
+    if (settings->token[0] == '\0' && !bpsr_endpoint_is_loopback(&identity->scheduler))
+        finding_remedy(findings_add(findings, LEVEL_NOTE, check,
+                                    "there is no token, so whoever reaches the job can join it"),
+                       "give every node the same BPSR_TOKEN_FILE");
+}
+
+bool environment_check(struct findings *findings, const struct bpsr_settings *settings,
+                       struct bpsr_identity *identity) {
+    struct bpsr_fault fault;
+    /* A variable that was dropped would seem to be missing. */
+    if (findings_count(findings, LEVEL_PROBLEM) == 0 &&
+        bpsr_identity_find(identity, &(bpsr_config)BPSR_CONFIG_INIT, settings, &fault) != 0)
+        findings_add(findings, LEVEL_PROBLEM, check, "%s", fault.text);
+    if (bpsr_server_check_settings(settings, &fault) != 0)
+        findings_add(findings, LEVEL_PROBLEM, check, "%s", fault.text);
+    bool usable = findings_count(findings, LEVEL_PROBLEM) == 0;
+    if (usable)
+        describe_job(findings, settings, identity);
+    for (char **entry = environ; *entry != NULL; entry++)
+        check_name(findings, *entry, (int)strcspn(*entry, "="));
+    check_files(findings, settings);
+    return usable;
+}

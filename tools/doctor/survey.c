@@ -1,0 +1,301 @@
+#include "survey.h"
+
+#include "base/program.h"
+#include "probe.h"
+#include "worker/job.h"
+
+enum {
+    SUMMED_ELEMENTS = 1 << 16
+};
+
+/* ---- Joining ---- */
+
+/* On core 0, and only until the job has started or failed. A link counts as blocked if any of its
+ * lanes was, in any epoch. */
+static void note_dial(struct bpsr_dial_watcher *watcher, const struct bpsr_roster *roster,
+                      uint32_t node, const struct bpsr_endpoint *endpoint,
+                      const struct bpsr_dial *dial) {
+    struct network *network = &BPSR_CONTAINER(watcher, struct survey, watcher)->network;
+    if (network->nodes == NULL)
+        network_init(network, roster);
+    if (node >= network_node_count(network) ||
+        network->nodes[node].site == network->nodes[roster->node].site)
+        return;
+    size_t index = 0;
+    while (index < network->link_count && network->links[index].to != node)
+        index++;
+    if (index == network->link_count)
+        *network_add_links(network, 1) = (struct link){.from = roster->node, .to = node};
+    struct link *link = &network->links[index];
+    link->is_loopback = bpsr_endpoint_is_loopback(endpoint);
+    bpsr_text_copy(link->endpoint, sizeof link->endpoint, bpsr_endpoint_text(endpoint).text);
+    if (dial->status != 0) {
+        link->is_blocked = true;
+        bpsr_text_copy(link->reason, sizeof link->reason, dial->reason);
+    }
+}
+
+static int by_target(const void *a, const void *b) {
+    return (int)((const struct link *)a)->to - (int)((const struct link *)b)->to;
+}
+
+static int join(struct survey *survey) {
+    /* Credit is shared out among all lanes, and would starve the few that a probe uses. */
+    static const char *const settings[] = {"BYTEPS_SCHEDULING_CREDIT=1000000", NULL};
+    struct network *network = &survey->network;
+    survey->watcher.dialed = note_dial;
+    int status =
+        bpsr_init_watched(&survey->job, BPSR_CONFIG(.settings = settings), &survey->watcher);
+    if (status == 0)
+        status = bpsr_init_wait(survey->job, -1);
+    if (status == 0 && network->nodes == NULL)
+        network_init(network, &survey->job->roster);
+    if (network->link_count > 0)
+        qsort(network->links, network->link_count, sizeof *network->links, by_target);
+    return status;
+}
+
+/* The plan shows which bpsr-servers are on worker machines. */
+static void place_servers(struct network *network, const bpsr_job *job) {
+    const struct bpsr_plan *plan = &job->lanes.plan;
+    for (uint32_t i = 0; i < plan->lane_count; i++) {
+        const struct bpsr_planned_lane *lane = &plan->lanes[i];
+        network->workers_sum |= lane->machine != BPSR_NO_MACHINE;
+        network->spare_servers += lane->machine == BPSR_NO_MACHINE && lane->number == 0;
+        for (uint32_t rank = 0; lane->node >= network->ranks && rank < network->ranks; rank++) {
+            if (job->roster.machine_of[rank] == lane->machine)
+                network->nodes[lane->node].site = network->nodes[rank].site;
+        }
+    }
+}
+
+static bool leads_machine(const struct survey *survey) {
+    uint32_t rank = survey->job->roster.node;
+    return survey->network.nodes[rank].site == rank;
+}
+
+/* ---- Measuring ---- */
+
+/* Numbers the places that a probe can go to: the worker machines, and then the spare servers.
+ * BPSR_NO_NODE for a node that has no lanes. */
+static uint32_t place_of(const bpsr_job *job, uint32_t node) {
+    const struct bpsr_plan *plan = &job->lanes.plan;
+    uint32_t spare = job->roster.machine_count;
+    for (uint32_t i = 0; i < plan->lane_count; i++) {
+        const struct bpsr_planned_lane *lane = &plan->lanes[i];
+        if (lane->node == node)
+            return lane->machine != BPSR_NO_MACHINE ? lane->machine : spare;
+        spare += lane->machine == BPSR_NO_MACHINE && lane->number == 0;
+    }
+    return BPSR_NO_NODE;
+}
+
+static int meet(bpsr_job *job) {
+    bpsr_op *op;
+    int status = bpsr_barrier(job, NULL, &op);
+    return status != 0 ? status : bpsr_wait(op);
+}
+
+/* Waits until every rank has finished its last round, and measures the links to one place. There
+ * are none to its own. */
+static int run_round(struct survey *survey, struct probe *probe, const uint32_t *places,
+                     uint32_t place) {
+    struct network *network = &survey->network;
+    int status = meet(survey->job);
+    for (size_t i = 0; i < network->link_count && status == 0; i++) {
+        if (places[i] != place)
+            continue;
+        status = probe_rate(probe, &network->links[i]);
+        if (status == 0 && place >= network->machines)
+            status = probe_echo_rate(probe, &network->links[i]);
+    }
+    return status;
+}
+
+/* In each round a machine has one partner, and only one of the two sends. Otherwise a link's
+ * acknowledgements would queue behind another's data, and it would seem half as fast. */
+static int measure(struct survey *survey) {
+    bpsr_job *job = survey->job;
+    struct network *network = &survey->network;
+    struct probe probe = {.job = job, .duration_ns = survey->duration_ns};
+    uint32_t *places = resize(NULL, network->link_count, sizeof *places);
+    int status = 0;
+    for (size_t i = 0; i < network->link_count; i++) {
+        places[i] = leads_machine(survey) ? place_of(job, network->links[i].to) : BPSR_NO_NODE;
+        if (status == 0 && places[i] != BPSR_NO_NODE)
+            status = probe_round_trip(&probe, &network->links[i]);
+    }
+    uint32_t own = job->roster.machine_of[job->roster.node], machines = network->machines;
+    for (uint32_t round = 0; status == 0 && network->workers_sum && round < 2 * machines; round++) {
+        uint32_t partner = (round / 2 + machines - own) % machines;
+        bool sends = (round % 2 == 0) == (own < partner);
+        status = run_round(survey, &probe, places, sends ? partner : own);
+    }
+    uint32_t rounds =
+        network->spare_servers > 0 ? (uint32_t)bpsr_max(machines, network->spare_servers) : 0;
+    for (uint32_t round = 0; status == 0 && round < rounds; round++)
+        status = run_round(survey, &probe, places, machines + (own + round) % rounds);
+    free(places);
+    free(probe.memory);
+    return status != 0 ? status : meet(job);
+}
+
+static int32_t element_of(uint32_t rank, uint32_t index) {
+    return (int32_t)((index * 2654435761U + rank * 40503U) >> 16) - 32768;
+}
+
+/* Probes leave out the local stage, and the sums themselves. */
+static int check_sum(struct survey *survey) {
+    const struct bpsr_roster *roster = &survey->job->roster;
+    int32_t *tensor = resize(NULL, SUMMED_ELEMENTS, sizeof *tensor);
+    for (uint32_t i = 0; i < SUMMED_ELEMENTS; i++)
+        tensor[i] = element_of(roster->node, i);
+    bpsr_op *op;
+    int status = bpsr_push_pull(survey->job, tensor, tensor, SUMMED_ELEMENTS, BPSR_INT32, BPSR_SUM,
+                                NULL, &op);
+    if (status == 0)
+        status = bpsr_wait(op);
+    uint32_t wrong = 0;
+    for (uint32_t i = 0; i < SUMMED_ELEMENTS && status == 0; i++) {
+        for (uint32_t rank = 0; rank < roster->size; rank++)
+            tensor[i] -= element_of(rank, i);
+        wrong += tensor[i] != 0;
+    }
+    free(tensor);
+    if (wrong > 0)
+        finding_remedy(findings_add(survey->findings, LEVEL_PROBLEM, "sum",
+                                    "%u of %d elements are wrong", wrong, SUMMED_ELEMENTS),
+                       "test the memory and the network cards of the job's machines");
+    return status;
+}
+
+/* ---- Gathering ---- */
+
+/* What a rank sends first. Its findings and its links follow. */
+struct cover {
+    uint32_t finding_count, link_count;
+    char host[136];
+};
+
+static void describe_host(const bpsr_job *job, struct cover *cover) {
+    char address[64] = "";
+    if (!bpsr_endpoint_is_abstract(&job->identity.scheduler))
+        bpsr_address_host(&job->member.route, address, sizeof address);
+    snprintf(cover->host, sizeof cover->host, "%s%s%s", job->identity.join.host_name,
+             address[0] != '\0' ? ", " : "", address);
+}
+
+/* A machine's first rank speaks for it, and the others add only what is wrong. */
+static void keep_own_part(struct survey *survey) {
+    struct findings *findings = survey->findings;
+    struct network *network = &survey->network;
+    size_t kept = 0;
+    for (size_t i = 0; i < findings->count; i++) {
+        findings->all[i].node = survey->job->roster.node;
+        if (leads_machine(survey) || findings->all[i].level == LEVEL_PROBLEM)
+            findings->all[kept++] = findings->all[i];
+    }
+    findings->count = kept;
+    kept = 0;
+    for (size_t i = 0; i < network->link_count; i++) {
+        if (leads_machine(survey) || network->links[i].is_blocked)
+            network->links[kept++] = network->links[i];
+    }
+    network->link_count = kept;
+}
+
+/* From rank to rank 0. Both call it. */
+static int move(bpsr_job *job, uint32_t rank, void *data, size_t bytes) {
+    if (bytes == 0)
+        return 0;
+    bpsr_op *op;
+    int status = job->roster.node == rank
+                     ? bpsr_send(job, data, bytes, BPSR_UINT8, 0, 0, NULL, &op)
+                     : bpsr_receive(job, data, bytes, BPSR_UINT8, (int)rank, 0, NULL, &op);
+    return status != 0 ? status : bpsr_wait(op);
+}
+
+static int send_part(struct survey *survey, struct cover *cover) {
+    bpsr_job *job = survey->job;
+    uint32_t rank = job->roster.node;
+    cover->finding_count = (uint32_t)survey->findings->count;
+    cover->link_count = (uint32_t)survey->network.link_count;
+    int status = move(job, rank, cover, sizeof *cover);
+    if (status == 0)
+        status =
+            move(job, rank, survey->findings->all, cover->finding_count * sizeof(struct finding));
+    if (status == 0)
+        status = move(job, rank, survey->network.links, cover->link_count * sizeof(struct link));
+    return status;
+}
+
+static int receive_part(struct survey *survey, uint32_t rank) {
+    struct findings *findings = survey->findings;
+    struct network *network = &survey->network;
+    struct cover cover = {0};
+    int status = move(survey->job, rank, &cover, sizeof cover);
+    if (status != 0)
+        return status;
+    network_name(network, rank, cover.host);
+    findings->all =
+        resize(findings->all, findings->count + cover.finding_count, sizeof(struct finding));
+    status = move(survey->job, rank, findings->all + findings->count,
+                  cover.finding_count * sizeof(struct finding));
+    if (status != 0)
+        return status;
+    findings->count += cover.finding_count;
+    status = move(survey->job, rank, network_add_links(network, cover.link_count),
+                  cover.link_count * sizeof(struct link));
+    if (status != 0)
+        network->link_count -= cover.link_count;
+    return status;
+}
+
+static int gather(struct survey *survey, struct cover *own) {
+    keep_own_part(survey);
+    if (survey->job->roster.node != 0)
+        return send_part(survey, own);
+    int status = 0;
+    for (uint32_t rank = 1; rank < survey->network.ranks && status == 0; rank++)
+        status = receive_part(survey, rank);
+    survey->network.is_whole = status == 0;
+    bool exact = status == 0;
+    for (size_t i = 0; i < survey->findings->count; i++)
+        exact &= strcmp(survey->findings->all[i].check, "sum") != 0;
+    if (exact)
+        findings_add(survey->findings, LEVEL_OK, "sum", "a push-pull of all ranks is exact");
+    return status;
+}
+
+int survey_run(struct survey *survey) {
+    struct network *network = &survey->network;
+    struct cover own = {0};
+    int status = join(survey);
+    if (network->nodes == NULL)
+        return status;
+    describe_host(survey->job, &own);
+    network_name(network, survey->job->roster.node, own.host);
+    if (status == 0) {
+        place_servers(network, survey->job);
+        status = measure(survey);
+    }
+    if (status == 0)
+        status = check_sum(survey);
+    if (status == 0)
+        status = gather(survey, &own);
+    for (size_t i = 0; i < network->link_count; i++)
+        network_name(network, network->links[i].to, network->links[i].endpoint);
+    return status;
+}
+
+int survey_end(struct survey *survey, int status) {
+    int32_t shared = status;
+    bpsr_op *op;
+    if (survey->job == NULL ||
+        bpsr_broadcast(survey->job, &shared, 1, BPSR_INT32, 0, NULL, &op) != 0 ||
+        bpsr_wait(op) != 0)
+        shared = BPSR_EXIT_FAILED;
+    bpsr_shutdown(survey->job);
+    network_destroy(&survey->network);
+    return shared;
+}
