@@ -99,13 +99,13 @@ def test_alone_it_makes_every_check_and_text_says_what_json_does(build, why_no_u
 
 
 def test_every_bad_variable_is_named_and_no_job_is_joined(examine, tmp_path):
-    bad = {"BPSR_CORES": 'a "lot"\x1b\udcff', "BPSR_IO": "epoll", "BPSR_PEER_TIMEOUT": "soon"}
+    bad = {"BPSR_CORES": '\xe0 "lot"\x1b\udcff', "BPSR_IO": "epoll", "BPSR_PEER_TIMEOUT": "soon"}
     bad |= {"BPSR_TOKEN_FILE": tmp_path / "absent", "BPSR_KERNELS": "mmx", "WORLD_SIZE": "two"}
     bad |= {"DMLC_INTERFACE": "nowhere0"}
     report = examine(status=1, RANK=0, **bad)
     problems = found(report, "problem")
     assert sorted(re.search("|".join(bad), each["text"])[0] for each in problems) == sorted(bad)
-    assert 'a "lot"?\ufffd' in words(problems)
+    assert '\xe0 "lot"??' in words(problems)
     assert report["job"] is None
 
 

@@ -1,16 +1,10 @@
 #include "report.h"
 
-/* Variables and host names may hold any bytes, and JSON must be valid UTF-8. */
+#include "base/text.h"
+
 static void print_text(const char *key, const char *text) {
-    printf("\"%s\": \"", key);
-    for (; *text != '\0'; text++) {
-        unsigned char byte = (unsigned char)*text;
-        if (byte < ' ' || byte > '~')
-            fputs("\\ufffd", stdout);
-        else
-            printf(byte == '"' || byte == '\\' ? "\\%c" : "%c", byte);
-    }
-    putchar('"');
+    printf("\"%s\": ", key);
+    bpsr_text_print_quoted(stdout, text);
 }
 
 static void print_node_number(const char *key, uint32_t node) {
