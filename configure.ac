@@ -47,7 +47,7 @@ AC_SUBST([BPSR_CFLAGS])
 missing=
 AC_DEFUN([BPSR_NEED], [PKG_CHECK_MODULES([$1], [$2], [], [missing="$missing $3"])])
 BPSR_NEED([URING], [liburing >= 2.1], [liburing-dev])
-BPSR_NEED([EVENT], [libevent_core >= 2.1 libevent_extra], [libevent-dev])
+BPSR_NEED([EVENT], [libevent_extra >= 2.1 libevent_core], [libevent-dev])
 BPSR_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
 BPSR_NEED([SODIUM], [libsodium], [libsodium-dev])
 BPSR_NEED([HWLOC], [hwloc >= 2.1], [libhwloc-dev])

@@ -12,6 +12,7 @@ enum {
     BPSR_FRAME_BYTES = 32,
     BPSR_MAX_BODY_BYTES = 8 << 20,
     BPSR_MAX_PIECE_BYTES = 1 << 20,
+    BPSR_LONGEST_RUN_BYTES = 256 * 1024,
     BPSR_MAX_PARTITION_BYTES = 1 << 30,
     BPSR_MAX_WINDOW_BYTES = 16 << 20,
     BPSR_REFUSAL_BYTES = 160,
@@ -166,6 +167,26 @@ static inline uint32_t bpsr_piece_span(uint32_t bytes, uint32_t piece_bytes, uin
     return end <= first ? 0
                         : bpsr_piece_offset(bytes, piece_bytes, end) -
                               bpsr_piece_offset(bytes, piece_bytes, first);
+}
+
+/* A frame carries a run of pieces. Gives the piece after it, or 0 if no run is that long. */
+static inline uint32_t bpsr_run_end(uint32_t bytes, uint32_t piece_bytes, uint32_t first,
+                                    uint32_t length) {
+    uint32_t end = first + bpsr_piece_count(length, piece_bytes);
+    return length > 0 && end <= bpsr_piece_count(bytes, piece_bytes) &&
+                   length == bpsr_piece_span(bytes, piece_bytes, first, end)
+               ? end
+               : 0;
+}
+
+/* Long runs cost a fast link fewer system calls, but would stall a slow one's pipeline. Runs end on
+ * multiples of this power of two, so that those of ranks with different windows line up. */
+static inline uint32_t bpsr_run_pieces(int64_t window_bytes, uint32_t piece_bytes) {
+    uint32_t pieces = 1;
+    for (int64_t twice = 2 * (int64_t)piece_bytes;
+         twice <= BPSR_LONGEST_RUN_BYTES && twice <= window_bytes / 8; twice *= 2)
+        pieces *= 2;
+    return pieces;
 }
 
 #endif

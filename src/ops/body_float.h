@@ -83,10 +83,24 @@ KERNEL_INLINE bool NAME(divide)(bpsr_type type, const struct bpsr_pass *pass, si
     return mask_all(mask);
 }
 
+/* Hardware prefetchers stop at each page, and follow few streams. This may point past a buffer. */
+KERNEL_INLINE void NAME(prefetch)(bpsr_type type, const struct bpsr_pass *pass, size_t at) {
+    const size_t bytes = NAME(element_bytes)(type);
+    for (size_t line = 0; line < BLOCK_VECTORS * LANES(REAL) * bytes; line += CACHE_LINE_BYTES) {
+        size_t ahead = at * bytes + line + PREFETCH_BYTES;
+        for (uint32_t input = 0; input < pass->input_count; input++)
+            __builtin_prefetch(BEYOND(pass->inputs[input], pass->input_start * bytes + ahead));
+        if (pass->out != NULL)
+            __builtin_prefetch(BEYOND(pass->out, ahead), 1);
+    }
+}
+
 /* False, with nothing written, if the block needs a rescue. */
 KERNEL_INLINE bool NAME(block)(bpsr_type type, bpsr_rule rule, const struct bpsr_pass *pass,
                                size_t at, size_t vectors) {
     REALS block[BLOCK_VECTORS];
+    if (vectors == BLOCK_VECTORS && LANES(REAL) > 1)
+        NAME(prefetch)(type, pass, at);
     NAME(fold)(type, rule, pass, at, vectors, block);
 
     if (pass->out == NULL) {

@@ -18,6 +18,11 @@
 #define BLOCK_VECTORS 4
 #define UNROLL_BLOCK _Pragma("GCC unroll 4")
 
+#define CACHE_LINE_BYTES 64
+#define PREFETCH_BYTES 1024
+// NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its buffer.
+#define BEYOND(start, bytes) ((const void *)((uintptr_t)(start) + (bytes)))
+
 #define SELECT(mask, yes, no) (((mask) & (yes)) | (~(mask) & (no)))
 
 typedef float floats VECTOR_OF(float, LANES(float));

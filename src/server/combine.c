@@ -56,45 +56,52 @@ static bool has_sharing_receiver(const struct bpsr_slot *slot, uint32_t bytes) {
 
 /* Where the result goes: to shared memory if a receiver can read it there, or else over first. */
 static struct bpsr_piece *choose_output(const struct bpsr_slot *slot, struct bpsr_piece *first,
-                                        uint32_t input_count) {
-    if (has_sharing_receiver(slot, first->bytes))
-        return bpsr_piece_new_shared(slot->slots->core, first->bytes);
-    return input_count > 1 && bpsr_piece_is_loan(first)
-               ? bpsr_piece_new(slot->slots->core, first->bytes)
-               : first;
+                                        uint32_t bytes, uint32_t input_count) {
+    if (has_sharing_receiver(slot, bytes))
+        return bpsr_piece_new_shared(slot->slots->core, bytes);
+    bool fits = bytes == first->bytes && (input_count == 1 || !bpsr_piece_is_loan(first));
+    return fits ? first : bpsr_piece_new(slot->slots->core, bytes);
+}
+
+static void spend(struct bpsr_slot *slot, const struct bpsr_piece *result) {
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        struct bpsr_piece *piece = slot->parts[rank].oldest;
+        if (piece == NULL || (piece->spent_bytes += result->bytes) < piece->bytes)
+            continue;
+        bpsr_slot_take_piece(slot, rank);
+        if (piece != result)
+            bpsr_piece_free(slot->slots->core, piece);
+    }
 }
 
 struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot) {
     struct bpsr_slots *slots = slot->slots;
     struct bpsr_reduction reduction = lay_out(slot);
-    struct bpsr_piece *first = NULL, **end = &first;
-    uint32_t count = 0;
+    struct bpsr_piece *first = NULL;
+    uint32_t count = 0, bytes = UINT32_MAX;
     for (uint32_t position = 0; position < slot->size; position++) {
-        uint32_t rank = slots->ranks->summing_order[position];
-        if (!slot->parts[rank].contributes)
+        struct bpsr_piece *piece = slot->parts[slots->ranks->summing_order[position]].oldest;
+        if (piece == NULL)
             continue;
-        *end = bpsr_slot_take_piece(slot, rank);
-        slots->inputs[count++] = (*end)->data;
-        end = &(*end)->next;
+        first = first != NULL ? first : piece;
+        slots->inputs[count++] = piece->data + piece->spent_bytes;
+        bytes = (uint32_t)bpsr_min(bytes, piece->bytes - piece->spent_bytes);
     }
-    *end = NULL;
-    BPSR_ASSERT(first != NULL);
+    BPSR_ASSERT(count > 0 && count == slot->contributors);
     for (uint32_t i = 0; reduction.rule == BPSR_AVG && i < slot->excused; i++) {
         slots->inputs[count++] = slots->zeros;
         slots->is_partial[reduction.machine_count] = false;
         slots->machine_sizes[reduction.machine_count++] = 1;
     }
-    struct bpsr_piece *result = choose_output(slot, first, count);
-    if (result != NULL && count > 1)
+    struct bpsr_piece *result = choose_output(slot, first, bytes, count);
+    if (result == NULL)
+        return NULL;
+    if (count > 1)
         (bpsr_slot_is_partial(slot) ? bpsr_combine_partial : bpsr_combine)(
             slots->kernels, &reduction, result->data, slots->inputs,
-            result->bytes / bpsr_type_size(reduction.type));
-    else if (result != NULL && result != first)
-        memcpy(result->data, first->data, first->bytes);
-    for (struct bpsr_piece *spent = first, *next; spent != NULL; spent = next) {
-        next = spent->next;
-        if (spent != result)
-            bpsr_piece_free(slots->core, spent);
-    }
+            bytes / bpsr_type_size(reduction.type));
+    else if (result != first)
+        memcpy(result->data, slots->inputs[0], bytes);
+    spend(slot, result);
     return result;
 }

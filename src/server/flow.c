@@ -56,24 +56,28 @@ static void ask_for(struct bpsr_slot *slot, uint32_t end) {
     }
 }
 
+static struct bpsr_slot *first_askable(const struct bpsr_slots *slots) {
+    return BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable);
+}
+
 void bpsr_slots_ask_more(struct bpsr_slots *slots) {
     if (slots->askable.first == NULL)
         return;
     /* Small tensors that were asked for one by one would each cost a packet. */
     int64_t least_bytes =
-        bpsr_min(BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable)->terms.piece_bytes,
-                 slots->reserve_bytes / 2);
+        bpsr_min(first_askable(slots)->terms.piece_bytes, slots->reserve_bytes / 2);
     if (slots->asked_bytes > 0 && slots->reserve_bytes - slots->asked_bytes < least_bytes)
         return;
     while (slots->askable.first != NULL) {
-        struct bpsr_slot *slot = BPSR_CONTAINER(slots->askable.first, struct bpsr_slot, askable);
-        int64_t room = slots->reserve_bytes - slots->asked_bytes;
-        int64_t pieces = bpsr_slot_span(slot, slot->asked, slot->piece_count) <= room
-                             ? slot->piece_count - slot->asked
-                             : room / slot->terms.piece_bytes;
-        if (pieces <= 0 && slots->asked_bytes > 0)
+        struct bpsr_slot *slot = first_askable(slots);
+        int64_t room = slots->reserve_bytes - slots->asked_bytes, end = slot->piece_count;
+        if (bpsr_slot_span(slot, slot->asked, slot->piece_count) > room) {
+            end = slot->asked + bpsr_max(room, 0) / slot->terms.piece_bytes;
+            end -= end % bpsr_run_pieces(slots->reserve_bytes, slot->terms.piece_bytes);
+        }
+        if (end <= slot->asked && slots->asked_bytes > 0)
             return;
-        ask_for(slot, slot->asked + (uint32_t)bpsr_max(pieces, 1));
+        ask_for(slot, (uint32_t)bpsr_max(end, slot->asked + 1));
     }
 }
 
@@ -96,7 +100,7 @@ static void end_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     bool acknowledge = !slot->self_clocked && !lost_a_receiver(slot);
     for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
         if (slot->parts[rank].contributes && !slot->parts[rank].receives)
-            bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, piece->index);
+            bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, piece->last_index);
     }
     slots->asked_bytes -= piece->credit_bytes;
     slots->answers_away--;
@@ -143,14 +147,17 @@ void bpsr_slot_answer_piece(struct bpsr_slot *slot) {
     slot->references += slot->oldest_answer == NULL;
     *(slot->oldest_answer == NULL ? &slot->oldest_answer : &slot->newest_answer->next) = piece;
     slot->newest_answer = piece;
-    piece->index = slot->answered++;
-    if (piece->index >= slot->asked)
-        slot->asked = slot->answered;
-    else if (slot->self_clocked)
-        slots->asked_bytes -= piece->bytes;
+    uint32_t first = slot->answered;
+    slot->answered = bpsr_run_end(slot->terms.bytes, slot->terms.piece_bytes, first, piece->bytes);
+    piece->last_index = slot->answered - 1;
+    uint32_t asked_bytes =
+        bpsr_slot_span(slot, first, (uint32_t)bpsr_min(slot->asked, slot->answered));
+    slot->asked = (uint32_t)bpsr_max(slot->asked, slot->answered);
+    if (slot->self_clocked)
+        slots->asked_bytes -= asked_bytes;
     else
-        piece->credit_bytes = piece->bytes;
-    struct bpsr_frame frame = {BPSR_FRAME_ANSWER, piece->bytes, slot->by_id.id, piece->index, 0};
+        piece->credit_bytes = asked_bytes;
+    struct bpsr_frame frame = {BPSR_FRAME_ANSWER, piece->bytes, slot->by_id.id, first, 0};
     piece->borrowers = 1;
     for (uint32_t rank = 0; rank < slot->size; rank++) {
         struct bpsr_link *link = slots->clients[rank].link;

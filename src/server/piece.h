@@ -1,5 +1,5 @@
-/* One frame's worth of a partition. Its bytes lie in its core's pool, in that core's arena, or in
- * the arena of the rank that pushed them. */
+/* One frame's worth of a partition: a piece, or a run of them. Its bytes lie in its core's pool, in
+ * that core's arena, or in the arena of the rank that pushed them. */
 #ifndef BPSR_SERVER_PIECE_H
 #define BPSR_SERVER_PIECE_H
 
@@ -8,13 +8,14 @@
 struct bpsr_piece {
     uint8_t *data; /* Not to be written while it is a loan. */
     uint32_t bytes;
+    uint32_t spent_bytes; /* Already combined with the shorter runs of other ranks. */
     int block;
     struct bpsr_loan loan;
     struct bpsr_piece *next; /* In its contributor's queue, or among its slot's answers. */
 
     /* Once it holds an answer. */
     struct bpsr_slot *slot;
-    uint32_t index, borrowers;
+    uint32_t last_index, borrowers;
     uint32_t credit_bytes; /* To give back when the last borrower does. */
 };
 

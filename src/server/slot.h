@@ -69,7 +69,7 @@ static inline bool bpsr_slot_is_partial(const struct bpsr_slot *slot) {
 /* Whether each machine with a carried rank has exactly one contributor. */
 bool bpsr_slot_has_carriers(const struct bpsr_slot *slot);
 
-/* Uses up every contributor's oldest piece. NULL without the memory for the result. */
+/* Combines as much as every contributor's oldest run has left. NULL without the memory. */
 struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot);
 
 /* ---- flow.c ---- */

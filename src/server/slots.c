@@ -297,14 +297,16 @@ int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
         return 0;
     }
     struct bpsr_part *part = &slot->parts[rank];
-    if (!part->contributes || frame->index != part->pushed ||
-        piece->bytes != bpsr_slot_span(slot, part->pushed, part->pushed + 1) ||
+    uint32_t end =
+        bpsr_run_end(slot->terms.bytes, slot->terms.piece_bytes, part->pushed, piece->bytes);
+    if (!part->contributes || frame->index != part->pushed || end == 0 ||
         slots->clients[rank].held_bytes > MOST_HELD_BYTES) {
         bpsr_piece_free(slots->core, piece);
         return BPSR_ERR_PROTOCOL;
     }
     note_window(slots, frame->value);
-    part->expected = (uint32_t)bpsr_max(part->expected, ++part->pushed);
+    part->pushed = end;
+    part->expected = (uint32_t)bpsr_max(part->expected, end);
     slots->clients[rank].held_bytes += piece->bytes;
     slots->used_bytes += piece->bytes;
     slot->contributors_waiting += part->oldest == NULL;

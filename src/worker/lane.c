@@ -63,15 +63,23 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
     bpsr_list_remove(&partition->unopened);
 }
 
-static void push_piece(struct bpsr_lane *lane, struct bpsr_partition *partition) {
+static uint32_t end_of_run(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
+                           uint32_t limit) {
+    uint32_t pieces = bpsr_run_pieces(window(lane), lane->piece_bytes);
+    return (uint32_t)bpsr_min(limit, (int64_t)(partition->pushed / pieces + 1) * pieces);
+}
+
+/* All of the run has been asked for, or none. */
+static void push_run(struct bpsr_lane *lane, struct bpsr_partition *partition, uint32_t end) {
     struct bpsr_core *core = lane->station->core;
     if (!partition->opened)
         open_slot(lane, partition, BPSR_OPEN_PUSH_FOLLOWS);
-    uint32_t piece = partition->pushed++;
+    uint32_t piece = partition->pushed;
+    partition->pushed = end;
     if (piece == 0)
         partition->first_push_ns = core->now_ns;
     partition->last_push_ns = core->now_ns;
-    struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(lane, partition, piece, piece + 1),
+    struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(lane, partition, piece, end),
                                partition->by_slot.id, piece, (uint32_t)window(lane)};
     partition->borrowers += bpsr_link_lend(
         &lane->link, &frame, partition->visit.in + span(lane, partition, 0, piece), partition);
@@ -106,12 +114,13 @@ static void pump(struct bpsr_task *task) {
     for (; lane->queued.first != NULL; least_bytes = 0) {
         struct bpsr_partition *first =
             BPSR_CONTAINER(lane->queued.first, struct bpsr_partition, queued);
+        uint32_t end = end_of_run(lane, first, first->piece_count);
         if (credit_for(lane, first) <
-            bpsr_max(least_bytes, span(lane, first, first->pushed, first->pushed + 1))) {
+            bpsr_max(least_bytes, span(lane, first, first->pushed, end))) {
             lane->credit->exhausted = true;
             break;
         }
-        push_piece(lane, first);
+        push_run(lane, first, end);
     }
     if (!bpsr_list_empty(&lane->unopened))
         bpsr_station_announce_soon(lane->station);
@@ -234,17 +243,22 @@ static struct bpsr_partition *find(const struct bpsr_lane *lane, const struct bp
     return node != NULL ? BPSR_CONTAINER(node, struct bpsr_partition, by_slot) : NULL;
 }
 
-static bool is_next_answer(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
-                           const struct bpsr_frame *frame) {
-    uint32_t piece = partition->answered;
-    return frame->index == piece && (!contributes(partition) || piece < partition->pushed) &&
-           frame->length == (receives(partition) ? span(lane, partition, piece, piece + 1) : 0);
+/* The piece after those that frame answers, or 0 if they are not the next. */
+static uint32_t end_of_answer(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
+                              const struct bpsr_frame *frame) {
+    uint32_t end = 0;
+    if (!receives(partition) && frame->length == 0)
+        end = frame->index + 1;
+    else if (receives(partition) && frame->index == partition->answered)
+        end = bpsr_run_end(partition->cut.bytes, lane->piece_bytes, frame->index, frame->length);
+    uint32_t most = contributes(partition) ? partition->pushed : partition->piece_count;
+    return end > partition->answered && end <= most ? end : 0;
 }
 
 static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
     struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
     struct bpsr_partition *partition = frame->kind == BPSR_FRAME_ANSWER ? find(lane, frame) : NULL;
-    if (partition == NULL || !is_next_answer(lane, partition, frame))
+    if (partition == NULL || end_of_answer(lane, partition, frame) == 0)
         return NULL;
     lane->receiving = partition;
     partition->borrowers++;
@@ -260,18 +274,20 @@ static void end_receiving(struct bpsr_lane *lane) {
 static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
                       const struct bpsr_frame *frame) {
     struct bpsr_core *core = lane->station->core;
+    uint32_t end = end_of_answer(lane, partition, frame);
     core->counters.pulled_bytes += lane->is_local ? 0 : frame->length;
     partition->last_opener = frame->value;
-    if (lane->probe.partition == partition && lane->probe.piece == frame->index) {
+    if (lane->probe.partition == partition && lane->probe.piece < end) {
         lane->round_trip_ns = bpsr_min(lane->round_trip_ns, core->now_ns - lane->probe.pushed_ns);
         lane->probe.partition = NULL;
     }
-    if (contributes(partition)) {
-        uint32_t bytes = span(lane, partition, frame->index, frame->index + 1);
-        *(frame->index < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) -= bytes;
-        bpsr_credit_answered(lane->credit, bytes, lane->round_trip_ns, core->now_ns);
-    }
-    if (++partition->answered == partition->piece_count)
+    if (contributes(partition))
+        bpsr_credit_answered(lane->credit, span(lane, partition, partition->answered, end),
+                             lane->round_trip_ns, core->now_ns);
+    account(lane, partition, -1);
+    partition->answered = end;
+    account(lane, partition, 1);
+    if (end == partition->piece_count)
         conclude(lane, partition, 0);
     else
         pump_soon(lane);
@@ -283,7 +299,7 @@ static void on_ask(struct bpsr_lane *lane, struct bpsr_partition *partition, uin
     account(lane, partition, 1);
     lane->asked_priority = partition->op->priority;
     while (partition->pushed < end)
-        push_piece(lane, partition);
+        push_run(lane, partition, end_of_run(lane, partition, end));
     pump_soon(lane);
 }
 
@@ -313,7 +329,7 @@ static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
                    const struct bpsr_frame *frame, const void *body) {
     switch (frame->kind) {
     case BPSR_FRAME_ANSWER:
-        if (!is_next_answer(lane, partition, frame) ||
+        if (end_of_answer(lane, partition, frame) == 0 ||
             (frame->length > 0 && lane->receiving == NULL))
             return false;
         on_answer(lane, partition, frame);

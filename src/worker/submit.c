@@ -5,6 +5,11 @@
 #include "worker/queue.h"
 
 static int check_options(const bpsr_options *options, bool has_handle, struct bpsr_fault *fault) {
+    if (options->name != NULL &&
+        strnlen(options->name, BPSR_MAX_NAME_BYTES + 1) > BPSR_MAX_NAME_BYTES)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "the name is longer than %d bytes, which is the limit; shorten it",
+                         BPSR_MAX_NAME_BYTES);
     if (!has_handle && options->queue == NULL)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "op is NULL and there is no queue, so nobody could wait for the result");
