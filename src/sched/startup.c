@@ -44,6 +44,7 @@ static uint32_t choose_servers(struct bpsr_sched *sched) {
     bool embed = bpsr_machine_weight(assembly->machine_total, sched->spare_servers) > 0;
     for (uint32_t rank = 0; embed && rank < assembly->worker_total; rank++) {
         struct bpsr_node *node = bpsr_node_at(sched, rank);
+        BPSR_ASSERT(node->machine != NULL);
         node->serves = node->applicant.join.may_serve && node->machine->servers_here == 0;
         node->machine->servers_here += node->serves;
         count += node->serves;

@@ -32,8 +32,8 @@ def run_short(job, who, limit):
         assert [last_word(node) for node in job.nodes] == [None] * len(job.nodes)
         return False
     assert re.search(SHORTAGE, cause), limit
-    # Had it been admitted, the rest are told; but those who weren't yet wait for the job to begin.
-    if any("running" in node.said() for node in job.nodes):
+    # Before the job has begun, the rest may not know of the victim, and just wait for it.
+    if any("back end" in node.said() for node in job.nodes):
         for node in job.nodes:
             last_word(node)
     return True
@@ -128,6 +128,14 @@ def test_a_server_refuses_to_hold_more_than_its_limit(job, engine, filling):
     early.results()[0].check_failed("RESOURCE", *causes)
     for daemon in job.daemons:
         daemon.check_failed(*causes)
+
+
+def test_too_long_a_name_is_refused_and_the_next_call_works(job):
+    job.start(2, servers=1)
+    job.check(job.make.push_pull(100, name="n" * 4096))
+    for (reply,) in job.run(by_rank([job.make.push_pull(100, name="n" * 4097)])):
+        reply.check_failed("ARGUMENT", "longer than 4096 bytes")
+    job.check_it_works()
 
 
 def footprint(job):
