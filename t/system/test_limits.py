@@ -154,23 +154,34 @@ def check_growth(job, before, most_bytes):
         assert new[1] == old[1], node.name
 
 
-@pytest.mark.slow
-def test_a_million_operations_leave_every_role_flat_and_fresh_names_meet_a_limit(job, sanitized):
+def warm_up(job, ranks, sanitized):
     if sanitized:
         pytest.skip("the sanitizers keep freed memory, and are too slow for so many")
-    count, names_limit, slack = 1_000_000, 2**21, 2 * MIB
-    job.start(2, servers=1, BPSR_CORES=1)
+    job.start(ranks, servers=1, BPSR_CORES=1)
     flood(job, 20_000, fresh=False)
-    before = footprint(job)
-    for _ in range(10):
-        for reply in flood(job, count // 10, fresh=False):
+    return footprint(job)
+
+
+def flood_with_millions(job, millions, fresh):
+    for _ in range(10 * millions):
+        for reply in flood(job, 100_000, fresh):
             reply.check()
-    check_growth(job, before, lambda node: slack)
-    for _ in range(2 * 10):
-        for reply in flood(job, count // 10, fresh=True):
-            reply.check()
-    check_growth(job, before, lambda node: slack + (node in job.workers) * 2 * count * 72)
-    for reply in flood(job, count // 10, fresh=True):
-        reply.check_failed("RESOURCE", f"{names_limit} different names", "use the same ones")
+
+
+@pytest.mark.slow
+def test_a_million_operations_under_one_name_leave_every_role_flat(job, sanitized):
+    before = warm_up(job, 2, sanitized)
+    flood_with_millions(job, 1, fresh=False)
+    check_growth(job, before, lambda node: 2 * MIB)
+    job.finish()
+
+
+@pytest.mark.slow
+def test_millions_of_fresh_names_leave_the_daemons_flat_and_meet_a_limit(job, sanitized):
+    before = warm_up(job, 1, sanitized)
+    flood_with_millions(job, 2, fresh=True)
+    check_growth(job, before, lambda node: 2 * MIB + (node in job.workers) * 2_000_000 * 72)
+    (reply,) = flood(job, 100_000, fresh=True)
+    reply.check_failed("RESOURCE", f"{2**21} different names", "use the same ones")
     for daemon in job.daemons:
         daemon.check_failed("which is the limit")
