@@ -16,7 +16,6 @@ enum {
 };
 
 #define LONGEST_PULSE_NS (500 * BPSR_MILLISECOND)
-#define LONGEST_WAKING_NS (5 * BPSR_MILLISECOND)
 
 struct outgoing {
     struct bpsr_list node;
@@ -406,13 +405,16 @@ static void pulse(struct bpsr_timer *timer) {
 
 void bpsr_connection_tune(struct bpsr_connection *connection,
                           const struct bpsr_settings *settings) {
-    /* A handshake also waits for processors, which a larger window would only keep busier. */
-    connection->round_trip_ns = bpsr_min(
-        connection->round_trip_ns, bpsr_socket_round_trip_ns(connection->fd) + LONGEST_WAKING_NS);
-    if (bpsr_socket_is_abstract(connection->fd))
+    if (bpsr_socket_is_abstract(connection->fd)) {
         connection->shares_memory = settings->shared_memory;
-    else
-        bpsr_socket_tune(connection->fd, settings->congestion);
+        connection->round_trip_ns = 0;
+        return;
+    }
+    bpsr_socket_tune(connection->fd, settings->congestion);
+    /* A handshake also waits for processors, which a larger window would only keep busier. */
+    int64_t path_ns = bpsr_socket_round_trip_ns(connection->fd);
+    if (path_ns > 0)
+        connection->round_trip_ns = bpsr_min(connection->round_trip_ns, path_ns);
 }
 
 static void log_opening(const struct bpsr_link *link) {

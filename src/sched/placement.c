@@ -6,8 +6,11 @@
 
 enum {
     GRAIN_BYTES = 8192, /* Lanes' ranges meet on multiples of this. */
-    LARGEST_PIECE_BYTES = 64 * 1024,
-    SMALLEST_PIECE_BYTES = 8 * 1024,
+    /* Filling and draining the pipeline takes the time of one piece on every lane. */
+    ROUND_BYTES = 384 * 1024,
+    LARGEST_PIECE_BYTES = 32 * 1024,
+    LEAST_OF_LARGEST_BYTES = 16 * 1024,
+    SMALLEST_PIECE_BYTES = 4 * 1024,
 };
 
 __extension__ typedef unsigned __int128 wide;
@@ -30,14 +33,17 @@ static uint64_t weight_per_lane(const struct bpsr_share *share) {
 }
 
 void bpsr_placement_size_pieces(struct bpsr_placement *placement) {
-    int64_t heaviest = 1;
-    for (uint32_t i = 0; i < placement->share_count; i++)
+    int64_t heaviest = 1, total = 1;
+    for (uint32_t i = 0; i < placement->share_count; i++) {
         heaviest = bpsr_max(heaviest, (int64_t)weight_per_lane(&placement->shares[i]));
+        total += (int64_t)placement->shares[i].weight << 16;
+    }
+    uint64_t largest_bytes = round_up(
+        bpsr_clamp(ROUND_BYTES * heaviest / total, LEAST_OF_LARGEST_BYTES, LARGEST_PIECE_BYTES));
     for (uint32_t i = 0; i < placement->share_count; i++) {
         struct bpsr_share *share = &placement->shares[i];
-        share->piece_bytes =
-            (uint32_t)bpsr_max(round_up(LARGEST_PIECE_BYTES * weight_per_lane(share) / heaviest),
-                               SMALLEST_PIECE_BYTES);
+        share->piece_bytes = (uint32_t)bpsr_max(
+            round_up(largest_bytes * weight_per_lane(share) / heaviest), SMALLEST_PIECE_BYTES);
     }
 }
 

@@ -16,7 +16,8 @@ static bool receives(const struct bpsr_partition *partition) {
 }
 
 static int64_t window(const struct bpsr_lane *lane) {
-    return bpsr_credit_window(lane->credit, lane->fraction, lane->round_trip_ns, lane->piece_bytes);
+    return bpsr_credit_window(lane->credit, lane->fraction, lane->station->round_trip_ns,
+                              lane->piece_bytes);
 }
 
 /* Adds the partition's unanswered bytes to the lane's accounts, or with -1 takes them out. */
@@ -91,11 +92,6 @@ static void push_run(struct bpsr_lane *lane, struct bpsr_partition *partition, u
     }
     if (partition->pushed == partition->piece_count)
         bpsr_heap_remove(&lane->queued, &partition->queued);
-    if (lane->probe.partition == NULL) {
-        lane->probe.partition = partition;
-        lane->probe.piece = piece;
-        lane->probe.pushed_ns = core->now_ns;
-    }
 }
 
 /* What the server has asked for fills the window too, but not against a more urgent partition:
@@ -192,8 +188,7 @@ static void conclude(struct bpsr_lane *lane, struct bpsr_partition *partition, i
     bpsr_list_remove(&partition->in_lane);
     bpsr_list_remove(&partition->unopened);
     bpsr_credit_refund(lane->credit, span(lane, partition, partition->answered, partition->pushed));
-    if (lane->probe.partition == partition)
-        lane->probe.partition = NULL;
+
     partition->status = status;
     partition->over = true;
     advance_if_free(partition);
@@ -277,13 +272,9 @@ static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
     uint32_t end = end_of_answer(lane, partition, frame);
     core->counters.pulled_bytes += lane->is_local ? 0 : frame->length;
     partition->last_opener = frame->value;
-    if (lane->probe.partition == partition && lane->probe.piece < end) {
-        lane->round_trip_ns = bpsr_min(lane->round_trip_ns, core->now_ns - lane->probe.pushed_ns);
-        lane->probe.partition = NULL;
-    }
     if (contributes(partition))
         bpsr_credit_answered(lane->credit, span(lane, partition, partition->answered, end),
-                             lane->round_trip_ns, core->now_ns);
+                             lane->station->round_trip_ns, core->now_ns);
     account(lane, partition, -1);
     partition->answered = end;
     account(lane, partition, 1);
@@ -384,7 +375,7 @@ void bpsr_lane_open(struct bpsr_lane *lane) {
     bpsr_map_init(&lane->by_slot);
     bpsr_list_init(&lane->partitions);
     bpsr_list_init(&lane->unopened);
-    lane->round_trip_ns = lane->connection.round_trip_ns;
+
     lane->linked = true;
     bpsr_link_open(&lane->link, lane->station->core, &lane->connection, lane->station->timeout_ns,
                    &handler);

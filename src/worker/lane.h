@@ -28,12 +28,6 @@ struct bpsr_lane {
 
     int64_t eager_bytes, asked_bytes; /* Unanswered: pushed by choice, and on request. */
     int32_t asked_priority;
-    int64_t round_trip_ns; /* The shortest seen. */
-    struct {
-        const struct bpsr_partition *partition;
-        uint32_t piece;
-        int64_t pushed_ns;
-    } probe;
 
     struct bpsr_link link;
 };

@@ -197,6 +197,7 @@ static void prepare_lane(struct bpsr_station *station, uint32_t index, double st
     lane->connection = dial->dial.connection;
     dial->connected = false;
     bpsr_connection_tune(&lane->connection, lanes->member->settings);
+    station->round_trip_ns = bpsr_max(station->round_trip_ns, lane->connection.round_trip_ns);
 }
 
 static void start_station(struct bpsr_lanes *lanes, uint32_t index) {

@@ -11,6 +11,7 @@ struct bpsr_station {
     const struct bpsr_log *log;
 
     int64_t timeout_ns;
+    int64_t round_trip_ns; /* Its lanes' longest, so that their windows keep them in step. */
     struct bpsr_lane *first_lane, *lanes_end;
     uint32_t lane_stride; /* Lanes are dealt out to the stations in turn. */
     struct bpsr_lanes *owner;
