@@ -4,7 +4,7 @@ AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(top_srcdir)/src \
 	$(URING_CFLAGS) $(EVENT_CFLAGS) $(XXHASH_CFLAGS) $(SODIUM_CFLAGS) $(JEMALLOC_CFLAGS) \
 	$(CMOCKA_CFLAGS) $(ZLIB_CFLAGS)
 AM_CFLAGS = $(BPSR_CFLAGS)
-AM_DISTCHECK_CONFIGURE_FLAGS = --enable-werror
+AM_DISTCHECK_CONFIGURE_FLAGS = --enable-werror --without-cuda
 
 bin_PROGRAMS =
 noinst_PROGRAMS =

@@ -89,6 +89,7 @@ struct bpsr_settings {
 
     /* bpslaunch. */
     char visible_devices[BPSR_PATH_BYTES];
+    char cuda_devices[BPSR_PATH_BYTES];
     int64_t enable_gdb;
     int64_t numa_on, multithreaded_cpu, rank_quota, root_quota;
     char visible_cpus[BPSR_PATH_BYTES];

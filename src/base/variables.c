@@ -131,6 +131,8 @@ const struct bpsr_variable bpsr_variables[] = {
     {"SLURM_JOB_ID", THEIRS(slurm_job), .help = "Slurm's job number"},
     {"SLURM_STEP_ID", INTEGER(slurm_step, INT32_MIN, UINT32_MAX), .help = "Slurm's step number"},
 
+    {"CUDA_VISIBLE_DEVICES", LABEL(cuda_devices),
+     .help = "the launchers start a rank for each GPU in it"},
     {"NVIDIA_VISIBLE_DEVICES", LABEL(visible_devices),
      .help = "bpslaunch starts a rank for each item"},
     {"BYTEPS_ENABLE_GDB", BOOLEAN(enable_gdb), .initial = "0",
