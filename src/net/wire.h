@@ -36,7 +36,8 @@ enum bpsr_frame_kind {
     BPSR_FRAME_ASK,
     BPSR_FRAME_FAIL,
     BPSR_FRAME_LATE,
-    BPSR_FRAME_BYPASS, /* There will be no local sum, so each rank pushes its own data. */
+    BPSR_FRAME_BYPASS,   /* There will be no local sum, so each rank pushes its own data. */
+    BPSR_FRAME_PROGRESS, /* To those in a join: the others are still making calls. */
 
     /* A node to the scheduler. */
     BPSR_FRAME_JOIN = 48,

@@ -48,6 +48,7 @@ struct bpsr_slot {
 
     struct bpsr_timer patience;
     int64_t opened_ns, deadline_ns;
+    int64_t progress_told_ns; /* In a join. */
 
     struct bpsr_part parts[];
 };

@@ -5,6 +5,7 @@
 #include "server/slot.h"
 
 #define WARNING_PERIOD_NS (60 * BPSR_SECOND)
+#define PROGRESS_PERIOD_NS (50 * BPSR_MILLISECOND)
 
 /* A worker has at most its own window and our reserve unanswered. */
 #define MOST_HELD_BYTES (3 * (int64_t)BPSR_MAX_WINDOW_BYTES)
@@ -181,8 +182,21 @@ static void excuse_everywhere(const struct bpsr_slot *join, uint32_t rank) {
     }
 }
 
+static void tell_progress(struct bpsr_slot *join) {
+    int64_t now_ns = join->slots->core->now_ns;
+    if (now_ns - join->progress_told_ns < PROGRESS_PERIOD_NS)
+        return;
+    join->progress_told_ns = now_ns;
+    for (uint32_t rank = 0; rank < join->size; rank++) {
+        if (join->parts[rank].presence == BPSR_PRESENT)
+            bpsr_slot_send_header(join, rank, BPSR_FRAME_PROGRESS, 0);
+    }
+}
+
 static void call_roll(struct bpsr_slot *slot, const struct bpsr_open *open) {
-    const struct bpsr_slot *join = find_slot(slot->slots, bpsr_join_slot(open->circle));
+    struct bpsr_slot *join = find_slot(slot->slots, bpsr_join_slot(open->circle));
+    if (join != NULL)
+        tell_progress(join);
     for (uint32_t i = 0; i < (open->member_count > 0 ? open->member_count : slot->size); i++) {
         uint32_t rank = bpsr_open_member(open, i);
         if (rank >= slot->size || slot->parts[rank].presence != BPSR_OUTSIDE)

@@ -331,6 +331,9 @@ static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
             return false;
         on_ask(lane, partition, frame->index);
         return true;
+    case BPSR_FRAME_PROGRESS:
+        partition->op->progress_ns = lane->station->core->now_ns;
+        return true;
     case BPSR_FRAME_BYPASS:
         if (!(partition->visit.flags & BPSR_OPEN_PARTIAL) || partition->answered > 0)
             return false;

@@ -75,6 +75,24 @@ static void run_if_well(struct bpsr_op *op) {
 
 /* ---- Collectives ---- */
 
+/* A join may wait for as long as the others have data, but not for as long as they are stuck. */
+static void watch_join(struct bpsr_timer *timer) {
+    struct bpsr_op *op = BPSR_CONTAINER(timer, struct bpsr_op, patience);
+    struct bpsr_core *core = op->job->member.core;
+    int64_t timeout_ns = op->job->settings.op_timeout_ns;
+    int64_t left_ns = op->progress_ns + timeout_ns - core->now_ns;
+    if (left_ns > 0) {
+        bpsr_timer_start(core, timer, left_ns, watch_join);
+        return;
+    }
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
+              "it called bpsr_join, and the ranks that haven't made no call in %g s; bpsr-status "
+              "shows which they are, and BPSR_OP_TIMEOUT allows more",
+              bpsr_seconds(timeout_ns));
+    bpsr_job_abort(op->job, &fault);
+}
+
 /* Ranks that joined early have made fewer calls, so each join starts all counts again. */
 static void match_collective(struct bpsr_op *op) {
     struct bpsr_id joins_id = within_group(op, (struct bpsr_id){0, 0}, JOINS);
@@ -85,6 +103,9 @@ static void match_collective(struct bpsr_op *op) {
     if (op->matching == BPSR_MATCH_JOIN) {
         count_call(op, joins);
         op->id = bpsr_join_slot(op->circle);
+        op->progress_ns = op->job->member.core->now_ns;
+        if (op->timeout_ms == 0)
+            watch_join(&op->patience);
         return;
     }
     struct series *series = need_series(op->job, within_group(op, op->name_id, NAMES));

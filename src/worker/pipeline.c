@@ -108,6 +108,7 @@ static void message_returned(struct bpsr_op *op) {
     if (--op->messages_away > 0)
         return;
     bpsr_job *job = op->job;
+    bpsr_timer_stop(first_core(job), &op->patience);
     bpsr_journal_ended(op);
     bpsr_op_complete(op);
     job->pipeline.ops_away--;

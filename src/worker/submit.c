@@ -65,7 +65,7 @@ static void identify(struct bpsr_op *op, const struct bpsr_call *call,
     op->matching = call->matching;
     op->peer = call->peer;
     op->tag = call->tag;
-    /* A rank that has joined may wait for as long as the others have data. */
+    /* The matcher watches a join, whose wait starts again with each call of the others. */
     op->timeout_ms = options->timeout_ms != 0 || call->matching == BPSR_MATCH_JOIN
                          ? options->timeout_ms
                          : (uint32_t)(op->job->settings.op_timeout_ns / BPSR_MILLISECOND);

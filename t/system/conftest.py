@@ -8,6 +8,7 @@ import pathlib
 import sys
 
 import pytest
+from launching import Launcher
 
 SOURCE = pathlib.Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(SOURCE / "tools"))
@@ -88,3 +89,19 @@ def io(request, why_no_uring):
 def engine(request, io):
     """The settings for each back end, with one reactor and with several."""
     return {"BPSR_IO": io, "BPSR_CORES": request.param}
+
+
+@pytest.fixture
+def launcher(build, tmp_path):
+    launcher = Launcher(build / "bpsr-run", tmp_path)
+    yield launcher
+    for process in launcher.processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def bpslaunch(launcher, tmp_path):
+    (tmp_path / "bpslaunch").symlink_to(launcher.program)
+    launcher.program = tmp_path / "bpslaunch"
+    return launcher

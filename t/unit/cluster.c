@@ -41,7 +41,8 @@ void cluster_start_rank(struct cluster *cluster, uint32_t rank) {
     config.size = (int32_t)cluster->size;
     config.address = cluster->address;
     config.token = TOKEN;
-    config.settings = STRINGS(machine, cores, servers, io_setting(cluster), "BPSR_LOG_LEVEL=fatal");
+    config.settings = STRINGS(machine, cores, servers, io_setting(cluster), "BPSR_LOG_LEVEL=fatal",
+                              cluster->setting);
     config.ignore_environment = 1;
     REQUIRE_OK(bpsr_init_start(&cluster->jobs[rank], &config));
 }

@@ -14,7 +14,8 @@ enum {
 struct cluster {
     bpsr_job *jobs[MOST_RANKS];
     uint32_t size, server_count;
-    const char *layout; /* A digit for each rank's machine, or NULL. */
+    const char *setting; /* One more for every rank, or NULL. */
+    const char *layout;  /* A digit for each rank's machine, or NULL. */
     pthread_t servers[MOST_RANKS];
     enum bpsr_io_choice io;
     char address[32];

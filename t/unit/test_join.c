@@ -119,6 +119,26 @@ static void test_a_rank_may_leave_while_what_it_was_excused_from_runs_on(void **
     cluster_close(&cluster);
 }
 
+static void test_a_join_outlasts_its_timeout_only_while_the_others_go_on(void **state) {
+    struct cluster cluster;
+    bpsr_op *join, *op;
+    cluster_prepare(&cluster, state, 2);
+    cluster.setting = "BPSR_OP_TIMEOUT=2";
+    for (uint32_t rank = 0; rank < 2; rank++)
+        cluster_start_rank(&cluster, rank);
+    for (uint32_t rank = 0; rank < 2; rank++)
+        REQUIRE_OK(bpsr_init_wait(cluster.jobs[rank], PATIENCE_MS));
+    REQUIRE_OK(bpsr_join(cluster.jobs[1], NULL, &join));
+    for (uint32_t step = 0; step < 25; step++) {
+        REQUIRE_OK(sum_in_place(cluster.jobs[0], &step, 1, NULL, &op));
+        REQUIRE_OK(finish(op));
+        sleep_ms(100);
+    }
+    REQUIRE_STATUS(finish(join), BPSR_ERR_TIMEOUT);
+    REQUIRE_MENTION(bpsr_error(), "made no call in 2 s");
+    cluster_end(&cluster);
+}
+
 static void test_a_refused_join_excuses_nobody(void **state) {
     struct cluster cluster;
     bpsr_op *op;
@@ -138,6 +158,8 @@ int main(void) {
         ON_BOTH_BACKENDS(test_they_do_so_on_shared_machines),
         ON_BOTH_BACKENDS(test_a_rank_may_leave_while_what_it_was_excused_from_runs_on),
         ON_BOTH_BACKENDS(test_a_refused_join_excuses_nobody),
+        cmocka_unit_test_prestate(test_a_join_outlasts_its_timeout_only_while_the_others_go_on,
+                                  &backends[1]),
         ON_BOTH_BACKENDS(test_other_collectives_fail_and_all_learn_who_was_last),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
