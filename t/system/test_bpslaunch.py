@@ -105,10 +105,15 @@ class TestGdb:
         probe = ["gdb", "--batch", "--nx", "--return-child-result", "-ex", "run", "/bin/true"]
         if subprocess.run(probe, capture_output=True, check=False).returncode != 0:
             pytest.skip("gdb may not trace processes here")
-        source = """#include <stdlib.h>
+        source = """#include <pthread.h>
+        #include <stdlib.h>
         static int backward_pass(volatile int *gradient) { return *gradient; }
-        int main(int argc, char **argv) { return argc > 1 ? atoi(argv[1]) : backward_pass(0); }"""
-        compile_it = ["cc", "-g", "-x", "c", "-", "-o", tmp_path / "trainer"]
+        static void *train(void *text) { exit(text ? atoi(text) : backward_pass(0)); }
+        int main(int argc, char **argv) {
+            pthread_t thread;
+            return pthread_create(&thread, 0, train, argv[1]) || pthread_join(thread, 0);
+        }"""
+        compile_it = ["cc", "-g", "-pthread", "-x", "c", "-", "-o", tmp_path / "trainer"]
         subprocess.run(compile_it, input=source, text=True, check=True)
         script = 'ulimit -c 0; echo "$(echo start | cat)"; ./trainer "$@"; exit $?'
         write_program(tmp_path / "train.sh", script)

@@ -54,12 +54,11 @@ static int execute(const struct child_plan *plan, const struct child_setup *setu
     for (int i = 0; i < plan->variable_count; i++)
         export_number(plan->variables[i].name, plan->variables[i].value);
     binding_apply(&plan->binding, &setup->plan->topology, plan->name);
-    struct command command = *plan->command;
     if (setup->plan->under_gdb)
-        command = gdb_wrap(plan->command);
+        gdb_watch();
     setrlimit(RLIMIT_NOFILE, &setup->descriptor_limit);
     sigprocmask(SIG_SETMASK, &setup->signal_mask, NULL);
-    execvp(command.words[0], command.words);
+    execvp(plan->command->words[0], plan->command->words);
     return errno;
 }
 

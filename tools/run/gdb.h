@@ -1,12 +1,10 @@
-/* Running a command under gdb, for BYTEPS_ENABLE_GDB. */
+/* Backtraces of crashes, for BYTEPS_ENABLE_GDB. */
 #ifndef BPSR_RUN_GDB_H
 #define BPSR_RUN_GDB_H
 
-#include "command.h"
-
-/* A command that runs the given one, and exits with its status. If any process of it crashes,
- * it prints a backtrace and exits with 128 plus the signal. Call it just before exec: it leaves a
- * descriptor open for gdb. */
-struct command gdb_wrap(const struct command *command);
+/* Call it just before exec. It returns in a new process, and this one stays behind to exit with
+ * that one's status. If it or any descendant crashes, this one has gdb print a backtrace, and exits
+ * with 128 plus the signal. */
+void gdb_watch(void);
 
 #endif
