@@ -1,5 +1,5 @@
 # Builds the engine onto the simulated kernel. t/sim/run and t/fuzz/run call it from the top of the
-# tree, with FLAVOUR set to fast, sanitized or fuzzing. It needs no configure.
+# tree, with FLAVOUR set to fast or sanitized. It needs no configure.
 
 OUT := build/sim-$(FLAVOUR)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer \
@@ -7,7 +7,6 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-f
 
 CC_fast := gcc -O2 -g
 CC_sanitized := clang -O1 -gline-tables-only $(SANITIZERS)
-CC_fuzzing := $(CC_sanitized)
 CC := $(CC_$(FLAVOUR))
 
 LIBRARIES := liburing libevent libxxhash libsodium
@@ -18,6 +17,8 @@ FLAGS := -std=c11 -pthread -ffp-contract=off -Werror -Wall -Wextra -Wshadow -Wfo
 	-D_GNU_SOURCE -DBPSR_ASSERTIONS -DPACKAGE_VERSION='"simulated"' -Isrc \
 	$(shell pkg-config --cflags $(LIBRARIES))
 ENGINE_FLAGS := -D'_Thread_local=__attribute__((section("sim_thread_locals")))'
+# The fuzzers share the sanitized build, which saves CI a third one.
+ENGINE_FLAGS += $(if $(filter sanitized,$(FLAVOUR)),-fsanitize=fuzzer-no-link)
 
 objects = $(patsubst %.c,$(OUT)/%.o,$(1))
 ENGINE := $(call objects,$(filter-out %/main.c src/base/program.c,$(wildcard src/*/*.c)))
@@ -59,6 +60,15 @@ $(OUT)/stand-ins: $(KERNEL)
 
 %-simulated.a: %.a $(OUT)/stand-ins
 	objcopy @$(OUT)/stand-ins $< $@
+
+# ---- The fuzzers ----
+
+.PHONY: fuzzers
+fuzzers: $(OUT)/settings.fuzzer $(OUT)/bodies.fuzzer $(OUT)/node.fuzzer
+
+$(OUT)/node.fuzzer: $(OUT)/t/fuzz/peer.o
+$(OUT)/%.fuzzer: $(OUT)/t/fuzz/%.o $(KERNEL) $(OUT)/engine-simulated.a
+	$(CC) -fsanitize=fuzzer -o $@ $(filter %.o,$^) $(filter %.a,$^) $(LIBS)
 
 # ---- The engine with one file changed: t/sim/run writes planted/NAME.c ----
 

@@ -66,9 +66,9 @@ static void attempt(struct request *request) {
     if (request->result != -EAGAIN || !is_ready(request))
         return;
     if (io->kind == BPSR_IO_SEND)
-        request->result = socket_send(io->fd, &io->message);
+        request->result = sim_send(io->fd, &io->message);
     else if (io->kind == BPSR_IO_RECEIVE)
-        request->result = socket_receive(io->fd, &io->message);
+        request->result = sim_receive(io->fd, &io->message);
     else
         request->result = 0;
 }

@@ -3,7 +3,7 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <string.h>
+#include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -109,6 +109,19 @@ LIBC(ssize_t, write, (int fd, const void *bytes, size_t length)) {
     sim_record(XXH3_64bits(bytes, length));
     sim_say("%.*s", (int)length - 1, (const char *)bytes);
     return (ssize_t)length;
+}
+
+void sim_provide_file(const void *bytes, size_t length) {
+    world.file = bytes;
+    world.file_bytes = length;
+}
+
+LIBC(FILE *, fopen, (const char *path, const char *mode)) {
+    (void)path;
+    if (mode[0] == 'r' && world.file != NULL)
+        return fmemopen((void *)world.file, world.file_bytes, "r");
+    errno = mode[0] == 'r' ? ENOENT : EROFS;
+    return NULL;
 }
 
 /* ---- eventfd ---- */

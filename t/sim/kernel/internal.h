@@ -2,8 +2,6 @@
 #ifndef BPSR_T_SIM_KERNEL_INTERNAL_H
 #define BPSR_T_SIM_KERNEL_INTERNAL_H
 
-#include <sys/socket.h>
-
 #include "kernel.h"
 
 /* Declares and begins a stand-in. Only the linker calls it, so no header names it. */
@@ -22,6 +20,8 @@ struct sim_world {
     uint64_t events_scheduled, trace;
     struct bpsr_list processes; /* Those that haven't ended. */
     int processes_spawned;
+    const void *file;
+    size_t file_bytes;
 };
 
 extern struct sim_world world;
@@ -93,11 +93,7 @@ void *file_find(int fd, const struct sim_file_type *type);
 /* Returns how many were open. */
 int files_close(struct sim_process *process);
 
-/* ---- stream.c and socket.c ---- */
-
-/* As sendmsg and recvmsg, but failures are -errno. */
-int socket_send(int fd, const struct msghdr *message);
-int socket_receive(int fd, struct msghdr *message);
+/* ---- socket.c ---- */
 
 void network_begin(void);
 

@@ -4,6 +4,8 @@
 #ifndef BPSR_T_SIM_KERNEL_KERNEL_H
 #define BPSR_T_SIM_KERNEL_KERNEL_H
 
+#include <sys/socket.h>
+
 #include "base/error.h"
 #include "base/heap.h"
 #include "base/list.h"
@@ -80,10 +82,17 @@ void sim_schedule(struct sim_event *event, int64_t at_ns, void (*fire)(struct si
 void *sim_allocate(size_t bytes);
 void sim_free(void *memory);
 
+/* What every file that is read holds from now on. Until then, none exists. */
+void sim_provide_file(const void *bytes, size_t length);
+
 /* ---- On a simulated thread ---- */
 
 struct sim_process *sim_current_process(void);
 void sim_sleep(int64_t duration_ns);
+
+/* As sendmsg and recvmsg, but failures are -errno. */
+int sim_send(int fd, const struct msghdr *message);
+int sim_receive(int fd, struct msghdr *message);
 
 /* ---- Faults, from an event ---- */
 

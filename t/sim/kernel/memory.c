@@ -12,7 +12,7 @@
 enum {
     JUNK = 0xa5,
     MOST_JUNK_BYTES = 1024,
-    FEWEST_ENTRIES = 1024,
+    FEWEST_ENTRIES = 64,
 };
 
 /* ---- The ledger: a hash table, by address, with linear probing ---- */
@@ -250,7 +250,7 @@ void memory_sweep(void) {
     for (size_t i = 0; i < entry_capacity; i++) {
         if (entries[i].memory != NULL && entries[i].is_mapping)
             munmap(entries[i].memory, entries[i].bytes);
-        else
+        else if (entries[i].memory != NULL)
             free(entries[i].memory);
     }
     free(entries);

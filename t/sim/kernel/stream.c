@@ -199,10 +199,12 @@ static void show_frames(struct sim_socket *socket, const struct packet *packet) 
     }
 }
 
-int socket_send(int fd, const struct msghdr *message) {
+int sim_send(int fd, const struct msghdr *message) {
     struct sim_socket *socket = file_find(fd, &socket_type);
     if (socket->error != 0)
         return -take_error(socket);
+    if (socket->state == SOCKET_CONNECTING && !socket->was_reset)
+        return -EAGAIN;
     if (socket->was_reset || socket->sending_ended ||
         (socket_is_unix(socket) && socket->peer->state == SOCKET_CLOSED))
         return -EPIPE;
@@ -246,7 +248,7 @@ static void hand_over(struct sim_file *attachment, struct msghdr *message, size_
     memcpy(CMSG_DATA(control), &fd, sizeof fd);
 }
 
-int socket_receive(int fd, struct msghdr *message) {
+int sim_receive(int fd, struct msghdr *message) {
     struct sim_socket *socket = file_find(fd, &socket_type);
     if (bpsr_list_empty(&socket->arrived))
         return socket->receiving_ended ? 0 : socket->was_reset ? -take_error(socket) : -EAGAIN;

@@ -1,0 +1,148 @@
+/* Every frame's body. The first byte of the input says which, and the rest is the body. One that is
+ * accepted must be fit to use, and must be written the same after each further trip. */
+#include "fuzz.h"
+
+#include "net/report.h"
+#include "sched/placement.h"
+
+union message {
+    struct bpsr_open open;
+    struct bpsr_fault fault;
+    struct bpsr_join join;
+    struct bpsr_roster roster;
+    struct bpsr_service service;
+    struct bpsr_placement placement;
+    struct bpsr_report report;
+    struct bpsr_overview overview;
+};
+
+static void check_text(const char *text) {
+    for (; *text != '\0'; text++)
+        FUZZ_CHECK((uint8_t)*text >= ' ' && *text != 0x7f);
+}
+
+static void check_description(const struct bpsr_description *description) {
+    char text[96];
+    bpsr_description_format(description, text, sizeof text);
+    check_text(text);
+}
+
+/* Each codes a message and, if that went well, checks it. It returns what reading allocated. */
+
+static void *code_open(struct bpsr_codec *codec, union message *message) {
+    bpsr_code_open(codec, &message->open);
+    if (!codec->bad) {
+        check_text(message->open.refusal);
+        check_description(&message->open.description);
+    }
+    return NULL;
+}
+
+static void *code_fault(struct bpsr_codec *codec, union message *message) {
+    bpsr_code_fault(codec, &message->fault);
+    FUZZ_CHECK(message->fault.status < BPSR_PENDING);
+    check_text(message->fault.text);
+    return NULL;
+}
+
+static void *code_join(struct bpsr_codec *codec, union message *message) {
+    bpsr_code_join(codec, &message->join);
+    check_text(message->join.host_name);
+    return NULL;
+}
+
+static void *code_roster(struct bpsr_codec *codec, union message *message) {
+    struct bpsr_roster *roster = &message->roster;
+    bpsr_code_roster(codec, roster);
+    for (uint32_t rank = 0; !codec->bad && rank < roster->size; rank++)
+        check_text(roster->host_names[roster->machine_of[rank]].text);
+    return roster->machine_of;
+}
+
+static void *code_service(struct bpsr_codec *codec, union message *message) {
+    bpsr_code_service(codec, &message->service);
+    check_text(bpsr_endpoint_text(&message->service.endpoint).text);
+    return NULL;
+}
+
+/* The partitions must cover a tensor once, and one must be its home. */
+static void check_cuts(const struct bpsr_plan *plan, uint64_t lot) {
+    uint64_t bytes = lot % ((uint64_t)plan->partition_bytes * 64), covered = 0;
+    struct bpsr_leaning leaning = {lot % 3, lot / 3 % 2};
+    struct bpsr_cutter cutter;
+    int homes = 0;
+    bpsr_cutter_start(&cutter, plan, (struct bpsr_id){lot, mix(lot, 1)}, bytes, leaning, true);
+    for (struct bpsr_cut cut; bpsr_cutter_next(&cutter, &cut); covered += cut.bytes) {
+        FUZZ_CHECK(cut.lane < plan->lane_count && (cut.bytes == 0 || cut.offset == covered));
+        FUZZ_CHECK(cut.bytes > 0 || cut.is_home);
+        homes += cut.is_home;
+    }
+    FUZZ_CHECK(covered == bytes && homes == 1);
+}
+
+static void *code_placement(struct bpsr_codec *codec, union message *message) {
+    bpsr_code_placement(codec, &message->placement);
+    if (!codec->bad && !codec->writing) {
+        struct bpsr_plan plan;
+        FUZZ_CHECK(bpsr_plan_init(&plan, &message->placement));
+        check_cuts(&plan, mix(message->placement.dials_near, 0));
+        bpsr_plan_destroy(&plan);
+    }
+    return message->placement.shares;
+}
+
+static void *code_report(struct bpsr_codec *codec, union message *message) {
+    const struct bpsr_report *report = &message->report;
+    bpsr_code_report(codec, &message->report);
+    for (uint32_t i = 0; i < report->wait_count; i++)
+        check_description(&report->waits[i].description);
+    for (uint32_t i = 0; i < report->call_count; i++)
+        check_text(report->calls[i].label);
+    return NULL;
+}
+
+static void *code_overview(struct bpsr_codec *codec, union message *message) {
+    const struct bpsr_overview *overview = &message->overview;
+    bpsr_code_overview(codec, &message->overview);
+    check_text(overview->awaited);
+    for (uint32_t i = 0; !codec->bad && i < overview->node_count; i++) {
+        check_text(overview->nodes[i].host_name);
+        check_text(overview->nodes[i].address);
+    }
+    return overview->nodes;
+}
+
+typedef void *coder(struct bpsr_codec *codec, union message *message);
+
+static coder *const coders[] = {code_open,    code_fault,     code_join,   code_roster,
+                                code_service, code_placement, code_report, code_overview};
+
+/* The body as it is written after being read; empty if it is refused. */
+static struct input rewrite(coder *code, struct input body) {
+    union message message;
+    memset(&message, 0, sizeof message);
+    size_t capacity = body.length + sizeof(struct bpsr_counters);
+    struct bpsr_codec reader = bpsr_reader(body.bytes, body.length);
+    struct bpsr_codec writer = bpsr_writer(sim_allocate(capacity), capacity);
+    void *allocated = code(&reader, &message);
+    FUZZ_CHECK(reader.used <= body.length);
+    if (!reader.bad)
+        code(&writer, &message);
+    FUZZ_CHECK(!writer.bad);
+    sim_free(allocated);
+    return (struct input){writer.bytes, writer.used};
+}
+
+static void run(void *argument) {
+    struct input *input = argument;
+    coder *code = coders[take_byte(input) % BPSR_COUNT(coders)];
+    struct input once = rewrite(code, *input);
+    if (once.length == 0)
+        return;
+    struct input twice = rewrite(code, once);
+    FUZZ_CHECK(twice.length == once.length && memcmp(once.bytes, twice.bytes, once.length) == 0);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
+    return fuzz_alone(run, bytes, length);
+}

@@ -1,0 +1,346 @@
+/* A real scheduler, server or worker, whose peers do what the input says: in the handshake, in
+ * frames, and in shared memory. Once they have gone, the node must end, and leak nothing.
+ *
+ * The job has ranks 0 and 1 on one machine, rank 2 on another, and one server. The input picks the
+ * node and how far an honest start gets, and is then a list of moves. Where it gives zeros, a move
+ * is what an honest peer might do, so that the fuzzer begins near the deep states. */
+#include "peer.h"
+
+#include "net/control.h"
+#include "sched/daemon.h"
+#include "server/daemon.h"
+
+enum {
+    RANKS = 3,
+    SERVER = RANKS,
+    SCHEDULER_PORT = 9000,
+    NODE_PORT = 9001,
+    PEER_PORT = 9002,
+    PIECE_BYTES = 8192,
+    TENSOR_ELEMENTS = 5000,
+    LARGEST_BODY_BYTES = 65536,
+    FRAME_KINDS = 80, /* Beyond the last. Raw bytes reach the others. */
+};
+
+#define HOST "10.0.0.1"
+
+static const struct bpsr_id job_id = {1, 2};
+
+struct scene {
+    struct input input;
+    enum bpsr_role role;
+    int honest_moves;
+    const char *settings[8];
+    struct peer peer;
+};
+
+/* ---- The node ---- */
+
+static void run_daemon(void *argument) {
+    struct scene *scene = argument;
+    struct bpsr_settings settings;
+    struct bpsr_fault fault;
+    FUZZ_CHECK(bpsr_settings_load(&settings, NULL, scene->settings, &fault) == 0);
+    (scene->role == BPSR_ROLE_SERVER ? bpsr_server_run : bpsr_sched_run)(&settings);
+}
+
+static void make_calls(bpsr_job *job) {
+    bpsr_op *ops[6];
+    float *tensors[BPSR_COUNT(ops)];
+    for (size_t i = 0; i < BPSR_COUNT(ops); i++)
+        tensors[i] = sim_allocate(TENSOR_ELEMENTS * sizeof(float));
+    bpsr_push_pull(job, tensors[0], tensors[0], TENSOR_ELEMENTS, BPSR_FLOAT32, BPSR_AVG, NULL,
+                   &ops[0]);
+    bpsr_broadcast(job, tensors[1], 100, BPSR_FLOAT32, 2, NULL, &ops[1]);
+    bpsr_reduce(job, tensors[2], tensors[2], 100, BPSR_FLOAT32, BPSR_SUM, 1, NULL, &ops[2]);
+    bpsr_send(job, tensors[3], TENSOR_ELEMENTS, BPSR_FLOAT32, 2, 0, NULL, &ops[3]);
+    bpsr_receive(job, tensors[4], 100, BPSR_FLOAT32, BPSR_ANY_SOURCE, 0, NULL, &ops[4]);
+    bpsr_join(job, NULL, &ops[5]);
+    for (size_t i = 0; i < BPSR_COUNT(ops); i++) {
+        FUZZ_CHECK(ops[i] == NULL || bpsr_wait(ops[i]) != BPSR_PENDING);
+        sim_free(tensors[i]);
+    }
+}
+
+static void run_worker(void *argument) {
+    struct scene *scene = argument;
+    bpsr_job *job;
+    if (bpsr_init(&job, BPSR_CONFIG(.size = RANKS, .settings = scene->settings,
+                                    .ignore_environment = true)) == 0)
+        make_calls(job);
+    bpsr_shutdown(job);
+}
+
+/* ---- Honest bodies ---- */
+
+static uint32_t own_node(const struct scene *scene) {
+    return scene->role == BPSR_ROLE_WORKER ? 0 : SERVER;
+}
+
+static void write_join(struct bpsr_codec *codec, int node) {
+    bool is_worker = node % (RANKS + 1) != SERVER;
+    struct bpsr_join join = {.role = is_worker ? BPSR_ROLE_WORKER : BPSR_ROLE_SERVER,
+                             .rank = is_worker ? node % (RANKS + 1) : BPSR_UNSET,
+                             .size = is_worker ? RANKS : BPSR_UNSET,
+                             .may_serve = true,
+                             .server_count = 1,
+                             .machine = {node / 2, 0},
+                             .host = {is_worker ? node / 2 : 9, 0},
+                             .host_name = "peer"};
+    join.local_rank = join.local_size = join.machine_id = join.machine_count =
+        join.partition_bytes = BPSR_UNSET;
+    bpsr_code_join(codec, &join);
+}
+
+static void write_roster(struct bpsr_codec *codec, const struct scene *scene) {
+    uint32_t machine_of[RANKS] = {0, 0, 1};
+    bpsr_code_roster(codec, &(struct bpsr_roster){.job = job_id,
+                                                  .node = own_node(scene),
+                                                  .serves = true,
+                                                  .local_size = 2,
+                                                  .size = RANKS,
+                                                  .machine_count = 2,
+                                                  .server_count = 1,
+                                                  .machine_of = machine_of});
+}
+
+static void write_placement(struct bpsr_codec *codec) {
+    struct bpsr_share shares[] = {
+        {SERVER, BPSR_NO_MACHINE, 100, PIECE_BYTES, {{HOST, PEER_PORT}, 1}},
+        {0, 0, 1, PIECE_BYTES, {{HOST, NODE_PORT}, 1}},
+    };
+    bpsr_code_placement(codec, &(struct bpsr_placement){.partition_bytes = 2 * PIECE_BYTES,
+                                                        .local_lanes = 1,
+                                                        .dials_near = true,
+                                                        .share_count = BPSR_COUNT(shares),
+                                                        .shares = shares});
+}
+
+/* Those that the node hasn't opened differ by their number. */
+static struct slot choose_slot(const struct peer *peer, uint32_t number) {
+    static const uint32_t sizes[] = {64, 0, 2 * PIECE_BYTES + 64};
+    if ((int)number < peer->slots_seen)
+        return peer->slots[number];
+    struct slot slot = {{number, 1},
+                        {.description = {.collective = BPSR_COLLECTIVE_PUSH_PULL,
+                                         .type = BPSR_FLOAT32,
+                                         .rule = number / 4 % 2 ? BPSR_AVG : BPSR_SUM},
+                         .bytes = sizes[number % BPSR_COUNT(sizes)],
+                         .piece_bytes = PIECE_BYTES,
+                         .timeout_ms = 100,
+                         .flags = BPSR_OPEN_CONTRIBUTES | BPSR_OPEN_RECEIVES | BPSR_OPEN_HOME,
+                         .circle = 1}};
+    if (number == MOST_SLOTS - 1)
+        slot = (struct slot){bpsr_join_slot(1),
+                             {.description.collective = BPSR_COLLECTIVE_JOIN,
+                              .piece_bytes = PIECE_BYTES,
+                              .flags = BPSR_OPEN_HOME | BPSR_OPEN_JOINS,
+                              .circle = 1}};
+    return slot;
+}
+
+/* Fills in frame's slot, index and length. */
+static void write_honestly(struct scene *scene, struct end *end, uint32_t number,
+                           struct bpsr_frame *frame, uint8_t *body) {
+    struct bpsr_codec codec = bpsr_writer(body, LARGEST_BODY_BYTES);
+    struct slot slot = choose_slot(&scene->peer, number);
+    frame->slot = slot.id;
+    switch (frame->kind) {
+    case BPSR_FRAME_OPEN:
+        bpsr_code_open(&codec, &slot.open);
+        break;
+    case BPSR_FRAME_PUSH:
+    case BPSR_FRAME_ANSWER:
+        frame->index = end->next_piece[number]++;
+        codec.used =
+            bpsr_min(LARGEST_BODY_BYTES, bpsr_piece_span(slot.open.bytes, slot.open.piece_bytes,
+                                                         frame->index, frame->index + 1));
+        memset(body, 1, codec.used);
+        break;
+    case BPSR_FRAME_JOIN:
+        write_join(&codec, (int)(end - scene->peer.ends));
+        break;
+    case BPSR_FRAME_SERVING:
+        bpsr_code_service(&codec, &(struct bpsr_service){{HOST, PEER_PORT}, 1});
+        break;
+    case BPSR_FRAME_ROSTER:
+        write_roster(&codec, scene);
+        break;
+    case BPSR_FRAME_PLACEMENT:
+        write_placement(&codec);
+        frame->index = 1;
+        break;
+    case BPSR_FRAME_UNREACHABLE:
+    case BPSR_FRAME_APART:
+    case BPSR_FRAME_FAIL:
+    case BPSR_FRAME_LATE:
+    case BPSR_FRAME_FAULT:
+    case BPSR_FRAME_WAITING:
+    case BPSR_FRAME_ABORT:
+        bpsr_code_fault(&codec, &(struct bpsr_fault){BPSR_ERR_PEER, "so it says"});
+        frame->index = 1;
+        break;
+    case BPSR_FRAME_ASK:
+    case BPSR_FRAME_LINKED:
+    case BPSR_FRAME_START:
+        frame->index = 1;
+        break;
+    default:
+        break;
+    }
+    frame->length = (uint32_t)codec.used;
+}
+
+/* ---- Moves ---- */
+
+enum twist {
+    OTHER_NUMBERS = 1,
+    PATCHED = 2,
+    OTHER_LENGTH = 4,
+    SHARED_BODY = 8,
+    WITH_ARENA = 16,
+    HURRIED = 32, /* The next move follows before the node has read this one. */
+};
+
+static void send_frame(struct scene *scene, struct end *end, struct input *input) {
+    static uint8_t bytes[BPSR_FRAME_BYTES + LARGEST_BODY_BYTES];
+    struct peer *peer = &scene->peer;
+    uint8_t *body = bytes + BPSR_FRAME_BYTES;
+    struct bpsr_frame frame = {.kind = take_byte(input) % FRAME_KINDS};
+    uint8_t twists = take_byte(input);
+    write_honestly(scene, end, take_byte(input) % MOST_SLOTS, &frame, body);
+    if (twists & OTHER_NUMBERS) {
+        frame.index ^= take_number(input);
+        frame.value = take_number(input);
+    }
+    if (twists & OTHER_LENGTH) {
+        uint32_t length = take_number(input) % LARGEST_BODY_BYTES;
+        memset(body + frame.length, 0, length > frame.length ? length - frame.length : 0);
+        frame.length = length;
+    }
+    if (twists & PATCHED)
+        apply_patch(take_patch(input), body, frame.length);
+    size_t length = BPSR_FRAME_BYTES + frame.length;
+    if ((twists & SHARED_BODY) && peer->arena.memory != NULL) {
+        memcpy(peer->arena.memory, body, frame.length);
+        frame.kind |= 1 << 16;
+        length = BPSR_FRAME_BYTES;
+    }
+    memcpy(bytes, &frame, sizeof frame);
+    peer_send(peer, end, bytes, length, twists & WITH_ARENA);
+    if (!(twists & HURRIED))
+        peer_settle(peer);
+}
+
+enum door {
+    BY_TCP,
+    NEAR,
+    LOCAL,
+};
+
+static void dial(struct scene *scene, struct input *input) {
+    enum door door = take_byte(input) % 3;
+    struct bpsr_endpoint endpoint = {HOST, scene->role == BPSR_ROLE_SCHEDULER ? SCHEDULER_PORT
+                                                                              : NODE_PORT};
+    if (door != BY_TCP)
+        endpoint = bpsr_near_endpoint(job_id, own_node(scene), door == LOCAL);
+    peer_dial(&scene->peer, &endpoint,
+              (struct bpsr_lane_claim){.rank = take_byte(input) % (RANKS + 1), .epoch = 1});
+}
+
+enum move {
+    FRAME,
+    DIAL,
+    RAW_BYTES,
+    PATCH_HANDSHAKE,
+    CLOSE,
+    WAIT,
+    MOVES = 8 /* The rest are frames too. */
+};
+
+/* The first byte gives the move and the connection. */
+#define MOVE(move, end) ((move) + MOVES * (end))
+
+static void make_move(struct scene *scene, struct input *input) {
+    struct peer *peer = &scene->peer;
+    uint8_t first = take_byte(input);
+    struct end *end = peer->end_count > 0 ? &peer->ends[first / MOVES % peer->end_count] : NULL;
+    enum move move = first % MOVES;
+    if (move == DIAL) {
+        dial(scene, input);
+    } else if (move == PATCH_HANDSHAKE) {
+        peer->next_patch = take_patch(input);
+    } else if (move == WAIT) {
+        sim_sleep(BPSR_MILLISECOND << first / MOVES % 14);
+    } else if (end != NULL && move == RAW_BYTES) {
+        struct input raw = take_bytes(input, take_byte(input));
+        peer_send(peer, end, raw.bytes, raw.length, false);
+    } else if (end != NULL && move == CLOSE) {
+        peer_close(end);
+    } else if (end != NULL) {
+        send_frame(scene, end, input);
+        return;
+    }
+    peer_settle(peer);
+}
+
+#define SAY(end, kind) MOVE(FRAME, end), BPSR_FRAME_##kind, 0, 0
+#define SHARE(end) MOVE(FRAME, end), BPSR_FRAME_PING, WITH_ARENA, 0, SAY(end, MAPPED)
+#define ENTER(door, rank) MOVE(DIAL, 0), door, rank
+
+static struct input honest_start(enum bpsr_role role) {
+    /* clang-format off */
+    static const uint8_t worker[] = {
+        SAY(0, WAITING), SAY(0, ROSTER), SAY(0, PLACEMENT), ENTER(NEAR, 1), ENTER(BY_TCP, 2),
+        ENTER(LOCAL, 1), SAY(0, START), SHARE(2), SHARE(3), SHARE(5)};
+    static const uint8_t server[] = {
+        SAY(0, WAITING), SAY(0, ROSTER), ENTER(NEAR, 0), ENTER(BY_TCP, 1), ENTER(BY_TCP, 2),
+        SAY(0, START), SHARE(1), SAY(1, OPEN), SAY(2, OPEN), SAY(3, OPEN), SAY(1, PUSH),
+        SAY(2, PUSH)};
+    static const uint8_t scheduler[] = {
+        ENTER(BY_TCP, 0), SAY(0, JOIN), ENTER(BY_TCP, 0), SAY(1, JOIN), ENTER(BY_TCP, 0),
+        SAY(2, JOIN), ENTER(BY_TCP, 0), SAY(3, JOIN), SAY(0, SERVING), SAY(1, SERVING),
+        SAY(2, SERVING), SAY(3, SERVING), SAY(0, LINKED), SAY(1, LINKED), SAY(2, LINKED)};
+    /* clang-format on */
+    if (role == BPSR_ROLE_SCHEDULER)
+        return (struct input){scheduler, sizeof scheduler};
+    return role == BPSR_ROLE_SERVER ? (struct input){server, sizeof server}
+                                    : (struct input){worker, sizeof worker};
+}
+
+static void run_peer(void *argument) {
+    struct scene *scene = argument;
+    struct peer *peer = &scene->peer;
+    if (scene->role != BPSR_ROLE_SCHEDULER) {
+        struct bpsr_endpoint neighbour = bpsr_near_endpoint(job_id, 1, true);
+        peer_listen(peer, &(struct bpsr_endpoint){HOST, SCHEDULER_PORT});
+        peer_listen(peer, &(struct bpsr_endpoint){HOST, PEER_PORT});
+        peer_listen(peer, &neighbour);
+    }
+    sim_spawn("node", 0, 0, scene->role == BPSR_ROLE_WORKER ? run_worker : run_daemon, scene);
+    peer_settle(peer);
+    struct input start = honest_start(scene->role);
+    for (int i = 0; i < scene->honest_moves && start.length > 0; i++)
+        make_move(scene, &start);
+    while (scene->input.length > 0)
+        make_move(scene, &scene->input);
+    peer_leave(peer);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
+    static struct scene scene;
+    scene = (struct scene){.input = {bytes, length},
+                           .settings = {("DMLC_PS_ROOT_URI=" HOST), "DMLC_NUM_SERVER=1",
+                                        "DMLC_PORT=9001", "BPSR_JOIN_TIMEOUT=12",
+                                        "BPSR_KERNELS=scalar"}};
+    uint8_t first = take_byte(&scene.input), second = take_byte(&scene.input);
+    scene.role = first % 4 % 3;
+    scene.settings[5] = first & 4 ? "BPSR_CORES=2" : "BPSR_CORES=1";
+    scene.honest_moves = 31 - second % 32;
+    scene.peer.lacks_token = second >= 0xf0;
+    if (scene.peer.lacks_token)
+        scene.settings[6] = "BPSR_TOKEN=unknown to the peer";
+    fuzz_begin(first & 8 ? 2 : 0);
+    sim_spawn("peer", 0, 0, run_peer, &scene);
+    return fuzz_finish();
+}
