@@ -63,6 +63,21 @@ static bool cut_host(struct fault *fault) {
     return true;
 }
 
+/* Only where the job can go round it: there are servers, and none is behind it. */
+static bool raise_firewall(struct fault *fault) {
+    const struct scenario *scenario = fault->scenario;
+    bool has_servers = false;
+    for (int i = scenario->size; i < scenario->node_count; i++) {
+        const struct node *node = &scenario->nodes[i];
+        if (node->role == BPSR_ROLE_SERVER && node->host == fault->node->host)
+            return false;
+        has_servers |= node->role == BPSR_ROLE_SERVER;
+    }
+    if (has_servers)
+        sim_raise_firewall(fault->node->host);
+    return has_servers;
+}
+
 static bool abort_job(struct fault *fault) {
     fault->node->wants_abort = true;
     return fault->node->role == BPSR_ROLE_WORKER;
@@ -94,6 +109,7 @@ static const struct fault_kind kinds[] = {
     {"a short stop", stop, 2, true},
     {"a short stall of a connection", cut_connection, 2, true},
     {"a short stall of a host", cut_host, 1, true},
+    {"a firewall", raise_firewall, 2, true},
     {"a crash", crash, 6, false},
     {"a long stop", stop, 2, false},
     {"a reset", reset, 3, false},
@@ -150,7 +166,8 @@ void faults_make(struct scenario *scenario) {
         fault->scenario = scenario;
         fault->kind = choose_kind(dice, must_be_mild);
         /* The first few are the ranks' starts. */
-        bool early = fault->kind->strike == exhaust_descriptors || dice_one_in(dice, 8);
+        bool early = fault->kind->strike == exhaust_descriptors ||
+                     fault->kind->strike == raise_firewall || dice_one_in(dice, 8);
         fault->milestone = dice_between(dice, 0, (early ? scenario->size : milestones) - 1);
         fault->node = &scenario->nodes[dice_below(dice, scenario->node_count)];
         fault->dice.state = dice_roll(dice);

@@ -86,6 +86,7 @@ static void set_what_may_differ(struct scenario *scenario, int server_count) {
     int most_cores = is_large ? 1 : 1 + dice_below(dice, 3);
     int least_cores = dice_one_in(dice, 2) ? most_cores : 1;
     int credit = dice_one_in(dice, 2) ? 1 + dice_below(dice, 4) : 0;
+    int own_credit_odds = dice_one_in(dice, 3) ? 2 : 0;
     int no_sharing_odds = dice_one_in(dice, 6) ? 1 + dice_below(dice, 3) : 0;
     int no_serving_odds = server_count > 0 && dice_one_in(dice, 4) ? 1 + dice_below(dice, 2) : 0;
     if (is_large && scenario->machine_count > LARGE_JOB_RANKS)
@@ -99,7 +100,8 @@ static void set_what_may_differ(struct scenario *scenario, int server_count) {
             layout_set(node, "BPSR_SHM=0");
         if (node->role != BPSR_ROLE_WORKER)
             continue;
-        layout_set(node, "BYTEPS_SCHEDULING_CREDIT=%d", credit);
+        layout_set(node, "BYTEPS_SCHEDULING_CREDIT=%d",
+                   dice_one_in(dice, own_credit_odds) ? (int)dice_spread(dice, 1, 32) : credit);
         if (dice_one_in(dice, no_serving_odds))
             layout_set(node, "BPSR_EMBED_SERVER=0");
         if (scenario->address[0] == '\0') {

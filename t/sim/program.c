@@ -9,6 +9,7 @@
 enum {
     MOST_ROUNDS = 5,
     MOST_PER_ROUND = 6,
+    MOST_PER_FEATURE = 2,
     MOST_SENDERS = 4,
     MOST_PARTITIONS = 48,
     /* An operation's bytes are divided among so many more ranks. */
@@ -19,7 +20,7 @@ struct author {
     struct scenario *scenario;
     struct dice *dice;
     int round;
-    int64_t most_bytes;
+    int64_t usual_least_bytes, most_bytes;
     int mismatch_odds, most_priority;
     struct {
         struct operation *join; /* The one that some members have called, but not all. */
@@ -34,7 +35,8 @@ static size_t choose_count(const struct author *author, const struct terms *term
     /* Where the engine changes its ways. */
     static const int64_t edges[] = {1024, 4096, 8192, 65536, 262144};
     struct dice *dice = author->dice;
-    int64_t bytes = dice_spread(dice, dice_one_in(dice, 3) ? 1 : 2048, author->most_bytes);
+    int64_t bytes =
+        dice_spread(dice, dice_one_in(dice, 3) ? 1 : author->usual_least_bytes, author->most_bytes);
     int64_t element_bytes = (int64_t)bpsr_type_size(terms->type);
     if (dice_one_in(dice, 20))
         return 0;
@@ -176,6 +178,23 @@ static void add_messages_from_any(struct author *author, int group) {
     }
 }
 
+/* One member sends twice, and only the second receive names it. That must not overtake the first.
+ */
+static void add_message_behind_any(struct author *author, int group) {
+    const struct group *members = &author->scenario->groups[group];
+    int source = dice_below(author->dice, members->size);
+    if (members->size < 2 || members->ranks[source] == author->scenario->leaver)
+        return;
+    struct operation *first = add_operation(author, group, 2);
+    struct operation *second = add_operation(author, group, 2);
+    second->name = first->name;
+    second->tag = first->tag = 1 + first->number;
+    int destination = (source + 1) % members->size;
+    add_pair(author, first, choose_terms(author, SEND, members->size), source, destination);
+    add_pair(author, second, choose_terms(author, SEND, members->size), source, destination);
+    first->calls[1].peer = BPSR_ANY_SOURCE;
+}
+
 static void join_member(struct author *author, int group, int member) {
     int members = author->scenario->groups[group].size;
     struct operation **join = &author->groups[group].join;
@@ -210,10 +229,8 @@ static const struct feature {
     int weight;
     int seeds_in_4;
 } features[] = {
-    {add_collective, 12, 4},
-    {add_message, 4, 2},
-    {add_messages_from_any, 2, 2},
-    {add_joiner, 3, 2},
+    {add_collective, 12, 4},        {add_message, 4, 2}, {add_messages_from_any, 2, 2},
+    {add_message_behind_any, 1, 2}, {add_joiner, 3, 2},
 };
 
 /* ---- The whole job ---- */
@@ -239,9 +256,10 @@ static void make_operations(struct author *author) {
     int weights[BPSR_COUNT(features)], total = 0;
     for (size_t i = 0; i < BPSR_COUNT(features); i++)
         total += weights[i] = dice_below(dice, 4) < features[i].seeds_in_4 ? features[i].weight : 0;
-    scenario->operations =
-        sim_allocate((size_t)MOST_ROUNDS * MOST_PER_ROUND * sizeof(struct operation));
-    int rounds = 1 + dice_below(dice, MOST_ROUNDS);
+    scenario->operations = sim_allocate((size_t)MOST_ROUNDS * MOST_PER_ROUND * MOST_PER_FEATURE *
+                                        sizeof(struct operation));
+    /* A large job takes so long to start that it should do plenty. */
+    int rounds = scenario->size > USUAL_RANKS ? MOST_ROUNDS : 1 + dice_below(dice, MOST_ROUNDS);
     for (author->round = 0; author->round < rounds; author->round++) {
         for (int left = 1 + dice_below(dice, MOST_PER_ROUND); left > 0; left--) {
             size_t feature = 0;
@@ -320,10 +338,13 @@ static void make_steps(struct scenario *scenario) {
 void program_make(struct scenario *scenario) {
     struct dice *dice = &scenario->dice;
     struct author author = {.scenario = scenario, .dice = dice};
-    author.most_bytes = dice_one_in(dice, 40) ? 2 * BPSR_MIB : 192 * BPSR_KIB;
+    /* Only large tensors have partitions of many pieces, but they take most of the time. */
+    bool is_heavy = dice_one_in(dice, 20);
+    author.most_bytes = is_heavy ? 1536 * BPSR_KIB : 192 * BPSR_KIB;
     if (scenario->partition_bytes > 0)
         author.most_bytes =
             bpsr_min(author.most_bytes, MOST_PARTITIONS * scenario->partition_bytes);
+    author.usual_least_bytes = author.most_bytes / (is_heavy ? 6 : 96);
     author.mismatch_odds = dice_one_in(dice, 3) ? 4 : 0;
     author.most_priority = dice_below(dice, 4);
     scenario->leaver =

@@ -104,6 +104,9 @@ bool sim_cut_connection(int64_t until_ns);
 
 void sim_cut_host(int host, int64_t until_ns);
 
+/* From now on, other hosts' dials to this one's ephemeral ports are refused. */
+void sim_raise_firewall(int host);
+
 /* Such as "10.0.0.1". */
 struct sim_host_address {
     char text[16];

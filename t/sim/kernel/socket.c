@@ -17,6 +17,7 @@ static struct {
     struct bpsr_list listeners, dialers;
     uint32_t ports_given[MOST_HOSTS];
     int64_t cut_until_ns[MOST_HOSTS];
+    bool has_firewall[MOST_HOSTS];
 } network;
 
 void network_begin(void) {
@@ -184,7 +185,9 @@ LIBC(int, listen, (int fd, int backlog)) {
 }
 
 void socket_meet_listener(struct sim_socket *socket) {
-    struct sim_socket *listener = find_listener(socket);
+    bool is_barred = network.has_firewall[socket->host] && socket->peer->host != socket->host &&
+                     ntohs(inet_of(socket).sin_port) >= FIRST_EPHEMERAL_PORT;
+    struct sim_socket *listener = is_barred ? NULL : find_listener(socket);
     socket->state = listener != NULL ? SOCKET_CONNECTED : SOCKET_CLOSED;
     stream_signal(socket, listener != NULL ? PACKET_ACCEPT : PACKET_RESET);
     if (listener == NULL)
@@ -311,4 +314,8 @@ bool sim_cut_connection(int64_t until_ns) {
 
 void sim_cut_host(int host, int64_t until_ns) {
     network.cut_until_ns[host] = bpsr_max(network.cut_until_ns[host], until_ns);
+}
+
+void sim_raise_firewall(int host) {
+    network.has_firewall[host] = true;
 }
