@@ -62,6 +62,59 @@ LIBS="$URING_LIBS $LIBS"
 AC_CHECK_FUNCS([io_uring_submit_and_wait_timeout])
 LIBS=$saved_LIBS
 
+# CUDA's driver and NCCL are loaded at run time, so only their headers are needed.
+AC_ARG_WITH([cuda],
+  [AS_HELP_STRING([--with-cuda@<:@=DIRS@:>@],
+    [insist on cuda.h, looking first in these toolkits or site-packages (colons between them)])],
+  [], [with_cuda=auto])
+AC_ARG_WITH([nccl], [AS_HELP_STRING([--with-nccl@<:@=DIRS@:>@], [the same for nccl.h])],
+  [], [with_nccl=auto])
+AC_ARG_VAR([CUDA_HOME], [a CUDA toolkit])
+AC_ARG_VAR([NCCL_HOME], [an installation of NCCL])
+AC_ARG_VAR([CUDA_SITES], [site-packages that may hold NVIDIA's wheels (colons between them)])
+
+# BPSR_FIND_HEADER(HEADER, CHOICE, PLACES, TEST) sets found to "no" or to where it is, and adds to
+# CUDA_CPPFLAGS. In PLACES, "-" stands for the compiler's own folders.
+AC_DEFUN([BPSR_FIND_HEADER], [
+  AC_MSG_CHECKING([for $1])
+  found=no
+  AS_CASE([$2], [no], [places=], [yes | auto], [places=$3], [places=$2:$3])
+  saved_CPPFLAGS=$CPPFLAGS saved_IFS=$IFS IFS=:
+  for place in $places; do
+    IFS=$saved_IFS flags= first=
+    test -n "$place" || continue
+    for folder in include nvidia/cu13/include nvidia/cuda_runtime/include \
+        nvidia/cuda_nvcc/include nvidia/nccl/include; do
+      test -d "$place/$folder" && flags="$flags -isystem $place/$folder"
+      test -f "$place/$folder/$1" && first=${first:-$place/$folder}
+    done
+    test "$place" = - && first="the compiler's folders"
+    test -n "$first" || continue
+    CPPFLAGS="$saved_CPPFLAGS $CUDA_CPPFLAGS $flags"
+    AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include <$1>]], [[_Static_assert($4, "too old");]])],
+      [found=$first CUDA_CPPFLAGS=$CUDA_CPPFLAGS$flags; break])
+  done
+  CPPFLAGS=$saved_CPPFLAGS IFS=$saved_IFS
+  AC_MSG_RESULT([$found])
+  AS_IF([test "$found" = no && test "$2" != no && test "$2" != auto],
+    [AC_MSG_ERROR([there is no usable $1 ($4); config.log says why])])])
+
+CUDA_CPPFLAGS=
+nvcc=$(command -v nvcc) && nvcc=$(dirname "$(dirname "$(readlink -f "$nvcc")")")
+cuda_places=$CUDA_HOME:$BYTEPS_CUDA_HOME:$CUDA_PATH:$nvcc:/usr/local/cuda:-:$CUDA_SITES
+BPSR_FIND_HEADER([cuda.h], [$with_cuda], [$cuda_places], [CUDA_VERSION >= 11010])
+cuda_found=$found
+AS_CASE([$with_cuda], [no | yes | auto], [], [cuda_places=$with_cuda:$cuda_places])
+AS_IF([test "$cuda_found" = no && test "$with_nccl" = auto], [with_nccl=no])
+BPSR_FIND_HEADER([nccl.h], [$with_nccl], [$NCCL_HOME:$BYTEPS_NCCL_HOME:$cuda_places],
+  [NCCL_VERSION_CODE >= 21801])
+nccl_found=$found
+AS_IF([test "$cuda_found" = no && test "$nccl_found" != no], [AC_MSG_ERROR([NCCL needs cuda.h])])
+AC_SUBST([CUDA_CPPFLAGS])
+AM_CONDITIONAL([HAVE_NCCL], [test "$nccl_found" != no])
+AS_IF([test "$cuda_found" != no], [AC_DEFINE([BPSR_HAS_CUDA], [1], [There is cuda.h.])])
+AS_IF([test "$nccl_found" != no], [AC_DEFINE([BPSR_HAS_NCCL], [1], [There is nccl.h.])])
+
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 PKG_CHECK_MODULES([ZLIB], [zlib], [have_zlib=yes], [have_zlib=no])
@@ -71,5 +124,7 @@ AC_CONFIG_FILES([Makefile bpsr.pc:src/bpsr.pc.in])
 AC_OUTPUT
 
 AC_MSG_NOTICE([jemalloc in the programs: $with_jemalloc])
+AC_MSG_NOTICE([CUDA tensors (need cuda.h): $cuda_found])
+AC_MSG_NOTICE([NCCL within a machine (needs nccl.h): $nccl_found])
 AC_MSG_NOTICE([unit tests (need cmocka): $have_cmocka])
 AC_MSG_NOTICE([example trainer (needs zlib): $have_zlib])

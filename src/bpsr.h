@@ -82,6 +82,9 @@ size_t bpsr_type_size(bpsr_type type);
 /* The library's version, such as "0.1.0". */
 const char *bpsr_version(void);
 
+/* 1 if this build has feature, "cuda" or "nccl", and else 0. The machine may still lack it. */
+int bpsr_built_with(const char *feature);
+
 /* ---- Joining and leaving ---- */
 
 typedef struct bpsr_config {
@@ -167,8 +170,8 @@ typedef struct bpsr_options {
     bpsr_queue *queue;   /* Gets the handle, once the operation has finished. */
     uint64_t layout;     /* The caller's tag for its element order; ranks must agree. */
     uint32_t timeout_ms; /* How late a peer may be. 0: BPSR_OP_TIMEOUT. */
-    int32_t memory;      /* A bpsr_memory. */
-    void *stream;        /* The CUDA stream of a BPSR_MEMORY_CUDA tensor. */
+    int32_t memory;      /* A bpsr_memory, for both buffers; ranks must agree. */
+    void *stream;        /* For BPSR_MEMORY_CUDA: the stream whose work comes first. */
 } bpsr_options;
 
 #define BPSR_OPTIONS_INIT                                                                          \
@@ -235,6 +238,10 @@ int bpsr_wait(bpsr_op *op);
 /* op's status, or BPSR_PENDING. Neither releases op. A negative timeout_ms is no limit. */
 int bpsr_test(bpsr_op *op);
 int bpsr_wait_for(bpsr_op *op, int timeout_ms);
+
+/* op's status. After 0, work that is then put in the CUDA stream follows the result. May block the
+ * host until op has finished. Doesn't release op. */
+int bpsr_stream_wait(bpsr_op *op, void *stream);
 
 void *bpsr_op_user(const bpsr_op *op);
 

@@ -90,6 +90,7 @@ int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
     }
     bpsr_matcher_init(&fresh->matcher);
     bpsr_pipeline_init(&fresh->pipeline);
+    bpsr_staging_init(&fresh->staging);
     bpsr_job_start(fresh);
     fresh->enrolment = bpsr_process_enrol(fresh);
     *job = fresh;
@@ -145,6 +146,7 @@ int bpsr_shutdown(bpsr_job *job) {
         return status;
     bpsr_metrics_stop(job->metrics);
     bpsr_locator_withdraw(job->locator);
+    bpsr_gpu_close(job->staging.gpu, status == 0);
     bpsr_reactor_stop(&job->reactor);
     if (bpsr_job_has_started(job))
         bpsr_reactor_write_counters(&job->reactor, job->settings.counters_dir, "rank",
@@ -166,6 +168,22 @@ int bpsr_abort(bpsr_job *job, const char *reason) {
     bpsr_fail(&fault, BPSR_ERR_CANCELLED, "aborted the job: %.400s",
               reason != NULL ? reason : "no reason was given");
     bpsr_job_abort(job, &fault);
+    return 0;
+}
+
+int bpsr_built_with(const char *feature) {
+    static const char *const features[] = {
+#ifdef BPSR_HAS_CUDA
+        "cuda",
+#endif
+#ifdef BPSR_HAS_NCCL
+        "nccl",
+#endif
+        NULL};
+    for (const char *const *each = features; feature != NULL && *each != NULL; each++) {
+        if (strcmp(feature, *each) == 0)
+            return 1;
+    }
     return 0;
 }
 

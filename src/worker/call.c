@@ -124,8 +124,8 @@ static void describe(const struct bpsr_call *call, struct bpsr_op *op, uint64_t 
     op->description.blocks = blocks.low;
 }
 
-static int describe_tensor(const struct bpsr_call *call, struct bpsr_op *op,
-                           struct bpsr_fault *fault) {
+static int describe_tensor(const struct bpsr_call *call, const bpsr_options *options,
+                           struct bpsr_op *op, struct bpsr_fault *fault) {
     if (check_arguments(call, op, fault) != 0)
         return fault->status;
     const struct shape *shape = &shapes[call->collective];
@@ -145,6 +145,12 @@ static int describe_tensor(const struct bpsr_call *call, struct bpsr_op *op,
     if (!copy_counts(&in, bpsr_op_size(op), &op->in_counts) ||
         !copy_counts(&out, bpsr_op_size(op), &op->out_counts))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory for the counts");
+    if (options->memory == BPSR_MEMORY_CUDA &&
+        bpsr_staging_mark(op, (const void *[]){in.start, out.start},
+                          (uint64_t[]){in.total * element_bytes, out.total * element_bytes},
+                          element_bytes, options->stream, fault) != 0)
+        return fault->status;
+    op->description.memory = (uint8_t)options->memory;
     uint64_t total = in.total > out.total ? in.total : out.total;
     op->in = in.extent != NOTHING ? call->in : NULL;
     op->out = out.extent != NOTHING ? call->out : NULL;
@@ -154,10 +160,11 @@ static int describe_tensor(const struct bpsr_call *call, struct bpsr_op *op,
     return 0;
 }
 
-int bpsr_call_describe(const struct bpsr_call *call, struct bpsr_op *op, struct bpsr_fault *fault) {
+int bpsr_call_describe(const struct bpsr_call *call, const bpsr_options *options,
+                       struct bpsr_op *op, struct bpsr_fault *fault) {
     bool has_tensor =
         call->collective != BPSR_COLLECTIVE_BARRIER && call->collective != BPSR_COLLECTIVE_JOIN;
-    if (has_tensor && describe_tensor(call, op, fault) != 0)
+    if (has_tensor && describe_tensor(call, options, op, fault) != 0)
         return fault->status;
     op->description.collective = call->collective;
     return 0;

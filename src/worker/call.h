@@ -20,6 +20,7 @@ struct bpsr_call {
 
 /* Fills op's tensor and description, or refuses the call and leaves those empty. op's group must
  * be set, and the job have started. */
-int bpsr_call_describe(const struct bpsr_call *call, struct bpsr_op *op, struct bpsr_fault *fault);
+int bpsr_call_describe(const struct bpsr_call *call, const bpsr_options *options,
+                       struct bpsr_op *op, struct bpsr_fault *fault);
 
 #endif

@@ -11,6 +11,7 @@
 #include "worker/lanes.h"
 #include "worker/matcher.h"
 #include "worker/pipeline.h"
+#include "worker/staging.h"
 
 #define BPSR_NOT_ASSEMBLED "the job hasn't assembled yet; call bpsr_init_wait first"
 
@@ -47,6 +48,7 @@ struct bpsr_job {
     struct bpsr_lanes lanes;
     struct bpsr_matcher matcher;
     struct bpsr_pipeline pipeline;
+    struct bpsr_staging staging;
     struct bpsr_journal journal;
     struct bpsr_census census;
     struct bpsr_server server, local_server;

@@ -118,6 +118,8 @@ void bpsr_op_fail(struct bpsr_op *op, int status, const char *cause) {
 }
 
 void bpsr_op_complete(struct bpsr_op *op) {
+    if (op->marker != NULL)
+        bpsr_gpu_discard(op->marker);
     if (op->status == 0) {
         atomic_fetch_add_explicit(&op->job->operations, 1, memory_order_relaxed);
         atomic_fetch_add_explicit(&op->job->operation_bytes, op->bytes, memory_order_relaxed);
@@ -153,6 +155,13 @@ int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
 
 int bpsr_test(bpsr_op *op) {
     return bpsr_wait_for(op, 0);
+}
+
+/* A stream that waited on the GPU for the network would be stuck if a peer died, and would go on
+ * with garbage if it were let go. A result that is there is there for every stream. */
+int bpsr_stream_wait(bpsr_op *op, void *stream) {
+    (void)stream;
+    return bpsr_wait_for(op, -1);
 }
 
 int bpsr_wait(bpsr_op *op) {

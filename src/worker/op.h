@@ -39,7 +39,8 @@ struct bpsr_op {
     uint32_t timeout_ms;
     void *user;
     bpsr_queue *queue;
-    char *refusal; /* Why the call was refused, if it was. */
+    char *refusal;                  /* Why the call was refused, if it was. */
+    struct bpsr_gpu_marker *marker; /* Of its stream, if it has bytes on a GPU. */
 
     /* Set by core 0 before any other sees the operation. */
     int32_t peer; /* In the group. */
@@ -54,7 +55,8 @@ struct bpsr_op {
     struct bpsr_heap unsent;      /* Partitions that are cut, but haven't begun. */
     struct bpsr_list unmatched;   /* A receive from any source, until one offers. */
     struct bpsr_timer patience;
-    _Atomic int64_t progress_ns; /* Any core's: when a join last heard of the others' calls. */
+    _Atomic int64_t progress_ns;  /* Any core's: when a join last heard of the others' calls. */
+    struct bpsr_passage *passage; /* For CUDA tensors. */
 
     /* The journal's. */
     struct bpsr_list in_journal;

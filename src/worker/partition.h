@@ -33,6 +33,8 @@ struct bpsr_visit {
 struct bpsr_partition {
     struct bpsr_mail mail;
     struct bpsr_op *op;
+    struct bpsr_errand *errand; /* Its transfer's, as are flags. */
+    uint32_t flags;
     struct bpsr_cut cut;
     struct bpsr_id id;
     const uint8_t *in; /* Its first byte; NULL if this rank contributes nothing. */

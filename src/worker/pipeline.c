@@ -181,8 +181,18 @@ static void note_failure(const struct bpsr_partition *partition) {
         bpsr_job_abort(op->job, op->fault);
 }
 
+static void errand_returned(struct bpsr_errand *errand) {
+    if (--errand->partitions_away == 0)
+        errand->done(errand);
+}
+
 static void finish(struct bpsr_partition *partition) {
     struct bpsr_op *op = partition->op;
+    struct bpsr_errand *errand = partition->errand;
+    if (errand != NULL) {
+        errand->status = errand->status != 0 ? errand->status : partition->status;
+        errand->bypassed |= partition->bypassed;
+    }
     if (partition->status != 0)
         note_failure(partition);
     else if (op->matching == BPSR_MATCH_JOIN && partition->cut.lane == 0)
@@ -191,6 +201,8 @@ static void finish(struct bpsr_partition *partition) {
     if (partition->local.scratch != NULL)
         bpsr_pool_put(&partition->core->pool, partition->local.scratch, partition->cut.bytes);
     bpsr_pool_put(&partition->core->pool, partition, sizeof *partition);
+    if (errand != NULL)
+        errand_returned(errand);
     message_returned(op);
 }
 
@@ -234,6 +246,8 @@ static bool keep_partition(const struct bpsr_partition *cut) {
     }
     if (partition->stage == BPSR_STAGE_LOCAL_SUM && op->sums_awaited++ == 0)
         bpsr_list_append(&op->job->pipeline.summing, &op->in_pipeline);
+    if (partition->errand != NULL)
+        partition->errand->partitions_away++;
     bpsr_heap_insert(&op->unsent, &partition->queued, partition->cut.ordinal, op->messages_away++);
     return true;
 }
@@ -242,12 +256,43 @@ static bool cut_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfe
     return bpsr_route_cut(op, transfer, keep_partition);
 }
 
+void bpsr_pipeline_fail_for_memory(struct bpsr_op *op) {
+    bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
+    bpsr_member_report_no_memory(&op->job->member);
+}
+
+void bpsr_errand_prepare(struct bpsr_errand *errand, struct bpsr_op *op,
+                         void (*done)(struct bpsr_errand *errand)) {
+    *errand = (struct bpsr_errand){.op = op, .done = done, .partitions_away = 1};
+}
+
+void bpsr_errand_add(struct bpsr_errand *errand, struct bpsr_transfer transfer) {
+    transfer.errand = errand;
+    if (cut_transfer(errand->op, &transfer))
+        return;
+    errand->status = BPSR_ERR_RESOURCE;
+    bpsr_pipeline_fail_for_memory(errand->op);
+}
+
+void bpsr_errand_start(struct bpsr_errand *errand) {
+    begin_unsent(errand->op);
+    errand_returned(errand);
+}
+
+void bpsr_pipeline_end(struct bpsr_op *op) {
+    message_returned(op);
+}
+
 void bpsr_pipeline_run(struct bpsr_op *op) {
+    if (op->matching == BPSR_MATCH_JOIN && bpsr_staging_hold(op))
+        return;
     bpsr_journal_matched(op);
-    if (!bpsr_op_each_transfer(op, cut_transfer)) {
-        bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
-        bpsr_member_report_no_memory(&op->job->member);
+    if (op->description.memory == BPSR_MEMORY_CUDA) {
+        bpsr_staging_run(op);
+        return;
     }
+    if (!bpsr_op_each_transfer(op, cut_transfer))
+        bpsr_pipeline_fail_for_memory(op);
     if (op->matching == BPSR_MATCH_JOIN)
         hold_join(op);
     begin_unsent(op);
@@ -288,5 +333,6 @@ void bpsr_pipeline_open(bpsr_job *job) {
 }
 
 void bpsr_pipeline_give_up(bpsr_job *job) {
+    bpsr_staging_give_up(job);
     bpsr_matcher_give_up(job);
 }

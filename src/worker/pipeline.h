@@ -3,7 +3,7 @@
 #ifndef BPSR_WORKER_PIPELINE_H
 #define BPSR_WORKER_PIPELINE_H
 
-#include "worker/op.h"
+#include "worker/transfer.h"
 
 struct bpsr_pipeline {
     uint64_t partitions_made;
@@ -28,5 +28,28 @@ void bpsr_pipeline_give_up(bpsr_job *job);
  * has failed, or that this rank is leaving. */
 void bpsr_pipeline_run(struct bpsr_op *op);
 void bpsr_pipeline_drop(struct bpsr_op *op, const struct bpsr_fault *fault);
+
+/* ---- For operations that make their transfers as they go ---- */
+
+/* Gives back one that bpsr_pipeline_run has passed on. */
+void bpsr_pipeline_end(struct bpsr_op *op);
+
+/* Fails the operation, and the job with it. */
+void bpsr_pipeline_fail_for_memory(struct bpsr_op *op);
+
+/* Some transfers of an operation, whose end is awaited. */
+struct bpsr_errand {
+    struct bpsr_op *op;
+    void (*done)(struct bpsr_errand *errand);
+    uint64_t partitions_away;
+    int status;    /* If it isn't 0, the operation has been failed. */
+    bool bypassed; /* A slot with BPSR_OPEN_PARTIAL was. */
+};
+
+/* In this order. done runs once, and inside the last only if memory has run out. */
+void bpsr_errand_prepare(struct bpsr_errand *errand, struct bpsr_op *op,
+                         void (*done)(struct bpsr_errand *errand));
+void bpsr_errand_add(struct bpsr_errand *errand, struct bpsr_transfer transfer);
+void bpsr_errand_start(struct bpsr_errand *errand);
 
 #endif

@@ -16,6 +16,8 @@ static struct bpsr_partition partition_of(struct bpsr_op *op, const struct bpsr_
                                           struct bpsr_cut cut, enum bpsr_stage stage) {
     return (struct bpsr_partition){
         .op = op,
+        .errand = transfer->errand,
+        .flags = transfer->flags,
         .cut = cut,
         .id = {transfer->id.low + cut.ordinal, transfer->id.high},
         .in = transfer->in != NULL && cut.bytes > 0 ? transfer->in + cut.offset : NULL,
@@ -153,6 +155,14 @@ static bool cut_pinned(struct bpsr_op *op, const struct bpsr_transfer *transfer,
     return true;
 }
 
+static bool cut_ordered(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
+    bool is_local = transfer->route == BPSR_ROUTE_MACHINE_ORDER && !op->job->locale.is_whole;
+    struct bpsr_cut cut = {.lane = is_local ? bpsr_local_lane(&op->job->lanes, 0, 0) : 0,
+                           .bytes = (uint32_t)transfer->bytes};
+    return take_at(op, transfer, cut, is_local ? BPSR_STAGE_WITHIN_MACHINE : BPSR_STAGE_PUSH_PULL,
+                   take);
+}
+
 enum way {
     DIRECT,
     WITHIN_RANK,
@@ -181,9 +191,11 @@ bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, ta
         return cut_copy(op, transfer, take);
     if (transfer->route == BPSR_ROUTE_EVERY_LANE)
         return cut_join(op, transfer, take);
+    if (transfer->route == BPSR_ROUTE_JOB_ORDER || transfer->route == BPSR_ROUTE_MACHINE_ORDER)
+        return cut_ordered(op, transfer, take);
     if (op->group != NULL && op->group->is_pinned)
         return cut_pinned(op, transfer, take);
-    enum way way = choose_way(op, transfer);
+    enum way way = transfer->route == BPSR_ROUTE_DIRECT ? DIRECT : choose_way(op, transfer);
     if (way == DIRECT)
         return cut_placed(op, transfer, false, take);
     /* The home must hear at once, and from every rank, so it can't wait behind a local stage. */
@@ -241,6 +253,7 @@ void bpsr_route_aim(struct bpsr_partition *partition) {
                                  .slot = partition->id,
                                  .in = partition->in,
                                  .out = partition->out,
+                                 .flags = partition->flags,
                                  .circle = partition->op->circle};
     name_members(partition);
     if (partition->stage == BPSR_STAGE_LOCAL_SUM) {

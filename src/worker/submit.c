@@ -16,10 +16,8 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
     if (has_handle && options->queue != NULL)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "op must be NULL when there is a queue, which gives the handle instead");
-    if (options->memory == BPSR_MEMORY_CUDA)
-        return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
-                         "this build has no CUDA support; copy the tensor to host memory");
-    if (options->memory != BPSR_MEMORY_HOST || options->stream != NULL)
+    if (options->memory != BPSR_MEMORY_CUDA &&
+        (options->memory != BPSR_MEMORY_HOST || options->stream != NULL))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "memory must be a bpsr_memory, and host memory has no stream");
     return 0;
@@ -101,7 +99,7 @@ static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_opt
         return fault->status;
     if (!bpsr_job_has_started(op->job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
-    if (bpsr_call_describe(call, op, fault) != 0)
+    if (bpsr_call_describe(call, &options, op, fault) != 0)
         return fault->status;
     accept_call(op, &options, handle);
     return 0;

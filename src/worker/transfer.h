@@ -7,12 +7,22 @@
 #include "sched/placement.h"
 #include "worker/op.h"
 
+enum bpsr_route {
+    BPSR_ROUTE_PLACED,
+    BPSR_ROUTE_DIRECT,     /* Placed, and with no local stage. */
+    BPSR_ROUTE_EVERY_LANE, /* An empty slot on each. */
+    BPSR_ROUTE_COPY,       /* From in to out, within this rank. */
+    /* One slot at one server core, so that all ranks hear the answers of empty ones in one order.
+     * The second has only this machine's members, which must include its lowest rank unless the job
+     * has no other machine. */
+    BPSR_ROUTE_JOB_ORDER,
+    BPSR_ROUTE_MACHINE_ORDER,
+};
+
 struct bpsr_transfer {
-    enum {
-        BPSR_ROUTE_PLACED,
-        BPSR_ROUTE_EVERY_LANE, /* An empty slot on each. */
-        BPSR_ROUTE_COPY,       /* From in to out, within this rank. */
-    } route;
+    enum bpsr_route route;
+    uint32_t flags;             /* For its slots: BPSR_OPEN_PARTIAL or BPSR_OPEN_CARRIED. */
+    struct bpsr_errand *errand; /* NULL: it is the operation's own. */
     struct bpsr_id id;
     bool has_home;
     uint32_t partner; /* The one other member, as a rank of the job; BPSR_NO_NODE: the group. */
