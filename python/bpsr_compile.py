@@ -4,8 +4,10 @@ import os
 import re
 import shlex
 import shutil
+import site
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,9 +65,14 @@ def _missing_packages() -> list[str]:
     return missing
 
 
+def _sites() -> str:
+    """Where NVIDIA's wheels may be. pip hides the first two from a build's sys.path."""
+    return ":".join([sysconfig.get_path("purelib"), site.getusersitepackages(), *sys.path])
+
+
 def _run(tree: Path, *command: str) -> None:
     # Debugging information would make the wheel several times its size.
-    environment = {"CFLAGS": "-O2", **os.environ}
+    environment = {"CFLAGS": "-O2", "CUDA_SITES": _sites(), **os.environ}
     if subprocess.run(command, cwd=tree, env=environment, stdin=subprocess.DEVNULL).returncode:
         sys.exit(f"bpsr: {command[0]} failed; the lines above say why")
 

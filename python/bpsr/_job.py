@@ -18,7 +18,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from . import _native
 from ._native import Error, Status, call, check, encode
@@ -33,6 +33,19 @@ class _JobThread(threading.Thread):
     """Completes a job's handles, and so runs their callbacks."""
 
 
+class Stream(Protocol):
+    """A framework's CUDA stream."""
+
+    @property
+    def pointer(self) -> int: ...
+
+    def entered(self) -> contextlib.AbstractContextManager[None]:
+        """Makes it the calling thread's current stream."""
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a function that makes its caller's current stream wait for what this now holds."""
+
+
 class Handle(concurrent.futures.Future[T]):
     """An operation in flight. It can't be cancelled, since its peers count on it.
 
@@ -41,6 +54,9 @@ class Handle(concurrent.futures.Future[T]):
 
     peer: int | None = None
     """Once it has succeeded: a receive's source, a send's destination or the last rank to join."""
+
+    follow: Callable[[], None] | None = None
+    """If the result is still being written on a GPU: orders the caller's stream after that."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,7 +69,10 @@ class Handle(concurrent.futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         self._refuse_endless_wait()
-        return super().result(timeout)
+        result = super().result(timeout)
+        if self.follow is not None:
+            self.follow()
+        return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._refuse_endless_wait()
@@ -104,11 +123,13 @@ class Group:
         gradient: bool = False,
         layout: int = 0,
         timeout: float | None = None,
+        stream: Stream | None = None,
     ) -> Handle[T]:
         """Calls bpsr_<operation> with the arguments that come between the job and the options.
 
         Buffers are addresses, and counts come from block_counts. keep stays alive until the
         operation ends. If it succeeds, finish runs on the job's thread and gives the result.
+        With a stream the buffers are on its GPU, and finish puts its work in that stream.
         """
         options = _native.Options(
             struct_size=ctypes.sizeof(_native.Options),
@@ -118,8 +139,10 @@ class Group:
             group=self._pointer,
             layout=layout,
             timeout_ms=0 if timeout is None else max(1, math.ceil(min(timeout * 1e3, 2**32 - 1))),
+            memory=_native.MEMORY_HOST if stream is None else _native.MEMORY_CUDA,
+            stream=None if stream is None else stream.pointer,
         )
-        return self.job._submit(operation, arguments, options, finish, keep)
+        return self.job._submit(operation, arguments, options, finish, keep, stream)
 
     @contextlib.contextmanager
     def counting_refusals(
@@ -153,6 +176,7 @@ class _InFlight:
     finish: Callable[[], Any]
     keep: object
     has_peer: bool
+    stream: Stream | None
 
 
 _live_jobs: set["Job"] = set()
@@ -280,13 +304,14 @@ class Job:
         options: _native.Options,
         finish: Callable[[], T],
         keep: object,
+        stream: Stream | None,
     ) -> Handle[T]:
         handle: Handle[T] = Handle()
         options.user = number = next(self._numbers)
         options.queue = self._queue
         has_peer = operation in ("send", "receive", "join")
         with self._in_use():
-            self._in_flight[number] = _InFlight(handle, finish, keep, has_peer)
+            self._in_flight[number] = _InFlight(handle, finish, keep, has_peer, stream)
             status = call[operation](self._pointer, *arguments, options, None)
         if status != 0:
             error = _native.last_error(status)
@@ -300,7 +325,12 @@ class Job:
         try:
             check(call["wait"](op))
             entry.handle.peer = peer
-            result = entry.finish()
+            if entry.stream is None:
+                result = entry.finish()
+            else:
+                with entry.stream.entered():
+                    result = entry.finish()
+                    entry.handle.follow = entry.stream.mark()
         except Exception as error:
             entry.handle.set_exception(error.with_traceback(None))
         else:

@@ -19,6 +19,7 @@ from typing import Any
 
 FOLDER = pathlib.Path(__file__).parent / "_built"
 ANY_SOURCE = -1
+MEMORY_HOST, MEMORY_CUDA = 0, 1
 
 
 class Status(enum.IntEnum):
@@ -138,6 +139,7 @@ _OPERATIONS: dict[str, tuple[Any, ...]] = {
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "error": (c_char_p,),
     "version": (c_char_p,),
+    "built_with": (c_int, c_char_p),
     "init_start": (c_int, POINTER(_HANDLE), POINTER(Config)),
     "init_wait": (c_int, _HANDLE, c_int),
     "shutdown": (c_int, _HANDLE),

@@ -4,6 +4,7 @@ import torch
 
 from .._layout import layout_tag
 from .._native import Error, Rule, Status, Type
+from . import _streams
 
 _TYPES = {
     torch.float16: Type.FLOAT16,
@@ -42,12 +43,13 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
 
 
 def check_movable(tensor: torch.Tensor) -> None:
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
         raise Error(
             f"the tensor is {tensor.layout} on {tensor.device}, but this version of bpsr moves "
-            "dense tensors in host memory only",
+            "dense tensors in host memory or on a CUDA device only",
             Status.UNSUPPORTED,
         )
+    _streams.note(tensor.device)
 
 
 class Memory:
@@ -84,6 +86,5 @@ class Memory:
     def write_back(self) -> torch.Tensor:
         """Gives the tensor what the operation wrote, if that went to a copy."""
         if self._run is not self._view:
-            with torch.inference_mode(self._view.is_inference()):
-                self._view.copy_(self._run)
+            _streams.write(self._view, self._run)
         return self.tensor

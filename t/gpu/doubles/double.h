@@ -29,6 +29,9 @@ long double_calls(const char *call);
 size_t double_pinned_bytes(void);
 long double_objects(void);
 
+/* Where an allocation's bytes really are, for a test that plays the part of kernels. */
+void *double_backing(CUdeviceptr allocated);
+
 /* ---- For NCCL's double ---- */
 
 _Noreturn void double_breach(const char *format, ...) __attribute__((format(printf, 1, 2)));

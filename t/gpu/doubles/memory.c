@@ -109,6 +109,13 @@ static void release(void *start, int gpu) {
     double_count_object(-1);
 }
 
+void *double_backing(CUdeviceptr allocated) {
+    pthread_mutex_lock(&lock);
+    void *backing = (*find(pointer_to(allocated)))->backing;
+    pthread_mutex_unlock(&lock);
+    return backing;
+}
+
 size_t double_pinned_bytes(void) {
     pthread_mutex_lock(&lock);
     size_t bytes = pinned_bytes;
@@ -200,4 +207,26 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t 
                            CUstream hStream) {
     return start_copy("cuMemcpyDtoDAsync", pointer_to(dstDevice), false, pointer_to(srcDevice),
                       false, ByteCount, hStream);
+}
+
+/* These take pageable memory, and go through the default stream. */
+static CUresult copy_now(const char *call, void *to, bool to_host, const void *from, size_t bytes) {
+    ENTER(call);
+    struct copy *copy = malloc(sizeof *copy);
+    *copy = (struct copy){{from, bytes, (void *)from}, {to, bytes, to}};
+    if (bytes > 0)
+        launch_between(NULL, to_host ? &copy->from : NULL, false, to_host ? NULL : &copy->to, false,
+                       run_copy, copy);
+    else
+        free(copy);
+    leave(CUDA_SUCCESS);
+    return cuStreamSynchronize(NULL);
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount) {
+    return copy_now("cuMemcpyHtoD", pointer_to(dstDevice), false, srcHost, ByteCount);
+}
+
+CUresult cuMemcpyDtoH(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount) {
+    return copy_now("cuMemcpyDtoH", dstHost, true, pointer_to(srcDevice), ByteCount);
 }

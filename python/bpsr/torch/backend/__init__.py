@@ -11,4 +11,6 @@ def register() -> None:
     if dist.is_available() and NAME not in dist.Backend.backend_list:
         from ._group import ProcessGroup
 
-        dist.Backend.register_backend(NAME, ProcessGroup, extended_api=True, devices=["cpu"])
+        dist.Backend.register_backend(
+            NAME, ProcessGroup, extended_api=True, devices=["cpu", "cuda"]
+        )

@@ -13,6 +13,7 @@ from torch.distributed import ReduceOp
 
 from ..._job import Group, Handle, block_counts
 from ..._native import Error, Rule, Status
+from .. import _streams
 from .._memory import Memory
 from ._packing import Packed
 
@@ -63,6 +64,7 @@ class Call:
             name=self.name,
             layout=layout,
             timeout=self.timeout,
+            stream=_streams.of(*(memory.tensor for memory in (reads, *writes) if memory)),
         )
 
 

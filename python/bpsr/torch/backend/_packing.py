@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..._native import Error, Rule
+from .. import _streams
 from .._memory import Memory, check_movable
 
 
@@ -20,7 +21,7 @@ class Packed(Memory):
         if len(dtypes) != 1:
             raise Error(f"the list has tensors of {len(dtypes)} dtypes; give tensors of one")
         sizes = [tensor.numel() for tensor in tensors]
-        buffer = torch.empty(sum(sizes), dtype=dtypes.pop(), device="cpu")
+        buffer = tensors[0].detach().new_empty(sum(sizes))
         super().__init__(buffer, rule)
         self.counts = [size * self.parts for size in sizes]
         self._pairs = [
@@ -33,6 +34,5 @@ class Packed(Memory):
 
     def write_back(self) -> torch.Tensor:
         for tensor, piece in self._pairs:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.copy_(piece)
+            _streams.write(tensor, piece)
         return self.tensor

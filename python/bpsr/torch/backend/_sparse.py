@@ -8,6 +8,7 @@ import torch
 
 from ..._job import Handle, block_counts
 from ..._native import Error, Rule, Status, Type
+from .. import _streams
 from .._memory import Memory
 from . import _threads
 from ._collectives import Call, rule_of, tag_of
@@ -37,10 +38,10 @@ def all_reduce(call: Call, tensor: torch.Tensor, op: Any, later_name: str) -> Ha
     with call.checking():
         rule, scale = rule_of(op)
         averages = rule == Rule.AVG and (tensor.is_floating_point() or tensor.is_complex())
-        if tensor.device.type != "cpu" or not (rule == Rule.SUM or averages):
+        if tensor.device.type not in ("cpu", "cuda") or not (rule == Rule.SUM or averages):
             raise Error(
                 f"bpsr can't combine sparse {tensor.dtype} on {tensor.device} by {rule.name}; "
-                "use SUM on the CPU, or make the tensor dense",
+                "use SUM, or make the tensor dense",
                 Status.UNSUPPORTED,
             )
         own = (tensor.detach() if scale is None else scale(tensor)).coalesce()
@@ -50,13 +51,17 @@ def all_reduce(call: Call, tensor: torch.Tensor, op: Any, later_name: str) -> Ha
     arguments = (count.address, counts.address, 1, None, Type.INT64)
     counting = call.submit("all_gather", *arguments, reads=count, writes=[counts], layout=layout)
     done: Handle[None] = Handle()
+    stream = _streams.of(tensor)
 
     def finish(counted: concurrent.futures.Future[None]) -> None:
         try:
             counted.result()
-            total = _sum(dataclasses.replace(call, name=later_name), own, counts.tensor.tolist())
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.copy_(total / call.group.size if averages else total)
+            later = dataclasses.replace(call, name=later_name)
+            with _streams.entered(stream):
+                total = _sum(later, own, counts.tensor.tolist())
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.copy_(total / call.group.size if averages else total)
+            done.follow = None if stream is None else stream.mark()
         except Exception as error:
             done.set_exception(error)
         else:

@@ -72,7 +72,10 @@ class Work(dist.Work):
 
     def _make_future(self) -> torch.futures.Future[Any]:
         handles, tensors = self.handles, self.tensors
-        trigger: torch.futures.Future[None] = torch.futures.Future()
+        # Only a future that knows its GPUs orders streams: the child's callback follows the result
+        # in one of torch's, and whoever uses the child follows that.
+        gpus: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
+        trigger: torch.futures.Future[None] = torch.futures.Future(devices=gpus)
         # C++ would take the error from set_exception for a result, and crash.
         future = trigger.then(lambda _: _outcome(handles, tensors))
         if self._order is not None:
@@ -98,7 +101,9 @@ class Work(dist.Work):
         return self.tensors
 
     def synchronize(self) -> None:
-        """There is no stream to order."""
+        """Orders the current CUDA stream after the result, for which the host has to wait."""
+        if any(tensor.is_cuda for tensor in self.tensors):
+            self.wait()
 
     def source_rank(self) -> int:
         self.wait()

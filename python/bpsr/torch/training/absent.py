@@ -1,15 +1,25 @@
-"""Horovod's names for what bpsr doesn't have."""
+"""Horovod's names for what a build has, and for what bpsr doesn't."""
 
 import warnings
 from typing import NoReturn
 
+from ..._native import call
+
 
 def _never(verbose: bool = False) -> bool:
-    """bpsr uses none of Horovod's back ends."""
+    """bpsr doesn't use this back end of Horovod's."""
     return False
 
 
-nccl_built = mpi_built = gloo_built = ddl_built = ccl_built = cuda_built = rocm_built = _never
+def cuda_built(verbose: bool = False) -> bool:
+    return bool(call["built_with"](b"cuda"))
+
+
+def nccl_built(verbose: bool = False) -> bool:
+    return bool(call["built_with"](b"nccl"))
+
+
+mpi_built = gloo_built = ddl_built = ccl_built = rocm_built = _never
 mpi_enabled = gloo_enabled = mpi_threads_supported = _never
 
 

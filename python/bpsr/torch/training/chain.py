@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..._job import Handle
+from .. import _streams
 
 T = TypeVar("T")
 Stages = Generator[Handle[Any], Any, T]
@@ -28,17 +29,25 @@ def start(stages: Stages[T]) -> Handle[T]:
     outcome: Handle[T] = Handle()
     # Tensors made in inference mode can only be written in it, and the mode belongs to a thread.
     inference = torch.is_inference_mode_enabled()
+    # So does the current stream.
+    stream = _streams.current()
 
     def resume(awaited: Future[Any]) -> None:
+        results: list[T] = []
         try:
-            with torch.inference_mode(inference), torch.no_grad():
-                while awaited.done():
-                    error = awaited.exception()
-                    awaited = stages.throw(error) if error else stages.send(awaited.result())
-        except StopIteration as end:
-            outcome.set_result(end.value)
+            with torch.inference_mode(inference), torch.no_grad(), _streams.entered(stream):
+                try:
+                    while awaited.done():
+                        error = awaited.exception()
+                        awaited = stages.throw(error) if error else stages.send(awaited.result())
+                except StopIteration as end:
+                    outcome.follow = None if stream is None else stream.mark()
+                    results.append(end.value)
         except Exception as error:
             outcome.set_exception(error)
+            return
+        if results:
+            outcome.set_result(results.pop())
         else:
             awaited.add_done_callback(resume)
 

@@ -10,6 +10,7 @@ import torch
 
 from ..._job import Group, Handle, block_counts
 from ..._native import Error, Rule
+from .. import _streams
 from .._memory import Memory
 from . import chain
 from .chain import Stages
@@ -90,8 +91,7 @@ def push_pull(
     def finish() -> torch.Tensor:
         result = target.write_back()
         if postscale != 1:
-            with torch.inference_mode(result.is_inference()):
-                result.detach().copy_(scaled(result.detach(), postscale))
+            _streams.write(result.detach(), scaled(result.detach(), postscale))
         return result
 
     arguments = (source.address, target.address, source.count, source.type, rule)
@@ -104,6 +104,7 @@ def push_pull(
         priority=priority,
         gradient=gradient,
         layout=tag,
+        stream=_streams.of(tensor),
     )
 
 
@@ -118,7 +119,12 @@ def broadcast(
         memory = _target(tensor)
     arguments = (memory.address, memory.count, memory.type, root)
     return group.submit(
-        "broadcast", *arguments, finish=memory.write_back, keep=memory, name=full_name(name)
+        "broadcast",
+        *arguments,
+        finish=memory.write_back,
+        keep=memory,
+        name=full_name(name),
+        stream=_streams.of(tensor),
     )
 
 
@@ -172,6 +178,7 @@ def allgather(
                 keep=(source, target),
                 name=_data_name(name),
                 priority=priority,
+                stream=_streams.of(tensor),
             )
         return (yield data), rows
 
@@ -214,6 +221,7 @@ def alltoall(
                 finish=target.write_back,
                 keep=(source, target),
                 name=_data_name(name),
+                stream=_streams.of(tensor),
             )
         return (yield data), rows
 
@@ -245,6 +253,7 @@ def reducescatter(
         keep=(source, target),
         name=full_name(name),
         layout=_tag(tensor.shape),
+        stream=_streams.of(tensor),
     )
 
 
@@ -255,8 +264,10 @@ def sparse_allreduce(
     index_name, value_name = (name and f"{name}.{part}" for part in ("indices", "values"))
     with checking(group, index_name), checking(group, value_name):
         require_tensor(tensor)
-        if not tensor.is_sparse or tensor.device.type != "cpu":
-            raise ValueError("give a sparse COO tensor in host memory, or use allreduce")
+        if not tensor.is_sparse or tensor.device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                "give a sparse COO tensor in host memory or on a GPU, or use allreduce"
+            )
         if rule not in (Rule.SUM, Rule.AVG):
             raise ValueError("sparse tensors take only op=Sum or op=Average; use to_dense()")
         mine = tensor.detach().coalesce()

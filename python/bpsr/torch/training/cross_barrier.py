@@ -82,7 +82,8 @@ class _PromisedStep:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for key in keys:
                 if key in self._waiting:
-                    self._update_one(key)
+                    with torch.autocast(self._waiting[key][0].device.type, enabled=False):
+                        self._update_one(key)
 
     def _update_one(self, key: int) -> None:
         parameter, name, number = self._waiting[key]

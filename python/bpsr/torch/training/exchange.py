@@ -14,6 +14,7 @@ import torch
 
 from ..._job import Group, Handle
 from ..._native import Error, Rule, Status
+from .. import _streams
 from . import chain, collectives
 from .chain import Stages
 from .compression import Compression, Compressor
@@ -39,6 +40,7 @@ class Gradient(NamedTuple):
     local: torch.Tensor | None
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
+    device: torch.device = torch.device("cpu")
 
 
 class _Count(NamedTuple):
@@ -79,6 +81,7 @@ class Exchange:
 
     def offer(self, gradient: Gradient) -> None:
         """Sends a gradient ahead of close. It may be offered again, if it grows."""
+        _streams.note(gradient.device)
         if gradient.name in self._transfers:
             self._changed.add(gradient.name)
         elif gradient.local is not None and not self._is_sparse(gradient.local):
@@ -136,7 +139,7 @@ class Exchange:
     def _send_dense(self, gradient: Gradient) -> _Transfer:
         with collectives.checking(self._group, gradient.name):
             if gradient.local is None:
-                local = torch.zeros(gradient.shape, dtype=gradient.dtype, device="cpu")
+                local = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
             else:
                 local = gradient.local.detach().to_dense()
             wire = collectives.scaled(local, 1 / self._recipe.predivide)
@@ -162,6 +165,7 @@ class Exchange:
             indices = torch.empty(dimensions, 0, dtype=torch.int64)
             values = torch.empty(0, *gradient.shape[dimensions:], dtype=gradient.dtype)
             local = torch.sparse_coo_tensor(indices, values, gradient.shape, check_invariants=True)
+            local = local.to(gradient.device)
         handle = collectives.sparse_allreduce(
             self._group, local, self._recipe.rule, gradient.name, gradient.priority
         )

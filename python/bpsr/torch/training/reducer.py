@@ -149,7 +149,9 @@ class Reducer:
         local = parameter.grad
         if slot.shared.holds_sum(local) or (self._successor(slot) and not superseded_too):
             local = None
-        return Gradient(slot.name, slot.priority, local, parameter.shape, parameter.dtype)
+        return Gradient(
+            slot.name, slot.priority, local, parameter.shape, parameter.dtype, parameter.device
+        )
 
     def _exchange(self) -> Exchange:
         if self._open is None:

@@ -75,20 +75,22 @@ def _without_tensors(value: object) -> tuple[bytes, list[torch.Tensor]]:
             if not isinstance(item, torch.Tensor) or item.layout != torch.strided:
                 return None
             tensors.append(item)
-            return tuple(item.shape), torch.empty_like(item, device="meta").stride(), item.dtype
+            strides = torch.empty_like(item, device="meta").stride()
+            return tuple(item.shape), strides, item.dtype, item.is_cuda
 
     stream = io.BytesIO()
     Pickler(stream).dump(value)
     return stream.getvalue(), tensors
 
 
-def _with_empty_tensors(outline: bytes) -> tuple[Any, list[torch.Tensor]]:
+def _with_empty_tensors(outline: bytes, gpu: torch.device | str) -> tuple[Any, list[torch.Tensor]]:
     tensors: list[torch.Tensor] = []
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, description: Any) -> torch.Tensor:
-            shape, strides, dtype = description
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            shape, strides, dtype, is_cuda = description
+            device = gpu if is_cuda else "cpu"
+            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
             return tensors[-1]
 
     return Unpickler(io.BytesIO(outline)).load(), tensors
@@ -114,7 +116,8 @@ def broadcast_optimizer_state(
             )
     outline = broadcast_object(outline, root_rank, name, process_set)
     if not is_root:
-        groups, tensors = _with_empty_tensors(outline)
+        gpus = (p.device for each in optimizer.param_groups for p in each["params"] if p.is_cuda)
+        groups, tensors = _with_empty_tensors(outline, next(gpus, "cuda"))
     broadcast_parameters(tensors, root_rank, f"{name}.", process_set)
     if not is_root:
         _adopt(optimizer, groups)

@@ -1,0 +1,168 @@
+"""The torch backend and byteps.torch on pretended CUDA tensors, against the same in host memory."""
+
+import gc
+import pathlib
+import sys
+import weakref
+
+import bpsr
+import byteps.torch as bps
+import pretend
+import pytest
+import torch
+import torch.distributed as dist
+from pretend import cuda
+
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1] / "backend"))
+import harness
+
+SIZE = 2
+
+
+def on_both(run):
+    """run(place) makes its tensors with place, here in a stream of its own. Another reads them."""
+    torch.manual_seed(dist.get_rank())
+    expected = run(torch.clone)
+    torch.manual_seed(dist.get_rank())
+    with pretend.use_stream(pretend.Stream()):
+        actual = run(cuda)
+        assert all(tensor.is_cuda for tensor in actual)
+        actual = [tensor.cpu() for tensor in actual]
+    torch.testing.assert_close(actual, list(expected), rtol=0, atol=0)
+
+
+def check_backend_collectives():
+    rank = dist.get_rank()
+
+    def run(place):
+        def new(*shape):
+            return place(torch.randn(*shape))
+
+        total, strided, told, reduced = new(300, 300), new(9, 8)[:, ::2], new(50), new(7)
+        dist.all_reduce(total, dist.ReduceOp.AVG)
+        dist.all_reduce(strided)
+        dist.broadcast(told, 1)
+        dist.reduce(reduced, 0, dist.ReduceOp.MAX)
+        gathered, whole, part = [new(5), new(5)], new(10), new(4)
+        dist.all_gather(gathered, new(5))
+        dist.all_gather_into_tensor(whole, new(5))
+        dist.reduce_scatter(part, [new(4), new(4)])
+        collected, dealt, swapped, message = [new(3), new(3)], new(6), new(8), new(11)
+        dist.gather(new(3), collected if rank == 1 else None, 1)
+        dist.scatter(dealt, [new(6), new(6)] if rank == 0 else None, 0)
+        dist.all_to_all_single(swapped, new(8))
+        dist.send(message, 1) if rank == 0 else dist.recv(message, 0)
+        return [
+            total,
+            strided,
+            told,
+            reduced,
+            *gathered,
+            whole,
+            part,
+            *collected,
+            dealt,
+            swapped,
+            message,
+        ]
+
+    on_both(run)
+
+
+def check_the_stream_is_passed_and_tensors_are_held():
+    stream = pretend.Stream()
+    with pretend.use_stream(stream), stream.held():
+        block, whole = cuda(torch.full((4,), 1.0 + dist.get_rank())), cuda(torch.zeros(8, 2))[:, 0]
+        work = dist.all_gather_into_tensor(whole, block, async_op=True)
+        held = weakref.ref(block)
+        del block
+        with pretend.use_stream(pretend.Stream()):
+            dist.all_reduce(cuda(torch.ones(1)))
+        gc.collect()
+        assert not work.is_completed() and held() is not None
+    work.handles[0].exception()
+    # The result was copied into place in the other stream, and only a wait orders this after it.
+    with pytest.raises(AssertionError, match="without waiting"):
+        whole.cpu()
+    work.wait()
+    assert whole.cpu().tolist() == [1.0] * 4 + [2.0] * 4
+
+
+def check_memories_must_agree():
+    tensor = torch.ones(3)
+    with pytest.raises(bpsr.Error, match="on a GPU"):
+        dist.all_reduce(cuda(tensor) if dist.get_rank() else tensor)
+    with pytest.raises(bpsr.Error, match="not on a GPU"):
+        dist.all_gather_into_tensor(torch.empty(6), cuda(tensor))
+
+
+def check_byteps_calls():
+    assert bps.cuda_built() and bps.nccl_built()
+    rank = bps.rank()
+
+    def run(place):
+        def new(*shape):
+            return place(torch.randn(*shape))
+
+        handles = [
+            bps.push_pull_async(new(200, 100), name="first", priority=rank),
+            bps.allreduce_async_(new(6, 4).t(), name="second", postscale_factor=0.5),
+            bps.broadcast_async(new(9), 1),
+            bps.allgather_async(new(2 + rank, 3), name="third"),
+            bps.alltoall_async(new(4, 2), name="fourth"),
+            bps.reducescatter_async(new(5, 3), postscale_factor=2.0),
+        ]
+        grouped = bps.grouped_allreduce_async_([new(4, 4)[::2], new(3)], name="group")
+        compressed = bps.push_pull(new(33), compression=bps.Compression.fp16)
+        # Another stream than the submitting one waits, and the first then follows that.
+        with pretend.use_stream(other := pretend.Stream()):
+            results = [*map(bps.synchronize, handles), *bps.synchronize(grouped)]
+            results = [result * 1 for result in results]
+        pretend.current_stream().wait_event(other.record_event())
+        return [*results, compressed]
+
+    on_both(run)
+
+
+def check_byteps_optimizer():
+    def run(place):
+        weights = [torch.nn.Parameter(place(torch.randn(size))) for size in (100, 7)]
+        named = [(f"{place.__name__} {number}", each) for number, each in enumerate(weights)]
+        plain = torch.optim.SGD(weights, lr=0.1, momentum=0.9, foreach=False)
+        optimizer = bps.DistributedOptimizer(plain, named)
+        bps.broadcast_parameters(named, 0)
+        for _ in range(2):
+            optimizer.zero_grad()
+            # Rank 1 has no gradient for the second, and so adds zeros.
+            for weight in weights[: 2 - bps.rank()]:
+                weight.grad = place(torch.randn(weight.shape))
+            optimizer.step()
+            if bps.rank() == 1:
+                optimizer.state.clear()
+            bps.broadcast_optimizer_state(optimizer, 0)
+        momenta = [optimizer.state[weight]["momentum_buffer"] for weight in weights]
+        return [weight.detach() for weight in weights] + momenta
+
+    on_both(run)
+
+
+def check_a_failure_is_an_error():
+    tensor = cuda(torch.ones(10))
+    if dist.get_rank() == 1:
+        pretend.driver.double_fail(b"cuMemcpyDtoHAsync", 1, 214)
+    with pytest.raises(bpsr.Error, match="cuMemcpyDtoHAsync failed on GPU 0") as raised:
+        dist.all_reduce(tensor)
+    assert raised.value.status == bpsr.Status.DEVICE
+
+
+def body(rank):
+    # One GPU, since the NCCL that torch has loaded is the real one.
+    pretend.install(0)
+    harness.init(rank, SIZE, "gpu")
+    bps.init()
+    for check in harness.checks_of(globals()):
+        with harness.recording(check, rank):
+            check()
+
+
+sys.exit(any(harness.fork_ranks(SIZE, body)))
