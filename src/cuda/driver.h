@@ -32,7 +32,9 @@
     X(cuMemFreeHost)                                                                               \
     X(cuMemHostAlloc)                                                                              \
     X(cuMemcpyDtoDAsync)                                                                           \
+    X(cuMemcpyDtoH)                                                                                \
     X(cuMemcpyDtoHAsync)                                                                           \
+    X(cuMemcpyHtoD)                                                                                \
     X(cuMemcpyHtoDAsync)                                                                           \
     X(cuPointerGetAttributes)                                                                      \
     X(cuStreamCreateWithPriority)                                                                  \

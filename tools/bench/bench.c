@@ -10,6 +10,7 @@
 #include "base/program.h"
 #include "base/text.h"
 #include "base/util.h"
+#include "device.h"
 
 void bench_join(struct bench *bench, const struct options *options, const char *const *settings) {
     *bench = (struct bench){.options = options};
@@ -18,6 +19,8 @@ void bench_join(struct bench *bench, const struct options *options, const char *
     bench->join_ns = now_ns() - start_ns;
     bench->rank = bpsr_rank(bench->job);
     bench->size = bpsr_size(bench->job);
+    if (options->memory == BPSR_MEMORY_CUDA)
+        device_open(bench);
 }
 
 int bench_leave(struct bench *bench) {
@@ -34,6 +37,8 @@ int bench_leave(struct bench *bench) {
     int status = bpsr_shutdown(bench->job);
     bench->job = NULL;
     bench_require(bench, status);
+    if (bench->device != NULL)
+        device_close(bench);
     /* all_wrong came through the library under test, so it can't clear this rank. */
     return all_wrong != 0 || bench->own_wrong != 0 ? BPSR_EXIT_FAILED : EXIT_SUCCESS;
 }

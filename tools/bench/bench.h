@@ -14,6 +14,7 @@
 struct bench {
     const struct options *options;
     bpsr_job *job;
+    struct device *device; /* NULL unless the tensors are on a GPU. */
     int rank, size;
     int64_t join_ns;   /* How long this rank waited for the job to assemble. */
     uint64_t fills;    /* Tensors filled so far. Equal on all ranks. */

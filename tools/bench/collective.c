@@ -26,30 +26,32 @@ void collective_fill(struct collective *collective) {
     for (int rank = 0; rank < blocks; rank++)
         pattern_fill(tensor->pattern, bench->fills++,
                      tensor->input + block_offset(collective, rank), collective->block_count);
+    tensor_publish(tensor);
 }
 
 static int submit(const struct collective *collective, bpsr_op **op) {
     const struct tensor *tensor = &collective->tensor;
     const struct options *options = tensor->bench->options;
     bpsr_job *job = tensor->bench->job;
-    const void *in = tensor->input;
-    void *out = tensor->output;
+    const void *in = tensor->lent_input;
+    void *out = tensor->lent_output;
+    const bpsr_options *where = BPSR_OPTIONS(.memory = options->memory);
     size_t count = collective->block_count;
     bpsr_type type = tensor->pattern->spec.type;
     bpsr_rule rule = tensor->pattern->spec.rule;
     switch (options->operation) {
     case OPERATION_PUSH_PULL:
-        return bpsr_push_pull(job, in, out, count, type, rule, NULL, op);
+        return bpsr_push_pull(job, in, out, count, type, rule, where, op);
     case OPERATION_BROADCAST:
-        return bpsr_broadcast(job, out, count, type, (int)options->root, NULL, op);
+        return bpsr_broadcast(job, out, count, type, (int)options->root, where, op);
     case OPERATION_REDUCE:
-        return bpsr_reduce(job, in, out, count, type, rule, (int)options->root, NULL, op);
+        return bpsr_reduce(job, in, out, count, type, rule, (int)options->root, where, op);
     case OPERATION_ALL_GATHER:
-        return bpsr_all_gather(job, in, out, count, NULL, type, NULL, op);
+        return bpsr_all_gather(job, in, out, count, NULL, type, where, op);
     case OPERATION_REDUCE_SCATTER:
-        return bpsr_reduce_scatter(job, in, out, count, NULL, type, rule, NULL, op);
+        return bpsr_reduce_scatter(job, in, out, count, NULL, type, rule, where, op);
     case OPERATION_ALL_TO_ALL:
-        return bpsr_all_to_all(job, in, out, count, NULL, NULL, type, NULL, op);
+        return bpsr_all_to_all(job, in, out, count, NULL, NULL, type, where, op);
     default:
         return bpsr_barrier(job, NULL, op);
     }
@@ -72,6 +74,7 @@ static int64_t check_blocks(const struct collective *collective, uint64_t stamp)
         block.pattern = &sender;
         block.stamp = stamp;
         block.output += block_offset(collective, spec.root);
+        block.lent_output += block_offset(collective, spec.root);
         block.count = collective->block_count;
         wrong += tensor_check(&block);
     }

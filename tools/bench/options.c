@@ -25,6 +25,7 @@ static const struct bpsr_flag flags[] = {
     {"warm-up", 'w', "N", NULL, "untimed iterations before them (2; late: 0)"},
     {"op", 0, "NAME", NULL,
      "what to sweep: push-pull (the default), or a collective such as all-gather"},
+    {"device", 0, "NAME", NULL, "where the tensors are: cpu (default) or cuda"},
     {"root", 'r', "RANK", NULL, "the root of a broadcast or a reduce (0)"},
     {"in-place", 'i', NULL, NULL, "use one buffer for input and output"},
     {"urgent-size", 0, "SIZE", NULL, "priority: the small tensor's size (256K)"},
@@ -130,6 +131,14 @@ static int read_operation(const struct argument *argument, struct options *optio
     return 0;
 }
 
+static int read_device(const struct argument *argument, struct options *options) {
+    int index = read_word(argument, (const char *[]){"cpu", "cuda", NULL});
+    if (index < 0)
+        return index;
+    options->memory = (bpsr_memory)index;
+    return 0;
+}
+
 static int read_types(const struct argument *argument, struct options *options) {
     const char *words[BPSR_BOOL + 2] = {"all"};
     for (bpsr_type type = BPSR_FLOAT16; type <= BPSR_BOOL; type++)
@@ -169,6 +178,8 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
         return read_workload(&argument, options);
     if (is(flag, "op"))
         return read_operation(&argument, options);
+    if (is(flag, "device"))
+        return read_device(&argument, options);
     if (is(flag, "type"))
         return read_types(&argument, options);
     if (is(flag, "rule"))
@@ -264,6 +275,9 @@ static int check_combination(const struct options *options, struct bpsr_fault *f
     if (options->operation != OPERATION_PUSH_PULL && options->workload != WORKLOAD_SWEEP)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the %s workload is of push-pulls; drop --op",
                          workload_name(options->workload));
+    if (options->memory == BPSR_MEMORY_CUDA && options->workload == WORKLOAD_KERNELS)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "the kernels are the processor's; drop --device");
     if (options->in_place && operation_has_blocks(options->operation))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%s is timed with two buffers; drop --in-place",
                          operation_name(options->operation));

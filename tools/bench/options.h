@@ -41,6 +41,7 @@ enum pslite_mode {
 struct options {
     enum workload workload;
     enum operation operation;
+    bpsr_memory memory;
     bpsr_type first_type, last_type;
     bpsr_rule first_rule, last_rule;
     int64_t min_bytes, max_bytes, factor; /* Workloads of one size use max_bytes. */

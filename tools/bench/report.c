@@ -73,8 +73,9 @@ static struct summary summarize(const struct bench *bench, const struct row *row
 static void print_table_head(const struct bench *bench) {
     const struct options *options = bench->options;
     bpsr_info info = bench_info(bench);
-    printf("# bpsr %s, %s, %s\n", bpsr_version(), workload_name(options->workload),
-           options->in_place ? "in place" : "out of place");
+    printf("# bpsr %s, %s, %s%s\n", bpsr_version(), workload_name(options->workload),
+           options->in_place ? "in place" : "out of place",
+           bench->device != NULL ? ", on GPUs" : "");
     printf("# ranks %d, machines %d, servers %d, embedded servers %d, io %s, reactors %d\n",
            bench->size, info.machines, info.servers, info.embedded_servers, info.io, info.reactors);
     printf("%-14s %12s %12s %8s %4s %13s %12s %12s %7s\n", "# name", "size(B)", "count", "type",
@@ -122,6 +123,7 @@ static void print_json(const struct report *report, int64_t join_ns) {
     bpsr_info info = bench_info(bench);
     printf("{\"version\": \"%s\", \"workload\": \"%s\", \"in_place\": %s, ", bpsr_version(),
            workload_name(options->workload), options->in_place ? "true" : "false");
+    printf("\"device\": \"%s\", ", bench->device != NULL ? "cuda" : "cpu");
     printf("\"ranks\": %d, \"wrong\": %" PRId64 ",\n", bench->size, report->wrong);
     printf(" \"join_seconds\": %.9f,\n", bpsr_seconds(join_ns));
     printf(" \"info\": {\"machines\": %d, \"servers\": %d, \"embedded_servers\": %d, ",

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "device.h"
+
 struct tensor tensor_create(struct bench *bench, const struct pattern *pattern, int64_t bytes) {
     size_t count = (size_t)bytes / pattern->element_bytes;
     struct tensor tensor = {.bench = bench, .pattern = pattern, .count = count};
@@ -12,10 +14,24 @@ struct tensor tensor_create(struct bench *bench, const struct pattern *pattern, 
         /* Takes the page faults now, and with bytes that no result is full of. */
         memset(tensor.output, 0xa5, count * pattern->element_bytes);
     }
+    tensor.lent_input = tensor.input;
+    tensor.lent_output = tensor.output;
+    if (bench->device != NULL) {
+        size_t whole_bytes = count * pattern->element_bytes;
+        tensor.lent_input = tensor.lent_output = device_allocate(bench, whole_bytes);
+        if (!bench->options->in_place)
+            tensor.lent_output = device_allocate(bench, whole_bytes);
+        device_write(bench, tensor.lent_output, tensor.output, whole_bytes);
+    }
     return tensor;
 }
 
 void tensor_destroy(struct tensor *tensor) {
+    if (tensor->lent_input != tensor->input) {
+        if (tensor->lent_output != tensor->lent_input)
+            device_free(tensor->bench, tensor->lent_output);
+        device_free(tensor->bench, tensor->lent_input);
+    }
     if (tensor->output != tensor->input)
         free(tensor->output);
     free(tensor->input);
@@ -24,17 +40,26 @@ void tensor_destroy(struct tensor *tensor) {
 void tensor_fill(struct tensor *tensor) {
     tensor->stamp = tensor->bench->fills++;
     pattern_fill(tensor->pattern, tensor->stamp, tensor->input, tensor->count);
+    tensor_publish(tensor);
+}
+
+void tensor_publish(const struct tensor *tensor) {
+    if (tensor->bench->device != NULL)
+        device_write(tensor->bench, tensor->lent_input, tensor->input,
+                     tensor->count * tensor->pattern->element_bytes);
 }
 
 bpsr_op *tensor_submit(const struct tensor *tensor, size_t first, size_t count,
                        const bpsr_options *options) {
     const struct pattern_spec *spec = &tensor->pattern->spec;
     size_t offset = first * tensor->pattern->element_bytes;
-    bool queued = options != NULL && options->queue != NULL;
+    bpsr_options placed = options != NULL ? *options : (bpsr_options)BPSR_OPTIONS_INIT;
+    placed.memory = tensor->bench->options->memory;
     bpsr_op *op = NULL;
-    bench_require(tensor->bench, bpsr_push_pull(tensor->bench->job, tensor->input + offset,
-                                                tensor->output + offset, count, spec->type,
-                                                spec->rule, options, queued ? NULL : &op));
+    bench_require(tensor->bench,
+                  bpsr_push_pull(tensor->bench->job, tensor->lent_input + offset,
+                                 tensor->lent_output + offset, count, spec->type, spec->rule,
+                                 &placed, placed.queue != NULL ? NULL : &op));
     return op;
 }
 
@@ -44,6 +69,9 @@ void tensor_push_pull(const struct tensor *tensor) {
 
 int64_t tensor_check(const struct tensor *tensor) {
     struct bench *bench = tensor->bench;
+    if (bench->device != NULL)
+        device_read(bench, tensor->output, tensor->lent_output,
+                    tensor->count * tensor->pattern->element_bytes);
     if (bench->options->spoil && bench->rank == bench->size - 1 && tensor->count > 0)
         tensor->output[tensor->count * tensor->pattern->element_bytes - 1] ^= 1;
     int64_t wrong =

@@ -10,8 +10,9 @@ struct tensor {
     struct bench *bench;
     const struct pattern *pattern;
     size_t count;
-    unsigned char *input, *output; /* The same buffer when the run is in place. */
-    uint64_t stamp;                /* Of the last fill. */
+    unsigned char *input, *output;           /* The same buffer when the run is in place. */
+    unsigned char *lent_input, *lent_output; /* What bpsr gets: those, or copies on the GPU. */
+    uint64_t stamp;                          /* Of the last fill. */
 };
 
 /* Holds as many whole elements as fit in bytes. Borrows pattern. */
@@ -20,6 +21,9 @@ void tensor_destroy(struct tensor *tensor);
 
 /* Gives the input new values. */
 void tensor_fill(struct tensor *tensor);
+
+/* For whoever has written the input in another way. */
+void tensor_publish(const struct tensor *tensor);
 
 /* Starts a push-pull of count elements, from element first. */
 bpsr_op *tensor_submit(const struct tensor *tensor, size_t first, size_t count,

@@ -3,6 +3,8 @@
 
 #include <string.h>
 
+#include "base/util.h"
+#include "gpus.h"
 #include "support.h"
 
 static bool is_one_machine(const struct bpsr_settings *settings) {
@@ -26,18 +28,6 @@ static void check_variables(const struct bpsr_program *program,
                            settings->machine_id != BPSR_UNSET && !settings->force_distributed;
     if (settings->root_host[0] == '\0' && !is_one_machine(settings) && !meets_at_rank_0)
         refuse_missing(program, "DMLC_PS_ROOT_URI", "the scheduler's host");
-}
-
-/* Not from the settings, which cut a long list of UUIDs short. */
-static int count_devices(void) {
-    static const char separators[] = ", \t\r\n\"'";
-    const char *list = getenv("NVIDIA_VISIBLE_DEVICES");
-    int count = 0;
-    while (list != NULL && *(list += strspn(list, separators)) != '\0') {
-        list += strcspn(list, ",");
-        count++;
-    }
-    return count > 0 ? count : 1;
 }
 
 /* BytePS gave every command to a shell. Keep what people did with that, but not the lost quotes. */
@@ -65,7 +55,7 @@ static void add_ranks(struct plan *plan, const struct bpsr_settings *settings) {
     if (settings->machine_count == 1 && settings->machine_id == BPSR_UNSET)
         export_number("DMLC_WORKER_ID", 0);
 
-    int local_size = count_devices();
+    int local_size = (int)bpsr_max(count_gpus(), 1);
     for (int rank = 0; rank < local_size; rank++) {
         struct child_plan *child = plan_add_rank(plan, rank);
         snprintf(child->name, sizeof child->name, "local rank %d", rank);

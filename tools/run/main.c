@@ -6,6 +6,7 @@
 
 #include "base/parse.h"
 #include "base/util.h"
+#include "gpus.h"
 #include "supervisor.h"
 #include "support.h"
 
@@ -90,10 +91,13 @@ static void make_plan(struct plan *plan, const struct bpsr_program *program,
     if (options->prints_bindings && words[0] == NULL)
         words = no_command;
     bool as_bpslaunch = settings->role != BPSR_UNSET || strcmp(program->name, "bpslaunch") == 0;
-    if (options->rank_count != BPSR_UNSET) {
+    int rank_count = options->rank_count;
+    if (rank_count == BPSR_UNSET && !as_bpslaunch && options->server_count == BPSR_UNSET)
+        rank_count = count_gpus();
+    if (rank_count > 0) {
         if (words[0] == NULL)
             bpsr_program_refuse(program, "give a command for the ranks to run");
-        plan_local_job(plan, options->rank_count, options->server_count, words);
+        plan_local_job(plan, rank_count, options->server_count, words);
     } else if (as_bpslaunch && options->server_count == BPSR_UNSET) {
         plan_bpslaunch(plan, program, settings, words);
     } else {
@@ -128,7 +132,9 @@ int main(int argc, char **argv) {
         .summary =
             "With -n, runs a whole job on this machine: N copies of COMMAND, with free ports and\n"
             "a fresh token. The first failure ends the job and gives its exit status.\n"
-            "Without -n, starts the role that DMLC_ROLE names, as BytePS's bpslaunch does.",
+            "Without -n, starts the role that DMLC_ROLE names, as BytePS's bpslaunch does, or "
+            "else\n"
+            "a rank for each GPU in CUDA_VISIBLE_DEVICES or NVIDIA_VISIBLE_DEVICES.",
         .flags = flags,
         .on_flag = on_flag,
         .context = &options,
