@@ -54,11 +54,17 @@ void bpsr_text_tame(char *text) {
 void bpsr_text_print_quoted(FILE *out, const char *text) {
     fputc('"', out);
     while (*text != '\0') {
-        size_t length = printable_bytes(text);
+        size_t plain = 0;
+        for (size_t more; text[plain] != '"' && text[plain] != '\\' &&
+                          (more = printable_bytes(text + plain)) > 0;)
+            plain += more;
+        fwrite(text, 1, plain, out);
+        text += plain;
         if (*text == '"' || *text == '\\')
-            fputc('\\', out);
-        fwrite(length > 0 ? text : "?", 1, length + (length == 0), out);
-        text += length + (length == 0);
+            fprintf(out, "\\%c", *text);
+        else if (*text != '\0')
+            fputc('?', out);
+        text += *text != '\0';
     }
     fputc('"', out);
 }

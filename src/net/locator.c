@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,6 +27,10 @@ int bpsr_locator_publish(const struct bpsr_endpoint *scheduler,
     uint8_t bytes[sizeof(struct bpsr_locator)];
     struct bpsr_codec codec = bpsr_writer(bytes, sizeof bytes);
     code_locator(&codec, &(struct bpsr_locator){*scheduler, *credentials});
+    struct rlimit limit;
+    /* Writing past it would kill the caller with SIGXFSZ. */
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < codec.used)
+        return -1;
     int fd = bpsr_descriptor_own(memfd_create(NAME, MFD_CLOEXEC));
     if (fd >= 0 &&
         (fchmod(fd, S_IRUSR) != 0 || write(fd, bytes, codec.used) != (ssize_t)codec.used)) {

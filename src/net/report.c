@@ -2,6 +2,43 @@
 
 #include <stdlib.h>
 
+#include "base/util.h"
+
+static bool repeats(const struct bpsr_reported_wait *wait, const struct bpsr_reported_wait *other) {
+    return other->late_count == wait->late_count &&
+           memcmp(other->late, wait->late, sizeof wait->late) == 0;
+}
+
+/* The higher, the sooner it is given up. */
+static int64_t dispensability(const struct bpsr_reported_wait *wait,
+                              const struct bpsr_reported_wait *waits, uint32_t count) {
+    int64_t youth = -bpsr_clamp(wait->waited_ns, 0, INT64_MAX / 2);
+    for (const struct bpsr_reported_wait *other = waits; other < waits + count; other++) {
+        if (other != wait && other->waited_ns >= wait->waited_ns && repeats(wait, other))
+            return youth + INT64_MAX;
+    }
+    return youth;
+}
+
+void bpsr_waits_add(struct bpsr_reported_wait *waits, uint32_t *count, uint32_t capacity,
+                    const struct bpsr_reported_wait *wait) {
+    if (*count < capacity) {
+        waits[(*count)++] = *wait;
+        return;
+    }
+    struct bpsr_reported_wait *victim = NULL;
+    int64_t highest = dispensability(wait, waits, capacity);
+    for (struct bpsr_reported_wait *each = waits; each < waits + capacity; each++) {
+        int64_t own = dispensability(each, waits, capacity);
+        if (own > highest) {
+            highest = own;
+            victim = each;
+        }
+    }
+    if (victim != NULL)
+        *victim = *wait;
+}
+
 /* Counted, so that a later version can add more. */
 static void code_counters(struct bpsr_codec *codec, struct bpsr_counters *counters) {
     const void *bytes = counters;

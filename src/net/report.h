@@ -21,6 +21,11 @@ struct bpsr_reported_wait {
     uint16_t late[BPSR_MOST_NAMED_LATE];
 };
 
+/* Adds wait to a list of at most capacity. A full list first gives up those whose late ranks an
+ * older one names too, so that many waits for one rank can't hide another; then the youngest. */
+void bpsr_waits_add(struct bpsr_reported_wait *waits, uint32_t *count, uint32_t capacity,
+                    const struct bpsr_reported_wait *wait);
+
 /* An operation that this rank has called, and that hasn't finished. */
 struct bpsr_reported_call {
     struct bpsr_id operation;

@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,13 +13,33 @@
 
 #define ARENA_BYTES bpsr_block_offset(BPSR_ARENA_BLOCKS)
 
+/* Address space is the process's, and under a limit most of it must stay the trainer's. */
+static _Atomic uint64_t mapped_bytes;
+
 static void *map(int fd, int protection) {
-    void *memory = mmap(NULL, ARENA_BYTES, protection, MAP_SHARED, fd, 0);
-    if (memory == MAP_FAILED)
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_AS, &limit);
+    errno = ENOMEM;
+    void *memory = (mapped_bytes += ARENA_BYTES) <= limit.rlim_cur / 8
+                       ? mmap(NULL, ARENA_BYTES, protection, MAP_SHARED, fd, 0)
+                       : MAP_FAILED;
+    if (memory == MAP_FAILED) {
+        mapped_bytes -= ARENA_BYTES;
         return NULL;
+    }
     madvise(memory, ARENA_BYTES, MADV_DONTFORK);
     madvise(memory, ARENA_BYTES, MADV_DONTDUMP);
     return memory;
+}
+
+/* Under strict overcommit, the first touch of a sparse file's page may raise SIGBUS. */
+static int give_size(int fd) {
+    char mode = '0';
+    int setting = open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC);
+    bool is_strict = setting >= 0 && read(setting, &mode, 1) == 1 && mode == '2';
+    if (setting >= 0)
+        close(setting);
+    return is_strict ? fallocate(fd, 0, 0, (off_t)ARENA_BYTES) : ftruncate(fd, (off_t)ARENA_BYTES);
 }
 
 int bpsr_arena_open(struct bpsr_arena *arena) {
@@ -26,7 +48,7 @@ int bpsr_arena_open(struct bpsr_arena *arena) {
     int fd = bpsr_descriptor_own(memfd_create("bpsr", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0)
         return -fd;
-    if (ftruncate(fd, (off_t)ARENA_BYTES) != 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0 ||
+    if (give_size(fd) != 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0 ||
         (arena->memory = map(fd, PROT_READ | PROT_WRITE)) == NULL) {
         int error = errno;
         close(bpsr_descriptor_disown(fd));
@@ -43,7 +65,7 @@ int bpsr_arena_open(struct bpsr_arena *arena) {
 void bpsr_arena_close(struct bpsr_arena *arena) {
     if (arena->memory == NULL)
         return;
-    munmap(arena->memory, ARENA_BYTES);
+    bpsr_arena_unmap(arena->memory);
     close(bpsr_descriptor_disown(arena->fd));
     *arena = (struct bpsr_arena){0};
 }
@@ -83,4 +105,5 @@ int bpsr_arena_map(int fd, const uint8_t **memory) {
 
 void bpsr_arena_unmap(const uint8_t *memory) {
     munmap((void *)memory, ARENA_BYTES);
+    mapped_bytes -= ARENA_BYTES;
 }

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <event2/buffer.h>
+#include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
 #include <event2/listener.h>
@@ -56,13 +57,17 @@ static void reply(struct evhttp_request *request, void *argument) {
 }
 
 static struct bufferevent *count_connection(struct event_base *base, void *argument) {
-    (void)base;
+
     struct bpsr_metrics *metrics = argument;
     if (++metrics->connections == MOST_CONNECTIONS) {
         evconnlistener_disable(metrics->accepting);
         evtimer_add(metrics->renewal, (&(struct timeval){.tv_sec = 2}));
     }
-    return NULL;
+    /* evhttp would buffer all the requests of a client that reads no reply. */
+    struct bufferevent *stream = bufferevent_socket_new(base, -1, 0);
+    if (stream != NULL)
+        bufferevent_setwatermark(stream, EV_READ, 0, 2 * (size_t)MOST_HEADER_BYTES);
+    return stream;
 }
 
 /* The port stays readable while descriptors are short, and libevent would spin and complain. */

@@ -63,8 +63,13 @@ bool bpsr_observers_admit(struct bpsr_node *observer) {
     BPSR_LIST_EACH (each, &sched->observers) {
         count++;
     }
-    if (count == MOST_OBSERVERS)
-        return false;
+    if (count == MOST_OBSERVERS) {
+        bpsr_link_send_fault(
+            &observer->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT},
+            &(struct bpsr_fault){BPSR_ERR_RESOURCE, "too many are asking it at once"});
+        bpsr_link_finish(&observer->link, BPSR_SECOND);
+        return true;
+    }
     observer->observes = true;
     bpsr_list_append(&sched->observers, &observer->among_observers);
     bpsr_timer_start(sched->core, &observer->observation, OBSERVATION_NS, end_observation);

@@ -13,6 +13,7 @@ struct asking {
     struct bpsr_locator job;
     struct bpsr_fault *fault;
     bool has_overview;
+    int64_t begun_ns;
     struct bpsr_mail start;
     struct bpsr_dial dial;
     struct bpsr_link link;
@@ -29,6 +30,8 @@ static void finish(struct bpsr_task *task) {
 
 /* From a task, since the dial and the link are still in use while they call. */
 static void end(struct asking *asking, int status, const char *reason) {
+    if (asking->core->now_ns - asking->begun_ns >= asking->job.credentials.timeout_ns)
+        status = BPSR_ERR_TIMEOUT;
     if (!asking->has_overview)
         bpsr_fail(asking->fault, status != 0 ? status : BPSR_ERR_PEER,
                   "can't ask the scheduler at %s: %s",
@@ -69,11 +72,17 @@ static bool has_all_reports(const struct bpsr_survey *survey) {
     return true;
 }
 
+static void take_refusal(struct bpsr_link *link, struct bpsr_codec *body) {
+    struct bpsr_fault fault;
+    bpsr_code_fault(body, &fault);
+    bpsr_link_break(link, fault.status, "%s", fault.text);
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct asking *asking = BPSR_CONTAINER(link, struct asking, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
     if (frame->kind == BPSR_FRAME_ABORT)
-        bpsr_link_break(link, BPSR_ERR_PEER, "the job has failed");
+        take_refusal(link, &codec);
     else if (frame->kind == BPSR_FRAME_OVERVIEW
                  ? !take_overview(asking, &codec)
                  : frame->kind != BPSR_FRAME_REPORT || !take_report(asking, frame->value, &codec))
@@ -101,30 +110,31 @@ static void dialed(struct bpsr_dial *dial) {
 
 static void start(struct bpsr_mail *mail) {
     struct asking *asking = BPSR_CONTAINER(mail, struct asking, start);
+    asking->begun_ns = asking->core->now_ns;
     bpsr_dial_start(&asking->dial, asking->core, &asking->job.scheduler, &asking->job.credentials,
                     (struct bpsr_lane_claim){0}, dialed);
 }
 
 /* ---- Making sense of the reports ---- */
 
-/* The operation's entry, which may displace a younger one's. NULL if it is too young itself. */
-static struct bpsr_awaited *entry_for(struct bpsr_survey *survey, struct bpsr_reported_wait wait) {
-    struct bpsr_awaited *youngest = &survey->awaited[0];
-    for (struct bpsr_awaited *entry = survey->awaited;
-         entry < survey->awaited + survey->awaited_count; entry++) {
-        if (bpsr_id_equal(entry->wait.operation, wait.operation)) {
-            entry->wait.waited_ns = bpsr_max(entry->wait.waited_ns, wait.waited_ns);
-            return entry;
-        }
-        if (entry->wait.waited_ns < youngest->wait.waited_ns)
-            youngest = entry;
-    }
-    if (survey->awaited_count < BPSR_MOST_AWAITED)
-        youngest = &survey->awaited[survey->awaited_count++];
-    else if (youngest->wait.waited_ns >= wait.waited_ns)
-        return NULL;
-    *youngest = (struct bpsr_awaited){wait, "an operation"};
-    return youngest;
+/* A caller's word is added only where no home has given its own, and there is room. */
+static void add_call(struct bpsr_survey *survey, const struct bpsr_reported_call *call) {
+    struct bpsr_awaited *entry = survey->awaited, *end = entry + survey->awaited_count;
+    while (entry < end && !bpsr_id_equal(entry->wait.operation, call->operation))
+        entry++;
+    if (entry == survey->awaited + BPSR_MOST_AWAITED)
+        return;
+    if (entry == end)
+        survey->awaited[survey->awaited_count++].wait = (struct bpsr_reported_wait){
+            .operation = call->operation, .description = call->description};
+    entry->wait.waited_ns = bpsr_max(entry->wait.waited_ns, call->waited_ns);
+    entry->label = call->label;
+}
+
+static bool has_wait(const struct bpsr_reported_wait *waits, uint32_t count, struct bpsr_id id) {
+    while (count > 0 && !bpsr_id_equal(waits[count - 1].operation, id))
+        count--;
+    return count > 0;
 }
 
 static int oldest_first(const void *a, const void *b) {
@@ -135,20 +145,19 @@ static int oldest_first(const void *a, const void *b) {
 
 static void gather_awaited(struct bpsr_survey *survey) {
     const struct bpsr_report *end = survey->reports + survey->overview.node_count;
+    struct bpsr_reported_wait waits[BPSR_MOST_AWAITED];
     for (const struct bpsr_report *report = survey->reports; report < end; report++) {
-        for (uint32_t i = 0; i < report->wait_count; i++)
-            entry_for(survey, report->waits[i]);
-    }
-    for (const struct bpsr_report *report = survey->reports; report < end; report++) {
-        for (const struct bpsr_reported_call *call = report->calls;
-             call < report->calls + report->call_count; call++) {
-            struct bpsr_awaited *entry =
-                entry_for(survey, (struct bpsr_reported_wait){.operation = call->operation,
-                                                              .waited_ns = call->waited_ns,
-                                                              .description = call->description});
-            if (entry != NULL)
-                entry->label = call->label;
+        for (uint32_t i = 0; i < report->wait_count; i++) {
+            /* A join has a home on every lane. */
+            if (!has_wait(waits, survey->awaited_count, report->waits[i].operation))
+                bpsr_waits_add(waits, &survey->awaited_count, BPSR_MOST_AWAITED, &report->waits[i]);
         }
+    }
+    for (uint32_t i = 0; i < survey->awaited_count; i++)
+        survey->awaited[i] = (struct bpsr_awaited){waits[i], "an operation"};
+    for (const struct bpsr_report *report = survey->reports; report < end; report++) {
+        for (uint32_t i = 0; i < report->call_count; i++)
+            add_call(survey, &report->calls[i]);
     }
     qsort(survey->awaited, survey->awaited_count, sizeof survey->awaited[0], oldest_first);
 }

@@ -23,7 +23,8 @@ struct bpsr_survey {
     struct bpsr_awaited awaited[BPSR_MOST_AWAITED]; /* The oldest first. */
 };
 
-/* Blocks while core does the asking, and gives nodes a second to answer. Destroy it either way. */
+/* Blocks while core does the asking, and gives nodes a second to answer. Destroy it either way.
+ * BPSR_ERR_TIMEOUT and BPSR_ERR_RESOURCE mean that the job may well be alive. */
 int bpsr_survey_take(struct bpsr_survey *survey, struct bpsr_core *core,
                      const struct bpsr_locator *job, struct bpsr_fault *fault);
 void bpsr_survey_destroy(struct bpsr_survey *survey);

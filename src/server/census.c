@@ -2,37 +2,29 @@
 
 #include "server/slot.h"
 
-/* A place for a wait of this length, which may be a shorter one's. NULL if there is none. */
-static struct bpsr_reported_wait *make_room(struct bpsr_report *report, int64_t waited_ns) {
-    if (report->wait_count < BPSR_MOST_REPORTED)
-        return &report->waits[report->wait_count++];
-    struct bpsr_reported_wait *shortest = &report->waits[0];
-    for (uint32_t i = 1; i < report->wait_count; i++) {
-        if (report->waits[i].waited_ns < shortest->waited_ns)
-            shortest = &report->waits[i];
-    }
-    return shortest->waited_ns < waited_ns ? shortest : NULL;
-}
+enum {
+    MOST_SLOTS_SEEN = 16384 /* The oldest; the core has sums to make. */
+};
 
 static void add_slots(struct bpsr_report *report, const struct bpsr_slots *slots) {
     for (uint32_t rank = 0; rank < slots->ranks->size; rank++)
         report->held_bytes += (uint64_t)slots->clients[rank].held_bytes;
+    uint32_t seen = 0;
     BPSR_LIST_EACH (node, &slots->all) {
         const struct bpsr_slot *slot = BPSR_CONTAINER(node, struct bpsr_slot, all);
+        if (++seen > MOST_SLOTS_SEEN)
+            return;
         if (!slot->is_home || slot->absent == 0)
             continue;
-        int64_t waited_ns = slots->core->now_ns - slot->opened_ns;
-        struct bpsr_reported_wait *wait = make_room(report, waited_ns);
-        if (wait == NULL)
-            return; /* The rest are younger still. */
-        *wait = (struct bpsr_reported_wait){.operation = slot->by_id.id,
-                                            .waited_ns = waited_ns,
-                                            .description = slot->terms.description};
+        struct bpsr_reported_wait wait = {.operation = slot->by_id.id,
+                                          .waited_ns = slots->core->now_ns - slot->opened_ns,
+                                          .description = slot->terms.description};
         for (uint32_t rank = 0; rank < slot->size; rank++) {
             if (slot->parts[rank].presence == BPSR_ABSENT &&
-                wait->late_count++ < BPSR_MOST_NAMED_LATE)
-                wait->late[wait->late_count - 1] = (uint16_t)rank;
+                wait.late_count++ < BPSR_MOST_NAMED_LATE)
+                wait.late[wait.late_count - 1] = (uint16_t)rank;
         }
+        bpsr_waits_add(report->waits, &report->wait_count, BPSR_MOST_REPORTED, &wait);
     }
 }
 
@@ -45,10 +37,18 @@ static void visit(struct bpsr_mail *mail) {
 #define ADD_COUNTER(name) census->report.counters.name += core->counters.name;
     BPSR_COUNTERS(ADD_COUNTER)
 #undef ADD_COUNTER
-    if (census->slots != NULL)
-        add_slots(&census->report, census->slots);
+    for (size_t i = 0; i < BPSR_COUNT(census->slots); i++) {
+        if (census->slots[i] != NULL)
+            add_slots(&census->report, census->slots[i]);
+    }
     census->report.reactors++;
     bpsr_mail_send(core, bpsr_first_core(core), mail, go_on);
+}
+
+static const struct bpsr_slots *slots_of(const struct bpsr_server *server, uint32_t core) {
+    return server != NULL && !server->stopping && core < server->shard_count
+               ? &server->shards[core].slots
+               : NULL;
 }
 
 /* Each visit starts from core 0, and so comes before any mail that would stop the shard. */
@@ -59,8 +59,8 @@ static void go_on(struct bpsr_mail *mail) {
     uint32_t index = census->report.reactors;
     if (index < first->reactor->core_count) {
         census->core = &first->reactor->cores[index];
-        census->slots =
-            !server->stopping && index < server->shard_count ? &server->shards[index].slots : NULL;
+        census->slots[0] = slots_of(server, index);
+        census->slots[1] = slots_of(census->local_server, index);
         bpsr_mail_send(first, census->core, mail, visit);
         return;
     }

@@ -85,6 +85,7 @@ int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
     if (status == 0)
         status = open_to_observers(fresh, fault);
     if (status != 0) {
+        bpsr_journal_destroy(&fresh->journal);
         bpsr_job_release(fresh);
         return status;
     }

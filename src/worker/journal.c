@@ -62,13 +62,13 @@ static void end_timeline(bpsr_job *job) {
         bpsr_timeline_add_unfinished(timeline, BPSR_CONTAINER(node, struct bpsr_op, in_journal),
                                      now_ns(job));
     }
-    bpsr_timeline_write(timeline, &job->roster, &job->log, false);
+    bpsr_timeline_write(timeline, &job->roster, &job->log);
+    timeline->recording = false;
 }
 
 void bpsr_journal_job_failed(bpsr_job *job) {
     log_last_operations(job);
     end_timeline(job);
-    bpsr_timeline_wait(&job->journal.timeline);
 }
 
 void bpsr_journal_job_left(bpsr_job *job) {
@@ -110,7 +110,7 @@ void bpsr_journal_ended(struct bpsr_op *op) {
         log_last_operations(job);
     }
     if (bpsr_timeline_end(&journal->timeline, op, now_ns(job)))
-        bpsr_timeline_write(&journal->timeline, &job->roster, &job->log, true);
+        bpsr_timeline_write(&journal->timeline, &job->roster, &job->log);
 }
 
 void bpsr_journal_stage_ended(const struct bpsr_partition *partition) {

@@ -39,7 +39,8 @@ void bpsr_journal_ended(struct bpsr_op *op);
 
 void bpsr_journal_stage_ended(const struct bpsr_partition *partition);
 
-/* Each comes before any caller hears of it, since the process may end the moment that one does. */
+/* Each comes before any caller hears of it, since the process may end the moment that one does.
+ * Only the second waits for a long timeline to be written. */
 void bpsr_journal_job_failed(bpsr_job *job);
 void bpsr_journal_job_left(bpsr_job *job);
 

@@ -1,6 +1,6 @@
 #include "worker/lane.h"
 
-#include "worker/station.h"
+#include "worker/lanes.h"
 
 static uint32_t span(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
                      uint32_t first, uint32_t end) {
@@ -332,7 +332,7 @@ static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
         on_ask(lane, partition, frame->index);
         return true;
     case BPSR_FRAME_PROGRESS:
-        partition->op->progress_ns = lane->station->core->now_ns;
+        lane->station->owner->progress_ns = lane->station->core->now_ns;
         return true;
     case BPSR_FRAME_BYPASS:
         if (!(partition->visit.flags & BPSR_OPEN_PARTIAL) || partition->answered > 0)

@@ -36,6 +36,7 @@ struct bpsr_lanes {
     struct bpsr_attempt *attempt; /* The dials of the current epoch. */
     uint32_t attempts_alive, stations_open;
     bool left, dropped;
+    _Atomic int64_t progress_ns; /* Any core's: when a join last heard of the others' calls. */
 };
 
 static inline uint32_t bpsr_local_lane(const struct bpsr_lanes *lanes, uint32_t seat,

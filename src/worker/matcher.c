@@ -80,7 +80,7 @@ static void watch_join(struct bpsr_timer *timer) {
     struct bpsr_op *op = BPSR_CONTAINER(timer, struct bpsr_op, patience);
     struct bpsr_core *core = op->job->member.core;
     int64_t timeout_ns = op->job->settings.op_timeout_ns;
-    int64_t left_ns = op->progress_ns + timeout_ns - core->now_ns;
+    int64_t left_ns = op->job->lanes.progress_ns + timeout_ns - core->now_ns;
     if (left_ns > 0) {
         bpsr_timer_start(core, timer, left_ns, watch_join);
         return;
@@ -103,7 +103,7 @@ static void match_collective(struct bpsr_op *op) {
     if (op->matching == BPSR_MATCH_JOIN) {
         count_call(op, joins);
         op->id = bpsr_join_slot(op->circle);
-        op->progress_ns = op->job->member.core->now_ns;
+        op->job->lanes.progress_ns = op->job->member.core->now_ns;
         if (op->timeout_ms == 0)
             watch_join(&op->patience);
         return;

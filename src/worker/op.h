@@ -55,7 +55,6 @@ struct bpsr_op {
     struct bpsr_heap unsent;      /* Partitions that are cut, but haven't begun. */
     struct bpsr_list unmatched;   /* A receive from any source, until one offers. */
     struct bpsr_timer patience;
-    _Atomic int64_t progress_ns;  /* Any core's: when a join last heard of the others' calls. */
     struct bpsr_passage *passage; /* For CUDA tensors. */
 
     /* The journal's. */

@@ -241,6 +241,7 @@ static void deliver_start(struct bpsr_mail *mail) {
     bpsr_server_init(&job->server, member, on_server_stopped);
     bpsr_server_init(&job->local_server, member, on_local_server_stopped);
     job->census.server = &job->server;
+    job->census.local_server = &job->local_server;
     job->census.complete = on_census;
     job->member_running = job->server_running = job->local_server_running = true;
     if (job->identity.hosts_scheduler)

@@ -1,14 +1,19 @@
 #include "worker/timeline.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "worker/group.h"
+
 enum {
     MOST_EVENTS = 1 << 21,
-    PATH_BYTES = BPSR_PATH_BYTES + 64,
+    EVENTS_AT_ONCE = 2048,
+    PATH_BYTES = PATH_MAX + 64,
 };
 
 #define WHOLE_OPERATION UINT64_MAX
@@ -17,7 +22,7 @@ struct bpsr_traced_name {
     char text[BPSR_SHOWN_NAME_BYTES + 32];
     /* Viewers need the events of one track to nest, so calls that overlap get their own. */
     uint32_t in_flight, next_track;
-    bool is_in_window;
+    bool is_in_window, has_left_window; /* A join starts counts again, but not the window. */
 };
 
 struct bpsr_event {
@@ -32,9 +37,10 @@ struct bpsr_event {
 /* Makes room for index in an array, with zeros. NULL if it can't, and the timeline then ends. */
 static void *grown(struct bpsr_timeline *timeline, void *array, size_t *capacity, size_t index,
                    size_t element_bytes) {
+    bpsr_timeline_wait(timeline);
     if (index < *capacity)
         return array;
-    size_t larger = 2 * index + 64;
+    size_t larger = (size_t)bpsr_min(2 * (int64_t)index + 64, MOST_EVENTS);
     char *moved = index < MOST_EVENTS ? realloc(array, larger * element_bytes) : NULL;
     if (moved == NULL) {
         timeline->is_cut_short = true;
@@ -71,6 +77,8 @@ static void trace(struct bpsr_timeline *timeline, struct bpsr_op *op) {
     else
         snprintf(name->text, sizeof name->text, "Comm.%s.%d.tag.%" PRId64,
                  op->matching == BPSR_MATCH_SEND ? "send.to" : "receive.from", op->peer, op->tag);
+    if (op->group != NULL)
+        bpsr_text_append(name->text, sizeof name->text, "@%04x", (uint16_t)op->group->id.low);
     if (name->in_flight++ == 0)
         name->next_track = 0;
     op->track = name->next_track++;
@@ -81,7 +89,10 @@ static void trace(struct bpsr_timeline *timeline, struct bpsr_op *op) {
 }
 
 void bpsr_timeline_begin(struct bpsr_timeline *timeline, struct bpsr_op *op) {
-    if (timeline->recording && op->call >= (uint64_t)timeline->settings->trace_first &&
+    bool has_left =
+        op->series < timeline->name_capacity && timeline->names[op->series].has_left_window;
+    if (timeline->recording && !timeline->is_cut_short && !has_left &&
+        op->call >= (uint64_t)timeline->settings->trace_first &&
         op->call <= (uint64_t)timeline->settings->trace_last)
         trace(timeline, op);
 }
@@ -125,18 +136,21 @@ void bpsr_timeline_add_unfinished(struct bpsr_timeline *timeline, struct bpsr_op
 
 bool bpsr_timeline_end(struct bpsr_timeline *timeline, const struct bpsr_op *op, int64_t now_ns) {
     if (!timeline->recording || !op->is_traced)
-        return timeline->recording && timeline->is_cut_short;
+        return false;
     struct bpsr_traced_name *name = &timeline->names[op->series];
     add_event(timeline, op, op->status == 0 ? NULL : "failed", WHOLE_OPERATION, op->arrived_ns,
               now_ns);
     name->in_flight--;
     if (op->call == (uint64_t)timeline->settings->trace_last && name->is_in_window) {
         name->is_in_window = false;
+        name->has_left_window = true;
         timeline->names_in_window--;
     }
     timeline->operations_in_flight--;
-    return timeline->is_cut_short ||
-           (timeline->operations_in_flight == 0 && timeline->names_in_window == 0);
+    /* Names may enter later, and each time all is written again; so only once that has doubled. */
+    return timeline->operations_in_flight == 0 &&
+           (timeline->names_in_window == 0 || timeline->is_cut_short) &&
+           timeline->event_count >= 2 * timeline->events_written;
 }
 
 /* ---- Writing ---- */
@@ -169,56 +183,84 @@ static void print_event(FILE *out, const struct bpsr_timeline *timeline,
     fputs("}}", out);
 }
 
-/* Through a file of this rank's own, since machines that share the folder share paths in it. */
-static bool write_file(const struct bpsr_timeline *timeline, const char *path) {
-    char draft[PATH_BYTES];
-    snprintf(draft, sizeof draft, "%s/.rank-%u.json", timeline->settings->trace_dir,
-             timeline->rank);
-    FILE *out = fopen(draft, "we");
-    if (out == NULL)
-        return false;
-    fputs("{\"displayTimeUnit\": \"ms\", \"traceEvents\": [", out);
-    for (size_t i = 0; i < timeline->event_count; i++) {
-        fputs(i > 0 ? ",\n" : "\n", out);
-        print_event(out, timeline, &timeline->events[i]);
+static bool write_all(int fd, const char *text, size_t length) {
+    for (ssize_t written; length > 0; text += written, length -= (size_t)written) {
+        if ((written = write(fd, text, length)) < 0)
+            return false;
     }
-    fputs("\n]}\n", out);
-    bool printed = ferror(out) == 0;
-    if (fclose(out) == 0 && printed && rename(draft, path) == 0)
-        return true;
-    int error = errno;
-    unlink(draft);
-    errno = error;
-    return false;
+    return true;
 }
 
+/* Not through a FILE on the descriptor, whose buffer a forked child would flush a second time. */
+static bool write_events(const struct bpsr_timeline *timeline, const int fds[2]) {
+    bool written = true;
+    for (size_t next = 0; written && next <= timeline->event_count;) {
+        char *text = NULL;
+        size_t length = 0;
+        FILE *out = open_memstream(&text, &length);
+        if (out == NULL)
+            return false;
+        if (next == 0)
+            fputs("{\"displayTimeUnit\": \"ms\", \"traceEvents\": [", out);
+        for (size_t end = next + EVENTS_AT_ONCE; next < end && next < timeline->event_count;
+             next++) {
+            fputs(next > 0 ? ",\n" : "\n", out);
+            print_event(out, timeline, &timeline->events[next]);
+        }
+        if (next == timeline->event_count) {
+            fputs("\n]}\n", out);
+            next++;
+        }
+        written =
+            fclose(out) == 0 && write_all(fds[0], text, length) && write_all(fds[1], text, length);
+        free(text);
+    }
+    return written;
+}
+
+/* Through drafts of this rank's own, since machines that share the folder share paths in it. */
 static void *write_files(void *argument) {
     const struct bpsr_timeline *timeline = argument;
-    const char *folder = timeline->settings->trace_dir;
-    char own[PATH_BYTES], local[PATH_BYTES];
-    snprintf(own, sizeof own, "%s/rank-%u.json", folder, timeline->rank);
-    snprintf(local, sizeof local, "%s/%u", folder, timeline->local_rank);
-    mkdir(local, 0777);
-    bpsr_text_append(local, sizeof local, "/comm.json");
-    if (write_file(timeline, own) && write_file(timeline, local))
+    char paths[2][PATH_BYTES], drafts[2][PATH_BYTES];
+    int fds[2], error = 0;
+    snprintf(paths[0], PATH_BYTES, "%s/rank-%u.json", timeline->folder, timeline->rank);
+    snprintf(paths[1], PATH_BYTES, "%s/%u", timeline->folder, timeline->local_rank);
+    mkdir(paths[1], 0777);
+    bpsr_text_append(paths[1], PATH_BYTES, "/comm.json");
+    for (int i = 0; i < 2; i++) {
+        snprintf(drafts[i], PATH_BYTES, "%s/.rank-%u.%d", timeline->folder, timeline->rank, i);
+        if ((fds[i] = open(drafts[i], O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) < 0)
+            error = errno;
+    }
+    if (error == 0 && !write_events(timeline, fds))
+        error = errno;
+    for (int i = 0; i < 2; i++) {
+        if (fds[i] >= 0 && (close(fds[i]) != 0 || (error == 0 && rename(drafts[i], paths[i]) != 0)))
+            error = errno;
+        unlink(drafts[i]);
+    }
+    if (error == 0)
         bpsr_log(timeline->log, BPSR_LOG_NOTICE,
                  "Local rank %u: communication traces output done! See %s%s", timeline->local_rank,
-                 own, timeline->is_cut_short ? "; it was too long, and lacks its end" : "");
+                 paths[0], timeline->is_cut_short ? "; it was too long, and lacks its end" : "");
     else
         bpsr_log(timeline->log, BPSR_LOG_WARNING,
-                 "can't write the timeline in %s: %s; check BYTEPS_TRACE_DIR", folder,
-                 bpsr_errno_text(errno));
+                 "can't write the timeline in %s: %s; check BYTEPS_TRACE_DIR", timeline->folder,
+                 bpsr_errno_text(error));
     return NULL;
 }
 
 void bpsr_timeline_write(struct bpsr_timeline *timeline, const struct bpsr_roster *roster,
-                         const struct bpsr_log *log, bool job_goes_on) {
-    timeline->recording = false;
+                         const struct bpsr_log *log) {
+    if (timeline->log != NULL && timeline->events_written == timeline->event_count)
+        return;
+    bpsr_timeline_wait(timeline);
+    timeline->events_written = timeline->event_count;
     timeline->rank = roster->node;
     timeline->local_rank = roster->local_rank;
     timeline->log = log;
-    timeline->has_writer =
-        job_goes_on && bpsr_thread_start(&timeline->writer, write_files, timeline) == 0;
+    timeline->has_writer = timeline->event_count > EVENTS_AT_ONCE &&
+                           bpsr_thread_start(&timeline->writer, write_files, timeline) == 0;
     if (!timeline->has_writer)
         write_files(timeline);
 }
@@ -252,7 +294,8 @@ int bpsr_timeline_init(struct bpsr_timeline *timeline, const struct bpsr_setting
                          "BYTEPS_TRACE_END_STEP is %" PRId64
                          ", but it can't be below BYTEPS_TRACE_START_STEP, which is %" PRId64,
                          settings->trace_last, settings->trace_first);
-    if (!make_folder(settings->trace_dir))
+    if (!make_folder(settings->trace_dir) ||
+        (timeline->folder = realpath(settings->trace_dir, NULL)) == NULL)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "can't write the timeline in %.400s: %s; check BYTEPS_TRACE_DIR",
                          settings->trace_dir, bpsr_errno_text(errno));
@@ -261,6 +304,7 @@ int bpsr_timeline_init(struct bpsr_timeline *timeline, const struct bpsr_setting
 
 void bpsr_timeline_destroy(struct bpsr_timeline *timeline) {
     bpsr_timeline_wait(timeline);
+    free(timeline->folder);
     free(timeline->names);
     free(timeline->events);
 }

@@ -6,6 +6,7 @@
 
 struct bpsr_timeline {
     const struct bpsr_settings *settings;
+    char *folder; /* Absolute, since the trainer may change its own. */
     int64_t unix_offset_ns;
     bool recording, is_cut_short;
     uint64_t names_in_window, operations_in_flight;
@@ -13,9 +14,9 @@ struct bpsr_timeline {
     struct bpsr_traced_name *names; /* By the number of their series. */
     size_t name_capacity;
     struct bpsr_event *events;
-    size_t event_count, event_capacity;
+    size_t event_count, event_capacity, events_written;
 
-    /* From the start of writing, the writer's. */
+    /* While there is a writer, all of the above is only read. */
     uint32_t rank, local_rank;
     const struct bpsr_log *log;
     bool has_writer;
@@ -34,13 +35,13 @@ void bpsr_timeline_add_stage(struct bpsr_timeline *timeline, const struct bpsr_p
 void bpsr_timeline_add_unfinished(struct bpsr_timeline *timeline, struct bpsr_op *op,
                                   int64_t now_ns);
 
-/* True once every name that entered the window has left it, or there is no more room. */
+/* True if it is time to write: every name that entered the window has left it. */
 bool bpsr_timeline_end(struct bpsr_timeline *timeline, const struct bpsr_op *op, int64_t now_ns);
 
-/* Ends the recording. A job that goes on leaves the file to a thread, for which the second waits.
- */
+/* Writes all that has been recorded, if any of it is new. A long timeline is left to a thread, for
+ * which the second waits. */
 void bpsr_timeline_write(struct bpsr_timeline *timeline, const struct bpsr_roster *roster,
-                         const struct bpsr_log *log, bool job_goes_on);
+                         const struct bpsr_log *log);
 void bpsr_timeline_wait(struct bpsr_timeline *timeline);
 
 /* BytePS's name for the stage that the partition is in. */

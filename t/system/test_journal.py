@@ -61,6 +61,18 @@ def test_calls_that_overlap_get_tracks_and_a_short_run_is_written_at_shutdown(jo
     ]
 
 
+def test_names_that_come_late_are_added_to_a_long_timeline(job):
+    job.start(2, **TRACING, BYTEPS_PARTITION_BYTES=1024)
+    for name in ("early", "late"):
+        for _ in range(4):
+            job.check(job.make.push_pull(MIB // 8, name=name))
+    job.finish()
+    events = events_of(job, 0)
+    check_tracks(events)
+    pulls = collections.Counter(e["pid"] for e in events if e["name"].endswith(".PULL"))
+    assert pulls == {"Comm.early": 1024, "Comm.late": 1024}
+
+
 def test_a_failure_writes_the_timeline_and_logs_the_last_operations(job):
     job.start(2, servers=1, BYTEPS_TRACE_ON=1)
     for number in range(6):

@@ -92,6 +92,17 @@ def test_it_names_the_operation_and_who_is_late_and_names_stay_text(job, embedde
     catch_up(job, 1, call)
 
 
+def test_many_waits_for_one_rank_hide_no_other(job):
+    job.start(3, servers=1, BPSR_CORES=1, BPSR_EMBED_SERVER=0)
+    many = [job.make.barrier(name=f"many.{number}") for number in range(40)]
+    for rank in (0, 1):
+        job.workers[rank].start([calls[rank] for calls in many])
+        job.workers[rank].started()
+    look_when(job, lambda seen: seen["nodes"][3]["totals"]["slots"] == 40)
+    leave_one_behind(job, 1)
+    look_when(job, lambda s: {(1,), (2,)} <= {tuple(u["late_ranks"]) for u in s["unfinished"]})
+
+
 def test_a_stopped_node_is_silent_and_a_leaver_has_left(job):
     job.start(3, servers=3)
     job.shut_down(job.workers[:1])
@@ -187,6 +198,16 @@ def test_idle_connections_to_the_metrics_are_bounded(job):
     finally:
         for connection in idle:
             connection.close()
+    job.check_it_works()
+
+
+def test_a_client_that_reads_no_metrics_is_made_to_wait(job):
+    port = job.reserve_port()
+    job.start(1, BPSR_METRICS_PORT=port)
+    requests = b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n" * 30000
+    with socket.create_connection(("127.0.0.1", port), 1) as client, pytest.raises(OSError):
+        for _ in range(100):
+            client.sendall(requests)
     job.check_it_works()
 
 

@@ -51,36 +51,45 @@ static int find_jobs(const struct options *options, const struct bpsr_settings *
         "you have no job on this machine; for one elsewhere, give --scheduler HOST:PORT");
 }
 
-/* Keeps the views of the jobs that answer, and returns how many. */
-static int survey_all(struct view *views, int count, struct bpsr_core *core,
+/* Keeps the views of the jobs that answer, and with patience those that may later. */
+static int survey_all(struct view *views, int count, bool is_patient, struct bpsr_core *core,
                       const struct bpsr_log *log) {
     int kept = 0;
     for (struct view *view = views; view < views + count; view++) {
         struct bpsr_fault fault;
         bpsr_survey_destroy(&view->before);
         view->before = view->now;
-        if (bpsr_survey_take(&view->now, core, &view->job, &fault) == 0) {
-            memmove(&views[kept++], view, sizeof *view);
-            continue;
+        int status = bpsr_survey_take(&view->now, core, &view->job, &fault);
+        bool may_live = status == BPSR_ERR_TIMEOUT || status == BPSR_ERR_RESOURCE;
+        if (status != 0) {
+            const char *advice =
+                view->before.reports != NULL
+                    ? "the job has probably ended"
+                    : "check that the job is running, and its address, token and BPSR_JOB_ID";
+            bpsr_log(log, BPSR_LOG_ERROR, "%s; %s", fault.text,
+                     may_live ? "it is busy, stopped or cut off" : advice);
+            bpsr_survey_destroy(&view->now);
         }
-        bpsr_log(log, BPSR_LOG_FATAL, "%s; %s", fault.text,
-                 view->before.reports != NULL
-                     ? "the job has probably ended"
-                     : "check that the job is running, and its address, token and BPSR_JOB_ID");
-        bpsr_survey_destroy(&view->before);
-        bpsr_survey_destroy(&view->now);
+        if (status == 0 || (may_live && is_patient))
+            memmove(&views[kept++], view, sizeof *view);
+        else
+            bpsr_survey_destroy(&view->before);
     }
     return kept;
 }
 
-static void print_all(const struct view *views, int count, const struct options *options) {
-    if (count > 0 && options->watch && !options->json)
-        fputs(isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n", stdout);
-    for (int i = 0; i < count; i++) {
-        if (i > 0 && !options->json)
-            putchar('\n');
-        (options->json ? view_print_json : view_print_table)(&views[i]);
+/* False if there was nothing to print. */
+static bool print_all(const struct view *views, int count, const struct options *options) {
+    bool printed = false;
+    for (const struct view *view = views; view < views + count; view++) {
+        if (view->now.reports == NULL)
+            continue;
+        if (!options->json && (printed || options->watch))
+            fputs(!printed && isatty(STDOUT_FILENO) ? "\033[H\033[2J" : "\n", stdout);
+        (options->json ? view_print_json : view_print_table)(view);
+        printed = true;
     }
+    return printed;
 }
 
 /* False unless it showed a job. */
@@ -90,15 +99,14 @@ static bool show(const struct bpsr_locator *jobs, int count, const struct option
     bool shown = false, written = true;
     for (int i = 0; i < count; i++)
         views[i].job = jobs[i];
-    count = survey_all(views, count, core, log);
+    count = survey_all(views, count, options->watch, core, log);
     while (count > 0 && written && (options->watch || !shown)) {
         nanosleep(&(struct timespec){options->interval_ns / BPSR_SECOND,
                                      options->interval_ns % BPSR_SECOND},
                   NULL);
-        count = survey_all(views, count, core, log);
-        print_all(views, count, options);
+        count = survey_all(views, count, options->watch, core, log);
+        shown |= print_all(views, count, options);
         written = fflush(stdout) == 0;
-        shown |= count > 0;
     }
     for (int i = 0; i < count; i++) {
         bpsr_survey_destroy(&views[i].before);
