@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -34,11 +35,10 @@ static void *map(int fd, int protection) {
 
 /* Under strict overcommit, the first touch of a sparse file's page may raise SIGBUS. */
 static int give_size(int fd) {
-    char mode = '0';
-    int setting = open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC);
-    bool is_strict = setting >= 0 && read(setting, &mode, 1) == 1 && mode == '2';
-    if (setting >= 0)
-        close(setting);
+    FILE *setting = fopen("/proc/sys/vm/overcommit_memory", "re");
+    bool is_strict = setting != NULL && fgetc(setting) == '2';
+    if (setting != NULL)
+        fclose(setting);
     return is_strict ? fallocate(fd, 0, 0, (off_t)ARENA_BYTES) : ftruncate(fd, (off_t)ARENA_BYTES);
 }
 
