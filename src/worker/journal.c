@@ -113,6 +113,12 @@ void bpsr_journal_ended(struct bpsr_op *op) {
         bpsr_timeline_write(&journal->timeline, &job->roster, &job->log);
 }
 
+void bpsr_journal_partition_begins(const struct bpsr_partition *partition) {
+    const bpsr_job *job = partition->op->job;
+    if (job->settings.sampled[0] != '\0' && partition->cut.bytes > 0)
+        bpsr_sample_log(partition, job->settings.sampled, false, &job->log);
+}
+
 void bpsr_journal_stage_ended(const struct bpsr_partition *partition) {
     bpsr_job *job = partition->op->job;
     if (partition->cut.bytes == 0)
@@ -120,7 +126,7 @@ void bpsr_journal_stage_ended(const struct bpsr_partition *partition) {
     if (partition->op->is_traced)
         bpsr_timeline_add_stage(&job->journal.timeline, partition, now_ns(job));
     if (job->settings.sampled[0] != '\0' && partition->status == 0)
-        bpsr_sample_log(partition, job->settings.sampled, &job->log);
+        bpsr_sample_log(partition, job->settings.sampled, true, &job->log);
 }
 
 void bpsr_journal_report(const bpsr_job *job, struct bpsr_report *report) {

@@ -37,6 +37,7 @@ void bpsr_journal_arrived(struct bpsr_op *op);
 void bpsr_journal_matched(struct bpsr_op *op);
 void bpsr_journal_ended(struct bpsr_op *op);
 
+void bpsr_journal_partition_begins(const struct bpsr_partition *partition);
 void bpsr_journal_stage_ended(const struct bpsr_partition *partition);
 
 /* Each comes before any caller hears of it, since the process may end the moment that one does.

@@ -63,6 +63,7 @@ static void begin_unsent(struct bpsr_op *op) {
             return;
         bpsr_heap_remove(&op->unsent, &partition->queued);
         partition->sequence = op->job->pipeline.partitions_made++;
+        bpsr_journal_partition_begins(partition);
         begin_stage(partition);
     }
 }

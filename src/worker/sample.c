@@ -42,7 +42,7 @@ static struct shown show(bpsr_type type, const uint8_t *element) {
     return shown;
 }
 
-void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted,
+void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted, bool has_begun,
                      const struct bpsr_log *log) {
     const struct bpsr_op *op = partition->op;
     char *end;
@@ -50,14 +50,16 @@ void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted,
     if (strcmp(op->name, wanted) != 0 && (*end != '\0' || key != bpsr_partition_key(partition)))
         return;
     /* Where nothing came back, what went out. */
-    bool is_result = partition->visit.out != NULL &&
+    bool is_result = has_begun && partition->visit.out != NULL &&
                      !(partition->bypassed && partition->stage == BPSR_STAGE_LOCAL_SUM);
     const uint8_t *values = is_result ? partition->visit.out : partition->visit.in;
+    if (!has_begun)
+        values = op->description.memory == BPSR_MEMORY_HOST ? partition->in : NULL;
     if (values == NULL)
         return;
     bpsr_type type = op->description.type;
-    bpsr_log(log, BPSR_LOG_NOTICE, "%s, key %" PRIu64 ": after %s its %s runs from %s to %s",
-             bpsr_op_label(op).text, bpsr_partition_key(partition),
+    bpsr_log(log, BPSR_LOG_NOTICE, "%s, key %" PRIu64 ": %s %s its %s runs from %s to %s",
+             bpsr_op_label(op).text, bpsr_partition_key(partition), has_begun ? "after" : "before",
              bpsr_timeline_stage_name(partition), is_result ? "result" : "input",
              show(type, values).text,
              show(type, values + partition->cut.bytes - bpsr_type_size(type)).text);

@@ -4,8 +4,8 @@
 
 #include "worker/partition.h"
 
-/* wanted is an operation's name, or a partition's key. */
-void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted,
+/* wanted is an operation's name, or a partition's key. Until it has begun, shows the input. */
+void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted, bool has_begun,
                      const struct bpsr_log *log);
 
 #endif

@@ -218,6 +218,12 @@ static bool write_events(const struct bpsr_timeline *timeline, const int fds[2])
     return written;
 }
 
+static const char *remark(const struct bpsr_timeline *timeline) {
+    if (timeline->event_count == 0)
+        return "; it is empty, since no name reached BYTEPS_TRACE_START_STEP";
+    return timeline->is_cut_short ? "; it was too long, and lacks its end" : "";
+}
+
 /* Through drafts of this rank's own, since machines that share the folder share paths in it. */
 static void *write_files(void *argument) {
     const struct bpsr_timeline *timeline = argument;
@@ -242,7 +248,7 @@ static void *write_files(void *argument) {
     if (error == 0)
         bpsr_log(timeline->log, BPSR_LOG_NOTICE,
                  "Local rank %u: communication traces output done! See %s%s", timeline->local_rank,
-                 paths[0], timeline->is_cut_short ? "; it was too long, and lacks its end" : "");
+                 paths[0], remark(timeline));
     else
         bpsr_log(timeline->log, BPSR_LOG_WARNING,
                  "can't write the timeline in %s: %s; check BYTEPS_TRACE_DIR", timeline->folder,

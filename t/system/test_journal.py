@@ -118,7 +118,7 @@ def test_a_sampled_tensor_shows_its_values(job, wanted):
     job.finish()
     said = job.workers[0].said()
     shown = re.findall(r'"second".*key 65536: after PULL its result runs from (\S+) to (\S+)', said)
-    assert '"first"' not in said
+    assert '"first"' not in said and said.count("before PULL its input runs") == len(kinds)
     for (call, _), texts in zip(operations, shown, strict=True):
         read = int if np.issubdtype(call.expected.dtype, np.integer) else float
         values = np.array([read(text) for text in texts]).astype(call.expected.dtype)

@@ -127,7 +127,7 @@ def test_an_incomplete_job_shows_who_is_missing(job):
 
 def test_from_elsewhere_it_needs_the_token(job):
     job.start(2, BPSR_TOKEN="a secret")
-    flags = ["-s", f"127.0.0.1:{job.settings['DMLC_PS_ROOT_PORT']}"]
+    flags = ["-S", f"127.0.0.1:{job.settings['DMLC_PS_ROOT_PORT']}"]
     flags += ["--job-id", job.settings["BPSR_JOB_ID"]]
     assert b"2 ranks and 0 servers" in status(job, *flags, BPSR_TOKEN="a secret").stdout
     for wrong in ({}, {"BPSR_TOKEN": "a guess"}):

@@ -68,8 +68,36 @@ static void check_name(struct findings *findings, const char *name, int length) 
         finding_remedy(finding, "bpsr-env(7) lists those that are");
 }
 
+/* 0 if a trainer could make the folder and write in it, or else an errno value. */
+static int probe_folder(const char *path) {
+    char nearest[BPSR_PATH_BYTES + 8];
+    snprintf(nearest, sizeof nearest, "%s%s/.", path[0] == '/' ? "" : "./", path);
+    while (access(nearest, W_OK | X_OK) != 0) {
+        char *slash = strrchr(nearest, '/');
+        if (errno != ENOENT || slash == NULL)
+            return errno;
+        slash[slash == nearest] = '\0';
+    }
+    return 0;
+}
+
+static void check_timeline(struct findings *findings, const struct bpsr_settings *settings) {
+    int error = probe_folder(settings->trace_dir);
+    if (error != 0)
+        finding_remedy(findings_add(findings, LEVEL_PROBLEM, check,
+                                    "the timeline can't be written to BYTEPS_TRACE_DIR \"%s\": %s",
+                                    settings->trace_dir, bpsr_errno_text(error)),
+                       "choose another folder");
+    if (settings->trace_last < settings->trace_first)
+        finding_remedy(findings_add(findings, LEVEL_PROBLEM, check,
+                                    "BYTEPS_TRACE_END_STEP is below BYTEPS_TRACE_START_STEP"),
+                       "raise it");
+}
+
 static void check_files(struct findings *findings, const struct bpsr_settings *settings) {
     struct stat file;
+    if (settings->trace_on)
+        check_timeline(findings, settings);
     if (stat(settings->token_file, &file) == 0 && (file.st_mode & S_IROTH))
         finding_remedy(findings_add(findings, LEVEL_WARNING, check,
                                     "every user may read the token in %s", settings->token_file),

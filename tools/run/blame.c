@@ -7,6 +7,8 @@
 #include "base/text.h"
 #include "support.h"
 
+#define LATE_WORDS "no matching call from rank"
+
 /* From the likeliest to have merely followed, to the likeliest to be the cause. */
 enum suspicion {
     DAEMON_GAVE_UP, /* Status 1 is how a daemon says that the job failed. */
@@ -59,6 +61,11 @@ static struct accusation find_accusation(const struct tail *tail) {
         int part = parts[PID].rm_so >= 0 ? NUMBER : parts[RANK].rm_so >= 0 ? RANK : HOST_RANK;
         if (parts[part].rm_so >= 0 && line[parts[0].rm_so] != 's')
             found.rank = strtol(line + parts[part].rm_so, NULL, 10);
+        const char *late = strstr(line, LATE_WORDS);
+        if (late != NULL)
+            found = (struct accusation){.made = true,
+                                        .pid = BPSR_UNSET,
+                                        .rank = strtol(late + strlen(LATE_WORDS) + 1, NULL, 10)};
     }
     regfree(&regex);
     return found;
@@ -157,4 +164,9 @@ void blame_report(const struct blame *blame, struct sink *sink) {
     uint64_t first = tail->count > TAIL_LINES ? tail->count - TAIL_LINES : 0;
     for (uint64_t i = first; i < tail->count; i++)
         sink_say(sink, "    %s", tail->lines[i % TAIL_LINES]);
+    const struct accusation *accusation = &blame->accusation;
+    if (accusation->made && accusation->rank != BPSR_UNSET &&
+        accusation->rank != culprit->plan->rank)
+        sink_say(sink, "%s: the cause lies with rank %d, which didn't fail by itself",
+                 launcher_name(), (int)accusation->rank);
 }

@@ -117,7 +117,7 @@ static bool show(const struct bpsr_locator *jobs, int count, const struct option
 
 int main(int argc, char **argv) {
     static const struct bpsr_flag flags[] = {
-        {"scheduler", 's', "HOST[:PORT]", "DMLC_PS_ROOT_URI", "a bpsr-sched, for a job elsewhere"},
+        {"scheduler", 'S', "HOST[:PORT]", "DMLC_PS_ROOT_URI", "a bpsr-sched, for a job elsewhere"},
         {"token-file", 't', "FILE", "BPSR_TOKEN_FILE", "that job's secret"},
         {"job-id", 0, "NAME", "BPSR_JOB_ID", "that job's name"},
         {"pid", 'p', "PID", NULL, "only the job that this process is in"},
