@@ -144,12 +144,13 @@ void try_priority(struct trial *trial) {
 void try_join(struct trial *trial) {
     struct tensor tensors[MOST_RANKS];
     bpsr_op *ops[MOST_RANKS], *join;
-    for (int step = 0; step <= trial->rank; step++) {
+    const int steps = trial->rank + 1;
+    for (int step = 0; step < steps; step++) {
         tensors[step] = addend_new(trial, (uint64_t)step, 6 * trial->scale, trial->stream);
         ops[step] = start_sum(trial, tensors[step], ON_GPU(.stream = trial->stream));
     }
     REQUIRE_OK(bpsr_join(trial->job, NULL, &join));
-    for (int step = 0; step <= trial->rank; step++) {
+    for (int step = 0; step < steps; step++) {
         REQUIRE_OK(finish(ops[step]));
         addend_check(trial, tensors[step], (uint64_t)step, ~0u << step, trial->stream);
     }

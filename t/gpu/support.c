@@ -71,7 +71,8 @@ static uint64_t first_state(uint64_t seed, int rank) {
 struct tensor addend_new(struct trial *trial, uint64_t seed, size_t count, CUstream stream) {
     struct tensor tensor = tensor_new(trial, count * sizeof(uint32_t));
     uint64_t state = first_state(seed, trial->rank);
-    fill_randomly(&state, tensor.host, count, BPSR_INT32);
+    if (tensor.host != NULL)
+        fill_randomly(&state, tensor.host, count, BPSR_INT32);
     tensor_upload(trial, tensor, stream);
     return tensor;
 }

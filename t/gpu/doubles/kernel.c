@@ -121,7 +121,7 @@ static bool agree(struct kernel *kernel) {
 static bool reduce(const struct kernel *kernel, int root, const char *in, char *out) {
     ncclComm_t comm = kernel->comm;
     size_t bytes = kernel->signature.count * element_bytes(kernel->signature.type);
-    char *own = malloc(bytes), *earlier = malloc(bytes);
+    char *own = malloc(bytes + 1), *earlier = malloc(bytes + 1);
     int before = (comm->rank + comm->size - 1) % comm->size;
     bool is_first = before == root;
     memcpy(own, in, bytes);
