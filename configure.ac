@@ -83,16 +83,18 @@ AC_DEFUN([BPSR_FIND_HEADER], [
   for place in $places; do
     IFS=$saved_IFS flags= first=
     test -n "$place" || continue
-    for folder in include nvidia/cu13/include nvidia/cuda_runtime/include \
-        nvidia/cuda_nvcc/include nvidia/nccl/include; do
-      test -d "$place/$folder" && flags="$flags -isystem $place/$folder"
-      test -f "$place/$folder/$1" && first=${first:-$place/$folder}
+    for folder in nvidia/nccl/include nvidia/cuda_runtime/include nvidia/cu13/include include; do
+      test -f "$place/$folder/$1" && first=$place/$folder flags=" -isystem $place/$folder"
     done
+    # Naming /usr/include again would upset the compiler's own order.
+    test "$first" = /usr/include && flags=
     test "$place" = - && first="the compiler's folders"
     test -n "$first" || continue
-    CPPFLAGS="$saved_CPPFLAGS $CUDA_CPPFLAGS $flags"
-    AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include <$1>]], [[_Static_assert($4, "too old");]])],
-      [found=$first CUDA_CPPFLAGS=$CUDA_CPPFLAGS$flags; break])
+    for bare in "" " -I$srcdir/src/cuda/bare"; do
+      CPPFLAGS="$saved_CPPFLAGS $CUDA_CPPFLAGS$flags$bare"
+      AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[#include <$1>]], [[_Static_assert($4, "too old");]])],
+        [found=$first CUDA_CPPFLAGS=$CUDA_CPPFLAGS$flags$bare; break 2])
+    done
   done
   CPPFLAGS=$saved_CPPFLAGS IFS=$saved_IFS
   AC_MSG_RESULT([$found])

@@ -1,0 +1,1 @@
+/* nccl.h includes this, and uses nothing from it. See cuda_runtime.h. */
