@@ -2,6 +2,7 @@
 #include "internal.h"
 
 #include <stdio.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "base/host.h"
@@ -24,6 +25,12 @@ LIBC(pid_t, getpid, (void)) {
 }
 
 LIBC(uid_t, geteuid, (void)) {
+    return 0;
+}
+
+LIBC(int, getrlimit, (int resource, struct rlimit *limit)) {
+    (void)resource;
+    *limit = (struct rlimit){RLIM_INFINITY, RLIM_INFINITY};
     return 0;
 }
 
