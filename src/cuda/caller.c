@@ -82,9 +82,12 @@ int bpsr_gpu_check(const struct bpsr_gpu *gpu, const void *buffer, uint64_t byte
 static int record(const struct bpsr_gpu *gpu, struct bpsr_gpu_marker *marker,
                   struct bpsr_fault *fault) {
     CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (CALL(cuStreamIsCapturing, marker->stream, &capture) != 0)
+    CUresult result = gpu->driver.cuStreamIsCapturing(marker->stream, &capture);
+    bool is_implicit = result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+    if (!is_implicit &&
+        bpsr_driver_explain(&gpu->driver, result, "cuStreamIsCapturing", gpu->ordinal, fault) != 0)
         return fault->status;
-    if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
+    if (is_implicit || capture != CU_STREAM_CAPTURE_STATUS_NONE)
         return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
                          "the stream is capturing a CUDA graph, which can't replay an operation; "
                          "make the call outside the capture");

@@ -6,12 +6,14 @@
 
 #include <math.h>
 #include <nccl.h>
+#include <stdlib.h>
 #include <time.h>
 
 #include "cuda/device.h"
 
 #define LIBRARY "libnccl.so.2"
 #define LEAST_VERSION NCCL_VERSION(2, 18, 1)
+#define NCCL_BFLOAT16 ((ncclDataType_t)9) /* Older headers name it only for C++. */
 #define FIRST_PAUSE_NS (10 * BPSR_MICROSECOND)
 #define LONGEST_PAUSE_NS (2 * BPSR_MILLISECOND)
 
@@ -97,8 +99,8 @@ static ncclResult_t state_of(const struct bpsr_communicator *self) {
 
 static ncclDataType_t type_of(bpsr_type type) {
     static const ncclDataType_t types[] = {
-        [BPSR_FLOAT16] = ncclFloat16, [BPSR_BFLOAT16] = ncclBfloat16, [BPSR_FLOAT32] = ncclFloat32,
-        [BPSR_FLOAT64] = ncclFloat64, [BPSR_INT8] = ncclInt8,         [BPSR_UINT8] = ncclUint8,
+        [BPSR_FLOAT16] = ncclFloat16, [BPSR_BFLOAT16] = NCCL_BFLOAT16, [BPSR_FLOAT32] = ncclFloat32,
+        [BPSR_FLOAT64] = ncclFloat64, [BPSR_INT8] = ncclInt8,          [BPSR_UINT8] = ncclUint8,
         [BPSR_INT32] = ncclInt32,     [BPSR_INT64] = ncclInt64};
     return types[type];
 }
@@ -185,6 +187,13 @@ static void make_partial_averages(struct bpsr_communicator *self, uint32_t seat_
 static int load(struct bpsr_communicator *self) {
     static const char *const names[] = {FUNCTIONS(BPSR_SYMBOL_TEXT)};
     const struct bpsr_log *log = &self->gpu->reactor.log;
+    const char *blocking = getenv("NCCL_COMM_BLOCKING");
+    if (blocking != NULL && strcmp(blocking, "1") == 0) {
+        bpsr_log(log, BPSR_LOG_WARNING,
+                 "with NCCL_COMM_BLOCKING=1 a dead peer would hang NCCL, so bpsr does without it; "
+                 "unset that");
+        return 0;
+    }
     void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
     if (library == NULL && (library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL)) == NULL) {
         bpsr_log(log, BPSR_LOG_INFO, "can't load NCCL: %s", dlerror());

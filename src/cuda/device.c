@@ -52,20 +52,31 @@ void bpsr_device_return(struct bpsr_gpu_work *work) {
     bpsr_mail_post(gpu->owner.core, &work->mail, work->done);
 }
 
-/* With its kernels aborted, a stream of ours waits for nothing, so synchronizing it ends soon. */
+static void empty(struct bpsr_gpu *gpu, uint32_t number) {
+    struct bpsr_gpu_line *line = &gpu->lines[number];
+    if (number < BPSR_LINE_FIRST_WATCH && !bpsr_list_empty(&line->waiting))
+        gpu->driver.cuStreamSynchronize(line->stream);
+    BPSR_LIST_EACH (node, &line->waiting) {
+        bpsr_device_return(work_at(node));
+    }
+}
+
+/* Copies wait for nothing, and nor do NCCL's kernels once they are aborted. The abort comes as
+ * late as it can, since it frees memory, and so may wait for every stream of the device. */
 void bpsr_device_fail(struct bpsr_gpu *gpu) {
     if (gpu->fault.status != BPSR_ERR_CANCELLED)
         gpu->owner.failed(gpu->owner.context, &gpu->fault);
-    bpsr_communicator_fail(gpu);
     bpsr_timer_stop(bpsr_gpu_core(gpu), &gpu->watchdog);
-    for (uint32_t i = 0; i < BPSR_LINE_COUNT; i++) {
-        struct bpsr_gpu_line *line = &gpu->lines[i];
-        if (i < BPSR_LINE_FIRST_WATCH && !bpsr_list_empty(&line->waiting))
-            gpu->driver.cuStreamSynchronize(line->stream);
-        BPSR_LIST_EACH (node, &line->waiting) {
-            bpsr_device_return(work_at(node));
-        }
-    }
+    for (uint32_t i = BPSR_LINE_FIRST_WATCH; i < BPSR_LINE_COUNT; i++)
+        empty(gpu, i);
+    /* A copy may share a hardware queue with a kernel that only the abort will end. */
+    bool is_in_nccl = bpsr_communicator_busy_call(gpu) != NULL;
+    if (is_in_nccl)
+        bpsr_communicator_fail(gpu);
+    for (uint32_t i = 0; i < BPSR_LINE_FIRST_WATCH; i++)
+        empty(gpu, i);
+    if (!is_in_nccl)
+        bpsr_communicator_fail(gpu);
 }
 
 static bool has_happened(struct bpsr_gpu *gpu, CUevent event) {
@@ -88,6 +99,7 @@ static bool collect(struct bpsr_gpu *gpu, bool thorough) {
                 /* A kernel may end early because its communicator has failed. */
                 if (i == BPSR_LINE_NCCL)
                     bpsr_communicator_check(gpu);
+                line->moved_ns = bpsr_gpu_core(gpu)->now_ns;
                 if (gpu->fault.status == 0)
                     bpsr_device_return(work_at(node));
             } else if (!thorough || i < BPSR_LINE_FIRST_WATCH) {
@@ -101,10 +113,38 @@ static bool collect(struct bpsr_gpu *gpu, bool thorough) {
     return remains && gpu->fault.status == 0;
 }
 
+/* No server is waiting for this work, so none would time it out. */
+static void check_deadlines(struct bpsr_gpu *gpu) {
+    int64_t timeout_ns = gpu->owner.settings->op_timeout_ns;
+    for (uint32_t i = 0; i < BPSR_LINE_COUNT && gpu->fault.status == 0; i++) {
+        const struct bpsr_gpu_line *line = &gpu->lines[i];
+        if (bpsr_list_empty(&line->waiting) ||
+            bpsr_gpu_core(gpu)->now_ns - line->moved_ns < timeout_ns)
+            continue;
+        if (i == BPSR_LINE_NCCL)
+            bpsr_fail(&gpu->fault, BPSR_ERR_DEVICE,
+                      "%s on GPU %d hasn't finished within BPSR_OP_TIMEOUT; it may clash with the "
+                      "trainer's own NCCL calls, or need NCCL_P2P_DISABLE=1; BPSR_NCCL=0 does "
+                      "without NCCL",
+                      bpsr_communicator_busy_call(gpu), gpu->ordinal);
+        else
+            bpsr_fail(&gpu->fault, BPSR_ERR_DEVICE,
+                      "%s on GPU %d hasn't finished within BPSR_OP_TIMEOUT; one of the trainer's "
+                      "kernels is probably stuck",
+                      i < BPSR_LINE_NCCL ? "a copy" : "the work before an operation in its stream",
+                      gpu->ordinal);
+    }
+}
+
 static void watch(struct bpsr_timer *timer) {
     struct bpsr_gpu *gpu = BPSR_CONTAINER(timer, struct bpsr_gpu, watchdog);
     bpsr_communicator_check(gpu);
-    if (collect(gpu, true))
+    if (!collect(gpu, true))
+        return;
+    check_deadlines(gpu);
+    if (gpu->fault.status != 0)
+        bpsr_device_fail(gpu);
+    else
         bpsr_timer_start(bpsr_gpu_core(gpu), timer, WATCHDOG_NS, watch);
 }
 
@@ -133,6 +173,8 @@ static void wake_after(struct bpsr_gpu *gpu, const struct bpsr_gpu_line *line, C
 void bpsr_device_track(struct bpsr_gpu_work *work, struct bpsr_gpu_line *line) {
     struct bpsr_gpu *gpu = work->gpu;
     CUevent event = work->event;
+    if (bpsr_list_empty(&line->waiting))
+        line->moved_ns = bpsr_gpu_core(gpu)->now_ns;
     bpsr_list_append(&line->waiting, &work->waiting);
     if (event == NULL && CALL(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING)) {
         work->event = event;

@@ -11,6 +11,7 @@ struct bpsr_gpu_line {
     /* A host function holds up its stream, so the one that wakes the reactor has another. */
     CUstream bell_stream;
     struct bpsr_list waiting;
+    int64_t moved_ns; /* When work last came to it empty, or left it. */
 };
 
 enum {

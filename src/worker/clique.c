@@ -9,6 +9,7 @@ enum domain {
     ROLL_CALL,
     CARD,
     INVITATION,
+    CLOSING,
 };
 
 static struct bpsr_clique *clique_of(const struct bpsr_passage *passage) {
@@ -33,6 +34,12 @@ static void share(struct bpsr_passage *passage, enum domain domain, uint32_t sea
     else
         transfer.out = memory;
     bpsr_errand_add(&passage->errand, transfer);
+}
+
+void bpsr_clique_confirm(struct bpsr_passage *passage, void (*done)(struct bpsr_errand *errand)) {
+    bpsr_errand_prepare(&passage->errand, passage->op, done);
+    bpsr_errand_add(&passage->errand, among_members(passage, CLOSING, 0));
+    bpsr_errand_start(&passage->errand);
 }
 
 static void decide_in_order(struct bpsr_clique *clique);

@@ -27,4 +27,8 @@ void bpsr_clique_init(struct bpsr_clique *clique);
 /* For a passage whose home has answered. Calls bpsr_passage_begin, now or later. */
 void bpsr_clique_decide(struct bpsr_passage *passage);
 
+/* done runs well only if every member on this machine has got through its NCCL calls. An aborted
+ * kernel still signals its peers, whose own then end without an error, on stale data. */
+void bpsr_clique_confirm(struct bpsr_passage *passage, void (*done)(struct bpsr_errand *errand));
+
 #endif

@@ -74,8 +74,18 @@ static void end(struct bpsr_passage *passage) {
     bpsr_pipeline_end(op);
 }
 
+static void confirmed(struct bpsr_errand *errand) {
+    struct bpsr_passage *passage = BPSR_CONTAINER(errand, struct bpsr_passage, errand);
+    bpsr_passage_errand_went_well(passage, errand);
+    end(passage);
+}
+
 void bpsr_passage_flow_ended(struct bpsr_passage *passage) {
-    if (--passage->flows_left == 0)
+    if (--passage->flows_left > 0)
+        return;
+    if (passage->needs_nccl && passage->op->status == 0)
+        bpsr_clique_confirm(passage, confirmed);
+    else
         end(passage);
 }
 

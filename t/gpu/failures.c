@@ -1,6 +1,7 @@
 /* Scenarios in which something goes wrong. All but the refusals end the job. */
 #include <nccl.h>
 #include <signal.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/util.h"
@@ -117,6 +118,20 @@ void try_failure(struct trial *trial) {
     end_failed_job(trial);
 }
 
+/* The victim's kernel fails, but the others' end as if it hadn't, as they do after an abort. */
+void try_stale(struct trial *trial) {
+    sum_once(trial, 1, 100);
+    meet(trial);
+    REQUIRE(trial->doubles.fail != NULL);
+    if (trial->rank == VICTIM)
+        trial->doubles.fail("ncclKernel", 1, ncclInternalError);
+    struct tensor tensor = addend_new(trial, 1, 100, trial->stream);
+    REQUIRE_ERROR(try_sum(trial, tensor.gpu, tensor.bytes / 4, ON_GPU(.stream = trial->stream)),
+                  BPSR_ERR_DEVICE, "ncclAllReduce");
+    end_failed_job(trial);
+    tensor_free(trial, tensor);
+}
+
 /* The argument is what every rank's error must mention. */
 void try_error(struct trial *trial) {
     int status = sum_until_failure(trial, false);
@@ -125,12 +140,20 @@ void try_error(struct trial *trial) {
 }
 
 /* The victim dies once it has made so many more calls of the argument's name, or on a real GPU,
- * soon after it has submitted. */
+ * in the middle of a series of sums. */
 void try_death(struct trial *trial) {
     sum_once(trial, 1, trial->scale);
     meet(trial);
     if (trial->rank == VICTIM) {
         long before = trial->doubles.calls != NULL ? trial->doubles.calls(trial->argument) : 0;
+        if (trial->doubles.calls == NULL) {
+            timer_t timer; /* By when it fires, kernels are running. */
+            timer_create(CLOCK_MONOTONIC,
+                         &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL},
+                         &timer);
+            timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 200000000}, NULL);
+            sum_until_failure(trial, false);
+        }
         start_sum(trial, addend_new(trial, 1, 7 * trial->scale, trial->stream),
                   ON_GPU(.stream = trial->stream));
         do
@@ -180,6 +203,18 @@ void try_stuck(struct trial *trial) {
     end_failed_job(trial);
     if (hold != NULL)
         hold_release(hold);
+    CUDA(cuStreamSynchronize, trial->stream);
+    tensor_free(trial, tensor);
+}
+
+/* No rank's stream gets to its tensor, so no server has anyone to wait for. */
+void try_all_stuck(struct trial *trial) {
+    struct tensor tensor = addend_new(trial, 1, trial->scale, trial->stream);
+    struct hold *hold = hold_stream(trial, trial->stream);
+    int status = try_sum(trial, tensor.gpu, 100, ON_GPU(.stream = trial->stream));
+    REQUIRE_ERROR(status, BPSR_ERR_DEVICE, "in its stream on GPU");
+    hold_release(hold);
+    end_failed_job(trial);
     CUDA(cuStreamSynchronize, trial->stream);
     tensor_free(trial, tensor);
 }

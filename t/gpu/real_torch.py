@@ -1,6 +1,7 @@
 """t/gpu/run's checks of PyTorch on a real GPU, in two ranks. The status is 77 without one.
 
 With the argument "cpu" it runs the same steps in host memory, which tests only this script.
+With "nccl", bpsr uses NCCL within the machine, and nothing is timed.
 """
 
 import datetime
@@ -20,6 +21,7 @@ except ImportError as error:
     sys.exit(77)
 
 ON_GPU = sys.argv[1:] != ["cpu"]
+WITH_NCCL = sys.argv[1:] == ["nccl"]
 SPEED_BYTES = 256 << 20 if ON_GPU else 1 << 20
 TARGET_OVER_GLOO = 1.5
 
@@ -93,6 +95,8 @@ def rate_of(group, device):
 def run_rank(rank, store):
     # Two hosts to NCCL, which then has only its sockets; bpsr gets no help from it either.
     os.environ |= {"NCCL_HOSTID": f"bpsr-rank-{rank}", "NCCL_NET": "Socket", "BPSR_NCCL": "0"}
+    if WITH_NCCL:
+        os.environ["BPSR_NCCL"] = "1"
     device = torch.device("cuda", rank % torch.cuda.device_count()) if ON_GPU else "cpu"
     if ON_GPU:
         torch.cuda.set_device(device)
@@ -106,6 +110,11 @@ def run_rank(rank, store):
     torch.testing.assert_close(train_with_byteps(device), expected)
     if ON_GPU:
         check_streams_and_the_allocator(device)
+
+    if WITH_NCCL:
+        bps.shutdown()
+        dist.destroy_process_group()
+        return
 
     ours, theirs = rate_of(None, device), rate_of(gloo, device)
     if rank == 0:

@@ -36,6 +36,8 @@ static const struct scenario {
     {"death", try_death},
     {"leaving", try_leaving},
     {"stuck", try_stuck},
+    {"all-stuck", try_all_stuck},
+    {"stale", try_stale},
     {"error", try_error},
     {"misuse", try_misuse},
     {"calls", try_calls},

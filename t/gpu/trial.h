@@ -100,6 +100,7 @@ void try_join(struct trial *trial), try_threads(struct trial *trial),
 /* failures.c */
 void try_refusals(struct trial *trial), try_failure(struct trial *trial),
     try_death(struct trial *trial);
+void try_all_stuck(struct trial *trial), try_stale(struct trial *trial);
 void try_leaving(struct trial *trial), try_stuck(struct trial *trial),
     try_error(struct trial *trial);
 void try_misuse(struct trial *trial), try_calls(struct trial *trial);

@@ -10,22 +10,23 @@
 
 #define POLL_MS 5
 #define PATIENCE_MS 30000
+#define NCCL_BFLOAT16 ((ncclDataType_t)9) /* Older headers name it only for C++. */
 
 size_t element_bytes(ncclDataType_t type) {
     static const size_t sizes[] = {
-        [ncclInt8] = 1,    [ncclUint8] = 1,    [ncclInt32] = 4,   [ncclInt64] = 8,
-        [ncclFloat16] = 2, [ncclBfloat16] = 2, [ncclFloat32] = 4, [ncclFloat64] = 8};
+        [ncclInt8] = 1,    [ncclUint8] = 1,     [ncclInt32] = 4,   [ncclInt64] = 8,
+        [ncclFloat16] = 2, [NCCL_BFLOAT16] = 2, [ncclFloat32] = 4, [ncclFloat64] = 8};
     if ((size_t)type >= sizeof sizes / sizeof *sizes || sizes[type] == 0)
         double_breach("NCCL's type %d is not modelled", (int)type);
     return sizes[type];
 }
 
 bpsr_type float_type(ncclDataType_t type) {
-    return type == ncclFloat16    ? BPSR_FLOAT16
-           : type == ncclBfloat16 ? BPSR_BFLOAT16
-           : type == ncclFloat32  ? BPSR_FLOAT32
-           : type == ncclFloat64  ? BPSR_FLOAT64
-                                  : 0;
+    return type == ncclFloat16     ? BPSR_FLOAT16
+           : type == NCCL_BFLOAT16 ? BPSR_BFLOAT16
+           : type == ncclFloat32   ? BPSR_FLOAT32
+           : type == ncclFloat64   ? BPSR_FLOAT64
+                                   : 0;
 }
 
 /* ---- Arithmetic, which rounds at every step ---- */
@@ -183,13 +184,16 @@ static void perform(const struct kernel *kernel) {
 void run_kernel(void *kernel, bool alive) {
     ncclComm_t comm = ((struct kernel *)kernel)->comm;
     ncclResult_t error = (ncclResult_t)double_enter("ncclKernel");
-    if (error != ncclSuccess) {
+    /* With this one it still signals its peers, as a real kernel does that is aborted. */
+    if (error != ncclSuccess && error != ncclInternalError) {
         comm->error = error;
         for (int waited_ms = 0; keep_waiting(comm, &waited_ms);)
             usleep(POLL_MS * 1000);
     }
     if (alive && !comm->is_aborted && agree(kernel))
         perform(kernel);
+    if (error != ncclSuccess)
+        comm->error = error;
     free(kernel);
     comm->kernels--;
 }

@@ -1,7 +1,9 @@
 """Notices where a backward pass ends, for everything that averages gradients in it."""
 
 import threading
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -16,14 +18,32 @@ class Listener(Protocol):
         """Called once for each pass, with all the listeners that it reached."""
 
 
-class _Pass(threading.local):
+class _Pass:
     def __init__(self) -> None:
         self.listeners: dict[Listener, None] = {}
         self.watched_tasks: set[int] = set()
         self.gradients = 0
 
 
-_pass = _Pass()
+# Each thread has a pass, for the nested tasks that it runs. But one task's hooks run on a thread
+# for each device, and its end on any of them.
+_thread = threading.local()
+_passes: "weakref.WeakSet[_Pass]" = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+def _current_pass() -> _Pass:
+    task = torch._C._current_graph_task_id()
+    with _lock:
+        for each in _passes:
+            if task in each.watched_tasks:
+                return each
+        if not hasattr(_thread, "own"):
+            _thread.own = _Pass()
+            _passes.add(_thread.own)
+        own: _Pass = _thread.own
+        _watch_task(own)
+        return own
 
 
 def note_gradient(listener: Listener) -> int:
@@ -32,25 +52,27 @@ def note_gradient(listener: Listener) -> int:
     A gradient is complete when backward reaches its parameter's first use. So the later it comes,
     the sooner the next forward pass needs it, wherever the parameter was declared.
     """
-    _pass.listeners[listener] = None
-    _watch_task()
-    _pass.gradients += 1
-    return LEAST_URGENT + _pass.gradients
+    current = _current_pass()
+    current.listeners[listener] = None
+    current.gradients += 1
+    return LEAST_URGENT + current.gradients
 
 
 def forget(listener: Listener) -> None:
     """For a pass that an exception kept from ending."""
-    _pass.listeners.pop(listener, None)
+    with _lock:
+        for each in _passes:
+            each.listeners.pop(listener, None)
 
 
-def _watch_task() -> None:
+def _watch_task(current: _Pass) -> None:
     task = torch._C._current_graph_task_id()
-    if task not in _pass.watched_tasks:
-        _pass.watched_tasks.add(task)
-        torch.autograd.Variable._execution_engine.queue_callback(_end_task)
+    if task not in current.watched_tasks:
+        current.watched_tasks.add(task)
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_end_task, current))
 
 
-def _defer_to_outer_task() -> bool:
+def _defer_to_outer_task(current: _Pass) -> bool:
     """Reentrant checkpoints run a backward of their own inside a node of the real one."""
     node = torch._C._current_autograd_node()
     following = [] if node is None else [each for each, _ in node.next_functions if each]
@@ -58,18 +80,18 @@ def _defer_to_outer_task() -> bool:
     def watch(_: object) -> None:
         for hook in hooks:
             hook.remove()
-        _watch_task()
+        _watch_task(current)
 
     hooks = [each.register_prehook(watch) for each in following]
     return bool(hooks)
 
 
-def _end_task() -> None:
-    if _defer_to_outer_task():
+def _end_task(current: _Pass) -> None:
+    if _defer_to_outer_task(current):
         return
-    listeners = list(_pass.listeners)
-    _pass.listeners.clear()
-    _pass.watched_tasks.clear()
-    _pass.gradients = 0
+    listeners = list(current.listeners)
+    current.listeners.clear()
+    current.watched_tasks.clear()
+    current.gradients = 0
     if listeners:
         listeners[0].end_pass(listeners)

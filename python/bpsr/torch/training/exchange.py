@@ -119,6 +119,8 @@ class Exchange:
         total = transfer.handle.wait()
         if not transfer.is_dense:
             return total
+        if total.is_cuda:  # It was made in the hook's stream, and is about to be read in this one.
+            total.record_stream(torch.cuda.current_stream(total.device))
         total = self._recipe.compression.decompress(total, transfer.context)
         return collectives.scaled(total, self._recipe.predivide)
 
