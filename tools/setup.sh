@@ -101,7 +101,7 @@ bootstrap() {
 configure_build() {
     local folder=$root/build/$1
     shift
-    local wanted="$root $* ${CC-} ${CFLAGS-} ${CPPFLAGS-} ${LDFLAGS-}"
+    local wanted="$root $* ${CC-} ${CFLAGS-} ${CPPFLAGS-} ${LDFLAGS-} ${CUDA_SITES-}"
     bootstrap || return
     if [[ ! -e $folder/configured || $(<"$folder/configured") != "$wanted" ]]; then
         rm -rf "$folder"

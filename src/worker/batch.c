@@ -169,8 +169,21 @@ static void errand_ended(struct bpsr_errand *errand) {
         bpsr_admission_end(batch);
 }
 
+/* As BytePS calls them. */
+static const char *name_of_step(const struct bpsr_batch *batch) {
+    static const char *const names[END] = {
+        [SUM] = "REDUCE", [TO_HOST] = "COPYD2H", [TO_DEVICE] = "COPYH2D", [SPREAD] = "BROADCAST"};
+    if (batch->flow->way == BPSR_FLOW_COPIED)
+        return "COPY";
+    return batch->flow->way == BPSR_FLOW_NCCL ? "REDUCE" : names[batch->step];
+}
+
 static void work_ended(struct bpsr_mail *mail) {
     struct bpsr_batch *batch = BPSR_CONTAINER(mail, struct bpsr_batch, work.mail);
+    struct bpsr_op *op = op_of(batch);
+    if (op->is_traced)
+        bpsr_timeline_add_step(&op->job->journal.timeline, op, name_of_step(batch), batch->number,
+                               batch->begun_ns, op->job->member.core->now_ns);
     if (bpsr_passage_work_went_well(batch->flow->passage, batch->work.fault))
         advance(batch);
     else
@@ -226,6 +239,7 @@ static bool start_work(struct bpsr_batch *batch) {
             command_shard(batch, &shard);
         }
     }
+    batch->begun_ns = op->job->member.core->now_ns;
     if (batch->work.command_count > 0)
         bpsr_gpu_start(op->job->staging.gpu, &batch->work, work_ended);
     return batch->work.command_count > 0;
@@ -300,6 +314,7 @@ struct bpsr_batch *bpsr_batch_cut(struct bpsr_flow *flow) {
     EACH_SHARD(shard, batch) {
         batch->staged_bytes += shard.is_own ? shard.bytes : 0;
     }
+    batch->number = op_of(batch)->partitions_numbered++;
     bpsr_list_init(&batch->in_admission);
     flow->offset += batch->bytes;
     return batch;

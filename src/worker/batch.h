@@ -31,6 +31,8 @@ struct bpsr_batch {
     struct bpsr_flow *flow;
     uint64_t offset, bytes, shard_bytes;
     uint32_t step;
+    uint32_t number;  /* For the timeline, among its operation's partitions. */
+    int64_t begun_ns; /* Of the GPU's work in this step. */
 
     /* The admission's. */
     struct bpsr_list in_admission;

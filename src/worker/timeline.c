@@ -126,6 +126,12 @@ void bpsr_timeline_add_stage(struct bpsr_timeline *timeline, const struct bpsr_p
     add_event(timeline, op, bpsr_timeline_stage_name(partition), key, begun_ns, now_ns);
 }
 
+void bpsr_timeline_add_step(struct bpsr_timeline *timeline, const struct bpsr_op *op,
+                            const char *name, uint32_t number, int64_t begun_ns, int64_t now_ns) {
+    if (timeline->recording)
+        add_event(timeline, op, name, ((uint64_t)op->series << 16) + number, begun_ns, now_ns);
+}
+
 void bpsr_timeline_add_unfinished(struct bpsr_timeline *timeline, struct bpsr_op *op,
                                   int64_t now_ns) {
     if (!op->is_traced && op->call > 0)

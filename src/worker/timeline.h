@@ -32,6 +32,8 @@ void bpsr_timeline_destroy(struct bpsr_timeline *timeline);
 void bpsr_timeline_begin(struct bpsr_timeline *timeline, struct bpsr_op *op);
 void bpsr_timeline_add_stage(struct bpsr_timeline *timeline, const struct bpsr_partition *partition,
                              int64_t now_ns);
+void bpsr_timeline_add_step(struct bpsr_timeline *timeline, const struct bpsr_op *op,
+                            const char *name, uint32_t number, int64_t begun_ns, int64_t now_ns);
 void bpsr_timeline_add_unfinished(struct bpsr_timeline *timeline, struct bpsr_op *op,
                                   int64_t now_ns);
 
