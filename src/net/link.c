@@ -11,6 +11,7 @@ enum {
      * what lands in the staging buffer has to be copied again. */
     LARGE_BODY_BYTES = 24 * 1024,
     READ_AHEAD_BYTES = 256,
+    STREAMING_BODY_BYTES = 96 * 1024, /* Only fast links carry runs this long. */
     WIDE_STAGING_BYTES = 128 * 1024,
     BLOCK_SHIFT = 16,
 };
@@ -246,6 +247,8 @@ static void deliver_shared(struct bpsr_link *link) {
 /* Takes link->frame's body from the staged bytes, as far as they go. Returns how many it used. */
 static size_t begin_frame(struct bpsr_link *link, const uint8_t *staged, size_t available) {
     trace(link, "got", &link->frame);
+    if (link->frame.length >= STREAMING_BODY_BYTES)
+        bpsr_core_expect_more(link->core);
     size_t length = link->frame.length;
     if (link->frame.kind >> BLOCK_SHIFT != 0) {
         deliver_shared(link);

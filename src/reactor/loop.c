@@ -102,7 +102,9 @@ static void doorbell_rang(struct bpsr_io *io, int result) {
 
 static void wait_for_work(struct bpsr_core *core) {
     int64_t timeout_ns = bpsr_mailbox_flush(core) ? BPSR_NEVER : FULL_RING_RETRY_NS;
-    if (!bpsr_list_empty(&core->completed) || !bpsr_mailbox_doze(core))
+    bool polls = core->polls_left > 0;
+    core->polls_left -= polls;
+    if (polls || !bpsr_list_empty(&core->completed) || !bpsr_mailbox_doze(core))
         timeout_ns = 0;
     else if (core->timers.first != NULL)
         timeout_ns = bpsr_clamp(core->timers.first->key - core->now_ns, 0, timeout_ns);

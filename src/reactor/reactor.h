@@ -29,6 +29,7 @@ struct bpsr_core {
     struct bpsr_list completed, tasks;
     struct bpsr_heap timers;
     uint64_t timers_started;
+    uint32_t polls_left; /* Turns for which it looks for work without sleeping. */
     struct bpsr_io doorbell;
     struct bpsr_mail stop;
     bool stopping;
@@ -70,6 +71,12 @@ bool bpsr_core_is_current(const struct bpsr_core *core);
 
 /* If this process has only just been resumed, adds that to fault: it is the likelier cause. */
 void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fault);
+
+/* Data is streaming in, so more is microseconds away. Two reactors that slept and woke each other
+ * at that pace would be taken by the kernel for one task, and be left on one processor. */
+static inline void bpsr_core_expect_more(struct bpsr_core *core) {
+    core->polls_left = 64;
+}
 
 /* Core 0 owns what a process has only one of. */
 static inline struct bpsr_core *bpsr_first_core(const struct bpsr_core *any) {

@@ -1,6 +1,10 @@
 #include "worker/lane.h"
 
+#include "ops/copy.h"
 #include "worker/lanes.h"
+
+/* A result this large has left the cache by the time that its caller sees it. */
+#define UNCACHED_TENSOR_BYTES (32 << 20)
 
 static uint32_t span(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
                      uint32_t first, uint32_t end) {
@@ -363,6 +367,21 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     end_receiving(lane);
 }
 
+static void on_borrowed(struct bpsr_link *link, const struct bpsr_frame *frame,
+                        const struct bpsr_loan *loan) {
+    const struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
+    void *body = place(link, frame);
+    if (body != NULL && lane->receiving->op->bytes >= UNCACHED_TENSOR_BYTES &&
+        (lane->receiving->stage == BPSR_STAGE_WITHIN_MACHINE ||
+         lane->receiving->stage == BPSR_STAGE_LOCAL_SPREAD) &&
+        lane->receiving->op->description.memory == BPSR_MEMORY_HOST)
+        bpsr_copy_past_cache(body, loan->bytes, frame->length);
+    else if (body != NULL)
+        memcpy(body, loan->bytes, frame->length);
+    on_frame(link, frame, body != NULL ? body : loan->bytes);
+    bpsr_loan_return(loan);
+}
+
 /* ---- The lane's life ---- */
 
 static void on_closed(struct bpsr_link *link) {
@@ -374,7 +393,8 @@ static void on_closed(struct bpsr_link *link) {
 }
 
 void bpsr_lane_open(struct bpsr_lane *lane) {
-    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed, NULL};
+    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed,
+                                                     on_borrowed};
     bpsr_map_init(&lane->by_slot);
     bpsr_list_init(&lane->partitions);
     bpsr_list_init(&lane->unopened);

@@ -53,6 +53,12 @@ def test_the_bits_are_the_same_with_every_type_size_and_way(job):
     job.finish()
 
 
+def test_a_tensor_beyond_the_cache_arrives_whole(job):
+    job.start([0, 0])
+    job.check(job.make.push_pull(32 * MIB + 12_345, "uint8"))
+    job.finish()
+
+
 def test_a_server_on_the_machine_is_reached_through_shared_memory(job, io):
     job.start([0, 0], servers=2, BPSR_IO=io)
     job.check(job.make.barrier())
