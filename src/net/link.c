@@ -234,13 +234,7 @@ static void deliver_shared(struct bpsr_link *link) {
         return;
     }
     frame->kind &= (1 << BLOCK_SHIFT) - 1;
-    if (link->handler->borrowed != NULL) {
-        link->handler->borrowed(link, frame, &loan);
-    } else {
-        void *body = link->handler->place != NULL ? link->handler->place(link, frame) : NULL;
-        deliver(link, body != NULL ? memcpy(body, loan.bytes, frame->length) : loan.bytes);
-        bpsr_loan_return(&loan);
-    }
+    link->handler->borrowed(link, frame, &loan);
     frame->length = 0; /* What follows on the socket is more frames, so read well ahead. */
 }
 

@@ -43,7 +43,8 @@ struct bpsr_link_handler {
     void (*returned)(struct bpsr_link *link, void *owner);
     /* The last call. Everything lent has been returned, and the link's memory is free to go. */
     void (*closed)(struct bpsr_link *link);
-    /* May be NULL. Takes the place of place and frame for a shared body, and takes over loan. */
+    /* Only if the connection shares memory: in place of place and frame for a shared body. It takes
+     * over loan. */
     void (*borrowed)(struct bpsr_link *link, const struct bpsr_frame *frame,
                      const struct bpsr_loan *loan);
 };

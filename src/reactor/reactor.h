@@ -46,6 +46,7 @@ struct bpsr_reactor {
     int uring_error; /* Why io_uring wasn't used, as an errno value. */
     struct bpsr_log log;
     atomic_bool said_no_sharing;
+    bool may_poll; /* The owner may set it before any link opens, if each core has a processor. */
 };
 
 /* One core for each CPU in a value of BPSR_REACTOR_CPUS; otherwise, if it names none. */
@@ -75,7 +76,7 @@ void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fa
 /* Data is streaming in, so more is microseconds away. Two reactors that slept and woke each other
  * at that pace would be taken by the kernel for one task, and be left on one processor. */
 static inline void bpsr_core_expect_more(struct bpsr_core *core) {
-    core->polls_left = 64;
+    core->polls_left = core->reactor->may_poll ? 32 : 0;
 }
 
 /* Core 0 owns what a process has only one of. */

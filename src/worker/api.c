@@ -89,6 +89,9 @@ int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
         bpsr_job_release(fresh);
         return status;
     }
+    fresh->reactor.may_poll =
+        bpsr_max(fresh->identity.join.local_size, 1) * fresh->reactor.core_count <=
+        bpsr_host_cpus(1);
     bpsr_matcher_init(&fresh->matcher);
     bpsr_pipeline_init(&fresh->pipeline);
     bpsr_staging_init(&fresh->staging);

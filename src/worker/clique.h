@@ -6,6 +6,7 @@
 #define BPSR_WORKER_CLIQUE_H
 
 #include "cuda/gpu.h"
+#include "worker/pipeline.h"
 
 struct bpsr_passage;
 
