@@ -194,6 +194,8 @@ static void await_offer(struct bpsr_op *op) {
     if (matcher->has_left == NULL) {
         matcher->has_left = calloc(job->roster.size, sizeof(bool));
         if (matcher->has_left == NULL) {
+            /* The call goes uncounted, so the next receive would take its message. */
+            bpsr_member_report_no_memory(&job->member);
             bpsr_pipeline_drop(op, &(struct bpsr_fault){BPSR_ERR_RESOURCE, "out of memory"});
             return;
         }
