@@ -25,6 +25,8 @@ def integer(value: Any, what: str, low: int, high: int) -> int:
 
 
 def choose_rule(average: bool, rule: Rule | None) -> Rule:
+    if isinstance(average, Rule | str):
+        raise Error(f"average is {average!r}, but it must be true or false; write rule= or name=")
     if rule is None:
         return Rule.AVG if average else Rule.SUM
     if not isinstance(rule, Rule):

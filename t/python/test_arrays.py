@@ -99,6 +99,8 @@ def types_and_rules(rank):
         xs = everyones((7, 3), dtype, seed)
         if np.iscomplexobj(xs[0]):
             xs = [x + 1j * x[::-1] for x in xs]
+        with pytest.raises(bpsr.Error, match="write rule="):
+            bpsr.push_pull(xs[rank], bpsr.Rule.SUM)
         same(bpsr.push_pull(xs[rank], average=False), xs[0] + xs[1] + xs[2])
     functions = (np.minimum, np.maximum, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
     xs = everyones(50, np.int32)

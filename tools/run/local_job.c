@@ -64,6 +64,9 @@ void plan_local_job(struct plan *plan, int rank_count, int server_count, char *c
     export_text("BPSR_JOB_ID", job_id.text);
     export_number("DMLC_NUM_WORKER", rank_count / local_size);
     export_number("PYTHONUNBUFFERED", 1);
+    /* Each rank's framework would start a thread for every processor, and they would all spin. */
+    if (rank_count > 1 && getenv("OMP_NUM_THREADS") == NULL)
+        export_number("OMP_NUM_THREADS", bpsr_host_cpus(rank_count));
     if (distributed)
         add_daemons(plan, server_count);
     export_text("MASTER_ADDR", LOOPBACK);

@@ -420,7 +420,7 @@ def check_barriers(ours, _):
     dist.barrier(ours, async_op=True).get_future().wait()
     try:
         dist.monitored_barrier(ours)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         # Older versions of torch refuse it before it gets to the backend.
         assert "only implemented for GLOO" in str(error)
 
