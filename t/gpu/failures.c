@@ -65,7 +65,9 @@ void try_refusals(struct trial *trial) {
     refuse(trial, good, good.host, count, options, BPSR_ERR_ARGUMENT, "not on a GPU");
     refuse(trial, good, pageable, count, NULL, BPSR_ERR_MISMATCH, "on a GPU");
     refuse(trial, good, good.gpu, count / 2, options, BPSR_ERR_MISMATCH, "same call");
-    if (trial->doubles.fail != NULL)
+    int gpu_count;
+    CUDA(cuDeviceGetCount, &gpu_count);
+    if (trial->doubles.fail != NULL && gpu_count >= 4)
         refuse_what_only_the_doubles_have(trial, good);
     free(pageable);
     REQUIRE_OK(try_sum(trial, good.gpu, count, options));

@@ -70,7 +70,7 @@ static void open_gpu(struct trial *trial) {
 static void set_variables(const struct trial *trial, char **words) {
     setenv("RANK", (char[]){(char)('0' + trial->rank), 0}, 1);
     setenv("DMLC_WORKER_ID", (char[]){trial->layout[trial->rank], 0}, 1);
-    setenv("BPSR_LOG_LEVEL", "error", 0);
+    setenv("BPSR_LOG_LEVEL", "fatal", 0);
     for (; *words != NULL; words++) {
         bool is_one_ranks = (*words)[0] <= '9';
         if (!is_one_ranks && (*words)[0] <= 'Z')

@@ -81,7 +81,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     return ncclInProgress;
 }
 
-/* Each rank dials those below it. */
+/* Each rank dials those below it. Ranks that claim to be different hosts may share a GPU. */
 static bool connect_more(ncclComm_t comm) {
     struct {
         int rank, gpu;
@@ -104,7 +104,7 @@ static bool connect_more(ncclComm_t comm) {
             continue;
         }
         comm->peers[hello.rank] = fd;
-        if (hello.gpu == comm->gpu)
+        if (hello.gpu == comm->gpu && getenv("NCCL_HOSTID") == NULL)
             comm->error = ncclInvalidUsage;
     }
     for (int peer = 0; peer < comm->size; peer++)
