@@ -21,7 +21,7 @@ static void *map(int fd, int protection) {
     struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
     getrlimit(RLIMIT_AS, &limit);
     errno = ENOMEM;
-    void *memory = (mapped_bytes += ARENA_BYTES) <= limit.rlim_cur / 8
+    void *memory = atomic_fetch_add(&mapped_bytes, ARENA_BYTES) + ARENA_BYTES <= limit.rlim_cur / 8
                        ? mmap(NULL, ARENA_BYTES, protection, MAP_SHARED, fd, 0)
                        : MAP_FAILED;
     if (memory == MAP_FAILED) {
