@@ -26,6 +26,9 @@ static void note_text(struct stream *stream, const char *text, size_t length) {
 }
 
 static void note_line_end(struct stream *stream) {
+    /* These would crowd the error itself out. */
+    if (strstr(stream->last_piece, "'s last operations: ") != NULL)
+        stream->last_piece[0] = '\0';
     if (stream->last_piece[0] == '\0')
         return;
     char *line = stream->tail->lines[stream->tail->count++ % TAIL_LINES];
