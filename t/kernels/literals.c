@@ -78,7 +78,7 @@ bool check_literal_results(const struct bpsr_kernels *kernels) {
         const struct literal *literal = &literals[i];
         struct trial trial = {
             .kernels = kernels,
-            .reduction = {literal->type, literal->rule, 0, literal->machine_sizes},
+            .reduction = {literal->type, literal->rule, 0, literal->machine_sizes, NULL},
             .count = EVERY_LOOP,
             .source = value_of_input,
             .seed = i,
@@ -108,7 +108,7 @@ static bool average_stays_finite(const struct bpsr_kernels *kernels, const uint3
 
     for (bpsr_type type = BPSR_FLOAT16; type <= BPSR_FLOAT64; type++) {
         struct trial trial = {.kernels = kernels,
-                              .reduction = {type, BPSR_AVG, machines, sizes},
+                              .reduction = {type, BPSR_AVG, machines, sizes, NULL},
                               .count = 17,
                               .source = first_value,
                               .seed = sizes[0],
