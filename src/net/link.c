@@ -78,6 +78,10 @@ static void break_for_memory(struct bpsr_link *link) {
 static void break_for_result(struct bpsr_link *link, int result) {
     if (result == 0 || result == -ECONNRESET || result == -EPIPE)
         bpsr_link_break(link, BPSR_ERR_PEER, "its connection closed, so it has probably died");
+    else if (result == -EFAULT)
+        bpsr_link_break(link, BPSR_ERR_DEVICE,
+                        "a tensor is not in host memory, or has been freed; for one on a GPU, set "
+                        "memory to BPSR_MEMORY_CUDA");
     else if (result == -ENOMEM || result == -ENOBUFS)
         break_for_memory(link);
     else

@@ -62,8 +62,8 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
         return;
     member->reported = true;
     member->report = *fault;
-    /* A shortage here is no fault of the peer whose link it broke. */
-    if (fault->status == BPSR_ERR_RESOURCE)
+    /* A shortage or a bad tensor here is no fault of the peer whose link it broke. */
+    if (fault->status == BPSR_ERR_RESOURCE || fault->status == BPSR_ERR_DEVICE)
         suspect = BPSR_NO_NODE;
     member->blames_itself = suspect == BPSR_NO_NODE;
     member->core->pool.may_use_reserve = true;
