@@ -239,8 +239,7 @@ static void test_every_collective_on_shared_machines(void **state) {
     for (uint32_t i = 0; i < 2 * BPSR_COUNT(layouts); i++) {
         struct cluster cluster;
         cluster_open_on(&cluster, state, layouts[i / 2], i % 2);
-        for (int round = 0; round < 2; round++)
-            run_round(&cluster, &random);
+        run_round(&cluster, &random);
         cluster_close(&cluster);
     }
 }

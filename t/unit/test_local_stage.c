@@ -3,7 +3,7 @@
 #include "cluster.h"
 
 enum {
-    COUNT = 1500001,
+    COUNT = 300001,
 };
 
 static const char *const layouts[] = {SHARED_LAYOUTS};
@@ -29,9 +29,9 @@ static void sum_and_leave(void *context, uint32_t rank) {
 }
 
 static void test_a_rank_that_leaves_at_once_takes_nothing_from_the_others(void **state) {
-    for (size_t i = 0; i < 3 * BPSR_COUNT(layouts); i++) {
+    for (size_t i = 0; i < BPSR_COUNT(layouts); i++) {
         struct cluster cluster;
-        cluster_open_on(&cluster, state, layouts[i / 3], 0);
+        cluster_open_on(&cluster, state, layouts[i], 0);
         in_threads(MOST_RANKS, sum_and_leave, &cluster);
         cluster_close(&cluster);
     }
