@@ -134,10 +134,12 @@ typedef struct bpsr_info {
     const char *io;           /* "uring" or "libevent"; static text. */
     uint64_t operations;      /* That this rank has finished without error. */
     uint64_t operation_bytes; /* The sizes of their tensors. */
+    int32_t asynchronous;     /* BYTEPS_ENABLE_ASYNC, on which all nodes agree. */
+    uint32_t epoch;           /* Grows whenever the servers or their shares change. */
 } bpsr_info;
 
 #define BPSR_INFO_INIT                                                                             \
-    { sizeof(bpsr_info), 0, 0, 0, 0, NULL, 0, 0 }
+    { sizeof(bpsr_info), 0, 0, 0, 0, NULL, 0, 0, 0, 0 }
 
 int bpsr_get_info(const bpsr_job *job, bpsr_info *info);
 
@@ -172,10 +174,19 @@ typedef struct bpsr_options {
     uint32_t timeout_ms; /* How late a peer may be. 0: BPSR_OP_TIMEOUT. */
     int32_t memory;      /* A bpsr_memory, for both buffers; ranks must agree. */
     void *stream;        /* For BPSR_MEMORY_CUDA: the stream whose work comes first. */
+
+    /* For a push-pull that sums or averages floats; see bpsr-compression(7). Ranks must agree. */
+    const char *compression; /* Such as "topk:0.01" or "none". NULL: a gradient's default. */
+    float momentum;          /* Nesterov's, applied before compression, in the optimizer's place. */
+    float learning_rate;     /* This step's, for error feedback to follow. 0: it is constant. */
+    float loss_scale;        /* By which this step's gradients are multiplied. 0: constant. */
+
+    /* For bpsr_update_weights: how many calls this rank may be ahead. 0: BPSR_STALENESS. */
+    uint32_t staleness;
 } bpsr_options;
 
 #define BPSR_OPTIONS_INIT                                                                          \
-    { sizeof(bpsr_options), NULL, 0, 0, NULL, NULL, NULL, 0, 0, 0, NULL }
+    { sizeof(bpsr_options), NULL, 0, 0, NULL, NULL, NULL, 0, 0, 0, NULL, NULL, 0, 0, 0, 0 }
 
 #ifndef __cplusplus
 /* Pointers to temporaries: BPSR_OPTIONS(.name = "fc1.weight", .priority = 3). */
@@ -231,6 +242,14 @@ int bpsr_receive(bpsr_job *job, void *out, size_t count, bpsr_type type, int sou
 /* This rank is out of data: the others' push-pulls go on without it, and averages count it as
  * zeros. Finishes when all ranks have joined, after which every call count starts again. */
 int bpsr_join(bpsr_job *job, const bpsr_options *options, bpsr_op **op);
+
+/* Asynchronous training, on named floating-point tensors in host memory. In the first, which every
+ * rank calls, the servers and the other ranks take rank 0's weights. The second waits for no rank:
+ * the servers add delta to theirs, and weights gets the result. delta may equal weights. */
+int bpsr_share_weights(bpsr_job *job, void *weights, size_t count, bpsr_type type,
+                       const bpsr_options *options, bpsr_op **op);
+int bpsr_update_weights(bpsr_job *job, const void *delta, void *weights, size_t count,
+                        bpsr_type type, const bpsr_options *options, bpsr_op **op);
 
 /* Waits, releases op and returns its status. After an error the output is undefined. */
 int bpsr_wait(bpsr_op *op);

@@ -69,6 +69,11 @@ struct bpsr_settings {
     char congestion[BPSR_TEXT_BYTES];
     int64_t partition_bytes, credit_partitions;
     int64_t nccl, pinned_bytes;
+
+    int64_t server_share; /* In percent of a worker's link. */
+    char compression[BPSR_TEXT_BYTES];
+    int64_t least_compressed_bytes, feedback_bytes;
+    int64_t asynchronous, staleness;
     int64_t join_timeout_ns, peer_timeout_ns, op_timeout_ns;
     int64_t log_level, log_hide_time, ps_verbose;
     char counters_dir[BPSR_PATH_BYTES];
