@@ -7,6 +7,7 @@ import re
 from ctypes import (
     POINTER,
     c_char_p,
+    c_float,
     c_int,
     c_int32,
     c_int64,
@@ -97,6 +98,8 @@ class Info(ctypes.Structure):
         ("io", c_char_p),
         ("operations", c_uint64),
         ("operation_bytes", c_uint64),
+        ("asynchronous", c_int32),
+        ("epoch", c_uint32),
     )
 
 
@@ -113,6 +116,11 @@ class Options(ctypes.Structure):
         ("timeout_ms", c_uint32),
         ("memory", c_int32),
         ("stream", c_void_p),
+        ("compression", c_char_p),
+        ("momentum", c_float),
+        ("learning_rate", c_float),
+        ("loss_scale", c_float),
+        ("staleness", c_uint32),
     )
 
 
