@@ -13,6 +13,7 @@ from ._blocks import (
     scatter,
     scatter_async,
 )
+from ._compression import MomentumWarning
 from ._elementwise import (
     broadcast,
     broadcast_async,
@@ -51,6 +52,7 @@ __all__ = [
     "Handle",
     "Info",
     "Job",
+    "MomentumWarning",
     "Rule",
     "Status",
     "abort",

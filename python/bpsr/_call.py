@@ -24,6 +24,13 @@ def integer(value: Any, what: str, low: int, high: int) -> int:
     return int(value)
 
 
+def real(value: Any, what: str) -> float:
+    """The library checks the range."""
+    if not isinstance(value, numbers.Real):
+        raise Error(f"{what} is {value!r}, but it must be a number")
+    return float(value)
+
+
 def choose_rule(average: bool, rule: Rule | None) -> Rule:
     if isinstance(average, Rule | str):
         raise Error(f"average is {average!r}, but it must be true or false; write rule= or name=")
@@ -72,17 +79,17 @@ class Call:
         *arguments: Any,
         finish: Callable[[], T],
         keep: object = None,
-        layout: int = 0,
+        **options: Any,
     ) -> Handle[T]:
         return self.group.submit(
             operation,
             *arguments,
             finish=finish,
             keep=keep,
-            layout=layout,
             name=self.name,
             priority=operator.index(self.priority),
             timeout=self.timeout,
+            **options,
         )
 
 

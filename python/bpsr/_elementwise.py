@@ -5,16 +5,24 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, Order, Output, address, as_run, dense_order, element_type, readable
-from ._call import Call, blocking, choose_group, choose_rule
+from ._call import Call, blocking, choose_group, choose_rule, real
 from ._job import Group, Handle
 from ._layout import layout_tag
-from ._native import Rule
+from ._native import Error, Rule
 
 
 def _input_for(output: Output, array: Array, order: Order) -> Array:
     """The library takes the same buffer twice, but no other overlap."""
     in_place = address(array) == address(output.run)
     return as_run(array, order, apart_from=None if in_place else output.run)
+
+
+def _coding(compression: str | None, **factors: float) -> dict[str, Any]:
+    """Checks those options, and gives the ones that are set."""
+    if compression is not None and not isinstance(compression, str):
+        raise Error(f"compression is {compression!r}, but it must be text, such as 'topk:0.01'")
+    options = {name: real(value, name) for name, value in factors.items()}
+    return {key: value for key, value in {**options, "compression": compression}.items() if value}
 
 
 def push_pull_async(
@@ -27,18 +35,29 @@ def push_pull_async(
     rule: Rule | None = None,
     group: Group | None = None,
     timeout: float | None = None,
+    gradient: bool = False,
+    compression: str | None = None,
+    momentum: float = 0.0,
+    learning_rate: float = 0.0,
+    loss_scale: float = 0.0,
 ) -> Handle[Any]:
-    """The mean or the sum of the ranks' x, or what rule gives: a new array unless out is given."""
+    """The mean or the sum of the ranks' x, or what rule gives: a new array unless out is given.
+
+    bpsr-compression(7) describes gradient and the keywords after it.
+    """
     call = Call(choose_group(group), name, priority, timeout)
     with call.checking("push_pull"):
+        options = _coding(
+            compression, momentum=momentum, learning_rate=learning_rate, loss_scale=loss_scale
+        )
         array, rule = readable(x), choose_rule(average, rule)
         kind, parts = element_type(array.dtype, rule)
         order = dense_order(array)
         output = Output(out, array.shape, array.dtype, order)
         run = _input_for(output, array, order)
     arguments = (address(run), address(output.run), run.size * parts, kind, rule)
-    layout = layout_tag(array.shape, order)
-    return call.submit("push_pull", *arguments, finish=output.finish, keep=run, layout=layout)
+    options.update(gradient=bool(gradient), layout=layout_tag(array.shape, order))
+    return call.submit("push_pull", *arguments, finish=output.finish, keep=run, **options)
 
 
 def reduce_async(
