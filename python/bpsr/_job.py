@@ -99,6 +99,8 @@ class Info:
     io: str
     operations: int
     operation_bytes: int
+    asynchronous: bool
+    epoch: int
 
 
 class Group:
@@ -124,6 +126,11 @@ class Group:
         layout: int = 0,
         timeout: float | None = None,
         stream: Stream | None = None,
+        compression: str | None = None,
+        momentum: float = 0,
+        learning_rate: float = 0,
+        loss_scale: float = 0,
+        staleness: int = 0,
     ) -> Handle[T]:
         """Calls bpsr_<operation> with the arguments that come between the job and the options.
 
@@ -141,6 +148,11 @@ class Group:
             timeout_ms=0 if timeout is None else max(1, math.ceil(min(timeout * 1e3, 2**32 - 1))),
             memory=_native.MEMORY_HOST if stream is None else _native.MEMORY_CUDA,
             stream=None if stream is None else stream.pointer,
+            compression=encode(compression),
+            momentum=momentum,
+            learning_rate=learning_rate,
+            loss_scale=loss_scale,
+            staleness=staleness,
         )
         return self.job._submit(operation, arguments, options, finish, keep, stream)
 
@@ -197,7 +209,9 @@ class Job:
     ) -> None:
         if (rank is None) != (size is None):
             raise Error("give both rank and size, or neither", Status.CONFIG)
-        assignments = [encode(f"{name}={value}") for name, value in (settings or {}).items()]
+        self.settings = {name: str(value) for name, value in (settings or {}).items()}
+        """Those that were given, which beat the environment's."""
+        assignments = [encode(f"{name}={value}") for name, value in self.settings.items()]
         config = _native.Config(
             struct_size=ctypes.sizeof(_native.Config),
             rank=rank or 0,
@@ -257,7 +271,7 @@ class Job:
         with self._in_use():
             check(call["get_info"](self._pointer, raw))
         values = {field.name: getattr(raw, field.name) for field in dataclasses.fields(Info)}
-        return Info(**values | {"io": raw.io.decode()})
+        return Info(**values | {"io": raw.io.decode(), "asynchronous": bool(raw.asynchronous)})
 
     def take_speed(self) -> tuple[int, float] | None:
         """Removes the oldest sample of bpsr_take_speed(3): Unix time in ms, and bytes a second."""
