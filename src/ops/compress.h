@@ -60,7 +60,8 @@ struct bpsr_compressor {
 struct bpsr_compressor bpsr_compressor_for(const struct bpsr_compression *compression,
                                            uint64_t count);
 
-/* For one that a peer sent: whether the calls below are safe with it, whatever the records hold. */
+/* For one that a peer sent: whether the calls below are safe with it, whatever the records hold.
+ * None is valid, but has no records to make those calls on. */
 bool bpsr_compressor_is_valid(const struct bpsr_compressor *compressor);
 
 /* Such as "onebit with error feedback". Any two that differ give different text. */
@@ -70,7 +71,7 @@ void bpsr_compressor_format(const struct bpsr_compressor *compressor, char *out,
 struct bpsr_coding {
     const struct bpsr_kernels *kernels;
     struct bpsr_compressor compressor;
-    void *scratch;
+    void *scratch;         /* Aligned for floats. */
     size_t count;          /* Of elements. Only a tensor's last record is short. */
     uint64_t first_record; /* In the tensor. */
     /* Random choices are a function of these, the compressor's seed and the record's number. */
@@ -78,7 +79,8 @@ struct bpsr_coding {
     uint32_t stream;     /* 0 at a server; at a worker, 1 more than its rank. */
 
     /* For each element; NULL for none. A record whose input or result isn't finite decodes as not
-     * finite, and leaves its part of both as it was. */
+     * finite, and its part of both only changes units: the residual by residual_factor, and the
+     * velocity by velocity_factor / momentum. */
     float *residual, *velocity;
     float residual_factor; /* p = x + residual_factor * residual; residual = p - decoded. */
     float velocity_factor; /* velocity = velocity_factor * velocity + x, */

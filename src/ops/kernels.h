@@ -2,6 +2,7 @@
 #ifndef BPSR_OPS_KERNELS_H
 #define BPSR_OPS_KERNELS_H
 
+#include "ops/coding_kernels.h"
 #include "ops/reduce.h"
 
 /* One sweep that folds some inputs, left to right, into accumulators held in registers. */
@@ -39,6 +40,7 @@ struct bpsr_kernels {
     bool (*runs_here)(void);
     size_t (*pass)(const struct bpsr_pass *pass, size_t from, size_t to);
     size_t (*rescue)(const struct bpsr_rescue *rescue, size_t from, size_t to);
+    const struct bpsr_coding_kernels *coding;
 };
 
 extern const struct bpsr_kernels bpsr_kernels_scalar;

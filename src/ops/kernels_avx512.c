@@ -37,5 +37,6 @@ static bool runs_here(void) {
                              bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
-const struct bpsr_kernels bpsr_kernels_avx512 = {"avx512", runs_here, kernel_pass, kernel_rescue};
+const struct bpsr_kernels bpsr_kernels_avx512 = {"avx512", runs_here, kernel_pass, kernel_rescue,
+                                                 &bpsr_coding_avx2};
 #endif

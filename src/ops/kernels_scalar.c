@@ -60,10 +60,28 @@ KERNEL_INLINE bool mask_all(words mask) {
     return mask[0] != 0;
 }
 
+KERNEL_INLINE uint32_t mask_bits(words mask) {
+    return mask[0] & 1;
+}
+
+KERNEL_INLINE integers int8_load(const char *from) {
+    return (integers){((uint8_t)*from ^ 0x80) - 0x80};
+}
+
+KERNEL_INLINE void int8_store(char *to, integers values) {
+    *to = (char)values[0];
+}
+
+#define LANE_NUMBERS                                                                               \
+    { 0 }
+
 #include "ops/body.h"
+#include "ops/body_coding.h"
 
 static bool runs_here(void) {
     return true;
 }
 
-const struct bpsr_kernels bpsr_kernels_scalar = {"scalar", runs_here, kernel_pass, kernel_rescue};
+const struct bpsr_coding_kernels bpsr_coding_scalar = CODING_KERNELS;
+const struct bpsr_kernels bpsr_kernels_scalar = {"scalar", runs_here, kernel_pass, kernel_rescue,
+                                                 &bpsr_coding_scalar};

@@ -27,5 +27,6 @@
 
 typedef float floats VECTOR_OF(float, LANES(float));
 typedef uint32_t words VECTOR_OF(uint32_t, LANES(float));
+typedef int32_t integers VECTOR_OF(int32_t, LANES(float));
 
 #endif

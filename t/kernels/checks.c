@@ -203,4 +203,5 @@ const struct check checks[CHECK_COUNT] = {
     {"thousands of inputs", check_thousands_of_inputs},
     {"levels run apart", check_levels_run_apart},
     {"all 16-bit patterns", check_all_16_bit_patterns},
+    {"compression", check_compression},
 };

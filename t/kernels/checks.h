@@ -10,7 +10,7 @@ struct check {
 };
 
 enum {
-    CHECK_COUNT = 9
+    CHECK_COUNT = 10
 };
 
 extern const struct check checks[CHECK_COUNT];
@@ -18,5 +18,7 @@ extern const struct check checks[CHECK_COUNT];
 /* Of those, the ones whose results are written out and so test the reference too. */
 bool check_literal_results(const struct bpsr_kernels *kernels);
 bool check_average_of_the_largest(const struct bpsr_kernels *kernels);
+
+bool check_compression(const struct bpsr_kernels *kernels);
 
 #endif
