@@ -42,9 +42,10 @@ static const struct {
     uint32_t flag;
     const char *off, *on; /* Besides 0 and 1. */
 } options[] = {
-    [OPTION_K] = {"k", COUNTED, "topk, randomk and dithering", "a number, such as 0.01 or 4"},
+    [OPTION_K] = {"k", COUNTED, "topk, randomk and dithering",
+                  .values = "a number, such as 0.01 or 4"},
     [OPTION_SEED] = {"seed", ONLY(RANDOMK) | ONLY(DITHERING), "randomk and dithering",
-                     "a whole number from 0 to 4294967295"},
+                     .values = "a whole number from 0 to 4294967295"},
     [OPTION_FEEDBACK] = {"ef", ~ONLY(NONE), "a compressor", "0 or 1", BPSR_COMPRESSOR_FEEDBACK,
                          "none", "vanilla"},
     [OPTION_SCALING] = {"scaling", ONLY(ONEBIT), "onebit", "0 or 1", BPSR_COMPRESSOR_UNSCALED, "0",
