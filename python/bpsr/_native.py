@@ -39,6 +39,7 @@ class Status(enum.IntEnum):
     PROTOCOL = -10
     UNSUPPORTED = -11
     DEVICE = -12
+    REGROUP = -13
 
 
 class Type(enum.IntEnum):
