@@ -79,6 +79,10 @@ class Choice:
         """Whether to take momentum out of the optimizer and give it to the push-pulls."""
         return self.needs_momentum_moved if self.move_momentum is None else self.move_momentum
 
+    @property
+    def has_effect(self) -> bool:
+        return self.compresses or self.moves_momentum
+
     def warn_of_momentum(self, optimizer: str, remedy: str | None = None) -> None:
         """For an optimizer that has kept its momentum. Silent if the method can bear that."""
         if not self.needs_momentum_moved:

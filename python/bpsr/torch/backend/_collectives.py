@@ -50,7 +50,7 @@ class Call:
         *arguments: Any,
         reads: Memory | None = None,
         writes: Sequence[Memory] = (),
-        layout: int = 0,
+        **options: Any,
     ) -> Handle[None]:
         def finish() -> None:
             for memory in writes:
@@ -62,9 +62,9 @@ class Call:
             finish=finish,
             keep=reads,
             name=self.name,
-            layout=layout,
             timeout=self.timeout,
             stream=_streams.of(*(memory.tensor for memory in (reads, *writes) if memory)),
+            **options,
         )
 
 

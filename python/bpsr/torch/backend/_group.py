@@ -82,6 +82,10 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         seconds = 0 if timeout is None else timeout.total_seconds()
         return Call(self._membership.group, name, seconds if seconds > 0 else self._timeout)
 
+    def named_call(self, name: str) -> Call:
+        """For a collective that is matched by name, whatever its place among the others."""
+        return self._call(name, None)
+
     def _begin(self, opts: Any) -> tuple[Call, Order]:
         order = self._order.current()
         return self._call(order.name, None if opts is None else opts.timeout), order.branch()

@@ -6,7 +6,7 @@ import datetime
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,19 +15,37 @@ from ..._job import Handle
 from ..._native import Error, Status
 from . import _order, _threads
 
+T = TypeVar("T")
 
-def _outcome(handles: Sequence[Handle[Any]], tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+
+def _outcome(handles: Sequence[Handle[Any]], result: T) -> T:
     for handle in handles:
         handle.wait()
-    return tensors
+    return result
 
 
 def _complete_after(handles: Sequence[Handle[Any]], trigger: torch.futures.Future[None]) -> None:
-    if handles:
-        rest = handles[1:]
-        handles[0].add_done_callback(lambda _: _complete_after(rest, trigger))
+    if rest := [handle for handle in handles if not handle.done()]:
+        rest[-1].add_done_callback(lambda _: _complete_after(rest, trigger))
     else:
         _threads.run(lambda: trigger.set_result(None))
+
+
+def future_of(
+    handles: Sequence[Handle[Any]], result: T, tensors: Sequence[torch.Tensor]
+) -> torch.futures.Future[T]:
+    """Gives result, which holds those tensors, once all the handles have succeeded."""
+    # Only a future that knows its GPUs orders streams: the child's callback follows the result
+    # in one of torch's, and whoever uses the child follows that.
+    gpus: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
+    trigger: torch.futures.Future[None] = torch.futures.Future(devices=gpus)
+    # C++ would take the error from set_exception for a result, and crash.
+    future = trigger.then(lambda _: _outcome(handles, result))
+    if all(handle.done() for handle in handles):
+        trigger.set_result(None)
+    else:
+        _complete_after(handles, trigger)
+    return future
 
 
 class Work(dist.Work):
@@ -67,24 +85,10 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         with self._lock:
             if self._future is None:
-                self._future = self._make_future()
+                self._future = future_of(self.handles, self.tensors, self.tensors)
+                if self._order is not None:
+                    _order.govern(self._future, self._order)
             return self._future
-
-    def _make_future(self) -> torch.futures.Future[Any]:
-        handles, tensors = self.handles, self.tensors
-        # Only a future that knows its GPUs orders streams: the child's callback follows the result
-        # in one of torch's, and whoever uses the child follows that.
-        gpus: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
-        trigger: torch.futures.Future[None] = torch.futures.Future(devices=gpus)
-        # C++ would take the error from set_exception for a result, and crash.
-        future = trigger.then(lambda _: _outcome(handles, tensors))
-        if self._order is not None:
-            _order.govern(future, self._order)
-        if self.is_completed():
-            trigger.set_result(None)
-        else:
-            _complete_after(handles, trigger)
-        return future
 
     def is_completed(self) -> bool:
         return all(handle.done() for handle in self.handles)

@@ -20,6 +20,9 @@ class Listener(Protocol):
 
 class _Pass:
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.listeners: dict[Listener, None] = {}
         self.watched_tasks: set[int] = set()
         self.gradients = 0
@@ -65,6 +68,12 @@ def forget(listener: Listener) -> None:
             each.listeners.pop(listener, None)
 
 
+def forget_all() -> None:
+    with _lock:
+        for each in _passes:
+            each.clear()
+
+
 def _watch_task(current: _Pass) -> None:
     task = torch._C._current_graph_task_id()
     if task not in current.watched_tasks:
@@ -90,8 +99,6 @@ def _end_task(current: _Pass) -> None:
     if _defer_to_outer_task(current):
         return
     listeners = list(current.listeners)
-    current.listeners.clear()
-    current.watched_tasks.clear()
-    current.gradients = 0
+    current.clear()
     if listeners:
         listeners[0].end_pass(listeners)

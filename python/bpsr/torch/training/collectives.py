@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ..._compression import Coding
 from ..._job import Group, Handle, block_counts
 from ..._native import Error, Rule
 from .. import _streams
@@ -76,7 +77,7 @@ def push_pull(
     *,
     in_place: bool = False,
     priority: int = 0,
-    gradient: bool = False,
+    gradient: Coding | None = None,
     prescale: float = 1.0,
     postscale: float = 1.0,
     tag: int = 0,
@@ -102,9 +103,10 @@ def push_pull(
         keep=(source, target),
         name=full_name(name),
         priority=priority,
-        gradient=gradient,
+        gradient=gradient is not None,
         layout=tag,
         stream=_streams.of(tensor),
+        **gradient or {},
     )
 
 

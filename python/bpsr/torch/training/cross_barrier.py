@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ..._compression import Params, choose
+from .. import _momentum
 from . import guard
 from .compression import Compression, Compressor
 from .exchange import Exchange, Recipe
@@ -77,6 +79,12 @@ class _PromisedStep:
         with self._lock:
             self._update(list(self._waiting))
 
+    def abandon(self) -> None:
+        with self._lock:
+            for parameter, _, _ in self._waiting.values():
+                guard.lift(parameter, of_gradient=False)
+            self._waiting.clear()
+
     def _update(self, keys: Iterable[int]) -> None:
         # The use may be inside any of these modes, and the optimizer's state must not be.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -92,11 +100,14 @@ class _PromisedStep:
         guard.lift(parameter, of_gradient=False)
         if total is None:
             return
+        group = self._groups[number] | {"params": [parameter]}
+        if carried := self._exchange.momentum(name):
+            group = _momentum.without_momentum(self._stand_in, group, [parameter], carried)
         self._exchange.release(name)
         newer, parameter.grad = parameter.grad, None
         try:
             set_gradient(parameter, total)
-            self._stand_in.param_groups = [self._groups[number] | {"params": [parameter]}]
+            self._stand_in.param_groups = [group]
             self._step(self._stand_in, **self._options)
         finally:
             parameter.grad = newer
@@ -129,6 +140,12 @@ class _CrossBarrier(Distributed):
         if self._promised is not None:
             self._promised.finish()
             self._promised = None
+
+    def _abandon(self) -> None:
+        self._lift_guards()
+        if self._promised is not None:
+            self._promised.abandon()
+        self._promised, self._cleared = None, ()
 
     def _guard_gradients(self) -> None:
         """Backward leaves .grad unaveraged, so whoever looks must wait for the average."""
@@ -202,6 +219,9 @@ def CrossBarrier(
     compression: Compressor = Compression.none,
     backward_passes_per_step: int = 1,
     num_steps: int = 10**6,
+    *,
+    compression_params: Params = None,
+    scaler: torch.amp.GradScaler | None = None,
 ) -> Distributed:
     """As DistributedOptimizer, but neither backward nor step waits for the gradients.
 
@@ -218,11 +238,12 @@ def CrossBarrier(
         optimizer,
         _CrossBarrier,
         model.named_parameters() if named_parameters is None else named_parameters,
-        Recipe(compression),
+        Recipe(compression, choice=choose(compression_params), scaler=scaler),
         backward_passes_per_step,
         _steps_left=num_steps,
     )
     converted._reducer.on_close = weakref.WeakMethod(converted._guard_gradients)
+    converted._reducer.on_abandon = weakref.WeakMethod(converted._abandon)
     for module in model.modules():
         is_hooked = _update_own_parameters in module._forward_pre_hooks.values()
         if not is_hooked and not isinstance(module, _SCRIPTED):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._compression import Choice, Coding
 from ..._job import Group, Handle
 from ..._native import Error, Rule, Status
 from .. import _streams
@@ -30,6 +31,8 @@ class Recipe:
     rule: Rule = Rule.AVG
     predivide: float = 1.0
     sparse_as_dense: bool = False
+    choice: Choice = Choice()
+    scaler: torch.amp.GradScaler | None = None
 
 
 class Gradient(NamedTuple):
@@ -41,6 +44,7 @@ class Gradient(NamedTuple):
     shape: tuple[int, ...] = ()
     dtype: torch.dtype = torch.float32
     device: torch.device = torch.device("cpu")
+    coding: Coding = Coding()
 
 
 class _Count(NamedTuple):
@@ -57,6 +61,7 @@ class _Transfer(NamedTuple):
     handle: Handle[torch.Tensor]
     context: Any = None
     is_dense: bool = True
+    momentum: float = 0
 
 
 _unfinished: set[Handle[None]] = set()
@@ -70,7 +75,9 @@ def wait_for_all() -> None:
 class Exchange:
     """Only copies are lent to the job, so the program may do what it likes with .grad."""
 
-    def __init__(self, group: Group, recipe: Recipe) -> None:
+    def __init__(self, group: Group, recipe: Recipe, resent: set[str]) -> None:
+        """resent gains the names of the gradients that changed after they had left."""
+        self._resent = resent
         self._group = group
         self._recipe = recipe
         self._transfers: dict[str, _Transfer] = {}
@@ -124,6 +131,11 @@ class Exchange:
         total = self._recipe.compression.decompress(total, transfer.context)
         return collectives.scaled(total, self._recipe.predivide)
 
+    def momentum(self, name: str) -> float:
+        """That the job has applied to a gradient."""
+        transfer = self._transfers.get(name)
+        return 0 if transfer is None else transfer.momentum
+
     def release(self, name: str) -> None:
         """Frees a result that has been used."""
         self._transfers[name] = _Transfer(chain.finished(torch.empty(0)))
@@ -157,9 +169,9 @@ class Exchange:
             gradient.name,
             in_place=True,
             priority=gradient.priority,
-            gradient=True,
+            gradient=gradient.coding,
         )
-        return _Transfer(handle, context)
+        return _Transfer(handle, context, momentum=gradient.coding.get("momentum", 0))
 
     def _send_sparse(self, gradient: Gradient, dimensions: int) -> _Transfer:
         local = gradient.local
@@ -194,6 +206,7 @@ class Exchange:
             if not count.held:
                 self._transfers.pop(name, None)
             elif count.changed_since:
+                self._resent.add(name)
                 self._transfers[name] = self._send_dense(gradient)
             elif not count.sent:
                 dimensions = count.sparse_dimensions // count.sparse

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ..._compression import Params, choose
+from .. import _momentum
 from . import optimizer as plain
 from .compression import Compression, Compressor
 from .exchange import Recipe
@@ -56,6 +58,8 @@ def DistributedOptimizer(
     fp16_params: Iterable[torch.Tensor] | None = None,
     fp32_params: Iterable[torch.Tensor] | None = None,
     loss_scale: float = 1024,
+    *,
+    compression_params: Params = None,
 ) -> plain.Distributed:
     """With half, the optimizer holds fp32_params and the loss is multiplied by loss_scale.
 
@@ -63,13 +67,16 @@ def DistributedOptimizer(
     """
     passes = backward_passes_per_step
     if not half:
-        return plain.DistributedOptimizer(optimizer, named_parameters, compression, passes)
+        return plain.DistributedOptimizer(
+            optimizer, named_parameters, compression, passes, compression_params=compression_params
+        )
     halves, masters = list(fp16_params or ()), list(fp32_params or ())
     if not halves or [each.shape for each in halves] != [each.shape for each in masters]:
         raise ValueError("half=True needs fp16_params and fp32_params, with equal shapes in turn")
     attributes: dict[str, Any] = dict(
         fp16_params=halves, fp32_params=masters, loss_scale=loss_scale
     )
-    return plain.convert(
-        optimizer, _MasterWeights, named_parameters, Recipe(compression), passes, **attributes
-    )
+    recipe = Recipe(compression, choice=choose(compression_params))
+    for each, master in zip(halves, masters, strict=True):
+        _momentum.pair(each, master, recipe.choice)
+    return plain.convert(optimizer, _MasterWeights, named_parameters, recipe, passes, **attributes)

@@ -10,7 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.optim import Optimizer
 
+from ..._compression import Params, choose
 from ..._native import Rule
+from .. import _momentum
 from . import collectives
 from .compression import Compression, Compressor
 from .exchange import Recipe
@@ -54,6 +56,7 @@ class Distributed(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._track()
+        _momentum.adopt(self, self._reducer.recipe.choice)
 
     def synchronize(self) -> None:
         """Averages the gradients, unless backward has. Calling it again costs nothing."""
@@ -156,6 +159,7 @@ def convert(
     vars(converted).update(attributes, _names=names, _reducer=Reducer(recipe, process_set))
     converted.backward_passes_per_step = passes
     converted._track()
+    _momentum.adopt(converted, recipe.choice)
     return converted
 
 
@@ -182,11 +186,14 @@ def DistributedOptimizer(
     groups: int | Sequence[Sequence[torch.Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
+    *,
+    compression_params: Params = None,
+    scaler: torch.amp.GradScaler | None = None,
 ) -> Distributed:
     """Makes the optimizer use gradients averaged over the ranks, and returns it.
 
     Gradients travel while backward runs, and every backward_passes_per_step-th backward returns
-    with them averaged. step averages whatever is left.
+    with them averaged. step averages whatever is left. Compression follows the scale of scaler.
     """
     rule = rule_of(op)
     if rule not in (Rule.AVG, Rule.SUM):
@@ -194,7 +201,8 @@ def DistributedOptimizer(
     if not gradient_predivide_factor > 0 or (gradient_predivide_factor != 1 and rule != Rule.AVG):
         raise ValueError("gradient_predivide_factor must be above 0, and needs op=Average")
     _check_groups(num_groups, groups)
-    recipe = Recipe(compression, rule, gradient_predivide_factor, sparse_as_dense)
+    choice = choose(compression_params)
+    recipe = Recipe(compression, rule, gradient_predivide_factor, sparse_as_dense, choice, scaler)
     return convert(
         optimizer, Distributed, named_parameters, recipe, backward_passes_per_step, process_set
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..._compression import Params, choose
 from .compression import Compression, Compressor
 from .exchange import Recipe
 from .process_sets import global_process_set
@@ -22,6 +23,9 @@ class DistributedDataParallel(torch.nn.Module):
         device_ids: Sequence[int | torch.device] | None = None,
         broadcast_buffers: bool = True,
         compression: Compressor = Compression.none,
+        *,
+        compression_params: Params = None,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         super().__init__()
         if device_ids is not None and len(device_ids) > 1:
@@ -29,7 +33,7 @@ class DistributedDataParallel(torch.nn.Module):
         self.module = module
         self.device_ids = device_ids
         self.broadcast_buffers = broadcast_buffers
-        self._recipe = Recipe(compression)
+        self._recipe = Recipe(compression, choice=choose(compression_params), scaler=scaler)
         self._reducer: Reducer | None = None
         broadcast_parameters([*module.named_parameters(), *module.named_buffers()], 0)
         self._tracking()

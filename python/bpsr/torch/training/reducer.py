@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._job import Handle
 from ..._native import Rule
+from .. import _momentum
 from . import backward_pass, collectives
 from .exchange import MOST_URGENT, Exchange, Gradient, Recipe
 from .process_sets import ProcessSet
@@ -58,6 +59,13 @@ def restart_all() -> None:
         reducer.restart()
 
 
+def abandon_all() -> None:
+    """After the job has failed: forgets the step that was under way, and waits for nothing."""
+    backward_pass.forget_all()
+    for reducer in list(_reducers):
+        reducer.abandon()
+
+
 class Reducer:
     """Exchanges gradients at the end of every passes_per_exchange-th backward pass.
 
@@ -71,15 +79,18 @@ class Reducer:
         self.is_paused = False
         self.on_close: weakref.WeakMethod[Callable[[], None]] | None = None
         """If set, backward calls it and doesn't wait for the exchange."""
+        self.on_abandon: weakref.WeakMethod[Callable[[], None]] | None = None
         self.undelivered: Exchange | None = None
         self.exchanges = 0
         # Counted for each set, since other ranks don't make its reducers.
         self._members = () if process_set.process_set_id == 0 else tuple(process_set.ranks)
-        self._number = _made[self._members]
+        self.number = _made[self._members]
         _made[self._members] += 1
         self._slots: list[_Slot] = []
         self._slot_of: Any = WeakIdKeyDictionary()
         self._names: set[str] = set()
+        self._resent: set[str] = set()
+        self._loss_scale = 0.0
         self._open: Exchange | None = None
         self._last_started: Handle[None] | None = None
         self._passes = self._steps = self._exchanges_in_step = 0
@@ -94,7 +105,7 @@ class Reducer:
                 while name in self._names:
                     name += "'"
                 self._names.add(name)
-                name = f"Gradient.{name}" + (f" #{self._number}" if self._number else "")
+                name = f"Gradient.{name}" + (f" #{self.number}" if self.number else "")
                 shared = _shared.setdefault(parameter, _Shared())
                 slot = self._slot_of[parameter] = _Slot(name, weakref.ref(parameter), shared)
                 self._slots.append(slot)
@@ -130,6 +141,8 @@ class Reducer:
         return not self.is_paused and self._passes + 1 >= self.passes_per_exchange
 
     def _on_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
+        if self.undelivered is not None:
+            _momentum.note_repeated(parameter)
         # .grad still holds this rank's own part of that, so the next exchange covers it.
         self.undelivered = None
         self._is_exchanged = False
@@ -140,7 +153,10 @@ class Reducer:
             )
         slot.priority = backward_pass.note_gradient(self)
         if self._is_due():
-            self._exchange().offer(self._gradient(slot))
+            exchange = self._exchange()
+            # A result that is thrown away would still have advanced momentum and error feedback.
+            if not (slot.name in self._resent and self.recipe.choice.has_effect):
+                exchange.offer(self._gradient(slot))
 
     def _gradient(self, slot: _Slot, superseded_too: bool = True) -> Gradient:
         parameter = slot.parameter()
@@ -149,16 +165,20 @@ class Reducer:
         local = parameter.grad
         if slot.shared.holds_sum(local) or (self._successor(slot) and not superseded_too):
             local = None
-        return Gradient(
-            slot.name, slot.priority, local, parameter.shape, parameter.dtype, parameter.device
-        )
+        coding = _momentum.coding(parameter, self.recipe.choice, self._loss_scale)
+        if _momentum.is_carried(parameter):
+            coding.pop("momentum", None)
+        form = (parameter.shape, parameter.dtype, parameter.device)
+        return Gradient(slot.name, slot.priority, local, *form, coding)
 
     def _exchange(self) -> Exchange:
         if self._open is None:
             if self._last_started is not None:
                 # Calls of one name match in order, so the last exchange's must come first.
                 concurrent.futures.wait([self._last_started])
-            self._open = Exchange(self.process_set.group(), self.recipe)
+            self._open = Exchange(self.process_set.group(), self.recipe, self._resent)
+            if self.recipe.scaler is not None and self.recipe.choice.has_effect:
+                self._loss_scale = self.recipe.scaler.get_scale()
         return self._open
 
     def _close(self, superseded_too: bool) -> None:
@@ -169,7 +189,7 @@ class Reducer:
         self._passes = 0
         self._is_exchanged = True
         gradients = [self._gradient(slot, superseded_too) for slot in self._slots]
-        closing.close(gradients, f"Census #{self._number}", position)
+        closing.close(gradients, f"Census #{self.number}", position)
         self.undelivered, self._last_started = closing, closing.started
 
     def _count_pass(self) -> bool:
@@ -200,7 +220,7 @@ class Reducer:
             group = process_set.group()
             if _made[members] > 1 and group.size > 1:
                 marks = torch.zeros(_made[members], dtype=torch.int32, device="cpu")
-                marks[[each._number for each in closed if each._members == members]] = 1
+                marks[[each.number for each in closed if each._members == members]] = 1
                 rolls[members] = collectives.push_pull(
                     group, marks, Rule.SUM, "Roll of optimizers and models", priority=MOST_URGENT
                 )
@@ -208,7 +228,7 @@ class Reducer:
         missing = [
             each
             for each in _reducers
-            if each._members in counts and counts[each._members][each._number]
+            if each._members in counts and counts[each._members][each.number]
             if each not in closed
         ]
         for reducer in missing:
@@ -218,7 +238,7 @@ class Reducer:
     @staticmethod
     def _deliver_all(closed: Sequence["Reducer"]) -> None:
         concurrent.futures.wait([each.undelivered.finished for each in closed if each.undelivered])
-        for reducer in sorted(closed, key=lambda each: each._number):
+        for reducer in sorted(closed, key=lambda each: each.number):
             reducer.deliver()
 
     def flush(self) -> None:
@@ -246,6 +266,7 @@ class Reducer:
             parameter, total = slot.parameter(), closed.result(slot.name)
             if parameter is not None and total is not None:
                 gradient = set_gradient(parameter, total)
+                _momentum.note_carried(parameter, closed.momentum(slot.name))
                 if self.recipe.rule == Rule.SUM:
                     slot.shared.delivered = weakref.ref(gradient), gradient._version
 
@@ -259,6 +280,7 @@ class Reducer:
     def clear(self) -> None:
         """The gradients so far have been used or thrown away."""
         backward_pass.forget(self)
+        _momentum.note_spent(parameter for _, parameter in self.parameters())
         self.undelivered = None
         self._passes = 0
         self._is_exchanged = False
@@ -273,6 +295,15 @@ class Reducer:
     def restart(self) -> None:
         self._open = None
         self._steps = self._exchanges_in_step = 0
+
+    def abandon(self) -> None:
+        if self.on_abandon is not None and (notify := self.on_abandon()) is not None:
+            notify()
+        self.restart()
+        self.clear()
+        self._last_started, self._resent = None, set()
+        for slot in self._slots:
+            slot.shared.delivered = None
 
 
 def set_gradient(parameter: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
