@@ -82,7 +82,7 @@ size_t bpsr_type_size(bpsr_type type);
 /* The library's version, such as "0.1.0". */
 const char *bpsr_version(void);
 
-/* 1 if this build has feature, "cuda" or "nccl", and else 0. The machine may still lack it. */
+/* 1 if this build has feature ("cuda", "nccl" or "rdma"), else 0. The machine may lack it. */
 int bpsr_built_with(const char *feature);
 
 /* ---- Joining and leaving ---- */

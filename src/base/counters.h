@@ -16,6 +16,7 @@
     X(pulled_bytes)                                                                                \
     X(asked_bytes)                                                                                 \
     X(shared_bytes)                                                                                \
+    X(rdma_bytes)                                                                                  \
     X(staged_bytes)                                                                                \
     X(nccl_bytes)                                                                                  \
     X(slots)                                                                                       \

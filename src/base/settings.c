@@ -26,6 +26,15 @@ static int64_t find_choice(const char *choices, const char *word) {
     return BPSR_UNSET;
 }
 
+static bool parse_boolean(const struct bpsr_variable *variable, const char *text, int64_t *value) {
+    if (bpsr_parse_boolean(text, value))
+        return true;
+    if (variable->choices == NULL)
+        return false;
+    *value = find_choice(variable->choices, text) != BPSR_UNSET;
+    return *value == 1 || find_choice(variable->off_words, text) != BPSR_UNSET;
+}
+
 static bool parse_number(const struct bpsr_variable *variable, const char *text, int64_t *value) {
     bool readable;
     switch (variable->kind) {
@@ -33,7 +42,7 @@ static bool parse_number(const struct bpsr_variable *variable, const char *text,
         *value = find_choice(variable->choices, text);
         return *value != BPSR_UNSET;
     case BPSR_VARIABLE_BOOLEAN:
-        readable = bpsr_parse_boolean(text, value);
+        readable = parse_boolean(variable, text, value);
         break;
     case BPSR_VARIABLE_BYTES:
         readable = bpsr_parse_bytes(text, value);
@@ -60,6 +69,9 @@ static int refuse(const struct bpsr_variable *variable, const char *name, const 
         break;
     case BPSR_VARIABLE_BOOLEAN:
         snprintf(accepted, sizeof accepted, "1, true, yes or on, or their opposites");
+        if (variable->choices != NULL)
+            bpsr_text_append(accepted, sizeof accepted, ", or one of %s|%s", variable->choices,
+                             variable->off_words);
         break;
     case BPSR_VARIABLE_BYTES:
         snprintf(accepted, sizeof accepted, "a size above 0, such as 4096000 or 4M");
@@ -94,12 +106,6 @@ static int assign(struct bpsr_settings *settings, const struct bpsr_variable *va
     }
     if (holds_text(variable)) {
         bpsr_text_copy(field, capacity, text);
-    } else if (variable->kind == BPSR_VARIABLE_UNSUPPORTED) {
-        bool off = bpsr_parse_boolean(text, &value) && value == 0;
-        if (!off && find_choice(variable->choices, text) == BPSR_UNSET)
-            return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
-                             "%s is \"%.80s\", but this version of bpsr has no %s; unset it", name,
-                             text, variable->help);
     } else if (parse_number(variable, text, &value)) {
         memcpy(field, &value, sizeof value);
     } else {
@@ -218,6 +224,7 @@ int bpsr_settings_load(struct bpsr_settings *settings, const char *const *enviro
         if (load_variable(settings, row, environment, overrides, fault) != 0)
             return fault->status;
     }
+    settings->rdma |= settings->ucx;
     if (settings->root_host[0] != '\0' && split_root_address(settings, fault) != 0)
         return fault->status;
     if (settings->node_host[0] != '\0' && split_node_address(settings, fault) != 0)

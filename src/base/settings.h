@@ -67,6 +67,8 @@ struct bpsr_settings {
     int64_t embed_server, shared_memory;
     char kernels[BPSR_TEXT_BYTES];
     char congestion[BPSR_TEXT_BYTES];
+    int64_t rdma, ucx; /* The second sets the first. */
+    char rdma_device[BPSR_TEXT_BYTES];
     int64_t partition_bytes, credit_partitions;
     int64_t nccl, pinned_bytes;
 
@@ -107,7 +109,7 @@ struct bpsr_settings {
 };
 
 /* Parses environment, then overrides. Each is a NULL-ended array of "NAME=value", or NULL.
- * An empty value counts as unset. Returns 0, BPSR_ERR_CONFIG or BPSR_ERR_UNSUPPORTED. */
+ * An empty value counts as unset. Returns 0 or BPSR_ERR_CONFIG. */
 int bpsr_settings_load(struct bpsr_settings *settings, const char *const *environment,
                        const char *const *overrides, struct bpsr_fault *fault);
 

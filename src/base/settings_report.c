@@ -16,7 +16,6 @@ static void format_value(const struct bpsr_settings *settings, const struct bpsr
     out[0] = '\0';
     switch (variable->kind) {
     case BPSR_VARIABLE_NO_EFFECT:
-    case BPSR_VARIABLE_UNSUPPORTED:
         return;
     case BPSR_VARIABLE_SECRET:
         bpsr_text_copy(out, capacity, field[0] != '\0' ? "(hidden)" : "");
@@ -57,8 +56,6 @@ void bpsr_settings_print(const struct bpsr_settings *settings, FILE *out) {
         int width = fprintf(out, "%s=%s", variable->name, value);
         fprintf(out, "%*s # %s: %s", width < 36 ? 36 - width : 0, "",
                 sources[settings->sources[row]], variable->help);
-        if (variable->kind == BPSR_VARIABLE_UNSUPPORTED)
-            fputs(" is not supported", out);
         if (variable->alias != NULL)
             fprintf(out, " (also %s)", variable->alias);
         fputc('\n', out);

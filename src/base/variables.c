@@ -21,7 +21,6 @@
 #define SIZE(field) INTEGER(field, 1, BPSR_MAX_RANKS)
 /* Some launchers set -1 to mean "not distributed". */
 #define THEIRS(field) INTEGER(field, BPSR_UNSET, UINT32_MAX)
-#define UNSUPPORTED(words) .kind = BPSR_VARIABLE_UNSUPPORTED, .choices = (words)
 #define NO_EFFECT .kind = BPSR_VARIABLE_NO_EFFECT, .help = "accepted, with no effect"
 
 const struct bpsr_variable bpsr_variables[] = {
@@ -65,6 +64,10 @@ const struct bpsr_variable bpsr_variables[] = {
      .help = "the instruction set for sums: auto, scalar, avx2, avx512 or neon"},
     {"BPSR_TCP_CONGESTION", TEXT(congestion), .initial = "auto",
      .help = "the lanes' congestion control: auto, system, or an algorithm's name"},
+    {"DMLC_ENABLE_RDMA", BOOLEAN(rdma), .choices = "ibverbs|fabric|ucx", .off_words = "zmq|tcp",
+     .initial = "0", .help = "lanes between machines use libfabric"},
+    {"DMLC_ENABLE_UCX", BOOLEAN(ucx), .initial = "0", .help = "1 is DMLC_ENABLE_RDMA=1"},
+    {"BPSR_RDMA_DEVICE", TEXT(rdma_device), .help = "the device for RDMA, such as mlx5_0"},
     {"BYTEPS_PARTITION_BYTES", RANGED(BYTES, partition_bytes, 1, INT64_MAX), .initial = "auto",
      .help = "the largest partition"},
     {"BYTEPS_SCHEDULING_CREDIT", INTEGER(credit_partitions, 0, 1000000), .initial = "0",
@@ -166,9 +169,6 @@ const struct bpsr_variable bpsr_variables[] = {
      .help = "rounds in each of its reports"},
     {"TOTAL_DURATION", INTEGER(bench_total_rounds, 1, INT64_MAX), .initial = "2000000000",
      .help = "its rounds in all"},
-
-    {"DMLC_ENABLE_RDMA", UNSUPPORTED("zmq|tcp"), .help = "RDMA"},
-    {"DMLC_ENABLE_UCX", UNSUPPORTED(""), .help = "RDMA"},
 
     {"DMLC_NUM_PORTS", NO_EFFECT},
     {"DMLC_LOCAL", NO_EFFECT},

@@ -13,9 +13,8 @@ enum bpsr_variable_kind {
     BPSR_VARIABLE_CHOICE,
     BPSR_VARIABLE_TEXT,
     BPSR_VARIABLE_SECRET,
-    BPSR_VARIABLE_LABEL,       /* Another program's text: cut to fit, never refused. */
-    BPSR_VARIABLE_NO_EFFECT,   /* Tunes something that bpsr lacks. */
-    BPSR_VARIABLE_UNSUPPORTED, /* Would change results or the transport: only "off" is accepted. */
+    BPSR_VARIABLE_LABEL,     /* Another program's text: cut to fit, never refused. */
+    BPSR_VARIABLE_NO_EFFECT, /* Tunes something that bpsr lacks. */
 };
 
 struct bpsr_variable {
@@ -24,8 +23,9 @@ struct bpsr_variable {
     enum bpsr_variable_kind kind;
     size_t offset, bytes; /* Of its field in bpsr_settings. */
     int64_t least, most;
-    const char *choices; /* Separated by "|". For UNSUPPORTED, more words that mean "off". */
-    const char *initial; /* Parsed like a given value; NULL or "auto" leaves it unset. */
+    const char *choices;   /* Separated by "|". A BOOLEAN may have some, which mean "on". */
+    const char *off_words; /* Such a BOOLEAN's other words. */
+    const char *initial;   /* Parsed like a given value; NULL or "auto" leaves it unset. */
     const char *help;
 };
 

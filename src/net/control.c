@@ -18,6 +18,7 @@ void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
         .machine_count = (int32_t)settings->machine_count,
         .server_count = (int32_t)settings->server_count,
         .partition_bytes = (int32_t)bpsr_min(settings->partition_bytes, BPSR_MAX_PARTITION_BYTES),
+        .rdma = (int32_t)settings->rdma,
         .process = getpid(),
         .host = bpsr_host_id(),
     };
@@ -45,6 +46,7 @@ void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
     BPSR_CODE(codec, join->machine);
     BPSR_CODE(codec, join->host);
     BPSR_CODE_TEXT(codec, join->host_name);
+    BPSR_CODE(codec, join->rdma);
 }
 
 void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {

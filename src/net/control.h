@@ -25,6 +25,7 @@ struct bpsr_join {
     struct bpsr_id machine; /* Equal for the ranks of one machine. */
     struct bpsr_id host;    /* Equal for the nodes of one kernel and network namespace. */
     char host_name[BPSR_HOST_NAME_BYTES];
+    int32_t rdma;
 };
 
 /* Fills in what every role says. Not on a reactor. */

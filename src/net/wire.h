@@ -23,6 +23,8 @@ enum bpsr_frame_kind {
     BPSR_FRAME_PING = 1,
     BPSR_FRAME_MAPPED,
     BPSR_FRAME_RELEASE,
+    BPSR_FRAME_FABRIC,
+    BPSR_FRAME_WAKE,
 
     /* A worker to a server. */
     BPSR_FRAME_OPEN = 16,

@@ -11,7 +11,8 @@ void bpsr_assembly_init(struct bpsr_assembly *assembly, const struct bpsr_join *
     *assembly = (struct bpsr_assembly){.size = {BPSR_UNSET, origin},
                                        .machine_count = {own->machine_count, origin},
                                        .server_count = {own->server_count, origin},
-                                       .partition_bytes = {own->partition_bytes, origin}};
+                                       .partition_bytes = {own->partition_bytes, origin},
+                                       .rdma = {BPSR_UNSET, origin}};
     bpsr_list_init(&assembly->workers);
     bpsr_list_init(&assembly->servers);
 }
@@ -107,7 +108,8 @@ int bpsr_assembly_admit(struct bpsr_assembly *assembly, struct bpsr_applicant *a
         agree(&assembly->server_count, join->server_count, "DMLC_NUM_SERVER", applicant, fault) !=
             0 ||
         agree(&assembly->partition_bytes, join->partition_bytes, "BYTEPS_PARTITION_BYTES",
-              applicant, fault) != 0)
+              applicant, fault) != 0 ||
+        agree(&assembly->rdma, join->rdma, "DMLC_ENABLE_RDMA", applicant, fault) != 0)
         return fault->status;
     if (join->role == BPSR_ROLE_WORKER)
         return admit_worker(assembly, applicant, fault);

@@ -27,7 +27,7 @@ struct bpsr_agreed {
 };
 
 struct bpsr_assembly {
-    struct bpsr_agreed size, machine_count, server_count, partition_bytes;
+    struct bpsr_agreed size, machine_count, server_count, partition_bytes, rdma;
     struct bpsr_list workers, servers;
     uint32_t worker_total, server_total, machine_total, full_machine_total;
 };

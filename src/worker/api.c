@@ -183,6 +183,9 @@ int bpsr_built_with(const char *feature) {
 #ifdef BPSR_HAS_NCCL
         "nccl",
 #endif
+#ifdef BPSR_HAS_RDMA
+        "rdma",
+#endif
         NULL};
     for (const char *const *each = features; feature != NULL && *each != NULL; each++) {
         if (strcmp(feature, *each) == 0)

@@ -32,10 +32,10 @@ static void in_forked_child(void) {
 
 /* True if the job is now closing. A program that ends well without bpsr_shutdown has left the job,
  * not died in it. One that ends badly just dies, unless it has a reason still to send, a timeline
- * to write, or buffers in flight that its destructors are about to free. */
+ * to write, or buffers in flight or a fabric that destructors are about to free. */
 static bool begin_exit(bpsr_job *job, int status) {
     if (status != 0 && atomic_load(&job->references) == 1 && !atomic_load(&job->abort_posted) &&
-        !job->settings.trace_on)
+        !job->settings.trace_on && !job->settings.rdma)
         return false;
     if (status != 0) {
         struct bpsr_fault fault;

@@ -43,8 +43,6 @@ def declared_variables(build):
         ).groups("")
         if help_text.endswith("with no effect"):
             yield name, alias, default, "Without effect"
-        elif help_text.endswith("is not supported"):
-            yield name, alias, default, "Refused"
         else:
             yield name, alias, default, ""
 
@@ -53,7 +51,7 @@ def documented_variables():
     """The same, from the heads of the list items in bpsr-env(7)."""
     for part in section("bpsr-env.7", "ENVIRONMENT").split(".Ss ")[1:]:
         title = part.partition("\n")[0]
-        kind = title if title in ("Without effect", "Refused") else ""
+        kind = title if title == "Without effect" else ""
         for head in re.findall(r"^\.It(?: |\n\.)Ev (.*)", part, re.M):
             names, alias, default = re.fullmatch(
                 r"(\w+(?: , \w+)*)(?: No or Ev (\w+))?(?: Pq default Cm (\S+))?", head

@@ -88,7 +88,7 @@ static void test_errors_name_the_variable_and_what_it_takes(void **state) {
     refuses(STRINGS("BPSR_PEER_TIMEOUT=0"), BPSR_ERR_CONFIG, "seconds");
     refuses(STRINGS("BYTEPS_PARTITION_BYTES=0"), BPSR_ERR_CONFIG, "BYTEPS_PARTITION_BYTES");
     refuses(STRINGS("DMLC_PS_ROOT_URI=a b"), BPSR_ERR_CONFIG, "DMLC_PS_ROOT_URI");
-    refuses(STRINGS("BYTEPS_ENABLE_ASYNC=1"), BPSR_ERR_UNSUPPORTED, "BYTEPS_ENABLE_ASYNC");
+    refuses(STRINGS("DMLC_ENABLE_RDMA=multivan"), BPSR_ERR_CONFIG, "ibverbs");
     refuses(STRINGS("BPSR_CORES=\033[2J"), BPSR_ERR_CONFIG, "BPSR_CORES");
     assert_null(strchr(fault.text, '\033'));
     for (const char *const *bad = STRINGS("BPSR_CORE=1", "BPSR_CORES"); *bad != NULL; bad++)
