@@ -12,6 +12,11 @@
 #include "base/error.h"
 #include "reactor/descriptors.h"
 
+/* The portable wheel is built with headers from before Linux 5.1. */
+#ifndef F_SEAL_FUTURE_WRITE
+#define F_SEAL_FUTURE_WRITE 0x0010
+#endif
+
 #define ARENA_BYTES bpsr_block_offset(BPSR_ARENA_BLOCKS)
 
 /* Address space is the process's, and under a limit most of it must stay the trainer's. */
