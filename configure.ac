@@ -117,6 +117,29 @@ AM_CONDITIONAL([HAVE_NCCL], [test "$nccl_found" != no])
 AS_IF([test "$cuda_found" != no], [AC_DEFINE([BPSR_HAS_CUDA], [1], [There is cuda.h.])])
 AS_IF([test "$nccl_found" != no], [AC_DEFINE([BPSR_HAS_NCCL], [1], [There is nccl.h.])])
 
+# So is libfabric.
+AC_SEARCH_LIBS([dlopen], [dl])
+AC_ARG_WITH([libfabric],
+  [AS_HELP_STRING([--with-libfabric@<:@=PREFIX@:>@], [insist on libfabric's headers, for RDMA])],
+  [], [with_libfabric=auto])
+AS_CASE([$with_libfabric], [no], [FABRIC_CFLAGS=],
+  [yes | auto], [FABRIC_CFLAGS=$($PKG_CONFIG --cflags libfabric 2>/dev/null)],
+  [FABRIC_CFLAGS="-idirafter $with_libfabric/include"])
+AC_SUBST([FABRIC_CFLAGS])
+AC_MSG_CHECKING([for libfabric's headers])
+have_rdma=no saved_CPPFLAGS=$CPPFLAGS CPPFLAGS="$CPPFLAGS $FABRIC_CFLAGS"
+AS_IF([test "$with_libfabric" != no], [AC_COMPILE_IFELSE(
+  [AC_LANG_PROGRAM([[#include <rdma/fabric.h>]],
+    [[_Static_assert(FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 9, "too old");]])],
+  [have_rdma=yes])])
+CPPFLAGS=$saved_CPPFLAGS
+AC_MSG_RESULT([$have_rdma])
+AS_CASE([$have_rdma:$with_libfabric],
+  [yes:*], [AC_DEFINE([BPSR_HAS_RDMA], [1], [There is rdma/fabric.h.])],
+  [no:no | no:auto], [],
+  [AC_MSG_ERROR([there is no rdma/fabric.h of libfabric 1.9 or later; on Debian: libfabric-dev])])
+AM_CONDITIONAL([HAVE_RDMA], [test "$have_rdma" = yes])
+
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes], [have_cmocka=no])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 PKG_CHECK_MODULES([ZLIB], [zlib], [have_zlib=yes], [have_zlib=no])
@@ -128,5 +151,6 @@ AC_OUTPUT
 AC_MSG_NOTICE([jemalloc in the programs: $with_jemalloc])
 AC_MSG_NOTICE([CUDA tensors (need cuda.h): $cuda_found])
 AC_MSG_NOTICE([NCCL within a machine (needs nccl.h): $nccl_found])
+AC_MSG_NOTICE([RDMA (needs the headers of libfabric): $have_rdma])
 AC_MSG_NOTICE([unit tests (need cmocka): $have_cmocka])
 AC_MSG_NOTICE([example trainer (needs zlib): $have_zlib])

@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdarg.h>
 
+#include "net/channel.h"
 #include "net/sharing.h"
 
 enum {
@@ -28,7 +29,7 @@ struct outgoing {
 
 static void settle(struct bpsr_task *task);
 
-static void settle_soon(struct bpsr_link *link) {
+void bpsr_link_resume(struct bpsr_link *link) {
     bpsr_task_schedule(link->core, &link->settle, settle);
 }
 
@@ -37,7 +38,7 @@ static void trace(const struct bpsr_link *link, const char *verb, const struct b
     if (log->least == BPSR_LOG_TRACE)
         bpsr_log(log, BPSR_LOG_TRACE,
                  "link %d %s frame %u: %u bytes, slot %016" PRIx64 ", index %u, value %u",
-                 link->send.fd, verb, frame->kind & ((1 << BLOCK_SHIFT) - 1), frame->length,
+                 link->number, verb, frame->kind & ((1 << BLOCK_SHIFT) - 1), frame->length,
                  frame->slot.low, frame->index, frame->value);
 }
 
@@ -51,7 +52,9 @@ void bpsr_link_close(struct bpsr_link *link) {
     bpsr_timer_stop(link->core, &link->linger);
     bpsr_io_cancel(link->core, &link->send);
     bpsr_io_cancel(link->core, &link->receive);
-    settle_soon(link);
+    if (link->channel != NULL)
+        bpsr_channel_close(link->channel);
+    bpsr_link_resume(link);
 }
 
 void bpsr_link_break(struct bpsr_link *link, int status, const char *format, ...) {
@@ -75,7 +78,7 @@ static void break_for_memory(struct bpsr_link *link) {
     bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
 }
 
-static void break_for_result(struct bpsr_link *link, int result) {
+void bpsr_link_break_for_result(struct bpsr_link *link, int result) {
     if (result == 0 || result == -ECONNRESET || result == -EPIPE)
         bpsr_link_break(link, BPSR_ERR_PEER, "its connection closed, so it has probably died");
     else if (result == -EFAULT)
@@ -98,7 +101,7 @@ void bpsr_link_finish(struct bpsr_link *link, int64_t linger_ns) {
     link->state = BPSR_LINK_FINISHING;
     bpsr_timer_stop(link->core, &link->pulse);
     bpsr_timer_start(link->core, &link->linger, linger_ns, linger_over);
-    settle_soon(link);
+    bpsr_link_resume(link);
 }
 
 /* ---- Sending ---- */
@@ -118,7 +121,7 @@ static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame 
     memcpy(out->own, frame, BPSR_FRAME_BYTES);
     bpsr_list_append(&link->queue, &out->node);
     link->unspoken_ns = 0;
-    settle_soon(link);
+    bpsr_link_resume(link);
     return out;
 }
 
@@ -172,7 +175,7 @@ static void add_vector(struct msghdr *message, const uint8_t *bytes, size_t leng
             (struct iovec){(void *)(bytes + skipped), length - skipped};
 }
 
-static void start_sending(struct bpsr_link *link) {
+static struct msghdr *gather(struct bpsr_link *link) {
     struct msghdr *message = &link->send.message;
     *message = (struct msghdr){.msg_iov = link->send_vectors};
     size_t skip = link->first_sent_bytes;
@@ -183,21 +186,11 @@ static void start_sending(struct bpsr_link *link) {
         add_vector(message, out->own, out->own_bytes, &skip);
         add_vector(message, out->lent, out->lent_bytes, &skip);
     }
-    if (link->sharing != NULL)
-        bpsr_sharing_before_send(link->sharing, message);
-    bpsr_io_submit(link->core, &link->send);
+    return message;
 }
 
-static void sent(struct bpsr_io *io, int result) {
-    struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, send);
-    settle_soon(link);
-    if (link->sharing != NULL && !bpsr_sharing_after_send(link->sharing, result))
-        return;
-    if (result < 0 && result != -EAGAIN && result != -EINTR) {
-        break_for_result(link, result);
-        return;
-    }
-    link->first_sent_bytes += (size_t)bpsr_max(result, 0);
+static void drop_sent(struct bpsr_link *link, size_t sent_bytes) {
+    link->first_sent_bytes += sent_bytes;
     while (!bpsr_list_empty(&link->queue)) {
         struct outgoing *out = BPSR_CONTAINER(link->queue.next, struct outgoing, node);
         size_t bytes = (size_t)out->own_bytes + out->lent_bytes;
@@ -206,6 +199,38 @@ static void sent(struct bpsr_io *io, int result) {
         link->first_sent_bytes -= bytes;
         drop_first(link);
     }
+}
+
+static void start_sending(struct bpsr_link *link) {
+    struct msghdr *message = gather(link);
+    if (link->sharing != NULL)
+        bpsr_sharing_before_send(link->sharing, message);
+    bpsr_io_submit(link->core, &link->send);
+}
+
+static bool holds_only_a_heartbeat(const struct bpsr_link *link) {
+    uint32_t kind;
+    memcpy(&kind, BPSR_CONTAINER(link->queue.next, struct outgoing, node)->own, sizeof kind);
+    return kind == BPSR_FRAME_PING && link->queue.next == link->queue.previous;
+}
+
+/* One message at a time, so that the links of a port take turns at its buffers. */
+static void send_on_channel(struct bpsr_link *link) {
+    size_t bytes = bpsr_channel_send(link->channel, gather(link), holds_only_a_heartbeat(link));
+    if (bytes > 0)
+        bpsr_link_resume(link);
+    drop_sent(link, bytes);
+}
+
+static void sent(struct bpsr_io *io, int result) {
+    struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, send);
+    bpsr_link_resume(link);
+    if (link->sharing != NULL && !bpsr_sharing_after_send(link->sharing, result))
+        return;
+    if (result < 0 && result != -EAGAIN && result != -EINTR)
+        bpsr_link_break_for_result(link, result);
+    else
+        drop_sent(link, (size_t)bpsr_max(result, 0));
 }
 
 /* ---- Receiving ---- */
@@ -299,6 +324,25 @@ static void take_bytes(struct bpsr_link *link, size_t arrived) {
     memmove(link->staging, link->staging + used, link->staged_bytes);
 }
 
+void bpsr_link_take(struct bpsr_link *link, const uint8_t *bytes, size_t count) {
+    link->unheard_ns = 0;
+    for (size_t used; count > 0 && link->state == BPSR_LINK_OPEN; bytes += used, count -= used) {
+        if (link->body != NULL) {
+            used = bpsr_min((int64_t)count, (int64_t)(link->frame.length - link->body_bytes));
+            memcpy(link->body + link->body_bytes, bytes, used);
+            take_bytes(link, used);
+            continue;
+        }
+        used = bpsr_min((int64_t)count, (int64_t)(BPSR_FRAME_BYTES - link->staged_bytes));
+        memcpy(link->staging + link->staged_bytes, bytes, used);
+        link->staged_bytes = (link->staged_bytes + used) % BPSR_FRAME_BYTES;
+        if (link->staged_bytes == 0) {
+            memcpy(&link->frame, link->staging, BPSR_FRAME_BYTES);
+            used += begin_frame(link, bytes + used, count - used);
+        }
+    }
+}
+
 static size_t staging_bytes(const struct bpsr_link *link) {
     return link->staging == link->own_staging ? sizeof link->own_staging : WIDE_STAGING_BYTES;
 }
@@ -336,7 +380,7 @@ static void received(struct bpsr_io *io, int result) {
     if (result > 0 && link->sharing != NULL)
         bpsr_sharing_after_receive(link->sharing, &io->message);
     if (result <= 0 && result != -EAGAIN && result != -EINTR) {
-        break_for_result(link, result);
+        bpsr_link_break_for_result(link, result);
     } else if (result > 0 && link->state != BPSR_LINK_CLOSING) {
         link->unheard_ns = 0;
         take_bytes(link, (size_t)result);
@@ -344,7 +388,7 @@ static void received(struct bpsr_io *io, int result) {
                                  link->frame.length < LARGE_BODY_BYTES);
     }
     if (link->state == BPSR_LINK_CLOSING)
-        settle_soon(link);
+        bpsr_link_resume(link);
     else
         start_receiving(link);
 }
@@ -361,7 +405,8 @@ static void release(struct bpsr_link *link) {
         bpsr_sharing_end(link->sharing);
     bpsr_io_release(link->core, &link->send);
     bpsr_io_release(link->core, &link->receive);
-    bpsr_socket_close(link->send.fd);
+    if (link->send.fd >= 0)
+        bpsr_socket_close(link->send.fd);
     link->handler->closed(link);
 }
 
@@ -370,10 +415,12 @@ static void settle(struct bpsr_task *task) {
     if (bpsr_io_busy(&link->send))
         return;
     if (link->state == BPSR_LINK_CLOSING) {
-        if (!bpsr_io_busy(&link->receive))
+        if (!bpsr_io_busy(&link->receive) && link->channel == NULL)
             release(link);
     } else if (!bpsr_list_empty(&link->queue)) {
-        start_sending(link);
+        (link->channel != NULL ? send_on_channel : start_sending)(link);
+    } else if (link->state == BPSR_LINK_FINISHING && link->channel != NULL) {
+        bpsr_channel_end(link->channel);
     } else if (link->state == BPSR_LINK_FINISHING) {
         bpsr_socket_end_sending(link->send.fd);
     }
@@ -393,7 +440,11 @@ static void pulse(struct bpsr_timer *timer) {
     struct bpsr_link *link = BPSR_CONTAINER(timer, struct bpsr_link, pulse);
     if (link->unheard_ns >= link->timeout_ns) {
         bpsr_link_break(link, BPSR_ERR_PEER,
-                        "it was silent for %g s (BPSR_PEER_TIMEOUT), so it is stopped or cut off",
+                        link->channel != NULL
+                            ? "nothing came from it by RDMA for %g s (1.5 times "
+                              "BPSR_PEER_TIMEOUT), so the fabric is down"
+                            : "it was silent for %g s (BPSR_PEER_TIMEOUT), so it is stopped or "
+                              "cut off",
                         bpsr_seconds(link->timeout_ns));
         return;
     }
@@ -411,6 +462,7 @@ void bpsr_connection_tune(struct bpsr_connection *connection,
         connection->round_trip_ns = 0;
         return;
     }
+    connection->rdma_device = settings->rdma ? settings->rdma_device : NULL;
     bpsr_socket_tune(connection->fd, settings->congestion);
     /* A handshake also waits for processors, which a larger window would only keep busier. */
     int64_t path_ns = bpsr_socket_round_trip_ns(connection->fd);
@@ -438,6 +490,7 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     memset(link, 0, sizeof *link);
     link->core = core;
     link->handler = handler;
+    link->number = connection->fd;
     link->staging = link->own_staging;
     link->send = (struct bpsr_io){.kind = BPSR_IO_SEND, .fd = connection->fd, .done = sent};
     link->receive =
@@ -447,11 +500,18 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->ping_ns = connection->peer_timeout_ns / 4;
     link->pulse_ns =
         bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 8);
-    log_opening(link);
+    if (connection->rdma_device != NULL) {
+        /* A stopped peer can hold up a whole port, so its socket must be the first to time out. */
+        link->timeout_ns += timeout_ns / 2;
+        bpsr_channel_open(link, connection, timeout_ns);
+    } else {
+        log_opening(link);
+    }
     if (connection->shares_memory)
         bpsr_sharing_start(link);
     if (link->state != BPSR_LINK_OPEN)
-        return; /* It had no memory for its first frame. */
+        return; /* It had no memory for its first frame, or no fabric. */
     schedule_pulse(link);
-    start_receiving(link);
+    if (link->channel == NULL)
+        start_receiving(link);
 }

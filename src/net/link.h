@@ -1,7 +1,8 @@
 /* A connection that carries frames, with heartbeats. It belongs to one core.
  *
  * Frames queued in one turn share a sendmsg, and tensors' bytes go between the socket and their
- * owners' memory with no copy in between. No handler runs inside a call to the link. */
+ * owners' memory with no copy in between. With RDMA they are copied, and cross a channel.
+ * No handler runs inside a call to the link. */
 #ifndef BPSR_NET_LINK_H
 #define BPSR_NET_LINK_H
 
@@ -18,9 +19,10 @@ struct bpsr_connection {
     int64_t peer_timeout_ns; /* The silence after which the peer would give up on us. */
     int64_t round_trip_ns;   /* As the handshake saw it. */
     bool shares_memory;      /* It takes effect only if both ends set it. */
+    const char *rdma_device; /* BPSR_RDMA_DEVICE if both ends use RDMA; else NULL. */
 };
 
-/* Prepares a connection for tensors. */
+/* Prepares a connection for tensors. settings must last until its link has opened. */
 void bpsr_connection_tune(struct bpsr_connection *connection, const struct bpsr_settings *settings);
 
 struct bpsr_link;
@@ -52,7 +54,7 @@ struct bpsr_link_handler {
 enum {
     BPSR_LINK_STAGING_BYTES = 8192,
     BPSR_LINK_VECTORS = 128,
-    BPSR_LINK_REASON_BYTES = 160,
+    BPSR_LINK_REASON_BYTES = 256,
 };
 
 struct bpsr_link {
@@ -67,6 +69,8 @@ struct bpsr_link {
     int status;
     char reason[BPSR_LINK_REASON_BYTES];
     struct bpsr_sharing *sharing;
+    struct bpsr_channel *channel;
+    int number; /* In the log. */
 
     struct bpsr_io send;
     struct bpsr_list queue;

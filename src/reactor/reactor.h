@@ -22,6 +22,7 @@ struct bpsr_core {
     int64_t stall_ns, stall_end_ns; /* The last time that it woke far too late. */
     struct bpsr_pool pool;
     struct bpsr_arena arena;
+    struct bpsr_port *ports; /* See fabric.h. */
     struct bpsr_counters counters;
 
     const struct bpsr_backend *backend;
@@ -77,6 +78,11 @@ void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fa
  * at that pace would be taken by the kernel for one task, and be left on one processor. */
 static inline void bpsr_core_expect_more(struct bpsr_core *core) {
     core->polls_left = core->reactor->may_poll ? 32 : 0;
+}
+
+/* The next turn comes without a sleep. */
+static inline void bpsr_core_stay_awake(struct bpsr_core *core) {
+    core->polls_left += core->polls_left == 0;
 }
 
 /* Core 0 owns what a process has only one of. */

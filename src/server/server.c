@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "reactor/fabric.h"
+
 int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     if (bpsr_kernels_find(settings->kernels) == NULL)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
@@ -13,7 +15,8 @@ int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr
                          "BPSR_TCP_CONGESTION is \"%s\", but it must be auto, system, or a name "
                          "from the sysctl net.ipv4.tcp_allowed_congestion_control",
                          settings->congestion);
-    return 0;
+    struct bpsr_fabric_device device;
+    return settings->rdma ? bpsr_fabric_find(&device, settings->rdma_device, fault) : 0;
 }
 
 /* ---- Listening ---- */

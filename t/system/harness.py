@@ -1,4 +1,8 @@
-"""Starts jobs of the real programs, with driver.c as the worker, and leaves nothing running."""
+"""Starts jobs of the real programs, with driver.c as the worker, and leaves nothing running.
+
+TEST_RDMA=PROVIDER puts every job's lanes on that provider of libfabric, and TEST_UNPRIVILEGED=1
+runs its programs as an ordinary user who may lock 8 MiB.
+"""
 
 import contextlib
 import dataclasses
@@ -26,6 +30,20 @@ PATIENT = {"BPSR_JOIN_TIMEOUT": 150, "BPSR_PEER_TIMEOUT": 150}
 INHERITED = re.compile(r"PATH|LD_LIBRARY_PATH|[A-Z]+SAN_(OPTIONS|SYMBOLIZER_PATH)")
 SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
 CODES = {"type": list(reference.TYPES), "rule": list(reference.RULES)}
+RDMA = os.environ.get("TEST_RDMA")
+UNPRIVILEGED = os.environ.get("TEST_UNPRIVILEGED") == "1"
+NOBODY = 65534
+
+
+def over_rdma(provider):
+    return {"DMLC_ENABLE_RDMA": 1, "FI_PROVIDER": provider}
+
+
+def without_privilege():
+    """A prefix for commands."""
+    limit = ["prlimit", f"--memlock={8 << 20}"]
+    user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+    return limit + user if os.geteuid() == 0 else limit
 
 
 def wait_until(condition, what, seconds=DEADLINE_SECONDS):
@@ -159,6 +177,9 @@ class Node:
         self.kill()
         self.end_input()
         self.process.stdout.close()
+        # libfabric's provider shm leaves these behind when it is killed.
+        for path in pathlib.Path("/dev/shm").glob(f"{self.pid}:*:*"):
+            path.unlink(missing_ok=True)
 
 
 class Worker(Node):
@@ -211,6 +232,7 @@ class Worker(Node):
             path = next(self._files)
             if call.values is not None:
                 call.values.tofile(path)
+                path.chmod(0o666)
                 words |= {"in": path.name, "out": path.name}
             self._calls.append((call, path))
             self.send(call.verb, **words)
@@ -261,6 +283,9 @@ class Job:
             "BPSR_COUNTERS_DIR": folder,
             "BPSR_JOB_ID": secrets.token_hex(8),
         }
+        if RDMA:
+            self.settings |= over_rdma(RDMA)
+        self.unprivileged = UNPRIVILEGED
         self.nodes = []
         self.scheduler = None
         self.servers = []
@@ -294,6 +319,11 @@ class Job:
             pytest.fail(f"{path} is missing; make it, or set TEST_BUILD_DIR")
         environment = {k: v for k, v in os.environ.items() if INHERITED.fullmatch(k)}
         environment |= {k: str(v) for k, v in (self.settings | variables).items() if v is not None}
+        if self.unprivileged:
+            prefix = [*prefix, *without_privilege()]
+            self.folder.chmod(0o777)
+            if environment.get("BPSR_COUNTERS_DIR") == str(self.folder):
+                environment["BPSR_COUNTERS_DIR"] = "."  # The folders above it are closed.
         node = kind(f"{len(self.nodes)}-{role}", [*prefix, path], environment, self.folder)
         self.nodes.append(node)
         return node
@@ -408,6 +438,8 @@ class Job:
         for node in filter(None, [self.scheduler, *self.servers]):
             assert node.exit_status() == 0, node.name
         assert self.total("*", "slots_abandoned") == 0
+        if self.settings.get("DMLC_ENABLE_RDMA") == 1 and self.workers[0].facts["machines"] > 1:
+            assert self.total("*", "rdma_bytes") > 0 or not self.cores("*", "rdma_bytes")
 
     def cores(self, node, counter):
         """A counter of each core of the nodes that match, such as "rank-0" or "server-*"."""

@@ -1,0 +1,293 @@
+#include "net/channel.h"
+
+#include <errno.h>
+
+#include "reactor/fabric.h"
+
+enum {
+    /* The messages that a peer can make this end, or its provider, hold. */
+    WINDOW = 32,
+    TAKEN_PER_RECEIPT = 8,
+    /* A message is read only once it is whole, so one that has this much isn't made to wait. */
+    ENOUGH_BYTES = 24 * 1024,
+};
+
+#define DROWSY_NS BPSR_MILLISECOND
+
+enum kind {
+    MORE = 1,
+    END,
+    RECEIPT, /* Outside the stream, and the window. */
+};
+
+/* As it lies on the wire. */
+struct header {
+    struct bpsr_id key;
+    uint32_t kind, number, taken, can_wait;
+};
+
+struct bpsr_channel {
+    struct bpsr_link *link;
+    struct bpsr_link socket;
+    struct bpsr_circuit circuit;
+    bool socket_open, circuit_open, connected, ended;
+
+    struct bpsr_fabric_card theirs;
+    int64_t urgent_ns; /* When the peer was last sent something that it must not sleep through. */
+    uint32_t sent, known_taken;
+    uint32_t taken, told_taken;
+    struct early {
+        uint8_t *message;
+        size_t bytes;
+    } early[WINDOW]; /* Copies of those that overtook another, by number. */
+};
+
+static struct bpsr_channel *channel_of(struct bpsr_circuit *circuit) {
+    return BPSR_CONTAINER(circuit, struct bpsr_channel, circuit);
+}
+
+static bool is_closing(const struct bpsr_channel *channel) {
+    return channel->link->state == BPSR_LINK_CLOSING;
+}
+
+/* ---- Sending ---- */
+
+static uint8_t *find_room(struct bpsr_channel *channel, enum kind kind) {
+    if (!channel->connected || (kind != RECEIPT && channel->sent - channel->known_taken >= WINDOW))
+        return NULL;
+    return bpsr_circuit_buffer(&channel->circuit);
+}
+
+static void post(struct bpsr_channel *channel, uint8_t *room, enum kind kind, size_t bytes,
+                 bool can_wait) {
+    struct header header = {channel->theirs.key, kind, channel->sent, channel->taken, can_wait};
+    memcpy(room, &header, sizeof header);
+    channel->sent += kind != RECEIPT;
+    channel->told_taken = channel->taken;
+    bpsr_circuit_send(&channel->circuit, sizeof header + bytes, !can_wait);
+    if (can_wait)
+        return;
+    struct bpsr_core *core = channel->link->core;
+    if (channel->theirs.polls && core->now_ns - channel->urgent_ns >= DROWSY_NS)
+        bpsr_link_send(&channel->socket, &(struct bpsr_frame){.kind = BPSR_FRAME_WAKE}, NULL);
+    channel->urgent_ns = core->now_ns;
+    core->counters.rdma_bytes += bytes;
+}
+
+size_t bpsr_channel_send(struct bpsr_channel *channel, const struct msghdr *message,
+                         bool is_heartbeat) {
+    uint8_t *room = find_room(channel, MORE);
+    if (room == NULL)
+        return 0;
+    size_t capacity = bpsr_min(channel->circuit.card.message_bytes, channel->theirs.message_bytes) -
+                      sizeof(struct header);
+    size_t used = 0;
+    for (size_t i = 0; i < message->msg_iovlen && used < capacity; i++) {
+        const struct iovec *vector = &message->msg_iov[i];
+        size_t bytes = vector->iov_len < capacity - used ? vector->iov_len : capacity - used;
+        memcpy(room + sizeof(struct header) + used, vector->iov_base, bytes);
+        used += bytes;
+        if (bytes >= ENOUGH_BYTES)
+            break;
+    }
+    post(channel, room, MORE, used, is_heartbeat);
+    return used;
+}
+
+void bpsr_channel_end(struct bpsr_channel *channel) {
+    uint8_t *room = channel->ended ? NULL : find_room(channel, END);
+    if (room == NULL)
+        return;
+    channel->ended = true;
+    post(channel, room, END, 0, false);
+}
+
+static void send_receipt_if_due(struct bpsr_channel *channel) {
+    if (is_closing(channel) || channel->taken - channel->told_taken < TAKEN_PER_RECEIPT)
+        return;
+    uint8_t *room = find_room(channel, RECEIPT);
+    if (room != NULL)
+        post(channel, room, RECEIPT, 0, false);
+}
+
+static void on_ready(struct bpsr_circuit *circuit) {
+    struct bpsr_channel *channel = channel_of(circuit);
+    send_receipt_if_due(channel);
+    bpsr_link_resume(channel->link);
+}
+
+/* ---- Receiving ---- */
+
+static void take(struct bpsr_channel *channel, const uint8_t *message, size_t bytes) {
+    struct header header;
+    memcpy(&header, message, sizeof header);
+    channel->taken++;
+    if (header.kind == END)
+        bpsr_link_break_for_result(channel->link, 0);
+    else
+        bpsr_link_take(channel->link, message + sizeof header, bytes - sizeof header);
+}
+
+static void drop_early(struct bpsr_channel *channel, struct early *early) {
+    if (early->message != NULL)
+        bpsr_pool_put(&channel->link->core->pool, early->message, early->bytes);
+    early->message = NULL;
+}
+
+/* A copy, so that no buffer of the port's ever waits for a peer. */
+static void keep_early(struct bpsr_channel *channel, struct early *early, const uint8_t *message,
+                       size_t bytes) {
+    *early = (struct early){bpsr_pool_get(&channel->link->core->pool, bytes), bytes};
+    if (early->message != NULL)
+        memcpy(early->message, message, bytes);
+    else
+        bpsr_link_break_for_result(channel->link, -ENOMEM);
+}
+
+static bool is_in_turn(const struct bpsr_channel *channel, const struct header *header) {
+    if ((int32_t)(header->taken - channel->sent) > 0)
+        return false;
+    return header->kind == RECEIPT || ((header->kind == MORE || header->kind == END) &&
+                                       header->number - channel->taken < WINDOW &&
+                                       channel->early[header->number % WINDOW].message == NULL);
+}
+
+static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, size_t bytes) {
+    struct bpsr_channel *channel = channel_of(circuit);
+    struct header header = {0};
+    if (bytes >= sizeof header)
+        memcpy(&header, message, sizeof header);
+    if (!is_in_turn(channel, &header)) {
+        bpsr_link_break(channel->link, BPSR_ERR_PROTOCOL,
+                        "it broke the protocol with an RDMA message of kind %u and length %zu",
+                        header.kind, bytes);
+        return;
+    }
+    if (!header.can_wait)
+        bpsr_circuit_stir(circuit);
+    if ((int32_t)(header.taken - channel->known_taken) > 0) {
+        channel->known_taken = header.taken;
+        bpsr_link_resume(channel->link);
+    }
+    if (header.kind == RECEIPT)
+        return;
+    if (header.number != channel->taken) {
+        keep_early(channel, &channel->early[header.number % WINDOW], message, bytes);
+        return;
+    }
+    take(channel, message, bytes);
+    for (struct early *early; (early = &channel->early[channel->taken % WINDOW])->message != NULL;
+         drop_early(channel, early))
+        take(channel, early->message, early->bytes);
+    send_receipt_if_due(channel);
+}
+
+/* ---- Closing ---- */
+
+static void on_failed(struct bpsr_circuit *circuit, const char *error) {
+    bpsr_link_break(channel_of(circuit)->link, BPSR_ERR_PEER,
+                    "RDMA to it failed (%s), so it has probably died", error);
+}
+
+static void free_if_closed(struct bpsr_channel *channel) {
+    if (channel->socket_open || channel->circuit_open)
+        return;
+    struct bpsr_link *link = channel->link;
+    for (int i = 0; i < WINDOW; i++)
+        drop_early(channel, &channel->early[i]);
+    free(channel);
+    link->channel = NULL;
+    bpsr_link_resume(link);
+}
+
+static void on_circuit_closed(struct bpsr_circuit *circuit) {
+    channel_of(circuit)->circuit_open = false;
+    free_if_closed(channel_of(circuit));
+}
+
+static void on_socket_closed(struct bpsr_link *socket) {
+    struct bpsr_channel *channel = BPSR_CONTAINER(socket, struct bpsr_channel, socket);
+    channel->socket_open = false;
+    bpsr_link_break(channel->link, socket->status, "%s", socket->reason);
+    free_if_closed(channel);
+}
+
+void bpsr_channel_close(struct bpsr_channel *channel) {
+    if (channel->socket_open)
+        bpsr_link_close(&channel->socket);
+    if (channel->circuit_open)
+        bpsr_circuit_close(&channel->circuit);
+}
+
+/* ---- The socket ---- */
+
+static void code_card(struct bpsr_codec *codec, struct bpsr_fabric_card *card) {
+    BPSR_CODE(codec, card->key);
+    BPSR_CODE(codec, card->message_bytes);
+    BPSR_CODE(codec, card->polls);
+    BPSR_CODE_TEXT(codec, card->provider);
+    BPSR_CODE(codec, card->address_bytes);
+    codec->bad |= card->address_bytes > BPSR_FABRIC_ADDRESS_BYTES ||
+                  card->message_bytes < BPSR_FABRIC_SMALLEST_MESSAGE_BYTES;
+    if (!codec->bad)
+        bpsr_code_bytes(codec, card->address, card->address_bytes);
+}
+
+static bool connect_to(struct bpsr_channel *channel, struct bpsr_codec *card) {
+    struct bpsr_fault fault;
+    code_card(card, &channel->theirs);
+    if (card->bad)
+        return false;
+    if (bpsr_circuit_connect(&channel->circuit, &channel->theirs, &fault) != 0) {
+        bpsr_link_break(channel->link, fault.status, "%s", fault.text);
+        return true;
+    }
+    channel->connected = true;
+    on_ready(&channel->circuit);
+    return true;
+}
+
+static void on_socket_frame(struct bpsr_link *socket, const struct bpsr_frame *frame,
+                            const void *body) {
+    struct bpsr_channel *channel = BPSR_CONTAINER(socket, struct bpsr_channel, socket);
+    struct bpsr_codec card = bpsr_reader(body, frame->length);
+    if (frame->kind == BPSR_FRAME_WAKE)
+        bpsr_circuit_stir(&channel->circuit);
+    else if (frame->kind != BPSR_FRAME_FABRIC || channel->connected || !connect_to(channel, &card))
+        bpsr_link_reject(socket, frame);
+}
+
+void bpsr_channel_open(struct bpsr_link *link, const struct bpsr_connection *connection,
+                       int64_t timeout_ns) {
+    static const struct bpsr_link_handler socket_handler = {.frame = on_socket_frame,
+                                                            .closed = on_socket_closed};
+    static const struct bpsr_circuit_handler handler = {on_arrived, on_ready, on_failed,
+                                                        on_circuit_closed};
+    struct bpsr_channel *channel = link->channel = calloc(1, sizeof *channel);
+    if (channel == NULL) {
+        bpsr_link_break_for_result(link, -ENOMEM);
+        return;
+    }
+    link->send.fd = link->receive.fd = -1;
+    channel->link = link;
+    channel->socket_open = true;
+    struct bpsr_connection plain = *connection;
+    plain.rdma_device = NULL;
+    bpsr_link_open(&channel->socket, link->core, &plain, timeout_ns, &socket_handler);
+
+    struct bpsr_address near;
+    struct bpsr_fault fault;
+    bpsr_socket_local_address(connection->fd, &near);
+    if (bpsr_circuit_open(&channel->circuit, link->core, connection->rdma_device, &near, &handler,
+                          &fault) != 0) {
+        bpsr_link_break(link, BPSR_ERR_RESOURCE, "%s", fault.text);
+        return;
+    }
+    channel->circuit_open = true;
+    uint8_t body[sizeof(struct bpsr_fabric_card) + 8];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    code_card(&codec, &channel->circuit.card);
+    bpsr_link_send(&channel->socket,
+                   &(struct bpsr_frame){.kind = BPSR_FRAME_FABRIC, .length = (uint32_t)codec.used},
+                   body);
+}
