@@ -225,6 +225,24 @@ KERNEL void coding_dither(uint32_t *codes, const float *in, const struct bpsr_di
         bpsr_coding_scalar.dither(codes, in, dither, from, to);
 }
 
+KERNEL void coding_undither(float *out, const uint32_t *codes, const struct bpsr_dither *dither,
+                            size_t count) {
+    int32_t top = (int32_t)dither->levels;
+    size_t i = 0;
+    for (; i + WIDTH <= count; i += WIDTH) {
+        words code;
+        memcpy(&code, codes + i, sizeof(code));
+        integers level = (integers)(code >> 1);
+        level = SELECT(level < top, level, top);
+        words share = dither->is_natural
+                          ? (words)((level > 0) & ((level + 127 - top) << 23))
+                          : (words)(__builtin_convertvector(level, floats) / (float)top);
+        floats_put(out + i, (floats)(share | code << 31) * dither->norm);
+    }
+    if (i < count)
+        bpsr_coding_scalar.undither(out + i, codes + i, dither, count - i);
+}
+
 #define CODING_KERNELS                                                                             \
     {                                                                                              \
         .widen = coding_widen, .narrow = coding_narrow, .add_scaled = coding_add_scaled,           \
@@ -232,6 +250,7 @@ KERNEL void coding_dither(uint32_t *codes, const float *in, const struct bpsr_di
         .count_from = coding_count_from, .list_from = coding_list_from,                            \
         .pack_signs = coding_pack_signs, .unpack_signs = coding_unpack_signs,                      \
         .quantize = coding_quantize, .dequantize = coding_dequantize, .dither = coding_dither,     \
+        .undither = coding_undither,                                                               \
     }
 
 #endif

@@ -46,6 +46,9 @@ struct bpsr_coding_kernels {
     /* For the elements [from, to): twice the level, plus 1 for a negative value. */
     void (*dither)(uint32_t *codes, const float *in, const struct bpsr_dither *dither, size_t from,
                    size_t to);
+    /* Any codes and any norm are safe. */
+    void (*undither)(float *out, const uint32_t *codes, const struct bpsr_dither *dither,
+                     size_t count);
 };
 
 extern const struct bpsr_coding_kernels bpsr_coding_scalar;

@@ -21,7 +21,7 @@ struct bpsr_record {
     const struct bpsr_coding_kernels *kernels;
     uint64_t number; /* In the tensor. */
     size_t count;    /* Of elements. */
-    void *work[2];   /* Two such arrays, for encode alone. */
+    void *work[2];   /* Two such arrays. Decoding may use only the second. */
 };
 
 struct bpsr_method_calls {
@@ -49,10 +49,11 @@ static inline uint64_t bpsr_stir(uint64_t bits) {
     return bits ^ (bits >> 31);
 }
 
-/* The same on every stream and in every call. */
+/* The same on every stream. */
 static inline uint64_t bpsr_record_salt(const struct bpsr_record *record) {
     const struct bpsr_coding *coding = record->coding;
-    return bpsr_stir(bpsr_stir(bpsr_stir(coding->compressor.seed) + coding->name) + record->number);
+    uint64_t tensor = bpsr_stir(bpsr_stir(coding->compressor.seed) + coding->name);
+    return bpsr_stir(bpsr_stir(tensor + record->number) + coding->call);
 }
 
 static inline float bpsr_float_at(const void *from) {

@@ -73,32 +73,46 @@ static float l2_norm(const float *values, size_t count) {
     return (float)sqrt(sum);
 }
 
-static void pack_codes(char *out, const uint32_t *codes, size_t count, uint32_t bits) {
-    uint64_t pending = 0;
-    uint32_t held = 0;
-    for (size_t i = 0; i < count; i++) {
-        pending |= (uint64_t)codes[i] << held;
-        if ((held += bits) >= 32) {
-            memcpy(out, &pending, sizeof(uint32_t));
-            out += sizeof(uint32_t);
-            pending >>= 32;
-            held -= 32;
-        }
+enum {
+    CODE_BYTES = BPSR_SCALED_RECORD_BYTES - sizeof(float)
+};
+
+/* Four codes start at a whole or half byte, so one 64-bit word holds them. */
+static void pack_codes(char *out, uint32_t *codes, size_t count, uint32_t bits) {
+    uint8_t packed[CODE_BYTES + sizeof(uint64_t)] = {0};
+    memset(codes + count, 0, -count % 4 * sizeof(*codes));
+    for (size_t i = 0, at = 0; i < count; i += 4, at += 4 * (size_t)bits) {
+        uint64_t low = codes[i] | codes[i + 1] << bits, high = codes[i + 2] | codes[i + 3] << bits;
+        uint64_t word = (low | high << 2 * bits) << at % 8 | packed[at / 8];
+        memcpy(packed + at / 8, &word, sizeof(word));
     }
-    if (held > 0)
-        memcpy(out, &pending, sizeof(uint32_t));
+    memcpy(out, packed, CODE_BYTES);
+}
+
+static void unpack_codes(uint32_t *codes, const char *in, size_t count, uint32_t bits) {
+    uint8_t packed[CODE_BYTES + sizeof(uint64_t)] = {0};
+    memcpy(packed, in, CODE_BYTES);
+    uint32_t mask = (1U << bits) - 1;
+    for (size_t i = 0, at = 0; i < count; i += 4, at += 4 * (size_t)bits) {
+        uint64_t word;
+        memcpy(&word, packed + at / 8, sizeof(word));
+        word >>= at % 8;
+        codes[i] = (uint32_t)word & mask;
+        codes[i + 1] = (uint32_t)(word >>= bits) & mask;
+        codes[i + 2] = (uint32_t)(word >>= bits) & mask;
+        codes[i + 3] = (uint32_t)(word >> bits) & mask;
+    }
 }
 
 static bool dithering_encode(const struct bpsr_record *record, char *out, float *values) {
     const struct bpsr_coding *coding = record->coding;
     uint8_t flags = coding->compressor.flags;
-    uint64_t salt = bpsr_stir(bpsr_record_salt(record) + coding->call);
     struct bpsr_dither dither = {
         .norm = flags & BPSR_COMPRESSOR_L2 ? l2_norm(values, record->count)
                                            : bpsr_largest_of(record, values),
         .levels = coding->compressor.k,
         .is_natural = flags & BPSR_COMPRESSOR_NATURAL,
-        .key = (uint32_t)bpsr_stir(salt + coding->stream),
+        .key = (uint32_t)bpsr_stir(bpsr_record_salt(record) + coding->stream),
     };
     if (!bpsr_is_finite(dither.norm))
         return false;
@@ -112,21 +126,13 @@ static bool dithering_encode(const struct bpsr_record *record, char *out, float 
 }
 
 static void dithering_decode(const struct bpsr_record *record, float *values, const char *in) {
-    uint32_t levels = record->coding->compressor.k, bits = bpsr_dithering_bits(levels);
-    bool is_natural = record->coding->compressor.flags & BPSR_COMPRESSOR_NATURAL;
-    float norm = bpsr_float_at(in);
-    for (size_t i = 0, at = 0; i < record->count; i++, at += bits) {
-        /* The word that ends with the code's last byte: the norm's bytes come before the first. */
-        size_t end = (at + bits + 7) / 8;
-        uint32_t word;
-        memcpy(&word, in + end, sizeof(word));
-        uint32_t code = (word >> (at + 32 - 8 * end)) & ((1U << bits) - 1);
-        uint32_t level = code / 2 < levels ? code / 2 : levels;
-        uint32_t share = is_natural ? (level > 0) * (level + 127 - levels) << 23
-                                    : bpsr_magnitude_of((float)level / (float)levels);
-        share |= code << 31;
-        values[i] = bpsr_float_at(&share) * norm;
-    }
+    const struct bpsr_compressor *compressor = &record->coding->compressor;
+    struct bpsr_dither dither = {.norm = bpsr_float_at(in),
+                                 .levels = compressor->k,
+                                 .is_natural = compressor->flags & BPSR_COMPRESSOR_NATURAL};
+    unpack_codes(record->work[1], in + sizeof(float), record->count,
+                 bpsr_dithering_bits(dither.levels));
+    record->kernels->undither(values, record->work[1], &dither, record->count);
 }
 
 const struct bpsr_method_calls bpsr_method_dithering = {dithering_encode, dithering_decode, NULL};

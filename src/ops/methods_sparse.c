@@ -97,8 +97,8 @@ static void topk_add(const struct bpsr_record *record, float *sums, float weight
 
 const struct bpsr_method_calls bpsr_method_topk = {topk_encode, NULL, topk_add};
 
-/* A walk round the record that visits every element before it repeats. Each call takes up where the
- * last left off. */
+/* A walk round the record that visits no element twice. Each call draws its own: taking elements
+ * in turn would delay all by the same period, and training would oscillate and diverge. */
 struct walk {
     size_t index, stride, count;
 };
@@ -112,13 +112,12 @@ static bool are_coprime(size_t a, size_t b) {
     return a == 1;
 }
 
-static struct walk walk_of(const struct bpsr_record *record, size_t kept) {
+static struct walk walk_of(const struct bpsr_record *record) {
     uint64_t salt = bpsr_record_salt(record), count = record->count;
     uint64_t stride = (salt >> 32) % count;
     while (!are_coprime(stride, count))
         stride++;
-    uint64_t steps = (record->coding->call - 1) % count * kept;
-    return (struct walk){((uint32_t)salt + steps * stride) % count, stride, count};
+    return (struct walk){(uint32_t)salt % count, stride, count};
 }
 
 static size_t walk_on(struct walk *walk) {
@@ -131,7 +130,7 @@ static bool randomk_encode(const struct bpsr_record *record, char *out, float *v
     if (!bpsr_is_finite(bpsr_largest_of(record, values)))
         return false;
     size_t kept = kept_in(record);
-    struct walk walk = walk_of(record, kept);
+    struct walk walk = walk_of(record);
     for (size_t i = 0; i < kept; i++)
         memcpy(out + i * sizeof(float), &values[walk_on(&walk)], sizeof(float));
     return true;
@@ -142,7 +141,7 @@ static void randomk_add(const struct bpsr_record *record, float *sums, float wei
     size_t kept = kept_in(record);
     if (spreads_nan(record, sums, in, kept))
         return;
-    struct walk walk = walk_of(record, kept);
+    struct walk walk = walk_of(record);
     for (size_t i = 0; i < kept; i++)
         add_value(record, sums, walk_on(&walk), weight * bpsr_float_at(in + i * sizeof(float)));
 }

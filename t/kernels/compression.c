@@ -175,7 +175,7 @@ bool check_compression(const struct bpsr_kernels *kernels) {
     }
     free(scratch);
     /* Ranks on different architectures must agree too. This is what x86-64 gives. */
-    const uint64_t everywhere = UINT64_C(0x7dd0515203eb1208);
+    const uint64_t everywhere = UINT64_C(0x69af77b754c581b2);
     if (all != everywhere)
         fprintf(stderr, "the digest of all results has changed, to %#llx\n",
                 (unsigned long long)all);
