@@ -2,7 +2,8 @@
  * a verb and then key=value fields, all separated by tabs. Replies are lines of JSON.
  *
  *   init [rank size address token external_scheduler ignore_environment setting...]
- *   push_pull in out type count rule [in_place null name priority layout timeout_ms]
+ *   push_pull in out type count rule [in_place null name priority layout timeout_ms
+ *                                     gradient compression momentum learning_rate loss_scale]
  *   broadcast in out type count root [null name priority layout timeout_ms]
  *   barrier [name priority layout timeout_ms]
  *                          These three only prepare a call, and don't reply.
@@ -97,6 +98,11 @@ static const char *text(const struct command *command, const char *key) {
 static long long number(const struct command *command, const char *key) {
     const char *value = text(command, key);
     return value != NULL ? strtoll(value, NULL, 10) : 0;
+}
+
+static float fraction(const struct command *command, const char *key) {
+    const char *value = text(command, key);
+    return value != NULL ? strtof(value, NULL) : 0;
 }
 
 static void begin_reply(const char *verb, int status, const char *error) {
@@ -234,7 +240,11 @@ static void submit(const struct driver *driver, struct call *call) {
                      .priority = (int32_t)number(command, "priority"),
                      .layout = (uint64_t)number(command, "layout"),
                      .timeout_ms = (uint32_t)number(command, "timeout_ms"), .user = call,
-                     .queue = driver->queue);
+                     .gradient = (int32_t)number(command, "gradient"),
+                     .compression = text(command, "compression"),
+                     .momentum = fraction(command, "momentum"),
+                     .learning_rate = fraction(command, "learning_rate"),
+                     .loss_scale = fraction(command, "loss_scale"), .queue = driver->queue);
     bpsr_op **op = driver->queue == NULL ? &call->op : NULL;
     void *out = number(command, "null") ? NULL : call->out;
     size_t count = (size_t)number(command, "count");

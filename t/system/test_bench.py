@@ -194,6 +194,16 @@ def test_kernels(cluster):
         assert row["bus_bytes_per_second"] == pytest.approx(rate * buffers, rel=1e-3)
 
 
+def test_codecs(cluster):
+    result = cluster.run_alone("--json -W codecs --compression onebit -d float16 -s 7168 -n 2")
+    assert_succeeded([result])
+    document = json.loads(result.stdout)
+    assert column(document, "name") == ["encode", "recode", "decode"]
+    for row in document["results"]:
+        rate = row["algorithm_bytes_per_second"]
+        assert row["bus_bytes_per_second"] == pytest.approx(rate / 14, rel=1e-3)
+
+
 def test_barrier(cluster):
     (row,) = cluster.measure("--op barrier -n 3")["results"]
     assert (row["name"], row["bytes"], len(row["seconds"])) == ("barrier", 0, 3)
@@ -240,6 +250,8 @@ def test_idle(cluster):
         ("--op all-to-all", [6]),
         ("-W latency --tensors 3", [3]),
         ("-W kernels", [3, 0]),
+        ("-W codecs --compression topk:0.1", [0, 0, 3]),
+        ("--compression onebit", [3]),
         ("-W priority --delay 0", [3, 3]),
         ("-W shuffle --tensors 5", [3, 3]),
         ("-W late --delay 0", [3]),
@@ -279,6 +291,10 @@ def test_a_failed_job_prints_no_document(cluster):
         ("-W late --op barrier", "drop --op"),
         ("--op all-gather -i", "drop --in-place"),
         ("-W list", "give both or neither"),
+        ("-W codecs", "give --compression"),
+        ("--compression topk", "as in topk:0.01"),
+        ("--compression int8 -o max", "only sums and averages of floats"),
+        ("--compression int8 -W late", "is for sweeps"),
         ("1024 10 0", "DMLC_ROLE"),
     ],
 )

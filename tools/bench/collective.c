@@ -36,11 +36,16 @@ static int submit(const struct collective *collective, bpsr_op **op) {
     const void *in = tensor->lent_input;
     void *out = tensor->lent_output;
     const bpsr_options *where = BPSR_OPTIONS(.memory = options->memory);
+    const bpsr_options compressed = *BPSR_OPTIONS(.name = "sweep", .memory = options->memory,
+                                                  .compression = options->compression_text);
     size_t count = collective->block_count;
     bpsr_type type = tensor->pattern->spec.type;
     bpsr_rule rule = tensor->pattern->spec.rule;
     switch (options->operation) {
     case OPERATION_PUSH_PULL:
+        /* Error feedback needs a name. */
+        if (options->compression_text != NULL)
+            where = &compressed;
         return bpsr_push_pull(job, in, out, count, type, rule, where, op);
     case OPERATION_BROADCAST:
         return bpsr_broadcast(job, out, count, type, (int)options->root, where, op);

@@ -12,6 +12,7 @@ static void run_workload(struct bench *bench, struct report *report, bpsr_type t
         [WORKLOAD_SHUFFLE] = run_shuffle, [WORKLOAD_LATE] = run_late,
         [WORKLOAD_IDLE] = run_idle,       [WORKLOAD_LIST] = run_list,
         [WORKLOAD_LATENCY] = run_latency, [WORKLOAD_KERNELS] = run_kernels,
+        [WORKLOAD_CODECS] = run_codecs,
     };
     const struct options *options = bench->options;
     const struct pattern_spec spec = {

@@ -14,7 +14,7 @@
 
 static const struct bpsr_flag flags[] = {
     {"workload", 'W', "NAME", NULL,
-     "sweep (default), list, latency, priority, shuffle, late, idle or kernels"},
+     "sweep (default), list, latency, priority, shuffle, late, idle, kernels or codecs"},
     {"min-bytes", 'b', "SIZE", NULL, "the sweep's first size (4K)"},
     {"max-bytes", 'e', "SIZE", NULL, "its last size (64M)"},
     {"factor", 'f', "N", NULL, "the ratio of each size to the one before (4)"},
@@ -28,10 +28,12 @@ static const struct bpsr_flag flags[] = {
     {"device", 0, "NAME", NULL, "where the tensors are: cpu (default) or cuda"},
     {"root", 'r', "RANK", NULL, "the root of a broadcast or a reduce (0)"},
     {"in-place", 'i', NULL, NULL, "use one buffer for input and output"},
+    {"compression", 0, "METHOD", NULL,
+     "sweep, list, codecs: a compressor, such as topk:0.01 (none)"},
     {"urgent-size", 0, "SIZE", NULL, "priority: the small tensor's size (256K)"},
     {"tensors", 0, "N", NULL, "shuffle, latency: how many tensors (200)"},
     {"list", 0, "FILE", NULL, "list: the tensors' shapes, one on each line"},
-    {"inputs", 0, "N", NULL, "kernels: how many buffers to combine (4)"},
+    {"inputs", 0, "N", NULL, "kernels, codecs: how many buffers to combine (4)"},
     {"delay", 0, "TIME", NULL, "how late the small tensor (100ms) or the last rank (5s) is"},
     {"idle-time", 0, "TIME", NULL, "idle: how long to do nothing (5s)"},
     {"seed", 0, "N", NULL, "picks the values and the random orders; ranks must agree (0)"},
@@ -47,8 +49,8 @@ static const struct bpsr_flag flags[] = {
     {NULL, 0, NULL, NULL, NULL},
 };
 
-static const char *const workload_names[] = {"sweep", "priority", "shuffle", "late", "idle",
-                                             "list",  "latency",  "kernels", NULL};
+static const char *const workload_names[] = {"sweep", "priority", "shuffle", "late",   "idle",
+                                             "list",  "latency",  "kernels", "codecs", NULL};
 static const char *const operation_names[] = {"push-pull",  "broadcast",  "barrier",
                                               "reduce",     "all-gather", "reduce-scatter",
                                               "all-to-all", NULL};
@@ -163,6 +165,14 @@ static int read_rules(const struct argument *argument, struct options *options) 
     return 0;
 }
 
+static int read_compression(const struct argument *argument, struct options *options) {
+    int status = bpsr_compression_parse(&options->compression, argument->text, argument->label,
+                                        argument->fault);
+    options->compression_text =
+        options->compression.method != BPSR_METHOD_NONE ? argument->text : NULL;
+    return status;
+}
+
 static bool is(const struct bpsr_flag *flag, const char *name) {
     return strcmp(flag->name, name) == 0;
 }
@@ -180,6 +190,8 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
         return read_operation(&argument, options);
     if (is(flag, "device"))
         return read_device(&argument, options);
+    if (is(flag, "compression"))
+        return read_compression(&argument, options);
     if (is(flag, "type"))
         return read_types(&argument, options);
     if (is(flag, "rule"))
@@ -206,7 +218,7 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
     if (is(flag, "tensors"))
         return read_integer(&argument, 1, 1000000, &options->tensor_count);
     if (is(flag, "inputs"))
-        return read_integer(&argument, 2, 1024, &options->input_count);
+        return read_integer(&argument, 2, MAX_INPUTS, &options->input_count);
     if (is(flag, "seed"))
         return read_integer(&argument, 0, INT64_MAX, &options->seed);
     if (is(flag, "delay"))
@@ -235,6 +247,10 @@ static int read_operands(struct options *options, const struct bpsr_settings *se
     if (count > 0 && options->json)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "ps-lite's report has no JSON form; drop --json or the operands");
+    if (count > 0 && options->compression_text != NULL)
+        return bpsr_fail(
+            fault, BPSR_ERR_ARGUMENT,
+            "ps-lite's benchmark is not compressed; drop --compression or the operands");
     int status = 0;
     if (count > 0)
         status = read_bytes(&(struct argument){"LEN", operands[0], fault}, &options->pslite.bytes);
@@ -269,13 +285,32 @@ static void resolve_defaults(struct options *options) {
     }
 }
 
+static int check_compression(const struct options *options, struct bpsr_fault *fault) {
+    bool is_codecs = options->workload == WORKLOAD_CODECS;
+    if (options->compression_text == NULL)
+        return !is_codecs ? 0
+                          : bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                                      "the codecs workload needs a compressor; give --compression");
+    if (options->operation != OPERATION_PUSH_PULL ||
+        !(is_codecs || options->workload == WORKLOAD_SWEEP || options->workload == WORKLOAD_LIST))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "--compression is for sweeps of push-pulls, list and codecs; drop it");
+    if (options->last_type > BPSR_FLOAT64 || options->last_rule > BPSR_AVG)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "only sums and averages of floats are compressed; set --type and --rule");
+    if (is_codecs && options->max_bytes < (int64_t)bpsr_type_size(options->last_type))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "there is nothing to encode; raise --size");
+    return 0;
+}
+
 static int check_combination(const struct options *options, struct bpsr_fault *fault) {
     if (options->min_bytes > options->max_bytes)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "--min-bytes is above --max-bytes; swap them");
     if (options->operation != OPERATION_PUSH_PULL && options->workload != WORKLOAD_SWEEP)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the %s workload is of push-pulls; drop --op",
                          workload_name(options->workload));
-    if (options->memory == BPSR_MEMORY_CUDA && options->workload == WORKLOAD_KERNELS)
+    if (options->memory == BPSR_MEMORY_CUDA &&
+        (options->workload == WORKLOAD_KERNELS || options->workload == WORKLOAD_CODECS))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "the kernels are the processor's; drop --device");
     if (options->in_place && operation_has_blocks(options->operation))
@@ -288,7 +323,7 @@ static int check_combination(const struct options *options, struct bpsr_fault *f
         !pattern_exists(options->first_type, options->first_rule))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%s is a rule for integers, not %s; set --type",
                          bpsr_rule_name(options->first_rule), bpsr_type_name(options->first_type));
-    return 0;
+    return check_compression(options, fault);
 }
 
 static int load_workload(struct options *options, const struct bpsr_settings *settings,

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #include "base/settings.h"
-#include "ops/reduce.h"
+#include "ops/compress.h"
 #include "shapes.h"
 
 enum workload {
@@ -18,6 +18,11 @@ enum workload {
     WORKLOAD_LIST,
     WORKLOAD_LATENCY,
     WORKLOAD_KERNELS,
+    WORKLOAD_CODECS,
+};
+
+enum {
+    MAX_INPUTS = 1024
 };
 
 enum operation {
@@ -52,7 +57,9 @@ struct options {
     int64_t seed;
     const char *list_path;
     struct shapes shapes;               /* Read from list_path. */
-    const struct bpsr_kernels *kernels; /* For WORKLOAD_KERNELS. */
+    const struct bpsr_kernels *kernels; /* For WORKLOAD_KERNELS and WORKLOAD_CODECS. */
+    const char *compression_text;       /* NULL for none. */
+    struct bpsr_compression compression;
     bool in_place, spoil, json;
 
     struct {

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <xxhash.h>
 
 #include "device.h"
 
@@ -55,6 +56,7 @@ bpsr_op *tensor_submit(const struct tensor *tensor, size_t first, size_t count,
     size_t offset = first * tensor->pattern->element_bytes;
     bpsr_options placed = options != NULL ? *options : (bpsr_options)BPSR_OPTIONS_INIT;
     placed.memory = tensor->bench->options->memory;
+    placed.compression = tensor->bench->options->compression_text;
     bpsr_op *op = NULL;
     bench_require(tensor->bench,
                   bpsr_push_pull(tensor->bench->job, tensor->lent_input + offset,
@@ -67,15 +69,29 @@ void tensor_push_pull(const struct tensor *tensor) {
     bench_require(tensor->bench, bpsr_wait(tensor_submit(tensor, 0, tensor->count, NULL)));
 }
 
+void tensor_spoil(const struct tensor *tensor, unsigned char *result) {
+    const struct bench *bench = tensor->bench;
+    if (bench->options->spoil && bench->rank == bench->size - 1 && tensor->count > 0)
+        result[tensor->count * tensor->pattern->element_bytes - 1] ^= 1;
+}
+
+static bool differs_from_rank_0(const struct tensor *tensor) {
+    const struct bench *bench = tensor->bench;
+    int64_t own =
+        (int64_t)XXH3_64bits(tensor->output, tensor->count * tensor->pattern->element_bytes);
+    return own != bench_combine(bench, bench->rank == 0 ? own : 0, BPSR_SUM);
+}
+
 int64_t tensor_check(const struct tensor *tensor) {
     struct bench *bench = tensor->bench;
     if (bench->device != NULL)
         device_read(bench, tensor->output, tensor->lent_output,
                     tensor->count * tensor->pattern->element_bytes);
-    if (bench->options->spoil && bench->rank == bench->size - 1 && tensor->count > 0)
-        tensor->output[tensor->count * tensor->pattern->element_bytes - 1] ^= 1;
+    tensor_spoil(tensor, tensor->output);
     int64_t wrong =
-        pattern_count_wrong(tensor->pattern, tensor->stamp, tensor->output, tensor->count);
+        bench->options->compression_text != NULL
+            ? differs_from_rank_0(tensor)
+            : pattern_count_wrong(tensor->pattern, tensor->stamp, tensor->output, tensor->count);
     bench->own_wrong += wrong;
     return wrong;
 }

@@ -32,7 +32,11 @@ bpsr_op *tensor_submit(const struct tensor *tensor, size_t first, size_t count,
 /* A push-pull of the whole tensor, to its end. */
 void tensor_push_pull(const struct tensor *tensor);
 
-/* Counts the output's wrong elements, and adds them to the bench's. */
+/* Flips a bit of a result of the tensor's size, where --spoil asks for that. */
+void tensor_spoil(const struct tensor *tensor, unsigned char *result);
+
+/* Counts the output's wrong elements, and adds them to the bench's. A compressed result counts as
+ * one if it differs from rank 0's, and all ranks must ask together. */
 int64_t tensor_check(const struct tensor *tensor);
 
 #endif

@@ -24,6 +24,9 @@ workload_run run_latency;
 /* The reduction kernel and memcpy, on the calling thread. */
 workload_run run_kernels;
 
+/* A compressor's work at a worker and at a server, on the calling thread. */
+workload_run run_codecs;
+
 /* A small tensor of higher priority, submitted while a large one is under way. */
 workload_run run_priority;
 
