@@ -270,7 +270,7 @@ class Job:
         raw = _native.Info(struct_size=ctypes.sizeof(_native.Info))
         with self._in_use():
             check(call["get_info"](self._pointer, raw))
-        values = {field.name: getattr(raw, field.name) for field in dataclasses.fields(Info)}
+        values: dict[str, Any] = {f.name: getattr(raw, f.name) for f in dataclasses.fields(Info)}
         return Info(**values | {"io": raw.io.decode(), "asynchronous": bool(raw.asynchronous)})
 
     def take_speed(self) -> tuple[int, float] | None:
