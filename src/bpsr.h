@@ -34,7 +34,8 @@ typedef enum bpsr_status {
     BPSR_ERR_RESOURCE = -9,     /* Out of memory, descriptors or ports, or past a stated limit. */
     BPSR_ERR_PROTOCOL = -10,    /* A node broke the wire protocol. */
     BPSR_ERR_UNSUPPORTED = -11, /* This build can't do what was asked. */
-    BPSR_ERR_DEVICE = -12       /* A call to CUDA or NCCL failed. */
+    BPSR_ERR_DEVICE = -12,      /* A call to CUDA or NCCL failed. */
+    BPSR_ERR_REGROUP = -13      /* An elastic job's members are changing: call bpsr_regroup. */
 } bpsr_status;
 
 typedef enum bpsr_type {
@@ -146,6 +147,40 @@ int bpsr_get_info(const bpsr_job *job, bpsr_info *info);
 /* Removes the oldest sample of this rank's speed, each of which covers 10 s or more. BPSR_PENDING
  * if there is none. */
 int bpsr_take_speed(bpsr_job *job, int64_t *unix_ms, uint64_t *bytes_per_second);
+
+/* ---- Elastic jobs: see bpsr-elastic(7) ---- */
+
+#define BPSR_NO_STEP (-1)
+
+/* Moves this rank to the job's next generation, and waits until that has assembled. step is the
+ * last whose result it has saved, or BPSR_NO_STEP. *job is shut down and replaced by a new handle,
+ * so no other thread may be using it. After a failure too, *job needs bpsr_shutdown. */
+int bpsr_regroup(bpsr_job **job, int64_t step);
+
+/* The same in steps: this, bpsr_shutdown(job), and bpsr_init_wait(*next). If that gives
+ * BPSR_ERR_REGROUP, start again from *next. */
+int bpsr_regroup_start(bpsr_job *job, int64_t step, bpsr_job **next);
+
+/* Every rank calls it between two steps, and it waits for them. If workers are waiting to join, it
+ * gives BPSR_ERR_REGROUP on every rank. */
+int bpsr_admit(bpsr_job *job);
+
+/* As bpsr_abort, but an elastic job goes on without this rank. */
+int bpsr_drop_out(bpsr_job *job, const char *reason);
+
+typedef struct bpsr_generation {
+    size_t struct_size;
+    int64_t step;      /* The latest that a rank gave to bpsr_regroup, or BPSR_NO_STEP. */
+    int32_t number;    /* From 1; 0 if the job isn't elastic. */
+    int32_t holder;    /* The lowest rank that gave that step. */
+    int32_t behind;    /* How many ranks need the holder's state. */
+    int32_t newcomers; /* Workers that are waiting to join. Only this one differs between ranks. */
+} bpsr_generation;
+
+#define BPSR_GENERATION_INIT                                                                       \
+    { sizeof(bpsr_generation), 0, 0, 0, 0, 0 }
+
+int bpsr_get_generation(const bpsr_job *job, bpsr_generation *generation);
 
 /* ---- Groups ---- */
 

@@ -54,9 +54,9 @@ const char *bpsr_status_name(int status) {
         "BPSR_ERR_CONFIG",   "BPSR_ERR_MISMATCH", "BPSR_ERR_LEFT",
         "BPSR_ERR_PEER",     "BPSR_ERR_TIMEOUT",  "BPSR_ERR_CANCELLED",
         "BPSR_ERR_RESOURCE", "BPSR_ERR_PROTOCOL", "BPSR_ERR_UNSUPPORTED",
-        "BPSR_ERR_DEVICE",
+        "BPSR_ERR_DEVICE",   "BPSR_ERR_REGROUP",
     };
-    return status <= 0 && status >= BPSR_ERR_DEVICE ? names[-status] : NULL;
+    return status <= 0 && status >= BPSR_ERR_REGROUP ? names[-status] : NULL;
 }
 
 const char *bpsr_version(void) {

@@ -51,6 +51,7 @@ struct bpsr_settings {
     int64_t root_port;
     int64_t embedded_port;
     int64_t force_distributed;
+    int64_t min_size, persist;
     char job_id[BPSR_TEXT_BYTES];
     char launch_id[BPSR_TEXT_BYTES];
     char token[BPSR_TEXT_BYTES]; /* From BPSR_TOKEN, or read from token_file. */

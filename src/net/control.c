@@ -49,6 +49,24 @@ void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
     BPSR_CODE(codec, join->rdma);
 }
 
+void bpsr_code_ticket(struct bpsr_codec *codec, struct bpsr_ticket *ticket) {
+    BPSR_CODE(codec, ticket->step);
+    BPSR_CODE(codec, ticket->generation);
+    BPSR_CODE(codec, ticket->rank);
+    BPSR_CODE(codec, ticket->min_size);
+    codec->bad |=
+        ticket->generation > 0 ? ticket->step < BPSR_NO_STEP : ticket->step != BPSR_NO_STEP;
+}
+
+void bpsr_code_seal(struct bpsr_codec *codec, struct bpsr_seal *seal) {
+    BPSR_CODE(codec, seal->step);
+    BPSR_CODE(codec, seal->number);
+    BPSR_CODE(codec, seal->holder);
+    BPSR_CODE(codec, seal->behind);
+    codec->bad |= seal->step < BPSR_NO_STEP || seal->number == 0 || seal->number > INT32_MAX ||
+                  seal->holder >= BPSR_MAX_RANKS || seal->behind >= BPSR_MAX_RANKS;
+}
+
 void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {
     BPSR_CODE(codec, roster->job);
     BPSR_CODE(codec, roster->node);

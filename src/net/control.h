@@ -33,6 +33,23 @@ void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
                     const struct bpsr_settings *settings);
 void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join);
 
+/* What a worker of an elastic job adds to its JOIN. */
+struct bpsr_ticket {
+    int64_t step;
+    uint32_t generation, rank; /* Those that it had. A newcomer's generation is 0. */
+    uint32_t min_size;         /* Its own BPSR_MIN_SIZE, or 0. */
+};
+
+void bpsr_code_ticket(struct bpsr_codec *codec, struct bpsr_ticket *ticket);
+
+/* What all the ranks of a generation are told; bpsr_generation explains the fields. */
+struct bpsr_seal {
+    int64_t step;
+    uint32_t number, holder, behind;
+};
+
+void bpsr_code_seal(struct bpsr_codec *codec, struct bpsr_seal *seal);
+
 struct bpsr_host_name {
     char text[BPSR_HOST_NAME_BYTES];
 };

@@ -28,7 +28,25 @@ void bpsr_member_close(struct bpsr_member *member) {
 
 static void fail(struct bpsr_member *member, const struct bpsr_fault *fault) {
     bpsr_member_close(member);
-    member->handler->failed(member, fault);
+    if (!member->holds_place) {
+        member->handler->failed(member, fault);
+        return;
+    }
+    member->eviction = *fault;
+    bpsr_gate_open(&member->evicted);
+}
+
+static void on_abort(struct bpsr_member *member, const struct bpsr_fault *fault) {
+    if (fault->status != BPSR_ERR_REGROUP || member->holds_place) {
+        fail(member, fault);
+    } else if (member->blames_itself) {
+        return; /* It crossed this node's report, which gets a verdict of its own. */
+    } else if (member->seal.number == 0) {
+        fail(member, fault);
+    } else {
+        member->holds_place = member->reported = true;
+        member->handler->failed(member, fault);
+    }
 }
 
 void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame,
@@ -67,7 +85,10 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
         suspect = BPSR_NO_NODE;
     member->blames_itself = suspect == BPSR_NO_NODE;
     member->core->pool.may_use_reserve = true;
-    bpsr_member_send_fault(member, (struct bpsr_frame){.kind = BPSR_FRAME_FAULT, .value = suspect},
+    bpsr_member_send_fault(member,
+                           (struct bpsr_frame){.kind = BPSR_FRAME_FAULT,
+                                               .index = member->fails_alone,
+                                               .value = suspect},
                            fault);
     member->core->pool.may_use_reserve = false;
     /* A peer may have hung up because the scheduler fell silent. Then no verdict comes, but this
@@ -75,6 +96,12 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
     if (suspect == BPSR_NO_NODE || !member->linked)
         bpsr_timer_start(member->core, &member->verdict_deadline,
                          member->linked ? VERDICT_WAIT_NS : 0, no_verdict);
+}
+
+void bpsr_member_give_up(struct bpsr_member *member, const struct bpsr_fault *fault) {
+    /* In an elastic job, the loss that it has reported or heard of is not the end. */
+    member->reported &= member->seal.number == 0 || member->blames_itself;
+    bpsr_member_report(member, BPSR_NO_NODE, fault);
 }
 
 void bpsr_member_report_no_memory(struct bpsr_member *member) {
@@ -98,6 +125,30 @@ void bpsr_member_limit_stay(struct bpsr_member *member) {
                          stayed_too_long);
 }
 
+/* False for a frame that is the handler's, or that is malformed or out of turn. */
+static bool on_elastic_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
+                             struct bpsr_codec *body) {
+    if (frame->kind == BPSR_FRAME_END && member->holds_place) {
+        bpsr_member_close(member);
+        return true;
+    }
+    if (frame->kind == BPSR_FRAME_ELASTIC) {
+        bpsr_timer_stop(member->core, &member->join_deadline);
+        atomic_store(&member->newcomers, (uint32_t)bpsr_min(frame->value, BPSR_MAX_RANKS));
+        return true;
+    }
+    if (frame->kind != BPSR_FRAME_GENERATION || member->seal.number != 0 || member->started ||
+        member->join.role != BPSR_ROLE_WORKER)
+        return false;
+    struct bpsr_seal seal;
+    bpsr_code_seal(body, &seal);
+    if (!body->bad) {
+        member->seal = seal;
+        member->place = frame->value;
+    }
+    return !body->bad;
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
@@ -113,7 +164,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         if (codec.bad)
             bpsr_link_reject(link, frame);
         else if (frame->kind == BPSR_FRAME_ABORT)
-            fail(member, &fault);
+            on_abort(member, &fault);
         else if (fault.text[0] != '\0')
             bpsr_log(member->log, BPSR_LOG_WARNING, "%s", fault.text);
         return;
@@ -122,11 +173,15 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_ALIVE}, NULL);
         return;
     }
+    if (on_elastic_frame(member, frame, &codec))
+        return;
     /* A node that has failed takes no further step, whatever the scheduler sent before it knew. */
     if (member->reported)
         return;
-    if (frame->kind == BPSR_FRAME_START)
+    if (frame->kind == BPSR_FRAME_START) {
+        member->started = true;
         bpsr_timer_stop(member->core, &member->join_deadline);
+    }
     if (member->handler->frame(member, frame, &codec))
         return;
     if (codec.lacks_memory)
@@ -167,7 +222,20 @@ static void describe_unreached(const struct bpsr_member *member, struct bpsr_fau
 
 static void dial_scheduler(struct bpsr_timer *timer);
 
+static void lose_scheduler(struct bpsr_member *member, int status, const char *reason) {
+    struct bpsr_fault fault;
+    char scheduler[BPSR_TEXT_BYTES + 64];
+    name_scheduler(member, scheduler, sizeof scheduler);
+    bpsr_fail(&fault, status, "lost %s: %s; see its log, and restart the job", scheduler, reason);
+    bpsr_core_mention_stall(member->core, &fault);
+    fail(member, &fault);
+}
+
 static void try_again(struct bpsr_member *member, const char *reason) {
+    if (member->is_returning) {
+        lose_scheduler(member, BPSR_ERR_PEER, reason);
+        return;
+    }
     bpsr_text_copy(member->unreached, sizeof member->unreached, reason);
     /* The first complaint comes early, since a wrong address is the commonest mistake. */
     if (member->core->now_ns - member->complained_ns >= COMPLAINT_PERIOD_NS) {
@@ -193,13 +261,7 @@ static void on_closed(struct bpsr_link *link) {
         /* The scheduler of a job that is ending hangs up on those who want the next one. */
         try_again(member, "it hung up");
     } else {
-        struct bpsr_fault fault;
-        char scheduler[BPSR_TEXT_BYTES + 64];
-        name_scheduler(member, scheduler, sizeof scheduler);
-        bpsr_fail(&fault, link->status, "lost %s: %s; see its log, and restart the job", scheduler,
-                  link->reason);
-        bpsr_core_mention_stall(member->core, &fault);
-        fail(member, &fault);
+        lose_scheduler(member, link->status, link->reason);
     }
 }
 
@@ -229,11 +291,16 @@ static void dialed(struct bpsr_dial *dial) {
     bpsr_link_open(&member->link, member->core, &dial->connection,
                    member->settings->peer_timeout_ns, &handler);
     member->linked = true;
-    uint8_t body[sizeof member->join];
+    uint8_t body[sizeof member->join + sizeof member->ticket];
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_join(&codec, &member->join);
-    bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_JOIN, .length = codec.used},
-                     body);
+    bool has_ticket = member->ticket.generation > 0 || member->ticket.min_size > 0;
+    if (has_ticket)
+        bpsr_code_ticket(&codec, &member->ticket);
+    bpsr_member_send(
+        member,
+        &(struct bpsr_frame){.kind = BPSR_FRAME_JOIN, .length = codec.used, .value = has_ticket},
+        body);
 }
 
 static void dial_scheduler(struct bpsr_timer *timer) {
@@ -257,7 +324,8 @@ void bpsr_member_start(struct bpsr_member *member) {
     member->retry_ns = FIRST_RETRY_NS;
     member->complained_ns = member->core->now_ns - COMPLAINT_PERIOD_NS + 3 * BPSR_SECOND;
     bpsr_text_copy(member->unreached, sizeof member->unreached, "it doesn't answer");
-    bpsr_timer_start(member->core, &member->join_deadline, member->settings->join_timeout_ns,
-                     join_late);
+    if (!member->is_patient)
+        bpsr_timer_start(member->core, &member->join_deadline, member->settings->join_timeout_ns,
+                         join_late);
     dial_scheduler(&member->retry);
 }

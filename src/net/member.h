@@ -22,7 +22,8 @@ struct bpsr_member_handler {
     /* ROSTER, PLACEMENT, START, LEFT, SURVEY or END. False if it is malformed or out of turn. */
     bool (*frame)(struct bpsr_member *member, const struct bpsr_frame *frame,
                   struct bpsr_codec *body);
-    /* At most once, and never inside a call to the member, which then closes by itself. */
+    /* At most once, and never inside a call to the member, which then closes by itself, unless it
+     * holds a place. */
     void (*failed)(struct bpsr_member *member, const struct bpsr_fault *fault);
     void (*closed)(struct bpsr_member *member);
 };
@@ -38,6 +39,18 @@ struct bpsr_member {
     bool hosts_scheduler;
     struct bpsr_credentials credentials;
     struct bpsr_join join;
+    struct bpsr_ticket ticket; /* Sent if it has a generation or a minimum size. */
+    bool is_returning; /* It knows the scheduler, and so takes one failed dial as its loss. */
+    bool is_patient;   /* It waits for a job without limit. */
+    bool fails_alone;  /* An elastic job should outlive the failure that it reports. */
+
+    /* In an elastic job. Other threads may read seal and place once it has started or failed. */
+    struct bpsr_seal seal;
+    uint32_t place; /* Its rank. */
+    _Atomic uint32_t newcomers;
+    bool holds_place; /* The generation has ended, and the link tells that this rank is alive. */
+    struct bpsr_gate evicted; /* That has ended badly, and eviction is anyone's to read. */
+    struct bpsr_fault eviction;
 
     struct bpsr_address route;             /* This node's address on its way to the scheduler. */
     struct bpsr_address scheduler_address; /* The one that answered. */
@@ -45,7 +58,7 @@ struct bpsr_member {
     bool scheduler_is_public; /* It listens beyond loopback, whichever way this node came. */
     bool reported;            /* A failure has been reported, so failed will be called. */
 
-    bool linked, heard, closing;
+    bool linked, heard, started, closing;
     bool blames_itself;
     struct bpsr_fault report;
     int64_t retry_ns, complained_ns;
@@ -70,6 +83,9 @@ void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
 void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
                         const struct bpsr_fault *fault);
 void bpsr_member_report_no_memory(struct bpsr_member *member);
+
+/* For a failure that the caller has chosen, which counts even while the member holds a place. */
+void bpsr_member_give_up(struct bpsr_member *member, const struct bpsr_fault *fault);
 
 /* For a rank that is shutting down: fails the job unless the member has closed within
  * BPSR_OP_TIMEOUT. */

@@ -64,6 +64,10 @@ enum bpsr_frame_kind {
     BPSR_FRAME_PROBE,    /* Another node has lost its link to this one. */
     BPSR_FRAME_SURVEY,   /* Also from an observer, in place of JOIN. */
     BPSR_FRAME_OVERVIEW, /* To an observer. */
+
+    /* The scheduler of an elastic job to a node. */
+    BPSR_FRAME_ELASTIC = 80, /* It keeps the time; the value counts the newcomers. */
+    BPSR_FRAME_GENERATION,
 };
 
 /* As it lies on the wire. */

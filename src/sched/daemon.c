@@ -45,7 +45,9 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
                                       .settings = settings,
                                       .log = &log,
                                       .credentials = &credentials,
-                                      .finished = on_finished}};
+                                      .finished = on_finished,
+                                      .lobby.persists = settings->persist,
+                                      .lobby.min_size = (uint32_t)bpsr_max(settings->min_size, 0)}};
     bpsr_text_copy(daemon.endpoint.host, sizeof daemon.endpoint.host, settings->root_host);
     bpsr_join_init(&daemon.counts, BPSR_ROLE_SCHEDULER, settings);
     struct bpsr_metrics *metrics;

@@ -7,6 +7,7 @@ int main(int argc, char **argv) {
         {"port", 'p', "PORT", "DMLC_PS_ROOT_PORT", "the port (default: 9000)"},
         {"workers", 'n', "N", "DMLC_NUM_WORKER", "worker machines (default: ask the workers)"},
         {"servers", 's', "K", "DMLC_NUM_SERVER", "servers to wait for"},
+        {"min-size", 'm', "RANKS", "BPSR_MIN_SIZE", "go on after losses, with at least so many"},
         {"metrics-port", 0, "[HOST:]PORT", "BPSR_METRICS_PORT", "serve Prometheus metrics there"},
         BPSR_DAEMON_FLAGS,
         {0},

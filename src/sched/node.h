@@ -17,6 +17,7 @@ struct bpsr_node {
     struct bpsr_service service;
     /* The first worker of its machine; NULL for a bpsr-server on a spare one. */
     struct bpsr_applicant *machine;
+    struct bpsr_guest guest;
     struct bpsr_list among_observers;
     struct bpsr_timer observation;
     struct bpsr_timer first_frame_deadline;
@@ -63,14 +64,29 @@ void bpsr_sched_fail_for_memory(struct bpsr_sched *sched);
 /* Sends fault, and hangs up. */
 void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *fault);
 
+/* Sends END, and hangs up. */
+void bpsr_node_release(struct bpsr_node *node);
+
+/* Answers its JOIN. */
+void bpsr_node_welcome(struct bpsr_node *node);
+
+/* For the lobby: forgets a job whose links have closed; starts the time that the next has to
+ * assemble; and adds a node to it, or turns that away. */
+void bpsr_sched_begin_job(struct bpsr_sched *sched, const struct bpsr_join *own);
+void bpsr_sched_start_clock(struct bpsr_sched *sched);
+void bpsr_sched_admit(struct bpsr_node *node);
+
+/* A node's own failure. With alone it asks an elastic job to go on without it. */
+void bpsr_verdict_confess(struct bpsr_node *node, struct bpsr_fault *fault, bool alone);
+
 /* FAULT or ALIVE (verdict.c). False if it is malformed or out of turn. */
 bool bpsr_verdict_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
                         struct bpsr_codec *body);
 
 /* Fails the job with one of two causes, once suspect has had a moment to show a better one.
  * Only the first call counts. */
-void bpsr_verdict_inquire(struct bpsr_node *suspect, const struct bpsr_fault *if_silent,
-                          const struct bpsr_fault *if_alive);
+void bpsr_verdict_inquire(struct bpsr_node *reporter, struct bpsr_node *suspect,
+                          const struct bpsr_fault *if_silent, const struct bpsr_fault *if_alive);
 
 /* Takes a complete assembly through its roster and placement to its start (startup.c). */
 void bpsr_startup_begin(struct bpsr_sched *sched);

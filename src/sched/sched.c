@@ -1,5 +1,5 @@
 /* Membership: nodes joining, leaving and failing. */
-#include "sched/node.h"
+#include "sched/elastic.h"
 
 #include <stdlib.h>
 
@@ -17,7 +17,7 @@ struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
     const struct bpsr_applicant *applicant = &node->applicant;
     struct bpsr_node_name name;
     bool worker = bpsr_node_is_worker(node);
-    if (node->sched->phase == BPSR_SCHED_ASSEMBLING)
+    if (node->sched->phase == BPSR_SCHED_ASSEMBLING || !node->admitted)
         snprintf(name.text, sizeof name.text, "a %s (%s)", worker ? "worker" : "server",
                  applicant->origin);
     else
@@ -29,14 +29,35 @@ struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
 
 /* ---- Ending ---- */
 
+static void free_job(struct bpsr_sched *sched) {
+    BPSR_LIST_EACH (each, &sched->nodes) {
+        struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
+        if (node->linked)
+            continue;
+        bpsr_list_remove(each);
+        free(node);
+    }
+    free(sched->seats);
+    free(sched->machine_of);
+}
+
+void bpsr_sched_begin_job(struct bpsr_sched *sched, const struct bpsr_join *own) {
+    free_job(sched);
+    memset((char *)sched + offsetof(struct bpsr_sched, fault), 0,
+           sizeof *sched - offsetof(struct bpsr_sched, fault));
+    bpsr_assembly_init(&sched->assembly, own);
+}
+
 static void finish_if_closed(struct bpsr_sched *sched) {
     if (!sched->listener_closed || sched->links_open > 0)
         return;
-    for (struct bpsr_list *node; (node = bpsr_list_pop(&sched->nodes)) != NULL;)
-        free(BPSR_CONTAINER(node, struct bpsr_node, in_sched));
-    free(sched->seats);
-    free(sched->machine_of);
+    free_job(sched);
     sched->finished(sched);
+}
+
+void bpsr_node_release(struct bpsr_node *node) {
+    bpsr_link_send(&node->link, &(struct bpsr_frame){.kind = BPSR_FRAME_END}, NULL);
+    bpsr_link_finish(&node->link, LINGER_NS);
 }
 
 void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *fault) {
@@ -52,11 +73,14 @@ static void end_job(struct bpsr_sched *sched) {
     bpsr_timer_stop(sched->core, &sched->reminder);
     bpsr_timer_stop(sched->core, &sched->join_deadline);
     bpsr_timer_stop(sched->core, &sched->inquiry.deadline);
-    bpsr_listener_close(&sched->listener);
     sched->core->pool.may_use_reserve = true;
+    bool goes_on = bpsr_lobby_outlives_job(sched);
+    if (!goes_on)
+        bpsr_listener_close(&sched->listener);
     BPSR_LIST_EACH (each, &sched->nodes) {
         struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
-        if (!node->linked)
+        bool wants_next = goes_on && !node->admitted && !node->observes;
+        if (!node->linked || wants_next || (node->admitted && bpsr_elastic_hold(node)))
             continue;
         if (sched->fault.status != 0 && (node->admitted || tell_all) && !(all_left && node->left))
             bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT},
@@ -69,7 +93,8 @@ static void end_job(struct bpsr_sched *sched) {
 }
 
 void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
-    if (sched->phase == BPSR_SCHED_ENDING)
+    bool is_worse = bpsr_is_regrouping(sched) && fault->status != BPSR_ERR_REGROUP;
+    if (sched->phase == BPSR_SCHED_ENDING && !is_worse)
         return;
     sched->fault = *fault;
     end_job(sched);
@@ -84,7 +109,11 @@ void bpsr_sched_fail_for_memory(struct bpsr_sched *sched) {
 
 void bpsr_sched_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity) {
     out[0] = '\0';
-    if (sched->phase == BPSR_SCHED_ASSEMBLING)
+    if (sched->phase == BPSR_SCHED_ENDING && !bpsr_is_regrouping(sched))
+        snprintf(out, capacity, "the next job");
+    else if (sched->lobby.min_size > 0 && (sched->seats == NULL || bpsr_is_regrouping(sched)))
+        bpsr_elastic_describe_awaited(sched, out, capacity);
+    else if (sched->phase == BPSR_SCHED_ASSEMBLING)
         bpsr_assembly_describe_missing(&sched->assembly, out, capacity);
     for (uint32_t number = 0; out[0] == '\0' && number < bpsr_node_count(sched); number++) {
         if (bpsr_node_at(sched, number)->awaited)
@@ -125,6 +154,12 @@ static void join_late(struct bpsr_timer *timer) {
     bpsr_sched_fail_unassembled(sched, &fault);
 }
 
+void bpsr_sched_start_clock(struct bpsr_sched *sched) {
+    bpsr_timer_start(sched->core, &sched->reminder, REMINDER_PERIOD_NS, remind);
+    bpsr_timer_start(sched->core, &sched->join_deadline, sched->settings->join_timeout_ns,
+                     join_late);
+}
+
 /* ---- Frames ---- */
 
 /* Turns away a node that the job has no place for, and lets the job go on. */
@@ -157,27 +192,40 @@ static bool turn_away(struct bpsr_node *node) {
     return true;
 }
 
-static bool on_join(struct bpsr_node *node, struct bpsr_codec *body) {
-    struct bpsr_sched *sched = node->sched;
-    struct bpsr_applicant *applicant = &node->applicant;
-    struct bpsr_fault fault = {.status = BPSR_ERR_TIMEOUT};
-    bpsr_code_join(body, &applicant->join);
-    if (body->bad)
-        return false;
-    snprintf(applicant->origin, sizeof applicant->origin, "%s, %s, pid %d",
-             applicant->join.host_name, node->address, applicant->join.process);
-    if (turn_away(node))
-        return true;
-    node->admitted = true;
+void bpsr_node_welcome(struct bpsr_node *node) {
     bpsr_link_send_fault(
         &node->link,
-        (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .value = sched->listener.is_public},
-        &fault);
+        (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .value = node->sched->listener.is_public},
+        &(struct bpsr_fault){.status = BPSR_ERR_TIMEOUT});
+}
+
+void bpsr_sched_admit(struct bpsr_node *node) {
+    struct bpsr_sched *sched = node->sched;
+    struct bpsr_applicant *applicant = &node->applicant;
+    struct bpsr_fault fault;
+    if (turn_away(node))
+        return;
+    node->admitted = true;
+    bpsr_node_welcome(node);
     bpsr_log(sched->log, BPSR_LOG_INFO, "%s joined", bpsr_node_name(node).text);
     if (bpsr_assembly_admit(&sched->assembly, applicant, &fault) != 0)
         bpsr_sched_fail(sched, &fault);
     else if (bpsr_assembly_is_complete(&sched->assembly))
         bpsr_startup_begin(sched);
+}
+
+static bool on_join(struct bpsr_node *node, bool has_ticket, struct bpsr_codec *body) {
+    struct bpsr_applicant *applicant = &node->applicant;
+    bpsr_code_join(body, &applicant->join);
+    node->guest.ticket.step = BPSR_NO_STEP;
+    if (has_ticket)
+        bpsr_code_ticket(body, &node->guest.ticket);
+    if (body->bad || (has_ticket && !bpsr_node_is_worker(node)))
+        return false;
+    snprintf(applicant->origin, sizeof applicant->origin, "%s, %s, pid %d",
+             applicant->join.host_name, node->address, applicant->join.process);
+    if (!bpsr_lobby_receive(node))
+        bpsr_sched_admit(node);
     return true;
 }
 
@@ -247,12 +295,14 @@ static bool on_leave(struct bpsr_node *node, bool was_deserted) {
 
 static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
                    struct bpsr_codec *body) {
+    if (node->guest.waits || node->guest.is_held)
+        return bpsr_lobby_frame(node, frame, body);
     if (node->observes ||
         node->admitted == (frame->kind == BPSR_FRAME_JOIN || frame->kind == BPSR_FRAME_SURVEY))
         return false;
     switch (frame->kind) {
     case BPSR_FRAME_JOIN:
-        return on_join(node, body);
+        return on_join(node, frame->value != 0, body);
     case BPSR_FRAME_SERVING:
     case BPSR_FRAME_LINKED:
     case BPSR_FRAME_UNREACHABLE:
@@ -296,6 +346,7 @@ static void on_closed(struct bpsr_link *link) {
     node->linked = false;
     sched->links_open--;
     bpsr_observers_forget(node);
+    bpsr_lobby_forget(node);
     bpsr_timer_stop(sched->core, &node->first_frame_deadline);
     if (link->status == BPSR_ERR_RESOURCE && sched->phase == BPSR_SCHED_ASSEMBLING)
         bpsr_sched_fail_for_memory(sched);
@@ -308,11 +359,10 @@ static void on_closed(struct bpsr_link *link) {
         bpsr_sched_fail_for_memory(sched);
     } else if (!node->left || node->serves) {
         struct bpsr_fault fault;
-        bpsr_fail(&fault, link->status != 0 ? link->status : BPSR_ERR_PEER,
-                  "%s was lost: %s; see its log, and restart the job", bpsr_node_name(node).text,
-                  link->reason);
+        bpsr_fail(&fault, link->status != 0 ? link->status : BPSR_ERR_PEER, "%s was lost: %s; %s",
+                  bpsr_node_name(node).text, link->reason, bpsr_remedy_for_loss(sched));
         bpsr_core_mention_stall(sched->core, &fault);
-        bpsr_sched_fail(sched, &fault);
+        bpsr_elastic_lose(node, &fault);
     }
     finish_if_closed(sched);
 }
@@ -381,7 +431,8 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
     }
     bpsr_listener_accept(&sched->listener, sched->credentials);
     bpsr_listener_warn_if_open(&sched->listener);
-    bpsr_timer_start(sched->core, &sched->reminder, REMINDER_PERIOD_NS, remind);
-    bpsr_timer_start(sched->core, &sched->join_deadline, sched->settings->join_timeout_ns,
-                     join_late);
+    if (bpsr_lobby_is_open(&sched->lobby))
+        bpsr_lobby_start(sched, own);
+    else
+        bpsr_sched_start_clock(sched);
 }

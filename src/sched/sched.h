@@ -1,4 +1,4 @@
-/* The scheduler: assembles one job, issues its placement, and gives every node the same verdict
+/* The scheduler: assembles a job, issues its placement, and gives every node the same verdict
  * when it fails. No tensor passes through it. bpsr-sched runs one, and rank 0 may embed one.
  * On one core. */
 #ifndef BPSR_SCHED_SCHED_H
@@ -6,6 +6,7 @@
 
 #include "net/listener.h"
 #include "sched/assembly.h"
+#include "sched/lobby.h"
 
 struct bpsr_sched {
     /* The owner sets these first. */
@@ -16,9 +17,16 @@ struct bpsr_sched {
     bool embedded; /* Then rank 0 hears all that the scheduler has to say, and logs it. */
     /* The last call. fault.status tells how the job ended. */
     void (*finished)(struct bpsr_sched *sched);
+    struct bpsr_lobby lobby;
 
+    struct bpsr_listener listener;
+    bool listener_closed;
+    struct bpsr_list nodes;
+    struct bpsr_list observers;
+    uint32_t links_open;
+
+    /* From here on all is one job's, and is zeroed for the next. */
     struct bpsr_fault fault;
-
     enum {
         BPSR_SCHED_ASSEMBLING,
         BPSR_SCHED_AWAITING_SERVICES,
@@ -26,11 +34,6 @@ struct bpsr_sched {
         BPSR_SCHED_RUNNING,
         BPSR_SCHED_ENDING,
     } phase;
-    struct bpsr_listener listener;
-    bool listener_closed;
-    struct bpsr_list nodes;
-    struct bpsr_list observers;
-    uint32_t links_open;
     struct bpsr_assembly assembly;
     struct bpsr_applicant **seats;
     uint32_t *machine_of;
@@ -42,7 +45,7 @@ struct bpsr_sched {
 
     /* While one node's word against another is being checked (verdict.c). */
     struct bpsr_inquiry {
-        struct bpsr_node *suspect;
+        struct bpsr_node *reporter, *suspect;
         bool answered;
         struct bpsr_fault if_silent, if_alive;
         struct bpsr_timer deadline;

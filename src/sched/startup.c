@@ -198,7 +198,7 @@ static void route_around(struct bpsr_node *reporter, struct bpsr_node *target,
                          "; open that port (DMLC_PORT fixes it), or correct the address with "
                          "DMLC_NODE_HOST%s",
                          bpsr_node_is_worker(target) ? ", or add a bpsr-server" : "");
-        bpsr_verdict_inquire(target, fault, fault);
+        bpsr_verdict_inquire(reporter, target, fault, fault);
         return;
     }
     bpsr_text_append(fault->text, sizeof fault->text,

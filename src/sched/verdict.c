@@ -1,5 +1,5 @@
 /* From nodes' reports of a failure to the one cause that all are given. */
-#include "sched/node.h"
+#include "sched/elastic.h"
 
 /* With a link's pulse, this keeps a verdict within a second of BPSR_PEER_TIMEOUT. */
 #define INQUIRY_NS (400 * BPSR_MILLISECOND)
@@ -7,22 +7,24 @@
 static void conclude(struct bpsr_timer *timer) {
     struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, inquiry.deadline);
     const struct bpsr_inquiry *inquiry = &sched->inquiry;
-    bpsr_sched_fail(sched, inquiry->answered ? &inquiry->if_alive : &inquiry->if_silent);
+    bpsr_elastic_part(inquiry->reporter, inquiry->suspect,
+                      inquiry->answered ? &inquiry->if_alive : &inquiry->if_silent);
 }
 
 /* A node that has died loses its link to the scheduler too, and one that hung up for a reason of
  * its own reports it. Either ends the job before this does. An answer doesn't, since the report
  * may still be on its way from another of the suspect's cores. */
-void bpsr_verdict_inquire(struct bpsr_node *suspect, const struct bpsr_fault *if_silent,
-                          const struct bpsr_fault *if_alive) {
+void bpsr_verdict_inquire(struct bpsr_node *reporter, struct bpsr_node *suspect,
+                          const struct bpsr_fault *if_silent, const struct bpsr_fault *if_alive) {
     struct bpsr_sched *sched = suspect->sched;
     struct bpsr_inquiry *inquiry = &sched->inquiry;
     if (inquiry->suspect != NULL || sched->phase == BPSR_SCHED_ENDING)
         return;
     if (!suspect->linked) {
-        bpsr_sched_fail(sched, if_silent);
+        bpsr_elastic_lose(suspect, if_silent);
         return;
     }
+    inquiry->reporter = reporter;
     inquiry->suspect = suspect;
     inquiry->if_silent = *if_silent;
     inquiry->if_alive = *if_alive;
@@ -30,15 +32,14 @@ void bpsr_verdict_inquire(struct bpsr_node *suspect, const struct bpsr_fault *if
     bpsr_timer_start(sched->core, &inquiry->deadline, INQUIRY_NS, conclude);
 }
 
-static void hear_accusation(const struct bpsr_node *reporter, struct bpsr_node *suspect,
+static void hear_accusation(struct bpsr_node *reporter, struct bpsr_node *suspect,
                             const struct bpsr_fault *report) {
     struct bpsr_node_name accuser = bpsr_node_name(reporter), accused = bpsr_node_name(suspect);
     struct bpsr_fault lost, parted;
-    bpsr_fail(&lost, report->status,
-              "%s was lost: %s; see its log, and restart the job; reported by %s", accused.text,
-              report->text, accuser.text);
+    bpsr_fail(&lost, report->status, "%s was lost: %s; %s; reported by %s", accused.text,
+              report->text, bpsr_remedy_for_loss(suspect->sched), accuser.text);
     if (report->status != BPSR_ERR_PEER) {
-        bpsr_sched_fail(reporter->sched, &lost);
+        bpsr_elastic_lose(suspect, &lost);
         return;
     }
     /* What the reporter saw, without what it concluded. */
@@ -48,12 +49,20 @@ static void hear_accusation(const struct bpsr_node *reporter, struct bpsr_node *
               "the link from %s to %s broke, though both are alive: %.*s; check the route, the "
               "firewalls and the MTU between them",
               accuser.text, accused.text, seen, report->text);
-    bpsr_verdict_inquire(suspect, &lost, &parted);
+    bpsr_verdict_inquire(reporter, suspect, &lost, &parted);
 }
 
-static void hear_confession(struct bpsr_node *node, struct bpsr_fault *fault) {
+/* An elastic job outlives what befalls one node, but not a mistake or a decision of the program. */
+static bool concerns_one_node(const struct bpsr_node *node, int status) {
+    return !bpsr_node_is_worker(node) || status == BPSR_ERR_RESOURCE || status == BPSR_ERR_DEVICE ||
+           status == BPSR_ERR_CONFIG || status == BPSR_ERR_PEER;
+}
+
+void bpsr_verdict_confess(struct bpsr_node *node, struct bpsr_fault *fault, bool alone) {
     struct bpsr_sched *sched = node->sched;
-    if (fault->status == BPSR_ERR_TIMEOUT && sched->phase != BPSR_SCHED_RUNNING) {
+    alone |= concerns_one_node(node, fault->status);
+    if (fault->status == BPSR_ERR_TIMEOUT && sched->phase != BPSR_SCHED_RUNNING &&
+        sched->lobby.min_size == 0) {
         bpsr_sched_fail_unassembled(sched, fault);
         return;
     }
@@ -69,7 +78,10 @@ static void hear_confession(struct bpsr_node *node, struct bpsr_fault *fault) {
         bpsr_node_dismiss(node, fault);
         fault->status = BPSR_ERR_PEER;
     }
-    bpsr_sched_fail(sched, fault);
+    if (alone)
+        bpsr_elastic_lose(node, fault);
+    else
+        bpsr_sched_fail(sched, fault);
 }
 
 bool bpsr_verdict_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
@@ -84,7 +96,7 @@ bool bpsr_verdict_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
     if (body->bad)
         return false;
     if (frame->value == BPSR_NO_NODE)
-        hear_confession(node, &fault);
+        bpsr_verdict_confess(node, &fault, frame->index != 0);
     else if (sched->phase != BPSR_SCHED_ASSEMBLING && frame->value < bpsr_node_count(sched))
         hear_accusation(node, bpsr_node_at(sched, frame->value), &fault);
     else

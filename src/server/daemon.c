@@ -8,10 +8,15 @@
 #include "net/locator.h"
 #include "server/census.h"
 
+/* So that a job that fails as soon as it is joined isn't joined in a tight loop. */
+#define PAUSE_AFTER_FAILURE_NS (100 * BPSR_MILLISECOND)
+
 struct daemon {
     struct bpsr_log log;
     struct bpsr_reactor reactor;
     struct bpsr_mail start;
+    struct bpsr_timer pause;
+    struct bpsr_member fresh_member; /* What member is at the start of each job. */
     struct bpsr_member member;
     struct bpsr_server server;
     struct bpsr_census census;
@@ -72,12 +77,44 @@ static void on_closed(struct bpsr_member *member) {
     bpsr_server_stop(&daemon_of(member)->server);
 }
 
+static void start(struct bpsr_mail *mail);
+
+static void join_next(struct bpsr_timer *timer) {
+    struct daemon *daemon = BPSR_CONTAINER(timer, struct daemon, pause);
+    if (daemon->census.running) {
+        bpsr_timer_start(daemon->member.core, timer, BPSR_MILLISECOND, join_next);
+        return;
+    }
+    daemon->fresh_member.is_returning = !daemon->member.is_patient;
+    daemon->enrolled = false;
+    daemon->fault.status = 0;
+    start(&daemon->start);
+}
+
+/* A failure that comes of this server's own settings would only come again. */
+static bool serves_next(const struct daemon *daemon) {
+    const struct bpsr_member *member = &daemon->member;
+    return daemon->fault.status == BPSR_ERR_REGROUP ||
+           (member->is_patient && member->heard && (member->started || !member->blames_itself));
+}
+
 static void on_stopped(struct bpsr_server *server) {
-    bpsr_gate_open(&BPSR_CONTAINER(server, struct daemon, server)->finished);
+    struct daemon *daemon = BPSR_CONTAINER(server, struct daemon, server);
+    if (!serves_next(daemon)) {
+        bpsr_gate_open(&daemon->finished);
+        return;
+    }
+    bool failed = daemon->fault.status != 0 && daemon->fault.status != BPSR_ERR_REGROUP;
+    if (failed)
+        bpsr_log(&daemon->log, BPSR_LOG_ERROR, "the job failed: %s; waiting for the next",
+                 daemon->fault.text);
+    bpsr_timer_start(daemon->member.core, &daemon->pause,
+                     failed && !daemon->member.started ? PAUSE_AFTER_FAILURE_NS : 0, join_next);
 }
 
 static void start(struct bpsr_mail *mail) {
     struct daemon *daemon = BPSR_CONTAINER(mail, struct daemon, start);
+    daemon->member = daemon->fresh_member;
     bpsr_server_init(&daemon->server, &daemon->member, on_stopped);
     daemon->census.server = &daemon->server;
     bpsr_member_start(&daemon->member);
@@ -94,7 +131,7 @@ static uint32_t choose_cores(const struct bpsr_settings *settings) {
 static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) {
     static const struct bpsr_member_handler handler = {on_connected, on_frame, on_failed,
                                                        on_closed};
-    struct bpsr_member *member = &daemon->member;
+    struct bpsr_member *member = &daemon->fresh_member;
     struct bpsr_fault *fault = &daemon->fault;
     if (settings->root_host[0] == '\0')
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
@@ -103,6 +140,7 @@ static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) 
     member->settings = settings;
     member->log = &daemon->log;
     member->handler = &handler;
+    member->is_patient = settings->persist;
     member->scheduler.port = (uint16_t)settings->root_port;
     bpsr_text_copy(member->scheduler.host, sizeof member->scheduler.host, settings->root_host);
     bpsr_join_init(&member->join, BPSR_ROLE_SERVER, settings);
@@ -120,9 +158,10 @@ int bpsr_server_run(const struct bpsr_settings *settings) {
         bpsr_log(&daemon.log, BPSR_LOG_FATAL, "%s", daemon.fault.text);
         return daemon.fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
     }
-    int locator = bpsr_locator_publish(&daemon.member.scheduler, &daemon.member.credentials);
-    daemon.member.core = &daemon.reactor.cores[0];
-    bpsr_mail_post(daemon.member.core, &daemon.start, start);
+    struct bpsr_member *member = &daemon.fresh_member;
+    int locator = bpsr_locator_publish(&member->scheduler, &member->credentials);
+    member->core = &daemon.reactor.cores[0];
+    bpsr_mail_post(member->core, &daemon.start, start);
     bpsr_gate_wait(&daemon.finished, BPSR_NEVER);
     bpsr_locator_withdraw(locator);
     bpsr_reactor_stop(&daemon.reactor);

@@ -38,12 +38,20 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
     job->log = bpsr_log_for(settings, "bpsr");
     bpsr_settings_report(settings, environment, &job->log);
     if (bpsr_server_check_settings(settings, fault) != 0 ||
-        bpsr_identity_find(&job->identity, &config, settings, fault) != 0 ||
-        bpsr_credentials_init(&job->member.credentials, settings, fault) != 0 ||
-        bpsr_journal_init(&job->journal, settings, fault) != 0)
+        bpsr_identity_find(&job->identity, &config, settings, fault) != 0)
         return fault->status;
     if (job->identity.hosts_scheduler && job->identity.warning != NULL)
         bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
+    job->member.ticket = (struct bpsr_ticket){
+        .step = BPSR_NO_STEP, .min_size = (uint32_t)bpsr_max(settings->min_size, 0)};
+    return 0;
+}
+
+static int equip(bpsr_job *job, struct bpsr_fault *fault) {
+    const struct bpsr_settings *settings = &job->settings;
+    if (bpsr_credentials_init(&job->member.credentials, settings, fault) != 0 ||
+        bpsr_journal_init(&job->journal, settings, fault) != 0)
+        return fault->status;
     if (!bpsr_op_pool_init(&job->ops))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
     return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->reactor_cpus,
@@ -69,19 +77,21 @@ int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
     return bpsr_init_watched(job, config, NULL);
 }
 
-int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
-                      struct bpsr_dial_watcher *watcher) {
+static bpsr_job *allocate(void) {
+    bpsr_job *job = calloc(1, sizeof *job);
+    if (job == NULL) {
+        bpsr_fail(bpsr_thread_fault(), BPSR_ERR_RESOURCE, "out of memory while joining the job");
+        return NULL;
+    }
+    job->references = 1;
+    job->generation = bpsr_process_generation();
+    return job;
+}
+
+/* Takes over fresh, which has its settings and its identity. */
+static int launch(bpsr_job **job, bpsr_job *fresh) {
     struct bpsr_fault *fault = bpsr_thread_fault();
-    if (job == NULL)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
-    *job = NULL;
-    bpsr_job *fresh = calloc(1, sizeof *fresh);
-    if (fresh == NULL)
-        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
-    fresh->references = 1;
-    fresh->lanes.watcher = watcher;
-    fresh->generation = bpsr_process_generation();
-    int status = configure(fresh, config, fault);
+    int status = equip(fresh, fault);
     if (status == 0)
         status = open_to_observers(fresh, fault);
     if (status != 0) {
@@ -99,6 +109,34 @@ int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
     fresh->enrolment = bpsr_process_enrol(fresh);
     *job = fresh;
     return 0;
+}
+
+int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
+                      struct bpsr_dial_watcher *watcher) {
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    if (job == NULL)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
+    *job = NULL;
+    bpsr_job *fresh = allocate();
+    if (fresh == NULL)
+        return BPSR_ERR_RESOURCE;
+    fresh->lanes.watcher = watcher;
+    if (configure(fresh, config, fault) == 0)
+        return launch(job, fresh);
+    bpsr_job_release(fresh);
+    return fault->status;
+}
+
+int bpsr_job_succeed(bpsr_job **next, const bpsr_job *job, const struct bpsr_ticket *ticket) {
+    bpsr_job *fresh = allocate();
+    if (fresh == NULL)
+        return BPSR_ERR_RESOURCE;
+    fresh->settings = job->settings;
+    fresh->log = job->log;
+    fresh->identity = job->identity;
+    fresh->member.ticket = *ticket;
+    fresh->member.is_returning = true;
+    return launch(next, fresh);
 }
 
 int bpsr_job_check_process(const bpsr_job *job) {
@@ -131,11 +169,28 @@ int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
 
 int bpsr_init(bpsr_job **job, const bpsr_config *config) {
     int status = bpsr_init_start(job, config);
-    if (status == 0 && (status = bpsr_init_wait(*job, -1)) != 0) {
+    if (status != 0)
+        return status;
+    if ((status = bpsr_init_wait(*job, -1)) == BPSR_ERR_REGROUP)
+        status = bpsr_regroup(job, BPSR_NO_STEP);
+    if (status != 0) {
+        struct bpsr_fault cause = *bpsr_thread_fault();
         bpsr_shutdown(*job);
+        *bpsr_thread_fault() = cause;
         *job = NULL;
     }
     return status;
+}
+
+/* The scheduler hangs up once the successor has its place, which leaving sooner would give away. */
+static int pass_place_on(bpsr_job *job) {
+    int64_t patience_ns = 2 * bpsr_handshake_timeout_ns(&job->member.credentials);
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    if (!bpsr_gate_wait(&job->parted, bpsr_clock_ns() + patience_ns))
+        return 0;
+    if (bpsr_gate_is_open(&job->member.evicted))
+        return (*fault = job->member.eviction).status;
+    return job->fault.status != BPSR_ERR_REGROUP ? bpsr_job_check(job) : 0;
 }
 
 int bpsr_shutdown(bpsr_job *job) {
@@ -143,14 +198,17 @@ int bpsr_shutdown(bpsr_job *job) {
     if (job == NULL || job->generation != bpsr_process_generation())
         return 0;
     bool may_free = bpsr_process_withdraw(job->enrolment, job);
+    bool has_successor = atomic_load(&job->has_successor);
+    int status = has_successor ? pass_place_on(job) : 0;
     bpsr_job_leave(job);
     bpsr_gate_wait(&job->closed, BPSR_NEVER);
-    int status = job->join_cancelled ? 0 : bpsr_job_check(job);
+    if (!has_successor && !job->join_cancelled)
+        status = bpsr_job_check(job);
     if (!may_free)
         return status;
     bpsr_metrics_stop(job->metrics);
     bpsr_locator_withdraw(job->locator);
-    bpsr_gpu_close(job->staging.gpu, status == 0);
+    bpsr_gpu_close(job->staging.gpu, status == 0 && !has_successor);
     bpsr_reactor_stop(&job->reactor);
     if (bpsr_job_has_started(job))
         bpsr_reactor_write_counters(&job->reactor, job->settings.counters_dir, "rank",

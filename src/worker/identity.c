@@ -243,6 +243,12 @@ static const char *explain_unused_daemons(const struct bpsr_settings *settings) 
     return NULL;
 }
 
+static int refuse_elastic(struct bpsr_fault *fault) {
+    return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                     "BPSR_MIN_SIZE is set, but a job can't outlive the rank that hosts its "
+                     "scheduler; start bpsr-sched --min-size, and name it in DMLC_PS_ROOT_URI");
+}
+
 int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config,
                        const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     struct launcher launcher = find_launcher(config, settings);
@@ -251,14 +257,15 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
     *identity = (struct bpsr_identity){.job = bpsr_id_of_text(settings->job_id),
                                        .scheduler_is_embedded = true};
     fill_join(&identity->join, &launcher, settings);
-    if (!given(launcher.view.size) && given(settings->machine_count) &&
+    bool is_elastic = given(settings->min_size);
+    if (!given(launcher.view.size) && given(settings->machine_count) && !is_elastic &&
         settings->machine_id >= settings->machine_count)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "DMLC_WORKER_ID is %" PRId64 ", but DMLC_NUM_WORKER is %" PRId64
                          " and ids count from 0",
                          settings->machine_id, settings->machine_count);
     bool one_machine = shows_one_machine(&launcher, settings);
-    bool forced = settings->force_distributed || config->external_scheduler;
+    bool forced = settings->force_distributed || config->external_scheduler || is_elastic;
     int status = 0;
     if (config->address != NULL && config->address[0] != '\0') {
         status = use_callers_address(identity, config, settings, fault);
@@ -269,6 +276,8 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
     } else if (config->external_scheduler) {
         status = bpsr_fail(fault, BPSR_ERR_CONFIG,
                            "bpsr_config.external_scheduler is set, but no address is given");
+    } else if (is_elastic) {
+        status = refuse_elastic(fault);
     } else if (check_size_is_known(&launcher, settings, fault) != 0) {
         status = fault->status;
     } else if (one_machine) {
@@ -279,7 +288,7 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
         identity->warning = explain_unused_daemons(settings);
         status = embed_in_rank_0(identity, &launcher, settings, fault);
     }
-    return status == 0 && identity->scheduler_is_embedded
-               ? choose_host_of_scheduler(identity, fault)
-               : status;
+    if (status != 0 || !identity->scheduler_is_embedded)
+        return status;
+    return is_elastic ? refuse_elastic(fault) : choose_host_of_scheduler(identity, fault);
 }

@@ -31,12 +31,15 @@ struct bpsr_job {
     struct bpsr_op_pool ops;
     _Atomic uint64_t operations, operation_bytes;
     atomic_bool abort_posted, leave_posted;
-    atomic_bool deserted; /* The caller has been given BPSR_ERR_LEFT. */
+    atomic_bool has_successor; /* In the next generation. */
+    atomic_bool deserted;      /* The caller has been given BPSR_ERR_LEFT. */
     struct bpsr_fault abort_fault;
+    bool drops_out;
     struct bpsr_mail start_mail, abort_mail, leave_mail;
     struct bpsr_gate started; /* roster, seating and locale are then anyone's to read. */
     struct bpsr_gate failed;  /* Likewise fault. */
     struct bpsr_gate joined;  /* One of the two has happened. */
+    struct bpsr_gate parted;  /* Its link to the scheduler has closed. */
     struct bpsr_gate closed;  /* The rank has left, and nothing runs any more. */
 
     /* Core 0's. */
@@ -61,6 +64,9 @@ struct bpsr_job {
 
 /* bpsr_init_start, with a watcher that outlives the job and is called on core 0, or with NULL. */
 int bpsr_init_watched(bpsr_job **job, const bpsr_config *config, struct bpsr_dial_watcher *watcher);
+
+/* bpsr_init_start for the next generation, with job's settings and identity. */
+int bpsr_job_succeed(bpsr_job **next, const bpsr_job *job, const struct bpsr_ticket *ticket);
 
 void bpsr_job_release(bpsr_job *job);
 
@@ -89,6 +95,8 @@ static inline const struct bpsr_locale *bpsr_op_locale(const struct bpsr_op *op)
 /* Each has its effect once. */
 void bpsr_job_start(bpsr_job *job);
 void bpsr_job_abort(bpsr_job *job, const struct bpsr_fault *fault);
+void bpsr_job_drop_out(bpsr_job *job,
+                       const struct bpsr_fault *fault); /* In the last one's place. */
 void bpsr_job_leave(bpsr_job *job);
 
 /* ---- Core 0 ---- */

@@ -40,7 +40,7 @@ static bool begin_exit(bpsr_job *job, int status) {
     if (status != 0) {
         struct bpsr_fault fault;
         bpsr_fail(&fault, BPSR_ERR_CANCELLED, "exited with status %d; see its log", status);
-        bpsr_job_abort(job, &fault);
+        bpsr_job_drop_out(job, &fault);
     }
     bpsr_job_leave(job);
     return true;

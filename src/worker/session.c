@@ -5,13 +5,14 @@
 
 void bpsr_session_advance(bpsr_job *job) {
     bool failed = job->fault.status != 0;
+    bool keeps_place = job->member.holds_place && !job->member.blames_itself;
     if (!job->leaving || bpsr_lanes_busy(&job->lanes) || job->pipeline.ops_away > 0)
         return;
     if (!failed && !job->member.reported)
         bpsr_server_retire(&job->local_server);
     if (job->local_server_running)
         return;
-    if (!failed && !job->said_leave && !job->member.reported) {
+    if (!job->said_leave && (keeps_place || (!failed && !job->member.reported))) {
         job->said_leave = true;
         bpsr_member_send(
             &job->member,
@@ -38,11 +39,17 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     bpsr_lanes_close(&job->lanes, false);
     bpsr_pipeline_give_up(job);
     bpsr_pipeline_open(job);
+    if (!member->holds_place)
+        return;
+    bpsr_server_stop(&job->server);
+    bpsr_server_stop(&job->local_server);
+    bpsr_session_advance(job);
 }
 
 static void on_member_closed(struct bpsr_member *member) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     job->member_running = false;
+    bpsr_gate_open(&job->parted);
     bpsr_server_stop(&job->server);
     bpsr_server_stop(&job->local_server);
     bpsr_session_advance(job);
@@ -79,14 +86,24 @@ static void on_offer(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t 
 
 static void deliver_abort(struct bpsr_mail *mail) {
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, abort_mail);
-    bpsr_member_report(&job->member, BPSR_NO_NODE, &job->abort_fault);
+    job->member.fails_alone = job->drops_out;
+    bpsr_member_give_up(&job->member, &job->abort_fault);
 }
 
-void bpsr_job_abort(bpsr_job *job, const struct bpsr_fault *fault) {
+static void post_abort(bpsr_job *job, const struct bpsr_fault *fault, bool drops_out) {
     if (atomic_exchange(&job->abort_posted, true))
         return;
     job->abort_fault = *fault;
+    job->drops_out = drops_out;
     bpsr_mail_post(job->member.core, &job->abort_mail, deliver_abort);
+}
+
+void bpsr_job_abort(bpsr_job *job, const struct bpsr_fault *fault) {
+    post_abort(job, fault, false);
+}
+
+void bpsr_job_drop_out(bpsr_job *job, const struct bpsr_fault *fault) {
+    post_abort(job, fault, true);
 }
 
 static void deliver_leave(struct bpsr_mail *mail) {
@@ -101,6 +118,7 @@ static void deliver_leave(struct bpsr_mail *mail) {
     } else if (job->fault.status == 0 && !job->member.reported) {
         struct bpsr_fault fault;
         bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
+        job->member.fails_alone = true;
         bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
         job->join_cancelled = true;
     }
