@@ -12,6 +12,10 @@
  *   flood count [fresh]    Makes so many small push-pulls, under one name or each under a new one.
  *   receive                Waits for a byte from any rank.
  *   abort reason
+ *   regroup step           Replies as init does.
+ *   describe               Likewise, of the job as it is now.
+ *   admit
+ *   drop_out reason
  *   shutdown
  *   exit status
  *
@@ -129,6 +133,25 @@ static void reply(const char *verb, int status) {
 
 /* ---- Joining ---- */
 
+static void describe(const struct driver *driver, int status) {
+    const bpsr_job *job = driver->job;
+    bpsr_info info = BPSR_INFO_INIT;
+    bpsr_generation generation = BPSR_GENERATION_INIT;
+    if (status == 0 && (status = bpsr_get_info(job, &info)) == 0)
+        status = bpsr_get_generation(job, &generation);
+    begin_reply("init", status, bpsr_error());
+    if (status == 0)
+        printf(", \"rank\": %d, \"size\": %d, \"local_rank\": %d, \"local_size\": %d, "
+               "\"machines\": %d, \"servers\": %d, \"embedded_servers\": %d, \"reactors\": %d, "
+               "\"io\": \"%s\", \"generation\": %d, \"step\": %lld, \"holder\": %d, "
+               "\"behind\": %d, \"newcomers\": %d",
+               bpsr_rank(job), bpsr_size(job), bpsr_local_rank(job), bpsr_local_size(job),
+               info.machines, info.servers, info.embedded_servers, info.reactors, info.io,
+               generation.number, (long long)generation.step, generation.holder, generation.behind,
+               generation.newcomers);
+    end_reply();
+}
+
 static void init(struct driver *driver, const struct command *command) {
     const char *settings[MOST_FIELDS] = {0};
     for (size_t i = 1, count = 0; command->fields[i] != NULL; i++) {
@@ -141,19 +164,7 @@ static void init(struct driver *driver, const struct command *command) {
                     .token = text(command, "token"), .settings = settings,
                     .external_scheduler = (int32_t)number(command, "external_scheduler"),
                     .ignore_environment = (int32_t)number(command, "ignore_environment"));
-    int status = bpsr_init(&driver->job, command->fields[1] != NULL ? config : NULL);
-    bpsr_job *job = driver->job;
-    bpsr_info info = BPSR_INFO_INIT;
-    if (status == 0)
-        status = bpsr_get_info(job, &info);
-    begin_reply("init", status, bpsr_error());
-    if (status == 0)
-        printf(", \"rank\": %d, \"size\": %d, \"local_rank\": %d, \"local_size\": %d, "
-               "\"machines\": %d, \"servers\": %d, \"embedded_servers\": %d, \"reactors\": %d, "
-               "\"io\": \"%s\"",
-               bpsr_rank(job), bpsr_size(job), bpsr_local_rank(job), bpsr_local_size(job),
-               info.machines, info.servers, info.embedded_servers, info.reactors, info.io);
-    end_reply();
+    describe(driver, bpsr_init(&driver->job, command->fields[1] != NULL ? config : NULL));
 }
 
 /* ---- Tensors ---- */
@@ -366,6 +377,14 @@ static void obey(struct driver *driver, const char *line) {
         reply("receive", receive(driver));
     } else if (is(&command, "abort")) {
         reply("abort", bpsr_abort(driver->job, text(&command, "reason")));
+    } else if (is(&command, "regroup")) {
+        describe(driver, bpsr_regroup(&driver->job, number(&command, "step")));
+    } else if (is(&command, "describe")) {
+        describe(driver, 0);
+    } else if (is(&command, "admit")) {
+        reply("admit", bpsr_admit(driver->job));
+    } else if (is(&command, "drop_out")) {
+        reply("drop_out", bpsr_drop_out(driver->job, text(&command, "reason")));
     } else if (is(&command, "shutdown")) {
         reply("shutdown", bpsr_shutdown(driver->job));
         driver->job = NULL;
