@@ -19,7 +19,7 @@ from ctypes import (
 from typing import Any
 
 FOLDER = pathlib.Path(__file__).parent / "_built"
-ANY_SOURCE = -1
+ANY_SOURCE = NO_STEP = -1
 MEMORY_HOST, MEMORY_CUDA = 0, 1
 
 
@@ -104,6 +104,17 @@ class Info(ctypes.Structure):
     )
 
 
+class Generation(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("step", c_int64),
+        ("number", c_int32),
+        ("holder", c_int32),
+        ("behind", c_int32),
+        ("newcomers", c_int32),
+    )
+
+
 class Options(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -153,6 +164,9 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "init_wait": (c_int, _HANDLE, c_int),
     "shutdown": (c_int, _HANDLE),
     "abort": (c_int, _HANDLE, c_char_p),
+    "drop_out": (c_int, _HANDLE, c_char_p),
+    "regroup_start": (c_int, _HANDLE, c_int64, POINTER(_HANDLE)),
+    "get_generation": (c_int, _HANDLE, POINTER(Generation)),
     "rank": (c_int, _HANDLE),
     "size": (c_int, _HANDLE),
     "local_rank": (c_int, _HANDLE),
@@ -174,7 +188,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 # The rest keep the GIL: they return at once, and taking it back can cost a whole switch interval.
-_BLOCKING = {"init_start", "init_wait", "shutdown"}
+_BLOCKING = {"init_start", "init_wait", "regroup_start", "shutdown"}
 
 
 def _load() -> dict[str, Any]:

@@ -96,6 +96,34 @@ def _with_empty_tensors(outline: bytes, gpu: torch.device | str) -> tuple[Any, l
     return Unpickler(io.BytesIO(outline)).load(), tensors
 
 
+def broadcast_with_tensors(
+    value: T,
+    root_rank: int,
+    name: str,
+    gpu: torch.device | str,
+    process_set: ProcessSet = global_process_set,
+) -> T:
+    """As broadcast_object, without pickling dense tensors. Those from a GPU land on gpu."""
+    group = process_set.group()
+    is_root, outline = group.job.rank == root_rank, b""
+    if is_root:
+        with checking(group, name):
+            outline, tensors = _without_tensors(value)
+    outline = broadcast_object(outline, root_rank, name, process_set)
+    if not is_root:
+        value, tensors = _with_empty_tensors(outline, gpu)
+    broadcast_parameters(tensors, root_rank, f"{name}.", process_set)
+    return value
+
+
+def groups_with_state(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Its groups, with each parameter's state in that parameter's place."""
+    return [
+        each | {"params": [optimizer.state.get(parameter) for parameter in each["params"]]}
+        for each in optimizer.param_groups
+    ]
+
+
 def broadcast_optimizer_state(
     optimizer: torch.optim.Optimizer,
     root_rank: int,
@@ -104,26 +132,14 @@ def broadcast_optimizer_state(
     process_set: ProcessSet = global_process_set,
 ) -> None:
     """Gives every rank the root's state and group options, whatever state it had itself."""
-    group, name = process_set.group(), f"{prefix}optimizer"
-    is_root, outline, state = group.job.rank == root_rank, b"", optimizer.state
-    if is_root:
-        with checking(group, name):
-            outline, tensors = _without_tensors(
-                [
-                    each | {"params": [state.get(parameter) for parameter in each["params"]]}
-                    for each in optimizer.param_groups
-                ]
-            )
-    outline = broadcast_object(outline, root_rank, name, process_set)
-    if not is_root:
-        gpus = (p.device for each in optimizer.param_groups for p in each["params"] if p.is_cuda)
-        groups, tensors = _with_empty_tensors(outline, next(gpus, "cuda"))
-    broadcast_parameters(tensors, root_rank, f"{name}.", process_set)
-    if not is_root:
-        _adopt(optimizer, groups)
+    gpus = (p.device for each in optimizer.param_groups for p in each["params"] if p.is_cuda)
+    own, name = groups_with_state(optimizer), f"{prefix}optimizer"
+    groups = broadcast_with_tensors(own, root_rank, name, next(gpus, "cuda"), process_set)
+    if groups is not own:
+        adopt_groups(optimizer, groups)
 
 
-def _adopt(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
+def adopt_groups(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:
     """load_state_dict would cast the state to each parameter's type, unlike the root's."""
     theirs, ours = ([len(each["params"]) for each in g] for g in (groups, optimizer.param_groups))
     if theirs != ours:
