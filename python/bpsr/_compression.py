@@ -22,6 +22,7 @@ Params = Mapping[str, Any] | str | None
 _COARSE = ("onebit", "topk", "randomk")
 _WITH_K = ("topk", "randomk", "dithering")
 _METHODS = ("none", "fp16", "bf16", "int8", "onebit", *_WITH_K)
+_ALIASES = {"": "none", "off": "none", "1bit": "onebit", "float16": "fp16", "bfloat16": "bf16"}
 _KEYS = ("compressor", "k", "scaling", "seed", "partition", "normalize", "ef", "momentum", "fp16")
 _OTHER_SPELLINGS = {
     "compressor_type": "compressor",
@@ -63,8 +64,10 @@ class Choice:
 
     @property
     def method(self) -> str:
+        """Reads the name as the library does."""
         text = _default_text() if self.text is None else self.text
-        return re.split("[:,]", text)[0].strip().lower() or "none"
+        name = re.sub(r"""[-_\s"']""", "", re.split("[:=,;]", text)[0]).lower()
+        return _ALIASES.get(name, name)
 
     @property
     def compresses(self) -> bool:
