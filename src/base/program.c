@@ -22,6 +22,15 @@
 #ifdef BPSR_JEMALLOC
 /* jemalloc crashes if it lacks the memory for a new thread's arena. Reactors have their pools. */
 const char *malloc_conf = "narenas:1";
+
+/* conda-forge's jemalloc replaces free but not this, so the C library's blocks would crash it. */
+void *aligned_alloc(size_t alignment, size_t size) {
+    void *block = NULL;
+    int error = posix_memalign(&block, bpsr_max(alignment, sizeof(void *)), size);
+    if (error != 0)
+        errno = error;
+    return block;
+}
 #endif
 
 /* getopt's value for a flag without a letter is this plus its index. */
