@@ -67,7 +67,7 @@ static int check_machines(const struct bpsr_assembly *assembly,
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "no node says how large the job is; set DMLC_NUM_WORKER, or give "
                          "bpsr-sched --workers");
-    if (applicant->join.machine_id >= count)
+    if (applicant->join.machine_id >= count && applicant->join.rank == BPSR_UNSET)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "a worker (%s) has DMLC_WORKER_ID %d, but DMLC_NUM_WORKER is %d (%s) and "
                          "ids count from 0",
@@ -162,7 +162,8 @@ static void describe_missing_workers(const struct bpsr_assembly *assembly, char 
         bpsr_text_append(out, capacity, "all the workers");
     } else if (assembly->size.value != BPSR_UNSET) {
         bpsr_text_append_set(out, capacity, "rank", assembly->size.value, lacks_rank, assembly);
-    } else if (applicant_of(assembly->workers.next)->join.machine_id != BPSR_UNSET) {
+    } else if (applicant_of(assembly->workers.next)->join.machine_id != BPSR_UNSET &&
+               applicant_of(assembly->workers.next)->join.rank == BPSR_UNSET) {
         bpsr_text_append_set(out, capacity, "worker", machines, lacks_machine, assembly);
         bpsr_text_append(out, capacity, " (by DMLC_WORKER_ID)");
     } else {

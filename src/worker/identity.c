@@ -258,7 +258,9 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
                                        .scheduler_is_embedded = true};
     fill_join(&identity->join, &launcher, settings);
     bool is_elastic = given(settings->min_size);
-    if (!given(launcher.view.size) && given(settings->machine_count) && !is_elastic &&
+    /* Otherwise the id only names a machine, which a smaller job may have kept. */
+    bool counts_from_id = !given(launcher.view.size) && !given(launcher.view.rank) && !is_elastic;
+    if (counts_from_id && given(settings->machine_count) &&
         settings->machine_id >= settings->machine_count)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "DMLC_WORKER_ID is %" PRId64 ", but DMLC_NUM_WORKER is %" PRId64
