@@ -25,7 +25,6 @@ struct bpsr_flag {
 #define BPSR_DAEMON_FLAGS                                   \
     {"token-file", 't', "FILE", "BPSR_TOKEN_FILE", NULL},   \
     {"job-id", 0, "NAME", "BPSR_JOB_ID", NULL},             \
-    {"persist", 0, NULL, "BPSR_PERSIST", NULL},             \
     {"io", 0, "BACK-END", "BPSR_IO", NULL},                 \
     {"join-timeout", 0, "TIME", "BPSR_JOIN_TIMEOUT", NULL}, \
     {"peer-timeout", 0, "TIME", "BPSR_PEER_TIMEOUT", NULL}, \

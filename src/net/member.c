@@ -37,16 +37,15 @@ static void fail(struct bpsr_member *member, const struct bpsr_fault *fault) {
 }
 
 static void on_abort(struct bpsr_member *member, const struct bpsr_fault *fault) {
-    if (fault->status != BPSR_ERR_REGROUP || member->holds_place) {
-        fail(member, fault);
-    } else if (member->blames_itself) {
+    bool ends_generation = fault->status == BPSR_ERR_REGROUP && !member->holds_place;
+    if (ends_generation && member->blames_itself)
         return; /* It crossed this node's report, which gets a verdict of its own. */
-    } else if (member->seal.number == 0) {
+    if (!ends_generation || member->seal.number == 0) {
         fail(member, fault);
-    } else {
-        member->holds_place = member->reported = true;
-        member->handler->failed(member, fault);
+        return;
     }
+    member->holds_place = member->reported = true;
+    member->handler->failed(member, fault);
 }
 
 void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame,

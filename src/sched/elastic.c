@@ -141,6 +141,7 @@ void bpsr_elastic_receive(struct bpsr_node *guest) {
     if (!bpsr_node_is_worker(guest))
         return;
     if (guest->guest.ticket.generation == 0) {
+        bpsr_log(sched->log, BPSR_LOG_INFO, "%s wants to join", bpsr_node_name(guest).text);
         bpsr_muster_note(guest);
         return;
     }

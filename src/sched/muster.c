@@ -185,7 +185,7 @@ static void begin_generation(struct bpsr_sched *sched, const struct seat *seats,
 void bpsr_muster(struct bpsr_sched *sched) {
     struct bpsr_turnout turnout = bpsr_muster_count(sched);
     uint32_t size = turnout.survivors + turnout.newcomers, count = 0;
-    struct seat *seats = calloc(size + turnout.servers, sizeof *seats);
+    struct seat *seats = calloc(bpsr_max(size + turnout.servers, 1), sizeof *seats);
     if (seats == NULL) {
         bpsr_sched_fail_for_memory(sched);
         return;

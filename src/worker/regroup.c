@@ -44,12 +44,13 @@ int bpsr_regroup_start(bpsr_job *job, int64_t step, bpsr_job **next) {
 }
 
 int bpsr_regroup(bpsr_job **job, int64_t step) {
+    if (job == NULL)
+        return bpsr_regroup_start(NULL, step, NULL);
     int status = BPSR_ERR_REGROUP;
     while (status == BPSR_ERR_REGROUP) {
-        bpsr_job *next;
-        if (job == NULL)
-            return bpsr_regroup_start(NULL, step, NULL);
-        if ((status = bpsr_regroup_start(*job, step, &next)) != 0)
+        bpsr_job *next = NULL;
+        status = bpsr_regroup_start(*job, step, &next);
+        if (next == NULL)
             return status;
         status = bpsr_shutdown(*job);
         *job = next;

@@ -1,0 +1,361 @@
+"""Jobs that outlive their nodes, and daemons that outlive their jobs."""
+
+import re
+
+import pytest
+from harness import wait_until
+from operations import Operations, by_rank
+
+NO_STEP = -1
+
+
+class Elastic:
+    """A job at a scheduler with a minimum size. job.workers are its ranks, in order."""
+
+    def __init__(self, job, machines, servers=0, least=1, **scheduler):
+        self.job = job
+        self.machine_of = {}
+        job.use_scheduler(len(set(machines)), servers)
+        job.settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
+        self.least = least
+        for _ in range(servers):
+            job.add_server()
+        workers = [
+            self.add_worker(machine, machines[:rank].count(machine), machines.count(machine))
+            for rank, machine in enumerate(machines)
+        ]
+        # Last, so that the others' starting doesn't count against its timeouts.
+        job.add_scheduler(BPSR_MIN_SIZE=least, BPSR_LOG_LEVEL="info", **scheduler)
+        self.seat(workers, generation=1, step=NO_STEP, servers=servers)
+
+    def add_worker(self, machine, local_rank=0, local_size=1, **variables):
+        """It isn't one of job.workers until it has been seated."""
+        worker = self.job.add_worker(
+            DMLC_WORKER_ID=machine,
+            BYTEPS_LOCAL_RANK=local_rank,
+            BYTEPS_LOCAL_SIZE=local_size,
+            **{"BPSR_MIN_SIZE": self.least} | variables,
+        )
+        self.machine_of[worker] = machine
+        return self.job.workers.pop()
+
+    def seat(self, workers, **facts):
+        """Asserts that they become the ranks, in this order, are told facts, and sum rightly."""
+        job = self.job
+        for worker in workers:
+            worker.joined().check()
+        job.workers[:] = workers
+        machines = [self.machine_of[worker] for worker in workers]
+        assert job.facts("rank") == list(range(len(workers)))
+        assert job.facts("local_size") == [machines.count(own) for own in machines]
+        for name, value in (facts | {"size": len(workers)}).items():
+            assert job.facts(name) == [value] * len(workers), name
+        first_seen = list(dict.fromkeys(machines))
+        job.make = Operations(map(first_seen.index, machines), seed=job.facts("generation")[0])
+        job.check(job.make.push_pull(70_001, name="same"), job.make.broadcast(9, len(workers) - 1))
+
+    def interrupt(self, victim, harm=None):
+        """Harms victim while the other ranks wait for one that is late. Gives their errors."""
+        job = self.job
+        late = victim if victim in job.workers else job.workers[-1]
+        calls = dict(zip(job.workers, job.make.push_pull(70_001, name="same"), strict=True))
+        waiting = [worker for worker in job.workers if worker is not late]
+        for worker in waiting:
+            worker.start([calls[worker]])
+            worker.started()
+        (harm or victim.kill)()
+        return [worker.results()[0] for worker in waiting]
+
+    def await_newcomers(self, count):
+        def have_heard(worker):
+            worker.send("describe")
+            return worker.joined().facts["newcomers"] == count
+
+        wait_until(lambda: have_heard(self.job.workers[-1]), f"word of {count} newcomers")
+
+    def admit(self):
+        return [reply.status for reply in everywhere(self.job.workers, "admit")]
+
+    def finish(self, daemons):
+        for reply in self.job.shut_down():
+            reply.check()
+        assert [node.exit_status() for node in daemons] == [0] * len(daemons)
+
+
+def everywhere(workers, verb):
+    for worker in workers:
+        worker.send(verb)
+    return [worker.reply(verb) for worker in workers]
+
+
+def regroup(workers, *steps):
+    for worker, step in zip(workers, steps, strict=True):
+        worker.send("regroup", step=step)
+
+
+def check_regrouping(replies, *patterns):
+    assert replies
+    for reply in replies:
+        reply.check_failed("REGROUP", *patterns)
+        assert "restart the job" not in reply.error
+
+
+def test_survivors_go_on_through_losses_and_arrivals(job, engine):
+    job.settings |= engine
+    elastic = Elastic(job, [0, 0, 1, 2], servers=2, least=2)
+    a, b, c, d = job.workers
+    check_regrouping(elastic.interrupt(a), rf"rank 0 \(.*pid {a.pid}\) was lost")
+    regroup([b, c, d], 6, 7, 7)
+    elastic.seat([b, c, d], generation=2, step=7, holder=1, behind=1)
+
+    # d is still computing when the others regroup, and must be waited for.
+    lost, kept = job.servers
+    check_regrouping(elastic.interrupt(lost), rf"server \d \(.*pid {lost.pid}\) was lost")
+    regroup([b, c], 8, 8)
+    replacement = elastic.add_worker(0, 0, 2)
+    job.scheduler.wait_to_say(f"{replacement.pid}. wants to join")
+    regroup([d], 9)
+    replacement_facts = {"generation": 3, "step": 9, "holder": 2, "behind": 3}
+    elastic.seat([b, c, d, replacement], **replacement_facts)
+    assert job.facts("local_rank") == [1, 0, 0, 0]
+
+    # A machine's ranks are admitted together, and only between steps.
+    assert elastic.admit() == ["OK"] * 4
+    first = elastic.add_worker(7, 1, 2)
+    single = elastic.add_worker(8)
+    elastic.await_newcomers(1)
+    second = elastic.add_worker(7, 0, 2)
+    elastic.await_newcomers(3)
+    job.check(job.make.push_pull(1000))
+    assert elastic.admit() == ["REGROUP"] * 4
+    regroup(job.workers, 10, 10, 10, 10)
+    elastic.seat([*job.workers, second, first, single], generation=4, step=10, holder=0, behind=3)
+    assert elastic.admit() == ["OK"] * 7
+    elastic.finish([job.scheduler, kept])
+
+
+def test_the_dead_are_not_waited_for_and_the_minimum_is(job):
+    elastic = Elastic(job, [0, 1, 2, 3], least=2)
+    a, b, c, d = job.workers
+    check_regrouping(elastic.interrupt(d))
+    regroup([a, b], 3, 4)
+    wait_until(lambda: len(b.tcp_sockets()) <= 1, "b to have left its generation")
+    b.kill()
+    c.kill()
+    newcomer = elastic.add_worker(1)
+    elastic.seat([a, newcomer], step=3, holder=0, behind=1)
+    elastic.finish([job.scheduler])
+
+
+def test_a_stopped_rank_is_left_out_and_learns_that(job, sanitized):
+    job.settings["BPSR_PEER_TIMEOUT"] = 4 if sanitized else 2
+    elastic = Elastic(job, [0, 1, 2])
+    a, b, c = job.workers
+    check_regrouping(elastic.interrupt(b, b.stop), rf"pid {b.pid}\)", "silent")
+    regroup([a, c], 1, 1)
+    elastic.seat([a, c], generation=2, step=1, behind=0)
+    b.resume()
+    regroup([b], 99)
+    b.joined().check_failed("PEER")
+    job.check(job.make.push_pull(1000))
+    elastic.finish([job.scheduler])
+
+
+@pytest.mark.parametrize(
+    ("verb", "fields", "cause"),
+    [
+        ("drop_out", {"reason": "spot notice"}, "dropped out: spot notice"),
+        ("exit", {"status": 3}, "was lost|exited with status 3"),
+        ("regroup", {"step": 5}, "asked for that"),
+    ],
+)
+def test_a_rank_can_end_a_generation(job, verb, fields, cause):
+    elastic = Elastic(job, [0, 1, 2], least=2)
+    a, b, c = job.workers
+    check_regrouping(elastic.interrupt(a, lambda: a.send(verb, **fields)), cause)
+    regroup([b, c], 4, 4)
+    elastic.seat([a, b, c] if verb == "regroup" else [b, c], step=fields.get("step", 4))
+    if verb == "drop_out":
+        a.reply(verb).check()
+        job.shut_down([a])[0].check_failed("CANCELLED", cause)
+    elastic.finish([job.scheduler])
+
+
+@pytest.mark.parametrize("least", [2, 3])
+def test_after_a_shutdown_the_rest_go_on_if_they_are_enough(job, least):
+    elastic = Elastic(job, [0, 1, 2], least=least)
+    a, b, c = job.workers
+    for reply in elastic.interrupt(c, c.shutdown):
+        reply.check_failed("LEFT")
+    regroup([a, b], 2, 2)
+    c.reply("shutdown")
+    if least == 2:
+        elastic.seat([a, b], generation=2)
+        elastic.finish([job.scheduler])
+        return
+    for worker in (a, b):
+        worker.joined().check_failed("LEFT", "fewer than 3", "bpsr_drop_out")
+
+
+def test_too_few_give_up_after_the_join_timeout(job):
+    elastic = Elastic(job, [0, 1], servers=1, least=2, BPSR_JOIN_TIMEOUT=3)
+    a, b = job.workers
+    check_regrouping(elastic.interrupt(b))
+    regroup([a], 1)
+    cause = r"didn't regroup within 3 s .* 1 of 2 ranks \(BPSR_MIN_SIZE\)"
+    a.joined().check_failed("TIMEOUT", cause)
+    job.scheduler.check_failed(cause)
+    job.servers[0].check_failed(cause)
+
+
+def test_a_rank_that_never_regroups_is_left_behind(job):
+    elastic = Elastic(job, [0, 1, 2], BPSR_OP_TIMEOUT=3)
+    a, b, c = job.workers
+    check_regrouping(elastic.interrupt(c))
+    regroup([a], 1)
+    elastic.seat([a], generation=2)
+    regroup([b], 2)
+    b.joined().check_failed("TIMEOUT", "didn't regroup within 3 s")
+
+
+@pytest.mark.parametrize("moment", ["running", "computing", "regrouping"])
+@pytest.mark.parametrize("end", ["scheduler", "abort"])
+def test_what_ends_the_job(job, end, moment):
+    elastic = Elastic(job, [0, 1, 2], servers=1)
+    a, b, c = job.workers
+    if moment != "running":
+        check_regrouping(elastic.interrupt(c))
+    if moment == "regrouping":
+        regroup([a], 1)
+    if end == "scheduler":
+        job.scheduler.kill()
+        cause = "lost the scheduler"
+    else:
+        b.send("abort", reason="diverged")
+        cause = "diverged|lost the scheduler" if moment == "regrouping" else "diverged"
+        job.scheduler.check_failed("diverged")
+    if moment != "regrouping":
+        wait_until(lambda: not a.tcp_sockets(), "a to hear of it")
+        regroup([a], 1)
+    a.joined().check_failed("PEER", cause)
+    if moment == "running":
+        job.servers[0].check_failed(cause)
+
+
+def test_newcomers_never_go_on_without_the_state(job):
+    elastic = Elastic(job, [0])
+    (old,) = job.workers
+    new = elastic.add_worker(1)
+    elastic.await_newcomers(1)
+    regroup([old], 50)
+    elastic.seat([old, new], step=50, holder=0, behind=1)
+    check_regrouping(elastic.interrupt(old))
+    regroup([new], NO_STEP)
+    new.joined().check_failed("PEER", "every rank that held the job's state was lost")
+    job.scheduler.check_failed("checkpoint")
+
+
+def test_a_bad_or_late_newcomer_harms_nobody(job):
+    job.settings["BYTEPS_PARTITION_BYTES"] = 65536
+    elastic = Elastic(job, [0, 1], least=2)
+    elastic.add_worker(2, BPSR_MIN_SIZE=3).joined().check_failed("CONFIG", "is 3 on a worker")
+    odd = elastic.add_worker(2, BYTEPS_PARTITION_BYTES=32768)
+    elastic.await_newcomers(1)
+    regroup(job.workers, 1, 1)
+    odd.joined().check_failed("CONFIG", "BYTEPS_PARTITION_BYTES")
+    elastic.seat(job.workers[:], generation=2, behind=0)
+    dying = elastic.add_worker(2)
+    elastic.await_newcomers(1)
+    dying.kill()
+    elastic.await_newcomers(0)
+    late = elastic.add_worker(2)
+    elastic.await_newcomers(1)
+    job.workers[0].send("regroup", step=-2)
+    job.workers[0].joined().check_failed("ARGUMENT", "BPSR_NO_STEP")
+    elastic.finish([job.scheduler])
+    late.joined().check_failed("LEFT", "ended before this worker was admitted")
+
+
+def test_the_first_generation_settles_for_the_minimum_in_the_end(job):
+    job.use_scheduler(3, 1)
+    job.settings["BPSR_MIN_SIZE"] = 2
+    for machine in (0, 2):
+        job.add_worker(DMLC_WORKER_ID=machine)
+    job.add_scheduler(BPSR_JOIN_TIMEOUT=3)
+    job.assemble()
+    job.check_it_works()
+
+
+def test_a_job_that_is_not_elastic_says_so(job):
+    job.add_worker(BPSR_MIN_SIZE=1).joined().check_failed("CONFIG", "start bpsr-sched --min-size")
+    job.workers.clear()
+    job.start(1)
+    job.add_worker(BPSR_MIN_SIZE=1).joined().check_failed("CONFIG", "unset on the scheduler")
+    job.workers.pop()
+    assert [job.facts(name) for name in ("generation", "step")] == [[0], [NO_STEP]]
+    everywhere(job.workers, "admit")[0].check()
+    regroup(job.workers, 1)
+    job.workers[0].joined().check_failed("CONFIG", "isn't elastic")
+    job.check_it_works()
+
+
+def run_attempt(job, size):
+    job.workers.clear()
+    for rank in range(size):
+        job.add_worker(RANK=rank, WORLD_SIZE=size, DMLC_WORKER_ID=rank, DMLC_NUM_WORKER=None)
+
+
+@pytest.mark.parametrize("least", [None, 2], ids=["plain", "elastic"])
+def test_persistent_daemons_serve_jobs_of_any_size_however_they_end(job, least):
+    job.use_scheduler(5, 2)
+    job.settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
+    job.add_scheduler(BPSR_PERSIST=1, BPSR_MIN_SIZE=least)
+    for _ in range(2):
+        job.add_server(BPSR_PERSIST=1, BPSR_JOIN_TIMEOUT=0.1)
+    for number, (size, end) in enumerate([(3, "abort"), (2, "finish"), (4, "kill"), (3, "finish")]):
+        run_attempt(job, size)
+        job.assemble()
+        assert job.facts("servers") == [2] * size
+        job.check(job.make.push_pull(70_001), job.make.barrier())
+        if end == "abort":
+            job.workers[0].send("abort", reason="on purpose")
+            job.scheduler.wait_to_say("the job failed: .*on purpose")
+            job.workers[0].reply("abort")
+        if end == "kill":
+            job.workers.pop().kill()
+            job.scheduler.wait_to_say("was lost")
+        assert {reply.status == "OK" for reply in job.shut_down()} == {end == "finish"}
+        wait_until(
+            lambda ended=number + 1: job.scheduler.said().count("waiting for the next") == ended,
+            "the job to end",
+        )
+    assert all(node.process.poll() is None for node in job.daemons)
+
+
+def test_a_job_queues_behind_another_and_servers_outlive_their_scheduler(job):
+    job.use_scheduler(None, 1)
+    job.settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
+    job.add_scheduler(BPSR_PERSIST=1)
+    server = job.add_server(BPSR_PERSIST=1)
+    run_attempt(job, 2)
+    job.assemble()
+    first = job.workers[:]
+    impatient = job.add_worker(RANK=0, WORLD_SIZE=1, BPSR_JOIN_TIMEOUT=0.5)
+    impatient.joined().check_failed("TIMEOUT", "still serving another job")
+    run_attempt(job, 3)
+    for worker, calls in zip(first, by_rank([job.make.push_pull(1000)]), strict=True):
+        worker.start(calls)
+    for worker in first:
+        worker.started()
+        worker.results()[0].check()
+    job.shut_down(first)
+    job.assemble()
+    job.check(job.make.push_pull(70_001))
+
+    job.scheduler.kill()
+    job.shut_down()
+    job.add_scheduler()
+    run_attempt(job, 2)
+    job.assemble()
+    job.check(job.make.push_pull(70_001))
+    assert re.search("the job failed: lost the scheduler", server.said())
