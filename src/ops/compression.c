@@ -37,22 +37,21 @@ enum option {
 
 static const struct {
     const char *name;
-    uint32_t methods;
     const char *users, *values; /* For sentences. */
-    uint32_t flag;
+    uint32_t methods, flag;
     const char *off, *on; /* Besides 0 and 1. */
 } options[] = {
-    [OPTION_K] = {"k", COUNTED, "topk, randomk and dithering",
-                  .values = "a number, such as 0.01 or 4"},
-    [OPTION_SEED] = {"seed", ONLY(RANDOMK) | ONLY(DITHERING), "randomk and dithering",
-                     .values = "a whole number from 0 to 4294967295"},
-    [OPTION_FEEDBACK] = {"ef", ~ONLY(NONE), "a compressor", "0 or 1", BPSR_COMPRESSOR_FEEDBACK,
+    [OPTION_K] = {"k", "topk, randomk and dithering", "a number, such as 0.01 or 4",
+                  .methods = COUNTED},
+    [OPTION_SEED] = {"seed", "randomk and dithering", "a whole number from 0 to 4294967295",
+                     .methods = ONLY(RANDOMK) | ONLY(DITHERING)},
+    [OPTION_FEEDBACK] = {"ef", "a compressor", "0 or 1", ~ONLY(NONE), BPSR_COMPRESSOR_FEEDBACK,
                          "none", "vanilla"},
-    [OPTION_SCALING] = {"scaling", ONLY(ONEBIT), "onebit", "0 or 1", BPSR_COMPRESSOR_UNSCALED, "0",
+    [OPTION_SCALING] = {"scaling", "onebit", "0 or 1", ONLY(ONEBIT), BPSR_COMPRESSOR_UNSCALED, "0",
                         "1"},
-    [OPTION_PARTITION] = {"partition", ONLY(DITHERING), "dithering", "linear or natural",
+    [OPTION_PARTITION] = {"partition", "dithering", "linear or natural", ONLY(DITHERING),
                           BPSR_COMPRESSOR_NATURAL, "linear", "natural"},
-    [OPTION_NORMALIZE] = {"normalize", ONLY(DITHERING), "dithering", "max or l2",
+    [OPTION_NORMALIZE] = {"normalize", "dithering", "max or l2", ONLY(DITHERING),
                           BPSR_COMPRESSOR_L2, "max", "l2"},
 };
 

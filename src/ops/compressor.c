@@ -47,8 +47,10 @@ static uint32_t dense_elements(const struct bpsr_compressor *compressor) {
         return BPSR_ONEBIT_BLOCKS * BPSR_SIGN_BLOCK;
     case BPSR_METHOD_DITHERING:
         return 8 * SCALED_PAYLOAD_BYTES / bpsr_dithering_bits(compressor->k);
+    case BPSR_METHOD_FLOAT32:
+        return compressor->record_bytes / sizeof(float);
     default:
-        return compressor->record_bytes / methods[compressor->method].unit_bytes;
+        return compressor->record_bytes / sizeof(uint16_t);
     }
 }
 
