@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from ._job import Job
-from ._native import Error
+from ._native import Error, Status
 
 _lock = threading.RLock()
 _job: Job | None = None
@@ -32,6 +32,23 @@ def acquire(user: str, join: Callable[[], Job] = Job) -> Job:
             _users.clear()
         _users.add(user)
         return job
+
+
+def regroup(step: int) -> Job:
+    """Moves the process, and all the job's users, to its next generation."""
+    global _job
+    with _lock:
+        if any(user.startswith("torch.distributed") for user in _users):
+            raise Error(
+                "a torch.distributed process group can't change its size; regroup only with "
+                "byteps.torch's DistributedOptimizer or DistributedDataParallel, or let torchrun "
+                "restart the job",
+                Status.UNSUPPORTED,
+            )
+        job = get()
+    # Without the lock, since this waits for the old job's callbacks.
+    _job = job.regroup(step)
+    return _job
 
 
 def release(user: str) -> None:

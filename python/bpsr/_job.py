@@ -103,6 +103,17 @@ class Info:
     epoch: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """One of an elastic job's; the fields are those of bpsr_get_generation(3)."""
+
+    step: int
+    number: int
+    holder: int
+    behind: int
+    newcomers: int
+
+
 class Group:
     """Some or all of a job's ranks, numbered from 0 in the order of ranks."""
 
@@ -221,15 +232,21 @@ class Job:
             settings=(ctypes.c_char_p * (len(assignments) + 1))(*assignments),
             external_scheduler=external_scheduler,
         )
+        pointer = ctypes.c_void_p()
+        check(call["init_start"](pointer, config))
+        self._open(pointer, _native.NO_STEP)
+
+    def _open(self, pointer: ctypes.c_void_p, step: int) -> None:
+        """Takes over a job that is assembling."""
         self._process = os.getpid()
-        self._pointer, self._queue = ctypes.c_void_p(), ctypes.c_void_p()
+        self._pointer, self._queue = pointer, ctypes.c_void_p()
         # Reentrant, since a signal handler or a finalizer may make a call in the middle of one.
         self._lock = threading.RLock()
         self._closing = False
         self._failure: Error | None = None
         self._in_flight: dict[int, _InFlight] = {}
         self._numbers = itertools.count(1)
-        self._join(config)
+        self._join(step)
         self.rank: int = call["rank"](self._pointer)
         self.size: int = call["size"](self._pointer)
         self.local_rank: int = call["local_rank"](self._pointer)
@@ -241,12 +258,16 @@ class Job:
         self._thread.start()
         _live_jobs.add(self)
 
-    def _join(self, config: _native.Config) -> None:
-        check(call["init_start"](self._pointer, config))
+    def _join(self, step: int) -> None:
         try:
-            while (status := call["init_wait"](self._pointer, _SIGNAL_CHECK_MS)) == Status.PENDING:
-                pass
-            check(status)
+            while status := call["init_wait"](self._pointer, _SIGNAL_CHECK_MS):
+                if status == Status.REGROUP:
+                    successor = ctypes.c_void_p()
+                    check(call["regroup_start"](self._pointer, step, successor))
+                    failed, self._pointer = self._pointer, successor
+                    check(call["shutdown"](failed))
+                elif status != Status.PENDING:
+                    check(status)
             check(call["queue_create"](self._queue))
         except BaseException:
             call["shutdown"](self._pointer)
@@ -271,7 +292,35 @@ class Job:
         with self._in_use():
             check(call["get_info"](self._pointer, raw))
         values: dict[str, Any] = {f.name: getattr(raw, f.name) for f in dataclasses.fields(Info)}
-        return Info(**values | {"io": raw.io.decode(), "asynchronous": bool(raw.asynchronous)})
+        values.update(io=raw.io.decode(), asynchronous=bool(raw.asynchronous))
+        return Info(**values)
+
+    def generation(self) -> Generation:
+        raw = _native.Generation(struct_size=ctypes.sizeof(_native.Generation))
+        with self._in_use():
+            check(call["get_generation"](self._pointer, raw))
+        return Generation(*(getattr(raw, field.name) for field in dataclasses.fields(Generation)))
+
+    def regroup(self, step: int) -> "Job":
+        """Shuts this down, and gives the job's next generation; see bpsr_regroup(3)."""
+        pointer = ctypes.c_void_p()
+        with self._in_use():
+            check(call["regroup_start"](self._pointer, step, pointer))
+        try:
+            if (failure := self.shutdown()) is not None:
+                raise failure
+        except BaseException:
+            call["shutdown"](pointer)
+            raise
+        successor = Job.__new__(Job)
+        successor.settings = self.settings
+        successor._open(pointer, step)
+        return successor
+
+    def drop_out(self, reason: str) -> None:
+        """As abort, but an elastic job goes on without this rank."""
+        with self._in_use():
+            check(call["drop_out"](self._pointer, encode(reason)))
 
     def take_speed(self) -> tuple[int, float] | None:
         """Removes the oldest sample of bpsr_take_speed(3): Unix time in ms, and bytes a second."""
@@ -381,9 +430,10 @@ class Job:
 
 @atexit.register
 def _leave_all() -> None:
-    """A rank that ends with an uncaught exception fails the job with it; any other just leaves."""
+    """A rank that ends with an uncaught exception gives that as the cause; others just leave."""
     cause = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for job in [job for job in _live_jobs if job.is_open]:
         if cause is not None:
-            job.abort(f"{type(cause).__name__}: {cause}")
+            give_up = job.drop_out if job.generation().number else job.abort
+            give_up(f"{type(cause).__name__}: {cause}")
         job.shutdown()

@@ -1,11 +1,11 @@
 """Joining the job, leaving it, and this rank's place in it."""
 
 import atexit
-import os
 import sys
 from collections.abc import Iterable
 
 from ... import _current
+from ..._membership import prepare_resume
 from . import exchange, reducer
 from . import process_sets as sets
 from .process_sets import ProcessSet, current_job, global_process_set
@@ -50,12 +50,8 @@ def suspend() -> None:
 def resume(
     num_workers: int, num_servers: int, global_rank: int = -1, context: object = None
 ) -> None:
-    """Joins a new job, whose scheduler and servers have been started afresh."""
-    if is_initialized():
-        raise ValueError("this rank is still in a job; call suspend() first")
-    os.environ.update(DMLC_NUM_WORKER=str(num_workers), DMLC_NUM_SERVER=str(num_servers))
-    if global_rank >= 0:
-        os.environ["BYTEPS_GLOBAL_RANK"] = str(global_rank)
+    """Joins a new job, whose scheduler and servers persist or have been started afresh."""
+    prepare_resume(num_workers, num_servers, global_rank)
     init()
 
 

@@ -1,0 +1,102 @@
+"""A state that knows PyTorch's objects, and puts their contents back in place."""
+
+import copy
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.optim import Optimizer
+
+from ...elastic import State
+from ..training import reducer
+from ..training.state import adopt_groups, broadcast_with_tensors, groups_with_state
+
+T = TypeVar("T")
+
+
+class _Snapshot(NamedTuple):
+    contents: dict[str, Any]
+    """Of the attributes that are restored in place."""
+    values: dict[str, Any]
+    loose_parameters: list[torch.Tensor]
+
+
+def _has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _contents(holder: Any) -> Any:
+    return groups_with_state(holder) if isinstance(holder, Optimizer) else holder.state_dict()
+
+
+def _fill(holder: Any, contents: Any) -> None:
+    """A module copies what it is given. The others would keep it, and go on to change it."""
+    if isinstance(holder, torch.nn.Module):
+        holder.load_state_dict(contents)
+    elif isinstance(holder, Optimizer):
+        adopt_groups(holder, copy.deepcopy(contents))
+    else:
+        holder.load_state_dict(copy.deepcopy(contents))
+
+
+class TorchState(State):
+    """Modules, optimizers and whatever else has state_dict and load_state_dict, such as samplers,
+    schedulers and scalers, keep their identity. Other attributes are replaced by copies."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        optimizer: Optimizer | None = None,
+        **values: Any,
+    ) -> None:
+        super().__init__(model=model, optimizer=optimizer, **values)
+
+    def _holders(self) -> dict[str, Any]:
+        return {name: value for name, value in self._values().items() if _has_state(value)}
+
+    def _parameters(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The modules', and those that only an optimizer has."""
+        holders = self._holders().values()
+        held: dict[int, torch.Tensor] = {
+            id(parameter): parameter
+            for each in holders
+            if isinstance(each, torch.nn.Module)
+            for parameter in each.parameters()
+        }
+        groups = [g for each in holders if isinstance(each, Optimizer) for g in each.param_groups]
+        loose = {id(p): p for group in groups for p in group["params"] if id(p) not in held}
+        return list(held.values()), list(loose.values())
+
+    def _snapshot(self) -> _Snapshot:
+        holders = self._holders()
+        snapshot = _Snapshot(
+            {name: _contents(holder) for name, holder in holders.items()},
+            {name: value for name, value in self._values().items() if name not in holders},
+            [parameter.detach() for parameter in self._parameters()[1]],
+        )
+        return copy.deepcopy(snapshot)
+
+    def _load(self, snapshot: _Snapshot) -> None:
+        holders, (held, loose) = self._holders(), self._parameters()
+        if holders.keys() != snapshot.contents.keys() or len(loose) != len(
+            snapshot.loose_parameters
+        ):
+            raise ValueError(
+                f"the saved state has {sorted(snapshot.contents)} and this one {sorted(holders)}, "
+                "or their optimizers differ; give every rank the same objects, before training"
+            )
+        for name, holder in holders.items():
+            _fill(holder, snapshot.contents[name])
+        with torch.no_grad():
+            for parameter, saved in zip(loose, snapshot.loose_parameters, strict=True):
+                parameter.copy_(saved)
+        for parameter in held + loose:
+            parameter.grad = None
+        super()._load(snapshot.values)
+        vars(self).update(holders)
+
+    def _broadcast(self, value: T, root: int) -> T:
+        gpus = (each.device for kind in self._parameters() for each in kind if each.is_cuda)
+        return broadcast_with_tensors(value, root, "bpsr.elastic", next(gpus, "cuda"))
+
+    def _forget_job(self) -> None:
+        reducer.abandon_all()
