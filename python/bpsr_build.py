@@ -1,15 +1,19 @@
 """The PEP 517 and PEP 660 backend: bpsr's metadata, and the archives that pip installs."""
 
+from __future__ import annotations
+
 import base64
 import csv
 import hashlib
 import io
 import re
+import shlex
 import stat
 import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from bpsr_compile import LIBRARY, ROOT, compile_native, sources
 
@@ -20,6 +24,10 @@ _EXTRAS = {
     "torch": ("torch",),
     "lightning": ("torch", "lightning"),
     "transformers": ("torch", "accelerate", "transformers"),
+    "tensorflow": ("tensorflow",),
+    "keras": ("keras>=3", "tensorflow"),
+    "jax": ("jax",),
+    "mxnet": ("mxnet==1.9.1", "numpy<1.24"),
 }
 _ENTRY_POINTS = "[torch.distributed.backends]\nbpsr = bpsr.torch:register\n"
 # The library is loaded by ctypes, so it is tied to the platform but to no Python.
@@ -31,6 +39,7 @@ _STEM = f"bpsr-{_VERSION}"
 _DIST_INFO = f"{_STEM}.dist-info"
 
 _Files = dict[str, bytes]
+_Settings = dict[str, Any]
 
 
 def _metadata() -> bytes:
@@ -80,6 +89,25 @@ def _on_path(native: _Files) -> _Files:
     }
 
 
+def _manual() -> _Files:
+    """man looks beside each folder of PATH. A wheel holds no links, so .so stands in for them."""
+    files = {}
+    for page in sorted((ROOT / "man").glob("*.[1-9]")):
+        section, text = f"man{page.suffix[1]}", page.read_bytes()
+        folder = f"{_STEM}.data/data/share/man/{section}"
+        for name in re.findall(r"^\.Nm (\S+)", text.decode().partition("\n.Nd")[0], re.MULTILINE):
+            files[f"{folder}/{name}{page.suffix}"] = f".so {section}/{page.name}\n".encode()
+        files[f"{folder}/{page.name}"] = text
+    return files
+
+
+def _configure_options(config_settings: _Settings | None) -> list[str]:
+    """From pip's --config-settings configure='--with-cuda ...', which may be repeated."""
+    given = (config_settings or {}).get("configure", [])
+    lines = [given] if isinstance(given, str) else given
+    return [word for line in lines for word in shlex.split(line)]
+
+
 def _record(files: _Files) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -90,15 +118,20 @@ def _record(files: _Files) -> bytes:
     return text.getvalue().encode()
 
 
-def _write_wheel(folder: str, plain: _Files, executable: _Files) -> str:
-    files = plain | executable | _dist_info()
+def write_wheel(path: Path, plain: _Files, executable: _Files) -> None:
+    """Archives the files, and adds their RECORD."""
+    files = executable | plain
     files[f"{_DIST_INFO}/RECORD"] = _record(files)
-    path = Path(folder, f"{_STEM}-{_TAG}.whl")
     with zipfile.ZipFile(path, "w") as wheel:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (stat.S_IFREG | (0o755 if name in executable else 0o644)) << 16
             wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+
+
+def _write_local_wheel(folder: str, plain: _Files, executable: _Files) -> str:
+    path = Path(folder, f"{_STEM}-{_TAG}.whl")
+    write_wheel(path, plain | _dist_info(), executable)
     return path.name
 
 
@@ -115,18 +148,22 @@ prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
 
 
 def build_wheel(
-    wheel_directory: str, config_settings: object = None, metadata_directory: object = None
+    wheel_directory: str,
+    config_settings: _Settings | None = None,
+    metadata_directory: object = None,
 ) -> str:
-    native = compile_native()
+    native = compile_native(_configure_options(config_settings))
     # Inside the package too, so that it can find its own programs wherever pip has put the others.
     inside = {f"{_BUILT}/{name}": data for name, data in native.items()}
-    return _write_wheel(wheel_directory, _modules(), inside | _on_path(native))
+    return _write_local_wheel(wheel_directory, _modules() | _manual(), inside | _on_path(native))
 
 
 def build_editable(
-    wheel_directory: str, config_settings: object = None, metadata_directory: object = None
+    wheel_directory: str,
+    config_settings: _Settings | None = None,
+    metadata_directory: object = None,
 ) -> str:
-    native = compile_native()
+    native = compile_native(_configure_options(config_settings))
     built = ROOT / "python" / _BUILT
     built.mkdir(exist_ok=True)
     for name, data in native.items():
@@ -135,7 +172,7 @@ def build_editable(
         (built / name).write_bytes(data)
         (built / name).chmod(0o755)
     link = {"bpsr.pth": bytes(ROOT / "python") + b"\n"}
-    return _write_wheel(wheel_directory, link, _on_path(native))
+    return _write_local_wheel(wheel_directory, link | _manual(), _on_path(native))
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:

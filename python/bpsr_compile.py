@@ -77,7 +77,7 @@ def _run(tree: Path, *command: str) -> None:
         sys.exit(f"bpsr: {command[0]} failed; the lines above say why")
 
 
-def compile_native() -> dict[str, bytes]:
+def compile_native(configure_options: list[str]) -> dict[str, bytes]:
     """The library and each program, by name. The checkout is only read."""
     if sys.platform != "linux":
         sys.exit("bpsr runs on Linux only")
@@ -95,7 +95,7 @@ def compile_native() -> dict[str, bytes]:
         _run(
             tree,
             *("./configure", "--quiet", "--disable-static", "--disable-dependency-tracking"),
-            *(f"--prefix={stage}", f"--libdir={stage}/lib"),
+            *(f"--prefix={stage}", f"--libdir={stage}/lib", *configure_options),
         )
         _run(tree, "make", f"-j{len(os.sched_getaffinity(0))}", "install-exec", "DESTDIR=")
         installed = [stage / "lib" / LIBRARY, *sorted((stage / "bin").iterdir())]
