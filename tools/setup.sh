@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Set-up that tools/demo, tools/check and tools/benchmark share.
+# Set-up that the scripts in tools and t share.
 # Source it with $root set to the top of the tree.
 : "${root:?}"
 
@@ -48,6 +48,8 @@ provided() {
     libtool) has libtoolize ;;
     gcc-aarch64-linux-gnu) has aarch64-linux-gnu-gcc ;;
     qemu-user) has qemu-aarch64 ;;
+    debootstrap) PATH=$PATH:/usr/sbin has debootstrap ;;
+    systemd) has systemd-analyze ;;
     iproute2) PATH=$PATH:/usr/sbin:/sbin has tc ;;
     nftables) PATH=$PATH:/usr/sbin:/sbin has nft ;;
     openmpi-bin) has mpirun.openmpi ;;
@@ -82,6 +84,29 @@ need_packages() {
     "${apt[@]}" update || say "apt-get update failed; trying with the lists at hand"
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null >/dev/null ||
         die "can't install: ${missing[*]}"
+}
+
+# need_unpacked NAME DEBIAN-PACKAGE... puts their files in build/NAME, without their dependencies.
+# It is for packages whose installation would add users and start services.
+need_unpacked() {
+    local folder=$root/build/$1 package
+    shift
+    [[ -e $folder/installed && $(<"$folder/installed") == "$*" ]] && return 0
+    has apt-get || die "this needs Debian or Ubuntu, to unpack: $*"
+    say "unpacking $* into $folder"
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    (
+        cd "$folder" || exit
+        apt-get -qq download "$@" 2>/dev/null || {
+            apt-get -qq update
+            apt-get -qq download "$@"
+        }
+    ) || die "can't download: $*"
+    for package in "$folder"/*.deb; do
+        dpkg-deb --extract "$package" "$folder" && rm "$package" || return
+    done
+    echo "$*" >"$folder/installed"
 }
 
 # make would rerun automake by itself, but not once a file that it knew of has gone.

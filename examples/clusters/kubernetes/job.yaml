@@ -1,0 +1,43 @@
+# The workers: a pod for each machine, and in it a rank for each GPU.
+apiVersion: v1
+kind: Service
+metadata: {name: train}
+spec:
+  # This gives the pods the names train-0.train, train-1.train and so on.
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app: train}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: train}
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  backoffLimit: 0
+  template:
+    metadata:
+      labels: {app: train}
+    spec:
+      subdomain: train
+      restartPolicy: Never
+      enableServiceLinks: false
+      containers:
+        - name: train
+          image: registry.example/your-trainer
+          command:
+            - torchrun
+            - --nnodes=2
+            - --nproc-per-node=2
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --master-addr=train-0.train
+            - train.py
+          env:
+            - {name: DMLC_PS_ROOT_URI, value: bpsr-sched}
+            - {name: DMLC_NUM_SERVER, value: "2"}
+            - name: BPSR_TOKEN
+              valueFrom:
+                secretKeyRef: {name: bpsr, key: token}
+          resources:
+            limits: {nvidia.com/gpu: 2}

@@ -1,0 +1,35 @@
+#!/bin/bash
+# Runs a job from two of Open MPI's host files, with the scheduler on this machine.
+set -eu
+
+if (($# < 3)); then
+    echo "usage: $0 WORKER-HOSTFILE SERVER-HOSTFILE [MPIRUN-FLAG...] COMMAND [ARGUMENT...]" >&2
+    exit 2
+fi
+workers=$1 servers=$2
+shift 2
+
+: "${DMLC_PS_ROOT_URI:=$HOSTNAME}" "${DMLC_PS_ROOT_PORT:=9000}"
+DMLC_NUM_SERVER=$(awk '{ sub(/#.*/, "") } NF && !seen[$1]++ { n++ } END { print n + 0 }' "$servers")
+BPSR_TOKEN=$(head -c 32 /dev/urandom | base64)
+export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT DMLC_NUM_SERVER BPSR_TOKEN
+
+# mpirun would bind a process to one core, and passes on only the variables that it is told to.
+flags=(--bind-to none -x PATH)
+for name in "${!DMLC_@}" "${!BYTEPS_@}" "${!BPSR_@}"; do
+    flags+=(-x "$name")
+done
+
+trap 'jobs -pr | xargs -r kill; wait' EXIT
+bpsr-sched &
+# A run of their own, since every process of the other one counts as a rank.
+if ((DMLC_NUM_SERVER > 0)); then
+    mpirun --hostfile "$servers" --map-by ppr:1:node "${flags[@]}" bpsr-server &
+fi
+mpirun --hostfile "$workers" "${flags[@]}" "$@" &
+wait $!
+
+# The daemons end with the job, unless its ranks never joined.
+for _ in {1..50}; do
+    [[ -z $(jobs -pr) ]] || sleep 0.1
+done

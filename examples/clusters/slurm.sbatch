@@ -1,0 +1,19 @@
+#!/bin/bash
+# Usage: sbatch slurm.sbatch COMMAND [ARGUMENT...]
+# The first part of the job is the workers, with a task for each rank. The second is the servers.
+#SBATCH --partition=gpu --nodes=2 --ntasks-per-node=2
+#SBATCH hetjob
+#SBATCH --partition=cpu --nodes=2 --ntasks-per-node=1 --exclusive
+set -eu
+
+# This script runs on rank 0's node. The ports keep apart the jobs that share it.
+export DMLC_PS_ROOT_URI=$HOSTNAME DMLC_PS_ROOT_PORT=$((20000 + SLURM_JOB_ID % 5000))
+export MASTER_ADDR=$HOSTNAME MASTER_PORT=$((DMLC_PS_ROOT_PORT + 5000))
+export DMLC_NUM_SERVER=$SLURM_JOB_NUM_NODES_HET_GROUP_1
+BPSR_TOKEN=$(head -c 32 /dev/urandom | base64)
+export BPSR_TOKEN
+
+bpsr-sched &
+srun --het-group=1 --cpu-bind=none bpsr-server &
+srun --het-group=0 --kill-on-bad-exit "$@"
+wait

@@ -1,0 +1,111 @@
+"""The systemd units and the Kubernetes manifests: checked by their own tools' rules, and their
+commands run on the lab with the variables that they give. Neither manager itself runs."""
+
+import re
+import secrets
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from kubernetes_validate import ValidationError, validate
+from machines import DEADLINE_SECONDS, EXAMPLES, SERVERS, WORKERS, wait_for_success
+
+UNITS = sorted(EXAMPLES.glob("systemd/*.service"))
+
+
+def manifests():
+    files = sorted(EXAMPLES.glob("kubernetes/*.yaml"))
+    objects = [each for path in files for each in yaml.safe_load_all(path.read_text())]
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+
+
+def with_variables(variables, words):
+    return shlex.join(["exec", "env", *(f"{k}={v}" for k, v in variables.items()), *words])
+
+
+def stop(*daemons):
+    """As either manager would. They have outlived the job."""
+    assert [each.poll() for each in daemons] == [None] * 3
+    for each in reversed(daemons):
+        each.terminate()
+        each.wait(DEADLINE_SECONDS)
+
+
+def test_systemd_accepts_the_units(build, tmp_path):
+    """In a root of their own, where the programs are installed."""
+    shutil.copytree("/lib/systemd/system", tmp_path / "usr/lib/systemd/system", symlinks=True)
+    for folder in ("etc/systemd/system", "usr/local/bin"):
+        (tmp_path / folder).mkdir(parents=True)
+    for unit in UNITS:
+        shutil.copy(unit, tmp_path / "etc/systemd/system")
+        shutil.copy(build / unit.stem, tmp_path / "usr/local/bin")
+    names = [unit.name for unit in UNITS]
+    assert names == ["bpsr-sched.service", "bpsr-server.service"]
+    command = ["systemd-analyze", "verify", "--man=no", f"--root={tmp_path}", *names]
+    done = subprocess.run(command, capture_output=True, text=True)
+    # An unknown key is only a warning.
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+def test_the_units_commands_serve_one_job_after_another(machines):
+    lines = (EXAMPLES / "systemd/bpsr.env").read_text().splitlines()
+    variables = dict(line.split("=", 1) for line in lines if not line.startswith("#"))
+    (machines.home / "token").write_text(secrets.token_hex())
+
+    def start(machine, unit):
+        line = re.search("^ExecStart=(.*)", unit.read_text(), re.MULTILINE)[1]
+        words = line.replace("${CREDENTIALS_DIRECTORY}", str(machines.home)).split()
+        return machines.start(machine, with_variables(variables, words))
+
+    daemons = [start("node0", UNITS[0]), *(start(name, UNITS[1]) for name in SERVERS)]
+    job = {"DMLC_PS_ROOT_URI": "node0", "BPSR_TOKEN_FILE": "token", "DMLC_NUM_WORKER": 2}
+    job["DMLC_NUM_SERVER"] = len(SERVERS)
+    for _ in range(2):
+        wait_for_success([machines.start(n, with_variables(job, ["./train"])) for n in WORKERS])
+    stop(*daemons)
+    machines.check_servers_summed(ranks=2)
+
+
+@pytest.mark.parametrize("version", ["1.30", "1.37"])
+def test_the_manifests_fit_the_schema(version):
+    objects = manifests()
+    assert {kind for kind, _ in objects} == {"Service", "Deployment", "Job"}
+    for each in objects.values():
+        assert validate(each, version, strict=True) == version
+    objects["Job", "train"]["spec"]["completionModes"] = "Indexed"
+    with pytest.raises(ValidationError):
+        validate(objects["Job", "train"], version, strict=True)
+
+
+def test_the_manifests_commands_run_a_job(machines):
+    objects, secret = manifests(), {("bpsr", "token"): secrets.token_hex()}
+    sched, server = (objects["Deployment", name]["spec"] for name in ("bpsr-sched", "bpsr-server"))
+    job = objects["Job", "train"]["spec"]
+    assert job["completionMode"] == "Indexed"
+    assert (job["completions"], job["parallelism"], server["replicas"]) == (2, 2, 2)
+
+    # The names that the Services would give.
+    subdomain = job["template"]["spec"]["subdomain"]
+    for name, pods in (("bpsr-sched", sched), (subdomain, job)):
+        selector = objects["Service", name]["spec"]["selector"]
+        assert selector == pods["template"]["metadata"]["labels"]
+    machines.add_name("bpsr-sched", "node1")
+    for index, name in enumerate(WORKERS):
+        machines.add_name(f"train-{index}.{subdomain}", name)
+
+    def start(machine, pods, **variables):
+        (container,) = pods["template"]["spec"]["containers"]
+        for each in container["env"]:
+            source = each.get("valueFrom", {}).get("secretKeyRef")
+            value = secret[source["name"], source["key"]] if source else each["value"]
+            variables[each["name"]] = value
+        line = shlex.join(container["command"])
+        words = shlex.split(re.sub(r"\$\((\w+)\)", lambda found: str(variables[found[1]]), line))
+        return machines.start(machine, with_variables(variables, words))
+
+    daemons = [start("node1", sched), *(start(name, server) for name in SERVERS)]
+    wait_for_success([start(name, job, JOB_COMPLETION_INDEX=i) for i, name in enumerate(WORKERS)])
+    stop(*daemons)
+    machines.check_servers_summed(ranks=4)
