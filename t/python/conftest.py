@@ -6,6 +6,7 @@ import sys
 
 import bpsr
 import pytest
+import warm
 
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2] / "tools"))
 
@@ -17,3 +18,11 @@ for _name in [name for name in os.environ if name.startswith(("DMLC_", "BYTEPS_"
 def bpsr_run() -> pathlib.Path:
     """The launcher that belongs to the importable package."""
     return pathlib.Path(bpsr.__file__).parent / "_built" / "bpsr-run"
+
+
+@pytest.fixture(scope="session")
+def torch_python():
+    """Use it in place of sys.executable: it has imported torch, and nothing of bpsr."""
+    modules = ["torch._dynamo", "torch.distributed.launcher", "torch.distributed.fsdp", "pytest"]
+    with warm.python_with(*modules) as program:
+        yield program

@@ -363,10 +363,10 @@ def joining(rank):
 
 
 @pytest.fixture(scope="module")
-def outcomes(bpsr_run, tmp_path_factory):
+def outcomes(bpsr_run, torch_python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("outcomes")
     command = [bpsr_run, "-n", str(SIZE), "-s", "1", "--op-timeout", "60"]
-    subprocess.run([*command, sys.executable, __file__, folder], check=True)
+    subprocess.run([*command, torch_python, __file__, folder], check=True)
     return [json.loads((folder / str(rank)).read_text()) for rank in range(SIZE)]
 
 

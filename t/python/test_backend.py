@@ -2,44 +2,19 @@
 
 import concurrent.futures
 import json
-import os
 import pathlib
 import re
-import subprocess
 import sys
 
 import pytest
 from lab import Lab
+from warm import run, torchrun
 
 HERE = pathlib.Path(__file__).resolve().parent
 SCRIPTS = HERE / "backend"
 EXAMPLE = HERE.parents[1] / "examples" / "torch_ddp.py"
 
 pytestmark = pytest.mark.timeout(600)
-
-
-def run(folder, command, **variables):
-    with subprocess.Popen(
-        command,
-        cwd=folder,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            printed, _ = process.communicate()
-        finally:
-            # Not a kill, which would leave torchrun's ranks running.
-            process.terminate()
-    assert process.returncode == 0, printed
-    return printed
-
-
-def torchrun(folder, *arguments, **variables):
-    options = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *options]
-    return run(folder, [*launcher, *arguments], **variables)
 
 
 def each_check(script):
@@ -49,9 +24,9 @@ def each_check(script):
 
 def outcomes_of(script):
     @pytest.fixture(scope="module")
-    def outcomes(tmp_path_factory):
+    def outcomes(torch_python, tmp_path_factory):
         folder = tmp_path_factory.mktemp("backend")
-        printed = run(folder, [sys.executable, SCRIPTS / script, folder])
+        printed = run(folder, [torch_python, SCRIPTS / script, folder])
         assert "Traceback" not in printed, printed
         return folder
 
@@ -85,17 +60,18 @@ def test_lifetimes(lifetimes, check):
     assert_passed(lifetimes, check, 2)
 
 
-def test_the_example_learns_through_bpsr(tmp_path):
-    printed = torchrun(tmp_path, EXAMPLE, BPSR_COUNTERS_DIR=str(tmp_path))
+def test_the_example_learns_through_bpsr(torch_python, tmp_path):
+    printed = torchrun(torch_python, tmp_path, EXAMPLE, BPSR_COUNTERS_DIR=str(tmp_path))
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
     assert losses[-1] < losses[0] / 2
     cores = json.loads((tmp_path / "rank-1.json").read_text())["cores"]
     assert sum(core["pushed_bytes"] for core in cores) >= 100 * 4 * (17 * 64 + 65 * 2)
 
 
-def test_an_unedited_script_runs_on_bpsr_even_after_a_restart(tmp_path):
+def test_an_unedited_script_runs_on_bpsr_even_after_a_restart(torch_python, tmp_path):
     arguments = ["--flag", "two words"]
-    torchrun(tmp_path, "--max-restarts=1", "-m", "bpsr.torch", SCRIPTS / "unedited.py", *arguments)
+    script = ["-m", "bpsr.torch", SCRIPTS / "unedited.py", *arguments]
+    torchrun(torch_python, tmp_path, "--max-restarts=1", *script)
     for rank in range(2):
         assert json.loads((tmp_path / f"rank-{rank}.json").read_text()) == {
             "arguments": arguments,

@@ -4,7 +4,6 @@ import json
 import pathlib
 import re
 import subprocess
-import sys
 
 import pytest
 
@@ -20,10 +19,12 @@ Outcome = tuple[subprocess.CompletedProcess[str], list[dict[str, str | None]]]
 
 
 @pytest.fixture(scope="module")
-def outcome(bpsr_run: pathlib.Path, tmp_path_factory: pytest.TempPathFactory) -> Outcome:
+def outcome(
+    bpsr_run: pathlib.Path, torch_python: pathlib.Path, tmp_path_factory: pytest.TempPathFactory
+) -> Outcome:
     folder = tmp_path_factory.mktemp("byteps")
     launcher = [str(bpsr_run), "-n", str(RANKS), "--op-timeout", "60", "--peer-timeout", "60"]
-    command = [*launcher, sys.executable, str(JOBS / "main.py"), str(folder), *CHECKS]
+    command = [*launcher, str(torch_python), str(JOBS / "main.py"), str(folder), *CHECKS]
     job = subprocess.run(command, capture_output=True, text=True, timeout=170)
     return job, [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 

@@ -12,7 +12,9 @@ EXAMPLE = pathlib.Path(__file__).resolve().parents[2] / "examples" / "torch_byte
 SERVE = [sys.executable, "-c", "import sys, byteps.server; print('torch' in sys.modules)"]
 
 
-def test_the_example_trains_through_a_scheduler_and_a_server(bpsr_run: pathlib.Path) -> None:
+def test_the_example_trains_through_a_scheduler_and_a_server(
+    bpsr_run: pathlib.Path, torch_python: pathlib.Path
+) -> None:
     with contextlib.ExitStack() as stack:
         # Bound but not listening, it keeps the port for the scheduler.
         reserved = stack.enter_context(socket.socket())
@@ -35,7 +37,7 @@ def test_the_example_trains_through_a_scheduler_and_a_server(bpsr_run: pathlib.P
             stack.callback(process.terminate)
             return process
 
-        train = [str(bpsr_run), sys.executable, str(EXAMPLE)]
+        train = [str(bpsr_run), str(torch_python), str(EXAMPLE)]
         processes = [start(train, DMLC_ROLE="worker", DMLC_WORKER_ID=str(n)) for n in range(2)]
         processes += [start(SERVE, DMLC_ROLE=role) for role in ("scheduler", "server")]
         outputs = [process.communicate(timeout=150)[0] for process in processes]

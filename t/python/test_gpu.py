@@ -4,7 +4,6 @@ import os
 import pathlib
 import re
 import subprocess
-import sys
 
 import pytest
 
@@ -17,13 +16,13 @@ pytestmark = pytest.mark.timeout(300)
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def outcomes(torch_python, tmp_path_factory):
     if not (DOUBLES / "libcuda.so.1").exists():
         pytest.skip(f"needs the driver's double: make -C {BUILD} t/gpu/trial")
     folder = tmp_path_factory.mktemp("gpu")
     variables = {"TEST_DOUBLES": str(DOUBLES), "OMP_NUM_THREADS": "1"}
     result = subprocess.run(
-        [sys.executable, SCRIPT, folder], env=os.environ | variables, capture_output=True, text=True
+        [torch_python, SCRIPT, folder], env=os.environ | variables, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return folder, result.stderr
@@ -41,8 +40,8 @@ def test_the_nccl_that_torch_loaded_is_found(outcomes):
     assert "not NCCL, since ranks 0 and 1 share a GPU" in outcomes[1]
 
 
-def test_the_script_for_real_gpus_runs_on_the_processor():
-    command = [sys.executable, HERE.parent / "gpu/real_torch.py", "cpu"]
+def test_the_script_for_real_gpus_runs_on_the_processor(torch_python):
+    command = [torch_python, HERE.parent / "gpu/real_torch.py", "cpu"]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert result.returncode == 0 and "times Gloo" in result.stdout, result.stdout + result.stderr

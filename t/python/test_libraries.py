@@ -1,13 +1,11 @@
 """Accelerate, Trainer and Lightning on bpsr. They can fall back to Gloo, so bytes are counted."""
 
-import os
 import pathlib
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
+from warm import python_with, torchrun
 
 HERE = pathlib.Path(__file__).resolve().parent
 TRAIN = HERE / "libraries" / "train.py"
@@ -19,41 +17,29 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 each_library = pytest.mark.parametrize("library", ["accelerate", "trainer", "lightning"])
 
 
-def torchrun(folder, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    with subprocess.Popen(
-        [*command, *arguments],
-        cwd=folder,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as process:
-        try:
-            printed, _ = process.communicate()
-        finally:
-            # Not a kill, which would leave the ranks running.
-            process.terminate()
-    assert process.returncode == 0, printed
-    return printed
+@pytest.fixture(scope="module")
+def python():
+    modules = ["torch.distributed.launcher", "accelerate", "lightning", "transformers:Trainer"]
+    with python_with(*modules, "transformers:AutoTokenizer") as program:
+        yield program
 
 
-def train(folder, launcher=(), backend=()):
-    torchrun(folder, *launcher, TRAIN, folder, *backend)
+def train(python, folder, launcher=(), backend=()):
+    torchrun(python, folder, *launcher, TRAIN, folder, *backend)
     return [torch.load(folder / f"rank-{rank}.pt") for rank in range(RANKS)]
 
 
 @pytest.fixture(scope="module")
-def on_gloo(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("gloo"))
+def on_gloo(python, tmp_path_factory):
+    return train(python, tmp_path_factory.mktemp("gloo"))
 
 
 @pytest.fixture(scope="module", params=["named", "unedited"])
-def on_bpsr(request, tmp_path_factory):
+def on_bpsr(python, request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "named":
-        return train(folder, backend=["bpsr"])
-    return train(folder, launcher=["-m", "bpsr.torch"])
+        return train(python, folder, backend=["bpsr"])
+    return train(python, folder, launcher=["-m", "bpsr.torch"])
 
 
 @each_library
@@ -82,9 +68,9 @@ def test_ranks_hold_the_same_bits(on_bpsr, library):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-def test_the_example_fine_tunes_distilbert(tmp_path):
+def test_the_example_fine_tunes_distilbert(python, tmp_path):
     steps = 6
-    printed = torchrun(tmp_path, FINETUNE, f"--steps={steps}")
+    printed = torchrun(python, tmp_path, FINETUNE, f"--steps={steps}")
     before, after = re.search(r"loss: ([\d.]+) before, ([\d.]+) after", printed).groups()
     assert float(after) < 0.95 * float(before)
     assert int(re.search(r"bpsr moved (\d+) bytes", printed)[1]) >= steps * DISTILBERT_BYTES
