@@ -1,5 +1,5 @@
-"""Horovod's elastic training, which bpsr doesn't have. Using any name here says so."""
+"""Training that outlives its workers and servers, as in Horovod Elastic."""
 
-from bpsr.torch.training.absent import refuse_elastic
+from bpsr.torch.elastic import ElasticSampler, ObjectState, State, TorchState, run
 
-__getattr__ = refuse_elastic
+__all__ = ["ElasticSampler", "ObjectState", "State", "TorchState", "run"]

@@ -258,8 +258,6 @@ def check_mismatched_shapes_are_errors() -> None:
 def check_what_is_absent_says_so() -> None:
     with raises(NotImplementedError, "no Adasum"):
         bps.allreduce(torch.ones(1), op=bps.Adasum)
-    with raises(NotImplementedError, "no elastic"):
-        bps.elastic.run(print)
     with warnings.catch_warnings(record=True) as caught:
         bps.start_timeline("timeline.json")
     assert "no timeline" in str(caught[0].message)

@@ -1,7 +1,6 @@
 """Horovod's names for what a build has, and for what bpsr doesn't."""
 
 import warnings
-from typing import NoReturn
 
 from ..._native import call
 
@@ -31,12 +30,3 @@ def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
 
 def stop_timeline() -> None:
     pass
-
-
-def refuse_elastic(name: str) -> NoReturn:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    raise NotImplementedError(
-        f"bpsr has no elastic training, so no elastic.{name}; save checkpoints, and let "
-        "torchrun --max-restarts start the job again"
-    )

@@ -9,13 +9,15 @@ import torch
 from ..._compression import Params, choose
 from .compression import Compression, Compressor
 from .exchange import Recipe
-from .process_sets import global_process_set
+from .process_sets import current_job, global_process_set
 from .reducer import Reducer
 from .state import broadcast_parameters
 
 
 class DistributedDataParallel(torch.nn.Module):
     """Starts from rank 0's weights, and makes backward return with the gradients averaged."""
+
+    _generation = 0
 
     def __init__(
         self,
@@ -35,8 +37,19 @@ class DistributedDataParallel(torch.nn.Module):
         self.broadcast_buffers = broadcast_buffers
         self._recipe = Recipe(compression, choice=choose(compression_params), scaler=scaler)
         self._reducer: Reducer | None = None
-        broadcast_parameters([*module.named_parameters(), *module.named_buffers()], 0)
+        if current_job().generation().number == 0:
+            self._copy_weights_of(0)
         self._tracking()
+
+    def _copy_weights_of(self, root: int) -> None:
+        broadcast_parameters([*self.module.named_parameters(), *self.module.named_buffers()], root)
+
+    def _catch_up(self) -> None:
+        """An elastic job's newcomer makes its model alone, so the ranks can only meet later."""
+        generation = current_job().generation()
+        if generation.number not in (0, self._generation):
+            self._copy_weights_of(generation.holder)
+            self._generation = generation.number
 
     def _tracking(self) -> Reducer:
         if self._reducer is None:
@@ -51,6 +64,8 @@ class DistributedDataParallel(torch.nn.Module):
         return state | {"_reducer": None}
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._catch_up()
         if self.broadcast_buffers:
             broadcast_parameters(self.module.named_buffers(), 0, "Buffer.")
         if torch.is_grad_enabled():
