@@ -83,6 +83,8 @@ def start(lab, homes, bpsr_run):
                 "PATH": os.pathsep.join(path),
                 "NODE": str(host),
                 "OMP_NUM_THREADS": "1",
+                # Measuring the servers would add to the counters, and vary with the load.
+                "BPSR_SERVER_SHARE": "100",
                 "BPSR_COUNTERS_DIR": str(homes[host]),
             },
             stdin=subprocess.DEVNULL,
