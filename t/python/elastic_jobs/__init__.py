@@ -1,0 +1,1 @@
+"""The ranks of test_elastic.py."""

@@ -1,0 +1,173 @@
+"""Ranks that are forked from one import of torch. Each tells the test its news through a pipe."""
+
+import os
+import signal
+import sys
+import time
+
+import bpsr
+import bpsr.elastic
+import byteps.torch as bps
+import numpy as np
+import torch
+import torch._dynamo  # The first optimizer would import it, in every rank.
+import torch.distributed.run
+from torch.utils.data import DataLoader, TensorDataset
+
+SAMPLES, BATCH, EPOCHS = 101, 5, 3
+SHUFFLING_SEED = 17
+DEATH_STEP, NEWCOMER_STEP, SERVER_STEP = 3, 10, 14
+
+
+def enter(function, variables, pipe, arguments):
+    os.environ.clear()
+    os.environ.update(variables)
+    torch.set_num_threads(1)
+    function(pipe.send, *arguments)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def commit_until(state, condition):
+    while not condition():
+        time.sleep(0.01)
+        state.check_host_updates()
+
+
+# ---- PyTorch ----
+
+
+def dataset():
+    generator = torch.Generator().manual_seed(5)
+    inputs = torch.randn(SAMPLES, 12, generator=generator, dtype=torch.float64)
+    return TensorDataset(inputs, torch.randint(3, (SAMPLES,), generator=generator))
+
+
+def learner(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(12, 20), torch.nn.Tanh(), torch.nn.Linear(20, 3))
+    optimizer = torch.optim.Adam(model.double().parameters(), lr=0.02)
+    return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.9)
+
+
+def learn(model, optimizer, schedule, batch):
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()
+    optimizer.step()
+    schedule.step()
+
+
+def weights(model):
+    return torch.nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+
+
+def train(tell, machine, wrapper):
+    """Machine 0 dies in the middle of a backward pass, one step after a commit."""
+    bps.init()
+    inner, optimizer, schedule = learner(seed=machine)
+    model = inner
+    if wrapper == "DistributedOptimizer":
+        optimizer = bps.DistributedOptimizer(optimizer, inner.named_parameters())
+    else:
+        model = bps.parallel.DistributedDataParallel(inner)
+    sampler = bps.elastic.ElasticSampler(dataset(), seed=SHUFFLING_SEED)
+    state = bps.elastic.TorchState(
+        inner, optimizer, schedule=schedule, sampler=sampler, epoch=0, sizes=[]
+    )
+    resets = []
+    state.register_reset_callbacks([lambda: resets.append((len(state.sizes), bps.size()))])
+
+    def take_step(batch):
+        step = len(state.sizes)
+        if step == DEATH_STEP and machine == 0:
+            inner[0].weight.register_hook(die)
+        if step == NEWCOMER_STEP and bps.size() < 3:
+            tell("add a worker")
+            commit_until(state, lambda: False)
+        if step == SERVER_STEP and bpsr.info().servers > 0:
+            tell("kill the server")
+            commit_until(state, lambda: False)
+        learn(model, optimizer, schedule, batch)
+        sampler.record_batch(step, BATCH)
+        state.sizes.append(bps.size())
+        if step % 2:
+            state.commit()
+
+    @bps.elastic.run
+    def run(state):
+        for state.epoch in range(state.epoch, EPOCHS):  # noqa: B020
+            sampler.set_epoch(state.epoch)
+            for batch in DataLoader(sampler.dataset, BATCH, sampler=sampler):
+                take_step(batch)
+        return weights(inner)
+
+    tell({"weights": run(state), "sizes": state.sizes, "resets": resets, "rank": bps.rank()})
+    bps.shutdown()
+
+
+# ---- No framework ----
+
+
+def addend(machine, step):
+    return np.random.default_rng([machine, step]).integers(1000, size=5)
+
+
+def add_up(tell, machine, summed):
+    """In step 1 all get the sum. Then machine 0 dies, and only machine 2 can commit."""
+    bpsr.init()
+
+    @bpsr.elastic.run
+    def run(state):
+        while state.step < 3:
+            state.total += bpsr.push_pull(addend(machine, state.step), average=False)
+            state.step += 1
+            if state.step == 2 and bpsr.size() == 3:
+                summed.wait()
+                if machine == 0:
+                    die()
+                if machine == 1:
+                    bpsr.barrier()
+            state.commit()
+        generation = bpsr.elastic.generation()
+        return state.total, generation.holder, generation.behind
+
+    tell(run(bpsr.elastic.State(step=0, total=np.zeros(5, np.int64))))
+    bpsr.shutdown()
+
+
+def outlast(tell, generation):
+    bpsr.init()
+
+    @bpsr.elastic.run
+    def run(state):
+        tell(bpsr.elastic.generation().number)
+        commit_until(state, lambda: bpsr.elastic.generation().number >= generation)
+
+    run(bpsr.elastic.State(secret=2718))
+    bpsr.shutdown()
+
+
+# ---- New jobs at daemons that persist ----
+
+
+def suspend_and_resume(tell, machine, jobs):
+    """jobs lists each job's machines. One optimizer serves for all."""
+    model, optimizer, schedule = learner(seed=0)
+    for number, machines in enumerate(jobs):
+        if machine not in machines:
+            continue
+        if number == 0:
+            bps.init()
+            optimizer = bps.DistributedOptimizer(optimizer, model.named_parameters())
+        else:
+            bps.resume(len(machines), 1, machines.index(machine))
+        learn(model, optimizer, schedule, dataset()[BATCH * machine : BATCH * (machine + 1)])
+        tell((bps.rank(), bps.size(), bpsr.info().servers, weights(model)))
+        bps.suspend()
+
+
+def torchrun(_, *arguments):
+    sys.argv = ["torchrun", *arguments]
+    torch.distributed.run.main()

@@ -1,0 +1,263 @@
+"""Training that outlives its workers and servers, and daemons that serve job after job."""
+
+import contextlib
+import multiprocessing
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+import time
+
+import bpsr
+import bpsr.elastic
+import numpy as np
+import pytest
+import torch
+from elastic_jobs import ranks
+
+DEADLINE_SECONDS = 120
+EXAMPLE = pathlib.Path(__file__).resolve().parents[2] / "examples" / "torch_elastic.py"
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.run", "byteps.torch"])
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + DEADLINE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Rank:
+    def __init__(self, function, variables, arguments):
+        self._pipe, theirs = FORKS.Pipe(duplex=False)
+        self.process = FORKS.Process(
+            target=ranks.enter, args=(function, variables, theirs, arguments)
+        )
+        self.process.start()
+        theirs.close()
+
+    def news(self):
+        assert self._pipe.poll(DEADLINE_SECONDS), "the rank is stuck"
+        return self._pipe.recv()
+
+    def exit_status(self):
+        self.process.join(DEADLINE_SECONDS)
+        return self.process.exitcode
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+class Cluster:
+    """Processes on loopback, which end with the test."""
+
+    def __init__(self, stack, programs):
+        self._stack, self._programs = stack, programs
+        self.variables = os.environ | {
+            "DMLC_PS_ROOT_URI": "127.0.0.1",
+            "DMLC_PS_ROOT_PORT": str(self.reserve_port()),
+            "BPSR_PEER_TIMEOUT": "100",
+            "OMP_NUM_THREADS": "1",
+        }
+
+    def reserve_port(self):
+        holder = self._stack.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return holder.getsockname()[1]
+
+    def start(self, program, *arguments, **options):
+        command = [self._programs / program, *arguments]
+        process = subprocess.Popen(command, env=self.variables, **options)
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+    def fork(self, function, *arguments, **variables):
+        rank = Rank(function, self.variables | {k: str(v) for k, v in variables.items()}, arguments)
+        self._stack.callback(rank.kill)
+        return rank
+
+    def fork_machine(self, function, machine, *arguments):
+        return self.fork(function, machine, *arguments, DMLC_WORKER_ID=machine)
+
+
+@pytest.fixture
+def cluster(bpsr_run):
+    with contextlib.ExitStack() as stack:
+        yield Cluster(stack, bpsr_run.parent)
+
+
+def replay(sizes):
+    """One process's weights, if each step takes the next BATCH samples for each of its ranks."""
+    learner, data, left = ranks.learner(seed=0), ranks.dataset(), list(sizes)
+    for epoch in range(ranks.EPOCHS):
+        generator = torch.Generator().manual_seed(ranks.SHUFFLING_SEED + epoch)
+        order, done = torch.randperm(ranks.SAMPLES, generator=generator).repeat(2), 0
+        while done < ranks.SAMPLES:
+            size = left.pop(0)
+            count = size * min(ranks.BATCH, -((done - ranks.SAMPLES) // size))
+            ranks.learn(*learner, data[order[done : done + count]])
+            done += count
+    assert not left
+    return ranks.weights(learner[0])
+
+
+@pytest.mark.parametrize("wrapper", ["DistributedOptimizer", "DistributedDataParallel"])
+def test_training_loses_no_sample_to_deaths_and_arrivals(cluster, wrapper):
+    cluster.variables["BPSR_MIN_SIZE"] = "2"
+    scheduler = cluster.start("bpsr-sched", "--workers=3", "--servers=1")
+    server = cluster.start("bpsr-server")
+    victim, *workers = (cluster.fork_machine(ranks.train, n, wrapper) for n in range(3))
+    assert [worker.news() for worker in workers] == ["add a worker"] * 2
+    assert victim.exit_status() == -9
+    workers.append(cluster.fork_machine(ranks.train, 7, wrapper))
+    assert [worker.news() for worker in workers] == ["kill the server"] * 3
+    server.kill()
+    results = [worker.news() for worker in workers]
+    assert [worker.exit_status() for worker in workers] == [0] * 3
+    assert scheduler.wait(DEADLINE_SECONDS) == 0
+
+    assert [result["rank"] for result in results] == [0, 1, 2]
+    resets = [(ranks.DEATH_STEP - 1, 2), (ranks.NEWCOMER_STEP, 3), (ranks.SERVER_STEP, 3)]
+    assert [result["resets"] for result in results] == [resets, resets, resets[1:]]
+    for result in results:
+        assert result["sizes"] == results[0]["sizes"]
+        assert result["weights"].tobytes() == results[0]["weights"].tobytes()
+    assert results[0]["sizes"][:11] == [3] * 2 + [2] * 8 + [3]
+    np.testing.assert_allclose(results[0]["weights"], replay(results[0]["sizes"]), atol=1e-9)
+
+
+def test_a_step_that_one_survivor_committed_counts_for_all(cluster):
+    scheduler = cluster.start("bpsr-sched", "--workers=3", "--min-size=1")
+    summed = FORKS.Barrier(3)
+    _, *survivors = (cluster.fork_machine(ranks.add_up, n, summed) for n in range(3))
+    steps = enumerate([(0, 1, 2), (0, 1, 2), (1, 2)])
+    expected = sum(ranks.addend(machine, step) for step, machines in steps for machine in machines)
+    for survivor in survivors:
+        total, holder, behind = survivor.news()
+        assert (total.tolist(), holder, behind) == (expected.tolist(), 1, 1)
+    assert scheduler.wait(DEADLINE_SECONDS) == 0
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [("int(f'x{state.secret}')", "ValueError: invalid"), ("exit(state.secret)", "it is exiting")],
+    ids=["exception", "exit"],
+)
+def test_a_rank_whose_program_fails_only_drops_out(cluster, ending, cause):
+    cluster.variables["BPSR_MIN_SIZE"] = "1"
+    scheduler = cluster.start("bpsr-sched", "--workers=1", stderr=subprocess.PIPE, text=True)
+    veteran = cluster.fork(ranks.outlast, 3)
+    assert veteran.news() == 1
+    code = f"import bpsr.elastic as e, bpsr; bpsr.init(); e.run(lambda state: {ending})(e.State())"
+    assert cluster.start(sys.executable, "-c", code).wait(DEADLINE_SECONDS) != 0
+    assert [veteran.news() for _ in range(2)] == [2, 3]
+    assert veteran.exit_status() == 0
+    log = scheduler.communicate(timeout=DEADLINE_SECONDS)[1]
+    (line,) = (line for line in log.splitlines() if f"dropped out: {cause}" in line)
+    assert "2718" in line
+    assert scheduler.returncode == 0
+
+
+def test_a_state_also_serves_a_job_that_is_not_elastic():
+    with pytest.raises(ValueError, match="can't have an attribute called commit"):
+        bpsr.elastic.State(commit=1)
+    state = bpsr.elastic.State(seen=[1])
+
+    @bpsr.elastic.run
+    def run(state, more):
+        state.seen.append(more)
+        state.commit()
+        state.seen.append(0)
+        state.extra = 1
+        state.restore()
+        return state.seen
+
+    bpsr.init()
+    try:
+        assert run(state, more=2) == [1, 2]
+        assert not hasattr(state, "extra")
+        with pytest.raises(ValueError, match="give the State"):
+            run({}, 2)
+        with pytest.raises(bpsr.Error, match="isn't elastic"):
+            bpsr.elastic.regroup(1)
+        with pytest.raises(bpsr.Error, match="give 0 or more"):
+            bpsr.elastic.regroup(-1)
+        assert bpsr.push_pull(np.ones(1)) == 1
+    finally:
+        bpsr.shutdown()
+
+
+def test_the_example_trains(cluster, torch_python):
+    cluster.variables["BPSR_MIN_SIZE"] = "1"
+    cluster.start("bpsr-sched", "--workers=2")
+    command = [torch_python, EXAMPLE, "--epochs=2"]
+    workers = [cluster.start(*command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    printed = "".join(worker.communicate(timeout=DEADLINE_SECONDS)[0] for worker in workers)
+    assert [worker.returncode for worker in workers] == [0, 0]
+    assert float(printed.partition("epoch 1: 2 ranks, loss ")[2]) < 0.5
+
+
+def test_suspend_and_resume_with_fewer_workers(cluster):
+    jobs = [[0, 1, 2], [0, 2], [0, 2]]
+    daemons = [cluster.start(program, "--persist") for program in ("bpsr-sched", "bpsr-server")]
+    cluster.variables |= {"DMLC_NUM_WORKER": "3", "DMLC_NUM_SERVER": "1"}
+    workers = [cluster.fork_machine(ranks.suspend_and_resume, n, jobs) for n in range(3)]
+    learner, data = ranks.learner(seed=0), ranks.dataset()
+    for machines in jobs:
+        samples = [ranks.BATCH * machine + i for machine in machines for i in range(ranks.BATCH)]
+        ranks.learn(*learner, data[samples])
+        for rank, machine in enumerate(machines):
+            *place, weights = workers[machine].news()
+            assert place == [rank, len(machines), 1]
+            np.testing.assert_allclose(weights, ranks.weights(learner[0]), atol=1e-9)
+    assert [worker.exit_status() for worker in workers] == [0] * 3
+    assert [daemon.poll() for daemon in daemons] == [None] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(4 * DEADLINE_SECONDS)
+def test_elastic_torchrun_with_three_nodes_then_two_then_a_replacement(
+    cluster, tmp_path, torch_python
+):
+    daemons = [
+        cluster.start("bpsr-sched", "--persist", "--servers=1"),
+        cluster.start("bpsr-server", "--persist"),
+    ]
+    port, attempts = cluster.reserve_port(), tmp_path / "attempts"
+    attempts.touch()
+
+    def start_node(name):
+        patience = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=2"
+        return cluster.fork(
+            ranks.torchrun,
+            *("--nnodes=2:3", "--max-restarts=20", "--local-addr=127.0.0.1", "--rdzv-id=test"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"),
+            f"--rdzv-conf={patience},is_host={name == 'a'}",
+            f"--log-dir={tmp_path / name}",
+            str(pathlib.Path(ranks.__file__).with_name("attempt.py")),
+            str(tmp_path),
+            NODE=name,
+            PYTHON_EXEC=torch_python,
+            # Otherwise torchrun never gives a node that joins later its MASTER_ADDR.
+            TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1,
+            DMLC_WORKER_ID="abcd".index(name),
+        )
+
+    def await_attempt(names):
+        wait_until(lambda: attempts.read_text().endswith(f"{names} with 1 server\n"))
+
+    nodes = {name: start_node(name) for name in "abc"}
+    await_attempt("a b c")
+    nodes.pop("b").kill()
+    (tmp_path / "kill b").touch()
+    await_attempt("a c")
+    nodes["d"] = start_node("d")
+    await_attempt("a c d")
+    (tmp_path / "stop").touch()
+    assert [node.exit_status() for node in nodes.values()] == [0] * 3
+    assert [daemon.poll() for daemon in daemons] == [None] * 2
