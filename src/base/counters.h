@@ -23,6 +23,7 @@
     X(slots_abandoned)                                                                             \
     X(summed_bytes)                                                                                \
     X(local_summed_bytes)                                                                          \
+    X(handed_over_bytes)                                                                           \
     X(connections_dropped)
 
 struct bpsr_counters {

@@ -20,6 +20,10 @@ void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
         .partition_bytes = (int32_t)bpsr_min(settings->partition_bytes, BPSR_MAX_PARTITION_BYTES),
         .rdma = (int32_t)settings->rdma,
         .process = getpid(),
+        /* A daemon serves either kind of job, unless it is told which. */
+        .asynchronous = role == BPSR_ROLE_WORKER ? settings->asynchronous == 1
+                                                 : (int32_t)settings->asynchronous,
+        .share = (int32_t)settings->server_share,
         .host = bpsr_host_id(),
     };
     bpsr_host_name(join->host_name, sizeof join->host_name);
@@ -42,6 +46,8 @@ void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
     code_optional(codec, &join->server_count, 0, BPSR_MAX_SERVERS);
     code_optional(codec, &join->partition_bytes, 1, BPSR_MAX_PARTITION_BYTES);
     BPSR_CODE(codec, join->may_serve);
+    code_optional(codec, &join->asynchronous, 0, 1);
+    code_optional(codec, &join->share, 1, BPSR_LARGEST_SHARE);
     BPSR_CODE(codec, join->process);
     BPSR_CODE(codec, join->machine);
     BPSR_CODE(codec, join->host);
@@ -108,6 +114,7 @@ void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placem
     BPSR_CODE(codec, placement->partition_bytes);
     BPSR_CODE(codec, placement->local_lanes);
     BPSR_CODE(codec, placement->dials_near);
+    BPSR_CODE(codec, placement->server_count);
     BPSR_CODE(codec, placement->share_count);
     codec->bad |= placement->local_lanes > BPSR_MAX_CORES || placement->partition_bytes < 1 ||
                   placement->partition_bytes > BPSR_MAX_PARTITION_BYTES ||

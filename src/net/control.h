@@ -21,11 +21,13 @@ struct bpsr_join {
     int32_t machine_id, machine_count, server_count;
     int32_t partition_bytes;
     int32_t may_serve;
+    int32_t asynchronous;
+    int32_t share; /* BPSR_SERVER_SHARE. */
     int32_t process;
+    int32_t rdma;
     struct bpsr_id machine; /* Equal for the ranks of one machine. */
     struct bpsr_id host;    /* Equal for the nodes of one kernel and network namespace. */
     char host_name[BPSR_HOST_NAME_BYTES];
-    int32_t rdma;
 };
 
 /* Fills in what every role says. Not on a reactor. */
@@ -90,6 +92,7 @@ struct bpsr_placement {
     uint32_t local_lanes; /* To each local server; 0 if the job has no local stage. */
     uint32_t
         dials_near; /* Whether a server on a rank's machine is reached by its abstract socket. */
+    uint32_t server_count; /* bpsr-servers in the job, with a share or without. */
     uint32_t share_count;
     struct bpsr_share *shares; /* Reading allocates it, and the reader frees it. */
 };

@@ -9,6 +9,20 @@ static const char *or_unknown(const char *name) {
     return name != NULL ? name : "unknown";
 }
 
+static void append_compression(const struct bpsr_description *description, char *out,
+                               size_t capacity) {
+    char compressor[128] = "an unknown method";
+    if (bpsr_compressor_is_valid(&description->compressor))
+        bpsr_compressor_format(&description->compressor, compressor, sizeof compressor);
+    bpsr_text_append(out, capacity, " compressed by %s", compressor);
+    if (description->momentum != 0)
+        bpsr_text_append(out, capacity, ", momentum %.8g", description->momentum);
+    if (description->pace.learning_rate != 0)
+        bpsr_text_append(out, capacity, ", learning rate %.8g", description->pace.learning_rate);
+    if (description->pace.loss_scale != 0)
+        bpsr_text_append(out, capacity, ", loss scale %.8g", description->pace.loss_scale);
+}
+
 void bpsr_description_format(const struct bpsr_description *description, char *out,
                              size_t capacity) {
     static const struct wording {
@@ -26,6 +40,8 @@ void bpsr_description_format(const struct bpsr_description *description, char *o
         [BPSR_COLLECTIVE_ALL_TO_ALL] = {"an all-to-all", NULL, NULL},
         [BPSR_COLLECTIVE_MESSAGE] = {"a message", NULL, ""},
         [BPSR_COLLECTIVE_JOIN] = {"a join", NULL, NULL},
+        [BPSR_COLLECTIVE_SHARE_WEIGHTS] = {"a sharing of weights", NULL, ""},
+        [BPSR_COLLECTIVE_UPDATE_WEIGHTS] = {"an update of weights", NULL, ""},
     };
     const struct wording *wording =
         &wordings[description->collective < BPSR_COUNT(wordings) ? description->collective : 0];
@@ -47,10 +63,22 @@ void bpsr_description_format(const struct bpsr_description *description, char *o
                          (uint16_t)description->blocks);
     if (description->layout != 0)
         bpsr_text_append(out, capacity, " with layout %" PRIu64, description->layout);
+    if (description->compressor.method != BPSR_METHOD_NONE)
+        append_compression(description, out, capacity);
+}
+
+static void code_description(struct bpsr_codec *codec, struct bpsr_description *description) {
+    size_t plain_bytes = offsetof(struct bpsr_description, compressor);
+    if (!codec->writing)
+        memset(description, 0, sizeof *description);
+    bpsr_code_bytes(codec, description, plain_bytes + 1);
+    if (description->compressor.method != BPSR_METHOD_NONE)
+        bpsr_code_bytes(codec, (uint8_t *)description + plain_bytes + 1,
+                        sizeof *description - plain_bytes - 1);
 }
 
 void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open) {
-    BPSR_CODE(codec, open->description);
+    code_description(codec, &open->description);
     BPSR_CODE(codec, open->bytes);
     BPSR_CODE(codec, open->piece_bytes);
     BPSR_CODE(codec, open->priority);
@@ -61,6 +89,11 @@ void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open) {
     BPSR_CODE_TEXT(codec, open->refusal);
     BPSR_CODE(codec, open->member_count);
     bpsr_code_view(codec, &open->members, open->member_count * sizeof(uint16_t));
+    if (open->flags & BPSR_OPEN_ANCHORED) {
+        BPSR_CODE(codec, open->anchor);
+        BPSR_CODE(codec, open->name);
+        BPSR_CODE(codec, open->call);
+    }
 }
 
 void bpsr_code_fault(struct bpsr_codec *codec, struct bpsr_fault *fault) {

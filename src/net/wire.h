@@ -5,7 +5,9 @@
 #include "base/error.h"
 #include "base/id.h"
 #include "base/settings.h"
+#include "net/anchor.h"
 #include "net/codec.h"
+#include "ops/compress.h"
 
 enum {
     BPSR_PROTOCOL_VERSION = 1,
@@ -15,8 +17,9 @@ enum {
     BPSR_LONGEST_RUN_BYTES = 256 * 1024,
     BPSR_MAX_PARTITION_BYTES = 1 << 30,
     BPSR_MAX_WINDOW_BYTES = 16 << 20,
+    BPSR_LARGEST_PROBE_BYTES = 32 << 20,
     BPSR_REFUSAL_BYTES = 160,
-    BPSR_OPEN_BYTES = 96 + BPSR_REFUSAL_BYTES + 2 * BPSR_MAX_RANKS,
+    BPSR_OPEN_BYTES = 192 + BPSR_REFUSAL_BYTES + 2 * BPSR_MAX_RANKS,
 };
 
 enum bpsr_frame_kind {
@@ -32,6 +35,8 @@ enum bpsr_frame_kind {
     BPSR_FRAME_CANCEL,
     BPSR_FRAME_BYE,   /* Also from a local server whose rank is leaving. */
     BPSR_FRAME_OFFER, /* The server passes it on to the receiver. */
+    BPSR_FRAME_FENCE = 24,
+    BPSR_FRAME_KEEP, /* Also from a server that hands the record over. */
 
     /* A server to a worker. */
     BPSR_FRAME_ANSWER = 32,
@@ -40,6 +45,8 @@ enum bpsr_frame_kind {
     BPSR_FRAME_LATE,
     BPSR_FRAME_BYPASS,   /* There will be no local sum, so each rank pushes its own data. */
     BPSR_FRAME_PROGRESS, /* To those in a join: the others are still making calls. */
+    BPSR_FRAME_FENCED = 40,
+    BPSR_FRAME_BOUNCE, /* From a home: the operation is to be run again in the next epoch. */
 
     /* A node to the scheduler. */
     BPSR_FRAME_JOIN = 48,
@@ -68,6 +75,31 @@ enum bpsr_frame_kind {
     /* The scheduler of an elastic job to a node. */
     BPSR_FRAME_ELASTIC = 80, /* It keeps the time; the value counts the newcomers. */
     BPSR_FRAME_GENERATION,
+
+    /* A change of epoch: the scheduler's frame, and then the worker's reply. */
+    BPSR_FRAME_PROPOSE = 96,
+    BPSR_FRAME_READY,
+    BPSR_FRAME_PAUSE,
+    BPSR_FRAME_DRAINED,
+    BPSR_FRAME_MEASURE,
+    BPSR_FRAME_MEASURED,
+    BPSR_FRAME_SERVE,    /* The reply is SERVING. */
+    BPSR_FRAME_WITHDRAW, /* The proposal, since a rank has left. */
+    /* What asks for one. */
+    BPSR_FRAME_RETIRE, /* From a server. */
+    BPSR_FRAME_SLOWED, /* From rank 0. */
+};
+
+/* The value of START. */
+enum {
+    BPSR_START_MEASURES = 1 /* The epoch is only for the scheduler's probes. */
+};
+
+/* The index of FENCE and FENCED. */
+enum bpsr_fence {
+    BPSR_FENCE_STOP = 1,  /* The rank begins no more operations. */
+    BPSR_FENCE_HAND_OVER, /* It has none left. The last frame of an epoch. */
+    BPSR_FENCE_RESUME,    /* It has passed on all the records that it was handed. */
 };
 
 /* As it lies on the wire. */
@@ -94,9 +126,11 @@ enum bpsr_collective {
     BPSR_COLLECTIVE_ALL_TO_ALL,
     BPSR_COLLECTIVE_MESSAGE,
     BPSR_COLLECTIVE_JOIN,
+    BPSR_COLLECTIVE_SHARE_WEIGHTS,
+    BPSR_COLLECTIVE_UPDATE_WEIGHTS,
 };
 
-/* What all ranks' calls must agree on. As it lies on the wire. */
+/* What all ranks' calls must agree on. */
 struct bpsr_description {
     uint64_t count, layout;
     uint64_t blocks; /* A hash of uneven blocks' sizes, where all ranks know them; else 0. */
@@ -104,9 +138,28 @@ struct bpsr_description {
     uint8_t collective; /* A bpsr_collective. */
     uint8_t memory;     /* A bpsr_memory. */
     uint8_t type, rule;
+
+    /* These are all zero without a compressor, and then stay off the wire. */
+    struct bpsr_compressor compressor;
+    struct bpsr_pace pace;
+    float momentum;
+    uint32_t unused;
 };
 
-_Static_assert(sizeof(struct bpsr_description) == 32, "a description has no padding");
+_Static_assert(sizeof(struct bpsr_description) == 64, "a description has no padding");
+
+enum {
+    BPSR_DESCRIPTION_TEXT_BYTES = 288
+};
+
+static inline bool bpsr_description_equal(const struct bpsr_description *a,
+                                          const struct bpsr_description *b) {
+    return memcmp((const uint8_t *)a, (const uint8_t *)b, sizeof *a) == 0;
+}
+
+static inline bool bpsr_description_has_state(const struct bpsr_description *description) {
+    return (description->compressor.flags & BPSR_COMPRESSOR_FEEDBACK) || description->momentum != 0;
+}
 
 /* Such as "a push-pull (sum) of 409600 float32". */
 void bpsr_description_format(const struct bpsr_description *description, char *out,
@@ -120,6 +173,7 @@ enum bpsr_open_flag {
     BPSR_OPEN_JOINS = 16,       /* The slot is its circle's join. */
     BPSR_OPEN_PARTIAL = 32,     /* The slot makes one machine's part of a sum. */
     BPSR_OPEN_CARRIED = 64,     /* This rank's data is in what another on its machine pushes. */
+    BPSR_OPEN_ANCHORED = 128,   /* The slot holds records. */
 };
 
 /* A rank's entry into a slot. */
@@ -134,6 +188,10 @@ struct bpsr_open {
     char refusal[BPSR_REFUSAL_BYTES];
     uint16_t member_count; /* 0: every rank. */
     const void *members;   /* 16-bit ranks. After reading, it points into the frame. */
+
+    /* With BPSR_OPEN_ANCHORED: its first record, and what random choices are made from. */
+    struct bpsr_anchor anchor;
+    uint64_t name, call;
 };
 
 static inline uint32_t bpsr_open_member(const struct bpsr_open *open, uint32_t index) {

@@ -37,6 +37,10 @@ const char *bpsr_kernels_name(const struct bpsr_kernels *kernels);
 /* False for an unknown type or rule, and for bitwise rules on floating-point types. */
 bool bpsr_rule_applies(bpsr_rule rule, bpsr_type type);
 
+static inline bool bpsr_type_is_float(bpsr_type type) {
+    return type >= BPSR_FLOAT16 && type <= BPSR_FLOAT64;
+}
+
 struct bpsr_reduction {
     bpsr_type type;
     bpsr_rule rule;

@@ -12,7 +12,9 @@ void bpsr_assembly_init(struct bpsr_assembly *assembly, const struct bpsr_join *
                                        .machine_count = {own->machine_count, origin},
                                        .server_count = {own->server_count, origin},
                                        .partition_bytes = {own->partition_bytes, origin},
-                                       .rdma = {BPSR_UNSET, origin}};
+                                       .rdma = {BPSR_UNSET, origin},
+                                       .asynchronous = {own->asynchronous, origin},
+                                       .default_share = own->share};
     bpsr_list_init(&assembly->workers);
     bpsr_list_init(&assembly->servers);
 }
@@ -99,6 +101,22 @@ static int admit_worker(struct bpsr_assembly *assembly, struct bpsr_applicant *a
     return assembly->size.value == BPSR_UNSET ? check_machines(assembly, applicant, fault) : 0;
 }
 
+int bpsr_assembly_check_terms(struct bpsr_assembly *assembly,
+                              const struct bpsr_applicant *applicant, struct bpsr_fault *fault) {
+    const struct bpsr_join *join = &applicant->join;
+    if (agree(&assembly->partition_bytes, join->partition_bytes, "BYTEPS_PARTITION_BYTES",
+              applicant, fault) != 0 ||
+        agree(&assembly->rdma, join->rdma, "DMLC_ENABLE_RDMA", applicant, fault) != 0)
+        return fault->status;
+    return agree(&assembly->asynchronous, join->asynchronous, "BYTEPS_ENABLE_ASYNC", applicant,
+                 fault);
+}
+
+void bpsr_assembly_remove_server(struct bpsr_assembly *assembly, struct bpsr_applicant *server) {
+    bpsr_list_remove(&server->node);
+    assembly->server_total--;
+}
+
 int bpsr_assembly_admit(struct bpsr_assembly *assembly, struct bpsr_applicant *applicant,
                         struct bpsr_fault *fault) {
     const struct bpsr_join *join = &applicant->join;
@@ -107,10 +125,10 @@ int bpsr_assembly_admit(struct bpsr_assembly *assembly, struct bpsr_applicant *a
             0 ||
         agree(&assembly->server_count, join->server_count, "DMLC_NUM_SERVER", applicant, fault) !=
             0 ||
-        agree(&assembly->partition_bytes, join->partition_bytes, "BYTEPS_PARTITION_BYTES",
-              applicant, fault) != 0 ||
-        agree(&assembly->rdma, join->rdma, "DMLC_ENABLE_RDMA", applicant, fault) != 0)
+        bpsr_assembly_check_terms(assembly, applicant, fault) != 0)
         return fault->status;
+    if (join->role == BPSR_ROLE_WORKER && assembly->default_share == BPSR_UNSET)
+        assembly->default_share = join->share;
     if (join->role == BPSR_ROLE_WORKER)
         return admit_worker(assembly, applicant, fault);
     if (assembly->server_total == BPSR_MAX_SERVERS)

@@ -27,7 +27,8 @@ struct bpsr_agreed {
 };
 
 struct bpsr_assembly {
-    struct bpsr_agreed size, machine_count, server_count, partition_bytes, rdma;
+    struct bpsr_agreed size, machine_count, server_count, partition_bytes, rdma, asynchronous;
+    int32_t default_share; /* For servers that name none; BPSR_UNSET has them measured. */
     struct bpsr_list workers, servers;
     uint32_t worker_total, server_total, machine_total, full_machine_total;
 };
@@ -38,6 +39,13 @@ void bpsr_assembly_init(struct bpsr_assembly *assembly, const struct bpsr_join *
 /* Adds applicant, which must outlive the assembly's use, or explains why the job can't be. */
 int bpsr_assembly_admit(struct bpsr_assembly *assembly, struct bpsr_applicant *applicant,
                         struct bpsr_fault *fault);
+
+/* The part of that which binds a server that comes later, and so leaves the counts out. */
+int bpsr_assembly_check_terms(struct bpsr_assembly *assembly,
+                              const struct bpsr_applicant *applicant, struct bpsr_fault *fault);
+
+/* Only before the seating. server must still outlive the assembly's use. */
+void bpsr_assembly_remove_server(struct bpsr_assembly *assembly, struct bpsr_applicant *server);
 
 bool bpsr_assembly_is_complete(const struct bpsr_assembly *assembly);
 

@@ -1,6 +1,8 @@
 /* When a generation ends, and when the next may begin. */
 #include "sched/elastic.h"
 
+#include "sched/epochs.h"
+
 /* Servers hang up and dial again, which takes milliseconds. One that is later joins the running
  * generation. */
 #define SERVER_GRACE_NS (500 * BPSR_MILLISECOND)
@@ -15,6 +17,8 @@ static void end_generation(struct bpsr_sched *sched, const char *cause) {
 
 void bpsr_elastic_lose(struct bpsr_node *node, const struct bpsr_fault *fault) {
     struct bpsr_sched *sched = node->sched;
+    if (bpsr_spares_forget(node, fault))
+        return;
     if (sched->lobby.min_size == 0) {
         bpsr_sched_fail(sched, fault);
         return;

@@ -51,7 +51,7 @@ bool bpsr_lobby_receive(struct bpsr_node *node) {
         return false;
     use_counts_as_defaults(&node->applicant.join, &lobby->own);
     bool is_between = sched->phase == BPSR_SCHED_ASSEMBLING || sched->phase == BPSR_SCHED_ENDING;
-    if (!bpsr_node_is_worker(node) && !is_between && lobby->min_size == 0)
+    if (!bpsr_node_is_worker(node) && !is_between)
         return false;
     node->guest.waits = true;
     node->guest.is_early =
@@ -68,6 +68,11 @@ bool bpsr_lobby_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
                       struct bpsr_codec *body) {
     if (frame->kind == BPSR_FRAME_LEAVE && node->guest.is_held) {
         node->sched->lobby.lineage.has_leavers = true;
+        bpsr_node_release(node);
+        return true;
+    }
+    if (frame->kind == BPSR_FRAME_RETIRE && !bpsr_node_is_worker(node)) {
+        bpsr_lobby_call(node);
         bpsr_node_release(node);
         return true;
     }

@@ -15,6 +15,12 @@ struct bpsr_node {
     bool observes; /* It is no node of the job, and has only asked how that is doing. */
     bool awaited;  /* The phase needs a frame from it. */
     struct bpsr_service service;
+    bool has_roster, listens;
+    bool is_new; /* A server that came to the assembled job, until an epoch has started with it. */
+    bool is_retiring, is_measured;
+    uint32_t share; /* In percent of a worker's rate; 0 until it has been measured. */
+    uint32_t weight;
+    double rate; /* In bytes a second. */
     /* The first worker of its machine; NULL for a bpsr-server on a spare one. */
     struct bpsr_applicant *machine;
     struct bpsr_guest guest;
@@ -88,11 +94,7 @@ bool bpsr_verdict_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
 void bpsr_verdict_inquire(struct bpsr_node *reporter, struct bpsr_node *suspect,
                           const struct bpsr_fault *if_silent, const struct bpsr_fault *if_alive);
 
-/* Takes a complete assembly through its roster and placement to its start (startup.c). */
+/* Seats a complete assembly, and begins its first epoch (startup.c). */
 void bpsr_startup_begin(struct bpsr_sched *sched);
-
-/* SERVING, LINKED, UNREACHABLE or APART. False if it is malformed or out of turn. */
-bool bpsr_startup_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
-                        struct bpsr_codec *body);
 
 #endif

@@ -36,13 +36,14 @@ static void send_overview(struct bpsr_node *observer) {
     } else {
         if (!overview.is_running)
             bpsr_sched_describe_awaited(sched, overview.awaited, sizeof overview.awaited);
+        for (; overview.is_running && overview.node_count < bpsr_node_count(sched);
+             overview.node_count++)
+            overview.nodes[overview.node_count] =
+                list_node(bpsr_node_at(sched, overview.node_count));
         BPSR_LIST_EACH (each, &sched->nodes) {
             const struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
-            if (!node->admitted)
-                continue;
-            overview.nodes[overview.is_running ? node->applicant.number : overview.node_count] =
-                list_node(node);
-            overview.node_count++;
+            if (node->admitted && !node->left && overview.node_count < bpsr_node_count(sched))
+                overview.nodes[overview.node_count++] = list_node(node);
         }
         bpsr_code_overview(&codec, &overview);
         bpsr_link_send(&observer->link,

@@ -11,16 +11,19 @@ enum {
     LARGEST_PIECE_BYTES = 32 * 1024,
     LEAST_OF_LARGEST_BYTES = 16 * 1024,
     SMALLEST_PIECE_BYTES = 4 * 1024,
+    MOST_STRIPE_SPANS = 16,
 };
 
 __extension__ typedef unsigned __int128 wide;
 
-uint32_t bpsr_server_weight(uint32_t machines, uint32_t servers) {
-    return servers < machines ? 2 * (machines - 1) : 1;
+uint32_t bpsr_machine_weight(uint32_t machines, uint32_t spare_share) {
+    if (machines == 1 && spare_share > 0)
+        return 0;
+    return (uint32_t)bpsr_max((int64_t)machines * BPSR_WHOLE_SHARE - spare_share, 0);
 }
 
-uint32_t bpsr_machine_weight(uint32_t machines, uint32_t servers) {
-    return servers < machines ? machines - servers : 0;
+uint32_t bpsr_server_weight(uint32_t machines, uint32_t spare_share, uint32_t share) {
+    return bpsr_machine_weight(machines, spare_share) > 0 ? 2 * (machines - 1) * share : share;
 }
 
 static uint32_t round_up(uint64_t bytes) {
@@ -148,4 +151,29 @@ bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut) {
     cutter->ordinal++;
     cutter->offset += cut->bytes;
     return true;
+}
+
+uint64_t bpsr_span_records(const struct bpsr_anchor *anchor) {
+    return (uint64_t)bpsr_max(BPSR_DEFAULT_PARTITION_BYTES / anchor->tensor_record_bytes, 1);
+}
+
+/* Each stripe is shared out like a tensor, so that any long range of records keeps all lanes busy.
+ */
+uint32_t bpsr_plan_find_record(const struct bpsr_plan *plan, const struct bpsr_anchor *anchor,
+                               uint64_t *end) {
+    uint64_t stripe = bpsr_span_records(anchor) * bpsr_min(plan->lane_count, MOST_STRIPE_SPANS);
+    uint64_t start = anchor->record - anchor->record % stripe;
+    uint64_t count = anchor->record_count - start < stripe ? anchor->record_count - start : stripe;
+    uint64_t grain = count * anchor->tensor_record_bytes <= BPSR_UNSPLIT_BYTES
+                         ? count
+                         : (uint64_t)bpsr_max(BPSR_ALIGNMENT_BYTES / anchor->record_bytes, 1);
+    uint64_t grains = (count - 1) / grain + 1, weight_so_far = 0;
+    uint64_t dither = bpsr_id_with_number(anchor->key, start).high % plan->total_weight;
+    for (uint32_t lane = 0;; lane++) {
+        weight_so_far += plan->lanes[lane].weight;
+        uint64_t taken = (uint64_t)(((wide)grains * weight_so_far + dither) / plan->total_weight);
+        *end = start + (taken * grain < count ? taken * grain : count);
+        if (*end > anchor->record)
+            return lane;
+    }
 }

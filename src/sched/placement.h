@@ -8,12 +8,14 @@
 enum {
     BPSR_UNSPLIT_BYTES = 64 * 1024,
     BPSR_DEFAULT_PARTITION_BYTES = 1024 * 1024,
+    BPSR_WHOLE_SHARE = 100, /* That of a server whose link is as fast as a worker's. */
 };
 
-/* The weights that keep every link equally busy, for so many worker machines and bpsr-servers.
- * A machine's is 0 once there are as many servers as machines. */
-uint32_t bpsr_server_weight(uint32_t machines, uint32_t servers);
-uint32_t bpsr_machine_weight(uint32_t machines, uint32_t servers);
+/* The weights that keep every link equally busy, for so many worker machines and for bpsr-servers
+ * whose shares add up to spare_share. A machine's is 0 once they are as fast as all the machines.
+ */
+uint32_t bpsr_server_weight(uint32_t machines, uint32_t spare_share, uint32_t share);
+uint32_t bpsr_machine_weight(uint32_t machines, uint32_t spare_share);
 
 /* Makes pieces proportional to weights, so that windows of equally many keep lanes in step. */
 void bpsr_placement_size_pieces(struct bpsr_placement *placement);
@@ -70,5 +72,12 @@ void bpsr_cutter_start(struct bpsr_cutter *cutter, const struct bpsr_plan *plan,
 
 /* False after the last. */
 bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut);
+
+/* Anchored tensors go by spans of about 1 MiB, which depend on nothing but the size of a record. */
+uint64_t bpsr_span_records(const struct bpsr_anchor *anchor);
+
+/* The lane of the anchor's record. *end gets the first record after it that may have another. */
+uint32_t bpsr_plan_find_record(const struct bpsr_plan *plan, const struct bpsr_anchor *anchor,
+                               uint64_t *end);
 
 #endif

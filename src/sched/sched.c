@@ -1,5 +1,6 @@
 /* Membership: nodes joining, leaving and failing. */
 #include "sched/elastic.h"
+#include "sched/epochs.h"
 
 #include <stdlib.h>
 
@@ -17,7 +18,7 @@ struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
     const struct bpsr_applicant *applicant = &node->applicant;
     struct bpsr_node_name name;
     bool worker = bpsr_node_is_worker(node);
-    if (node->sched->phase == BPSR_SCHED_ASSEMBLING || !node->admitted)
+    if (!node->has_roster)
         snprintf(name.text, sizeof name.text, "a %s (%s)", worker ? "worker" : "server",
                  applicant->origin);
     else
@@ -73,6 +74,8 @@ static void end_job(struct bpsr_sched *sched) {
     bpsr_timer_stop(sched->core, &sched->reminder);
     bpsr_timer_stop(sched->core, &sched->join_deadline);
     bpsr_timer_stop(sched->core, &sched->inquiry.deadline);
+    bpsr_timer_stop(sched->core, &sched->gauge.patience);
+    bpsr_timer_stop(sched->core, &sched->gauge.repetition);
     sched->core->pool.may_use_reserve = true;
     bool goes_on = bpsr_lobby_outlives_job(sched);
     if (!goes_on)
@@ -172,20 +175,14 @@ static bool turn_away(struct bpsr_node *node) {
         bpsr_link_close(&node->link);
         return true;
     }
-    if (sched->phase != BPSR_SCHED_ASSEMBLING)
-        bpsr_fail(&fault, BPSR_ERR_CONFIG,
-                  "the job at this address is already complete, with %u rank%s and %u server%s; "
-                  "check DMLC_NUM_WORKER and DMLC_NUM_SERVER, or give another job its own port",
-                  assembly->worker_total, bpsr_plural(assembly->worker_total),
-                  assembly->server_total, bpsr_plural(assembly->server_total));
-    else if (!bpsr_node_is_worker(node) &&
-             (int32_t)assembly->server_total == assembly->server_count.value &&
-             node->applicant.join.server_count <= assembly->server_count.value)
-        bpsr_fail(&fault, BPSR_ERR_CONFIG,
-                  "the job already has its %u server%s; raise DMLC_NUM_SERVER on every node",
-                  assembly->server_total, bpsr_plural(assembly->server_total));
-    else
+    if (sched->phase == BPSR_SCHED_ASSEMBLING ||
+        (!bpsr_node_is_worker(node) && !sched->embedded && sched->phase != BPSR_SCHED_ENDING))
         return false;
+    bpsr_fail(&fault, BPSR_ERR_CONFIG,
+              "the job at this address is already complete, with %u rank%s and %u server%s; "
+              "check DMLC_NUM_WORKER and DMLC_NUM_SERVER, or give another job its own port",
+              assembly->worker_total, bpsr_plural(assembly->worker_total), assembly->server_total,
+              bpsr_plural(assembly->server_total));
     bpsr_log(sched->log, BPSR_LOG_WARNING, "turned a node away (%s): %s", node->applicant.origin,
              fault.text);
     bpsr_node_dismiss(node, &fault);
@@ -205,6 +202,10 @@ void bpsr_sched_admit(struct bpsr_node *node) {
     struct bpsr_fault fault;
     if (turn_away(node))
         return;
+    if (sched->phase != BPSR_SCHED_ASSEMBLING) {
+        bpsr_spares_admit(node);
+        return;
+    }
     node->admitted = true;
     bpsr_node_welcome(node);
     bpsr_log(sched->log, BPSR_LOG_INFO, "%s joined", bpsr_node_name(node).text);
@@ -282,6 +283,7 @@ static bool on_leave(struct bpsr_node *node, bool was_deserted) {
         sched->first_leaver = node->applicant.number;
         bpsr_timer_start(sched->core, &sched->reminder, LEAVER_REMINDER_PERIOD_NS, remind_leavers);
     }
+    bpsr_epochs_note_leaver(sched);
     sched->deserted |= was_deserted;
     if (sched->ranks_left < sched->assembly.worker_total || sched->inquiry.suspect != NULL)
         return true;
@@ -303,11 +305,6 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
     switch (frame->kind) {
     case BPSR_FRAME_JOIN:
         return on_join(node, frame->value != 0, body);
-    case BPSR_FRAME_SERVING:
-    case BPSR_FRAME_LINKED:
-    case BPSR_FRAME_UNREACHABLE:
-    case BPSR_FRAME_APART:
-        return bpsr_startup_frame(node, frame, body);
     case BPSR_FRAME_SURVEY:
         return bpsr_observers_admit(node);
     case BPSR_FRAME_REPORT:
@@ -320,7 +317,7 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
     case BPSR_FRAME_ALIVE:
         return bpsr_verdict_frame(node, frame, body);
     default:
-        return false;
+        return bpsr_epochs_frame(node, frame, body);
     }
 }
 

@@ -8,6 +8,17 @@
 #include "sched/assembly.h"
 #include "sched/lobby.h"
 
+/* What the scheduler is waiting for, on the way to an epoch. */
+enum bpsr_epoch_step {
+    BPSR_STEP_STEADY,
+    BPSR_STEP_PROPOSING,
+    BPSR_STEP_DRAINING,
+    BPSR_STEP_SERVING,
+    BPSR_STEP_LINKING,
+    BPSR_STEP_MEASURING,
+    BPSR_STEP_RESUMING,
+};
+
 struct bpsr_sched {
     /* The owner sets these first. */
     struct bpsr_core *core;
@@ -29,19 +40,34 @@ struct bpsr_sched {
     struct bpsr_fault fault;
     enum {
         BPSR_SCHED_ASSEMBLING,
-        BPSR_SCHED_AWAITING_SERVICES,
-        BPSR_SCHED_AWAITING_LANES,
+        BPSR_SCHED_STARTING,
         BPSR_SCHED_RUNNING,
         BPSR_SCHED_ENDING,
     } phase;
     struct bpsr_assembly assembly;
     struct bpsr_applicant **seats;
     uint32_t *machine_of;
-    uint32_t spare_servers;
+    struct bpsr_id job;
+    enum bpsr_epoch_step step;
+    uint32_t server_count,
+        unseated; /* Those of this epoch, and the newcomers that await the next. */
+    bool workers_are_unreachable;
+    bool measures; /* The epoch is only for the gauge. */
     bool has_local_stage, dials_near;
     uint32_t epoch, awaited, ranks_left, first_leaver;
     bool deserted; /* Some rank's operation failed because another had left. */
     struct bpsr_timer reminder, join_deadline;
+
+    /* The measuring of servers (gauge.c). */
+    struct bpsr_gauge {
+        struct bpsr_node *reference;
+        bool lacks_reference;
+        uint32_t pass, number; /* The second is that of the node being probed. */
+        uint32_t bytes, taken_us, round_trip_us;
+        uint64_t probes;
+        int64_t ended_ns, gap_ns;
+        struct bpsr_timer patience, repetition;
+    } gauge;
 
     /* While one node's word against another is being checked (verdict.c). */
     struct bpsr_inquiry {

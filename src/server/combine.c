@@ -56,10 +56,10 @@ static bool has_sharing_receiver(const struct bpsr_slot *slot, uint32_t bytes) {
 
 /* Where the result goes: to shared memory if a receiver can read it there, or else over first. */
 static struct bpsr_piece *choose_output(const struct bpsr_slot *slot, struct bpsr_piece *first,
-                                        uint32_t bytes, uint32_t input_count) {
+                                        uint32_t bytes, bool is_copy) {
     if (has_sharing_receiver(slot, bytes))
         return bpsr_piece_new_shared(slot->slots->core, bytes);
-    bool fits = bytes == first->bytes && (input_count == 1 || !bpsr_piece_is_loan(first));
+    bool fits = bytes == first->bytes && (is_copy || !bpsr_piece_is_loan(first));
     return fits ? first : bpsr_piece_new(slot->slots->core, bytes);
 }
 
@@ -72,6 +72,19 @@ static void spend(struct bpsr_slot *slot, const struct bpsr_piece *result) {
         if (piece != result)
             bpsr_piece_free(slot->slots->core, piece);
     }
+}
+
+static struct bpsr_piece *combine_records(struct bpsr_slot *slot,
+                                          const struct bpsr_reduction *reduction,
+                                          struct bpsr_piece *first, uint32_t bytes) {
+    struct bpsr_piece *result = choose_output(slot, first, bytes, false);
+    if (result != NULL && bpsr_anchored_combine(slot, reduction, result->data, bytes)) {
+        spend(slot, result);
+        return result;
+    }
+    if (result != NULL && result != first)
+        bpsr_piece_free(slot->slots->core, result);
+    return NULL;
 }
 
 struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot) {
@@ -88,12 +101,14 @@ struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot) {
         bytes = (uint32_t)bpsr_min(bytes, piece->bytes - piece->spent_bytes);
     }
     BPSR_ASSERT(count > 0 && count == slot->contributors);
+    if (bpsr_slot_is_anchored(slot))
+        return combine_records(slot, &reduction, first, bytes);
     for (uint32_t i = 0; reduction.rule == BPSR_AVG && i < slot->excused; i++) {
         slots->inputs[count++] = slots->zeros;
         slots->is_partial[reduction.machine_count] = false;
         slots->machine_sizes[reduction.machine_count++] = 1;
     }
-    struct bpsr_piece *result = choose_output(slot, first, bytes, count);
+    struct bpsr_piece *result = choose_output(slot, first, bytes, count == 1);
     if (result == NULL)
         return NULL;
     if (count > 1)

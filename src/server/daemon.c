@@ -11,11 +11,14 @@
 /* So that a job that fails as soon as it is joined isn't joined in a tight loop. */
 #define PAUSE_AFTER_FAILURE_NS (100 * BPSR_MILLISECOND)
 
+#define DRAIN_WATCH_NS (50 * BPSR_MILLISECOND)
+
 struct daemon {
     struct bpsr_log log;
     struct bpsr_reactor reactor;
     struct bpsr_mail start;
-    struct bpsr_timer pause;
+    struct bpsr_timer pause, drain_watch;
+    bool is_draining;
     struct bpsr_member fresh_member; /* What member is at the start of each job. */
     struct bpsr_member member;
     struct bpsr_server server;
@@ -58,6 +61,9 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         return !daemon->enrolled && enrol(daemon, body);
     case BPSR_FRAME_START:
         return bpsr_server_start(&daemon->server, frame->index);
+    case BPSR_FRAME_PAUSE:
+        bpsr_server_expect_lanes(&daemon->server);
+        return true;
     case BPSR_FRAME_SURVEY:
         bpsr_census_take(&daemon->census);
         return true;
@@ -77,10 +83,49 @@ static void on_closed(struct bpsr_member *member) {
     bpsr_server_stop(&daemon_of(member)->server);
 }
 
+/* ---- Draining ---- */
+
+/* Without a link, no job relies on this server. */
+static void leave_if_unlinked(struct bpsr_timer *timer) {
+    struct daemon *daemon = BPSR_CONTAINER(timer, struct daemon, drain_watch);
+    if (daemon->member.linked)
+        bpsr_timer_start(daemon->member.core, timer, DRAIN_WATCH_NS, leave_if_unlinked);
+    else
+        bpsr_member_close(&daemon->member);
+}
+
+static void deliver_drain(struct bpsr_mail *mail) {
+    struct daemon *daemon = BPSR_CONTAINER(mail, struct bpsr_drain, mail)->daemon;
+    daemon->is_draining = true;
+    bpsr_log(&daemon->log, BPSR_LOG_NOTICE, "draining");
+    bpsr_member_send(&daemon->member, &(struct bpsr_frame){.kind = BPSR_FRAME_RETIRE}, NULL);
+    leave_if_unlinked(&daemon->drain_watch);
+}
+
+void bpsr_server_drain(struct bpsr_drain *drain) {
+    drain->is_asked = true;
+    struct bpsr_core *core = atomic_exchange(&drain->core, NULL);
+    if (core != NULL)
+        bpsr_mail_post(core, &drain->mail, deliver_drain);
+}
+
+/* ---- From job to job ---- */
+
 static void start(struct bpsr_mail *mail);
+
+static void finish(struct daemon *daemon) {
+    bpsr_timer_stop(daemon->member.core, &daemon->drain_watch);
+    if (daemon->is_draining && daemon->fault.status == BPSR_ERR_REGROUP)
+        daemon->fault.status = 0;
+    bpsr_gate_open(&daemon->finished);
+}
 
 static void join_next(struct bpsr_timer *timer) {
     struct daemon *daemon = BPSR_CONTAINER(timer, struct daemon, pause);
+    if (daemon->is_draining) {
+        finish(daemon);
+        return;
+    }
     if (daemon->census.running) {
         bpsr_timer_start(daemon->member.core, timer, BPSR_MILLISECOND, join_next);
         return;
@@ -100,8 +145,8 @@ static bool serves_next(const struct daemon *daemon) {
 
 static void on_stopped(struct bpsr_server *server) {
     struct daemon *daemon = BPSR_CONTAINER(server, struct daemon, server);
-    if (!serves_next(daemon)) {
-        bpsr_gate_open(&daemon->finished);
+    if (daemon->is_draining || !serves_next(daemon)) {
+        finish(daemon);
         return;
     }
     bool failed = daemon->fault.status != 0 && daemon->fault.status != BPSR_ERR_REGROUP;
@@ -151,7 +196,19 @@ static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) 
                               settings->io, &daemon->log, fault);
 }
 
-int bpsr_server_run(const struct bpsr_settings *settings) {
+static void serve(struct daemon *daemon, struct bpsr_drain *drain) {
+    struct bpsr_core *core = daemon->fresh_member.core = &daemon->reactor.cores[0];
+    bpsr_mail_post(core, &daemon->start, start);
+    drain->daemon = daemon;
+    drain->core = core;
+    if (drain->is_asked)
+        bpsr_server_drain(drain);
+    bpsr_gate_wait(&daemon->finished, BPSR_NEVER);
+    drain->core = NULL;
+}
+
+int bpsr_server_run(const struct bpsr_settings *settings, struct bpsr_drain *drain) {
+    struct bpsr_drain unused = {0};
     struct daemon daemon = {.log = bpsr_log_for(settings, "bpsr-server")};
     bpsr_settings_report(settings, (const char *const *)environ, &daemon.log);
     if (prepare(&daemon, settings) != 0) {
@@ -160,9 +217,7 @@ int bpsr_server_run(const struct bpsr_settings *settings) {
     }
     struct bpsr_member *member = &daemon.fresh_member;
     int locator = bpsr_locator_publish(&member->scheduler, &member->credentials);
-    member->core = &daemon.reactor.cores[0];
-    bpsr_mail_post(member->core, &daemon.start, start);
-    bpsr_gate_wait(&daemon.finished, BPSR_NEVER);
+    serve(&daemon, drain != NULL ? drain : &unused);
     bpsr_locator_withdraw(locator);
     bpsr_reactor_stop(&daemon.reactor);
     if (daemon.enrolled)

@@ -3,8 +3,22 @@
 #define BPSR_SERVER_DAEMON_H
 
 #include "base/settings.h"
+#include "reactor/mailbox.h"
 
-/* Serves one job and logs its failure, if any. Returns the exit status. Not on a reactor. */
-int bpsr_server_run(const struct bpsr_settings *settings);
+/* The way to tell a running server to drain. Zero it first. */
+struct bpsr_drain {
+    atomic_bool is_asked;
+    _Atomic(struct bpsr_core *) core; /* NULL unless the server is running, and hasn't been told. */
+    struct bpsr_mail mail;
+    struct daemon *daemon;
+};
+
+/* Has the job take the server's share and records elsewhere, after which bpsr_server_run returns
+ * success. Safe in a signal handler of that function's thread, and may be called again. */
+void bpsr_server_drain(struct bpsr_drain *drain);
+
+/* Serves one job and logs its failure, if any. Returns the exit status. drain may be NULL.
+ * Not on a reactor. */
+int bpsr_server_run(const struct bpsr_settings *settings, struct bpsr_drain *drain);
 
 #endif

@@ -22,7 +22,7 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
         append_host(slot, slot->refuser, fault);
         return;
     }
-    char ours[160] = "", theirs[160];
+    char ours[BPSR_DESCRIPTION_TEXT_BYTES] = "", theirs[BPSR_DESCRIPTION_TEXT_BYTES];
     uint32_t first = 0;
     for (uint32_t rank = 0; rank < slot->size; rank++) {
         const struct bpsr_part *part = &slot->parts[rank];
@@ -32,8 +32,7 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
             first = rank;
             bpsr_description_format(&part->description, ours, sizeof ours);
         }
-        if (memcmp(&slot->parts[first].description, &part->description, sizeof part->description) ==
-            0)
+        if (bpsr_description_equal(&slot->parts[first].description, &part->description))
             continue;
         bpsr_description_format(&part->description, theirs, sizeof theirs);
         bpsr_fail(

@@ -11,6 +11,13 @@ void bpsr_slot_send_header(const struct bpsr_slot *slot, uint32_t rank, enum bps
             link, &(struct bpsr_frame){kind, 0, slot->by_id.id, index, slot->last_opener}, NULL);
 }
 
+void bpsr_slot_tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind) {
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        if (slot->parts[rank].presence == BPSR_PRESENT)
+            bpsr_slot_send_header(slot, rank, kind, 0);
+    }
+}
+
 void bpsr_slot_release(struct bpsr_slot *slot) {
     if (--slot->references > 0)
         return;
@@ -97,7 +104,8 @@ static bool lost_a_receiver(const struct bpsr_slot *slot) {
  * what keeps a fast root from flooding the server. */
 static void end_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     struct bpsr_slot *slot = piece->slot;
-    bool acknowledge = !slot->self_clocked && !lost_a_receiver(slot);
+    bool acknowledge =
+        !slot->self_clocked && slot->hand_overs == slots->hand_overs && !lost_a_receiver(slot);
     for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
         if (slot->parts[rank].contributes && !slot->parts[rank].receives)
             bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, piece->last_index);
@@ -122,12 +130,26 @@ static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     }
 }
 
+void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_link *link) {
+    if (!bpsr_slots_are_past_limit(slots)) {
+        bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        return;
+    }
+    bool is_store = slots->store.used_bytes > slots->used_bytes;
+    bpsr_link_break(link, BPSR_ERR_RESOURCE,
+                    "%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
+                    "node, or %s",
+                    is_store ? "residuals and weights" : "unfinished operations",
+                    (double)slots->limit_bytes * slots->core->reactor->core_count / BPSR_MIB,
+                    is_store ? "add servers" : "keep fewer in flight");
+}
+
 static void give_up_for_memory(struct bpsr_slot *slot) {
-    bpsr_slot_spoil(slot);
     for (uint32_t rank = 0; rank < slot->size; rank++) {
         if (slot->parts[rank].presence == BPSR_PRESENT && slot->slots->clients[rank].link != NULL)
-            bpsr_link_break(slot->slots->clients[rank].link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+            bpsr_slots_break_for_memory(slot->slots, slot->slots->clients[rank].link);
     }
+    bpsr_slot_spoil(slot);
 }
 
 void bpsr_slot_answer_piece(struct bpsr_slot *slot) {

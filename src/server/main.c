@@ -1,5 +1,14 @@
+#include <signal.h>
+
 #include "base/program.h"
 #include "server/daemon.h"
+
+static struct bpsr_drain drain;
+
+static void on_termination(int number) {
+    (void)number;
+    bpsr_server_drain(&drain);
+}
 
 int main(int argc, char **argv) {
     static const struct bpsr_flag flags[] = {
@@ -9,6 +18,7 @@ int main(int argc, char **argv) {
         {"interface", 'i', "NAME", "DMLC_INTERFACE", NULL},
         {"port", 'p', "PORT", "DMLC_PORT", NULL},
         {"cores", 'c', "N", "BPSR_CORES", NULL},
+        {"share", 0, "PERCENT", "BPSR_SERVER_SHARE", NULL},
         BPSR_DAEMON_FLAGS,
         {0},
     };
@@ -20,5 +30,7 @@ int main(int argc, char **argv) {
     };
     struct bpsr_settings settings;
     bpsr_program_start_daemon(&program, argc, argv, &settings);
-    return bpsr_server_run(&settings);
+    sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_termination, .sa_flags = SA_RESTART},
+              NULL);
+    return bpsr_server_run(&settings, &drain);
 }

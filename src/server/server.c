@@ -249,12 +249,19 @@ void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_ros
 }
 
 bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch) {
-    if (server->started || server->stopping || server->shard_count == 0 || epoch == 0)
+    if (epoch <= server->epoch || server->stopping || server->shard_count == 0)
         return false;
-    server->started = server->listener.expects_few = server->near_listener.expects_few = true;
-    for (uint32_t i = 0; i < server->shard_count; i++)
-        bpsr_shard_start(&server->shards[i], epoch);
+    server->epoch = epoch;
+    server->listener.expects_few = server->near_listener.expects_few = true;
+    for (uint32_t i = 0; i < server->shard_count; i++) {
+        if (!bpsr_shard_start(&server->shards[i], epoch))
+            bpsr_member_report_no_memory(server->member);
+    }
     return true;
+}
+
+void bpsr_server_expect_lanes(struct bpsr_server *server) {
+    server->listener.expects_few = server->near_listener.expects_few = false;
 }
 
 void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,

@@ -19,7 +19,8 @@ struct bpsr_server {
     struct bpsr_ranks ranks;
     struct bpsr_shard *shards;
     uint32_t shard_count, shards_retired, parts_running;
-    bool started, retiring, stopping;
+    uint32_t epoch; /* 0 until it has started. */
+    bool retiring, stopping;
 };
 
 /* Checks the settings that a server or a worker's lanes would trip over later. Any thread. */
@@ -41,6 +42,9 @@ void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_ros
 
 /* Every rank has opened its lanes for this epoch. False if that is out of turn. */
 bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch);
+
+/* The epoch is ending, so every rank will soon dial again. */
+void bpsr_server_expect_lanes(struct bpsr_server *server);
 
 /* Finishes the slots that can be finished, says goodbye to every rank, and then stops. For a
  * local server whose own rank has left it. May be called again. */

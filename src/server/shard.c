@@ -13,6 +13,7 @@ struct bpsr_inlet {
     struct bpsr_connection connection;
     struct bpsr_lane_claim claim;
     bool linked;
+    struct bpsr_list parted;
     struct bpsr_piece *arriving;
     struct bpsr_link link;
 };
@@ -64,10 +65,20 @@ static void retire_if_drained(struct bpsr_shard *shard) {
     bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->retire, deliver_retired);
 }
 
+static bool has_parted(const struct bpsr_inlet *inlet) {
+    return !bpsr_list_empty(&inlet->parted);
+}
+
+static void unseat(const struct bpsr_inlet *inlet) {
+    inlet->shard->inlets[inlet->claim.rank] = NULL;
+    inlet->shard->slots.clients[inlet->claim.rank].link = NULL;
+}
+
 static void remove_inlet(struct bpsr_inlet *inlet) {
     struct bpsr_shard *shard = inlet->shard;
-    shard->inlets[inlet->claim.rank] = NULL;
-    shard->slots.clients[inlet->claim.rank].link = NULL;
+    if (!has_parted(inlet))
+        unseat(inlet);
+    bpsr_list_remove(&inlet->parted);
     shard->inlet_count--;
     if (!inlet->linked)
         bpsr_socket_close(inlet->connection.fd);
@@ -101,12 +112,25 @@ static int pass_offer_on(struct bpsr_slots *slots, uint32_t source,
     return 0;
 }
 
+static int pass_fence(struct bpsr_shard *shard, uint32_t rank, uint32_t fence) {
+    uint32_t hand_overs = shard->slots.hand_overs;
+    int status = bpsr_slots_fence(&shard->slots, rank, fence);
+    for (rank = 0; shard->slots.hand_overs != hand_overs && rank < shard->slots.ranks->size;
+         rank++) {
+        bpsr_list_append(&shard->parted, &shard->inlets[rank]->parted);
+        unseat(shard->inlets[rank]);
+    }
+    return status;
+}
+
 static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_slots *slots = &inlet->shard->slots;
     uint32_t rank = inlet->claim.rank;
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
     struct bpsr_piece *piece = inlet->arriving;
-    struct bpsr_open open;
+    struct bpsr_open open = {0};
+    if (has_parted(inlet))
+        return BPSR_ERR_PROTOCOL;
     inlet->arriving = NULL;
     switch (frame->kind) {
     case BPSR_FRAME_OPEN:
@@ -119,6 +143,10 @@ static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, cons
         return 0;
     case BPSR_FRAME_OFFER:
         return pass_offer_on(slots, rank, frame);
+    case BPSR_FRAME_FENCE:
+        return pass_fence(inlet->shard, rank, frame->index);
+    case BPSR_FRAME_KEEP:
+        return bpsr_slots_keep(slots, rank, body, frame->length);
     case BPSR_FRAME_BYE:
         bpsr_link_close(&inlet->link);
         bpsr_slots_leave(slots, rank);
@@ -128,24 +156,13 @@ static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, cons
     }
 }
 
-/* Each core has an equal part, since lanes have equal weights. */
-static bool is_past_limit(const struct bpsr_shard *shard) {
-    return shard->slots.used_bytes >
-           shard->settings->server_memory_bytes / shard->core->reactor->core_count;
-}
-
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_inlet *inlet = BPSR_CONTAINER(link, struct bpsr_inlet, link);
     int status = act_on(inlet, frame, body);
     if (status == BPSR_ERR_PROTOCOL)
         bpsr_link_reject(link, frame);
-    else if (status != 0)
-        bpsr_link_break(link, status, BPSR_NO_MEMORY);
-    else if (is_past_limit(inlet->shard))
-        bpsr_link_break(link, BPSR_ERR_RESOURCE,
-                        "unfinished operations need more than BPSR_SERVER_MEMORY, which is %.4g "
-                        "MiB; raise it on that node, or keep fewer in flight",
-                        (double)inlet->shard->settings->server_memory_bytes / BPSR_MIB);
+    else if (status != 0 || bpsr_slots_are_past_limit(&inlet->shard->slots))
+        bpsr_slots_break_for_memory(&inlet->shard->slots, link);
     retire_if_drained(inlet->shard);
 }
 
@@ -173,9 +190,11 @@ static void on_closed(struct bpsr_link *link) {
     struct bpsr_shard *shard = inlet->shard;
     if (inlet->arriving != NULL)
         bpsr_piece_free(shard->core, inlet->arriving);
-    shard->slots.clients[inlet->claim.rank].lost = link->status != 0;
-    if (link->status != 0)
+    /* A rank ends a past epoch's link by hanging up. If it misses a record, it reports that. */
+    if (link->status != 0 && (!has_parted(inlet) || link->status == BPSR_ERR_RESOURCE)) {
+        shard->slots.clients[inlet->claim.rank].lost = true;
         report(shard, shard->slots.ranks->node_of[inlet->claim.rank], link->status, link->reason);
+    }
     remove_inlet(inlet);
     retire_if_drained(shard);
     stop_if_empty(shard);
@@ -187,7 +206,9 @@ static void wake_inlet(struct bpsr_inlet *inlet) {
     static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed,
                                                      on_borrowed};
     struct bpsr_shard *shard = inlet->shard;
-    if (inlet->claim.epoch != shard->epoch) {
+    if (inlet->linked || inlet->claim.epoch > shard->epoch)
+        return;
+    if (inlet->claim.epoch < shard->epoch) {
         remove_inlet(inlet);
         return;
     }
@@ -214,9 +235,17 @@ static void deliver_inlet(struct bpsr_mail *mail) {
         wake_inlet(inlet);
 }
 
+struct start {
+    struct bpsr_mail mail;
+    struct bpsr_shard *shard;
+    uint32_t epoch;
+};
+
 static void deliver_start(struct bpsr_mail *mail) {
-    struct bpsr_shard *shard = BPSR_CONTAINER(mail, struct bpsr_shard, start);
-    shard->epoch = shard->start_epoch;
+    struct start *start = BPSR_CONTAINER(mail, struct start, mail);
+    struct bpsr_shard *shard = start->shard;
+    shard->epoch = start->epoch;
+    free(start);
     for (uint32_t rank = 0; rank < shard->slots.ranks->size; rank++) {
         if (shard->inlets[rank] != NULL)
             wake_inlet(shard->inlets[rank]);
@@ -239,14 +268,22 @@ static void deliver_stop(struct bpsr_mail *mail) {
         else if (inlet != NULL)
             remove_inlet(inlet);
     }
+    BPSR_LIST_EACH (node, &shard->parted) {
+        bpsr_link_close(&BPSR_CONTAINER(node, struct bpsr_inlet, parted)->link);
+    }
     stop_if_empty(shard);
 }
 
 bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
                      const struct bpsr_kernels *kernels) {
     shard->inlets = calloc(ranks->size, sizeof(struct bpsr_inlet *));
-    if (bpsr_slots_init(&shard->slots, shard->core, ranks, kernels) && shard->inlets != NULL)
+    bpsr_list_init(&shard->parted);
+    if (bpsr_slots_init(&shard->slots, shard->core, ranks, kernels) && shard->inlets != NULL) {
+        /* Each core has an equal part, since lanes have equal weights. */
+        shard->slots.limit_bytes =
+            shard->settings->server_memory_bytes / shard->core->reactor->core_count;
         return true;
+    }
     bpsr_slots_destroy(&shard->slots);
     free(shard->inlets);
     return false;
@@ -262,13 +299,18 @@ bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection 
     inlet->shard = shard;
     inlet->connection = *connection;
     inlet->claim = claim;
+    bpsr_list_init(&inlet->parted);
     bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &inlet->mail, deliver_inlet);
     return true;
 }
 
-void bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch) {
-    shard->start_epoch = epoch;
-    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &shard->start, deliver_start);
+bool bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch) {
+    struct start *start = malloc(sizeof *start);
+    if (start == NULL)
+        return false;
+    *start = (struct start){.shard = shard, .epoch = epoch};
+    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &start->mail, deliver_start);
+    return true;
 }
 
 void bpsr_shard_retire(struct bpsr_shard *shard) {

@@ -20,22 +20,23 @@ struct bpsr_shard {
 
     struct bpsr_slots slots;
     struct bpsr_inlet **inlets; /* By rank. */
+    struct bpsr_list parted;    /* Inlets of past epochs, until their ranks hang up. */
     uint32_t inlet_count;
     uint32_t epoch; /* 0 until the job starts. */
     bool retiring, stopping;
-    uint32_t start_epoch;
-    struct bpsr_mail start, retire, stop, fault_report;
+    struct bpsr_mail retire, stop, fault_report;
 };
 
 /* False without the memory; the shard then needs no stopping. */
 bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
                      const struct bpsr_kernels *kernels);
 
-/* Takes over the connection. It lies dormant until the job starts with the claim's epoch. */
+/* Takes over the connection. It lies dormant until the claim's epoch starts. */
 bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection *connection,
                          struct bpsr_lane_claim claim);
 
-void bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch);
+/* False without the memory. */
+bool bpsr_shard_start(struct bpsr_shard *shard, uint32_t epoch);
 
 /* Once its slots have drained, says goodbye on every lane. retired runs when all have closed. */
 void bpsr_shard_retire(struct bpsr_shard *shard);

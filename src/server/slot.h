@@ -31,6 +31,7 @@ struct bpsr_slot {
     struct bpsr_heap_node askable;
     struct bpsr_slots *slots;
     uint32_t references; /* One while it is listed, and one while answers are on their way. */
+    uint32_t hand_overs; /* The core's, when it was made. */
 
     struct bpsr_open terms; /* The first rank's, with the highest priority and the first refusal. */
     uint32_t refuser;
@@ -65,6 +66,26 @@ static inline bool bpsr_slot_is_partial(const struct bpsr_slot *slot) {
     return slot->terms.flags & BPSR_OPEN_PARTIAL;
 }
 
+static inline bool bpsr_slot_is_anchored(const struct bpsr_slot *slot) {
+    return slot->terms.flags & BPSR_OPEN_ANCHORED;
+}
+
+/* ---- slots.c ---- */
+
+void bpsr_slot_unlist(struct bpsr_slot *slot);
+
+/* ---- anchored.c ---- */
+
+bool bpsr_anchored_is_valid(const struct bpsr_open *open);
+
+/* Whether it is an update of weights that this core doesn't hold. */
+bool bpsr_anchored_lacks_weights(const struct bpsr_slot *slot);
+
+/* Makes the next bytes of the result from the core's inputs, which it uses up. False without the
+ * memory. */
+bool bpsr_anchored_combine(const struct bpsr_slot *slot, const struct bpsr_reduction *reduction,
+                           uint8_t *out, uint32_t bytes);
+
 /* ---- combine.c ---- */
 
 /* Whether each machine with a carried rank has exactly one contributor. */
@@ -77,6 +98,8 @@ struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot);
 
 void bpsr_slot_send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_frame_kind kind,
                            uint32_t index);
+
+void bpsr_slot_tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind);
 
 struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, uint32_t rank);
 

@@ -28,7 +28,7 @@ static void note_window(struct bpsr_slots *slots, uint32_t window_bytes) {
 
 /* ---- A slot's end ---- */
 
-static void unlist(struct bpsr_slot *slot) {
+void bpsr_slot_unlist(struct bpsr_slot *slot) {
     bpsr_slot_spoil(slot);
     bpsr_timer_stop(slot->slots->core, &slot->patience);
     bpsr_map_remove(&slot->slots->by_id, &slot->by_id);
@@ -38,7 +38,7 @@ static void unlist(struct bpsr_slot *slot) {
 
 static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
     tell_present(slot, BPSR_FRAME_FAIL, fault);
-    unlist(slot);
+    bpsr_slot_unlist(slot);
 }
 
 /* True if the slot needed rank, and so is gone. A home that has found the rank's call wrong is
@@ -94,7 +94,7 @@ static void finish(struct bpsr_slot *slot) {
             (slot->terms.bytes == 0 || (!part->contributes && !part->receives)))
             bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, 0);
     }
-    unlist(slot);
+    bpsr_slot_unlist(slot);
 }
 
 /* For a slot that all ranks have opened alike. */
@@ -114,6 +114,8 @@ static bool can_combine(const struct bpsr_slot *slot) {
         return false;
     if (slot->terms.bytes == 0 || (slot->contributors == 1 && slot->excused == 0))
         return true;
+    if (bpsr_slot_is_anchored(slot))
+        return slot->contributors > 0 && description->collective == BPSR_COLLECTIVE_PUSH_PULL;
     size_t element_bytes = bpsr_type_size(description->type);
     return slot->contributors > 0 && bpsr_rule_applies(description->rule, description->type) &&
            (!bpsr_slot_is_partial(slot) ||
@@ -136,6 +138,10 @@ static void all_have_opened(struct bpsr_slot *slot) {
         fail(slot, &(struct bpsr_fault){BPSR_ERR_PROTOCOL,
                                         "a machine's ranks disagree on who pushes their sum; "
                                         "install one version of bpsr everywhere"});
+    } else if (bpsr_slot_is_anchored(slot) && bpsr_anchored_lacks_weights(slot)) {
+        fail(slot, &(struct bpsr_fault){BPSR_ERR_MISMATCH,
+                                        "the servers hold other weights under this name; call "
+                                        "bpsr_share_weights again, on every rank"});
     } else if (slot->terms.bytes == 0) {
         finish(slot);
     } else {
@@ -162,11 +168,8 @@ static bool excuse(struct bpsr_slot *slot, uint32_t rank) {
 /* A rank that has joined can neither carry a machine's sum nor wait for one to be complete, so
  * while a join is under way there are no new ones. */
 static void bypass(struct bpsr_slot *slot) {
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        if (slot->parts[rank].presence == BPSR_PRESENT)
-            bpsr_slot_send_header(slot, rank, BPSR_FRAME_BYPASS, 0);
-    }
-    unlist(slot);
+    bpsr_slot_tell_present(slot, BPSR_FRAME_BYPASS);
+    bpsr_slot_unlist(slot);
 }
 
 /* A rank opens all its earlier slots before its join, so those that lack it now always will. */
@@ -187,10 +190,7 @@ static void tell_progress(struct bpsr_slot *join) {
     if (now_ns - join->progress_told_ns < PROGRESS_PERIOD_NS)
         return;
     join->progress_told_ns = now_ns;
-    for (uint32_t rank = 0; rank < join->size; rank++) {
-        if (join->parts[rank].presence == BPSR_PRESENT)
-            bpsr_slot_send_header(join, rank, BPSR_FRAME_PROGRESS, 0);
-    }
+    bpsr_slot_tell_present(join, BPSR_FRAME_PROGRESS);
 }
 
 static void call_roll(struct bpsr_slot *slot, const struct bpsr_open *open) {
@@ -218,6 +218,7 @@ static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
     slot->by_id.id = id;
     slot->slots = slots;
     slot->references = 1;
+    slot->hand_overs = slots->hand_overs;
     slot->terms = *open;
     slot->terms.refusal[0] = '\0';
     slot->terms.members = NULL;
@@ -254,6 +255,9 @@ static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open 
 
     struct bpsr_open *terms = &slot->terms;
     terms->priority = (int32_t)bpsr_max(terms->priority, open->priority);
+    /* A rank that has started the name afresh, after a call that failed, does so for all. */
+    if ((open->flags & BPSR_OPEN_ANCHORED) && open->anchor.era > terms->anchor.era)
+        terms->anchor.era = open->anchor.era;
     bool refused = open->description.collective == BPSR_COLLECTIVE_REFUSED;
     if (refused && terms->refusal[0] == '\0') {
         bpsr_text_copy(terms->refusal, sizeof terms->refusal, open->refusal);
@@ -261,14 +265,16 @@ static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open 
     }
     if (!expected || refused || open->bytes != terms->bytes ||
         open->piece_bytes != terms->piece_bytes ||
-        memcmp(&open->description, &terms->description, sizeof terms->description) != 0)
+        ((open->flags ^ terms->flags) & BPSR_OPEN_ANCHORED) ||
+        !bpsr_description_equal(&open->description, &terms->description))
         bpsr_slot_spoil(slot);
 }
 
 int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
                     const struct bpsr_open *open) {
     if (open->piece_bytes == 0 || open->piece_bytes > BPSR_MAX_PIECE_BYTES ||
-        open->bytes > BPSR_MAX_PARTITION_BYTES)
+        open->bytes > BPSR_MAX_PARTITION_BYTES ||
+        ((open->flags & BPSR_OPEN_ANCHORED) && !bpsr_anchored_is_valid(open)))
         return BPSR_ERR_PROTOCOL;
     struct bpsr_slot *slot = find_slot(slots, frame->slot);
     if (slot == NULL && (open->flags & BPSR_OPEN_PARTIAL) &&
@@ -338,7 +344,7 @@ void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bps
         return;
     slot->parts[rank].presence = BPSR_WITHDRAWN;
     if (--slot->present == 0)
-        unlist(slot);
+        bpsr_slot_unlist(slot);
     else
         bpsr_slot_spoil(slot);
     bpsr_slots_ask_more(slots);
@@ -373,16 +379,19 @@ bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
                                  .zeros = calloc(1, BPSR_MAX_PIECE_BYTES),
                                  .inputs = calloc(ranks->size, sizeof *slots->inputs),
                                  .machine_sizes = calloc(ranks->size, sizeof(uint32_t)),
-                                 .is_partial = calloc(ranks->size, sizeof(bool))};
+                                 .is_partial = calloc(ranks->size, sizeof(bool)),
+                                 .weights = calloc(ranks->size, sizeof(float))};
+    bpsr_store_init(&slots->store);
     bpsr_map_init(&slots->by_id);
     bpsr_list_init(&slots->all);
     return slots->clients != NULL && slots->zeros != NULL && slots->leavers != NULL &&
-           slots->inputs != NULL && slots->machine_sizes != NULL && slots->is_partial != NULL;
+           slots->inputs != NULL && slots->machine_sizes != NULL && slots->is_partial != NULL &&
+           slots->weights != NULL;
 }
 
 void bpsr_slots_destroy(struct bpsr_slots *slots) {
     BPSR_LIST_EACH (node, &slots->all) {
-        unlist(BPSR_CONTAINER(node, struct bpsr_slot, all));
+        bpsr_slot_unlist(BPSR_CONTAINER(node, struct bpsr_slot, all));
     }
     BPSR_ASSERT(slots->asked_bytes == 0 && slots->used_bytes == 0);
     bpsr_map_destroy(&slots->by_id, NULL);
@@ -392,4 +401,6 @@ void bpsr_slots_destroy(struct bpsr_slots *slots) {
     free(slots->inputs);
     free(slots->machine_sizes);
     free(slots->is_partial);
+    free(slots->weights);
+    bpsr_store_destroy(&slots->store);
 }

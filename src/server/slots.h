@@ -1,5 +1,5 @@
 /* One core's slots. A slot is a partition with contributors, receivers and a rule: its pieces are
- * combined as they become complete, and nothing is kept once it has been answered.
+ * combined as they become complete, and only the store's records outlast it.
  *
  * Workers push eagerly within their own windows, in their own orders, and so may each be waiting
  * for the other's choice. Once every member has opened a slot, the server therefore asks for its
@@ -11,6 +11,7 @@
 #include "net/control.h"
 #include "net/link.h"
 #include "ops/reduce.h"
+#include "server/store.h"
 
 /* A server's ranks as every core sees them. It never changes. A local server has only those of its
  * machine, and numbers them by their seats. */
@@ -33,6 +34,7 @@ struct bpsr_slots {
         struct bpsr_link *link; /* The owner keeps this up to date; NULL while there is none. */
         int64_t held_bytes;     /* Pushed, and not yet combined. */
         bool lost;              /* Its link broke. The owner sets this too. */
+        bool is_at_fence;
     } * clients;
     uint32_t *leavers, leaver_count; /* In the order in which they left. */
 
@@ -42,11 +44,17 @@ struct bpsr_slots {
     uint64_t slots_readied;
     int64_t asked_bytes, reserve_bytes;
     uint64_t answers_away;
-    int64_t used_bytes; /* By slots, the pieces that wait in them, and answers on their way. */
+    int64_t used_bytes;  /* By slots, the pieces that wait in them, and answers on their way. */
+    int64_t limit_bytes; /* On that and the store together. The owner sets it. */
+
+    struct bpsr_store store;
+    uint32_t fence, ranks_at_fence;
+    uint32_t hand_overs; /* After each, the owner replaces every link. */
 
     const void **inputs;
     uint32_t *machine_sizes;
     bool *is_partial;
+    float *weights;
     void *zeros; /* A piece of them, to stand in for a rank that has joined. */
 };
 
@@ -62,6 +70,15 @@ int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
 int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
                     struct bpsr_piece *piece);
 void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame);
+int bpsr_slots_fence(struct bpsr_slots *slots, uint32_t rank, uint32_t fence);
+int bpsr_slots_keep(struct bpsr_slots *slots, uint32_t rank, const void *body, uint32_t length);
+
+static inline bool bpsr_slots_are_past_limit(const struct bpsr_slots *slots) {
+    return slots->used_bytes + slots->store.used_bytes > slots->limit_bytes;
+}
+
+/* Breaks link for want of memory, naming the limit if that is the cause. */
+void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_link *link);
 
 /* Fails every slot of which rank is a member, now and later. */
 void bpsr_slots_leave(struct bpsr_slots *slots, uint32_t rank);

@@ -26,7 +26,7 @@ static struct bpsr_admission *admission_of(const struct bpsr_flow *flow) {
 /* ---- Sizes, on which all ranks agree ---- */
 
 static uint64_t unit_bytes(const bpsr_job *job) {
-    return (uint64_t)bpsr_min(job->lanes.plan.partition_bytes, BPSR_DEFAULT_PARTITION_BYTES);
+    return (uint64_t)bpsr_min(job->epoch.partition_bytes, BPSR_DEFAULT_PARTITION_BYTES);
 }
 
 static uint32_t most_seats(bpsr_job *job) {
@@ -45,6 +45,10 @@ static uint64_t staged_batch_bytes(const bpsr_job *job, uint32_t shard_count) {
            (uint64_t)bpsr_min((int64_t)STAGED_BATCH_UNITS * shard_count, MOST_STAGED_BATCH_UNITS);
 }
 
+uint64_t bpsr_smallest_batch_bytes(const bpsr_job *job) {
+    return staged_batch_bytes(job, 1);
+}
+
 size_t bpsr_pinned_bytes(bpsr_job *job) {
     uint64_t batch_bytes = staged_batch_bytes(job, job->locale.is_whole ? 1 : most_seats(job));
     return (size_t)bpsr_max(job->settings.pinned_bytes, (int64_t)batch_bytes);
@@ -61,7 +65,11 @@ static void plan(struct bpsr_flow *flow, bool with_nccl) {
                           bpsr_nccl_can_combine(op->description.rule, op->description.type);
     flow->shard_count = may_be_carried ? most_seats(job) : 1;
     flow->unsplit_bytes = unit_bytes(job) / 16;
-    if (transfer->route == BPSR_ROUTE_COPY || bpsr_op_size(op) == 1) {
+    if (op->anchor.record_count > 0) {
+        flow->way = with_nccl && may_be_carried ? BPSR_FLOW_CARRIED : BPSR_FLOW_STAGED;
+        flow->full_bytes = staged_batch_bytes(job, flow->shard_count);
+        flow->batch_bytes = flow->full_bytes - flow->full_bytes % op->anchor.tensor_record_bytes;
+    } else if (transfer->route == BPSR_ROUTE_COPY || bpsr_op_size(op) == 1) {
         flow->way = BPSR_FLOW_COPIED;
         flow->full_bytes = flow->batch_bytes = transfer->bytes;
     } else if (with_nccl && !may_be_carried) {

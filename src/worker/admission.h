@@ -32,6 +32,9 @@ struct bpsr_admission {
 
 void bpsr_admission_init(struct bpsr_admission *admission);
 
+/* Of a push-pull that goes through the host. Any thread, once the job has started. */
+uint64_t bpsr_smallest_batch_bytes(const bpsr_job *job);
+
 /* The size of a rank's pinned memory. */
 size_t bpsr_pinned_bytes(bpsr_job *job);
 

@@ -40,6 +40,10 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
     if (bpsr_server_check_settings(settings, fault) != 0 ||
         bpsr_identity_find(&job->identity, &config, settings, fault) != 0)
         return fault->status;
+    if (bpsr_compression_parse(&job->compression, settings->compression, "BPSR_COMPRESSION",
+                               fault) != 0)
+        return fault->status = BPSR_ERR_CONFIG;
+    job->kernels = bpsr_kernels_find(settings->kernels);
     if (job->identity.hosts_scheduler && job->identity.warning != NULL)
         bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
     job->member.ticket = (struct bpsr_ticket){
@@ -103,6 +107,8 @@ static int launch(bpsr_job **job, bpsr_job *fresh) {
         bpsr_max(fresh->identity.join.local_size, 1) * fresh->reactor.core_count <=
         bpsr_host_cpus(1);
     bpsr_matcher_init(&fresh->matcher);
+    bpsr_ledger_init(&fresh->ledger);
+    bpsr_turns_init(&fresh->turns);
     bpsr_pipeline_init(&fresh->pipeline);
     bpsr_staging_init(&fresh->staging);
     bpsr_job_start(fresh);
@@ -216,6 +222,7 @@ int bpsr_shutdown(bpsr_job *job) {
     bpsr_reactor_destroy(&job->reactor);
     bpsr_lanes_destroy(&job->lanes);
     bpsr_matcher_destroy(&job->matcher);
+    bpsr_ledger_destroy(&job->ledger);
     bpsr_journal_destroy(&job->journal);
     free(job->roster.machine_of);
     free(job->seating.ranks);
@@ -290,12 +297,14 @@ int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
     bpsr_info ours = {
         .struct_size = info->struct_size < sizeof ours ? info->struct_size : sizeof ours,
         .machines = (int32_t)job->roster.machine_count,
-        .servers = (int32_t)job->roster.server_count,
-        .embedded_servers = (int32_t)job->lanes.embedded_servers,
+        .servers = (int32_t)job->epoch.servers,
+        .embedded_servers = (int32_t)job->epoch.embedded_servers,
         .reactors = (int32_t)job->reactor.core_count,
         .io = job->reactor.cores[0].backend->name,
         .operations = atomic_load(&job->operations),
         .operation_bytes = atomic_load(&job->operation_bytes),
+        .asynchronous = job->settings.asynchronous == 1,
+        .epoch = job->epoch.count,
     };
     memcpy(info, &ours, ours.struct_size);
     return 0;

@@ -56,7 +56,10 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
     if (number > flow->shard_count)
         return false;
     bool is_rest = number == flow->shard_count;
-    uint64_t turn = is_rest ? flow->transfer.id.high : number;
+    /* Whoever carries a record keeps its residual, so that must not change from call to call. */
+    const struct bpsr_anchor *anchor = &op_of(batch)->anchor;
+    uint64_t rest_turn = anchor->record_count > 0 ? anchor->key.high : flow->transfer.id.high;
+    uint64_t turn = is_rest ? rest_turn : number;
     int32_t pivot = seat_of_pivot(batch);
     shard->own_offset += shard->is_own ? shard->bytes : 0;
     shard->next = number + 1;
@@ -218,6 +221,7 @@ static void exchange(struct bpsr_batch *batch) {
         transfer.in = transfer.in != NULL ? pinned : NULL;
         transfer.out = transfer.out != NULL ? pinned : NULL;
         transfer.bytes = shard.bytes;
+        transfer.offset = shard.offset;
         bpsr_errand_add(&batch->errand, transfer);
     }
     bpsr_errand_start(&batch->errand);
@@ -309,8 +313,10 @@ struct bpsr_batch *bpsr_batch_cut(struct bpsr_flow *flow) {
     *batch = (struct bpsr_batch){.flow = flow,
                                  .offset = flow->offset,
                                  .bytes = rest < flow->batch_bytes ? rest : flow->batch_bytes};
+    const struct bpsr_anchor *anchor = &op_of(batch)->anchor;
+    uint64_t alignment = anchor->record_count > 0 ? anchor->tensor_record_bytes : SHARD_ALIGNMENT;
     if (flow->shard_count > 1 && batch->bytes > flow->unsplit_bytes)
-        batch->shard_bytes = batch->bytes / flow->shard_count / SHARD_ALIGNMENT * SHARD_ALIGNMENT;
+        batch->shard_bytes = batch->bytes / flow->shard_count / alignment * alignment;
     EACH_SHARD(shard, batch) {
         batch->staged_bytes += shard.is_own ? shard.bytes : 0;
     }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "ops/reduce.h"
+#include "worker/coding.h"
 #include "worker/job.h"
 
 /* Far above any memory, and low enough that a block for each rank can't overflow. */
@@ -28,6 +29,8 @@ static const struct shape {
     [BPSR_COLLECTIVE_SCATTER] = {ALL_BLOCKS, ONE_BLOCK, NOTHING, ONE_BLOCK, true, false},
     [BPSR_COLLECTIVE_ALL_TO_ALL] = {.in = ALL_BLOCKS, .out = ALL_BLOCKS},
     [BPSR_COLLECTIVE_MESSAGE] = {.in = ONE_BLOCK, .out = ONE_BLOCK},
+    [BPSR_COLLECTIVE_SHARE_WEIGHTS] = {ONE_BLOCK, NOTHING, NOTHING, ONE_BLOCK, true, false},
+    [BPSR_COLLECTIVE_UPDATE_WEIGHTS] = {.in = ONE_BLOCK, .out = ONE_BLOCK},
 };
 
 /* One of a call's two buffers, in elements. */
@@ -160,12 +163,29 @@ static int describe_tensor(const struct bpsr_call *call, const bpsr_options *opt
     return 0;
 }
 
+static int check_weights(const struct bpsr_call *call, const bpsr_options *options,
+                         struct bpsr_fault *fault) {
+    if (options->name == NULL || options->name[0] == '\0' || !bpsr_type_is_float(call->type))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "weights need a name and a floating-point type");
+    if (options->memory != BPSR_MEMORY_HOST)
+        return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
+                         "weights must be in host memory; copy those on a GPU");
+    return 0;
+}
+
 int bpsr_call_describe(const struct bpsr_call *call, const bpsr_options *options,
                        struct bpsr_op *op, struct bpsr_fault *fault) {
     bool has_tensor =
         call->collective != BPSR_COLLECTIVE_BARRIER && call->collective != BPSR_COLLECTIVE_JOIN;
-    if (has_tensor && describe_tensor(call, options, op, fault) != 0)
+    bool has_weights = call->collective == BPSR_COLLECTIVE_SHARE_WEIGHTS ||
+                       call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS;
+    if ((has_weights && check_weights(call, options, fault) != 0) ||
+        (has_tensor && describe_tensor(call, options, op, fault) != 0))
         return fault->status;
     op->description.collective = call->collective;
-    return 0;
+    if (bpsr_coding_describe(options, op, fault) == 0)
+        return 0;
+    op->description = (struct bpsr_description){0};
+    op->bytes = 0;
+    return fault->status;
 }

@@ -21,11 +21,22 @@ void bpsr_credit_refund(struct bpsr_credit *credit, int64_t bytes) {
     credit->unanswered_bytes -= bytes;
 }
 
+static void end_period(struct bpsr_credit *credit) {
+    bool is_slow = credit->period_sum < credit->best_period_sum / 4 * 3;
+    credit->has_slowed |= is_slow && credit->was_slow;
+    credit->was_slow = is_slow;
+    credit->best_period_sum = bpsr_max(credit->best_period_sum, credit->period_sum);
+    credit->period_sum = 0;
+}
+
 static void add_sample(struct bpsr_credit *credit, int64_t bytes_per_second) {
     credit->samples[credit->samples_taken++ % BPSR_RATE_SAMPLES] = bytes_per_second;
     credit->bytes_per_second = 0;
     for (int i = 0; i < BPSR_RATE_SAMPLES; i++)
         credit->bytes_per_second = bpsr_max(credit->bytes_per_second, credit->samples[i]);
+    credit->period_sum += credit->bytes_per_second;
+    if (credit->samples_taken % BPSR_PERIOD_SAMPLES == 0)
+        end_period(credit);
 }
 
 static double rate_of(const struct bpsr_credit *credit) {

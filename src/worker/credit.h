@@ -9,7 +9,8 @@
 #include <stdint.h>
 
 enum {
-    BPSR_RATE_SAMPLES = 8
+    BPSR_RATE_SAMPLES = 8,
+    BPSR_PERIOD_SAMPLES = 64,
 };
 
 /* Zero it, then set the first two. */
@@ -22,6 +23,10 @@ struct bpsr_credit {
     int64_t samples[BPSR_RATE_SAMPLES];
     uint32_t samples_taken;
     int64_t bytes_per_second; /* The best of the recent samples: waiting for a peer lowers one. */
+
+    /* Over longer periods, of BPSR_PERIOD_SAMPLES each. */
+    int64_t period_sum, best_period_sum;
+    bool was_slow, has_slowed; /* In the last period, and in two in a row. */
 };
 
 void bpsr_credit_spend(struct bpsr_credit *credit, int64_t bytes, int64_t now_ns);

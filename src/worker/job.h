@@ -5,13 +5,16 @@
 #include "sched/metrics.h"
 #include "sched/sched.h"
 #include "server/census.h"
+#include "worker/epoch.h"
 #include "worker/group.h"
 #include "worker/identity.h"
 #include "worker/journal.h"
 #include "worker/lanes.h"
+#include "worker/ledger.h"
 #include "worker/matcher.h"
 #include "worker/pipeline.h"
 #include "worker/staging.h"
+#include "worker/turns.h"
 
 #define BPSR_NOT_ASSEMBLED "the job hasn't assembled yet; call bpsr_init_wait first"
 
@@ -19,6 +22,8 @@ struct bpsr_job {
     /* Fixed before the reactors start. */
     struct bpsr_settings settings;
     struct bpsr_log log;
+    struct bpsr_compression compression; /* For gradients. */
+    const struct bpsr_kernels *kernels;
     struct bpsr_identity identity;
     struct bpsr_reactor reactor;
     uint32_t generation;
@@ -50,6 +55,9 @@ struct bpsr_job {
     struct bpsr_member member;
     struct bpsr_lanes lanes;
     struct bpsr_matcher matcher;
+    struct bpsr_epoch epoch;
+    struct bpsr_ledger ledger;
+    struct bpsr_turns turns;
     struct bpsr_pipeline pipeline;
     struct bpsr_staging staging;
     struct bpsr_journal journal;
@@ -92,6 +100,11 @@ static inline const struct bpsr_locale *bpsr_op_locale(const struct bpsr_op *op)
     return op->group != NULL ? &op->group->locale : &op->job->locale;
 }
 
+/* Only a scheduler of its own takes servers in and lets them go. */
+static inline bool bpsr_job_may_change_epoch(const bpsr_job *job) {
+    return !job->identity.scheduler_is_embedded;
+}
+
 /* Each has its effect once. */
 void bpsr_job_start(bpsr_job *job);
 void bpsr_job_abort(bpsr_job *job, const struct bpsr_fault *fault);
@@ -100,6 +113,9 @@ void bpsr_job_drop_out(bpsr_job *job,
 void bpsr_job_leave(bpsr_job *job);
 
 /* ---- Core 0 ---- */
+
+/* Operations may run: for the first time, or after a change of epoch. */
+void bpsr_session_run(bpsr_job *job);
 
 /* Takes a job that is failing or being left as far as it can go now. */
 void bpsr_session_advance(bpsr_job *job);

@@ -24,7 +24,7 @@ void bpsr_journal_destroy(struct bpsr_journal *journal) {
 static void log_operation(const bpsr_job *job, const struct bpsr_op_naming *naming,
                           const struct bpsr_description *description, const char *state,
                           int64_t since_ns) {
-    char described[160];
+    char described[BPSR_DESCRIPTION_TEXT_BYTES];
     bpsr_description_format(description, described, sizeof described);
     bpsr_log(&job->log, BPSR_LOG_ERROR, "rank %u's last operations: %s %.3f s ago: %s, %s",
              job->roster.node, state, bpsr_seconds(now_ns(job) - since_ns),

@@ -6,9 +6,8 @@
 /* A result this large has left the cache by the time that its caller sees it. */
 #define UNCACHED_TENSOR_BYTES (32 << 20)
 
-static uint32_t span(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
-                     uint32_t first, uint32_t end) {
-    return bpsr_piece_span(partition->cut.bytes, lane->piece_bytes, first, end);
+static uint32_t span(const struct bpsr_partition *partition, uint32_t first, uint32_t end) {
+    return bpsr_piece_span(partition->visit.bytes, partition->visit.piece_bytes, first, end);
 }
 
 static bool contributes(const struct bpsr_partition *partition) {
@@ -20,8 +19,8 @@ static bool receives(const struct bpsr_partition *partition) {
 }
 
 static int64_t window(const struct bpsr_lane *lane) {
-    return bpsr_credit_window(lane->credit, lane->fraction, lane->station->round_trip_ns,
-                              lane->piece_bytes);
+    return bpsr_credit_window(lane->credit, lane->is_probed ? 1 : lane->fraction,
+                              lane->station->round_trip_ns, lane->piece_bytes);
 }
 
 /* Adds the partition's unanswered bytes to the lane's accounts, or with -1 takes them out. */
@@ -30,8 +29,8 @@ static void account(struct bpsr_lane *lane, const struct bpsr_partition *partiti
         (uint32_t)bpsr_clamp(partition->asked, partition->answered, partition->pushed);
     if (!contributes(partition))
         return;
-    lane->asked_bytes += sign * span(lane, partition, partition->answered, boundary);
-    lane->eager_bytes += sign * span(lane, partition, boundary, partition->pushed);
+    lane->asked_bytes += sign * span(partition, partition->answered, boundary);
+    lane->eager_bytes += sign * span(partition, boundary, partition->pushed);
 }
 
 /* ---- Pushing ---- */
@@ -41,8 +40,8 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
     const struct bpsr_visit *visit = &partition->visit;
     struct bpsr_open open = {
         .description = op->description,
-        .bytes = partition->cut.bytes,
-        .piece_bytes = lane->piece_bytes,
+        .bytes = visit->bytes,
+        .piece_bytes = visit->piece_bytes,
         .priority = op->priority,
         .timeout_ms = op->timeout_ms,
         .flags = flags | visit->flags | (contributes(partition) ? BPSR_OPEN_CONTRIBUTES : 0) |
@@ -53,7 +52,11 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
         .balance = partition->cut.is_home ? op->balance : 0,
         .member_count = visit->member_count,
         .members = visit->members,
+        .anchor = op->anchor,
+        .name = op->name_id.low,
+        .call = op->call,
     };
+    open.anchor.record = partition->records.first;
     if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
         bpsr_text_copy(open.refusal, sizeof open.refusal,
                        op->refusal != NULL ? op->refusal : "see its error");
@@ -70,7 +73,7 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
 
 static uint32_t end_of_run(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
                            uint32_t limit) {
-    uint32_t pieces = bpsr_run_pieces(window(lane), lane->piece_bytes);
+    uint32_t pieces = bpsr_run_pieces(window(lane), partition->visit.piece_bytes);
     return (uint32_t)bpsr_min(limit, (int64_t)(partition->pushed / pieces + 1) * pieces);
 }
 
@@ -84,10 +87,10 @@ static void push_run(struct bpsr_lane *lane, struct bpsr_partition *partition, u
     if (piece == 0)
         partition->first_push_ns = core->now_ns;
     partition->last_push_ns = core->now_ns;
-    struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(lane, partition, piece, end),
-                               partition->by_slot.id, piece, (uint32_t)window(lane)};
+    struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(partition, piece, end), partition->by_slot.id,
+                               piece, (uint32_t)window(lane)};
     partition->borrowers += bpsr_link_lend(
-        &lane->link, &frame, partition->visit.in + span(lane, partition, 0, piece), partition);
+        &lane->link, &frame, partition->visit.in + span(partition, 0, piece), partition);
     *(piece < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) += frame.length;
     bpsr_credit_spend(lane->credit, frame.length, core->now_ns);
     if (!lane->is_local) {
@@ -115,8 +118,7 @@ static void pump(struct bpsr_task *task) {
         struct bpsr_partition *first =
             BPSR_CONTAINER(lane->queued.first, struct bpsr_partition, queued);
         uint32_t end = end_of_run(lane, first, first->piece_count);
-        if (credit_for(lane, first) <
-            bpsr_max(least_bytes, span(lane, first, first->pushed, end))) {
+        if (credit_for(lane, first) < bpsr_max(least_bytes, span(first, first->pushed, end))) {
             lane->credit->exhausted = true;
             break;
         }
@@ -139,15 +141,17 @@ void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition) {
     lane->station->core->counters.partitions++;
     /* A rank that moves nothing hears once, when the slot is over. */
     bool moves = contributes(partition) || receives(partition);
-    partition->piece_count = moves ? bpsr_piece_count(partition->cut.bytes, lane->piece_bytes) : 1;
+    partition->piece_count =
+        moves ? bpsr_piece_count(partition->visit.bytes, partition->visit.piece_bytes) : 1;
     partition->pushed = partition->asked = partition->answered = 0;
     partition->opened = partition->over = false;
     partition->by_slot.id = partition->visit.slot;
     const struct bpsr_op *op = partition->op;
+    lane->is_probed = op->is_probe;
     /* The server stops waiting for this rank wherever it hasn't heard from it by now. */
     if (op->matching == BPSR_MATCH_JOIN)
         bpsr_lane_announce(lane);
-    if (op->matching == BPSR_MATCH_SEND && partition->cut.is_home)
+    if (op->matching == BPSR_MATCH_SEND && partition->cut.is_home && !op->has_offered)
         bpsr_link_send(&lane->link,
                        &(struct bpsr_frame){.kind = BPSR_FRAME_OFFER,
                                             .slot = op->address,
@@ -191,7 +195,7 @@ static void conclude(struct bpsr_lane *lane, struct bpsr_partition *partition, i
     bpsr_heap_remove(&lane->queued, &partition->queued);
     bpsr_list_remove(&partition->in_lane);
     bpsr_list_remove(&partition->unopened);
-    bpsr_credit_refund(lane->credit, span(lane, partition, partition->answered, partition->pushed));
+    bpsr_credit_refund(lane->credit, span(partition, partition->answered, partition->pushed));
 
     partition->status = status;
     partition->over = true;
@@ -219,7 +223,8 @@ void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op) {
         /* A join has a home on every lane, and must stand on each until that one fails it. */
         if (op != NULL && (partition->op != op || partition->cut.is_home))
             continue;
-        if (partition->opened)
+        /* Likewise its local slots, for the sums of earlier operations that they turn off. */
+        if (partition->opened && partition->op->matching != BPSR_MATCH_JOIN)
             bpsr_link_send(
                 &lane->link,
                 &(struct bpsr_frame){.kind = BPSR_FRAME_CANCEL, .slot = partition->by_slot.id},
@@ -243,13 +248,14 @@ static struct bpsr_partition *find(const struct bpsr_lane *lane, const struct bp
 }
 
 /* The piece after those that frame answers, or 0 if they are not the next. */
-static uint32_t end_of_answer(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
+static uint32_t end_of_answer(const struct bpsr_partition *partition,
                               const struct bpsr_frame *frame) {
     uint32_t end = 0;
     if (!receives(partition) && frame->length == 0)
         end = frame->index + 1;
     else if (receives(partition) && frame->index == partition->answered)
-        end = bpsr_run_end(partition->cut.bytes, lane->piece_bytes, frame->index, frame->length);
+        end = bpsr_run_end(partition->visit.bytes, partition->visit.piece_bytes, frame->index,
+                           frame->length);
     uint32_t most = contributes(partition) ? partition->pushed : partition->piece_count;
     return end > partition->answered && end <= most ? end : 0;
 }
@@ -257,11 +263,11 @@ static uint32_t end_of_answer(const struct bpsr_lane *lane, const struct bpsr_pa
 static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
     struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
     struct bpsr_partition *partition = frame->kind == BPSR_FRAME_ANSWER ? find(lane, frame) : NULL;
-    if (partition == NULL || end_of_answer(lane, partition, frame) == 0)
+    if (partition == NULL || end_of_answer(partition, frame) == 0)
         return NULL;
     lane->receiving = partition;
     partition->borrowers++;
-    return partition->visit.out + span(lane, partition, 0, frame->index);
+    return partition->visit.out + span(partition, 0, frame->index);
 }
 
 static void end_receiving(struct bpsr_lane *lane) {
@@ -273,12 +279,14 @@ static void end_receiving(struct bpsr_lane *lane) {
 static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
                       const struct bpsr_frame *frame) {
     struct bpsr_core *core = lane->station->core;
-    uint32_t end = end_of_answer(lane, partition, frame);
+    uint32_t end = end_of_answer(partition, frame);
     core->counters.pulled_bytes += lane->is_local ? 0 : frame->length;
     partition->last_opener = frame->value;
     if (contributes(partition))
-        bpsr_credit_answered(lane->credit, span(lane, partition, partition->answered, end),
+        bpsr_credit_answered(lane->credit, span(partition, partition->answered, end),
                              lane->station->round_trip_ns, core->now_ns);
+    if (lane->credit->has_slowed && !lane->is_local)
+        bpsr_station_note_slowed(lane->station);
     account(lane, partition, -1);
     partition->answered = end;
     account(lane, partition, 1);
@@ -324,8 +332,7 @@ static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
                    const struct bpsr_frame *frame, const void *body) {
     switch (frame->kind) {
     case BPSR_FRAME_ANSWER:
-        if (end_of_answer(lane, partition, frame) == 0 ||
-            (frame->length > 0 && lane->receiving == NULL))
+        if (end_of_answer(partition, frame) == 0 || (frame->length > 0 && lane->receiving == NULL))
             return false;
         on_answer(lane, partition, frame);
         return true;
@@ -344,6 +351,12 @@ static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
         partition->bypassed = true;
         conclude(lane, partition, 0);
         return true;
+    case BPSR_FRAME_BOUNCE:
+        if (!partition->cut.is_home || partition->answered > 0 ||
+            lane->station->fence != BPSR_FENCE_STOP)
+            return false;
+        conclude(lane, partition, BPSR_BOUNCED);
+        return true;
     case BPSR_FRAME_FAIL:
     case BPSR_FRAME_LATE:
         return on_trouble(lane, partition, frame, body);
@@ -359,6 +372,8 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     if (frame->kind == BPSR_FRAME_OFFER) {
         if (!bpsr_station_pass_offer(lane->station, frame->slot, frame->value))
             bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    } else if (frame->kind == BPSR_FRAME_FENCED || frame->kind == BPSR_FRAME_KEEP) {
+        bpsr_station_act_on(lane->station, lane, frame, body);
     } else if (frame->kind == BPSR_FRAME_BYE && lane->is_local) {
         on_departure(lane);
     } else if (partition != NULL && !act_on(lane, partition, frame, body)) {

@@ -16,9 +16,11 @@ struct bpsr_lane {
     struct bpsr_credit *credit;
     double fraction; /* Of the bytes that credit covers. */
     struct bpsr_connection connection;
+    struct bpsr_list records; /* bpsr_handed ones, which it passes on when it opens. */
 
-    bool linked;
-    bool departed; /* The local server's rank has left, so every partition fails. */
+    bool linked, is_at_fence;
+    bool is_probed; /* It is the only one in use, and so has the whole window. */
+    bool departed;  /* The local server's rank has left, so every partition fails. */
     struct bpsr_map by_slot;
     struct bpsr_list partitions;
     struct bpsr_heap queued;   /* Those with pieces still to push. */

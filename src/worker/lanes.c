@@ -151,15 +151,13 @@ bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
 
     lanes->attempt = attempt;
     lanes->attempts_alive++;
-    lanes->embedded_servers = 0;
+
     attempt->lanes = lanes;
     attempt->epoch = epoch;
     attempt->roster = roster;
     attempt->all_ended_ns =
         lanes->member->core->now_ns + bpsr_handshake_timeout_ns(&lanes->credentials) + BPSR_SECOND;
     attempt->count = attempt->running = count;
-    for (uint32_t i = 0; i < placement->share_count; i++)
-        lanes->embedded_servers += placement->shares[i].node < roster->size;
     for (uint32_t i = 0; i < lanes->plan.lane_count; i++)
         dial_server(attempt, i, roster, placement);
     for (uint32_t i = lanes->plan.lane_count; i < count; i++)
@@ -173,7 +171,18 @@ static void station_failed(struct bpsr_station *station) {
     bpsr_member_report(station->owner->member, station->suspect, &station->fault);
 }
 
+static void station_fenced(struct bpsr_station *station) {
+    station->owner->stations_at_fence--;
+    station->owner->quiet(station->owner);
+}
+
+static void station_slowed(struct bpsr_station *station) {
+    station->owner->slowed(station->owner);
+}
+
 static void station_closed(struct bpsr_station *station) {
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&station->records)) != NULL;)
+        bpsr_list_append(&station->owner->records, node);
     station->owner->stations_open--;
     station->owner->quiet(station->owner);
 }
@@ -213,8 +222,11 @@ static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
 
                                      .owner = lanes,
                                      .offered = lanes->offered,
+                                     .fenced = station_fenced,
+                                     .slowed = station_slowed,
                                      .failed = station_failed,
                                      .closed = station_closed};
+    bpsr_list_init(&station->records);
     double weight = 0;
     for (uint32_t i = index; i < plan->lane_count; i += lanes->station_count)
         weight += (double)plan->lanes[i].weight;
@@ -225,10 +237,21 @@ static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
         settings->credit_partitions != 0 ? station->credit.fixed_bytes : LOCAL_WINDOW_BYTES;
     for (uint32_t i = index; i < lanes->attempt->count; i += lanes->station_count)
         prepare_lane(station, i, weight);
+    lanes->round_trip_ns = bpsr_max(lanes->round_trip_ns, station->round_trip_ns);
     bpsr_station_start(station);
 }
 
-bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch) {
+static void deal_records(struct bpsr_lanes *lanes) {
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&lanes->records)) != NULL;) {
+        struct bpsr_anchor anchor;
+        uint64_t end;
+        memcpy(&anchor, BPSR_CONTAINER(node, struct bpsr_handed, node)->body, sizeof anchor);
+        bpsr_list_append(&lanes->all[bpsr_plan_find_record(&lanes->plan, &anchor, &end)].records,
+                         node);
+    }
+}
+
+bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch, bool passes_records_on) {
     struct bpsr_attempt *attempt = lanes->attempt;
     if (attempt == NULL || attempt->epoch != epoch || attempt->failed || attempt->running > 0)
         return false;
@@ -239,11 +262,31 @@ bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch) {
         bpsr_member_report_no_memory(lanes->member);
         return true;
     }
+    for (uint32_t i = 0; i < attempt->count; i++)
+        bpsr_list_init(&lanes->all[i].records);
+    if (passes_records_on)
+        deal_records(lanes);
+    lanes->round_trip_ns = 0;
     lanes->station_count = lanes->stations_open = count;
     for (uint32_t i = 0; i < count; i++)
         start_station(lanes, i);
     abandon_attempt(lanes);
     return true;
+}
+
+void bpsr_lanes_fence(struct bpsr_lanes *lanes, enum bpsr_fence fence) {
+    lanes->stations_at_fence = lanes->station_count;
+    for (uint32_t i = 0; i < lanes->station_count; i++)
+        bpsr_station_fence(&lanes->stations[i], fence);
+}
+
+void bpsr_lanes_clear(struct bpsr_lanes *lanes) {
+    free(lanes->all);
+    free(lanes->stations);
+    lanes->all = NULL;
+    lanes->stations = NULL;
+    lanes->station_count = 0;
+    lanes->dropped = false;
 }
 
 void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye) {
@@ -261,6 +304,6 @@ bool bpsr_lanes_busy(const struct bpsr_lanes *lanes) {
 
 void bpsr_lanes_destroy(struct bpsr_lanes *lanes) {
     bpsr_plan_destroy(&lanes->plan);
-    free(lanes->all);
-    free(lanes->stations);
+    bpsr_handed_free_all(&lanes->records);
+    bpsr_lanes_clear(lanes);
 }

@@ -21,20 +21,22 @@ struct bpsr_lanes {
     struct bpsr_member *member;
     const struct bpsr_seating *seating;
     void (*offered)(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source);
-    void (*quiet)(struct bpsr_lanes *lanes); /* bpsr_lanes_busy may have become false. */
-    struct bpsr_dial_watcher *watcher;       /* May be NULL. */
+    void (*quiet)(struct bpsr_lanes *lanes); /* It may have stopped being busy, or at a fence. */
+    void (*slowed)(struct bpsr_lanes *lanes);
+    struct bpsr_dial_watcher *watcher; /* May be NULL. */
 
-    /* These never change once the job has started, so every core may read them. */
+    /* These never change within an epoch, so every core may read them. */
     struct bpsr_plan plan;
     uint32_t local_lanes;  /* To each local server; 0 if the job has no local stage. */
     struct bpsr_lane *all; /* The plan's, then the local ones, seat by seat. */
     struct bpsr_station *stations;
     uint32_t station_count;
-    uint32_t embedded_servers;
+    int64_t round_trip_ns; /* The longest. */
 
     struct bpsr_credentials credentials;
     struct bpsr_attempt *attempt; /* The dials of the current epoch. */
-    uint32_t attempts_alive, stations_open;
+    uint32_t attempts_alive, stations_open, stations_at_fence;
+    struct bpsr_list records; /* bpsr_handed ones. The owner makes it empty first. */
     bool left, dropped;
     _Atomic int64_t progress_ns; /* Any core's: when a join last heard of the others' calls. */
 };
@@ -49,7 +51,13 @@ bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
                      const struct bpsr_placement *placement, uint32_t epoch);
 
 /* False if the epoch's lanes aren't all connected. */
-bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch);
+bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch, bool passes_records_on);
+
+/* Sends it on every lane. It has been passed once stations_at_fence is 0. */
+void bpsr_lanes_fence(struct bpsr_lanes *lanes, enum bpsr_fence fence);
+
+/* Once they have closed after a hand-over: makes room for the next epoch's. */
+void bpsr_lanes_clear(struct bpsr_lanes *lanes);
 
 /* Closes whatever is open, with a goodbye or without. May be called again. */
 void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye);

@@ -20,6 +20,7 @@ enum domain {
     NAMES,
     MESSAGES,
     JOINS,
+    UPDATES,
 };
 
 static struct series *find_series(const bpsr_job *job, struct bpsr_id id) {
@@ -93,13 +94,20 @@ static void watch_join(struct bpsr_timer *timer) {
     bpsr_job_abort(op->job, &fault);
 }
 
-/* Ranks that joined early have made fewer calls, so each join starts all counts again. */
-static void match_collective(struct bpsr_op *op) {
+/* Sets op's circle, and returns its group's joins. */
+static struct series *enter_circle(struct bpsr_op *op) {
     struct bpsr_id joins_id = within_group(op, (struct bpsr_id){0, 0}, JOINS);
     struct series *joins = need_series(op->job, joins_id);
+    if (joins != NULL)
+        op->circle = bpsr_id_with_number(joins_id, joins->calls).low | 1;
+    return joins;
+}
+
+/* Ranks that joined early have made fewer calls, so each join starts all counts again. */
+static void match_collective(struct bpsr_op *op) {
+    struct series *joins = enter_circle(op);
     if (joins == NULL)
         return;
-    op->circle = bpsr_id_with_number(joins_id, joins->calls).low | 1;
     if (op->matching == BPSR_MATCH_JOIN) {
         count_call(op, joins);
         op->id = bpsr_join_slot(op->circle);
@@ -115,8 +123,21 @@ static void match_collective(struct bpsr_op *op) {
         series->calls = 0;
     series->joins = joins->calls;
     count_call(op, series);
+    op->anchor =
+        (struct bpsr_anchor){.key = series->by_id.id, .era = (joins->calls << 40) + op->call};
     op->id = op->address =
         bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, joins->calls), op->call);
+}
+
+/* It meets no other rank's call, so it is counted apart. */
+static void match_update(struct bpsr_op *op) {
+    struct series *series = need_series(op->job, within_group(op, op->name_id, UPDATES));
+    if (series == NULL || enter_circle(op) == NULL)
+        return;
+    count_call(op, series);
+    op->id = op->address =
+        bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, op->job->roster.node), op->call);
+    op->anchor.key = within_group(op, op->name_id, NAMES);
 }
 
 /* ---- Messages ---- */
@@ -238,7 +259,8 @@ static struct bpsr_op *first_waiting(const bpsr_job *job, struct bpsr_id address
 void bpsr_matcher_match(struct bpsr_op *op) {
     bpsr_job *job = op->job;
     if (op->matching == BPSR_MATCH_COLLECTIVE || op->matching == BPSR_MATCH_JOIN) {
-        match_collective(op);
+        bool is_update = op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS;
+        (is_update ? match_update : match_collective)(op);
         run_if_well(op);
         return;
     }

@@ -58,6 +58,7 @@ struct bpsr_op *bpsr_op_new(bpsr_job *job) {
     if (op == NULL)
         return NULL;
     *op = (struct bpsr_op){.job = job, .references = 1};
+    bpsr_list_init(&op->in_turns);
     atomic_fetch_add_explicit(&job->references, 1, memory_order_relaxed);
     return op;
 }

@@ -13,6 +13,9 @@ enum {
     BPSR_SHOWN_NAME_BYTES = 120,
 };
 
+/* An operation or a partition that is to run again in the next epoch. Callers never see it. */
+#define BPSR_BOUNCED 1
+
 struct bpsr_op {
     struct bpsr_mail mail; /* To core 0, and at the end into the completion queue. */
     bpsr_job *job;
@@ -36,17 +39,29 @@ struct bpsr_op {
     uint64_t *in_counts, *out_counts; /* Of each rank's block. From malloc. */
     uint64_t bytes;                   /* Of the larger buffer. */
     int32_t priority;
-    uint32_t timeout_ms;
+    uint32_t timeout_ms, staleness;
+    bool is_pinned; /* To measure one link, all its bytes go to one node. */
+    uint32_t pinned_node;
     void *user;
     bpsr_queue *queue;
-    char *refusal;                  /* Why the call was refused, if it was. */
-    struct bpsr_gpu_marker *marker; /* Of its stream, if it has bytes on a GPU. */
+    char *refusal;                     /* Why the call was refused, if it was. */
+    struct bpsr_gpu_marker *marker;    /* Of its stream, if it has bytes on a GPU. */
+    void (*ended)(struct bpsr_op *op); /* Only for the engine's own, which no caller sees. */
+    bool is_probe;                     /* It runs while all others are paused. */
 
     /* Set by core 0 before any other sees the operation. */
     int32_t peer; /* In the group. */
     uint64_t call, circle, balance;
     struct bpsr_id id;
-    struct bpsr_id address; /* Picks the home; a message's is the same from every source. */
+    struct bpsr_id address;       /* Picks the home; a message's is the same from every source. */
+    struct bpsr_anchor anchor;    /* Its record_count is 0 unless it moves records. */
+    struct bpsr_account *account; /* NULL unless it has state. */
+    bool has_offered;             /* A send, in an earlier epoch. */
+
+    struct bpsr_list in_turns, in_account;
+    bool has_begun;
+    bool awaits_home; /* Its other partitions do what couldn't be undone after a bounce. */
+    uint32_t encodings_away;
 
     uint64_t messages_away;
     bool recalled;

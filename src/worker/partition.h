@@ -13,10 +13,16 @@ enum bpsr_stage {
     BPSR_STAGE_COPY,           /* From in to out, within this rank. */
     BPSR_STAGE_WITHIN_MACHINE, /* A slot whose members are all here. */
     BPSR_STAGE_LOCAL_SUM,      /* From this machine's members to their carrier. */
+    BPSR_STAGE_ENCODE,
     BPSR_STAGE_PUSH_PULL,
+    BPSR_STAGE_DECODE,
     BPSR_STAGE_LOCAL_SPREAD, /* From the carrier to the others. */
     BPSR_STAGE_DONE,
 };
+
+static inline bool bpsr_stage_has_slot(enum bpsr_stage stage) {
+    return stage != BPSR_STAGE_COPY && stage != BPSR_STAGE_ENCODE && stage != BPSR_STAGE_DECODE;
+}
 
 /* What one stage does in one slot. */
 struct bpsr_visit {
@@ -24,7 +30,8 @@ struct bpsr_visit {
     struct bpsr_id slot;
     const uint8_t *in; /* NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
-    uint32_t flags;    /* BPSR_OPEN_PARTIAL or BPSR_OPEN_CARRIED. */
+    uint32_t bytes, piece_bytes;
+    uint32_t flags; /* BPSR_OPEN_PARTIAL, BPSR_OPEN_CARRIED or BPSR_OPEN_ANCHORED. */
     uint64_t circle;
     uint16_t member_count, pair[2];
     const uint16_t *members; /* As that server numbers them. */
@@ -47,11 +54,18 @@ struct bpsr_partition {
 
     /* One member, the carrier, pushes and pulls for its whole machine. */
     struct {
-        bool sums, spreads, is_carrier;
+        bool sums, spreads, is_carrier, needs_scratch;
         uint32_t lane;
-        uint8_t *scratch; /* For the sum, at a carrier without an output. From core 0's pool. */
+        uint8_t *scratch; /* For the sum, where the output can't hold it. From core 0's pool. */
     } local;
     bool bypassed; /* There was no local sum after all. */
+
+    /* For an anchored operation. */
+    struct {
+        uint64_t first;
+        uint32_t coded_bytes; /* 0 unless they are compressed. */
+        uint8_t *coded;       /* From core 0's pool. */
+    } records;
 
     int status;               /* Once set, the remaining stages are skipped. */
     uint32_t last_opener;     /* As the server saw it. */

@@ -1,5 +1,6 @@
 #include "worker/pipeline.h"
 
+#include "worker/coding.h"
 #include "worker/job.h"
 #include "worker/route.h"
 
@@ -20,7 +21,7 @@ static struct bpsr_lane *lane_of(const struct bpsr_partition *partition) {
 
 static struct bpsr_core *core_of_stage(const struct bpsr_partition *partition) {
     const struct bpsr_reactor *reactor = &partition->op->job->reactor;
-    if (partition->stage == BPSR_STAGE_COPY)
+    if (!bpsr_stage_has_slot(partition->stage))
         return &reactor->cores[partition->cut.ordinal % reactor->core_count];
     return lane_of(partition)->station->core;
 }
@@ -28,21 +29,38 @@ static struct bpsr_core *core_of_stage(const struct bpsr_partition *partition) {
 static void run_stage(struct bpsr_mail *mail) {
     struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
     note_arrival(partition, core_of_stage(partition));
-    if (partition->stage != BPSR_STAGE_COPY) {
+    if (bpsr_stage_has_slot(partition->stage)) {
         bpsr_lane_add(lane_of(partition), partition);
         return;
     }
-    memcpy(partition->out, partition->in, partition->cut.bytes);
+    if (partition->stage == BPSR_STAGE_COPY)
+        memcpy(partition->out, partition->in, partition->cut.bytes);
+    else if (!bpsr_coding_run(partition))
+        partition->status = BPSR_ERR_RESOURCE;
     bpsr_partition_advance(partition);
+}
+
+/* 0, or why the stage can't begin. */
+static int prepare_stage(struct bpsr_partition *partition) {
+    struct bpsr_op *op = partition->op;
+    op->encodings_away += partition->stage == BPSR_STAGE_ENCODE;
+    if (op->recalled || op->job->leaving || op->job->fault.status != 0)
+        return BPSR_ERR_CANCELLED;
+    /* The fence has gone ahead, so the home has been found to lack this rank. */
+    if (partition->cut.is_home && op->job->turns.paused && !op->is_probe)
+        return BPSR_BOUNCED;
+    if (partition->stage != BPSR_STAGE_ENCODE)
+        return 0;
+    partition->records.coded =
+        bpsr_pool_get(&partition->core->pool, partition->records.coded_bytes);
+    return partition->records.coded != NULL ? 0 : BPSR_ERR_RESOURCE;
 }
 
 /* Every stage begins from core 0, as do a recall and a station's closing. A partition is therefore
  * either ahead of those in the ring, or is stopped here. */
 static void begin_stage(struct bpsr_partition *partition) {
-    const struct bpsr_op *op = partition->op;
     partition->begun_ns = partition->core->now_ns;
-    if (op->recalled || op->job->leaving || op->job->fault.status != 0) {
-        partition->status = BPSR_ERR_CANCELLED;
+    if ((partition->status = prepare_stage(partition)) != 0) {
         bpsr_partition_advance(partition);
         return;
     }
@@ -56,11 +74,19 @@ static struct bpsr_partition *first_unsent(const struct bpsr_op *op) {
                : NULL;
 }
 
+static bool must_wait(const struct bpsr_partition *partition) {
+    const struct bpsr_op *op = partition->op;
+    if (op->matching == BPSR_MATCH_JOIN)
+        return op->sums_awaited > 0 && partition->stage == BPSR_STAGE_PUSH_PULL;
+    /* A few at a time, so that the first are on the wire while the rest are encoded. */
+    return (op->awaits_home && !partition->cut.is_home) ||
+           (partition->stage == BPSR_STAGE_ENCODE &&
+            op->encodings_away > op->job->reactor.core_count);
+}
+
 static void begin_unsent(struct bpsr_op *op) {
-    for (struct bpsr_partition *partition; (partition = first_unsent(op)) != NULL;) {
-        if (op->matching == BPSR_MATCH_JOIN && op->sums_awaited > 0 &&
-            partition->stage == BPSR_STAGE_PUSH_PULL)
-            return;
+    for (struct bpsr_partition *partition;
+         (partition = first_unsent(op)) != NULL && !must_wait(partition);) {
         bpsr_heap_remove(&op->unsent, &partition->queued);
         partition->sequence = op->job->pipeline.partitions_made++;
         bpsr_journal_partition_begins(partition);
@@ -109,9 +135,25 @@ static void message_returned(struct bpsr_op *op) {
     if (--op->messages_away > 0)
         return;
     bpsr_job *job = op->job;
+    if (op->status == BPSR_BOUNCED && job->fault.status == 0 && !job->leaving) {
+        op->status = 0;
+        op->recalled = false;
+        op->messages_away = 1;
+        op->partitions_numbered = 0;
+        bpsr_turns_take_back(op);
+        return;
+    }
+    if (op->status == BPSR_BOUNCED)
+        fail_with_job(op);
     bpsr_timer_stop(first_core(job), &op->patience);
-    bpsr_journal_ended(op);
-    bpsr_op_complete(op);
+    bpsr_turns_end(op);
+    if (op->ended != NULL) {
+        op->ended(op);
+        bpsr_op_release(op);
+    } else {
+        bpsr_journal_ended(op);
+        bpsr_op_complete(op);
+    }
     job->pipeline.ops_away--;
     bpsr_session_advance(job);
 }
@@ -172,7 +214,11 @@ static void note_failure(const struct bpsr_partition *partition) {
             fail_with_job(op);
         return;
     }
-    if (op->status == 0 || partition->cut.is_home)
+    if (partition->status == BPSR_BOUNCED)
+        op->status = BPSR_BOUNCED;
+    else if (partition->status == BPSR_ERR_RESOURCE && partition->fault == NULL)
+        bpsr_pipeline_fail_for_memory(op);
+    else if (op->status == 0 || partition->cut.is_home)
         bpsr_op_fail(op, partition->status,
                      partition->fault != NULL ? partition->fault->text : "out of memory");
     if (partition->cut.is_home)
@@ -198,7 +244,15 @@ static void finish(struct bpsr_partition *partition) {
         note_failure(partition);
     else if (op->matching == BPSR_MATCH_JOIN && partition->cut.lane == 0)
         op->last_to_join = bpsr_group_rank_of(op->group, partition->last_opener);
+    if (partition->cut.is_home) {
+        op->has_offered |= op->matching == BPSR_MATCH_SEND && partition->piece_count > 0;
+        op->awaits_home = false;
+        begin_unsent(op);
+    }
     free(partition->fault);
+    if (partition->records.coded != NULL)
+        bpsr_pool_put(&partition->core->pool, partition->records.coded,
+                      partition->records.coded_bytes);
     if (partition->local.scratch != NULL)
         bpsr_pool_put(&partition->core->pool, partition->local.scratch, partition->cut.bytes);
     bpsr_pool_put(&partition->core->pool, partition, sizeof *partition);
@@ -213,12 +267,17 @@ static void stage_ended(struct bpsr_mail *mail) {
     note_arrival(partition, first_core(op->job));
     bpsr_journal_stage_ended(partition);
     bool was_summing = partition->stage == BPSR_STAGE_LOCAL_SUM;
+    bool was_encoding = partition->stage == BPSR_STAGE_ENCODE;
     partition->stage = bpsr_route_next_stage(partition);
     bool goes_on = partition->status == 0 && partition->stage != BPSR_STAGE_DONE;
     if (goes_on)
         begin_stage(partition);
     if (was_summing)
         local_sum_ended(op);
+    if (was_encoding) {
+        op->encodings_away--;
+        begin_unsent(op);
+    }
     if (!goes_on)
         finish(partition);
 }
@@ -240,7 +299,7 @@ static bool keep_partition(const struct bpsr_partition *cut) {
     partition->number = op->partitions_numbered;
     op->partitions_numbered += cut->cut.bytes > 0;
     partition->core = core;
-    if (partition->local.sums && partition->local.is_carrier && partition->out == NULL &&
+    if (partition->local.needs_scratch &&
         (partition->local.scratch = bpsr_pool_get(&core->pool, partition->cut.bytes)) == NULL) {
         bpsr_pool_put(&core->pool, partition, sizeof *partition);
         return false;
@@ -285,19 +344,46 @@ void bpsr_pipeline_end(struct bpsr_op *op) {
 }
 
 void bpsr_pipeline_run(struct bpsr_op *op) {
-    if (op->matching == BPSR_MATCH_JOIN && bpsr_staging_hold(op))
-        return;
     bpsr_journal_matched(op);
+    if (bpsr_ledger_enter(op)) {
+        bpsr_turns_request(op);
+        return;
+    }
+    bpsr_pipeline_fail_for_memory(op);
+    message_returned(op);
+}
+
+void bpsr_pipeline_begin(struct bpsr_op *op) {
+    bool is_coded = op->description.compressor.method != BPSR_METHOD_NONE;
+    if (op->account != NULL && !bpsr_ledger_prepare(op)) {
+        message_returned(op);
+        return;
+    }
+    if (is_coded || op->account != NULL || op->description.memory == BPSR_MEMORY_CUDA)
+        bpsr_turns_note_late(op);
     if (op->description.memory == BPSR_MEMORY_CUDA) {
         bpsr_staging_run(op);
         return;
     }
+    op->awaits_home = is_coded && op->account != NULL && bpsr_job_may_change_epoch(op->job);
     if (!bpsr_op_each_transfer(op, cut_transfer))
         bpsr_pipeline_fail_for_memory(op);
     if (op->matching == BPSR_MATCH_JOIN)
         hold_join(op);
     begin_unsent(op);
     message_returned(op);
+}
+
+struct bpsr_op *bpsr_pipeline_new_own(bpsr_job *job, void (*ended)(struct bpsr_op *op)) {
+    struct bpsr_op *op = bpsr_op_new(job);
+    if (op == NULL) {
+        bpsr_member_report_no_memory(&job->member);
+        return NULL;
+    }
+    op->ended = ended;
+    op->messages_away = 1;
+    job->pipeline.ops_away++;
+    return op;
 }
 
 static void start(struct bpsr_mail *mail) {
@@ -336,4 +422,5 @@ void bpsr_pipeline_open(bpsr_job *job) {
 void bpsr_pipeline_give_up(bpsr_job *job) {
     bpsr_staging_give_up(job);
     bpsr_matcher_give_up(job);
+    bpsr_turns_give_up(job);
 }

@@ -29,9 +29,16 @@ void bpsr_pipeline_give_up(bpsr_job *job);
 void bpsr_pipeline_run(struct bpsr_op *op);
 void bpsr_pipeline_drop(struct bpsr_op *op, const struct bpsr_fault *fault);
 
+/* Its turn has come. */
+void bpsr_pipeline_begin(struct bpsr_op *op);
+
+/* An operation of the engine's own, to be filled in and given to bpsr_turns_request. NULL fails the
+ * job. */
+struct bpsr_op *bpsr_pipeline_new_own(bpsr_job *job, void (*ended)(struct bpsr_op *op));
+
 /* ---- For operations that make their transfers as they go ---- */
 
-/* Gives back one that bpsr_pipeline_run has passed on. */
+/* Gives back one that bpsr_pipeline_begin has passed on. */
 void bpsr_pipeline_end(struct bpsr_op *op);
 
 /* Fails the operation, and the job with it. */

@@ -97,12 +97,11 @@ static bool cut_within_machine(struct bpsr_op *op, const struct bpsr_transfer *t
 }
 
 /* Members take turns to carry, unless the data starts or ends at one of them. */
-static void choose_carrier(struct bpsr_partition *partition, const struct bpsr_transfer *transfer) {
+static void choose_carrier(struct bpsr_partition *partition, const struct bpsr_transfer *transfer,
+                           uint64_t turn) {
     const struct bpsr_op *op = partition->op;
     const struct bpsr_seating *seating = &op->job->seating;
     const struct bpsr_locale *locale = bpsr_op_locale(op);
-    uint64_t turn =
-        (uint32_t)transfer->id.high + (uint64_t)partition->cut.ordinal + partition->cut.lane;
     int32_t carrier =
         transfer->shape != BPSR_ALL_TO_ALL ? bpsr_seat_of(seating, transfer->pivot) : -1;
     if (carrier < 0)
@@ -113,6 +112,12 @@ static void choose_carrier(struct bpsr_partition *partition, const struct bpsr_t
     partition->local.spreads = transfer->shape != BPSR_ALL_TO_ONE;
     if (partition->local.sums)
         partition->stage = BPSR_STAGE_LOCAL_SUM;
+    /* An operation that may be bounced must not overwrite its input before its home has answered.
+     */
+    bool must_spare_input = partition->in == partition->out && partition->errand == NULL &&
+                            !op->awaits_home && bpsr_job_may_change_epoch(op->job);
+    partition->local.needs_scratch = partition->local.sums && partition->local.is_carrier &&
+                                     (partition->out == NULL || must_spare_input);
 }
 
 static bool cut_placed(struct bpsr_op *op, const struct bpsr_transfer *transfer, bool carried,
@@ -124,21 +129,50 @@ static bool cut_placed(struct bpsr_op *op, const struct bpsr_transfer *transfer,
     for (struct bpsr_cut cut; bpsr_cutter_next(&cutter, &cut);) {
         struct bpsr_partition partition = partition_of(op, transfer, cut, BPSR_STAGE_PUSH_PULL);
         if (carried)
-            choose_carrier(&partition, transfer);
+            choose_carrier(&partition, transfer,
+                           (uint32_t)transfer->id.high + (uint64_t)cut.ordinal + cut.lane);
         if (!take(&partition))
             return false;
     }
     return true;
 }
 
-/* Deals the tensor out to the lanes of the group's one server, which are neighbours in the plan. */
+/* A span always has the same carrier, which therefore keeps its residual. */
+static bool cut_anchored(struct bpsr_op *op, const struct bpsr_transfer *transfer, bool carried,
+                         take_fn *take) {
+    const struct bpsr_plan *plan = &op->job->lanes.plan;
+    struct bpsr_anchor anchor = op->anchor;
+    uint64_t span = bpsr_span_records(&anchor);
+    uint64_t most = (uint64_t)bpsr_max(plan->partition_bytes / anchor.tensor_record_bytes, 1);
+    for (struct bpsr_cut cut = {0}; cut.offset < transfer->bytes;
+         cut.offset += cut.bytes, cut.ordinal++) {
+        uint64_t end;
+        anchor.record = (transfer->offset + cut.offset) / anchor.tensor_record_bytes;
+        cut.lane = bpsr_plan_find_record(plan, &anchor, &end);
+        uint64_t count = at_most(at_most(end - anchor.record, span - anchor.record % span), most);
+        cut.bytes = at_most(transfer->bytes - cut.offset, count * anchor.tensor_record_bytes);
+        struct bpsr_partition partition = partition_of(op, transfer, cut, BPSR_STAGE_PUSH_PULL);
+        partition.records.first = anchor.record;
+        if (op->description.compressor.method != BPSR_METHOD_NONE) {
+            partition.records.coded_bytes =
+                ((cut.bytes - 1) / anchor.tensor_record_bytes + 1) * anchor.record_bytes;
+            partition.stage = partition.in != NULL ? BPSR_STAGE_ENCODE : BPSR_STAGE_PUSH_PULL;
+        }
+        if (carried)
+            choose_carrier(&partition, transfer, (uint32_t)anchor.key.high + anchor.record / span);
+        if (!take(&partition))
+            return false;
+    }
+    return true;
+}
+
+/* Deals the tensor out to the lanes of its one server, which are neighbours in the plan. */
 static bool cut_pinned(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
     const struct bpsr_plan *plan = &op->job->lanes.plan;
     uint32_t first = 0, count = 1;
-    while (first + 1 < plan->lane_count && plan->lanes[first].node != op->group->pinned_node)
+    while (first + 1 < plan->lane_count && plan->lanes[first].node != op->pinned_node)
         first++;
-    while (first + count < plan->lane_count &&
-           plan->lanes[first + count].node == op->group->pinned_node)
+    while (first + count < plan->lane_count && plan->lanes[first + count].node == op->pinned_node)
         count++;
     uint32_t most = at_most((transfer->bytes / count / BPSR_UNSPLIT_BYTES + 1) * BPSR_UNSPLIT_BYTES,
                             plan->partition_bytes);
@@ -175,6 +209,12 @@ static enum way choose_way(const struct bpsr_op *op, const struct bpsr_transfer 
     const struct bpsr_locale *locale = bpsr_op_locale(op);
     /* In a job of one machine, the home is reached through shared memory anyway. */
     uint64_t small_bytes = job->locale.is_whole ? BPSR_UNSPLIT_BYTES : LARGEST_DIRECT_BYTES;
+    if (op->anchor.record_count > 0)
+        return job->lanes.local_lanes > 0 && locale->is_shared &&
+                       op->bytes > LARGEST_DIRECT_BYTES &&
+                       op->description.collective == BPSR_COLLECTIVE_PUSH_PULL
+                   ? CARRIED
+                   : DIRECT;
     if (job->lanes.local_lanes == 0 || transfer->bytes <= small_bytes)
         return DIRECT;
     if (transfer->partner != BPSR_NO_NODE)
@@ -193,12 +233,13 @@ bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, ta
         return cut_join(op, transfer, take);
     if (transfer->route == BPSR_ROUTE_JOB_ORDER || transfer->route == BPSR_ROUTE_MACHINE_ORDER)
         return cut_ordered(op, transfer, take);
-    if (op->group != NULL && op->group->is_pinned)
+    if (op->is_pinned)
         return cut_pinned(op, transfer, take);
     enum way way = transfer->route == BPSR_ROUTE_DIRECT ? DIRECT : choose_way(op, transfer);
-    if (way == DIRECT)
+    bool is_anchored = op->anchor.record_count > 0;
+    if (way == DIRECT && !is_anchored)
         return cut_placed(op, transfer, false, take);
-    /* The home must hear at once, and from every rank, so it can't wait behind a local stage. */
+    /* The home must hear at once, and from every rank, so it can't wait behind another stage. */
     struct bpsr_transfer data = *transfer, home = *transfer;
     if (transfer->has_home) {
         home.bytes = 0;
@@ -207,8 +248,9 @@ bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, ta
         if (!cut_placed(op, &home, false, take))
             return false;
     }
-    if (way == CARRIED)
-        return cut_placed(op, &data, bpsr_op_locale(op)->count > 1, take);
+    if (is_anchored || way == CARRIED)
+        return (is_anchored ? cut_anchored : cut_placed)(
+            op, &data, way == CARRIED && bpsr_op_locale(op)->count > 1, take);
     return (way == WITHIN_MACHINE ? cut_within_machine : cut_copy)(op, &data, take);
 }
 
@@ -219,7 +261,7 @@ static bool is_carried(const struct bpsr_partition *partition) {
 }
 
 static uint8_t *local_sum_of(const struct bpsr_partition *partition) {
-    return partition->out != NULL ? partition->out : partition->local.scratch;
+    return partition->local.scratch != NULL ? partition->local.scratch : partition->out;
 }
 
 static void name_members(struct bpsr_partition *partition) {
@@ -246,6 +288,20 @@ static void aim_at_local_lane(struct bpsr_partition *partition) {
         bpsr_id_with_number(partition->id, (uint64_t)partition->cut.lane << 8 | partition->stage);
 }
 
+/* Pieces that stand for many more bytes are shorter, or one would be a lane's whole share. */
+static void aim_with_records(struct bpsr_partition *partition) {
+    struct bpsr_visit *visit = &partition->visit;
+    const struct bpsr_anchor *anchor = &partition->op->anchor;
+    visit->flags |= BPSR_OPEN_ANCHORED;
+    if (partition->records.coded_bytes == 0)
+        return;
+    visit->in = visit->out = partition->records.coded;
+    visit->bytes = partition->records.coded_bytes;
+    if (anchor->tensor_record_bytes >= 8 * anchor->record_bytes)
+        visit->piece_bytes =
+            (visit->piece_bytes / (8 * BPSR_ALIGNMENT_BYTES) + 1) * BPSR_ALIGNMENT_BYTES;
+}
+
 void bpsr_route_aim(struct bpsr_partition *partition) {
     struct bpsr_visit *visit = &partition->visit;
     bool is_carrier = partition->local.is_carrier;
@@ -253,6 +309,7 @@ void bpsr_route_aim(struct bpsr_partition *partition) {
                                  .slot = partition->id,
                                  .in = partition->in,
                                  .out = partition->out,
+                                 .bytes = partition->cut.bytes,
                                  .flags = partition->flags,
                                  .circle = partition->op->circle};
     name_members(partition);
@@ -272,12 +329,24 @@ void bpsr_route_aim(struct bpsr_partition *partition) {
     } else if (is_carried(partition) && partition->local.sums) {
         visit->in = local_sum_of(partition);
     }
+    if (!bpsr_stage_has_slot(partition->stage))
+        return;
+    visit->piece_bytes = partition->op->job->lanes.all[visit->lane].piece_bytes;
+    if (partition->stage == BPSR_STAGE_PUSH_PULL && partition->op->anchor.record_count > 0 &&
+        visit->bytes > 0)
+        aim_with_records(partition);
 }
 
 enum bpsr_stage bpsr_route_next_stage(const struct bpsr_partition *partition) {
-    if (partition->stage == BPSR_STAGE_LOCAL_SUM)
+    enum bpsr_stage stage = partition->stage;
+    if (stage == BPSR_STAGE_LOCAL_SUM && partition->records.coded_bytes > 0 &&
+        (partition->local.is_carrier || partition->bypassed))
+        return BPSR_STAGE_ENCODE;
+    if (stage == BPSR_STAGE_LOCAL_SUM || stage == BPSR_STAGE_ENCODE)
         return BPSR_STAGE_PUSH_PULL;
-    if (partition->stage == BPSR_STAGE_PUSH_PULL && is_carried(partition) &&
+    if (stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL)
+        return BPSR_STAGE_DECODE;
+    if ((stage == BPSR_STAGE_PUSH_PULL || stage == BPSR_STAGE_DECODE) && is_carried(partition) &&
         partition->local.spreads)
         return BPSR_STAGE_LOCAL_SPREAD;
     return BPSR_STAGE_DONE;

@@ -19,7 +19,7 @@ void bpsr_session_advance(bpsr_job *job) {
             &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE, .value = atomic_load(&job->deserted)},
             NULL);
         /* A rank that hosts a role stays until the scheduler says that all have left. */
-        if (job->server.stopping && !job->sched_running)
+        if (!job->epoch.serves && !job->sched_running)
             bpsr_member_close(&job->member);
     }
     if (!job->member_running && !job->server_running && !job->sched_running) {
@@ -27,6 +27,8 @@ void bpsr_session_advance(bpsr_job *job) {
         bpsr_gate_open(&job->closed);
     }
 }
+
+static void leave_if_due(bpsr_job *job);
 
 static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
@@ -39,6 +41,7 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     bpsr_lanes_close(&job->lanes, false);
     bpsr_pipeline_give_up(job);
     bpsr_pipeline_open(job);
+    leave_if_due(job);
     if (!member->holds_place)
         return;
     bpsr_server_stop(&job->server);
@@ -77,7 +80,13 @@ static void on_sched_finished(struct bpsr_sched *sched) {
 }
 
 static void on_lanes_quiet(struct bpsr_lanes *lanes) {
-    bpsr_session_advance(BPSR_CONTAINER(lanes, bpsr_job, lanes));
+    bpsr_job *job = BPSR_CONTAINER(lanes, bpsr_job, lanes);
+    bpsr_epoch_advance(job);
+    bpsr_session_advance(job);
+}
+
+static void on_lanes_slowed(struct bpsr_lanes *lanes) {
+    bpsr_epoch_note_slowed(BPSR_CONTAINER(lanes, bpsr_job, lanes));
 }
 
 static void on_offer(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source) {
@@ -106,8 +115,11 @@ void bpsr_job_drop_out(bpsr_job *job, const struct bpsr_fault *fault) {
     post_abort(job, fault, true);
 }
 
-static void deliver_leave(struct bpsr_mail *mail) {
-    bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, leave_mail);
+/* A change of epoch needs every rank to its end. */
+static void leave_if_due(bpsr_job *job) {
+    bool is_changing = bpsr_job_has_started(job) && job->epoch.state != BPSR_EPOCH_STEADY;
+    if (!job->epoch.must_leave || job->leaving || (is_changing && job->fault.status == 0))
+        return;
     job->leaving = true;
     bpsr_member_limit_stay(&job->member);
     if (bpsr_job_has_started(job)) {
@@ -123,6 +135,12 @@ static void deliver_leave(struct bpsr_mail *mail) {
         job->join_cancelled = true;
     }
     bpsr_session_advance(job);
+}
+
+static void deliver_leave(struct bpsr_mail *mail) {
+    bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, leave_mail);
+    job->epoch.must_leave = true;
+    leave_if_due(job);
 }
 
 void bpsr_job_leave(bpsr_job *job) {
@@ -149,52 +167,33 @@ static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
     if (job->roster.serves) {
         bpsr_server_serve(&job->server, &job->roster);
     } else {
-        bpsr_server_stop(&job->server);
         bpsr_member_send_service(&job->member,
                                  (struct bpsr_service){.lane_count = job->reactor.core_count});
     }
     return true;
 }
 
-static bool on_placement(bpsr_job *job, uint32_t epoch, struct bpsr_codec *body) {
-    struct bpsr_placement placement = {0};
-    bpsr_code_placement(body, &placement);
-    bool good = !body->bad && bpsr_lanes_dial(&job->lanes, &job->roster, &placement, epoch);
-    bool has_share = false;
-    for (uint32_t i = 0; good && i < placement.share_count; i++)
-        has_share |= placement.shares[i].node == job->roster.node;
-    if (!has_share)
-        bpsr_server_stop(&job->server);
-    if (placement.local_lanes == 0 || job->seating.count == 1)
-        bpsr_server_stop(&job->local_server);
-    free(placement.shares);
-    return good;
-}
-
 static void log_start(const bpsr_job *job) {
     const struct bpsr_roster *roster = &job->roster;
     char embedded[48] = "";
-    if (job->lanes.embedded_servers > 0)
-        snprintf(embedded, sizeof embedded, " (and %u embedded)", job->lanes.embedded_servers);
+    uint32_t servers = job->epoch.servers;
+    if (job->epoch.embedded_servers > 0)
+        snprintf(embedded, sizeof embedded, " (and %u embedded)", job->epoch.embedded_servers);
     bpsr_log(&job->log, BPSR_LOG_NOTICE, "%u machine%s, %u rank%s, %u server%s%s, back end %s",
              roster->machine_count, bpsr_plural(roster->machine_count), roster->size,
-             bpsr_plural(roster->size), roster->server_count, bpsr_plural(roster->server_count),
-             embedded, job->member.core->backend->name);
+             bpsr_plural(roster->size), servers, bpsr_plural(servers), embedded,
+             job->member.core->backend->name);
 }
 
-static bool on_start(bpsr_job *job, uint32_t epoch) {
-    if (!bpsr_lanes_start(&job->lanes, epoch) ||
-        (!job->server.stopping && !bpsr_server_start(&job->server, epoch)) ||
-        (!job->local_server.stopping && !bpsr_server_start(&job->local_server, epoch)))
-        return false;
-    if (job->member.reported)
-        return true;
-    if (job->roster.node == 0)
-        log_start(job);
-    bpsr_gate_open(&job->started);
-    bpsr_gate_open(&job->joined);
-    bpsr_pipeline_open(job);
-    return true;
+void bpsr_session_run(bpsr_job *job) {
+    if (!bpsr_job_has_started(job)) {
+        if (job->roster.node == 0)
+            log_start(job);
+        bpsr_gate_open(&job->started);
+        bpsr_gate_open(&job->joined);
+        bpsr_pipeline_open(job);
+    }
+    leave_if_due(job);
 }
 
 static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
@@ -203,10 +202,6 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
     switch (frame->kind) {
     case BPSR_FRAME_ROSTER:
         return on_roster(job, body);
-    case BPSR_FRAME_PLACEMENT:
-        return on_placement(job, frame->index, body);
-    case BPSR_FRAME_START:
-        return on_start(job, frame->index);
     case BPSR_FRAME_LEFT:
         return bpsr_matcher_note_left(job, frame->value);
     case BPSR_FRAME_SURVEY:
@@ -217,7 +212,7 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
             bpsr_member_close(member);
         return job->said_leave;
     default:
-        return false;
+        return bpsr_epoch_frame(job, frame, body);
     }
 }
 
@@ -256,6 +251,8 @@ static void deliver_start(struct bpsr_mail *mail) {
     job->lanes.seating = &job->seating;
     job->lanes.offered = on_offer;
     job->lanes.quiet = on_lanes_quiet;
+    job->lanes.slowed = on_lanes_slowed;
+    bpsr_list_init(&job->lanes.records);
     bpsr_server_init(&job->server, member, on_server_stopped);
     bpsr_server_init(&job->local_server, member, on_local_server_stopped);
     job->census.server = &job->server;

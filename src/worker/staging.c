@@ -39,38 +39,13 @@ static struct bpsr_passage *passage_at(struct bpsr_list *node) {
     return BPSR_CONTAINER(node, struct bpsr_passage, in_staging);
 }
 
-static bool has_passage_in(const struct bpsr_staging *staging, uint64_t circle) {
-    BPSR_LIST_EACH (node, &staging->passages) {
-        if (passage_at(node)->op->circle == circle)
-            return true;
-    }
-    return false;
-}
-
-/* Servers stop waiting for a rank once it has joined, and a passage opens slots to its very end. */
-bool bpsr_staging_hold(struct bpsr_op *join) {
-    struct bpsr_staging *staging = &join->job->staging;
-    if (!has_passage_in(staging, join->circle))
-        return false;
-    bpsr_list_append(&staging->joins, &join->in_pipeline);
-    return true;
-}
-
 static void end(struct bpsr_passage *passage) {
     struct bpsr_op *op = passage->op;
-    struct bpsr_staging *staging = &op->job->staging;
     BPSR_LIST_EACH (node, &passage->flows) {
         bpsr_flow_free(BPSR_CONTAINER(node, struct bpsr_flow, in_passage));
     }
     bpsr_list_remove(&passage->in_staging);
     bpsr_pool_put(&op->job->member.core->pool, passage, sizeof *passage);
-    BPSR_LIST_EACH (node, &staging->joins) {
-        struct bpsr_op *join = BPSR_CONTAINER(node, struct bpsr_op, in_pipeline);
-        if (has_passage_in(staging, join->circle))
-            continue;
-        bpsr_list_remove(node);
-        bpsr_pipeline_run(join);
-    }
     bpsr_pipeline_end(op);
 }
 
@@ -207,7 +182,7 @@ void bpsr_staging_run(struct bpsr_op *op) {
 
 void bpsr_staging_init(struct bpsr_staging *staging) {
     bpsr_list_init(&staging->passages);
-    bpsr_list_init(&staging->joins);
+
     bpsr_admission_init(&staging->admission);
     bpsr_clique_init(&staging->clique);
 }

@@ -12,7 +12,7 @@
 struct bpsr_staging {
     _Atomic(struct bpsr_gpu *) gpu; /* Any thread's. NULL until the first CUDA tensor. */
     struct bpsr_list passages;
-    struct bpsr_list joins; /* Held until the passages of their circles have ended. */
+
     uint32_t passages_made;
     struct bpsr_admission admission;
     struct bpsr_clique clique;
@@ -40,9 +40,6 @@ int bpsr_staging_mark(struct bpsr_op *op, const void *const buffers[2], const ui
 
 /* Takes a matched operation on CUDA tensors, and gives it to bpsr_pipeline_end later. */
 void bpsr_staging_run(struct bpsr_op *op);
-
-/* True if the join has to wait, after which it goes to bpsr_pipeline_run again. */
-bool bpsr_staging_hold(struct bpsr_op *join);
 
 /* The job has failed, or this rank is leaving. */
 void bpsr_staging_give_up(bpsr_job *job);

@@ -59,6 +59,95 @@ bool bpsr_station_pass_offer(struct bpsr_station *station, struct bpsr_id addres
     return true;
 }
 
+static void deliver_slowed(struct bpsr_mail *mail) {
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, slowed_report);
+    station->slowed(station);
+}
+
+void bpsr_station_note_slowed(struct bpsr_station *station) {
+    if (!station->said_slowed)
+        bpsr_mail_send(station->core, bpsr_first_core(station->core), &station->slowed_report,
+                       deliver_slowed);
+    station->said_slowed = true;
+}
+
+/* ---- Fences, and the records that are handed over between them ---- */
+
+void bpsr_handed_free_all(struct bpsr_list *records) {
+    for (struct bpsr_list *node; (node = bpsr_list_pop(records)) != NULL;)
+        free(BPSR_CONTAINER(node, struct bpsr_handed, node));
+}
+
+static void pass_records_on(struct bpsr_lane *lane) {
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&lane->records)) != NULL;) {
+        struct bpsr_handed *record = BPSR_CONTAINER(node, struct bpsr_handed, node);
+        bpsr_link_send(&lane->link,
+                       &(struct bpsr_frame){.kind = BPSR_FRAME_KEEP, .length = record->length},
+                       record->body);
+        free(record);
+    }
+}
+
+static void take_record(struct bpsr_station *station, struct bpsr_lane *lane,
+                        const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_anchor anchor = {0};
+    if (frame->length > sizeof(struct bpsr_kept))
+        memcpy(&anchor, body, sizeof anchor);
+    if (station->fence != BPSR_FENCE_HAND_OVER || anchor.record >= anchor.record_count ||
+        anchor.record_bytes == 0 || anchor.tensor_record_bytes == 0) {
+        bpsr_link_reject(&lane->link, frame);
+        return;
+    }
+    struct bpsr_handed *record = malloc(sizeof *record + frame->length);
+    if (record == NULL) {
+        bpsr_link_break(&lane->link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        return;
+    }
+    record->length = frame->length;
+    memcpy(record->body, body, frame->length);
+    bpsr_list_append(&station->records, &record->node);
+}
+
+static void deliver_fenced(struct bpsr_mail *mail) {
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, fence_mail);
+    station->fenced(station);
+}
+
+void bpsr_station_act_on(struct bpsr_station *station, struct bpsr_lane *lane,
+                         const struct bpsr_frame *frame, const void *body) {
+    if (!lane->is_at_fence ||
+        (frame->kind == BPSR_FRAME_FENCED && frame->index != station->fence)) {
+        bpsr_link_reject(&lane->link, frame);
+    } else if (frame->kind == BPSR_FRAME_KEEP) {
+        take_record(station, lane, frame, body);
+    } else {
+        lane->is_at_fence = false;
+        if (--station->lanes_at_fence == 0)
+            bpsr_mail_send(station->core, bpsr_first_core(station->core), &station->fence_mail,
+                           deliver_fenced);
+    }
+}
+
+static void deliver_fence(struct bpsr_mail *mail) {
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, fence_mail);
+    station->fence = station->next_fence;
+    for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
+         lane = lane_after(station, lane)) {
+        bpsr_lane_announce(lane);
+        bpsr_link_send(&lane->link,
+                       &(struct bpsr_frame){.kind = BPSR_FRAME_FENCE, .index = station->fence},
+                       NULL);
+        lane->is_at_fence = true;
+        station->lanes_at_fence++;
+    }
+}
+
+void bpsr_station_fence(struct bpsr_station *station, enum bpsr_fence fence) {
+    station->next_fence = fence;
+    bpsr_mail_send(bpsr_first_core(station->core), station->core, &station->fence_mail,
+                   deliver_fence);
+}
+
 /* ---- Closing ---- */
 
 static void deliver_fault(struct bpsr_mail *mail) {
@@ -109,6 +198,7 @@ static void deliver_start(struct bpsr_mail *mail) {
     for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
          lane = lane_after(station, lane)) {
         bpsr_lane_open(lane);
+        pass_records_on(lane);
         station->lanes_linked++;
     }
 }

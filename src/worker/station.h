@@ -5,8 +5,17 @@
 #include "worker/credit.h"
 #include "worker/lane.h"
 
+/* A server's record, on its way to the next epoch's. From malloc. */
+struct bpsr_handed {
+    struct bpsr_list node;
+    uint32_t length;
+    uint8_t body[]; /* Of a KEEP. */
+};
+
+void bpsr_handed_free_all(struct bpsr_list *records);
+
 struct bpsr_station {
-    /* Set before it starts. The handlers run on core 0; the last two at most once. */
+    /* Set before it starts. The handlers run on core 0; the last three at most once. */
     struct bpsr_core *core;
     const struct bpsr_log *log;
 
@@ -16,6 +25,8 @@ struct bpsr_station {
     uint32_t lane_stride; /* Lanes are dealt out to the stations in turn. */
     struct bpsr_lanes *owner;
     void (*offered)(struct bpsr_lanes *owner, struct bpsr_id address, uint32_t source);
+    void (*fenced)(struct bpsr_station *station);
+    void (*slowed)(struct bpsr_station *station);
     void (*failed)(struct bpsr_station *station);
     void (*closed)(struct bpsr_station *station);
 
@@ -26,8 +37,10 @@ struct bpsr_station {
     struct bpsr_timer announcement;
     int64_t next_warning_ns;
     uint32_t lanes_linked;
-    bool closing, emptied;
-    struct bpsr_mail start, leave, drop, fault_report, closed_report;
+    bool closing, emptied, said_slowed;
+    uint32_t next_fence, fence, lanes_at_fence; /* The first is core 0's word to it. */
+    struct bpsr_list records; /* Those handed over. Core 0's once it has closed. */
+    struct bpsr_mail start, leave, drop, fence_mail, slowed_report, fault_report, closed_report;
 };
 
 /* Called on core 0, each at most once, and carried out by mail. Leaving says goodbye on every
@@ -37,11 +50,18 @@ void bpsr_station_start(struct bpsr_station *station);
 void bpsr_station_leave(struct bpsr_station *station);
 void bpsr_station_drop(struct bpsr_station *station);
 
+/* Likewise, but it may be called again once fenced has run. */
+void bpsr_station_fence(struct bpsr_station *station, enum bpsr_fence fence);
+
 /* The rest are called on the station's core. */
 void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op);
 
 /* For lanes. */
 void bpsr_station_announce_soon(struct bpsr_station *station);
+void bpsr_station_note_slowed(struct bpsr_station *station);
+/* For FENCED and KEEP. */
+void bpsr_station_act_on(struct bpsr_station *station, struct bpsr_lane *lane,
+                         const struct bpsr_frame *frame, const void *body);
 bool bpsr_station_pass_offer(struct bpsr_station *station, struct bpsr_id address, uint32_t source);
 void bpsr_station_warn(struct bpsr_station *station, const struct bpsr_op *op, const char *text);
 void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_lane *lane);

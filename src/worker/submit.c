@@ -26,7 +26,7 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
 /* What becomes of a call that is refused. */
 enum fate {
     COUNTED, /* It goes out empty, to use up its count and to fail its peers' calls. */
-    IGNORED, /* It names no rank, so none expects it. */
+    IGNORED, /* It names no rank, or is an update of weights, so none expects it. */
     FATAL,   /* It can't be counted, and the next call would meet the peers' last: the job fails. */
 };
 
@@ -72,6 +72,12 @@ static void identify(struct bpsr_op *op, const struct bpsr_call *call,
 static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op **handle) {
     op->description.layout = options->layout;
     op->priority = options->priority;
+    op->staleness =
+        options->staleness != 0 ? options->staleness : (uint32_t)op->job->settings.staleness;
+    if (op->group != NULL) {
+        op->is_pinned = op->group->is_pinned;
+        op->pinned_node = op->group->pinned_node;
+    }
     op->user = options->user;
     op->queue = options->queue;
     if (handle != NULL) {
@@ -95,6 +101,8 @@ static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_opt
     /* Even an empty join would excuse this rank, and unreadable options hide the name. */
     if (call->matching == BPSR_MATCH_JOIN || status == BPSR_ERR_ARGUMENT)
         *fate = FATAL;
+    if (call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS)
+        *fate = IGNORED;
     if (status != 0 || check_options(&options, handle != NULL, fault) != 0)
         return fault->status;
     if (!bpsr_job_has_started(op->job))
@@ -247,5 +255,21 @@ int bpsr_receive(bpsr_job *job, void *out, size_t count, bpsr_type type, int sou
 
 int bpsr_join(bpsr_job *job, const bpsr_options *options, bpsr_op **op) {
     struct bpsr_call call = {__func__, BPSR_COLLECTIVE_JOIN, .matching = BPSR_MATCH_JOIN};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_share_weights(bpsr_job *job, void *weights, size_t count, bpsr_type type,
+                       const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__,       BPSR_COLLECTIVE_SHARE_WEIGHTS,
+                             .in = weights,  .out = weights,
+                             .count = count, .type = type};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_update_weights(bpsr_job *job, const void *delta, void *weights, size_t count,
+                        bpsr_type type, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__,       BPSR_COLLECTIVE_UPDATE_WEIGHTS,
+                             .in = delta,    .out = weights,
+                             .count = count, .type = type};
     return submit(job, &call, options, op);
 }

@@ -103,6 +103,8 @@ const char *bpsr_timeline_stage_name(const struct bpsr_partition *partition) {
         [BPSR_STAGE_WITHIN_MACHINE] = "REDUCE",
         [BPSR_STAGE_LOCAL_SUM] = "REDUCE",
         [BPSR_STAGE_PUSH_PULL] = "PULL",
+        [BPSR_STAGE_ENCODE] = "COMPRESS",
+        [BPSR_STAGE_DECODE] = "DECOMPRESS",
         [BPSR_STAGE_LOCAL_SPREAD] = "BROADCAST",
     };
     return names[partition->stage];

@@ -30,7 +30,11 @@ static struct bpsr_transfer whole(const struct bpsr_op *op) {
         transfer.shape =
             collective == BPSR_COLLECTIVE_BROADCAST ? BPSR_ONE_TO_ALL : BPSR_ALL_TO_ONE;
         transfer.pivot = bpsr_job_rank_of(op->group, op->description.root);
-    } else if (collective != BPSR_COLLECTIVE_PUSH_PULL) {
+    } else if (collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS) {
+        transfer.has_home = false;
+        transfer.partner = op->job->roster.node;
+    } else if (collective != BPSR_COLLECTIVE_PUSH_PULL &&
+               collective != BPSR_COLLECTIVE_SHARE_WEIGHTS) {
         return transfer;
     }
     transfer.bytes = op->bytes;

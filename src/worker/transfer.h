@@ -37,6 +37,7 @@ struct bpsr_transfer {
     const uint8_t *in; /* NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
     uint64_t bytes;
+    uint64_t offset; /* In the tensor, if that is anchored: a whole number of records. */
 };
 
 /* Calls take for each of a matched operation's transfers, until it returns false. Sets the

@@ -41,7 +41,10 @@ static void run_daemon(void *argument) {
     struct bpsr_settings settings;
     struct bpsr_fault fault;
     FUZZ_CHECK(bpsr_settings_load(&settings, NULL, scene->settings, &fault) == 0);
-    (scene->role == BPSR_ROLE_SERVER ? bpsr_server_run : bpsr_sched_run)(&settings);
+    if (scene->role == BPSR_ROLE_SERVER)
+        bpsr_server_run(&settings, NULL);
+    else
+        bpsr_sched_run(&settings);
 }
 
 static void make_calls(bpsr_job *job) {

@@ -5,8 +5,11 @@
  *   push_pull in out type count rule [in_place null name priority layout timeout_ms
  *                                     gradient compression momentum learning_rate loss_scale]
  *   broadcast in out type count root [null name priority layout timeout_ms]
+ *   share_weights in out type count [name timeout_ms]
+ *   update_weights in out type count [in_place name timeout_ms staleness]
+ *   join
  *   barrier [name priority layout timeout_ms]
- *                          These three only prepare a call, and don't reply.
+ *                          These only prepare a call, and don't reply.
  *   start [steps queue]    Makes the prepared calls back to back.
  *   wait count             Replies for each call: as submitted, or in the queue's order.
  *   flood count [fresh]    Makes so many small push-pulls, under one name or each under a new one.
@@ -144,11 +147,11 @@ static void describe(const struct driver *driver, int status) {
         printf(", \"rank\": %d, \"size\": %d, \"local_rank\": %d, \"local_size\": %d, "
                "\"machines\": %d, \"servers\": %d, \"embedded_servers\": %d, \"reactors\": %d, "
                "\"io\": \"%s\", \"generation\": %d, \"step\": %lld, \"holder\": %d, "
-               "\"behind\": %d, \"newcomers\": %d",
+               "\"behind\": %d, \"newcomers\": %d, \"asynchronous\": %d",
                bpsr_rank(job), bpsr_size(job), bpsr_local_rank(job), bpsr_local_size(job),
                info.machines, info.servers, info.embedded_servers, info.reactors, info.io,
                generation.number, (long long)generation.step, generation.holder, generation.behind,
-               generation.newcomers);
+               generation.newcomers, info.asynchronous);
     end_reply();
 }
 
@@ -202,7 +205,7 @@ static void prepare(struct driver *driver, const char *line) {
     call->in = call->out = allocate(call->bytes + GUARD_BYTES);
     for (size_t at = 0; at < call->bytes; at += call->period_bytes)
         memcpy(call->in + at, call->period, smaller(call->period_bytes, call->bytes - at));
-    if (is(command, "push_pull") && !number(command, "in_place"))
+    if ((is(command, "push_pull") || is(command, "update_weights")) && !number(command, "in_place"))
         call->out = memset(allocate(call->bytes + GUARD_BYTES), UNWRITTEN, call->bytes);
     memset(call->out + call->bytes, UNWRITTEN, GUARD_BYTES);
 }
@@ -255,7 +258,8 @@ static void submit(const struct driver *driver, struct call *call) {
                      .compression = text(command, "compression"),
                      .momentum = fraction(command, "momentum"),
                      .learning_rate = fraction(command, "learning_rate"),
-                     .loss_scale = fraction(command, "loss_scale"), .queue = driver->queue);
+                     .loss_scale = fraction(command, "loss_scale"),
+                     .staleness = (uint32_t)number(command, "staleness"), .queue = driver->queue);
     bpsr_op **op = driver->queue == NULL ? &call->op : NULL;
     void *out = number(command, "null") ? NULL : call->out;
     size_t count = (size_t)number(command, "count");
@@ -266,6 +270,13 @@ static void submit(const struct driver *driver, struct call *call) {
     else if (is(command, "broadcast"))
         note_status(call, bpsr_broadcast(driver->job, out, count, type,
                                          (int)number(command, "root"), options, op));
+    else if (is(command, "share_weights"))
+        note_status(call, bpsr_share_weights(driver->job, out, count, type, options, op));
+    else if (is(command, "update_weights"))
+        note_status(call,
+                    bpsr_update_weights(driver->job, call->in, out, count, type, options, op));
+    else if (is(command, "join"))
+        note_status(call, bpsr_join(driver->job, options, op));
     else
         note_status(call, bpsr_barrier(driver->job, options, op));
 }
@@ -365,7 +376,9 @@ static void obey(struct driver *driver, const char *line) {
     parse(&command, line);
     if (is(&command, "init")) {
         init(driver, &command);
-    } else if (is(&command, "push_pull") || is(&command, "broadcast") || is(&command, "barrier")) {
+    } else if (is(&command, "push_pull") || is(&command, "broadcast") || is(&command, "barrier") ||
+               is(&command, "join") || is(&command, "share_weights") ||
+               is(&command, "update_weights")) {
         prepare(driver, line);
     } else if (is(&command, "start")) {
         start(driver, &command);

@@ -154,6 +154,10 @@ class Node:
         status = pathlib.Path(f"/proc/{self.pid}/status").read_text()
         return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
 
+    def catches(self, number):
+        status = pathlib.Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.search(r"SigCgt:\s*(\w+)", status)[1], 16) >> (number - 1) & 1
+
     def warnings(self):
         return [line for line in self.said().splitlines() if "warning: " in line]
 
@@ -282,6 +286,8 @@ class Job:
         self.settings = PATIENT | {
             "BPSR_COUNTERS_DIR": folder,
             "BPSR_JOB_ID": secrets.token_hex(8),
+            # Measured shares would follow the load on this machine.
+            "BPSR_SERVER_SHARE": 100,
         }
         if RDMA:
             self.settings |= over_rdma(RDMA)

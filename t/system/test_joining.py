@@ -195,12 +195,22 @@ def test_counts_that_disagree_are_refused_with_both_values(base, role, variable,
     check_all_fail(base, "CONFIG", cause)
 
 
-def test_nodes_that_come_to_a_complete_job_are_turned_away(job):
+@pytest.mark.parametrize("role", ["worker", "server"])
+def test_nodes_that_disagree_on_asynchronous_training_are_refused_with_both_values(base, role):
+    base.add_scheduler()
+    first = base.add_worker(DMLC_WORKER_ID=0, BYTEPS_ENABLE_ASYNC=1)
+    admitted(base, first)
+    odd = (base.add_worker if role == "worker" else base.add_server)(
+        DMLC_WORKER_ID=1, BYTEPS_ENABLE_ASYNC=0
+    )
+    cause = rf"BYTEPS_ENABLE_ASYNC is 1 .*pid {first.pid}.* but 0 .*pid {odd.pid}"
+    check_all_fail(base, "CONFIG", cause)
+
+
+def test_a_worker_that_comes_to_a_complete_job_is_turned_away(job):
     job.start(2, servers=1)
     job.add_worker(RANK=1, WORLD_SIZE=2)
     job.workers.pop().joined().check_failed("CONFIG", "already complete")
-    job.add_server()
-    job.servers.pop().check_failed("already complete")
     job.check_it_works()
 
 

@@ -63,7 +63,7 @@ static void *serve(void *context) {
     snprintf(scheduler, sizeof scheduler, "DMLC_PS_ROOT_URI=%s", cluster->address);
     REQUIRE_OK(bpsr_settings_load(
         &settings, STRINGS(scheduler, token, io_setting(cluster), "BPSR_CORES=2"), NULL, &fault));
-    bpsr_server_run(&settings);
+    bpsr_server_run(&settings, NULL);
     return NULL;
 }
 

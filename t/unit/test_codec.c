@@ -71,6 +71,8 @@ static void invent_join(struct random *random, struct bpsr_join *join) {
     join->server_count = maybe(random, 0, BPSR_MAX_SERVERS);
     join->partition_bytes = maybe(random, 1, BPSR_MAX_PARTITION_BYTES);
     join->may_serve = (int32_t)random_below(random, 2);
+    join->asynchronous = maybe(random, 0, 1);
+    join->share = maybe(random, 1, BPSR_LARGEST_SHARE);
     join->process = (int32_t)random_below(random, INT32_MAX);
     random_fill(random, &join->machine, sizeof join->machine);
     random_text(random, join->host_name, sizeof join->host_name);
@@ -106,6 +108,17 @@ static void invent_placement(struct random *random, struct bpsr_placement *place
     }
 }
 
+static void invent_what_is_optional(struct random *random, struct bpsr_open *open) {
+    size_t plain_bytes = offsetof(struct bpsr_description, compressor);
+    if (open->description.compressor.method == BPSR_METHOD_NONE || random_below(random, 2))
+        memset((char *)&open->description + plain_bytes, 0, sizeof open->description - plain_bytes);
+    if (open->flags & BPSR_OPEN_ANCHORED) {
+        random_fill(random, &open->anchor, sizeof open->anchor);
+        open->name = random_next(random);
+        open->call = random_next(random);
+    }
+}
+
 static void invent(enum kind kind, struct random *random, union message *message) {
     memset(message, 0, sizeof *message);
     if (kind == JOIN) {
@@ -117,6 +130,7 @@ static void invent(enum kind kind, struct random *random, union message *message
     } else if (kind == OPEN) {
         random_fill(random, &message->open, offsetof(struct bpsr_open, flags));
         message->open.flags = (uint32_t)random_next(random);
+        invent_what_is_optional(random, &message->open);
         message->open.circle = random_next(random);
         message->open.balance = random_next(random);
         random_text(random, message->open.refusal, BPSR_REFUSAL_BYTES);

@@ -84,7 +84,8 @@ static void test_weights_keep_every_link_equally_busy(void **state) {
     (void)state;
     for (uint32_t n = 2; n <= 40; n++) {
         for (uint32_t k = 1; k <= 50; k++) {
-            uint64_t server = bpsr_server_weight(n, k), machine = bpsr_machine_weight(n, k);
+            uint64_t server = bpsr_server_weight(n, k * BPSR_WHOLE_SHARE, BPSR_WHOLE_SHARE),
+                     machine = bpsr_machine_weight(n, k * BPSR_WHOLE_SHARE);
             uint64_t total = k * server + n * machine;
             REQUIRE(server > 0);
             /* A machine sends all that it doesn't sum, and its own sums to the others. */
@@ -95,7 +96,7 @@ static void test_weights_keep_every_link_equally_busy(void **state) {
         }
         assert_true(bpsr_machine_weight(n, 0) > 0);
     }
-    assert_true(bpsr_machine_weight(1, 0) > 0 && bpsr_server_weight(1, 1) > 0);
+    assert_true(bpsr_machine_weight(1, 0) > 0 && bpsr_server_weight(1, 1, 1) > 0);
 }
 
 static void test_every_byte_is_cut_once_and_the_home_follows_identity_alone(void **state) {

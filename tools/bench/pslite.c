@@ -154,6 +154,6 @@ int pslite_run(const struct options *options, const struct bpsr_settings *settin
         return run_worker(options, settings);
     signal(SIGPIPE, SIG_IGN); /* As in the daemons: a closed log must not end the job. */
     bpsr_program_raise_descriptor_limit();
-    return settings->role == BPSR_ROLE_SERVER ? bpsr_server_run(settings)
+    return settings->role == BPSR_ROLE_SERVER ? bpsr_server_run(settings, NULL)
                                               : bpsr_sched_run(settings);
 }

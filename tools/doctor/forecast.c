@@ -19,8 +19,11 @@ static double slowest(const struct network *network, uint32_t first, uint32_t en
  * own, and its share of the others'. At equal rates, both times are the limit of bpsr(7). */
 static double seconds_per_gib(const struct network *network, uint32_t servers) {
     uint32_t machines = network->machines;
-    double machine_weight = network->workers_sum ? bpsr_machine_weight(machines, servers) : 0;
-    double server_weight = servers > 0 ? bpsr_server_weight(machines, servers) : 0;
+    double machine_weight =
+        network->workers_sum ? bpsr_machine_weight(machines, servers * BPSR_WHOLE_SHARE) : 0;
+    double server_weight =
+        servers > 0 ? bpsr_server_weight(machines, servers * BPSR_WHOLE_SHARE, BPSR_WHOLE_SHARE)
+                    : 0;
     double total = machines * machine_weight + servers * server_weight;
     double machine_load = 1 + ((double)machines - 2) * machine_weight / total;
     double server_load = machines * server_weight / total;

@@ -40,8 +40,10 @@ static int by_target(const void *a, const void *b) {
 }
 
 static int join(struct survey *survey) {
-    /* Credit is shared out among all lanes, and would starve the few that a probe uses. */
-    static const char *const settings[] = {"BYTEPS_SCHEDULING_CREDIT=1000000", NULL};
+    /* Credit is shared out among all lanes, and would starve the few that a probe uses. And a
+     * slow server is to be found, not worked round. */
+    static const char *const settings[] = {"BYTEPS_SCHEDULING_CREDIT=1000000",
+                                           "BPSR_SERVER_SHARE=100", NULL};
     struct network *network = &survey->network;
     survey->watcher.dialed = note_dial;
     int status =

@@ -45,7 +45,7 @@ static void print_node(const struct view *view, uint32_t node) {
 
 static void print_awaited(const struct bpsr_awaited *awaited) {
     const struct bpsr_reported_wait *wait = &awaited->wait;
-    char described[160];
+    char described[BPSR_DESCRIPTION_TEXT_BYTES];
     bpsr_description_format(&wait->description, described, sizeof described);
     putchar('{');
     print_text("operation", awaited->label);

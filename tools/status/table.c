@@ -24,7 +24,7 @@ static void print_node(const struct view *view, uint32_t node) {
 
 static void print_awaited(const struct bpsr_survey *survey, const struct bpsr_awaited *awaited) {
     const struct bpsr_reported_wait *wait = &awaited->wait;
-    char described[160];
+    char described[BPSR_DESCRIPTION_TEXT_BYTES];
     bpsr_description_format(&wait->description, described, sizeof described);
     printf("%8.2f s  %s, %s", bpsr_seconds(wait->waited_ns), awaited->label, described);
     if (wait->late_count > 0)

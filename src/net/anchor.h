@@ -1,0 +1,49 @@
+/* Tensors whose servers keep something from call to call: residuals, or weights. They are arrays
+ * of records, and a record's server follows from its anchor and the placement alone. All of these
+ * lie on the wire as they are. */
+#ifndef BPSR_NET_ANCHOR_H
+#define BPSR_NET_ANCHOR_H
+
+#include "base/id.h"
+
+enum {
+    BPSR_WEIGHT_RECORD_BYTES = 1024
+};
+
+struct bpsr_anchor {
+    struct bpsr_id key; /* The same in every call of a name. */
+    uint64_t era;       /* Grows when the name's state starts afresh. */
+    uint64_t record, record_count;
+    uint32_t record_bytes;        /* On the wire. */
+    uint32_t tensor_record_bytes; /* Of the elements that one stands for. */
+};
+
+/* What a step does with its gradients. 0 means as in the last one. */
+struct bpsr_pace {
+    float learning_rate, loss_scale;
+};
+
+/* What precedes a record's state in KEEP. */
+struct bpsr_kept {
+    struct bpsr_anchor anchor;
+    struct bpsr_pace pace; /* Of the step that made it. */
+};
+
+_Static_assert(sizeof(struct bpsr_kept) == 56, "a kept record's header has no padding");
+
+static inline double bpsr_pace_ratio(float numerator, float denominator) {
+    return numerator != 0 && denominator != 0 ? (double)numerator / denominator : 1;
+}
+
+/* What makes the last step's residual move the weights as far now as it would have then. */
+static inline float bpsr_residual_factor(struct bpsr_pace last, struct bpsr_pace now) {
+    return (float)(bpsr_pace_ratio(last.learning_rate, now.learning_rate) *
+                   bpsr_pace_ratio(now.loss_scale, last.loss_scale));
+}
+
+static inline void bpsr_pace_follow(struct bpsr_pace *last, struct bpsr_pace now) {
+    last->learning_rate = now.learning_rate != 0 ? now.learning_rate : last->learning_rate;
+    last->loss_scale = now.loss_scale != 0 ? now.loss_scale : last->loss_scale;
+}
+
+#endif
