@@ -4,7 +4,8 @@
 #define MILD_STALL_NS (PEER_TIMEOUT_NS / 5)
 
 enum {
-    MOST_FAULTS = 3
+    MOST_FAULTS = 3,
+    MOST_CHANGES = 4,
 };
 
 struct fault {
@@ -75,6 +76,7 @@ static bool raise_firewall(struct fault *fault) {
     }
     if (has_servers)
         sim_raise_firewall(fault->node->host);
+    fault->scenario->has_firewall |= has_servers;
     return has_servers;
 }
 
@@ -104,6 +106,19 @@ static bool exhaust_descriptors(struct fault *fault) {
     fault->node->process->descriptor_shortage = choose_shortage(fault, 30);
     return true;
 }
+
+static bool add_server(struct fault *fault) {
+    return servers_add(fault->scenario, &fault->dice);
+}
+
+static bool drain_server(struct fault *fault) {
+    return servers_drain(fault->scenario, &fault->dice);
+}
+
+static const struct fault_kind changes[] = {
+    {"a new server", add_server, 1, true},
+    {"a server's notice", drain_server, 1, true},
+};
 
 static const struct fault_kind kinds[] = {
     {"a short stop", stop, 2, true},
@@ -152,6 +167,21 @@ static const struct fault_kind *choose_kind(struct dice *dice, bool must_be_mild
     return chosen;
 }
 
+static void add_changes(struct scenario *scenario, int64_t milestones) {
+    struct dice *dice = &scenario->dice;
+    if (!scenario->has_daemon_scheduler || scenario->size > MOST_USUAL_RANKS ||
+        dice_one_in(dice, 3))
+        return;
+    for (int count = 1 + dice_below(dice, MOST_CHANGES); count > 0; count--) {
+        struct fault *fault = sim_allocate(sizeof *fault);
+        *fault = (struct fault){.scenario = scenario, .node = &scenario->nodes[0]};
+        fault->kind = &changes[dice_below(dice, BPSR_COUNT(changes))];
+        fault->milestone = dice_between(dice, scenario->size, milestones - 1);
+        fault->dice.state = dice_roll(dice);
+        bpsr_list_append(&scenario->faults, &fault->in_scenario);
+    }
+}
+
 void faults_make(struct scenario *scenario) {
     struct dice *dice = &scenario->dice;
     int64_t milestones = 0;
@@ -174,6 +204,7 @@ void faults_make(struct scenario *scenario) {
         oversleeps |= fault->kind->strike == oversleep;
         bpsr_list_append(&scenario->faults, &fault->in_scenario);
     }
+    add_changes(scenario, milestones);
     /* Otherwise it stays far beyond the simulator's patience, so waiting for it is a hang. */
     for (int rank = 0; oversleeps && rank < scenario->size; rank++)
         layout_set(&scenario->nodes[rank], "BPSR_OP_TIMEOUT=%g", bpsr_seconds(SHORT_OP_TIMEOUT_NS));

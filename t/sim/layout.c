@@ -6,10 +6,9 @@
 
 #include "base/text.h"
 #include "sched/daemon.h"
-#include "server/daemon.h"
 
 enum {
-    MOST_USUAL_RANKS = 8,
+
     /* Every rank has lanes to every server, so a job above this size keeps those few. */
     LARGE_JOB_RANKS = 32,
     SETTING_BYTES = 64,
@@ -64,6 +63,8 @@ static void seat_ranks(struct scenario *scenario) {
 static void set_what_all_share(struct scenario *scenario, int server_count) {
     struct dice *dice = &scenario->dice;
     bool has_token = dice_one_in(dice, 2);
+    /* Measuring moves more bytes than all the rest. */
+    int share = dice_one_in(dice, 20) && scenario->size <= MOST_USUAL_RANKS ? 0 : 100;
     if (!dice_one_in(dice, 3))
         scenario->partition_bytes = dice_spread(dice, BPSR_KIB, 256 * BPSR_KIB);
     for (int i = 0; i < scenario->node_count; i++) {
@@ -71,7 +72,10 @@ static void set_what_all_share(struct scenario *scenario, int server_count) {
         layout_set(node, "BPSR_PEER_TIMEOUT=%g", bpsr_seconds(PEER_TIMEOUT_NS));
         layout_set(node, "BPSR_JOIN_TIMEOUT=%g", bpsr_seconds(JOIN_TIMEOUT_NS));
         layout_set(node, "DMLC_NUM_SERVER=%d", server_count);
+        if (share != 0)
+            layout_set(node, "BPSR_SERVER_SHARE=%d", share);
         if (has_token)
+
             layout_set(node, "BPSR_TOKEN=simulated");
         if (scenario->partition_bytes > 0)
             layout_set(node, "BYTEPS_PARTITION_BYTES=%" PRId64, scenario->partition_bytes);
@@ -146,15 +150,16 @@ void layout_make(struct scenario *scenario, int size) {
     set_what_may_differ(scenario, server_count);
 }
 
-static void daemon_main(void *argument) {
+void layout_run_daemon(void *argument) {
     struct node *node = argument;
     struct bpsr_settings settings;
     struct bpsr_fault fault;
     if (bpsr_settings_load(&settings, NULL, node->settings, &fault) != 0)
         sim_fail("%s", fault.text);
     node->doing = "serving";
-    oracle_check_daemon(node->scenario, node->role == BPSR_ROLE_SERVER ? bpsr_server_run(&settings)
-                                                                       : bpsr_sched_run(&settings));
+    oracle_check_daemon(node, node->role == BPSR_ROLE_SERVER
+                                  ? bpsr_server_run(&settings, &node->drain)
+                                  : bpsr_sched_run(&settings));
 }
 
 void layout_start(struct scenario *scenario) {
@@ -167,8 +172,9 @@ void layout_start(struct scenario *scenario) {
         else if (node->role == BPSR_ROLE_SERVER)
             snprintf(name, sizeof name, "server %d", i - scenario->size);
         node->doing = "starting";
-        node->process = sim_spawn(name, node->host, dice_between(&scenario->dice, 0, latest_ns),
-                                  node->role == BPSR_ROLE_WORKER ? rank_main : daemon_main, node);
+        node->process =
+            sim_spawn(name, node->host, dice_between(&scenario->dice, 0, latest_ns),
+                      node->role == BPSR_ROLE_WORKER ? rank_main : layout_run_daemon, node);
         for (int setting = 0; setting < node->setting_count; setting++)
             bpsr_text_append(settings, sizeof settings, " %s", node->settings[setting]);
         sim_say("%s is pid %d on host%d:%s", name, node->process->pid, node->host, settings);

@@ -54,6 +54,7 @@ static uint64_t run_seed(uint64_t seed, const struct options *options, struct ta
     sim_begin(mix(seed, 1), &weather, options->verbose);
     layout_make(&scenario, options->size);
     program_make(&scenario);
+    state_make(&scenario);
     faults_make(&scenario);
     layout_start(&scenario);
     for (int64_t seen = 0; !sim_run(sim_now_ns() + PATIENCE_NS); seen = scenario.milestones) {
@@ -138,8 +139,10 @@ int main(int argc, char **argv) {
         all_traces = mix(all_traces, trace);
     }
     printf("%" PRIu64 " seeds passed (%" PRIu64 " with faults), %" PRIu64 " ranks; calls: %" PRIu64
-           " exact, %" PRIu64 " mismatched, %" PRIu64 " failed; trace %016" PRIx64 "\n",
+           " exact, %" PRIu64 " mismatched, %" PRIu64 " failed; %" PRIu64 " exact states, %" PRIu64
+           " changes of servers; trace %016" PRIx64 "\n",
            tally.quiet_seeds + tally.faulted_seeds, tally.faulted_seeds, tally.ranks,
-           tally.exact_calls, tally.mismatched_calls, tally.failed_calls, all_traces);
+           tally.exact_calls, tally.mismatched_calls, tally.failed_calls, tally.exact_states,
+           tally.changes_of_servers, all_traces);
     return 0;
 }

@@ -166,7 +166,16 @@ void oracle_check_job(const struct scenario *scenario, const char *function, int
         check_blame(scenario);
 }
 
-void oracle_check_daemon(const struct scenario *scenario, int exit_status) {
+void oracle_check_state(const struct scenario *scenario, int status) {
+    if (scenario->severe_faults == 0 || !(is_failure_of_job(status) || status == BPSR_ERR_LEFT))
+        sim_fail("needless failure: a call with state gave %s: %s", bpsr_status_name(status),
+                 bpsr_error());
+}
+
+void oracle_check_daemon(const struct node *node, int exit_status) {
+    const struct scenario *scenario = node->scenario;
+    if (node->is_spare && (scenario->is_ending || scenario->has_firewall))
+        return; /* It may have come too late, or be out of reach. */
     sim_record((uint64_t)exit_status);
     bool deserted = false;
     for (int i = 0; i < scenario->operation_count; i++) {

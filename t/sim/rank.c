@@ -7,6 +7,7 @@ struct trainer {
     bpsr_group *groups[MOST_GROUPS];
     bpsr_queue *queue;
     int pause_odds;
+    struct state *state;
 };
 
 static int begin_collective(bpsr_job *job, const struct call *call, const bpsr_options *options,
@@ -131,6 +132,8 @@ static void follow_steps(const struct trainer *trainer) {
                 finish_calls(trainer, step->round - !step->waits);
             return;
         }
+        if (i % 4 == 0)
+            state_step(trainer->state);
         (step->waits ? finish_call : make_call)(trainer, step->call);
     }
 }
@@ -166,7 +169,12 @@ static void train(struct trainer *trainer) {
         bpsr_abort(node->job, bpsr_error());
         return;
     }
+    trainer->state = state_begin(node);
     follow_steps(trainer);
+    state_end(trainer->state);
+    bpsr_info info = BPSR_INFO_INIT;
+    if (node->rank == 0 && bpsr_get_info(node->job, &info) == 0)
+        trainer->scenario->tally->changes_of_servers += info.epoch - 1;
 }
 
 void rank_main(void *argument) {
@@ -191,6 +199,7 @@ void rank_main(void *argument) {
     bpsr_job *job = node->job;
     node->job = NULL;
     node->doing = "shutting down";
+    scenario->is_ending = true;
     sim_say("shuts down");
     oracle_check_job(scenario, "bpsr_shutdown", bpsr_shutdown(job));
     finish_calls(&trainer, INT32_MAX);

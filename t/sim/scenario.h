@@ -5,11 +5,13 @@
 
 #include "base/settings.h"
 #include "kernel/kernel.h"
+#include "server/daemon.h"
 
 enum {
     NONE = -1,
     MOST_SETTINGS = 24,
     MOST_GROUPS = 4,
+    MOST_USUAL_RANKS = 8,
 };
 
 #define PEER_TIMEOUT_NS (10 * BPSR_SECOND)
@@ -122,6 +124,10 @@ struct node {
     struct sim_process *process;
     struct dice dice;
 
+    /* A server's. */
+    bool is_spare; /* It came to the running job, and isn't among the scenario's nodes. */
+    struct bpsr_drain drain;
+
     /* A rank's. */
     struct step *steps;
     int step_count;
@@ -137,6 +143,7 @@ struct node {
 /* What the seeds have done, so that a reader can see that they did something. */
 struct tally {
     uint64_t quiet_seeds, faulted_seeds, ranks, exact_calls, mismatched_calls, failed_calls;
+    uint64_t exact_states, changes_of_servers;
 };
 
 struct scenario {
@@ -156,11 +163,18 @@ struct scenario {
     int operation_count;
     struct operation *operations;
     int leaver; /* The rank that shuts down early, or NONE. */
+    struct {
+        size_t count; /* 0: there are no calls with state. */
+        int steps;
+        uint32_t staleness;
+        uint64_t hash; /* Of the first rank's results. */
+    } state;
 
     struct bpsr_list faults;
     int64_t milestones; /* Steps that ranks have taken. */
     int severe_faults;  /* That have struck, and may fail the job. */
-    bool has_assembled;
+    bool has_assembled, is_ending, has_firewall;
+    struct node *last_spare;
     const struct node *crashed; /* Since it assembled. */
 };
 
@@ -174,6 +188,7 @@ struct sim_weather weather_make(struct dice *dice);
 void layout_make(struct scenario *scenario, int size);
 void layout_set(struct node *node, const char *format, ...) BPSR_PRINTF(2, 3);
 void layout_start(struct scenario *scenario);
+void layout_run_daemon(void *argument); /* Its node. */
 
 /* program.c */
 void program_make(struct scenario *scenario);
@@ -181,6 +196,16 @@ void program_make(struct scenario *scenario);
 /* faults.c. A rank passes a milestone with each step, and faults are timed from those. */
 void faults_make(struct scenario *scenario);
 void faults_pass_milestone(struct scenario *scenario);
+
+/* servers.c. Each is false if the job allows no such change. */
+bool servers_add(struct scenario *scenario, struct dice *dice);
+bool servers_drain(struct scenario *scenario, struct dice *dice);
+
+/* state.c. The last three are a rank's, and its state is NULL in a scenario without any. */
+void state_make(struct scenario *scenario);
+struct state *state_begin(const struct node *node);
+void state_step(struct state *state);
+void state_end(struct state *state);
 
 /* rank.c */
 void rank_main(void *argument); /* Its node. */
@@ -197,7 +222,8 @@ void tensors_check_retired(const struct call *call);
 /* oracle.c. Each fails the run if the outcome breaks a promise. */
 void oracle_check_call(const struct scenario *scenario, struct call *call);
 void oracle_check_job(const struct scenario *scenario, const char *function, int status);
-void oracle_check_daemon(const struct scenario *scenario, int exit_status);
+void oracle_check_state(const struct scenario *scenario, int status);
+void oracle_check_daemon(const struct node *node, int exit_status);
 
 struct call_label {
     char text[160];

@@ -49,6 +49,8 @@ struct sim_process {
     struct sim_file **files;
     int file_capacity, first_free_file;
     int64_t blocks, mappings;
+    void (*handler)(void *argument); /* Of the signal that is pending. */
+    void *handler_argument;
 };
 
 /* ---- A run. There is one at a time. ---- */
@@ -97,6 +99,9 @@ int sim_receive(int fd, struct msghdr *message);
 /* ---- Faults, from an event ---- */
 
 void sim_kill(struct sim_process *process);
+
+/* The handler runs on the main thread, when that next waits on a futex. */
+void sim_signal(struct sim_process *process, void (*handler)(void *argument), void *argument);
 
 /* Each picks one of the connections between two hosts. False if there is none. */
 bool sim_reset_connection(void);

@@ -213,6 +213,26 @@ int threads_kill(struct sim_process *process) {
     return count;
 }
 
+static struct sim_thread *main_thread(const struct sim_process *process) {
+    return BPSR_CONTAINER(process->threads.next, struct sim_thread, in_process);
+}
+
+void sim_signal(struct sim_process *process, void (*handler)(void *argument), void *argument) {
+    process->handler = handler;
+    process->handler_argument = argument;
+    if (main_thread(process)->futex != NULL)
+        thread_wake(main_thread(process));
+}
+
+static void handle_signal(void) {
+    struct sim_process *process = current->process;
+    void (*handler)(void *argument) = process->handler;
+    if (handler == NULL || current != main_thread(process))
+        return;
+    process->handler = NULL;
+    handler(process->handler_argument);
+}
+
 /* ---- Stand-ins ---- */
 
 LIBC(int, pthread_create,
@@ -255,6 +275,7 @@ LIBC(int, pthread_sigmask, (int how, const sigset_t *mask, sigset_t *before)) {
 static long futex_wait(const _Atomic uint32_t *word, uint32_t value,
                        const struct timespec *deadline) {
     thread_maybe_yield();
+    handle_signal();
     if (*word != value)
         return refuse_with(EAGAIN);
     current->futex = word;
