@@ -27,13 +27,19 @@ static double bus_factor(const struct bench *bench) {
 struct row row_create(const char *name, const struct tensor *tensor) {
     const struct bench *bench = tensor->bench;
     int64_t *times_ns = bench_allocate(bench, (size_t)bench->options->iterations, sizeof *times_ns);
-    return (struct row){
-        .name = name, .tensor = tensor, .times_ns = times_ns, .bus_factor = bus_factor(bench)};
+    int64_t *ends_ns = bench_allocate(bench, (size_t)bench->options->iterations, sizeof *ends_ns);
+    return (struct row){.name = name,
+                        .tensor = tensor,
+                        .times_ns = times_ns,
+                        .ends_ns = ends_ns,
+                        .bus_factor = bus_factor(bench)};
 }
 
 void row_add(struct row *row, int64_t iteration, int64_t time_ns, int64_t own_wrong) {
-    if (iteration >= 0)
+    if (iteration >= 0) {
+        row->ends_ns[row->time_count] = clock_ns(CLOCK_REALTIME);
         row->times_ns[row->time_count++] = time_ns;
+    }
     row->own_wrong += own_wrong;
 }
 
@@ -93,6 +99,11 @@ static void print_table_row(const struct bench *bench, const struct row *row,
     fflush(stdout);
 }
 
+static void print_seconds(FILE *out, const int64_t *times_ns, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        fprintf(out, "%s%.9f", i == 0 ? "" : i % 8 ? ", " : ",\n    ", bpsr_seconds(times_ns[i]));
+}
+
 static void print_json_row(const struct report *report, const struct row *row,
                            const struct summary *summary) {
     FILE *out = report->json_rows;
@@ -103,12 +114,9 @@ static void print_json_row(const struct report *report, const struct row *row,
     fprintf(out, "   \"median_seconds\": %.9f, \"algorithm_bytes_per_second\": %.1f, ",
             summary->median_seconds, summary->algorithm_rate);
     fprintf(out, "\"bus_bytes_per_second\": %.1f,\n   \"seconds\": [", summary->bus_rate);
-    for (int64_t i = 0; i < row->time_count; i++)
-        fprintf(out, "%s%.9f",
-                i == 0  ? ""
-                : i % 8 ? ", "
-                        : ",\n    ",
-                bpsr_seconds(row->times_ns[i]));
+    print_seconds(out, row->times_ns, row->time_count);
+    fputs("],\n   \"ended\": [", out);
+    print_seconds(out, row->ends_ns, row->time_count);
     if (summary->figures != NULL) {
         fprintf(out, "],\n   \"%s\": [", row->figure_name);
         for (int rank = 0; rank < report->bench->size; rank++)
@@ -157,6 +165,7 @@ void report_row(struct report *report, struct row *row) {
     report->wrong += summary.wrong;
     free(summary.figures);
     free(row->times_ns);
+    free(row->ends_ns);
 }
 
 void report_end(struct report *report) {

@@ -21,7 +21,7 @@ struct report {
 struct row {
     const char *name;
     const struct tensor *tensor;
-    int64_t *times_ns;
+    int64_t *times_ns, *ends_ns;
     int64_t time_count;
     int64_t own_wrong;
     double bus_factor; /* Bus bandwidth over algorithm bandwidth. */

@@ -17,6 +17,7 @@ from lab.lab import LabError, bits_per_second
 from lab.processes import JobError
 from lab.races import EXTRA_RACES, RACES
 from lab.scenario import GLOO, IPERF3, OPEN_MPI, Outcome, Scenario, Setup
+from lab.spares import SPARE_SCENARIOS
 from lab.training import TRAINING_MODULES, TRAINING_SCENARIOS
 from lab.work import parse_bytes
 
@@ -24,7 +25,8 @@ BACK_ENDS = ("uring", "libevent")
 PEERS = {"gloo": GLOO, "mpi": OPEN_MPI, "iperf3": IPERF3}
 LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
-USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS
+USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
+
 ON_REQUEST = EXTRA_RACES | TRAINING_SCENARIOS
 MENU = USUAL | ON_REQUEST
 LEAST_SIZE = 16

@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lab.lab import Lab
-from lab.processes import Processes, free_port
+from lab.processes import Node, Processes, free_port
 
 PROGRAMS = {"scheduler": "bpsr-sched", "server": "bpsr-server", "worker": "bpsr-bench"}
 
@@ -25,6 +25,8 @@ class Plan:
     ranks_each: int = 1
     script: Sequence[str] = ()
     """A command to run in place of bpsr-bench, with the variables that torchrun would give it."""
+    port: int = field(default_factory=free_port)
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 def _rank_variables(plan: Plan, rank: int, address: str, port: int) -> dict[str, str]:
@@ -45,6 +47,27 @@ def _rank_variables(plan: Plan, rank: int, address: str, port: int) -> dict[str,
     }
 
 
+def _shared_variables(job: Processes, plan: Plan) -> dict[str, str]:
+    return {
+        "DMLC_PS_ROOT_PORT": str(plan.port),
+        "DMLC_NUM_WORKER": str(plan.workers),
+        "DMLC_NUM_SERVER": str(plan.servers),
+        "BPSR_TOKEN": plan.token,
+        **({"DMLC_PS_ROOT_URI": job.address(0)} if plan.workers > 1 else {}),
+        **plan.settings,
+    }
+
+
+def _add_daemon(job: Processes, plan: Plan, role: str, host: int) -> Node:
+    variables = {**_shared_variables(job, plan), "DMLC_ROLE": role}
+    return job.start(role, host, [str(plan.build / PROGRAMS[role])], variables)
+
+
+def add_server(job: Processes, plan: Plan, host: int) -> Node:
+    """Also for a job that is running."""
+    return _add_daemon(job, plan, "server", host)
+
+
 @contextmanager
 def run_job(plan: Plan, lab: Lab | None = None) -> Iterator[Processes]:
     """Starts the processes, with the roles of PROGRAMS, and always ends them.
@@ -53,21 +76,11 @@ def run_job(plan: Plan, lab: Lab | None = None) -> Iterator[Processes]:
     0's. Without one, all run on loopback. A lone machine hosts its own scheduler.
     """
     with Processes(lab, plan.timeout_seconds) as job:
-        port = free_port()
-        shared = {
-            "DMLC_PS_ROOT_PORT": str(port),
-            "DMLC_NUM_WORKER": str(plan.workers),
-            "DMLC_NUM_SERVER": str(plan.servers),
-            "BPSR_TOKEN": secrets.token_hex(16),
-            **plan.settings,
-        }
         if plan.workers > 1:
-            shared["DMLC_PS_ROOT_URI"] = job.address(0)
-            daemons = [("scheduler", 0)]
-            daemons += [("server", plan.workers + server) for server in range(plan.servers)]
-            for role, host in daemons:
-                program = str(plan.build / PROGRAMS[role])
-                job.start(role, host, [program], {**shared, "DMLC_ROLE": role})
+            _add_daemon(job, plan, "scheduler", 0)
+            for server in range(plan.servers):
+                add_server(job, plan, plan.workers + server)
+        shared, port = _shared_variables(job, plan), plan.port
         command = [*(plan.script or [str(plan.build / PROGRAMS["worker"]), "--json"]), *plan.flags]
         for rank in range(plan.workers * plan.ranks_each):
             own = {"DMLC_ROLE": "worker", **_rank_variables(plan, rank, job.address(0), port)}
