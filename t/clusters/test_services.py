@@ -25,12 +25,14 @@ def with_variables(variables, words):
     return shlex.join(["exec", "env", *(f"{k}={v}" for k, v in variables.items()), *words])
 
 
-def stop(*daemons):
-    """As either manager would. They have outlived the job."""
-    assert [each.poll() for each in daemons] == [None] * 3
-    for each in reversed(daemons):
-        each.terminate()
-        each.wait(DEADLINE_SECONDS)
+def stop(sched, *servers):
+    """As either manager would. They have outlived the job, and the servers end in good order."""
+    assert [each.poll() for each in (sched, *servers)] == [None] * 3
+    for server in servers:
+        server.terminate()
+    wait_for_success(servers)
+    sched.terminate()
+    sched.wait(DEADLINE_SECONDS)
 
 
 def test_systemd_accepts_the_units(build, tmp_path):
