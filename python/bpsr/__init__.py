@@ -21,6 +21,10 @@ from ._elementwise import (
     push_pull_async,
     reduce,
     reduce_async,
+    share_weights,
+    share_weights_async,
+    update_weights,
+    update_weights_async,
 )
 from ._job import Group, Handle, Info, Job
 from ._membership import (
@@ -90,6 +94,10 @@ __all__ = [
     "scatter_async",
     "send",
     "send_async",
+    "share_weights",
+    "share_weights_async",
     "shutdown",
     "size",
+    "update_weights",
+    "update_weights_async",
 ]

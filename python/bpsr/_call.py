@@ -31,6 +31,11 @@ def real(value: Any, what: str) -> float:
     return float(value)
 
 
+def choose_staleness(staleness: int | None) -> int:
+    """The library takes 0 for BPSR_STALENESS, but a caller who gave 0 would mean lockstep."""
+    return 0 if staleness is None else integer(staleness, "staleness", 1, 2**32 - 1)
+
+
 def choose_rule(average: bool, rule: Rule | None) -> Rule:
     if isinstance(average, Rule | str):
         raise Error(f"average is {average!r}, but it must be true or false; write rule= or name=")

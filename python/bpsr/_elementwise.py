@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, Order, Output, address, as_run, dense_order, element_type, readable
-from ._call import Call, blocking, choose_group, choose_rule, real
+from ._call import Call, blocking, choose_group, choose_rule, choose_staleness, real
 from ._job import Group, Handle
 from ._layout import layout_tag
 from ._native import Error, Rule
@@ -114,6 +114,60 @@ def broadcast_async(
     return call.submit("broadcast", *arguments, finish=output.finish, layout=layout)
 
 
+def share_weights_async(
+    x: Any,
+    name: str,
+    *,
+    out: Any = None,
+    priority: int = 0,
+    group: Group | None = None,
+    timeout: float | None = None,
+) -> Handle[Any]:
+    """Has the servers hold rank 0's x, and gives it: a new array unless out is given.
+
+    Every rank calls it, and the others' x gives only the shape and type. Weights travel in
+    row-major order, since the layout of an update is compared with no other rank's.
+    """
+    call = Call(choose_group(group), name, priority, timeout)
+    with call.checking("share_weights"):
+        array = readable(x)
+        kind, parts = element_type(array.dtype)
+        output = Output(out, array.shape, array.dtype)
+        if call.group.rank == 0:
+            np.copyto(output.run, array)
+    arguments = (address(output.run), array.size * parts, kind)
+    return call.submit("share_weights", *arguments, finish=output.finish)
+
+
+def update_weights_async(
+    delta: Any,
+    name: str,
+    *,
+    out: Any = None,
+    staleness: int | None = None,
+    priority: int = 0,
+    group: Group | None = None,
+    timeout: float | None = None,
+) -> Handle[Any]:
+    """Adds delta to the servers' weights, and gives them: a new array unless out is given.
+
+    It waits for no rank, unless this one is staleness updates ahead. None is BPSR_STALENESS.
+    """
+    call = Call(choose_group(group), name, priority, timeout)
+    # No peer expects this call, so a refusal isn't counted.
+    call.check_options()
+    array, bound = readable(delta), choose_staleness(staleness)
+    kind, parts = element_type(array.dtype)
+    output = Output(out, array.shape, array.dtype)
+    run = _input_for(output, array, range(array.ndim))
+    arguments = (address(run), address(output.run), run.size * parts, kind)
+    return call.submit(
+        "update_weights", *arguments, finish=output.finish, keep=run, staleness=bound
+    )
+
+
 push_pull = blocking(push_pull_async)
 reduce = blocking(reduce_async)
 broadcast = blocking(broadcast_async)
+share_weights = blocking(share_weights_async)
+update_weights = blocking(update_weights_async)

@@ -153,6 +153,8 @@ _OPERATIONS: dict[str, tuple[Any, ...]] = {
     "send": (_BUFFER, c_size_t, c_int, c_int, c_int64),
     "receive": (_BUFFER, c_size_t, c_int, c_int, c_int64),
     "join": (),
+    "share_weights": (_BUFFER, c_size_t, c_int),
+    "update_weights": (*_TENSORS, c_int),
 }
 
 # The result, then the arguments.

@@ -354,6 +354,67 @@ def refusals_count(rank):
 
 
 @check
+def shared_weights_in_every_layout_and_type(rank):
+    cases = [(name, layout, np.float32) for name, layout in LAYOUTS.items()]
+    dtypes = (np.float16, ml_dtypes.bfloat16, np.float64, np.complex64)
+    for name, layout, dtype in cases + [("typed", np.copy, dtype) for dtype in dtypes]:
+        starts, deltas = (everyones((30, 40, 50), dtype, seed) for seed in (1, 2))
+        own = layout(starts[rank]) if rank else starts[0].copy()
+        same(bpsr.share_weights(own, name), starts[0])
+        assert_array_equal(own, starts[rank])
+        for turn in range(SIZE):
+            if turn == rank:
+                x = layout(deltas[rank])
+                assert bpsr.update_weights(x, name, out=x) is x
+                assert_array_equal(x, sum(deltas[: rank + 1], starts[0]))
+            bpsr.barrier()
+        same(bpsr.update_weights(0 * deltas[0], name), sum(deltas, starts[0]))
+        bpsr.barrier()
+
+
+@check
+def updates_wait_only_for_the_bound_on_staleness(rank):
+    one = np.ones(5, np.float32)
+    for name in ("free", "bound"):
+        bpsr.share_weights(0 * one, name)
+    if rank == 0:
+        for count in range(1, 20):
+            same(bpsr.update_weights(one, "free"), count * one)
+        handles = [bpsr.update_weights_async(one, "bound", staleness=2) for _ in range(3)]
+        same(handles[1].wait(), 2 * one)
+        same(bpsr.update_weights(one, "free"), 20 * one)
+        assert not handles[2].done()
+    bpsr.barrier()
+    if rank == 0:
+        same(handles[2].wait(), 23 * one)
+    else:
+        bpsr.update_weights(10 * one, "bound", staleness=2)
+    bpsr.barrier()
+    for _ in range(2 if rank else 0):
+        bpsr.update_weights(one, "bound", staleness=2)
+
+
+@check
+def refused_weights(rank):
+    x = np.ones(3, np.float32)
+    for bad, text in [({"x": x.astype(int)}, "floating-point"), ({"out": [0]}, "out is a list")]:
+        with pytest.raises(bpsr.Error, match=text if rank == 1 else "rank 1's call was refused"):
+            bpsr.share_weights(**{"x": x, "name": "w", **(bad if rank == 1 else {})})
+    bpsr.share_weights(x, "w")
+    for bad, text in [
+        ({"name": "never shared"}, "share_weights first"),
+        ({"name": None}, "need a name"),
+        ({"delta": x[:2]}, "shared have 3"),
+        ({"out": [0]}, "out is a list"),
+        ({"staleness": 0}, "from 1"),
+    ] * (rank == 1):
+        with pytest.raises(bpsr.Error, match=text):
+            bpsr.update_weights(**{"delta": x, "name": "w", **bad})
+    same(bpsr.share_weights(x * (rank + 2), "w"), 2 * x)
+    same(bpsr.update_weights(0 * x, "w"), 2 * x)
+
+
+@check
 def joining(rank):
     for step in range(rank + 1):
         xs = everyones(5, seed=step)
