@@ -2,6 +2,7 @@
 
 import bpsr
 import byteps.torch as bps
+import torch
 from byteps.torch.cross_barrier import CrossBarrier
 from support import RANK, RANKS, SIZE, agree, close, everyones, network, raises, sgd, train, weights
 
@@ -49,3 +50,16 @@ def check_training_goes_on_after_suspend_and_resume() -> None:
     for _ in range(2):
         train(reference, plain, RANKS)
     agree(model, reference)
+
+
+def check_a_new_job_gets_the_asynchronous_weights() -> None:
+    parameter = torch.nn.Parameter(torch.zeros(1))
+    optimizer = bps.DistributedOptimizer(torch.optim.SGD([parameter], lr=1), asynchronous=True)
+    for jobs in (1, 2):
+        bps.suspend()
+        bps.resume(1, 0, RANK)
+        parameter.grad = torch.tensor([-1.0 - RANK])
+        optimizer.step()
+        bps.barrier()
+        optimizer.pull_weights()
+        assert parameter == jobs * (SIZE + sum(RANKS))

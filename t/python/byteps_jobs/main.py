@@ -26,4 +26,5 @@ for check in sys.argv[2:]:
     if bps.is_initialized():
         # Starts all counts again, so that one failure doesn't spoil the later checks.
         bps.join()
-importlib.import_module("lifetime").exit_with_a_step_in_flight()
+if "lifetime" in sys.modules:
+    sys.modules["lifetime"].exit_with_a_step_in_flight()

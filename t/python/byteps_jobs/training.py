@@ -420,3 +420,12 @@ def check_distributed_data_parallel_shares_buffers() -> None:
         backward(model(values(RANK, 5, 3)).sum())
         model.eval()(torch.ones(1, 3))
         close(model.module.running_mean, 0.1 * values(0 if shares else RANK, 5, 3).mean(0))
+
+
+def check_one_machine_compresses_its_sum() -> None:
+    parameter = nn.Parameter(torch.zeros(20_000))
+    bps.DistributedOptimizer(torch.optim.SGD([parameter]), compression_params="topk:100")
+    gradients = [values(("sum first", rank), 20_000) for rank in RANKS]
+    backward(parameter @ gradients[RANK])
+    mean = torch.stack(gradients).mean(0)
+    close(parameter.grad, mean * (mean.abs() >= mean.abs().topk(100).values[-1]))

@@ -146,6 +146,25 @@ def check_byteps_optimizer():
     on_both(run)
 
 
+def check_byteps_optimizer_with_compression_and_asynchronously():
+    def run(place):
+        weights = []
+        for options in ({"compression_params": "topk:0.01"}, {"asynchronous": True}):
+            # Whole numbers, so that the order of the ranks' updates doesn't matter.
+            weight = torch.nn.Parameter(place(torch.randint(100, [20_000]).float()))
+            plain = torch.optim.SGD([weight], lr=1, momentum=0.5, foreach=False)
+            optimizer = bps.DistributedOptimizer(plain, **options)
+            for _ in range(2):
+                weight.grad = place(torch.randint(1000, weight.shape).float())
+                optimizer.step()
+            weights.append(weight.detach())
+        bps.barrier()
+        optimizer.pull_weights()
+        return weights
+
+    on_both(run)
+
+
 def check_a_failure_is_an_error():
     tensor = cuda(torch.ones(10))
     if dist.get_rank() == 1:

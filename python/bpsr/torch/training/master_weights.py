@@ -70,6 +70,8 @@ def DistributedOptimizer(
         return plain.DistributedOptimizer(
             optimizer, named_parameters, compression, passes, compression_params=compression_params
         )
+    if plain.is_job_asynchronous():
+        raise ValueError("half=True trains only synchronously; unset BYTEPS_ENABLE_ASYNC")
     halves, masters = list(fp16_params or ()), list(fp32_params or ())
     if not halves or [each.shape for each in halves] != [each.shape for each in masters]:
         raise ValueError("half=True needs fp16_params and fp32_params, with equal shapes in turn")

@@ -4,21 +4,25 @@ import collections
 import contextlib
 import functools
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 from torch.optim import Optimizer
 
-from ..._compression import Params, choose
-from ..._native import Rule
+from ... import _current
+from ..._call import choose_staleness
+from ..._compression import Choice, Params, choose
+from ..._native import Error, Rule
 from .. import _momentum
 from . import collectives
 from .compression import Compression, Compressor
 from .exchange import Recipe
-from .process_sets import ProcessSet, global_process_set
+from .process_sets import ProcessSet, current_job, global_process_set
 from .reduce_ops import Average, ReduceOp, rule_of
 from .reducer import Reducer
+from .shared_weights import SharedWeights
 
 NamedParameters = Iterable[tuple[str, torch.Tensor]]
 
@@ -106,6 +110,49 @@ class Distributed(Optimizer):
         return object.__new__, (self._plain_class,), self.__getstate__()
 
 
+class Asynchronous(Distributed):
+    """Steps on this rank's own gradients, and trades that step for the servers' weights.
+
+    Its reducer is paused for good: it names the parameters, and keeps earlier ones off them.
+    """
+
+    _weights: SharedWeights
+
+    def synchronize(self) -> None:
+        """Does nothing, since gradients are not averaged."""
+
+    def _share(self, again: bool = False) -> None:
+        self._track()
+        self._weights.share(self._reducer.process_set.group(), self._reducer.parameters(), again)
+
+    def share_weights(self) -> None:
+        """The servers and all ranks take rank 0's weights. Every rank calls it."""
+        self._share(again=True)
+
+    def pull_weights(self) -> None:
+        """Takes the servers' weights without a step, though it counts as one for staleness."""
+        self._share()
+        with self._weights.updating():
+            pass
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        self._opt_called = True
+        # Not before, since scripts load checkpoints after wrapping the optimizer.
+        self._share()
+        arguments = () if closure is None else (closure,)
+        with self._weights.updating():
+            loss = self._plain_class.step(self, *arguments, **options)
+        self._reducer.count_step()
+        return loss
+
+
+def is_job_asynchronous() -> bool:
+    """An optimizer may be wrapped before init, unless it takes the job to read the variable."""
+    if _current.peek() is None and os.environ.get("BYTEPS_ENABLE_ASYNC", "0") in ("", "0"):
+        return False
+    return current_job().info().asynchronous
+
+
 D = TypeVar("D", bound=Distributed)
 
 
@@ -189,11 +236,16 @@ def DistributedOptimizer(
     *,
     compression_params: Params = None,
     scaler: torch.amp.GradScaler | None = None,
+    asynchronous: bool | None = None,
+    staleness: int | None = None,
 ) -> Distributed:
     """Makes the optimizer use gradients averaged over the ranks, and returns it.
 
     Gradients travel while backward runs, and every backward_passes_per_step-th backward returns
     with them averaged. step averages whatever is left. Compression follows the scale of scaler.
+
+    If asynchronous, which by default is BYTEPS_ENABLE_ASYNC, nothing is averaged: the servers hold
+    the weights, and each rank adds its steps to them, up to staleness ahead of the slowest rank.
     """
     rule = rule_of(op)
     if rule not in (Rule.AVG, Rule.SUM):
@@ -202,6 +254,27 @@ def DistributedOptimizer(
         raise ValueError("gradient_predivide_factor must be above 0, and needs op=Average")
     _check_groups(num_groups, groups)
     choice = choose(compression_params)
+    if is_job_asynchronous() if asynchronous is None else asynchronous:
+        if choice.text is not None and choice.compresses:
+            raise ValueError(
+                "asynchronous training sends no gradients to compress; drop compression_params, "
+                "or give asynchronous=False"
+            )
+        try:
+            weights = SharedWeights(choose_staleness(staleness))
+        except Error as error:
+            raise ValueError(str(error)) from None
+        converted = convert(
+            optimizer,
+            Asynchronous,
+            named_parameters,
+            Recipe(choice=Choice("none")),
+            backward_passes_per_step,
+            process_set,
+            _weights=weights,
+        )
+        converted._reducer.is_paused = True
+        return converted
     recipe = Recipe(compression, rule, gradient_predivide_factor, sparse_as_dense, choice, scaler)
     return convert(
         optimizer, Distributed, named_parameters, recipe, backward_passes_per_step, process_set

@@ -1,0 +1,351 @@
+"""Compression in bpsr, DDP's hook and byteps.torch, against bpsr-compression(7) in float64.
+
+Each rank is a machine, and BPSR_COMPRESSION is topk:0.01.
+"""
+
+import contextlib
+import pathlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import bpsr.torch
+import byteps.torch as bps
+import numpy as np
+import torch
+import torch.distributed as dist
+from bpsr.torch import CompressionState, compression_hook
+from byteps.misc import imagenet18
+from byteps.torch.cross_barrier import CrossBarrier
+from support import RANK, SIZE, backward, close, everyones, raises, same, values, weights
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+SHAPES = [(128, 128), (7,), (130, 130), (128, 128)]
+LEAST_COMPRESSED = 65536 // 4
+MOMENTUM, DECAY, STEPS = 0.8, 0.01, 6
+OVERFLOWING_STEP = 2
+
+dist.init_process_group(
+    "bpsr", (pathlib.Path(sys.argv[1]).resolve() / "store").as_uri(), rank=RANK, world_size=SIZE
+)
+
+
+class TopK:
+    """One name's averages, for a tensor that is a single record, or too small to compress."""
+
+    def __init__(self, share: float = 0.01) -> None:
+        self.share = share
+        self.velocities: list[Any] = [0] * SIZE
+        self.residuals: list[Any] = [0] * (SIZE + 1)
+        self.rate = self.scale = 0.0
+
+    def _send(self, node: int, x: Tensor, factor: float) -> Tensor:
+        if x.numel() < LEAST_COMPRESSED:
+            return x
+        self.residuals[node] *= factor
+        if not x.isfinite().all():
+            return torch.full_like(x, torch.nan)
+        whole = x + self.residuals[node]
+        least = whole.abs().flatten().topk(int(self.share * x.numel())).values[-1]
+        sent = whole * (whole.abs() >= least)
+        self.residuals[node] = whole - sent
+        return sent
+
+    def __call__(
+        self, gradients: Tensor, momentum: float = 0, rate: float = 0, scale: float = 0
+    ) -> Tensor:
+        growth = scale / self.scale if self.scale else 1
+        factor = growth * (self.rate / rate if self.rate else 1)
+        self.rate, self.scale = rate, scale
+        sent = []
+        for rank, x in enumerate(gradients.double()):
+            self.velocities[rank] *= growth
+            if momentum and x.isfinite().all():
+                self.velocities[rank] = momentum * self.velocities[rank] + x
+                x = x + momentum * self.velocities[rank]
+            sent.append(self._send(rank, x, factor))
+        return self._send(SIZE, torch.stack(sent).mean(0), factor)
+
+
+@contextlib.contextmanager
+def momentum_warnings(*patterns: str) -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    texts = [str(each.message) for each in caught if each.category is bpsr.MomentumWarning]
+    assert len(texts) == len(patterns), texts
+    assert all(pattern in text for pattern, text in zip(patterns, texts, strict=True)), texts
+
+
+def push_pull(x: Tensor, **options: Any) -> Tensor:
+    return torch.from_numpy(bpsr.push_pull(x, **options))
+
+
+# ---- bpsr.push_pull ----
+
+
+def check_push_pull_follows_momentum_rate_and_scale() -> None:
+    for shape in SHAPES[:3]:
+        reference = TopK(0.005)
+        for step, (rate, scale) in enumerate([(0.1, 4), (0.05, 4), (0.2, 2), (0.2, 16)]):
+            xs = everyones(("paced", step), *shape) * scale
+            pace = {"momentum": MOMENTUM, "learning_rate": rate, "loss_scale": scale}
+            mean = push_pull(xs[RANK], name=f"paced {shape}", compression="topk:0.5%", **pace)
+            close(mean.double(), reference(xs, MOMENTUM, rate, scale))
+
+
+def check_the_variable_touches_only_large_float_gradients() -> None:
+    xs = everyones("marked", *SHAPES[0])
+    close(push_pull(xs[RANK], name="marked", gradient=True).double(), TopK()(xs))
+    close(push_pull(xs[RANK], name="marked", gradient=True, compression="none"), xs.mean(0))
+    close(push_pull(xs[RANK], name="marked"), xs.mean(0))
+    close(push_pull(xs[RANK, 1:], name="marked", gradient=True), xs.mean(0)[1:])
+    close(bps.push_pull(xs[RANK]), xs.mean(0))
+    total = xs[RANK].clone()
+    dist.all_reduce(total)
+    close(total, xs.sum(0))
+    counts = everyones("marked", *SHAPES[0], dtype=torch.int64)
+    same(push_pull(counts[RANK], average=False, name="marked", gradient=True), counts.sum(0))
+
+
+def check_every_method_gives_all_ranks_the_same_bits() -> None:
+    xs = everyones("methods", 40_000)
+    bounds = {"fp16": 1e-3, "bf16": 1e-2, "int8": 0.03, "dithering:4": 1, "onebit": 1}
+    for method, bound in (bounds | {"topk:0.1": 1, "randomk:0.1": 1}).items():
+        mean = push_pull(xs[RANK], name=method, compression=method)
+        assert 1e-5 < (mean - xs.mean(0)).norm() / xs.mean(0).norm() < bound, method
+        same(bps.allgather(mean), mean.repeat(SIZE))
+
+
+def check_top_k_keeps_the_last_of_100000_halves_and_survives_an_overflow() -> None:
+    plain = (values("halves", 100_000) / 100).half()
+    plain[-1] = 60
+    overflowed = plain.clone()
+    overflowed[-2] = torch.inf
+    for step, x in enumerate([plain, overflowed if RANK == 1 else plain, plain, plain]):
+        mean = push_pull(x, name="halves", compression="topk:0.01")
+        if step == 1:
+            assert not mean[-2].isfinite()
+        else:
+            assert mean[-1] == 60 and mean.isfinite().all()
+            assert 900 < mean.count_nonzero() <= 1000
+
+
+def check_bad_choices_fail_every_rank_and_the_next_call_works() -> None:
+    x = np.ones(LEAST_COMPRESSED, np.float32)
+    good = {"x": x, "name": "choices", "compression": "bf16"}
+    mistakes: list[tuple[dict[str, Any], str]] = [
+        ({"compression": "zip"}, "the compressors are"),
+        ({"compression": 0.01}, "must be text"),
+        ({"momentum": 1}, "below 1"),
+        ({"learning_rate": "0.1"}, "must be a number"),
+        ({"loss_scale": np.inf}, "finite"),
+        ({"x": x.astype(np.int32)}, "floating-point"),
+    ]
+    for mistake, text in mistakes:
+        with raises(bpsr.Error, text if RANK == 1 else "rank 1's call was refused"):
+            bpsr.push_pull(**good | (mistake if RANK == 1 else {}))
+    with raises(bpsr.Error, "int8"):
+        bpsr.push_pull(**good | ({"compression": "int8"} if RANK == 1 else {}))
+    with raises(bpsr.Error, "kept by name"):
+        bpsr.push_pull(x, compression="onebit")
+    assert (bpsr.push_pull(**good) == 1).all()
+
+
+# ---- Training ----
+
+
+class Dictated(nn.Module):
+    """Its gradients are its inputs, so the reference has the very same ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors = nn.ParameterList(values(place, *shape) for place, shape in enumerate(SHAPES))
+
+    def forward(self, gradients: list[Tensor]) -> Tensor:
+        pairs = zip(self.tensors, gradients, strict=True)
+        return torch.stack([(tensor * gradient).sum() for tensor, gradient in pairs]).sum()
+
+
+def gradients_at(step: int, overflow: bool = False) -> list[Tensor]:
+    """Every rank's, for each parameter."""
+    gradients = [everyones((step, place), *shape) for place, shape in enumerate(SHAPES)]
+    if overflow and step == OVERFLOWING_STEP:
+        gradients[0][1, 5, 5] = torch.inf
+    return gradients
+
+
+def rate_at(step: int) -> float:
+    return 0.1 * (1, 2, 0.5)[step % 3]
+
+
+def sgd(model: nn.Module, **options: Any) -> torch.optim.SGD:
+    return torch.optim.SGD(
+        model.parameters(), **{"lr": 1, "momentum": MOMENTUM, "weight_decay": DECAY, **options}
+    )
+
+
+def new_scaler() -> torch.amp.GradScaler:
+    return torch.amp.GradScaler("cpu", init_scale=64, growth_interval=2)
+
+
+def train(model: nn.Module, optimizer: Any, scaler: Any = None, steps: int = STEPS) -> Tensor:
+    """With a scaler, one rank overflows in one step."""
+    stepper = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = rate_at(step)
+        optimizer.zero_grad()
+        own = [each[RANK] for each in gradients_at(step, overflow=scaler is not None)]
+        backward(stepper.scale(model(own)))
+        stepper.step(optimizer)
+        stepper.update()
+    result = weights(model)
+    same(bps.allgather(result), result.repeat(SIZE))
+    return result.double()
+
+
+def expected(share: float = 0.01, moved_from: int = 0, is_scaled: bool = False) -> Tensor:
+    """Before step moved_from, momentum is the optimizer's. The rate is unknown only in step 0."""
+    finals = []
+    for place, start in enumerate(Dictated().tensors):
+        weight, average, velocity = start.detach().double(), TopK(share), 0
+        for step in range(STEPS):
+            scale = (64, 64, 128, 64, 64, 128)[step] if is_scaled else 1
+            gradients = gradients_at(step, is_scaled)[place] * scale
+            is_moved, rate = step >= moved_from, rate_at(step)
+            known_rate = 0 if (step, moved_from) == (0, 1) else rate
+            mean = average(gradients, MOMENTUM * is_moved, known_rate, scale) / scale
+            if is_scaled and step == OVERFLOWING_STEP:
+                continue
+            if is_moved:
+                weight = weight - rate * (mean + DECAY / (1 - MOMENTUM) * weight)
+            else:
+                velocity = MOMENTUM * velocity + mean + DECAY * weight
+                weight = weight - rate * velocity
+        finals.append(weight.flatten())
+    return torch.cat(finals)
+
+
+def hooked(model: nn.Module, state: object, hook: Callable[..., Any] = compression_hook) -> Any:
+    wrapper = DistributedDataParallel(model, bucket_cap_mb=0.05)
+    wrapper.register_comm_hook(state, hook)
+    return wrapper
+
+
+def check_the_hook_finds_the_optimizer_and_takes_its_momentum() -> None:
+    for state, share in [(None, 0.01), (dist.group.WORLD, 0.01), ("Top-K:0.5%", 0.005)]:
+        optimizer = sgd(model := Dictated())
+        with momentum_warnings():
+            close(train(hooked(model, state), optimizer), expected(share, moved_from=1))
+        assert optimizer.state_dict()["param_groups"][0]["momentum"] == MOMENTUM
+
+
+def check_the_hook_survives_a_bucket_rebuild_and_an_overflow() -> None:
+    sizes = []
+
+    def watching(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        sizes.append([parameter.numel() for parameter in bucket.parameters()])
+        return compression_hook(state, bucket)
+
+    optimizer, scaler = sgd(model := Dictated()), new_scaler()
+    state = CompressionState(optimizer=optimizer, scaler=scaler)
+    with momentum_warnings():
+        close(train(hooked(model, state, watching), optimizer, scaler), expected(is_scaled=True))
+    assert sizes[0] not in sizes[1:], sizes
+
+
+def check_only_the_hook_compresses_for_torchs_ddp() -> None:
+    means = [each.mean(0) for each in gradients_at(0)]
+    for wrap in (DistributedDataParallel, lambda model: hooked(model, "none")):
+        model = wrap(Dictated())
+        backward(model([each[RANK] for each in gradients_at(0)]))
+        close([parameter.grad for parameter in model.parameters()], means)
+
+
+def check_momentum_after_a_coarse_compressor_is_warned_of_once() -> None:
+    def adam(model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.Adam(model.parameters())
+
+    for make, state, patterns in [
+        (adam, "onebit", ["Adam applies momentum after onebit"]),
+        (adam, "int8", []),
+        (lambda model: sgd(model, momentum=0), "onebit", []),
+        (lambda model: sgd(model, dampening=0.5), None, ["no dampening"]),
+    ]:
+        model = Dictated()
+        with momentum_warnings(*patterns):
+            train(hooked(model, state), make(model), steps=3)
+    with momentum_warnings("Adam applies momentum after topk"):
+        train(model := Dictated(), bps.DistributedOptimizer(adam(model)), steps=2)
+
+
+def check_exchanging_twice_in_a_step_gives_momentum_back() -> None:
+    optimizer = sgd(model := Dictated())
+    wrapper = hooked(model, CompressionState(optimizer=optimizer))
+    with momentum_warnings("no_sync"):
+        for _ in range(2):
+            optimizer.zero_grad()
+            for step in range(2):
+                backward(wrapper([each[RANK] for each in gradients_at(step)]))
+            optimizer.step()
+    assert all("momentum_buffer" in optimizer.state[each] for each in model.parameters())
+
+
+def check_the_hook_refuses_what_it_cannot_use() -> None:
+    with raises(ValueError, "one of none"):
+        CompressionState({"compressor": "zip"})
+    with raises(ValueError, "state is a float"):
+        compression_hook(0.01, None)
+
+
+def check_compression_params() -> None:
+    params = {"compressor": "topk", "k": 0.005, "ef": "vanilla", "momentum": "nesterov"}
+    for given, share in [(None, 0.01), (params, 0.005), ("topk:0.005", 0.005)]:
+        optimizer = bps.DistributedOptimizer(sgd(model := Dictated()), compression_params=given)
+        with momentum_warnings():
+            close(train(model, optimizer), expected(share))
+    with momentum_warnings('"momentum": "nesterov"'):
+        kept = params | {"momentum": None}
+        optimizer = bps.DistributedOptimizer(sgd(model := Dictated()), compression_params=kept)
+        close(train(model, optimizer), expected(0.005, moved_from=STEPS))
+
+
+def check_the_optimizer_follows_a_scaler_through_an_overflow() -> None:
+    model, scaler = Dictated(), new_scaler()
+    optimizer = bps.DistributedOptimizer(sgd(model), scaler=scaler)
+    with momentum_warnings():
+        close(train(model, optimizer, scaler), expected(is_scaled=True))
+
+
+def check_the_other_wrappers_compress_alike() -> None:
+    options = {"compression_params": "topk:0.005"}
+    model = Dictated()
+    close(train(model, CrossBarrier(model, sgd(model), **options)), expected(0.005))
+    model = Dictated()
+    close(train(model, imagenet18.DistributedOptimizer(sgd(model), **options)), expected(0.005))
+    model = bps.parallel.DistributedDataParallel(Dictated(), **options)
+    close(train(model, sgd(model)), expected(0.005, moved_from=1))
+
+
+def check_bad_compression_params() -> None:
+    mistakes: list[tuple[Any, str]] = [
+        (0.01, "give text"),
+        ({"compresor": "topk"}, "its keys are"),
+        ({"compressor": "topk"}, "a fraction or a count"),
+        ({"compressor": "onebit", "ef": "strawberry"}, "'vanilla' or None"),
+        ({"compressor": "randomk", "k": 8, "seed": -1}, "whole number"),
+        ({"compressor": "dithering", "k": 4, "normalize": "l1"}, "'max' or 'l2'"),
+    ]
+    for params, text in mistakes:
+        with raises(ValueError, text):
+            bps.DistributedOptimizer(sgd(Dictated()), compression_params=params)
+
+
+def check_bytepss_onebit_is_a_majority_vote() -> None:
+    model = Dictated()
+    params = {"compressor": "onebit"}
+    bps.DistributedOptimizer(sgd(model, momentum=0), compression_params=params)
+    backward(model([each[RANK] for each in gradients_at(0)]))
+    same(model.tensors[0].grad, torch.where(gradients_at(0)[0].sign().sum(0) < 0, -1.0, 1.0))
