@@ -72,14 +72,33 @@ def check_a_job(bin, home):
     run("bpsr-run", "-n", "2", "-s", "1", "python", "-c", SUM, home, PATH=path)
 
 
+def git(tree, *words):
+    run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *words, cwd=tree)
+
+
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """One build covers the sdist, git and the wheel: pip makes a wheel of whatever it installs."""
-    folder = tmp_path_factory.mktemp("wheel")
-    tree = unpack_sdist(folder)
-    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+def editable(tmp_path_factory):
+    """The one build, of a git clone of the sdist. Gives that, its files before, and the venv's."""
+    folder = tmp_path_factory.mktemp("editable")
+    origin, tree = unpack_sdist(folder), folder / "a checkout"
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
-        run(*git, *words, cwd=tree)
+        git(origin, *words)
+    git(folder, "clone", origin, tree)
+    before = files(tree)
+    return tree, before, install(folder / "venv", "--editable", tree)
+
+
+@pytest.fixture(scope="module")
+def wheel(editable, tmp_path_factory):
+    """From a git URL. Every kind of install compiles alike, so the one build is reused."""
+    folder, built = tmp_path_factory.mktemp("wheel"), editable[0] / "python/bpsr/_built"
+    git(folder, "clone", editable[0], tree := folder / "tree")
+    with (tree / "python/bpsr_compile.py").open("a") as module:
+        paths = f"Path({str(built)!r}).iterdir()"
+        print(
+            f"compile_native = lambda _: {{p.name: p.read_bytes() for p in {paths}}}", file=module
+        )
+    git(tree, "commit", "--no-gpg-sign", "-am", "Reuse the build")
     pip("wheel", "--wheel-dir", folder, f"git+file://{tree}")
     shutil.rmtree(tree)
     (path,) = folder.glob("*.whl")
@@ -138,10 +157,8 @@ def test_the_launcher_passes_on_statuses_and_signals(bin):
         assert launcher.wait(30) in (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def test_an_editable_install_adds_only_the_built_folder(tmp_path):
-    tree = unpack_sdist(tmp_path).rename(tmp_path / "a checkout")
-    before = files(tree)
-    bin = install(tmp_path / "venv", "--editable", tree)
+def test_an_editable_install_adds_only_the_built_folder(editable):
+    tree, before, bin = editable
     added = {f"python/bpsr/_built/{name}" for name in (*PROGRAMS, "libbpsr.so")}
     assert files(tree) ^ before == added
     check_a_job(bin, tree)
