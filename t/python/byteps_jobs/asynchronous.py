@@ -123,6 +123,11 @@ def check_staleness_holds_a_fast_rank_back() -> None:
         assert counts[RANK] == step and step - bound <= counts.min() <= counts.max() <= step + bound
     settle(optimizer)
     assert counts.tolist() == [steps] * SIZE
+    for _ in range(3 * bound * RANK):
+        descend(counts, optimizer, -torch.eye(SIZE)[RANK])
+    bps.join()
+    optimizer.pull_weights()
+    assert counts.tolist() == [steps + 3 * bound * rank for rank in RANKS]
 
 
 def check_a_checkpoint_is_kept_before_the_first_step_and_later_by_share_weights() -> None:

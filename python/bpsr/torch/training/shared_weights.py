@@ -50,6 +50,10 @@ class SharedWeights:
             if id(parameter) not in self._parameters and _can_be_trained(parameter):
                 _held.setdefault(parameter, _Held(name.replace("Gradient.", "AsyncParam.", 1)))
                 new.append(parameter)
+        if not new:
+            return
+        # Weights may only be replaced once every rank's updates of them have finished.
+        group.submit("barrier", finish=lambda: None, name=full_name("Sharing of weights")).wait()
         self._exchange("share_weights", new, list(map(_copy, new)))
         self._parameters |= {id(parameter): parameter for parameter in new}
 
