@@ -15,6 +15,7 @@ import pytest
 from lab import Lab
 from lab.behaviour import BEHAVIOUR_SCENARIOS
 from lab.command import MENU
+from lab.compression import RATIOS
 from lab.costs import COST_SCENARIOS
 from lab.races import RACES
 from lab.tensors import gradient_counts, one_tensor, small_counts, tensor_list
@@ -172,6 +173,16 @@ def test_the_cost_scenarios(benchmark_command):
     assert all(value > 0 for run in runs.values() for value in figures(run).values())
     assert "CPU time / iperf3's" in figures(runs["server-cpu"])
     assert runs["64+8"]["bench"]["info"]["machines"] == 64
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("namespaces", "unsanitized")
+def test_compression_takes_bytes_off_the_links(benchmark_command):
+    runs = measure(benchmark_command, "codecs codec-bytes --size 512K")
+    assert len(runs["codecs"]["figures"]) == 3 * len(RATIOS)
+    savings = figures(runs["codec-bytes"])
+    # Loosely, since at this size the job's start and any retransmissions count for much.
+    assert 2 < savings["4+4, onebit: fewer"] < 2 * RATIOS["onebit"]
 
 
 @pytest.mark.usefixtures("namespaces", "peer_programs")

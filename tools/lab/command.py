@@ -10,6 +10,7 @@ from typing import Any
 
 from lab import plot, prepare, report
 from lab.behaviour import BEHAVIOUR_SCENARIOS
+from lab.compression import CODEC_SCENARIOS, CODEC_TRAINING_SCENARIOS
 from lab.costs import COST_SCENARIOS
 from lab.interrupts import unwind_on_stop_signals
 from lab.job import PROGRAMS
@@ -26,8 +27,8 @@ PEERS = {"gloo": GLOO, "mpi": OPEN_MPI, "iperf3": IPERF3}
 LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
 USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
-
-ON_REQUEST = EXTRA_RACES | TRAINING_SCENARIOS
+TRAINING = TRAINING_SCENARIOS | CODEC_TRAINING_SCENARIOS
+ON_REQUEST = EXTRA_RACES | CODEC_SCENARIOS | TRAINING
 MENU = USUAL | ON_REQUEST
 LEAST_SIZE = 16
 EXIT_MISSED, EXIT_UNUSABLE, EXIT_INTERRUPTED = 1, 2, 130
@@ -121,7 +122,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
     prepare.need_packages([*LAB_PACKAGES, *packages])
     if arguments.build is None:
         prepare.need_default_build()
-    trains = TRAINING_SCENARIOS.keys() & arguments.scenarios
+    trains = TRAINING.keys() & arguments.scenarios
     if trains or GLOO in peers:
         if arguments.python is None:
             prepare.need_frameworks()
