@@ -76,7 +76,7 @@ struct bpsr_coding {
     uint64_t first_record; /* In the tensor. */
     /* Random choices are a function of these, the compressor's seed and the record's number. */
     uint64_t name, call; /* The low half of the name's hash, and its call count, from 1. */
-    uint32_t stream;     /* 0 at a server; at a worker, 1 more than its rank. */
+    uint32_t stream;     /* 0 at a server; at a worker, 1 more than a rank's number. */
 
     /* For each element; NULL for none. A record whose input or result isn't finite decodes as not
      * finite, and its part of both only changes units: the residual by residual_factor, and the
