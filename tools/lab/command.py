@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lab import plot, prepare, report
+from lab.asynchronous import ASYNCHRONOUS_SCENARIOS
 from lab.behaviour import BEHAVIOUR_SCENARIOS
 from lab.compression import CODEC_SCENARIOS, CODEC_TRAINING_SCENARIOS
 from lab.costs import COST_SCENARIOS
@@ -27,7 +28,7 @@ PEERS = {"gloo": GLOO, "mpi": OPEN_MPI, "iperf3": IPERF3}
 LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
 USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
-TRAINING = TRAINING_SCENARIOS | CODEC_TRAINING_SCENARIOS
+TRAINING = TRAINING_SCENARIOS | ASYNCHRONOUS_SCENARIOS | CODEC_TRAINING_SCENARIOS
 ON_REQUEST = EXTRA_RACES | CODEC_SCENARIOS | TRAINING
 MENU = USUAL | ON_REQUEST
 LEAST_SIZE = 16
