@@ -13,6 +13,8 @@
 enum {
     MESSAGE_BYTES = 260 * 1024, /* A lane's longest run, with its headers. */
     QUEUE_ENTRIES = 1024,       /* Far more than are ever posted: verbs can't survive an overrun. */
+    /* ofi_rxm moves a longer one by rendezvous, and crashes if the connection ends during that. */
+    RXM_MESSAGE_BYTES = 128 * 1024,
 };
 
 struct peer {
@@ -78,8 +80,9 @@ static int write_card(struct bpsr_adapter *adapter) {
     size_t largest = adapter->info->ep_attr->max_msg_size, length = BPSR_FABRIC_ADDRESS_BYTES;
     int result = fi_getname(&adapter->endpoint->fid, card->address, &length);
     card->address_bytes = (uint16_t)length;
-    card->message_bytes = largest < MESSAGE_BYTES ? (uint32_t)largest : MESSAGE_BYTES;
     bpsr_text_copy(card->provider, sizeof card->provider, adapter->info->fabric_attr->prov_name);
+    uint32_t wanted = strstr(card->provider, "ofi_rxm") != NULL ? RXM_MESSAGE_BYTES : MESSAGE_BYTES;
+    card->message_bytes = largest < wanted ? (uint32_t)largest : wanted;
     return result;
 }
 

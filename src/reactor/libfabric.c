@@ -230,7 +230,8 @@ int bpsr_libfabric_choose(struct fi_info **chosen, const char *wanted,
     else if ((*chosen = loaded.calls.dupinfo(best)) == NULL)
         status = bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while choosing an RDMA device");
     /* A job on loopback must listen nowhere else, and software can listen anywhere. */
-    else if (most == SAME_FAMILY && !is_hardware(best) && best->src_addrlen >= near->length)
+    else if (near != NULL && most == SAME_FAMILY && !is_hardware(best) &&
+             best->src_addrlen >= near->length)
         memcpy((*chosen)->src_addr, &near->storage, near->length);
     if (all != NULL)
         loaded.calls.freeinfo(all);
