@@ -4,6 +4,19 @@
 
 #include "reactor/fabric.h"
 
+/* An MPI's set-up script may have exported FI_PROVIDER, which must not mean TCP in silence. */
+static int check_rdma(const struct bpsr_settings *settings, struct bpsr_fault *fault) {
+    struct bpsr_fabric_device device;
+    struct bpsr_log log = bpsr_log_for(settings, "bpsr");
+    int status = bpsr_fabric_find(&device, settings->rdma_device, fault);
+    if (status == 0 && !device.is_hardware)
+        bpsr_log(
+            &log, BPSR_LOG_NOTICE,
+            "lanes use libfabric's %s because FI_PROVIDER names it; for verbs or EFA, unset it",
+            device.provider);
+    return status;
+}
+
 int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     if (bpsr_kernels_find(settings->kernels) == NULL)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
@@ -15,8 +28,7 @@ int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr
                          "BPSR_TCP_CONGESTION is \"%s\", but it must be auto, system, or a name "
                          "from the sysctl net.ipv4.tcp_allowed_congestion_control",
                          settings->congestion);
-    struct bpsr_fabric_device device;
-    return settings->rdma ? bpsr_fabric_find(&device, settings->rdma_device, fault) : 0;
+    return settings->rdma ? check_rdma(settings, fault) : 0;
 }
 
 /* ---- Listening ---- */
