@@ -7,11 +7,13 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/text.h"
 #include "base/util.h"
+#include "reactor/fabric.h"
 
 enum {
     PATIENCE_SECONDS = 30, /* A driver that isn't resident starts each GPU in turn. */
@@ -65,7 +67,42 @@ static void describe_fabric(struct findings *findings, const char *check, void *
                             void *version) {
     (void)handle;
     uint32_t number = ((uint32_t(*)(void))version)();
-    findings_add(findings, LEVEL_OK, check, "libfabric %u.%u", number >> 16, number & 0xffff);
+    struct bpsr_fabric_device device;
+    struct bpsr_fault fault;
+    int status = bpsr_fabric_find(&device, "", &fault);
+    struct finding *finding =
+        findings_add(findings, LEVEL_OK, check, "libfabric %u.%u", number >> 16, number & 0xffff);
+    if (status == 0)
+        bpsr_text_append(finding->text, sizeof finding->text,
+                         ", with %s on %s, which DMLC_ENABLE_RDMA=1 would use", device.provider,
+                         device.name);
+    else
+        bpsr_text_append(finding->text, sizeof finding->text,
+                         status == BPSR_ERR_UNSUPPORTED ? ", but this build has no RDMA support"
+                                                        : ", with no RDMA device");
+}
+
+/* Checking the settings has loaded it into this process already, and reported any failure. */
+static void check_rdma(struct findings *findings, const struct bpsr_settings *settings) {
+    static const char check[] = "libfabric";
+    struct bpsr_fabric_device device;
+    struct bpsr_fault fault;
+    struct rlimit limit = {0};
+    if (bpsr_fabric_find(&device, settings->rdma_device, &fault) != 0)
+        return;
+    if (!device.is_hardware) {
+        finding_remedy(findings_add(findings, LEVEL_NOTE, check,
+                                    "lanes use %s, which may be only software", device.provider),
+                       "for verbs or EFA, unset FI_PROVIDER");
+        return;
+    }
+    findings_add(findings, LEVEL_OK, check, "lanes use RDMA, and the first device is %s on %s",
+                 device.provider, device.name);
+    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+        finding_remedy(findings_add(findings, LEVEL_WARNING, check,
+                                    "only %ju KiB may be locked, and a device's buffers count",
+                                    (uintmax_t)limit.rlim_cur >> 10),
+                       "make ulimit -l, or a container's --ulimit memlock, unlimited");
 }
 
 static _Noreturn void load_in_child(const struct library *library, int out) {
@@ -119,15 +156,18 @@ static void check_library(struct findings *findings, const struct library *libra
     close(ends[0]);
 }
 
-void libraries_check(struct findings *findings) {
+void libraries_check(struct findings *findings, const struct bpsr_settings *settings) {
     static const struct library libraries[] = {
         {"cuda", "libcuda.so.1", "cuDriverGetVersion",
          "only GPUs need it; it comes with NVIDIA's driver", describe_cuda},
         {"nccl", "libnccl.so.2", "ncclGetVersion",
          "only GPUs need it, and a framework may bring its own", describe_nccl},
-        {"libfabric", "libfabric.so.1", "fi_version", "TCP and shared memory don't need it",
-         describe_fabric},
+        {"libfabric", "libfabric.so.1", "fi_version", "only RDMA needs it", describe_fabric},
     };
-    for (size_t i = 0; i < BPSR_COUNT(libraries); i++)
-        check_library(findings, &libraries[i]);
+    for (size_t i = 0; i < BPSR_COUNT(libraries); i++) {
+        if (libraries[i].describe == describe_fabric && settings->rdma)
+            check_rdma(findings, settings);
+        else
+            check_library(findings, &libraries[i]);
+    }
 }

@@ -5,6 +5,6 @@
 #include "findings.h"
 
 /* It forks, so call it before any thread starts. */
-void libraries_check(struct findings *findings);
+void libraries_check(struct findings *findings, const struct bpsr_settings *settings);
 
 #endif

@@ -102,7 +102,7 @@ int main(int argc, char **argv) {
     parse(&options, &settings, &findings, argc, argv);
     bool may_join = environment_check(&findings, &settings, &identity);
     machine_check(&findings, &settings);
-    libraries_check(&findings);
+    libraries_check(&findings, &settings);
     int status = may_join && !options.machine_only && !environment_is_alone(&identity)
                      ? examine_job(&options, &findings, &identity)
                      : report(&options, &findings, &(struct network){0});
