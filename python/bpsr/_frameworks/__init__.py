@@ -1,0 +1,1 @@
+"""What the bindings for TensorFlow, Keras, MXNet and JAX share. It imports none of them."""

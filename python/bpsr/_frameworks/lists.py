@@ -1,0 +1,167 @@
+"""Operations on a whole list of tensors, as one blocking call.
+
+A framework that runs a call for each tensor runs them in an order of its own, on a few threads, so
+ranks can end up waiting for each other. Here all tensors are submitted before any is waited for.
+
+A census comes first. If the ranks' lists differ, every rank fails there, with no tensor sent, and
+so their counts of calls stay in step.
+"""
+
+import concurrent.futures
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import _blocks, _elementwise
+from .._arrays import Array
+from .._compression import Coding
+from .._job import Handle
+from .._native import Error, Rule, Status
+from .._objects import allgather_object
+from .basics import current_job
+from .names import current_names
+
+_MOST_URGENT = 2**31 - 1
+# Tickets go into names, and the library remembers every name.
+_tickets = itertools.cycle(range(1024))
+
+
+class Rows(NamedTuple):
+    """Some rows of a tensor, whose others are zeros. Rows with the same index add up."""
+
+    values: Array
+    indices: Array
+
+
+Loan = tuple[Array, Array | None] | Rows
+"""An input and where its result goes (None: to a new array), or a sparse input."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A place in a list."""
+
+    label: str
+    form: str
+    """What the ranks must agree on, in words."""
+    lend: Callable[[], Loan] | None = None
+    """Called just before the tensor is sent, so it may wait for it. None: there is no tensor."""
+    owner: object = None
+    """With label, it gives the operation a name that lasts from step to step."""
+    is_gradient: bool = False
+
+
+def describe(dtype: Any, shape: Sequence[int]) -> str:
+    return f"{np.dtype(dtype).name} of shape {tuple(shape)}"
+
+
+class Outcome(NamedTuple):
+    results: list[Any]
+    ticket: int
+    """The same on all ranks, and unlike that of the calls before and after."""
+
+
+_Finish = Callable[[], Any]
+_Start = Callable[[Entry, str, Loan], tuple[list[Handle[Any]], _Finish]]
+
+
+def _difference(own: list[str], name: str | None) -> str:
+    first, *others = allgather_object(own, name=name)
+    rank, other = next(pair for pair in enumerate(others, 1) if pair[1] != first)
+    if len(first) != len(other):
+        return f"rank 0 has {len(first)} tensors and rank {rank} has {len(other)}"
+    place = next(place for place, form in enumerate(first) if form != other[place])
+    return f"tensor {place} is {first[place]} on rank 0, but {other[place]} on rank {rank}"
+
+
+def _census(name: str | None, entries: Sequence[Entry]) -> int:
+    """Gives a ticket, or raises on every rank."""
+    names = current_names()
+    forms = [f"{each.form} ({names.peek(each.label, each.owner)})" for each in entries]
+    digest = int.from_bytes(hashlib.blake2b(repr(forms).encode(), digest_size=7).digest(), "little")
+    own = np.array([digest, -digest, next(_tickets) if current_job().rank == 0 else 0], np.int64)
+    most, minus_least, ticket = _elementwise.push_pull(
+        own, rule=Rule.MAX, name=name, priority=_MOST_URGENT
+    )
+    if most != -minus_least:
+        raise Error(
+            f"the ranks' calls differ: {_difference(forms, name)}; every rank must pass the same "
+            "tensors, with zeros in place of one that it lacks",
+            Status.MISMATCH,
+        )
+    return int(ticket)
+
+
+def run_all(entries: Sequence[Entry], start: _Start) -> list[Any]:
+    """Makes every call even if one fails, since the peers make theirs."""
+    names, world = current_names(), current_job().world
+    named = [(names.take(entry.label, entry.owner), entry) for entry in entries]
+    handles: list[Handle[Any]] = []
+    finishes: list[_Finish] = []
+    failure: Exception | None = None
+    # From the end, where a backward pass that is still running has begun.
+    for name, entry in reversed(named):
+        if entry.lend is None:
+            finishes.append(lambda: None)
+            continue
+        try:
+            with world.counting_refusals("push_pull", name):
+                loan = entry.lend()
+            started, finish = start(entry, name, loan)
+        except Exception as error:
+            failure = failure or error
+        else:
+            handles += started
+            finishes.append(finish)
+    concurrent.futures.wait(handles)
+    if failure is not None:
+        raise failure
+    return [finish() for finish in reversed(finishes)]
+
+
+def _gather_rows(rows: Rows, name: str, rule: Rule) -> tuple[list[Handle[Any]], _Finish]:
+    if rule not in (Rule.SUM, Rule.AVG):
+        raise Error(f"sparse tensors can't be combined by {rule.name}; make them dense")
+    values = _blocks.all_gather_async(rows.values, name=f"{name} [values]")
+    indices = _blocks.all_gather_async(rows.indices, name=f"{name} [indices]")
+
+    def finish() -> Rows:
+        gathered = values.wait()
+        if rule is Rule.AVG:
+            gathered = (gathered / current_job().size).astype(gathered.dtype, copy=False)
+        return Rows(gathered, indices.wait())
+
+    return [values, indices], finish
+
+
+def push_pull(
+    name: str | None, entries: Sequence[Entry], rule: Rule, coding: Coding | None = None
+) -> Outcome:
+    """coding applies to the dense entries that are gradients."""
+
+    def start(entry: Entry, name: str, loan: Loan) -> tuple[list[Handle[Any]], _Finish]:
+        if isinstance(loan, Rows):
+            return _gather_rows(loan, name, rule)
+        options: Coding = coding if coding and entry.is_gradient else {}
+        handle = _elementwise.push_pull_async(
+            loan[0], name=name, out=loan[1], rule=rule, gradient=entry.is_gradient, **options
+        )
+        return [handle], handle.wait
+
+    ticket = _census(name, entries)
+    return Outcome(run_all(entries, start), ticket)
+
+
+def broadcast(name: str | None, entries: Sequence[Entry], root: int) -> Outcome:
+    """For dense entries."""
+
+    def start(entry: Entry, name: str, loan: Loan) -> tuple[list[Handle[Any]], _Finish]:
+        handle = _elementwise.broadcast_async(loan[0], root, out=loan[1], name=name)
+        return [handle], handle.wait
+
+    ticket = _census(name, entries)
+    return Outcome(run_all(entries, start), ticket)

@@ -1,0 +1,161 @@
+"""Push-pull and broadcast over pytrees, inside jax.jit or outside.
+
+Each call is an ordered callback to the host, so ranks must make their calls in the same order.
+Join the job with bpsr.init(), which is also here, with rank() and the like.
+"""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from ._call import choose_rule, integer
+from ._compression import Coding, Params, choose
+from ._frameworks import lists
+from ._frameworks.momentum import stated
+from ._membership import init, local_rank, local_size, rank, shutdown, size
+from ._native import Rule
+
+__all__ = [
+    "broadcast",
+    "init",
+    "local_rank",
+    "local_size",
+    "push_pull",
+    "push_pull_gradients",
+    "rank",
+    "shutdown",
+    "size",
+]
+
+Tree = TypeVar("Tree")
+
+# JAX runs the callbacks on a thread of its own, in no order with the program's unnamed calls.
+_CENSUS = "bpsr.jax"
+_BUFFER_CALLBACK = "jax.experimental.buffer_callback"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Operation:
+    """A push-pull by rule, or else a broadcast from root."""
+
+    name: str
+    rule: Rule | None = None
+    root: int = 0
+    is_gradient: bool = False
+    compression: str | None = None
+
+    def _entry(self, path: str, leaf: Any, out: Any) -> lists.Entry:
+        array = np.asarray(leaf)
+        loan = array, None if out is None else np.asarray(out)
+        form = lists.describe(array.dtype, array.shape)
+        return lists.Entry(self.name + path, form, lambda: loan, is_gradient=self.is_gradient)
+
+    def run(self, paths: list[str], outs: list[Any], factors: Any, leaves: list[Any]) -> list[Any]:
+        """Each result is written to its out, or to a new array if that is None."""
+        entries = list(map(self._entry, paths, leaves, outs))
+        if self.rule is None:
+            return lists.broadcast(_CENSUS, entries, self.root).results
+        momentum, rate, scale = np.asarray(factors).tolist()
+        coding = Coding(
+            compression=self.compression, momentum=momentum, learning_rate=rate, loss_scale=scale
+        )
+        return lists.push_pull(_CENSUS, entries, self.rule, coding).results
+
+
+def _like(leaf: Any) -> Any:
+    return cast(Any, jax.ShapeDtypeStruct)(leaf.shape, leaf.dtype)
+
+
+def _in_order(function: Callable[..., Any], results: Any, *arguments: Any) -> Any:
+    return cast(Any, io_callback)(function, results, *arguments, ordered=True)
+
+
+def _by_copy(run: Callable[..., list[Any]], factors: Any, leaves: list[Any]) -> Any:
+    copying = functools.partial(run, [None] * len(leaves))
+    return _in_order(copying, list(map(_like, leaves)), factors, leaves)
+
+
+def _in_place(run: Callable[..., list[Any]], factors: Any, leaves: list[Any]) -> Any:
+    """Writes straight to XLA's buffers. That kind of callback has no order of its own, so it is
+    tied between two that do."""
+
+    def callback(context: object, outs: Any, factors: Any, leaves: list[Any]) -> None:
+        np.asarray(outs[0])[...] = 0
+        run(outs[1], factors, leaves)
+
+    factors = _in_order(lambda same: same, _like(factors), factors)
+    module = importlib.import_module(_BUFFER_CALLBACK)
+    results = _like(factors), list(map(_like, leaves))
+    done, outs = module.buffer_callback(callback, results, has_side_effect=True)(factors, leaves)
+    _in_order(lambda done: None, None, done)
+    return outs
+
+
+def _lends_buffers() -> bool:
+    return jax.default_backend() == "cpu" and importlib.util.find_spec(_BUFFER_CALLBACK) is not None
+
+
+def _is_key(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
+
+
+def _trace(operation: _Operation, tree: Any, factors: tuple[Any, ...]) -> Any:
+    pairs, structure = jax.tree_util.tree_flatten_with_path(tree)
+    paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+    given = [leaf for _, leaf in pairs]
+    if operation.rule is not None and any(map(_is_key, given)):
+        raise TypeError("random keys can be broadcast, but not combined; leave them out")
+    leaves = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in given]
+    call = _in_place if _lends_buffers() else _by_copy
+    results = call(functools.partial(operation.run, paths), jnp.array(factors, jnp.float32), leaves)
+    return cast(Any, structure).unflatten(
+        jax.random.wrap_key_data(result, impl=jax.random.key_impl(old)) if _is_key(old) else result
+        for result, old in zip(results, given, strict=True)
+    )
+
+
+# Jitted, so that calls outside jit are compiled once, and keep their order with those inside.
+_run = jax.jit(_trace, static_argnums=0)
+_NO_FACTORS = (0.0, 0.0, 0.0)
+
+
+def push_pull(
+    tree: Tree, average: bool = True, name: str = "push_pull", *, rule: Rule | None = None
+) -> Tree:
+    """The mean or the sum of each leaf over the ranks, or what rule gives."""
+    return cast(Tree, _run(_Operation(name, choose_rule(average, rule)), tree, _NO_FACTORS))
+
+
+def push_pull_gradients(
+    tree: Tree,
+    average: bool = True,
+    name: str = "Gradient",
+    *,
+    compression_params: Params = None,
+    momentum: Any = None,
+    learning_rate: Any = 0.0,
+    loss_scale: Any = 0.0,
+) -> Tree:
+    """As push_pull, for gradients, which compression_params or BPSR_COMPRESSION may compress.
+
+    momentum is Nesterov's, applied before compression in the optimizer's place. It and this step's
+    learning_rate and loss_scale may be traced. State is kept under name and each leaf's path, so
+    give each model its own name.
+    """
+    choice = choose(compression_params)
+    rule = choose_rule(average, None)
+    operation = _Operation(name, rule, is_gradient=True, compression=choice.text)
+    return cast(Tree, _run(operation, tree, (stated(choice, momentum), learning_rate, loss_scale)))
+
+
+def broadcast(tree: Tree, root: int = 0, name: str = "broadcast") -> Tree:
+    """root's tree. The others' gives only its structure, shapes and types."""
+    operation = _Operation(name, root=integer(root, "root", 0, size() - 1))
+    return cast(Tree, _run(operation, tree, _NO_FACTORS))
