@@ -1,0 +1,1 @@
+"""What byteps.tensorflow is made of."""

@@ -1,0 +1,146 @@
+"""A list of tensors, dense, sparse or None, combined across ranks in one differentiable step."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .._compression import Coding
+from .._frameworks import lists
+from .._frameworks.basics import rank
+from .._native import Rule
+from . import host
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """A push-pull by rule, or else a broadcast from root."""
+
+    rule: Rule | None = None
+    root: int = 0
+    name: str | None = None
+    variables: Sequence[Any] = ()
+    """For each tensor, the variable whose gradient it is, or None."""
+    coding: Coding = dataclasses.field(default_factory=lambda: Coding())
+
+
+def _entry(label: str, variable: Any, parts: Sequence[Any], outputs: list[Any]) -> lists.Entry:
+    """Appends to outputs, which are filled in as the entry is sent."""
+    if not parts:
+        return lists.Entry(label, "None")
+    values, place = parts[0], len(outputs)
+    outputs += [None] * len(parts)
+    if len(parts) == 2:
+        row = lists.describe(values.dtype.as_numpy_dtype, values.shape[1:])
+        rows = lists.Rows(*map(np.asarray, parts))
+        return lists.Entry(label, f"sparse rows of {row}", lambda: rows, variable)
+
+    def lend() -> lists.Loan:
+        outputs[place], view = host.new_tensor(values)
+        return np.asarray(values), view
+
+    form = lists.describe(values.dtype.as_numpy_dtype, values.shape)
+    return lists.Entry(label, form, lend, variable, is_gradient=variable is not None)
+
+
+def _cut(flat: Sequence[Any], widths: Sequence[int]) -> list[Sequence[Any]]:
+    ends = np.cumsum(widths, dtype=int).tolist()
+    return [flat[end - width : end] for width, end in zip(widths, ends, strict=True)]
+
+
+def _work(
+    operation: Operation, widths: Sequence[int], has_ticket: bool
+) -> Callable[..., list[Any]]:
+    def work(factors: Any, ticket: Any, *flat: Any) -> list[Any]:
+        name = f"{operation.name} [{int(ticket)}]" if has_ticket else operation.name
+        outputs: list[Any] = []
+        entries = []
+        for place, parts in enumerate(_cut(flat, widths)):
+            variable = operation.variables[place] if operation.variables else None
+            label = f"{name or 'unnamed'}.{place}" if variable is None else "Gradient"
+            entries.append(_entry(label, variable, parts, outputs))
+        if operation.rule is None:
+            outcome = lists.broadcast(name, entries, operation.root)
+        else:
+            coding = operation.coding.copy()
+            coding["learning_rate"], coding["loss_scale"] = np.asarray(factors).tolist()
+            outcome = lists.push_pull(name, entries, operation.rule, coding)
+        filled = [
+            each
+            for result, own in zip(outcome.results, _cut(outputs, widths), strict=True)
+            for each in (result if isinstance(result, lists.Rows) else own)
+        ]
+        return [np.array(outcome.ticket, np.int32), *filled]
+
+    return work
+
+
+def _backward(operation: Operation, upstream: Sequence[Any], ticket: Any) -> list[Any]:
+    """Ranks may reach gradients in different orders, so each is named after its forward call."""
+    if operation.rule not in (None, Rule.SUM, Rule.AVG):
+        raise NotImplementedError("only sums and averages have gradients; use tf.stop_gradient")
+    name = f"gradient of {operation.name or 'unnamed'}"
+    dense = [None if each is None else tf.convert_to_tensor(each) for each in upstream]
+    combined = combine(dense, Operation(operation.rule or Rule.SUM, name=name), ticket=ticket)
+    if operation.rule is None and rank() != operation.root:
+        return [None if each is None else _zeros_after(each) for each in combined]
+    return combined
+
+
+def _zeros_after(tensor: Any) -> Any:
+    """A gradient's graph drops what its results don't depend on, but the root is waiting."""
+    with tf.control_dependencies([tensor]):
+        return tf.identity(tf.zeros_like(tensor))
+
+
+def _parts(tensor: Any) -> list[Any]:
+    if isinstance(tensor, tf.IndexedSlices):
+        return [tensor.values, tensor.indices]
+    return [] if tensor is None else [tf.convert_to_tensor(tensor)]
+
+
+def combine(
+    tensors: Sequence[Any],
+    operation: Operation,
+    *,
+    learning_rate: Any = 0.0,
+    loss_scale: Any = 0.0,
+    ticket: Any = None,
+) -> list[Any]:
+    """A sparse result has every rank's rows, and no gradient."""
+    if operation.name is None and host.in_session_graph():
+        with tf.init_scope():
+            name = tf.compat.v1.get_default_graph().unique_name("BytePS")
+        operation = dataclasses.replace(operation, name=name)
+    pieces = [_parts(tensor) for tensor in tensors]
+    widths = [len(parts) for parts in pieces]
+    inputs = [part for parts in pieces for part in parts]
+    is_dense = [width == 1 for width in widths for _ in range(width)]
+    factors = tf.stack([tf.cast(factor, tf.float32) for factor in (learning_rate, loss_scale)])
+    work = _work(operation, widths, has_ticket=ticket is not None)
+
+    def forward(*flat: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
+        own_ticket, *outputs = host.run(
+            work,
+            [tf.stop_gradient(factors), 0 if ticket is None else ticket, *flat],
+            [tf.int32, *(each.dtype for each in flat)],
+        )
+        for output, source, dense in zip(outputs, flat, is_dense, strict=True):
+            output.set_shape(source.shape if dense else [None] + source.shape[1:])
+
+        def backward(*upstream: Any) -> list[Any]:
+            wanted = [
+                each if dense and (source.dtype.is_floating or source.dtype.is_complex) else None
+                for each, source, dense in zip(upstream, flat, is_dense, strict=True)
+            ]
+            return _backward(operation, wanted, own_ticket)
+
+        return outputs, backward
+
+    outputs = tf.custom_gradient(forward)(*inputs) if inputs else forward()[0]
+    return [
+        tf.IndexedSlices(*parts, tensor.dense_shape) if len(parts) == 2 else next(iter(parts), None)
+        for tensor, parts in zip(tensors, _cut(outputs, widths), strict=True)
+    ]

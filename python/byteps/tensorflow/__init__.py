@@ -1,0 +1,56 @@
+"""BytePS's calls for TensorFlow, on bpsr."""
+
+from bpsr import get_pushpull_speed
+from bpsr._frameworks.basics import (
+    init,
+    local_rank,
+    local_size,
+    rank,
+    resume,
+    shutdown,
+    size,
+    suspend,
+)
+from bpsr._reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from bpsr.tensorflow.collectives import (
+    broadcast,
+    broadcast_global_variables,
+    broadcast_variables,
+    grouped_push_pull,
+    push_pull,
+)
+from bpsr.tensorflow.compression import Compression
+from bpsr.tensorflow.optimizer import DistributedOptimizer
+from bpsr.tensorflow.sessions import BroadcastGlobalVariablesHook
+from bpsr.tensorflow.tape import DistributedGradientTape
+
+from . import compression, distribute
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "BroadcastGlobalVariablesHook",
+    "Compression",
+    "DistributedGradientTape",
+    "DistributedOptimizer",
+    "Max",
+    "Min",
+    "Product",
+    "Sum",
+    "broadcast",
+    "broadcast_global_variables",
+    "broadcast_variables",
+    "compression",
+    "distribute",
+    "get_pushpull_speed",
+    "grouped_push_pull",
+    "init",
+    "local_rank",
+    "local_size",
+    "push_pull",
+    "rank",
+    "resume",
+    "shutdown",
+    "size",
+    "suspend",
+]
