@@ -1,0 +1,1 @@
+"""What byteps.mxnet is made of."""
