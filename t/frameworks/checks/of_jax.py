@@ -1,0 +1,134 @@
+"""bpsr.jax."""
+
+from unittest import mock
+
+import bpsr
+import bpsr.jax as bj
+import jax
+import jax.numpy as jnp
+import numpy as np
+import support
+from support import RANK, RANKS, agree, batch, close, everyones, raises, same
+
+MODES = (lambda function: function, jax.jit)
+
+
+def loss_of(weights, inputs, targets):
+    hidden = jnp.tanh(inputs @ weights[0] + weights[1])
+    return jnp.mean(jnp.square(hidden @ weights[2] + weights[3] - targets))
+
+
+def check_pytrees_of_every_type():
+    types = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.int8, jnp.int32)
+    data = {np.dtype(each).name: everyones(each, 2, 3, dtype=each) for each in types}
+    data |= {"scalar": everyones("scalar"), "empty": everyones("empty", 0, 2)}
+    data["large"] = everyones("large", 1500, 2000)
+    tree = ({name: each[RANK] for name, each in data.items()}, None, [])
+    for mode in MODES:
+        totals, *rest = mode(lambda tree: bj.push_pull(tree, average=False))(tree)
+        assert rest == [None, []] and all(isinstance(each, jax.Array) for each in totals.values())
+        for name, each in data.items():
+            same(totals[name], each.astype(np.float64).sum(0).astype(each.dtype))
+    same(bj.push_pull(tree[0]["float32"], rule=bpsr.Rule.MIN), data["float32"].min(0))
+    assert bj.push_pull(float(RANK)) == 0.5 and bj.push_pull({}) == {}
+
+
+def check_copies_serve_where_xla_lends_no_buffers():
+    data = everyones("copied", 7, 2)
+    with mock.patch.object(bj, "_lends_buffers", return_value=False) as asked:
+        close(bj.push_pull([data[RANK]], name="copied")[0], data.mean(0))
+        same(bj.broadcast(data[RANK], 1, name="copied"), data[1])
+    assert asked.call_count == 2
+
+
+def check_broadcast_takes_keys_and_ignores_the_others_values():
+    data = everyones("broadcast", 4)
+    tree = {
+        "key": jax.random.key(RANK),
+        "w": data[1] if RANK else jnp.full(4, jnp.nan),
+        "on": RANK > 0,
+    }
+    for mode in MODES:
+        found = mode(lambda tree: bj.broadcast(tree, 1))(tree)
+        same(found["w"], data[1])
+        assert found["key"] == jax.random.key(1) and found["on"]
+    with raises(TypeError, "keys"):
+        bj.push_pull(tree)
+    with raises(bpsr.Error, "root is 2"):
+        bj.broadcast(tree, 2)
+
+
+def check_transformations_are_refused():
+    with raises(ValueError, "JVP"):
+        jax.grad(bj.push_pull)(1.0)
+    with raises(Exception, "vmap"):
+        jax.vmap(bj.push_pull)(jnp.ones(3))
+
+
+def check_calls_keep_their_order():
+    data = everyones("order", 12, 3)
+
+    @jax.jit
+    def means(x):
+        heavy = jnp.ones((200, 200)) * x[0, 0]
+        delay = 1e-30 * (heavy @ heavy).sum()
+        bj.push_pull(x[0] * 5)  # Unused, but the peers count on it.
+        rows = [bj.push_pull(row + delay * ((n + RANK) % 2)) for n, row in enumerate(x)]
+        return jnp.stack(rows), jax.lax.map(bj.push_pull, x)
+
+    pending = [(means(data[RANK] * n), bj.push_pull(data[RANK] + n)) for n in range(4)]
+    close(bpsr.push_pull(data[RANK]), data.mean(0))
+    for n, ((rows, scanned), outside) in enumerate(pending):
+        close(rows, data.mean(0) * n)
+        close(scanned, data.mean(0) * n)
+        close(outside, data.mean(0) + n)
+
+
+def train(weights, ranks, combine, momentum):
+    @jax.jit
+    def step(weights, velocities, inputs, targets):
+        gradients = combine(jax.grad(loss_of)(weights, inputs, targets))
+        velocities = jax.tree.map(lambda v, g: momentum * v + g, velocities, gradients)
+        steps = jax.tree.map(lambda v, g: g + momentum * v, velocities, gradients)
+        return jax.tree.map(lambda w, s: w - 0.1 * s, weights, steps), velocities
+
+    state = weights, jax.tree.map(jnp.zeros_like, weights)
+    for number in range(4):
+        state = step(*state, *batch(number, ranks))
+    return jax.block_until_ready(state[0])
+
+
+def check_training_matches_one_process():
+    weights = bj.broadcast(support.first_weights(RANK))
+    reference = train(support.first_weights(), RANKS, lambda gradients: gradients, 0.9)
+    agree(train(weights, [RANK], bj.push_pull_gradients, 0.9), reference)
+
+
+def check_compression_and_momentum():
+    def with_momentum(gradients):
+        return bj.push_pull_gradients(gradients, name="moved", momentum=0.9)
+
+    reference = train(support.first_weights(), RANKS, lambda gradients: gradients, 0.9)
+    agree(train(support.first_weights(), [RANK], with_momentum, 0), reference)
+    data = everyones("compressed", support.LARGE)
+
+    @jax.jit
+    def step(gradient, rate):
+        return bj.push_pull_gradients(gradient, compression_params="topk:0.01", learning_rate=rate)
+
+    with support.gradient_calls() as calls, support.warns_of_momentum("momentum="):
+        close(bj.push_pull(data[RANK]), data.mean(0))
+        for rate in (0.5, 0.25):
+            assert support.is_top_hundredth(np.asarray(step(data[RANK], rate)))
+    assert [call["learning_rate"] for call in calls] == [0.5, 0.25]
+
+
+def check_the_example():
+    support.example_learns("jax_pytrees.py")
+    bpsr.shutdown()
+
+
+def check_a_mismatch_reaches_every_rank_and_the_next_call_works():
+    with raises(RuntimeError, r"\['a'\].* on rank 0, but .*\['b'\]"):
+        jax.block_until_ready(jax.jit(bj.push_pull)({"ab"[RANK]: jnp.ones(2)}))
+    assert bj.push_pull(float(RANK)) == 0.5

@@ -1,0 +1,206 @@
+"""byteps.keras, under Model.fit."""
+
+from unittest import mock
+
+import bpsr
+import byteps.keras as bps
+import byteps.tensorflow.keras
+import byteps.tensorflow.keras.callbacks
+import keras
+import numpy as np
+import support
+import tensorflow as tf
+from support import RANK, RANKS, SIZE, agree, batch, close, everyones, raises, same
+
+STEPS = 3
+callbacks = bps.callbacks
+
+
+class Halved(keras.optimizers.SGD):
+    def update_step(self, gradient, variable, learning_rate):
+        super().update_step(gradient / 2, variable, learning_rate)
+
+
+def sgd(**options):
+    return keras.optimizers.SGD(0.1, momentum=0.9, **options)
+
+
+def model_with(optimizer, owner=0, **options):
+    layers = [keras.Input([6]), keras.layers.Dense(8, "tanh"), keras.layers.Dense(3)]
+    model = keras.Sequential(layers)
+    model.set_weights(support.first_weights(owner))
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def data_of(ranks):
+    return [
+        np.concatenate(each) for each in zip(*(batch(n, ranks) for n in range(STEPS)), strict=True)
+    ]
+
+
+def fit(model, ranks, *callbacks, data=None, **options):
+    options.update(batch_size=5 * len(ranks), shuffle=False, verbose=0, callbacks=list(callbacks))
+    model.fit(*(data or data_of(ranks)), **options)
+    return model
+
+
+def check_both_names_have_the_same_calls():
+    other = byteps.tensorflow.keras
+    assert all(hasattr(other, name) for name in bps.__all__)
+    assert other.DistributedOptimizer is bps.DistributedOptimizer
+    assert other.callbacks.MetricAverageCallback is callbacks.MetricAverageCallback
+    assert float(bps.push_pull(float(RANK), name="loss")) == 0.5
+    same(bps.push_pull([RANK, 5], average=False), np.array([1, 10], np.int32))
+    assert int(bps.broadcast(10 + RANK, 1, name="epoch")) == 11
+
+
+def check_fit_matches_one_process():
+    def adam():
+        return keras.optimizers.Adam(0.01, global_clipnorm=0.3)
+
+    def accumulating():
+        return sgd(gradient_accumulation_steps=2)
+
+    for make, options in [
+        (adam, {"steps_per_execution": 1}),
+        (accumulating, {"run_eagerly": True}),
+    ]:
+        optimizer = bps.DistributedOptimizer(make())
+        assert type(optimizer).__name__ == type(make()).__name__
+        both = callbacks.BroadcastGlobalVariablesCallback(0), callbacks.MetricAverageCallback()
+        model = model_with(optimizer, RANK, metrics=["mae"], **options)
+        fit(model, [RANK], *both, epochs=2, validation_data=batch("test", [RANK]))
+        reference = model_with(make(), metrics=["mae"], run_eagerly=True)
+        fit(reference, RANKS, epochs=2, validation_data=batch("test", RANKS))
+        agree(model.get_weights(), reference.get_weights())
+        for name in ("loss", "mae", "val_loss"):
+            agree(model.history.history[name], reference.history.history[name])
+
+
+def check_sparse_and_absent_gradients():
+    def trained(optimizer, ranks):
+        table = keras.layers.Embedding(50, 3)
+        table.add_weight(shape=[2], initializer="ones", name="unused")
+        model = keras.Sequential([keras.Input([], dtype="int32"), table])
+        table.embeddings.assign(support.values("table", 50, 3))
+        model.compile(optimizer, "mse")
+        inputs, targets = data_of(ranks)
+        rows = np.abs(inputs[:, 0] * 4).astype(np.int32)
+        return fit(model, ranks, data=(rows, targets)).get_weights()
+
+    reference = trained(sgd(), RANKS)
+    agree(trained(bps.DistributedOptimizer(sgd()), [RANK]), reference)
+    narrow = bps.DistributedOptimizer(sgd(), compression=bps.Compression.fp16)
+    agree(trained(narrow, [RANK]), reference, 1e-3)
+
+
+def check_a_model_that_fit_builds_is_broadcast_after_a_batch():
+    keras.utils.set_random_seed(RANK)
+    layers = [keras.layers.Dense(4), keras.layers.Dropout(0.5), keras.layers.Dense(3)]
+    model = keras.Sequential(layers)
+    model.compile(bps.DistributedOptimizer(sgd()), "mse", steps_per_execution=2)
+    fit(model, [RANK], callbacks.BroadcastGlobalVariablesCallback(1))
+    state = [*model.get_weights(), *model.optimizer.variables]
+    agree(state, state)
+    first, second = bpsr.allgather_object(layers[1].seed_generator.state.numpy())
+    assert (first != second).any()
+
+
+def check_load_model_goes_on_where_it_was():
+    model = model_with(bps.DistributedOptimizer(Halved(0.1, 0.9)), run_eagerly=True)
+    fit(model, [RANK]).save(f"{RANK}.keras")
+    loaded = bps.load_model(f"{RANK}.keras", custom_optimizers=[Halved])
+    assert isinstance(loaded.optimizer, Halved)
+    reference = fit(model_with(Halved(0.1, 0.9), run_eagerly=True), RANKS, epochs=2)
+    agree(fit(loaded, [RANK]).get_weights(), reference.get_weights())
+    for path in (f"plain-{RANK}.keras", f"plain-{RANK}.h5"):
+        model = model_with(bps.DistributedOptimizer(sgd()))
+        model.compile(model.optimizer, keras.losses.MeanSquaredError())
+        model.save(path)
+        assert type(keras.saving.load_model(path).optimizer) is keras.optimizers.SGD
+
+
+def by_hand(rates, corrected):
+    """SGD with momentum on the whole batch. Corrected, its velocity has no learning rate in it."""
+    model = model_with(None)
+    velocities = [0] * 4
+    for number, rate in enumerate(rates):
+        inputs, targets = batch(number % STEPS, RANKS)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(inputs) - targets))
+        for place, gradient in enumerate(tape.gradient(loss, model.weights)):
+            velocities[place] = 0.9 * velocities[place] + gradient * (1 if corrected else rate)
+            model.weights[place].assign_sub(velocities[place] * (rate if corrected else 1))
+    return model.get_weights()
+
+
+def check_warm_up_and_schedule():
+    rates = [0.1 * (1 + (n + 1) / (2 * STEPS) * (SIZE - 1)) / SIZE for n in range(2 * STEPS)]
+    rates += [0.1 * 0.3] * STEPS + [0.1 / 3] * STEPS + [0.1 / 4] * STEPS
+    for corrected in (True, False):
+        options = {"momentum_correction": corrected}
+        model = fit(
+            model_with(bps.DistributedOptimizer(sgd())),
+            [RANK],
+            callbacks.LearningRateWarmupCallback(2, **options),
+            callbacks.LearningRateScheduleCallback(0.3, 2, 3, **options),
+            callbacks.LearningRateScheduleCallback(lambda epoch: 1 / epoch, 3, **options),
+            epochs=5,
+        )
+        close(model.history.history["lr"], rates[STEPS - 1 :: STEPS])
+        agree(model.get_weights(), by_hand(rates, corrected))
+    endless = tf.data.Dataset.from_tensors(batch(0, [RANK])).filter(lambda *_: True)
+    with raises(ValueError, "steps_per_epoch"):
+        model.fit(endless, callbacks=[callbacks.LearningRateWarmupCallback()], shuffle=False)
+
+
+def check_an_overflow_on_one_rank_skips_the_step_on_all():
+    inputs, targets = data_of([RANK])
+    targets[5] = np.inf if RANK == 1 else targets[5]
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        model = model_with(bps.DistributedOptimizer(sgd()))
+    finally:
+        keras.config.set_dtype_policy("float32")
+    with support.gradient_calls() as calls:
+        fit(model, [RANK], data=(inputs, targets))
+    assert [call["loss_scale"] for call in calls] == [2.0**15] * 8 + [2.0**14] * 4
+    reference = model_with(sgd(), run_eagerly=True)
+    for number in (0, 2):
+        reference.train_on_batch(*batch(number, RANKS))
+    agree(model.get_weights(), reference.get_weights(), 3e-3)
+
+
+def check_xla_is_off_unless_asked_for():
+    gpu = [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
+    with mock.patch.object(tf.config, "list_physical_devices", return_value=gpu):
+        assert model_with(sgd()).jit_compile
+        assert not model_with(bps.DistributedOptimizer(sgd())).jit_compile
+    with raises(ValueError, "jit_compile=False"):
+        fit(model_with(bps.DistributedOptimizer(sgd()), jit_compile=True), [RANK])
+
+
+def check_compression_follows_the_optimizer():
+    gradient = tf.constant(everyones("compressed", support.LARGE)[RANK])
+
+    def step(optimizer, params):
+        weights = keras.Variable(np.zeros(support.LARGE, np.float32))
+        bps.DistributedOptimizer(optimizer, compression_params=params).apply([gradient], [weights])
+        agree([weights], [weights])
+        return weights.numpy()
+
+    optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.25, 9), 0.5)
+    with support.gradient_calls() as calls:
+        assert support.is_top_hundredth(step(optimizer, {"compressor": "topk", "k": 0.01}))
+        step(sgd(), "int8")
+    assert (calls[0]["momentum"], calls[0]["learning_rate"]) == (0.5, 0.25)
+    assert optimizer.get_config()["momentum"] == 0.5 and "momentum" not in calls[1]
+    with support.warns_of_momentum("Adam applies momentum after onebit"):
+        step(keras.optimizers.Adam(), "onebit")
+    with support.warns_of_momentum("drop clipnorm"):
+        step(sgd(clipnorm=1.0), "onebit")
+
+
+def check_the_example():
+    support.example_learns("keras_byteps.py")
