@@ -10,6 +10,7 @@ bin_PROGRAMS =
 noinst_PROGRAMS =
 check_PROGRAMS =
 noinst_LTLIBRARIES =
+check_LTLIBRARIES =
 TESTS =
 CLEANFILES =
 EXTRA_DIST = LICENSE README.md pyproject.toml docs
@@ -23,3 +24,4 @@ include examples/module.am
 include python/module.am
 include man/module.am
 include t/module.am
+include t/fabric/module.am

@@ -14,9 +14,30 @@ SOURCE = pathlib.Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(SOURCE / "tools"))
 pytest.register_assert_rewrite("harm", "harness")
 
+collect_ignore = ["test_rdma.py"]  # t/fabric/run names it.
 
-def pytest_collection_modifyitems(items):
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--one-engine",
+        action="store_true",
+        help="run each test with one of its back ends and numbers of reactors, taking them in turn",
+    )
+
+
+def with_one_engine(items):
+    variants = {}
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        others = repr([value for name, value in given.items() if name not in ("io", "engine")])
+        variants.setdefault((item.path, item.originalname, others), []).append(item)
+    return [each[turn % len(each)] for turn, each in enumerate(variants.values())]
+
+
+def pytest_collection_modifyitems(config, items):
     """The longest waits go first, so that other tests run meanwhile."""
+    if config.getoption("--one-engine", False):
+        items[:] = with_one_engine(items)
     items.sort(key=lambda item: item.path.name != "test_patience.py")
 
 

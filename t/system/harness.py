@@ -35,8 +35,18 @@ UNPRIVILEGED = os.environ.get("TEST_UNPRIVILEGED") == "1"
 NOBODY = 65534
 
 
-def over_rdma(provider):
-    return {"DMLC_ENABLE_RDMA": 1, "FI_PROVIDER": provider}
+def over_rdma(build, provider):
+    """The variables for a provider of libfabric's, or for "double:verbs" or "double:efa"."""
+    _, is_double, device = provider.partition("double:")
+    folders = [build / "t/fabric/.libs"] * bool(is_double) + [os.environ.get("LD_LIBRARY_PATH")]
+    return {
+        "DMLC_ENABLE_RDMA": 1,
+        "FI_PROVIDER": None if is_double else provider,
+        "FABRIC_DOUBLE": device or None,
+        "LD_LIBRARY_PATH": ":".join(str(folder) for folder in folders if folder) or None,
+        # By default each endpoint begins by clearing 80 MiB.
+        "FI_OFI_RXM_MSG_RX_SIZE": 64,
+    }
 
 
 def without_privilege():
@@ -142,10 +152,14 @@ class Node:
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
 
-    def descriptors(self):
+    def descriptors(self, with_flags=0):
         links = []
         for path in pathlib.Path(f"/proc/{self.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
+                if with_flags:
+                    facts = (path.parent.with_name("fdinfo") / path.name).read_text()
+                    if with_flags & ~int(re.search(r"flags:\s*(\d+)", facts)[1], 8):
+                        continue
                 links.append(os.readlink(path))
         return links
 
@@ -161,9 +175,9 @@ class Node:
     def warnings(self):
         return [line for line in self.said().splitlines() if "warning: " in line]
 
-    def tcp_sockets(self):
+    def tcp_sockets(self, with_flags=0):
         """(local host, local port, whether it listens) for each."""
-        own = self.descriptors()
+        own = self.descriptors(with_flags)
         found = []
         for table, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
             path = pathlib.Path(f"/proc/{self.pid}/net/{table}")
@@ -175,7 +189,9 @@ class Node:
         return found
 
     def listening(self):
-        return sorted({(host, port) for host, port, listens in self.tcp_sockets() if listens})
+        """Without the sockets of libfabric's providers, which alone stay open across an exec."""
+        sockets = self.tcp_sockets(with_flags=os.O_CLOEXEC if RDMA else 0)
+        return sorted({(host, port) for host, port, listens in sockets if listens})
 
     def close(self):
         self.kill()
@@ -290,7 +306,7 @@ class Job:
             "BPSR_SERVER_SHARE": 100,
         }
         if RDMA:
-            self.settings |= over_rdma(RDMA)
+            self.settings |= over_rdma(build, RDMA)
         self.unprivileged = UNPRIVILEGED
         self.nodes = []
         self.scheduler = None
@@ -428,6 +444,10 @@ class Job:
     def daemons(self):
         return [node for node in self.nodes if not isinstance(node, Worker)]
 
+    @property
+    def machines(self):
+        return self.workers[0].facts.get("machines", 0)
+
     def shut_down(self, workers=None):
         """What bpsr_shutdown gave each worker. They have then exited."""
         workers = self.workers if workers is None else workers
@@ -444,7 +464,7 @@ class Job:
         for node in filter(None, [self.scheduler, *self.servers]):
             assert node.exit_status() == 0, node.name
         assert self.total("*", "slots_abandoned") == 0
-        if self.settings.get("DMLC_ENABLE_RDMA") == 1 and self.workers[0].facts["machines"] > 1:
+        if self.settings.get("DMLC_ENABLE_RDMA") == 1 and self.machines > 1:
             assert self.total("*", "rdma_bytes") > 0 or not self.cores("*", "rdma_bytes")
 
     def cores(self, node, counter):

@@ -29,6 +29,11 @@ static const char *io_setting(const struct cluster *cluster) {
     return cluster->io == BPSR_IO_URING ? "BPSR_IO=uring" : "BPSR_IO=libevent";
 }
 
+/* libfabric itself reads FI_PROVIDER. */
+static const char *rdma_setting(void) {
+    return getenv("TEST_RDMA") != NULL ? "DMLC_ENABLE_RDMA=1" : "DMLC_ENABLE_RDMA=0";
+}
+
 void cluster_start_rank(struct cluster *cluster, uint32_t rank) {
     char machine[32], cores[32], servers[32];
     snprintf(machine, sizeof machine, "DMLC_WORKER_ID=%c",
@@ -42,7 +47,7 @@ void cluster_start_rank(struct cluster *cluster, uint32_t rank) {
     config.address = cluster->address;
     config.token = TOKEN;
     config.settings = STRINGS(machine, cores, servers, io_setting(cluster), "BPSR_LOG_LEVEL=fatal",
-                              cluster->setting);
+                              rdma_setting(), cluster->setting);
     config.ignore_environment = 1;
     REQUIRE_OK(bpsr_init_start(&cluster->jobs[rank], &config));
 }
@@ -62,7 +67,8 @@ static void *serve(void *context) {
     static const char token[] = "BPSR_TOKEN=" TOKEN;
     snprintf(scheduler, sizeof scheduler, "DMLC_PS_ROOT_URI=%s", cluster->address);
     REQUIRE_OK(bpsr_settings_load(
-        &settings, STRINGS(scheduler, token, io_setting(cluster), "BPSR_CORES=2"), NULL, &fault));
+        &settings, STRINGS(scheduler, token, io_setting(cluster), "BPSR_CORES=2", rdma_setting()),
+        NULL, &fault));
     bpsr_server_run(&settings, NULL);
     return NULL;
 }

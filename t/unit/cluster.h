@@ -1,6 +1,6 @@
 /* A whole job in this process, through the public API alone. Unless a layout says otherwise, each
  * rank is a machine of its own on loopback, with its own embedded server; rank r has r + 1
- * reactors.
+ * reactors. With TEST_RDMA set, its lanes use libfabric.
  */
 #ifndef BPSR_TEST_CLUSTER_H
 #define BPSR_TEST_CLUSTER_H

@@ -1,0 +1,227 @@
+"""What is particular to lanes over libfabric. t/fabric/run runs this, and other suites too."""
+
+import json
+import os
+import pathlib
+import re
+import secrets
+import socket
+import subprocess
+import time
+
+import pytest
+from harness import DEADLINE_SECONDS, INHERITED, over_rdma
+from operations import MIB
+
+DOUBLES = ["double:verbs", "double:efa"]
+
+
+@pytest.fixture(autouse=True)
+def needs_rdma(build):
+    if "#define BPSR_HAS_RDMA" not in (build / "config.h").read_text():
+        pytest.skip("this build has no RDMA support; it needs libfabric-dev")
+
+
+def use(job, provider, **settings):
+    job.settings |= over_rdma(job.build, provider) | settings
+
+
+def caught_signals(node):
+    return re.search(r"SigCgt:\s*(\w+)", pathlib.Path(f"/proc/{node.pid}/status").read_text())[1]
+
+
+def maps(node):
+    return pathlib.Path(f"/proc/{node.pid}/maps").read_text()
+
+
+def wake_ups(node):
+    threads = pathlib.Path(f"/proc/{node.pid}/task").glob("*/status")
+    return sum(int(re.search(r"\nvoluntary_ctxt_\w+:\s*(\d+)", t.read_text())[1]) for t in threads)
+
+
+@pytest.mark.parametrize("provider", DOUBLES)
+def test_a_device_carries_every_byte_by_its_rules(job, io, provider):
+    use(job, provider, BPSR_IO=io, BPSR_CORES=2, BPSR_LOG_LEVEL="info", BPSR_RDMA_DEVICE="double_1")
+    job.start([0, 1, 1], servers=2, BPSR_EMBED_SERVER=0)
+    make = job.make
+    job.check(*(make.push_pull(count) for count in (0, 1, 2225, 70_001, MIB)))
+    job.check(make.broadcast(MIB, 2), *(make.push_pull(3, name=f"{n}") for n in range(100)))
+    job.finish()
+    for senders in ("rank-*", "server-*"):
+        assert job.total(senders, "rdma_bytes") > 2 * 4 * MIB
+    waiting = "polls it" if "efa" in provider else "waits on its descriptor"
+    assert f"on double_1, and {waiting}" in job.servers[0].said()
+
+
+@pytest.mark.parametrize("provider", ["tcp", "shm", *DOUBLES])
+def test_the_host_keeps_its_signals_and_listens_only_on_loopback(new_job, provider):
+    plain, job = new_job(), new_job()
+    plain.settings["DMLC_ENABLE_RDMA"] = None
+    use(job, provider)
+    for each in (plain, job):
+        each.start(2, embedded=True, BPSR_CORES=1)
+        each.check(each.make.push_pull(100_000))
+    for without, worker in zip(plain.workers, job.workers, strict=True):
+        assert "libfabric" in maps(worker)
+        assert "libfabric" not in maps(without)
+        assert ("because FI_PROVIDER names it" in worker.said()) == (provider not in DOUBLES)
+        assert caught_signals(worker) == caught_signals(without)
+        assert {host for host, _, _ in worker.tcp_sockets()} == {"127.0.0.1"}
+    for each in (plain, job):
+        each.finish()
+    assert plain.total("*", "rdma_bytes") == 0
+    assert job.total("*", "rdma_bytes") >= 2 * 4 * 100_000
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "finds no RDMA device; .* unset it to use TCP"),
+        ({"DMLC_ENABLE_RDMA": "IBVerbs"}, "finds no RDMA device"),
+        ({"DMLC_ENABLE_RDMA": "zmq", "DMLC_ENABLE_UCX": 1}, "finds no RDMA device"),
+        ({"FI_PROVIDER": "^tcp"}, r'no RDMA device with FI_PROVIDER set to "\^tcp"'),
+        ({"FI_PROVIDER": "verbs,tcpx"}, "no RDMA device with FI_PROVIDER"),
+        ({"FABRIC_DOUBLE": "efa", "BPSR_RDMA_DEVICE": "mlx5_0"}, "are: double_0, double_1$"),
+        ({"LD_LIBRARY_PATH": "."}, r"libfabric can't be loaded \(.*libfabric.so.1.*install it"),
+    ],
+)
+def test_without_a_device_a_node_fails_and_never_falls_back_to_software(job, settings, cause):
+    (job.folder / "libfabric.so.1").write_text("not a library")
+    use(job, DOUBLES[0], **{"FABRIC_DOUBLE": None} | settings)
+    job.add_worker(RANK=0, WORLD_SIZE=1).joined().check_failed("CONFIG", cause)
+    job.use_scheduler(1, 1)
+    job.add_server().check_failed(cause)
+
+
+def test_the_real_librarys_software_providers_are_not_taken_for_devices(job):
+    if any(pathlib.Path("/sys/class/infiniband").glob("*")):
+        pytest.skip("this machine has an RDMA device")
+    use(job, "tcp", FI_PROVIDER=None)
+    job.add_worker(RANK=0, WORLD_SIZE=1).joined().check_failed("CONFIG", "finds no RDMA device")
+
+
+def test_nodes_must_agree_on_rdma_but_the_scheduler_needs_no_device(job):
+    use(job, DOUBLES[0], BYTEPS_FORCE_DISTRIBUTED=1)
+    job.use_scheduler(1, 1)
+    job.add_scheduler(FABRIC_DOUBLE=None)
+    job.add_server(DMLC_ENABLE_RDMA=0)
+    cause = "DMLC_ENABLE_RDMA is . on one node .* but . on another"
+    job.add_worker(DMLC_WORKER_ID=0).joined().check_failed("CONFIG", cause)
+    for daemon in job.daemons:
+        daemon.check_failed(cause)
+
+
+def check_job_fails(job, status, *causes):
+    for (reply,) in job.run([[call] for call in job.make.push_pull(MIB)]):
+        reply.check_failed(status, *causes)
+    assert len({reply.error for reply in job.shut_down()}) == 1
+
+
+def start_pair(job, prefix=(), **settings):
+    """Two ranks without daemons. The arguments are for the second."""
+    job.settings |= {"MASTER_ADDR": "127.0.0.1", "BPSR_PORT": job.reserve_port(), "BPSR_CORES": 1}
+    job.add_worker(RANK=0, WORLD_SIZE=2, DMLC_WORKER_ID=0)
+    job.add_worker(prefix, RANK=1, WORLD_SIZE=2, DMLC_WORKER_ID=1, **settings)
+    job.assemble()
+
+
+def test_nodes_must_agree_on_the_provider(job):
+    use(job, DOUBLES[0])
+    start_pair(job, FABRIC_DOUBLE="efa")
+    check_job_fails(job, "CONFIG", "efa", "verbs;ofi_rxm", "same FI_PROVIDER")
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [
+        pytest.param("fabric-down", "nothing came from it by RDMA for 3 s", marks=pytest.mark.slow),
+        ("fabric-failing", r"RDMA to it failed \(Input/output error\)"),
+    ],
+)
+def test_a_broken_fabric_between_live_nodes_is_named(job, harm, cause):
+    use(job, DOUBLES[0], BPSR_PEER_TIMEOUT=2 if harm == "fabric-down" else 150)
+    start_pair(job)
+    job.check(job.make.push_pull(MIB))
+    (job.folder / harm).touch()
+    check_job_fails(job, "PEER", "the link from .* broke, though both are alive", cause)
+
+
+def test_too_little_locked_memory_is_that_nodes_failure(job):
+    use(job, DOUBLES[0])
+    start_pair(job, ["prlimit", f"--memlock={MIB}", *without_locking_at_will()])
+    check_job_fails(job, "RESOURCE", r"rank 1 \(.*\) failed: .*register memory", "ulimit -l")
+
+
+def without_locking_at_will():
+    return ["setpriv", "--bounding-set=-ipc_lock"] if os.geteuid() == 0 else []
+
+
+def test_a_few_buffers_are_enough(job):
+    use(job, DOUBLES[0])
+    start_pair(job, ["prlimit", f"--memlock={17 * 260 * 1024}", *without_locking_at_will()])
+    job.check(job.make.push_pull(MIB))
+    job.finish()
+    assert "RDMA may be slow" in job.workers[1].said()
+
+
+def test_messages_without_a_lanes_key_are_dropped(job):
+    use(job, DOUBLES[1])
+    start_pair(job)
+    job.check(job.make.push_pull(100_000))
+    own = job.workers[1].descriptors()
+    rows = map(str.split, pathlib.Path("/proc/net/unix").read_text().splitlines())
+    (name,) = [row[7] for row in rows if f"socket:[{row[6]}]" in own and row[4] == "0002"]
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as stranger:
+        stranger.settimeout(DEADLINE_SECONDS)
+        for length in (0, 5, 16, 32, 1000, 20_000) * 4:
+            stranger.sendto(secrets.token_bytes(length), "\0" + name[1:])
+    job.check_it_works()
+
+
+@pytest.mark.slow
+def test_an_idle_job_that_polls_seldom_wakes_and_stays_alive(job):
+    """Polling without rest would wake thousands of times. A slow machine only wakes less."""
+    use(job, DOUBLES[1], BPSR_PEER_TIMEOUT=2)
+    start_pair(job)
+    job.check(job.make.push_pull(100_000))
+    time.sleep(0.5)
+    started, before = time.monotonic(), wake_ups(job.workers[1])
+    time.sleep(3)
+    assert 0 < wake_ups(job.workers[1]) - before < 100 * (time.monotonic() - started)
+    job.check_it_works()
+
+
+@pytest.mark.parametrize("provider", ["tcp", DOUBLES[1]])
+def test_lanes_that_open_again_and_again_leave_nothing_behind(job, provider):
+    use(job, provider)
+    start_pair(job)
+    counts = []
+    for _ in range(4):
+        job.check(job.make.push_pull(100_000))
+        for worker in job.workers:
+            worker.shutdown()
+        for worker in job.workers:
+            worker.reply("shutdown").check()
+        counts.append([(len(w.descriptors()), w.memory("VmLck")) for w in job.workers])
+        for worker in job.workers:
+            worker.init()
+        job.assemble()
+    job.check_it_works()
+    assert counts[-1] == counts[0]
+    assert counts[0][0][1] == 0
+
+
+def test_the_doctor_names_the_device_or_its_lack(build):
+    def examine(**settings):
+        environment = {k: v for k, v in os.environ.items() if INHERITED.fullmatch(k)}
+        settings = over_rdma(build, DOUBLES[0]) | settings
+        environment |= {k: str(v) for k, v in settings.items() if v is not None}
+        command = ["prlimit", f"--memlock={MIB}", build / "bpsr-doctor", "--json"]
+        result = subprocess.run(command, env=environment, capture_output=True, timeout=120)
+        findings = json.loads(result.stdout)["findings"]
+        return "\n".join(f"{each['level']}: {each['text']}" for each in findings)
+
+    assert re.search("ok: .*verbs;ofi_rxm on double_0.*\nwarning: .*lock", examine())
+    assert re.search("ok: .*double_0, which DMLC_ENABLE_RDMA=1", examine(DMLC_ENABLE_RDMA=None))
+    assert re.search("problem: .*finds no RDMA device", examine(FABRIC_DOUBLE=None))
+    assert re.search("note: .*tcp;ofi_rxm.*software", examine(FI_PROVIDER="tcp"))
