@@ -1,6 +1,7 @@
 """BytePS's and Horovod's calls for PyTorch, on bpsr."""
 
 from bpsr import get_pushpull_speed
+from bpsr._reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from bpsr.torch.training.absent import (
     ccl_built,
     cuda_built,
@@ -73,7 +74,6 @@ from bpsr.torch.training.process_sets import (
     global_process_set,
     remove_process_set,
 )
-from bpsr.torch.training.reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from bpsr.torch.training.state import (
     allgather_object,
     broadcast_object,

@@ -6,11 +6,11 @@ from typing import Any, cast
 import torch
 
 from ..._native import Rule
+from ..._reduce_ops import Average, ReduceOp, rule_of
 from . import collectives, handles
 from .compression import Compression, Compressor
 from .handles import member_names, synchronize
 from .process_sets import ProcessSet, global_process_set
-from .reduce_ops import Average, ReduceOp, rule_of
 
 _Backward = Callable[[torch.Tensor], torch.Tensor]
 

@@ -9,10 +9,10 @@ import torch
 
 from ..._job import Handle
 from ..._native import Rule
+from ..._reduce_ops import Average, ReduceOp, rule_of
 from . import chain, collectives
 from .chain import Stages
 from .process_sets import ProcessSet, global_process_set
-from .reduce_ops import Average, ReduceOp, rule_of
 
 _numbers = itertools.count(1)
 _handles: dict[int, Handle[Any]] = {}

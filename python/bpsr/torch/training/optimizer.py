@@ -15,12 +15,12 @@ from ... import _current
 from ..._call import choose_staleness
 from ..._compression import Choice, Params, choose
 from ..._native import Error, Rule
+from ..._reduce_ops import Average, ReduceOp, rule_of
 from .. import _momentum
 from . import collectives
 from .compression import Compression, Compressor
 from .exchange import Recipe
 from .process_sets import ProcessSet, current_job, global_process_set
-from .reduce_ops import Average, ReduceOp, rule_of
 from .reducer import Reducer
 from .shared_weights import SharedWeights
 

@@ -3,9 +3,9 @@
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..._reduce_ops import Sum
 from .basics import size
 from .blocking import allreduce
-from .reduce_ops import Sum
 
 
 def _statistics(batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
