@@ -123,6 +123,7 @@ def check_staleness_holds_a_fast_rank_back() -> None:
         assert counts[RANK] == step and step - bound <= counts.min() <= counts.max() <= step + bound
     settle(optimizer)
     assert counts.tolist() == [steps] * SIZE
+    bps.barrier()
     for _ in range(3 * bound * RANK):
         descend(counts, optimizer, -torch.eye(SIZE)[RANK])
     bps.join()
