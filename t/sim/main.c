@@ -1,5 +1,5 @@
 /* Runs seeds, and stops at the first that breaks a promise. t/sim/run builds and starts it. */
-#include "scenario.h"
+#include "elastic.h"
 
 #include <getopt.h>
 #include <inttypes.h>
@@ -10,9 +10,6 @@
 
 #include "base/text.h"
 
-/* Simulated time without a step by any rank. It is above every timeout and every stall. */
-#define PATIENCE_NS (150 * BPSR_SECOND)
-
 enum {
     REAL_SECONDS_PER_SEED = 120,
     EXIT_USAGE = 2,
@@ -21,7 +18,7 @@ enum {
 struct options {
     uint64_t first, last;
     int size;
-    bool verbose, twice, gentle;
+    bool verbose, twice, gentle, elastic;
 };
 
 static char epitaph[128];
@@ -52,6 +49,10 @@ static uint64_t run_seed(uint64_t seed, const struct options *options, struct ta
         .dice = {mix(seed, 0)}, .tally = tally, .is_gentle = options->gentle};
     struct sim_weather weather = weather_make(&scenario.dice);
     sim_begin(mix(seed, 1), &weather, options->verbose);
+    if (options->elastic) {
+        elastic_run(scenario.dice, &tally->elastic);
+        return sim_end();
+    }
     layout_make(&scenario, options->size);
     program_make(&scenario);
     state_make(&scenario);
@@ -79,22 +80,24 @@ static bool parse_number(const char *text, char **rest, uint64_t *number) {
 }
 
 static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {{"verbose", no_argument, NULL, 'v'},
-                                          {"twice", no_argument, NULL, 't'},
-                                          {"gentle", no_argument, NULL, 'g'},
-                                          {"ranks", required_argument, NULL, 'r'},
-                                          {0}};
+    static const struct option known[] = {
+        {"verbose", no_argument, NULL, 'v'},     {"twice", no_argument, NULL, 't'},
+        {"gentle", no_argument, NULL, 'g'},      {"elastic", no_argument, NULL, 'e'},
+        {"ranks", required_argument, NULL, 'r'}, {0}};
     char *rest;
     uint64_t size;
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
         options->verbose |= option == 'v';
         options->twice |= option == 't';
         options->gentle |= option == 'g';
+        options->elastic |= option == 'e';
         if (option == 'r' && parse_number(optarg, &rest, &size) && *rest == '\0' && size <= 512)
             options->size = (int)size;
         else if (option == 'r' || option == '?')
             return false;
     }
+    if (options->elastic && (options->gentle || options->size > 0))
+        return false;
     if (optind != argc - 1 || !parse_number(argv[optind], &rest, &options->first))
         return false;
     options->last = options->first;
@@ -120,7 +123,9 @@ static void prepare_process(void) {
 int main(int argc, char **argv) {
     struct options options = {0};
     if (!parse_options(argc, argv, &options)) {
-        fprintf(stderr, "usage: %s [--verbose] [--twice] [--gentle] [--ranks 1..512] SEED[-LAST]\n",
+        fprintf(stderr,
+                "usage: %s [--verbose] [--twice] [--elastic | [--gentle] [--ranks 1..512]] "
+                "SEED[-LAST]\n",
                 argv[0]);
         return EXIT_USAGE;
     }
@@ -130,13 +135,19 @@ int main(int argc, char **argv) {
     for (uint64_t seed = options.first; seed <= options.last; seed++) {
         snprintf(epitaph, sizeof epitaph,
                  "seed %" PRIu64 " FAILED; replay: t/sim/run --verbose%s%s%.0d %" PRIu64 "\n", seed,
-                 options.gentle ? " --gentle" : "", options.size > 0 ? " --ranks " : "",
-                 options.size, seed);
+                 options.elastic  ? " --elastic"
+                 : options.gentle ? " --gentle"
+                                  : "",
+                 options.size > 0 ? " --ranks " : "", options.size, seed);
         alarm(REAL_SECONDS_PER_SEED);
         uint64_t trace = run_seed(seed, &options, &tally);
         if (options.twice && run_seed(seed, &options, &ignored) != trace)
             sim_fail("the seed gave another trace the second time");
         all_traces = mix(all_traces, trace);
+    }
+    if (options.elastic) {
+        elastic_print(&tally.elastic, all_traces);
+        return 0;
     }
     printf("%" PRIu64 " seeds passed (%" PRIu64 " with faults), %" PRIu64 " ranks; calls: %" PRIu64
            " exact, %" PRIu64 " mismatched, %" PRIu64 " failed; %" PRIu64 " exact states, %" PRIu64

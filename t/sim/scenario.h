@@ -17,6 +17,8 @@ enum {
 #define PEER_TIMEOUT_NS (10 * BPSR_SECOND)
 #define JOIN_TIMEOUT_NS (30 * BPSR_SECOND)
 #define SHORT_OP_TIMEOUT_NS (20 * BPSR_SECOND)
+/* Simulated time without a step by any rank. It is above every timeout and every stall. */
+#define PATIENCE_NS (150 * BPSR_SECOND)
 
 /* ---- Operations ---- */
 
@@ -144,6 +146,9 @@ struct node {
 struct tally {
     uint64_t quiet_seeds, faulted_seeds, ranks, exact_calls, mismatched_calls, failed_calls;
     uint64_t exact_states, changes_of_servers;
+    struct elastic_tally {
+        uint64_t seeds, finished, generations, losses, newcomers, exact_steps;
+    } elastic;
 };
 
 struct scenario {
