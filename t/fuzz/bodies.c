@@ -9,6 +9,8 @@ union message {
     struct bpsr_open open;
     struct bpsr_fault fault;
     struct bpsr_join join;
+    struct bpsr_ticket ticket;
+    struct bpsr_seal seal;
     struct bpsr_roster roster;
     struct bpsr_service service;
     struct bpsr_placement placement;
@@ -48,6 +50,21 @@ static void *code_fault(struct bpsr_codec *codec, union message *message) {
 static void *code_join(struct bpsr_codec *codec, union message *message) {
     bpsr_code_join(codec, &message->join);
     check_text(message->join.host_name);
+    return NULL;
+}
+
+static void *code_ticket(struct bpsr_codec *codec, union message *message) {
+    bpsr_code_ticket(codec, &message->ticket);
+    FUZZ_CHECK(codec->bad || message->ticket.step == BPSR_NO_STEP ||
+               (message->ticket.step >= 0 && message->ticket.generation > 0));
+    return NULL;
+}
+
+static void *code_seal(struct bpsr_codec *codec, union message *message) {
+    const struct bpsr_seal *seal = &message->seal;
+    bpsr_code_seal(codec, &message->seal);
+    FUZZ_CHECK(codec->bad || ((int32_t)seal->number > 0 && (int32_t)seal->holder >= 0 &&
+                              (int32_t)seal->behind >= 0 && seal->step >= BPSR_NO_STEP));
     return NULL;
 }
 
@@ -115,7 +132,8 @@ static void *code_overview(struct bpsr_codec *codec, union message *message) {
 typedef void *coder(struct bpsr_codec *codec, union message *message);
 
 static coder *const coders[] = {code_open,    code_fault,     code_join,   code_roster,
-                                code_service, code_placement, code_report, code_overview};
+                                code_service, code_placement, code_report, code_overview,
+                                code_ticket,  code_seal};
 
 /* The body as it is written after being read; empty if it is refused. */
 static struct input rewrite(coder *code, struct input body) {

@@ -2,8 +2,9 @@
  * frames, and in shared memory. Once they have gone, the node must end, and leak nothing.
  *
  * The job has ranks 0 and 1 on one machine, rank 2 on another, and one server. The input picks the
- * node and how far an honest start gets, and is then a list of moves. Where it gives zeros, a move
- * is what an honest peer might do, so that the fuzzer begins near the deep states. */
+ * node, whether the job is elastic and how far an honest start gets, and is then a list of moves.
+ * Where it gives zeros, a move is what an honest peer might do, so that the fuzzer begins near the
+ * deep states. */
 #include "peer.h"
 
 #include "net/control.h"
@@ -19,7 +20,7 @@ enum {
     PIECE_BYTES = 8192,
     TENSOR_ELEMENTS = 5000,
     LARGEST_BODY_BYTES = 65536,
-    FRAME_KINDS = 80, /* Beyond the last. Raw bytes reach the others. */
+    FRAME_KINDS = 112, /* Beyond the last. Raw bytes reach the others. */
 };
 
 #define HOST "10.0.0.1"
@@ -29,8 +30,9 @@ static const struct bpsr_id job_id = {1, 2};
 struct scene {
     struct input input;
     enum bpsr_role role;
+    bool is_elastic;
     int honest_moves;
-    const char *settings[8];
+    const char *settings[9];
     struct peer peer;
 };
 
@@ -68,9 +70,14 @@ static void make_calls(bpsr_job *job) {
 static void run_worker(void *argument) {
     struct scene *scene = argument;
     bpsr_job *job;
-    if (bpsr_init(&job, BPSR_CONFIG(.size = RANKS, .settings = scene->settings,
-                                    .ignore_environment = true)) == 0)
+    int status = bpsr_init(
+        &job, BPSR_CONFIG(.size = RANKS, .settings = scene->settings, .ignore_environment = true));
+    for (int64_t step = 0; status == 0; step++) {
         make_calls(job);
+        if (bpsr_admit(job) != BPSR_ERR_REGROUP)
+            break;
+        status = bpsr_regroup(&job, step);
+    }
     bpsr_shutdown(job);
 }
 
@@ -81,9 +88,9 @@ static uint32_t own_node(const struct scene *scene) {
 }
 
 static void write_join(struct bpsr_codec *codec, int node) {
-    bool is_worker = node % (RANKS + 1) != SERVER;
+    bool is_worker = node != SERVER;
     struct bpsr_join join = {.role = is_worker ? BPSR_ROLE_WORKER : BPSR_ROLE_SERVER,
-                             .rank = is_worker ? node % (RANKS + 1) : BPSR_UNSET,
+                             .rank = is_worker ? node : BPSR_UNSET,
                              .size = is_worker ? RANKS : BPSR_UNSET,
                              .may_serve = true,
                              .server_count = 1,
@@ -93,6 +100,17 @@ static void write_join(struct bpsr_codec *codec, int node) {
     join.local_rank = join.local_size = join.machine_id = join.machine_count =
         join.partition_bytes = BPSR_UNSET;
     bpsr_code_join(codec, &join);
+}
+
+/* The connections take turns at being each node, so the fifth is rank 0 coming back. */
+static void write_arrival(struct bpsr_codec *codec, const struct scene *scene, uint32_t connection,
+                          uint32_t step, struct bpsr_frame *frame) {
+    struct bpsr_ticket ticket = {
+        .step = step, .generation = connection / (RANKS + 1), .rank = connection % (RANKS + 1)};
+    write_join(codec, (int)ticket.rank);
+    frame->value = scene->is_elastic && ticket.generation > 0 && ticket.rank != SERVER && step < 8;
+    if (frame->value != 0)
+        bpsr_code_ticket(codec, &ticket);
 }
 
 static void write_roster(struct bpsr_codec *codec, const struct scene *scene) {
@@ -147,6 +165,7 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
                            struct bpsr_frame *frame, uint8_t *body) {
     struct bpsr_codec codec = bpsr_writer(body, LARGEST_BODY_BYTES);
     struct slot slot = choose_slot(&scene->peer, number);
+    bool regroups = scene->is_elastic && (frame->kind == BPSR_FRAME_ABORT) == (number == 0);
     frame->slot = slot.id;
     switch (frame->kind) {
     case BPSR_FRAME_OPEN:
@@ -161,7 +180,10 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
         memset(body, 1, codec.used);
         break;
     case BPSR_FRAME_JOIN:
-        write_join(&codec, (int)(end - scene->peer.ends));
+        write_arrival(&codec, scene, (uint32_t)(end - scene->peer.ends), number, frame);
+        break;
+    case BPSR_FRAME_GENERATION:
+        bpsr_code_seal(&codec, &(struct bpsr_seal){.step = number, .number = number + 1});
         break;
     case BPSR_FRAME_SERVING:
         bpsr_code_service(&codec, &(struct bpsr_service){{HOST, PEER_PORT}, 1});
@@ -180,7 +202,8 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
     case BPSR_FRAME_FAULT:
     case BPSR_FRAME_WAITING:
     case BPSR_FRAME_ABORT:
-        bpsr_code_fault(&codec, &(struct bpsr_fault){BPSR_ERR_PEER, "so it says"});
+        bpsr_code_fault(&codec, &(struct bpsr_fault){regroups ? BPSR_ERR_REGROUP : BPSR_ERR_PEER,
+                                                     "so it says"});
         frame->index = 1;
         break;
     case BPSR_FRAME_ASK:
@@ -290,9 +313,17 @@ static void make_move(struct scene *scene, struct input *input) {
 #define SAY(end, kind) MOVE(FRAME, end), BPSR_FRAME_##kind, 0, 0
 #define SHARE(end) MOVE(FRAME, end), BPSR_FRAME_PING, WITH_ARENA, 0, SAY(end, MAPPED)
 #define ENTER(door, rank) MOVE(DIAL, 0), door, rank
+#define ARRIVE(end) ENTER(BY_TCP, 0), SAY(end, JOIN)
+#define ASSEMBLE                                                                                   \
+    ARRIVE(0), ARRIVE(1), ARRIVE(2), ARRIVE(3), SAY(0, SERVING), SAY(1, SERVING), SAY(2, SERVING), \
+        SAY(3, SERVING), SAY(0, LINKED), SAY(1, LINKED), SAY(2, LINKED)
 
-static struct input honest_start(enum bpsr_role role) {
+static struct input honest_start(const struct scene *scene) {
     /* clang-format off */
+    static const uint8_t survivor[] = {
+        SAY(0, WAITING), SAY(0, ELASTIC), SAY(0, GENERATION), SAY(0, ROSTER), SAY(0, PLACEMENT),
+        ENTER(NEAR, 1), ENTER(BY_TCP, 2), ENTER(LOCAL, 1), SAY(0, START), SAY(0, ABORT),
+        SAY(0, END)};
     static const uint8_t worker[] = {
         SAY(0, WAITING), SAY(0, ROSTER), SAY(0, PLACEMENT), ENTER(NEAR, 1), ENTER(BY_TCP, 2),
         ENTER(LOCAL, 1), SAY(0, START), SHARE(2), SHARE(3), SHARE(5)};
@@ -300,15 +331,18 @@ static struct input honest_start(enum bpsr_role role) {
         SAY(0, WAITING), SAY(0, ROSTER), ENTER(NEAR, 0), ENTER(BY_TCP, 1), ENTER(BY_TCP, 2),
         SAY(0, START), SHARE(1), SAY(1, OPEN), SAY(2, OPEN), SAY(3, OPEN), SAY(1, PUSH),
         SAY(2, PUSH)};
-    static const uint8_t scheduler[] = {
-        ENTER(BY_TCP, 0), SAY(0, JOIN), ENTER(BY_TCP, 0), SAY(1, JOIN), ENTER(BY_TCP, 0),
-        SAY(2, JOIN), ENTER(BY_TCP, 0), SAY(3, JOIN), SAY(0, SERVING), SAY(1, SERVING),
-        SAY(2, SERVING), SAY(3, SERVING), SAY(0, LINKED), SAY(1, LINKED), SAY(2, LINKED)};
+    static const uint8_t scheduler[] = {ASSEMBLE};
+    static const uint8_t regrouping[] = {
+        ASSEMBLE, ARRIVE(4), ARRIVE(5), MOVE(CLOSE, 2), MOVE(CLOSE, 3), MOVE(WAIT, 10),
+        SAY(4, SERVING), SAY(5, SERVING)};
     /* clang-format on */
-    if (role == BPSR_ROLE_SCHEDULER)
-        return (struct input){scheduler, sizeof scheduler};
-    return role == BPSR_ROLE_SERVER ? (struct input){server, sizeof server}
-                                    : (struct input){worker, sizeof worker};
+    if (scene->role == BPSR_ROLE_SCHEDULER)
+        return scene->is_elastic ? (struct input){regrouping, sizeof regrouping}
+                                 : (struct input){scheduler, sizeof scheduler};
+    if (scene->role == BPSR_ROLE_SERVER)
+        return (struct input){server, sizeof server};
+    return scene->is_elastic ? (struct input){survivor, sizeof survivor}
+                             : (struct input){worker, sizeof worker};
 }
 
 static void run_peer(void *argument) {
@@ -322,7 +356,7 @@ static void run_peer(void *argument) {
     }
     sim_spawn("node", 0, 0, scene->role == BPSR_ROLE_WORKER ? run_worker : run_daemon, scene);
     peer_settle(peer);
-    struct input start = honest_start(scene->role);
+    struct input start = honest_start(scene);
     for (int i = 0; i < scene->honest_moves && start.length > 0; i++)
         make_move(scene, &start);
     while (scene->input.length > 0)
@@ -339,10 +373,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     uint8_t first = take_byte(&scene.input), second = take_byte(&scene.input);
     scene.role = first % 4 % 3;
     scene.settings[5] = first & 4 ? "BPSR_CORES=2" : "BPSR_CORES=1";
+    scene.is_elastic = first & 16;
+    scene.settings[6] = scene.is_elastic ? "BPSR_MIN_SIZE=2" : "BPSR_MIN_SIZE=";
     scene.honest_moves = 31 - second % 32;
     scene.peer.lacks_token = second >= 0xf0;
     if (scene.peer.lacks_token)
-        scene.settings[6] = "BPSR_TOKEN=unknown to the peer";
+        scene.settings[7] = "BPSR_TOKEN=unknown to the peer";
     fuzz_begin(first & 8 ? 2 : 0);
     sim_spawn("peer", 0, 0, run_peer, &scene);
     return fuzz_finish();
