@@ -157,8 +157,9 @@ void bpsr_elastic_receive(struct bpsr_node *guest) {
         return;
     }
     if (sched->phase != BPSR_SCHED_ENDING) {
-        char cause[sizeof(struct bpsr_node_name) + 32];
-        snprintf(cause, sizeof cause, "%s asked for that", bpsr_node_name(place).text);
+        char cause[sizeof(struct bpsr_node_name) + 64];
+        snprintf(cause, sizeof cause, "%s asked for that%s", bpsr_node_name(place).text,
+                 sched->lobby.lineage.newcomers_told > 0 ? ", and workers want to join" : "");
         end_generation(sched, cause);
     }
     guest->guest.is_ready = true;

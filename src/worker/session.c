@@ -33,7 +33,8 @@ static void leave_if_due(bpsr_job *job);
 static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     job->fault = *fault;
-    bpsr_journal_job_failed(job);
+    if (fault->status != BPSR_ERR_REGROUP)
+        bpsr_journal_job_failed(job);
     bpsr_gate_open(&job->failed);
     bpsr_gate_open(&job->joined);
     if (job->sched_running)

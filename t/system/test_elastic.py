@@ -131,6 +131,7 @@ def test_survivors_go_on_through_losses_and_arrivals(job, engine):
     regroup(job.workers, 10, 10, 10, 10)
     elastic.seat([*job.workers, second, first, single], generation=4, step=10, holder=0, behind=3)
     assert elastic.admit() == ["OK"] * 7
+    assert "last operations" not in b.said()
     elastic.finish([job.scheduler, kept])
 
 
