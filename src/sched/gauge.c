@@ -33,12 +33,23 @@ bool bpsr_gauge_is_due(const struct bpsr_sched *sched) {
     return unknown > 0 && (sched->assembly.machine_total > 1 || servers > 1);
 }
 
+/* That may have the worker's port. */
+static bool has_own_server(const struct bpsr_sched *sched, uint32_t rank) {
+    for (uint32_t number = sched->assembly.worker_total; number < bpsr_node_count(sched);
+         number++) {
+        const struct bpsr_node *server = bpsr_node_at(sched, number);
+        if (!server->left && server->machine == bpsr_node_at(sched, rank)->machine)
+            return true;
+    }
+    return false;
+}
+
 static struct bpsr_node *find_reference(const struct bpsr_sched *sched) {
     if (sched->assembly.machine_total == 1 || sched->workers_are_unreachable ||
         sched->gauge.lacks_reference)
         return NULL;
     for (uint32_t rank = 0; rank < sched->assembly.worker_total; rank++) {
-        if (sched->seats[rank]->join.may_serve)
+        if (sched->seats[rank]->join.may_serve && !has_own_server(sched, rank))
             return bpsr_node_at(sched, rank);
     }
     return NULL;
@@ -128,6 +139,7 @@ static void conclude(struct bpsr_sched *sched) {
         if (!node->serves || !node->is_measured)
             continue;
         node->share = share_of(node);
+        node->is_negligible = BPSR_WHOLE_SHARE * node->rate < standard_rate(sched);
         bpsr_log(sched->log, node->share < BPSR_WHOLE_SHARE ? BPSR_LOG_NOTICE : BPSR_LOG_INFO,
                  "%s sums %.0f MB/s against a worker's %.0f, so its share is %u%%",
                  bpsr_node_name(node).text, node->rate / 1e6, standard_rate(sched) / 1e6,
@@ -159,6 +171,7 @@ static bool probe_next_node(struct bpsr_sched *sched) {
     for (; gauge->number < bpsr_node_count(sched); gauge->number++) {
         const struct bpsr_node *node = bpsr_node_at(sched, gauge->number);
         if (gauge->pass == 0 ? node->serves : node == gauge->reference || stands_out(node)) {
+            gauge->is_warm = false;
             probe(sched, FIRST_PROBE_BYTES / sched->assembly.worker_total);
             return true;
         }
@@ -197,8 +210,11 @@ bool bpsr_gauge_go_on(struct bpsr_sched *sched) {
     int64_t taken_ns = gauge->taken_us * BPSR_MICROSECOND;
     int64_t enough_ns = bpsr_clamp(gauge->round_trip_us * BPSR_MICROSECOND * ENOUGH_ROUND_TRIPS,
                                    LONG_ENOUGH_NS, 2 * BPSR_SECOND);
-    if (taken_ns < enough_ns && gauge->bytes < BPSR_LARGEST_PROBE_BYTES) {
-        int64_t aimed_bytes = gauge->bytes * (3 * enough_ns / 2) / taken_ns;
+    bool is_largest = gauge->bytes == BPSR_LARGEST_PROBE_BYTES;
+    if (!gauge->is_warm || (taken_ns < enough_ns && !is_largest)) {
+        gauge->is_warm = taken_ns >= enough_ns / 4 || is_largest;
+        int64_t aimed_bytes =
+            gauge->bytes * (enough_ns / 2 + gauge->is_warm * enough_ns) / taken_ns;
         probe(sched, bpsr_min(aimed_bytes + 4 * BPSR_KIB, (int64_t)gauge->bytes * MOST_GROWTH));
         return true;
     }

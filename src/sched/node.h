@@ -18,7 +18,8 @@ struct bpsr_node {
     bool has_roster, listens;
     bool is_new; /* A server that came to the assembled job, until an epoch has started with it. */
     bool is_retiring, is_measured;
-    uint32_t share; /* In percent of a worker's rate; 0 until it has been measured. */
+    bool is_negligible; /* It measured below the least share. */
+    uint32_t share;     /* In percent of a worker's rate; 0 until it has been measured. */
     uint32_t weight;
     double rate; /* In bytes a second. */
     /* The first worker of its machine; NULL for a bpsr-server on a spare one. */

@@ -62,6 +62,7 @@ struct bpsr_sched {
     struct bpsr_gauge {
         struct bpsr_node *reference;
         bool lacks_reference;
+        bool is_warm;          /* The last probe has used up any burst that the link allows. */
         uint32_t pass, number; /* The second is that of the node being probed. */
         uint32_t bytes, taken_us, round_trip_us;
         uint64_t probes;

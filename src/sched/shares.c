@@ -42,6 +42,16 @@ bool bpsr_shares_can_spare(const struct bpsr_sched *sched) {
     return sched->unseated > 0;
 }
 
+static bool can_spare_negligible(const struct bpsr_sched *sched) {
+    for (uint32_t number = 0; number < bpsr_node_count(sched); number++) {
+        const struct bpsr_node *node = bpsr_node_at(sched, number);
+        if (may_embed(node) ||
+            (bpsr_node_is_present_server(node) && !node->is_retiring && !node->is_negligible))
+            return true;
+    }
+    return false;
+}
+
 static uint32_t share_of(const struct bpsr_node *server) {
     return server->share != 0 ? server->share : BPSR_WHOLE_SHARE;
 }
@@ -49,14 +59,15 @@ static uint32_t share_of(const struct bpsr_node *server) {
 /* Marks those that would sum with a weight of 1, and returns the spare machines' total share. A
  * worker machine's part goes to the bpsr-servers on it, or else to its first willing rank. */
 static uint32_t choose_candidates(const struct bpsr_sched *sched) {
-    bool can_spare = bpsr_shares_can_spare(sched);
+    bool can_spare = bpsr_shares_can_spare(sched), has_better = can_spare_negligible(sched);
     uint32_t spare_share = 0;
     for (uint32_t rank = 0; rank < sched->assembly.worker_total; rank++)
         sched->seats[rank]->servers_here = 0;
     for (uint32_t number = sched->assembly.worker_total; number < bpsr_node_count(sched);
          number++) {
         struct bpsr_node *node = bpsr_node_at(sched, number);
-        node->weight = !node->left && !(node->is_retiring && can_spare);
+        node->weight = !node->left && !(node->is_retiring && can_spare) &&
+                       !(node->is_negligible && has_better);
         if (node->machine != NULL)
             node->machine->servers_here += node->weight;
         else

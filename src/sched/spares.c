@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "sched/placement.h"
+
 static bool is_unseated(const struct bpsr_node *node) {
     return node->is_new && !node->has_roster && !node->left;
 }
@@ -10,7 +12,11 @@ static bool is_unseated(const struct bpsr_node *node) {
 void bpsr_spares_admit(struct bpsr_node *server) {
     struct bpsr_sched *sched = server->sched;
     struct bpsr_fault fault = {0};
-    if (bpsr_assembly_check_terms(&sched->assembly, &server->applicant, &fault) == 0 &&
+    /* It may not settle what the job has left open. */
+    struct bpsr_assembly terms = sched->assembly;
+    if (terms.partition_bytes.value == BPSR_UNSET)
+        terms.partition_bytes.value = BPSR_DEFAULT_PARTITION_BYTES;
+    if (bpsr_assembly_check_terms(&terms, &server->applicant, &fault) == 0 &&
         sched->server_count + sched->unseated >= BPSR_MAX_SERVERS / 2)
         bpsr_fail(&fault, BPSR_ERR_CONFIG, "a running job takes in at most %d servers",
                   BPSR_MAX_SERVERS / 2);

@@ -36,12 +36,9 @@ static struct bpsr_anchor anchor_at(const struct bpsr_slot *slot, uint32_t offse
 static struct bpsr_entry *need_entry(const struct bpsr_slot *slot, uint32_t offset,
                                      uint32_t bytes) {
     struct bpsr_anchor anchor = anchor_at(slot, offset);
-    struct bpsr_entry *entry = bpsr_slots_are_past_limit(slot->slots)
-                                   ? NULL
-                                   : bpsr_store_need(&slot->slots->store, &anchor, bytes);
-    if (entry != NULL)
-        entry->holder = slot->last_opener;
-    return entry;
+    return bpsr_slots_are_past_limit(slot->slots)
+               ? NULL
+               : bpsr_store_need(&slot->slots->store, &anchor, bytes);
 }
 
 /* ---- Weights ---- */

@@ -25,7 +25,7 @@ static void hand_over(struct bpsr_slots *slots) {
     slots->hand_overs++;
     BPSR_LIST_EACH (node, &slots->store.all) {
         struct bpsr_entry *entry = BPSR_CONTAINER(node, struct bpsr_entry, all);
-        bpsr_link_send(slots->clients[entry->holder].link,
+        bpsr_link_send(slots->clients[entry->by_id.id.low % slots->ranks->size].link,
                        &(struct bpsr_frame){.kind = BPSR_FRAME_KEEP,
                                             .length = sizeof entry->header + entry->bytes},
                        &entry->header);
@@ -60,7 +60,7 @@ int bpsr_slots_fence(struct bpsr_slots *slots, uint32_t rank, uint32_t fence) {
     return 0;
 }
 
-int bpsr_slots_keep(struct bpsr_slots *slots, uint32_t rank, const void *body, uint32_t length) {
+int bpsr_slots_keep(struct bpsr_slots *slots, const void *body, uint32_t length) {
     struct bpsr_kept header;
     if (length <= sizeof header)
         return BPSR_ERR_PROTOCOL;
@@ -73,7 +73,6 @@ int bpsr_slots_keep(struct bpsr_slots *slots, uint32_t rank, const void *body, u
         bpsr_store_need(&slots->store, &header.anchor, length - sizeof header);
     if (entry == NULL)
         return BPSR_ERR_RESOURCE;
-    entry->holder = rank;
     entry->header = header;
     memcpy(entry->data, (const uint8_t *)body + sizeof header, entry->bytes);
     return 0;

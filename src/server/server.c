@@ -73,9 +73,16 @@ void bpsr_server_listen(struct bpsr_server *server) {
     bool forwarded = server->member->scheduler_is_public && settings->published_port != BPSR_UNSET;
     if (forwarded && settings->node_port == BPSR_UNSET)
         endpoint->port = (uint16_t)settings->published_port;
-    if (choose_host(server->member, endpoint, &fault) != 0 ||
-        bpsr_listener_bind(&server->listener, endpoint,
-                           "choose another (--port, DMLC_PORT), or give none", &fault) != 0)
+    const char *remedy = "choose another (--port, DMLC_PORT), or give none";
+    int status = choose_host(server->member, endpoint, &fault);
+    if (status == 0)
+        status = bpsr_listener_bind(&server->listener, endpoint, remedy, &fault);
+    if (status == BPSR_ERR_RESOURCE && server->may_take_any_port && endpoint->port != 0) {
+        forwarded = false;
+        endpoint->port = 0;
+        status = bpsr_listener_bind(&server->listener, endpoint, remedy, &fault);
+    }
+    if (status != 0)
         bpsr_member_report(server->member, BPSR_NO_NODE, &fault);
     endpoint->port = forwarded ? (uint16_t)settings->published_port : server->listener.port;
 }

@@ -14,6 +14,7 @@ struct bpsr_server {
 
     struct bpsr_service service;
     struct bpsr_credentials credentials;
+    bool may_take_any_port; /* If its own is taken, as by a server that is about to drain. */
     struct bpsr_listener listener;
     struct bpsr_listener near_listener; /* An abstract socket, for the ranks of its machine. */
     struct bpsr_ranks ranks;

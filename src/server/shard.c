@@ -146,7 +146,7 @@ static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, cons
     case BPSR_FRAME_FENCE:
         return pass_fence(inlet->shard, rank, frame->index);
     case BPSR_FRAME_KEEP:
-        return bpsr_slots_keep(slots, rank, body, frame->length);
+        return bpsr_slots_keep(slots, body, frame->length);
     case BPSR_FRAME_BYE:
         bpsr_link_close(&inlet->link);
         bpsr_slots_leave(slots, rank);

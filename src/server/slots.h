@@ -71,7 +71,7 @@ int bpsr_slots_push(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_f
                     struct bpsr_piece *piece);
 void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame);
 int bpsr_slots_fence(struct bpsr_slots *slots, uint32_t rank, uint32_t fence);
-int bpsr_slots_keep(struct bpsr_slots *slots, uint32_t rank, const void *body, uint32_t length);
+int bpsr_slots_keep(struct bpsr_slots *slots, const void *body, uint32_t length);
 
 static inline bool bpsr_slots_are_past_limit(const struct bpsr_slots *slots) {
     return slots->used_bytes + slots->store.used_bytes > slots->limit_bytes;

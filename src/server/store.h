@@ -9,7 +9,6 @@
 struct bpsr_entry {
     struct bpsr_map_node by_id;
     struct bpsr_list all;
-    uint32_t holder; /* The rank that takes it to its next server. */
     uint32_t bytes;
     struct bpsr_kept header; /* With data, the body of a KEEP. */
     float data[];

@@ -163,6 +163,7 @@ bool bpsr_epoch_frame(bpsr_job *job, const struct bpsr_frame *frame, struct bpsr
         if (epoch->state != BPSR_EPOCH_BETWEEN || job->roster.size == 0 ||
             job->server.shard_count > 0)
             return false;
+        job->server.may_take_any_port = true;
         bpsr_server_serve(&job->server, &job->roster);
         return true;
     case BPSR_FRAME_PLACEMENT:

@@ -102,7 +102,7 @@ static inline const struct bpsr_locale *bpsr_op_locale(const struct bpsr_op *op)
 
 /* Only a scheduler of its own takes servers in and lets them go. */
 static inline bool bpsr_job_may_change_epoch(const bpsr_job *job) {
-    return !job->identity.scheduler_is_embedded;
+    return !job->identity.scheduler_is_embedded || job->roster.server_count > 0;
 }
 
 /* Each has its effect once. */

@@ -194,16 +194,36 @@ bool bpsr_ledger_prepare(struct bpsr_op *op) {
            (description->momentum == 0 || need_state(op, &account->velocity));
 }
 
+static void clear_range(float *state, const struct bpsr_partition *partition) {
+    const struct bpsr_description *description = &partition->op->description;
+    if (state != NULL)
+        memset(state + partition->records.first * description->compressor.record_elements, 0,
+               partition->cut.bytes / bpsr_type_size(description->type) * sizeof *state);
+}
+
+void bpsr_ledger_note_local_sum(const struct bpsr_partition *partition) {
+    struct bpsr_account *account = partition->op->account;
+    if (partition->local.is_carrier)
+        return;
+    account->has_strays |= partition->bypassed;
+    if (account->had_strays && !partition->bypassed) {
+        clear_range(account->residual, partition);
+        clear_range(account->velocity, partition);
+    }
+}
+
 void bpsr_ledger_leave(struct bpsr_op *op) {
     struct bpsr_account *account = op->account;
     bpsr_list_remove(&op->in_account);
     if (op->status == 0 && shares(op)) {
         begin_era(op);
     } else if (op->status == 0 && updates(op)) {
-        account->updates++;
+        account->updates += op->staleness != 0;
         follow_with_barrier(op);
     } else if (op->status == 0) {
         bpsr_pace_follow(&account->pace, op->description.pace);
+        account->had_strays = account->has_strays;
+        account->has_strays = false;
     }
     if (first_in_line(account) != NULL)
         bpsr_turns_wake(first_in_line(account));

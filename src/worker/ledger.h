@@ -4,7 +4,7 @@
 #define BPSR_WORKER_LEDGER_H
 
 #include "base/map.h"
-#include "worker/op.h"
+#include "worker/partition.h"
 
 struct bpsr_account {
     struct bpsr_map_node by_key;
@@ -15,6 +15,8 @@ struct bpsr_account {
     struct bpsr_compressor compressor;
     struct bpsr_pace pace;
     float *residual, *velocity; /* Lent, range by range, to the cores that encode. */
+    /* Whether this call and the last have encoded ranges that another rank usually carries. */
+    bool has_strays, had_strays;
 
     /* Applied in this era and circle: this rank's, and at least everyone's. */
     uint64_t circle, updates, updates_of_all;
@@ -39,6 +41,9 @@ bool bpsr_ledger_is_turn(struct bpsr_op *op);
 
 /* Makes the state ready, or fails the operation. May be called again. */
 bool bpsr_ledger_prepare(struct bpsr_op *op);
+
+/* Discards what a join left in a range that another rank carries, or the next join would use it. */
+void bpsr_ledger_note_local_sum(const struct bpsr_partition *partition);
 
 /* It has ended. Wakes the next in line. */
 void bpsr_ledger_leave(struct bpsr_op *op);

@@ -65,6 +65,7 @@ struct bpsr_partition {
         uint64_t first;
         uint32_t coded_bytes; /* 0 unless they are compressed. */
         uint8_t *coded;       /* From core 0's pool. */
+        bool are_present;
     } records;
 
     int status;               /* Once set, the remaining stages are skipped. */

@@ -268,6 +268,8 @@ static void stage_ended(struct bpsr_mail *mail) {
     bpsr_journal_stage_ended(partition);
     bool was_summing = partition->stage == BPSR_STAGE_LOCAL_SUM;
     bool was_encoding = partition->stage == BPSR_STAGE_ENCODE;
+    if (was_summing && op->account != NULL && partition->status == 0)
+        bpsr_ledger_note_local_sum(partition);
     partition->stage = bpsr_route_next_stage(partition);
     bool goes_on = partition->status == 0 && partition->stage != BPSR_STAGE_DONE;
     if (goes_on)
@@ -365,7 +367,8 @@ void bpsr_pipeline_begin(struct bpsr_op *op) {
         bpsr_staging_run(op);
         return;
     }
-    op->awaits_home = is_coded && op->account != NULL && bpsr_job_may_change_epoch(op->job);
+    /* A call that is bounced, or is a mismatch, must leave the state as it was. */
+    op->awaits_home = is_coded && op->account != NULL;
     if (!bpsr_op_each_transfer(op, cut_transfer))
         bpsr_pipeline_fail_for_memory(op);
     if (op->matching == BPSR_MATCH_JOIN)

@@ -152,6 +152,7 @@ static bool cut_anchored(struct bpsr_op *op, const struct bpsr_transfer *transfe
         uint64_t count = at_most(at_most(end - anchor.record, span - anchor.record % span), most);
         cut.bytes = at_most(transfer->bytes - cut.offset, count * anchor.tensor_record_bytes);
         struct bpsr_partition partition = partition_of(op, transfer, cut, BPSR_STAGE_PUSH_PULL);
+        partition.records.are_present = true;
         partition.records.first = anchor.record;
         if (op->description.compressor.method != BPSR_METHOD_NONE) {
             partition.records.coded_bytes =
@@ -332,8 +333,7 @@ void bpsr_route_aim(struct bpsr_partition *partition) {
     if (!bpsr_stage_has_slot(partition->stage))
         return;
     visit->piece_bytes = partition->op->job->lanes.all[visit->lane].piece_bytes;
-    if (partition->stage == BPSR_STAGE_PUSH_PULL && partition->op->anchor.record_count > 0 &&
-        visit->bytes > 0)
+    if (partition->stage == BPSR_STAGE_PUSH_PULL && partition->records.are_present)
         aim_with_records(partition);
 }
 

@@ -154,7 +154,10 @@ static void go_home(struct bpsr_passage *passage) {
 
 static void stream_is_ready(struct bpsr_mail *mail) {
     struct bpsr_passage *passage = BPSR_CONTAINER(mail, struct bpsr_passage, work.mail);
-    if (bpsr_passage_work_went_well(passage, passage->work.fault))
+    bool may_begin = bpsr_turns_step_in(passage->op);
+    if (bpsr_passage_work_went_well(passage, passage->work.fault) && !may_begin)
+        passage->op->status = BPSR_BOUNCED;
+    if (passage->op->status == 0)
         go_home(passage);
     else
         end(passage);
@@ -174,10 +177,12 @@ void bpsr_staging_run(struct bpsr_op *op) {
     op->passage = passage;
     bpsr_list_init(&passage->flows);
     bpsr_list_append(&staging->passages, &passage->in_staging);
-    if (op->marker != NULL)
-        bpsr_gpu_start(staging->gpu, &passage->work, stream_is_ready);
-    else
+    if (op->marker == NULL) {
         go_home(passage);
+        return;
+    }
+    bpsr_turns_stand_aside(op);
+    bpsr_gpu_start(staging->gpu, &passage->work, stream_is_ready);
 }
 
 void bpsr_staging_init(struct bpsr_staging *staging) {

@@ -78,6 +78,15 @@ void bpsr_turns_note_late(struct bpsr_op *op) {
     bpsr_list_append(&op->job->turns.late, &op->in_turns);
 }
 
+void bpsr_turns_stand_aside(const struct bpsr_op *op) {
+    op->job->turns.running--;
+}
+
+bool bpsr_turns_step_in(const struct bpsr_op *op) {
+    op->job->turns.running++;
+    return !op->job->turns.paused;
+}
+
 static void stop_running(struct bpsr_op *op) {
     bpsr_list_remove(&op->in_turns);
     op->job->turns.running -= op->has_begun;

@@ -27,6 +27,11 @@ void bpsr_turns_wake(struct bpsr_op *op);
 /* It has begun, but will open slots to its very end. */
 void bpsr_turns_note_late(struct bpsr_op *op);
 
+/* While it waits for its stream, a change of epoch doesn't wait for it. The second is false if it
+ * must now be bounced. */
+void bpsr_turns_stand_aside(const struct bpsr_op *op);
+bool bpsr_turns_step_in(const struct bpsr_op *op);
+
 /* It has been bounced, and begins again after the pause. */
 void bpsr_turns_take_back(struct bpsr_op *op);
 

@@ -25,6 +25,7 @@ static const struct scenario {
     {"collectives", try_collectives},
     {"extremes", try_extremes},
     {"empty-start", try_empty_start},
+    {"compression", try_compression},
     {"load", try_load},
     {"held", try_held},
     {"overtaking", try_overtaking},

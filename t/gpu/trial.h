@@ -91,6 +91,9 @@ void hold_release(struct hold *hold);
 void try_types(struct trial *trial), try_collectives(struct trial *trial);
 void try_extremes(struct trial *trial), try_empty_start(struct trial *trial);
 
+/* compression.c */
+void try_compression(struct trial *trial);
+
 /* order.c */
 void try_load(struct trial *trial), try_held(struct trial *trial),
     try_overtaking(struct trial *trial);

@@ -169,14 +169,14 @@ static const struct fault_kind *choose_kind(struct dice *dice, bool must_be_mild
 
 static void add_changes(struct scenario *scenario, int64_t milestones) {
     struct dice *dice = &scenario->dice;
-    if (!scenario->has_daemon_scheduler || scenario->size > MOST_USUAL_RANKS ||
-        dice_one_in(dice, 3))
+    if (scenario->size > MOST_USUAL_RANKS || dice_one_in(dice, 3))
         return;
     for (int count = 1 + dice_below(dice, MOST_CHANGES); count > 0; count--) {
         struct fault *fault = sim_allocate(sizeof *fault);
         *fault = (struct fault){.scenario = scenario, .node = &scenario->nodes[0]};
         fault->kind = &changes[dice_below(dice, BPSR_COUNT(changes))];
-        fault->milestone = dice_between(dice, scenario->size, milestones - 1);
+        fault->milestone =
+            dice_between(dice, scenario->size, (scenario->size + 2 * milestones) / 3);
         fault->dice.state = dice_roll(dice);
         bpsr_list_append(&scenario->faults, &fault->in_scenario);
     }

@@ -8,10 +8,6 @@ enum {
     SPARE_HOSTS = 3,
 };
 
-static bool is_open_to_change(const struct scenario *scenario) {
-    return scenario->has_assembled && scenario->has_daemon_scheduler;
-}
-
 static void on_termination(void *argument) {
     bpsr_server_drain(&((struct node *)argument)->drain);
 }
@@ -24,7 +20,7 @@ static int choose_host(const struct scenario *scenario, struct dice *dice) {
 }
 
 bool servers_add(struct scenario *scenario, struct dice *dice) {
-    if (!is_open_to_change(scenario))
+    if (!scenario->has_assembled || !scenario->has_daemon_scheduler)
         return false;
     const struct node *scheduler = &scenario->nodes[scenario->node_count - 1];
     struct node *node = sim_allocate(sizeof *node);
@@ -44,7 +40,7 @@ bool servers_drain(struct scenario *scenario, struct dice *dice) {
     struct node *node = scenario->last_spare;
     if (servers > 0 && (node == NULL || dice_one_in(dice, 2)))
         node = &scenario->nodes[scenario->size + dice_below(dice, servers)];
-    if (!is_open_to_change(scenario) || node == NULL || node->process->ended)
+    if (!scenario->has_assembled || node == NULL || node->process->ended)
         return false;
     sim_signal(node->process, on_termination, node);
     return true;

@@ -86,6 +86,38 @@ def test_operations_in_full_flow_survive_servers_that_come_and_go(job, io):
     job.finish()
 
 
+def test_a_server_drains_from_a_job_whose_rank_0_is_the_scheduler(job):
+    """The first two ranks have summed in place before they hear of the change."""
+    port, machines = job.reserve_port(), [0, 0, 1]
+    job.settings["DMLC_NUM_SERVER"] = 1
+    job.add_server(DMLC_PS_ROOT_URI="127.0.0.1", DMLC_PS_ROOT_PORT=port)
+    for rank, machine in enumerate(machines):
+        config = {"address": f"127.0.0.1:{port}", "rank": rank, "size": 3}
+        job.add_worker(config=config, DMLC_WORKER_ID=machine)
+    job.assemble(machines)
+    compressed = Gradient(job, "a", "onebit", 50_001, momentum=0.9).step()
+    calls = by_rank([job.make.push_pull(200_001, in_place=True), compressed])
+    for worker, own in zip(job.workers, calls, strict=True):
+        if worker is job.workers[-1]:
+            drain(job, *job.servers)
+        worker.start(own)
+        worker.started()
+    job.check_results()
+    job.finish()
+
+
+def test_a_worker_takes_over_from_a_server_that_has_its_port(job):
+    job.use_scheduler(machines=1, servers=1)
+    job.add_scheduler()
+    job.settings |= {"BYTEPS_FORCE_DISTRIBUTED": 1, "DMLC_PORT": job.reserve_port()}
+    job.add_server()
+    for rank in range(2):
+        job.add_worker(RANK=rank, WORLD_SIZE=2, DMLC_WORKER_ID=0)
+    job.assemble([0, 0])
+    drain(job, *job.servers)
+    job.check_it_works()
+
+
 def test_a_new_server_takes_its_share(job):
     job.start(3, BPSR_CORES=1)
     job.add_server()
@@ -137,10 +169,9 @@ def start_on_lab(lab, job, servers):
 
 
 def test_a_new_server_that_disagrees_or_is_out_of_reach_leaves_the_job_alone(lab, job):
-    job.settings["BYTEPS_PARTITION_BYTES"] = 65536
     start_on_lab(lab, job, servers=0)
     job.add_server(on(lab, 2), BYTEPS_PARTITION_BYTES=4096)
-    job.servers.pop().check_failed("BYTEPS_PARTITION_BYTES is 65536", "4096")
+    job.servers.pop().check_failed("BYTEPS_PARTITION_BYTES is 1048576", "4096")
     block(lab, 1, 2, "refused")
     job.add_server(on(lab, 2))
     job.servers.pop().check_failed("rank 1 .* can't reach server", "DMLC_NODE_HOST")
@@ -170,4 +201,4 @@ def test_a_server_on_a_slow_link_is_measured_and_given_little(lab, job):
     job.scheduler.wait_to_say(r"server 0 .* sums [12] MB/s against a worker's \d+, so its share is")
     job.check(job.make.push_pull(4 * MIB))
     job.finish()
-    assert 0 < job.total("server-0", "summed_bytes") < 5 * MIB
+    assert job.total("server-0", "summed_bytes") < 5 * MIB

@@ -92,6 +92,15 @@ def test_a_rank_gets_no_further_ahead_than_the_staleness(job, how):
     job.shut_down()
 
 
+def test_a_staleness_may_begin_after_some_updates(job):
+    job.start(2, 1)
+    weights = Weights(job.make, "w", 1000, whole_numbers=True)
+    job.check(weights.share())
+    for staleness in (0, 2):
+        job.check(*([weights.update(is_racing=True, staleness=staleness)] * 2 for _ in range(3)))
+    job.shut_down()
+
+
 def test_a_rank_that_has_joined_is_not_behind(job):
     job.start([0, 0, 1], 1, BPSR_STALENESS=1)
     weights = Weights(job.make, "w", COUNT, whole_numbers=True)
