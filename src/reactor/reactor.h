@@ -18,6 +18,7 @@ struct bpsr_core {
     struct bpsr_mailbox mailbox;
     struct bpsr_reactor *reactor;
     uint32_t index;
+    uint32_t polls_left;            /* Turns for which it looks for work without sleeping. */
     int64_t now_ns;                 /* Read once a turn; the only clock that protocol code sees. */
     int64_t stall_ns, stall_end_ns; /* The last time that it woke far too late. */
     struct bpsr_pool pool;
@@ -30,14 +31,13 @@ struct bpsr_core {
     struct bpsr_list completed, tasks;
     struct bpsr_heap timers;
     uint64_t timers_started;
-    uint32_t polls_left; /* Turns for which it looks for work without sleeping. */
     struct bpsr_io doorbell;
     struct bpsr_mail stop;
-    bool stopping;
 
     pthread_t thread;
     struct bpsr_gate started;
     int start_error;
+    bool stopping;
 };
 
 struct bpsr_reactor {
