@@ -13,6 +13,7 @@ from lab.asynchronous import ASYNCHRONOUS_SCENARIOS
 from lab.behaviour import BEHAVIOUR_SCENARIOS
 from lab.compression import CODEC_SCENARIOS, CODEC_TRAINING_SCENARIOS
 from lab.costs import COST_SCENARIOS
+from lab.elastic import ELASTIC_SCENARIOS
 from lab.frameworks import FRAMEWORK_SCENARIOS
 from lab.interrupts import unwind_on_stop_signals
 from lab.job import PROGRAMS
@@ -30,6 +31,7 @@ LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
 USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
 TRAINING = TRAINING_SCENARIOS | ASYNCHRONOUS_SCENARIOS | CODEC_TRAINING_SCENARIOS
+TRAINING |= ELASTIC_SCENARIOS
 ON_REQUEST = EXTRA_RACES | CODEC_SCENARIOS | FRAMEWORK_SCENARIOS | TRAINING
 MENU = USUAL | ON_REQUEST
 LEAST_SIZE = 16
