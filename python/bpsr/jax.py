@@ -4,10 +4,13 @@ Each call is an ordered callback to the host, so ranks must make their calls in 
 Join the job with bpsr.init(), which is also here, with rank() and the like.
 """
 
+import atexit
+import contextlib
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
@@ -15,12 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
+from . import _current, _membership
 from ._call import choose_rule, integer
 from ._compression import Coding, Params, choose
 from ._frameworks import lists
 from ._frameworks.momentum import stated
-from ._membership import init, local_rank, local_size, rank, shutdown, size
-from ._native import Rule
+from ._membership import init, local_rank, local_size, rank, size
+from ._native import Error, Rule
 
 __all__ = [
     "broadcast",
@@ -82,13 +86,29 @@ def _by_copy(run: Callable[..., list[Any]], factors: Any, leaves: list[Any]) -> 
     return _in_order(copying, list(map(_like, leaves)), factors, leaves)
 
 
+@contextlib.contextmanager
+def _borrowing() -> Iterator[None]:
+    """XLA frees its buffers once a callback raises, so an interrupted one must end the job."""
+    try:
+        yield
+    except Error:
+        raise
+    except BaseException as error:
+        if (job := _current.peek()) is not None:
+            with contextlib.suppress(Error):
+                job.abort(f"{type(error).__name__} interrupted a call of bpsr.jax")
+            job.shutdown()
+        raise
+
+
 def _in_place(run: Callable[..., list[Any]], factors: Any, leaves: list[Any]) -> Any:
     """Writes straight to XLA's buffers. That kind of callback has no order of its own, so it is
     tied between two that do."""
 
     def callback(context: object, outs: Any, factors: Any, leaves: list[Any]) -> None:
         np.asarray(outs[0])[...] = 0
-        run(outs[1], factors, leaves)
+        with _borrowing():
+            run(outs[1], factors, leaves)
 
     factors = _in_order(lambda same: same, _like(factors), factors)
     module = importlib.import_module(_BUFFER_CALLBACK)
@@ -159,3 +179,24 @@ def broadcast(tree: Tree, root: int = 0, name: str = "broadcast") -> Tree:
     """root's tree. The others' gives only its structure, shapes and types."""
     operation = _Operation(name, root=integer(root, "root", 0, size() - 1))
     return cast(Tree, _run(operation, tree, _NO_FACTORS))
+
+
+def _finish_calls() -> None:
+    """A jitted function may return before it has made its calls, on which the peers count."""
+    cast(Any, jax).effects_barrier()
+
+
+def shutdown() -> None:
+    """As bpsr.shutdown, once JAX has made the calls that this thread has asked for."""
+    try:
+        _finish_calls()
+    finally:
+        _membership.shutdown()
+
+
+@atexit.register
+def _finish_before_exit() -> None:
+    """Runs before the job's own exit hook. JAX's, which reports failures, may come after that."""
+    if not hasattr(sys, "last_value"):
+        with contextlib.suppress(RuntimeError):
+            _finish_calls()

@@ -1,5 +1,9 @@
 """bpsr.jax."""
 
+import concurrent.futures
+import contextlib
+import pathlib
+import time
 from unittest import mock
 
 import bpsr
@@ -8,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import support
+from bpsr._frameworks import basics
 from support import RANK, RANKS, agree, batch, close, everyones, raises, same
 
 MODES = (lambda function: function, jax.jit)
@@ -126,6 +131,43 @@ def check_compression_and_momentum():
 def check_the_example():
     support.example_learns("jax_pytrees.py")
     bpsr.shutdown()
+
+
+def check_leaving_waits_for_calls_that_jax_has_yet_to_make():
+    data = everyones("leaving", 600, 600)
+    square, mean = jax.jit(lambda x: x @ x), jax.jit(lambda x: bj.push_pull((x @ x)[0]))
+    # Once both are compiled, the first is still running when the second is asked for.
+    mean(square(data[RANK])).block_until_ready()
+    for leave in (bj.shutdown, lambda: (bj._finish_before_exit(), bpsr.shutdown())):
+        bj.init()
+        basics.shutdown()
+        pending = mean(square(data[RANK] / 25))
+        try:
+            leave()
+            close(pending, np.linalg.matrix_power(data / 25, 4)[:, 0].mean(0), 1e-3)
+        finally:
+            basics.init()
+
+
+def check_an_interrupted_call_lets_go_of_its_buffers():
+    ended = pathlib.Path("the interrupted job has ended")
+    with support.another_job():
+        if RANK == 0:
+            interrupt = mock.patch.object(concurrent.futures, "wait", side_effect=KeyboardInterrupt)
+            with interrupt, raises(RuntimeError, "KeyboardInterrupt"):
+                jax.block_until_ready(bj.push_pull(jnp.ones(5)))
+            ended.touch()
+            assert not bpsr.is_initialized()
+        else:
+            with contextlib.suppress(RuntimeError):
+                jax.block_until_ready(bj.push_pull(jnp.ones(5)))
+            with raises(bpsr.Error, "KeyboardInterrupt interrupted"):
+                bpsr.barrier()
+            # The failed job's scheduler would refuse this rank's next join.
+            basics.shutdown()
+            while not ended.exists():
+                time.sleep(0.01)
+    assert bj.push_pull(float(RANK)) == 0.5
 
 
 def check_a_mismatch_reaches_every_rank_and_the_next_call_works():
