@@ -40,18 +40,27 @@ def _as_dense(value: Any) -> Any:
     return tensor
 
 
-@host.as_written
 def grouped_push_pull(
     tensors: Iterable[Any],
-    scope: str = "",
     average: bool | None = None,
+    *,
     compression: Compressor = Compression.none,
     op: ReduceOp | None = None,
-    enable_async: bool = False,
     name: str | None = None,
 ) -> list[Any]:
     """As push_pull for each, but they travel together. None passes through."""
-    name = _scoped(scope, name)
+    return _push_pull_all(tensors, average, compression, op, name or None)
+
+
+@host.as_written
+def _push_pull_all(
+    tensors: Iterable[Any],
+    average: bool | None,
+    compression: Compressor,
+    op: ReduceOp | None,
+    name: str | None,
+    enable_async: bool = False,
+) -> list[Any]:
     with _checking(name):
         rule, inputs = rule_of(op, average), [_as_tensor(tensor) for tensor in tensors]
     operation = Operation(Rule.SUM if enable_async and rule is Rule.AVG else rule, name=name)
@@ -70,7 +79,7 @@ def push_pull(
     name: str | None = None,
 ) -> Any:
     """The mean of the ranks' tensors, or what op gives. IndexedSlices stay sparse."""
-    return grouped_push_pull([tensor], scope, average, compression, op, enable_async, name)[0]
+    return _push_pull_all([tensor], average, compression, op, _scoped(scope, name), enable_async)[0]
 
 
 @host.as_written
