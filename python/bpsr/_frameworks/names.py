@@ -5,6 +5,7 @@ Objects are numbered in the order in which they first take part in an operation.
 """
 
 import itertools
+import threading
 import weakref
 
 from .._job import Job
@@ -15,6 +16,7 @@ class Names:
     def __init__(self) -> None:
         self._numbers: dict[int, int] = {}
         self._new_numbers = itertools.count()
+        self._lock = threading.Lock()
         self.shared: set[str] = set()
         """Those whose weights the servers hold."""
 
@@ -24,9 +26,10 @@ class Names:
         return label if number is None else f"{label}.{number}"
 
     def take(self, label: str, owner: object) -> str:
-        if owner is not None and id(owner) not in self._numbers:
-            self._numbers[id(owner)] = next(self._new_numbers)
-            weakref.finalize(owner, self._numbers.pop, id(owner)).atexit = False
+        with self._lock:
+            if owner is not None and id(owner) not in self._numbers:
+                self._numbers[id(owner)] = next(self._new_numbers)
+                weakref.finalize(owner, self._numbers.pop, id(owner)).atexit = False
         return self.peek(label, owner)
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from .._compression import Coding
 from .._frameworks import lists
 from .._frameworks.basics import rank
+from .._frameworks.names import current_names
 from .._native import Rule
 from . import host
 
@@ -26,7 +27,7 @@ class Operation:
     coding: Coding = dataclasses.field(default_factory=lambda: Coding())
 
 
-def _entry(label: str, variable: Any, parts: Sequence[Any], outputs: list[Any]) -> lists.Entry:
+def _entry(label: str, parts: Sequence[Any], outputs: list[Any]) -> lists.Entry:
     """Appends to outputs, which are filled in as the entry is sent."""
     if not parts:
         return lists.Entry(label, "None")
@@ -35,14 +36,23 @@ def _entry(label: str, variable: Any, parts: Sequence[Any], outputs: list[Any]) 
     if len(parts) == 2:
         row = lists.describe(values.dtype.as_numpy_dtype, values.shape[1:])
         rows = lists.Rows(*map(np.asarray, parts))
-        return lists.Entry(label, f"sparse rows of {row}", lambda: rows, variable)
+        return lists.Entry(label, f"sparse rows of {row}", lambda: rows)
 
     def lend() -> lists.Loan:
         outputs[place], view = host.new_tensor(values)
         return np.asarray(values), view
 
     form = lists.describe(values.dtype.as_numpy_dtype, values.shape)
-    return lists.Entry(label, form, lend, variable, is_gradient=variable is not None)
+    return lists.Entry(label, form, lend)
+
+
+def _as_gradient(entry: lists.Entry, variable: Any, graph: Any) -> lists.Entry:
+    """A Session runs its calls at once, in another order on each rank, so there the call gives the
+    name. One from the variable could pair its gradient in one call with that in another."""
+    if graph is None:
+        return dataclasses.replace(entry, label="Gradient", owner=variable, is_gradient=True)
+    label = current_names().take(f"Gradient.{entry.label}", graph)
+    return dataclasses.replace(entry, label=label, is_gradient=True)
 
 
 def _cut(flat: Sequence[Any], widths: Sequence[int]) -> list[Sequence[Any]]:
@@ -51,7 +61,7 @@ def _cut(flat: Sequence[Any], widths: Sequence[int]) -> list[Sequence[Any]]:
 
 
 def _work(
-    operation: Operation, widths: Sequence[int], has_ticket: bool
+    operation: Operation, widths: Sequence[int], has_ticket: bool, graph: Any
 ) -> Callable[..., list[Any]]:
     def work(factors: Any, ticket: Any, *flat: Any) -> list[Any]:
         name = f"{operation.name} [{int(ticket)}]" if has_ticket else operation.name
@@ -59,8 +69,8 @@ def _work(
         entries = []
         for place, parts in enumerate(_cut(flat, widths)):
             variable = operation.variables[place] if operation.variables else None
-            label = f"{name or 'unnamed'}.{place}" if variable is None else "Gradient"
-            entries.append(_entry(label, variable, parts, outputs))
+            entry = _entry(f"{name or 'unnamed'}.{place}", parts, outputs)
+            entries.append(entry if variable is None else _as_gradient(entry, variable, graph))
         if operation.rule is None:
             outcome = lists.broadcast(name, entries, operation.root)
         else:
@@ -110,16 +120,15 @@ def combine(
     ticket: Any = None,
 ) -> list[Any]:
     """A sparse result has every rank's rows, and no gradient."""
-    if operation.name is None and host.in_session_graph():
-        with tf.init_scope():
-            name = tf.compat.v1.get_default_graph().unique_name("BytePS")
-        operation = dataclasses.replace(operation, name=name)
+    graph = host.session_graph()
+    if operation.name is None and graph is not None:
+        operation = dataclasses.replace(operation, name=graph.unique_name("BytePS"))
     pieces = [_parts(tensor) for tensor in tensors]
     widths = [len(parts) for parts in pieces]
     inputs = [part for parts in pieces for part in parts]
     is_dense = [width == 1 for width in widths for _ in range(width)]
     factors = tf.stack([tf.cast(factor, tf.float32) for factor in (learning_rate, loss_scale)])
-    work = _work(operation, widths, has_ticket=ticket is not None)
+    work = _work(operation, widths, ticket is not None, graph)
 
     def forward(*flat: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
         own_ticket, *outputs = host.run(

@@ -1,6 +1,7 @@
 """How tapes and optimizers exchange gradients, or in asynchronous training their weights."""
 
 import dataclasses
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,13 @@ import tensorflow as tf
 from .._compression import Choice, Coding
 from .._frameworks import lists, weights
 from .._frameworks.casts import Compressor
+from .._frameworks.names import Names
 from .._native import Rule
 from . import host
 from .compression import compressed
 from .exchange import Operation, combine
+
+_names_in_graphs: weakref.WeakKeyDictionary[Any, Names] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +39,7 @@ class Recipe:
         # Momentum moves every row, and sparse tensors don't pass through the compressor.
         if self.sparse_as_dense or momentum:
             gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
-        # A watched tensor is another one at each step, so there is no state to keep for it.
-        variables = [source if hasattr(source, "assign") else None for source in sources]
+        variables = [source if _is_trained(source) else None for source in sources]
         coding = Coding(compression=self.choice.text, momentum=momentum)
         operation = Operation(self.rule, variables=variables, coding=coding)
         return compressed(
@@ -48,6 +51,12 @@ class Recipe:
         )
 
 
+def _is_trained(source: Any) -> bool:
+    """A watched tensor is another one at each step, so there is no state to keep for it. Keras's
+    float8 layers pass their new scales as gradients, which momentum would multiply."""
+    return hasattr(source, "assign") and not getattr(source, "overwrite_with_gradient", False)
+
+
 def snapshot(variables: Sequence[Any]) -> list[Any]:
     """Their values now, which assigning to them doesn't change."""
     return [tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(variable)) for variable in variables]
@@ -56,16 +65,17 @@ def snapshot(variables: Sequence[Any]) -> list[Any]:
 @host.as_written
 def trade_weights(variables: Sequence[Any], before: Sequence[Any]) -> Any:
     """Sends the servers the step that the variables have made since, and assigns their answer."""
+    entries = [_weights_entry(variable) for variable in variables]
 
     def work(*tensors: Any) -> list[Any]:
         outputs = []
-        entries = []
-        for variable, old, new in zip(variables, tensors[::2], tensors[1::2], strict=True):
+        lending = []
+        for entry, old, new in zip(entries, tensors[::2], tensors[1::2], strict=True):
             output, view = host.new_tensor(new)
             np.copyto(view, np.asarray(new))
             outputs.append(output)
-            entries.append(_weights_entry(variable, (np.asarray(old), view)))
-        weights.trade(entries)
+            lending.append(_with_loan(entry, (np.asarray(old), view)))
+        weights.trade(lending)
         return outputs
 
     inputs = [each for pair in zip(before, snapshot(variables), strict=True) for each in pair]
@@ -75,5 +85,13 @@ def trade_weights(variables: Sequence[Any], before: Sequence[Any]) -> Any:
     return tf.group([each.assign(value) for each, value in zip(variables, values, strict=True)])
 
 
-def _weights_entry(variable: Any, loan: lists.Loan) -> lists.Entry:
-    return lists.Entry("AsyncParam", "weights", lambda: loan, variable)
+def _weights_entry(variable: Any) -> lists.Entry:
+    """Ranks run a Session's calls in different orders, but build them in the same."""
+    if (graph := host.session_graph()) is None:
+        return lists.Entry("AsyncParam", "weights", owner=variable)
+    label = _names_in_graphs.setdefault(graph, Names()).take("AsyncParam", variable)
+    return lists.Entry(label, "weights", owner=graph)
+
+
+def _with_loan(entry: lists.Entry, loan: lists.Loan) -> lists.Entry:
+    return dataclasses.replace(entry, lend=lambda: loan)

@@ -44,6 +44,14 @@ def in_session_graph() -> bool:
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
+def session_graph() -> Any:
+    """The one that is being built, or None."""
+    if not in_session_graph():
+        return None
+    with tf.init_scope():
+        return tf.compat.v1.get_default_graph()
+
+
 def _refuse_xla() -> None:
     if tf.__internal__.get_enclosing_xla_context() is not None:
         raise ValueError(

@@ -26,12 +26,16 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
 
 
 class Optimizer(tf.compat.v1.train.Optimizer):
-    """Averages in compute_gradients. In asynchronous training, trades steps in apply_gradients."""
+    """Averages in compute_gradients, or in apply_gradients if the program never calls that.
+
+    In asynchronous training, it trades steps in apply_gradients.
+    """
 
     def __init__(self, optimizer: Any, name: str | None, use_locking: bool, recipe: Recipe) -> None:
         super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer, self._recipe = optimizer, recipe
         self._moved_momentum = 0.0
+        self._has_computed = False
 
     def _move_momentum(self) -> float:
         if not self._moved_momentum:
@@ -52,7 +56,10 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         return rate() if callable(rate) else rate
 
     def compute_gradients(self, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
-        pairs = list(self._optimizer.compute_gradients(*arguments, **options))
+        self._has_computed = True
+        return self._exchange(list(self._optimizer.compute_gradients(*arguments, **options)))
+
+    def _exchange(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         if is_asynchronous() or not pairs:
             return pairs
         gradients, variables = zip(*pairs, strict=True)
@@ -64,10 +71,11 @@ class Optimizer(tf.compat.v1.train.Optimizer):
     def apply_gradients(
         self, grads_and_vars: Iterable[tuple[Any, Any]], *arguments: Any, **options: Any
     ) -> Any:
-        if not is_asynchronous():
-            return self._optimizer.apply_gradients(grads_and_vars, *arguments, **options)
-        weights.refuse_compression(self._recipe.choice)
         pairs = list(grads_and_vars)
+        if not is_asynchronous():
+            pairs = pairs if self._has_computed else self._exchange(pairs)
+            return self._optimizer.apply_gradients(pairs, *arguments, **options)
+        weights.refuse_compression(self._recipe.choice)
         variables = [variable for gradient, variable in pairs if gradient is not None]
         before = snapshot(variables)
         with tf.control_dependencies(before):

@@ -1,5 +1,8 @@
 """byteps.tensorflow: eagerly, in tf.function and in a Session."""
 
+import time
+from unittest import mock
+
 import bpsr
 import byteps.tensorflow as bps
 import keras
@@ -7,6 +10,8 @@ import ml_dtypes
 import numpy as np
 import support
 import tensorflow as tf
+from bpsr._frameworks import lists
+from bpsr._frameworks import weights as weights_module
 from support import RANK, RANKS, SIZE, agree, batch, close, everyones, raises, same, values
 
 v1 = tf.compat.v1
@@ -245,6 +250,34 @@ def check_a_session_matches_one_process():
     agree(found, train_in_session(lambda plain: plain, RANKS))
 
 
+def check_a_session_may_run_its_calls_in_any_order():
+    data, run_all = everyones("concurrent", 2, 3), lists.run_all
+
+    def late_on_one_rank(entries, start):
+        time.sleep(0.2 * ((entries[0].form == lists.describe(np.float32, [1])) == RANK))
+        return run_all(entries, start)
+
+    config = v1.ConfigProto(inter_op_parallelism_threads=4, use_per_session_threads=True)
+    with tf.Graph().as_default(), v1.Session(config=config) as session:
+        shared, own = tf.Variable(tf.ones(3)), [tf.Variable(tf.ones(1 + n)) for n in range(2)]
+        optimizer = bps.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
+        pairs = [
+            optimizer.compute_gradients(tf.reduce_sum(shared * factors) + each[0], [each, shared])
+            for factors, each in zip(data[RANK], own, strict=True)
+        ]
+        session.run(v1.global_variables_initializer())
+        with mock.patch.object(lists, "run_all", late_on_one_rank):
+            close(session.run([each[1][0] for each in pairs]), data.mean(0))
+
+
+def check_gradients_that_the_optimizer_did_not_compute_are_averaged():
+    def optimizer():
+        return v1.train.MomentumOptimizer(0.1, 0.9)
+
+    found = train(variables(), bps.DistributedOptimizer(optimizer()), [RANK])
+    agree(found, train(variables(), optimizer(), RANKS))
+
+
 def check_momentum_is_applied_once_when_it_moves():
     def moving(optimizer):
         return bps.DistributedOptimizer(optimizer, compression_params=support.NESTEROV_ONLY)
@@ -293,6 +326,28 @@ def check_asynchronous_training():
             step = optimizer.minimize(tf.reduce_sum(weights * fed))
             session.run(weights.initializer)
             support.train_apart(lambda g: session.run(step, {fed: g}), lambda: session.run(weights))
+
+
+def check_asynchronous_steps_of_a_session_may_come_in_any_order():
+    data, trade = everyones("two optimizers", 2, 3), weights_module.trade
+
+    def late_on_one_rank(entries):
+        time.sleep(0.2 * (len(entries) == 1 + RANK))
+        return trade(entries)
+
+    config = v1.ConfigProto(inter_op_parallelism_threads=4, use_per_session_threads=True)
+    job = support.another_job(BYTEPS_ENABLE_ASYNC="1")
+    with job, tf.Graph().as_default(), v1.Session(config=config) as session:
+        weights, fed = [tf.Variable(tf.zeros(3)) for _ in range(3)], v1.placeholder(tf.float32)
+        optimizer = bps.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
+        losses = fed[0] * weights[0], fed[1] * (weights[1] + weights[2])
+        steps = [optimizer.minimize(tf.reduce_sum(loss)) for loss in losses]
+        session.run(v1.global_variables_initializer())
+        with mock.patch.object(weights_module, "trade", late_on_one_rank):
+            session.run(steps, {fed: data[RANK]})
+        bpsr.barrier()
+        session.run(steps, {fed: 0 * data[RANK]})
+        close(session.run(weights), -data.sum(0)[[0, 1, 1]])
 
 
 def check_a_traced_function_outlives_its_job():
