@@ -80,7 +80,8 @@ def trading_weights(
 
     before = [memory.on_host(array).copy() for array in arrays.values()]
     yield
-    hosts = [memory.on_host(array) for array in arrays.values()]
+    # Copies, since they hold only the step until the servers answer, which they may never do.
+    hosts = [memory.on_host(array).copy() for array in arrays.values()]
     weights.trade(list(map(entry, arrays, before, hosts)))
     for host, array in zip(hosts, arrays.values(), strict=True):
         memory.write_back(host, array)

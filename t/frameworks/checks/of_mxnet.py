@@ -3,6 +3,7 @@
 import pickle
 import time
 import warnings
+from unittest import mock
 
 import bpsr
 import byteps.mxnet as bps
@@ -307,6 +308,11 @@ def check_asynchronous_training():
         support.train_apart(lambda gradient: updater(0, array(gradient), weight), weight.asnumpy)
         param, step = one_parameter(start, "sgd", {"learning_rate": 1})
         support.train_apart(step, lambda: param.data().asnumpy())
+        held = param.data().asnumpy()
+        lost = mock.patch("bpsr._elementwise.update_weights_async", side_effect=bpsr.Error("lost"))
+        with lost, raises(bpsr.Error, "lost"):
+            step(start)
+        close(param.data().asnumpy(), held - start)
         with raises(ValueError, "drop compression_params"):
             one_parameter(start, "sgd", {}, "int8")[1](start)
 
