@@ -23,6 +23,7 @@ _COARSE = ("onebit", "topk", "randomk")
 _WITH_K = ("topk", "randomk", "dithering")
 _METHODS = ("none", "fp16", "bf16", "int8", "onebit", *_WITH_K)
 _ALIASES = {"": "none", "off": "none", "1bit": "onebit", "float16": "fp16", "bfloat16": "bf16"}
+_UNSCALED = re.compile(r"scaling=(0|off|n|f)")
 _KEYS = ("compressor", "k", "scaling", "seed", "partition", "normalize", "ef", "momentum", "fp16")
 _OTHER_SPELLINGS = {
     "compressor_type": "compressor",
@@ -59,14 +60,15 @@ class Choice:
     move_momentum: bool | None = None
     """None: if the method needs it."""
 
-    momentum: float | None = None
-    """Its coefficient, if the parameters gave one, as momentum_mu."""
+    @property
+    def _plain_text(self) -> str:
+        text = _default_text() if self.text is None else self.text
+        return re.sub(r"""[-_\s"']""", "", text).lower()
 
     @property
     def method(self) -> str:
         """Reads the name as the library does."""
-        text = _default_text() if self.text is None else self.text
-        name = re.sub(r"""[-_\s"']""", "", re.split("[:=,;]", text)[0]).lower()
+        name = re.split("[:=,;]", self._plain_text)[0]
         return _ALIASES.get(name, name)
 
     @property
@@ -80,7 +82,10 @@ class Choice:
     @property
     def moves_momentum(self) -> bool:
         """Whether to take momentum out of the optimizer and give it to the push-pulls."""
-        return self.needs_momentum_moved if self.move_momentum is None else self.move_momentum
+        if self.move_momentum is not None:
+            return self.move_momentum
+        # Bare signs have no size, so moving momentum would shrink the steps.
+        return self.needs_momentum_moved and not _UNSCALED.search(self._plain_text)
 
     @property
     def has_effect(self) -> bool:
@@ -90,7 +95,7 @@ class Choice:
         """For an optimizer that has kept its momentum. Silent if the method can bear that."""
         if not self.needs_momentum_moved:
             return
-        if remedy is None and self.move_momentum is False:
+        if remedy is None and not self.moves_momentum:
             remedy = 'give "momentum": "nesterov" in compression_params'
         warnings.warn(
             f"{optimizer} applies momentum after {self.method} compression, which costs accuracy; "
@@ -172,7 +177,7 @@ def _text(given: Mapping[str, Any], method: str) -> str:
 
 
 def choose(params: Params) -> Choice:
-    """Also reads the keywords of byteps_declare_tensor. Raises ValueError for bad parameters.
+    """Raises ValueError for bad parameters.
 
     Text is left to the library, which refuses the first push-pull if it is bad.
     """
@@ -184,13 +189,17 @@ def choose(params: Params) -> Choice:
         )
     short = {str(key).removeprefix("byteps_"): value for key, value in params.items()}
     given = {_OTHER_SPELLINGS.get(key, key): value for key, value in short.items()}
-    if unknown := sorted(set(given) - {*_KEYS, "momentum_mu"}):
+    if unknown := sorted(set(given) - set(_KEYS)):
         raise ValueError(f"compression_params has {unknown[0]!r}; its keys are {', '.join(_KEYS)}")
     method = _word(given.get("compressor")) or ("fp16" if _switch(given, "fp16") else "")
     if method and method not in _METHODS:
         raise _refusal("compressor", given["compressor"], f"one of {', '.join(_METHODS)}")
-    move = _switch(given, "momentum", "nesterov")
-    if method == "onebit" and not _switch(given, "scaling"):
-        move = bool(move)  # Signs have no size, so moving momentum would shrink the steps.
-    momentum = _number(given, "momentum_mu", "a number") if "momentum_mu" in given else None
-    return Choice(_text(given, method) if method else None, move, momentum)
+    return Choice(_text(given, method) if method else None, _switch(given, "momentum", "nesterov"))
+
+
+def declared(keywords: Mapping[str, Any]) -> Coding:
+    """For byteps_declare_tensor, which has no optimizer, and so is told the momentum."""
+    given = {key.removeprefix("byteps_"): value for key, value in keywords.items()}
+    momentum = _number(given, "momentum_mu", "a number") if "momentum_mu" in given else 0.0
+    choice = choose({key: value for key, value in given.items() if key != "momentum_mu"})
+    return Coding(compression=choice.text, momentum=momentum if choice.moves_momentum else 0.0)

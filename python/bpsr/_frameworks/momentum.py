@@ -1,5 +1,6 @@
 """Decides whether momentum is applied before compression, and warns where it should be."""
 
+import numbers
 from typing import Any, NamedTuple
 
 from .._compression import Choice
@@ -20,7 +21,7 @@ def coefficient_of(optimizer: Any, *attributes: str) -> float:
     for attribute in attributes:
         value = getattr(optimizer, attribute, None)
         if value is not None:
-            return float(value) if isinstance(value, int | float) else 1.0
+            return float(value) if isinstance(value, numbers.Real) else 1.0
     return 0.0
 
 
@@ -32,7 +33,7 @@ def to_move(choice: Choice, held: Held) -> float:
     elif held.is_sgd and held.obstacle and not choice.move_momentum:
         remedy = f'drop {held.obstacle} or give "momentum": "nesterov" in compression_params'
     elif held.is_sgd and choice.moves_momentum:
-        return choice.momentum or held.coefficient
+        return held.coefficient
     if held.coefficient:
         choice.warn_of_momentum(held.optimizer, remedy)
     return 0.0
@@ -40,8 +41,8 @@ def to_move(choice: Choice, held: Held) -> float:
 
 def stated(choice: Choice, momentum: float | None) -> float:
     """For a call that can't see the optimizer, and so takes momentum as an argument."""
-    if momentum is None and choice.momentum is None:
+    if momentum is None:
         choice.warn_of_momentum(
             "an optimizer that has any", "give momentum= here (0 for none) and use plain SGD"
         )
-    return (choice.momentum or 0.0) if momentum is None else momentum
+    return 0.0 if momentum is None else momentum

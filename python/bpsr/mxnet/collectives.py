@@ -7,20 +7,20 @@ import mxnet as mx
 
 from .._arrays import Array
 from .._call import integer
-from .._compression import Choice, choose
+from .._compression import Coding, declared
 from .._elementwise import push_pull
 from .._frameworks import basics, lists
 from . import engine, memory
 
 _UNNAMED = "byteps.noname"
 
-_declared: dict[str, Choice] = {}
+_declared: dict[str, Coding] = {}
 
 
 def byteps_declare_tensor(name: str, **kwargs: Any) -> None:
     """Needed only to choose a compressor for name, by keywords such as byteps_compressor_type."""
     if kwargs:
-        _declared[name] = choose(kwargs)
+        _declared[name] = declared(kwargs)
 
 
 def byteps_push_pull(
@@ -32,7 +32,7 @@ def byteps_push_pull(
 ) -> None:
     """Replaces tensor by the ranks' mean or sum. Returns at once; reading the tensor waits."""
     name = name or _UNNAMED
-    world, choice = basics.current_job().world, _declared.get(name)
+    world, coding = basics.current_job().world, _declared.get(name, Coding())
     try:
         host = memory.on_host(tensor)
     except Exception:
@@ -48,9 +48,8 @@ def byteps_push_pull(
             priority,
             out=array,
             group=world,
-            gradient=choice is not None,
-            compression=choice.text if choice else None,
-            momentum=(choice.momentum or 0.0) if choice and choice.moves_momentum else 0.0,
+            gradient=bool(coding),
+            **coding,
         )
 
     with mx.autograd.pause():

@@ -198,6 +198,14 @@ def check_compression_follows_the_optimizer():
     assert optimizer.get_config()["momentum"] == 0.5 and "momentum" not in calls[1]
     with support.warns_of_momentum("Adam applies momentum after onebit"):
         step(keras.optimizers.Adam(), "onebit")
+    scales = keras.Variable(np.zeros(support.LARGE, np.float32))
+    scales.overwrite_with_gradient = True
+    bps.DistributedOptimizer(sgd(), compression_params="onebit").apply([gradient], [scales])
+    close(scales.numpy(), everyones("compressed", support.LARGE).mean(0))
+    # Signs have no size, so the momentum stays where it gives the steps theirs.
+    with support.gradient_calls() as calls, support.warns_of_momentum('"momentum": "nesterov"'):
+        step(sgd(), "onebit, scaling=0, ef=0")
+    assert "momentum" not in calls[0]
     with support.warns_of_momentum("drop clipnorm"):
         step(sgd(clipnorm=1.0), "onebit")
 

@@ -293,6 +293,9 @@ def check_compression_params():
     bps.byteps_declare_tensor("few", byteps_compressor_type="topk", byteps_compressor_k="0.01")
     bps.byteps_push_pull(tensor, name="few")
     assert support.is_top_hundredth(tensor.asnumpy())
+    bps.byteps_declare_tensor("fast", byteps_momentum_type="nesterov", byteps_momentum_mu="0.5")
+    bps.byteps_push_pull(small := array(data[RANK, :9]), name="fast")
+    close(small.asnumpy(), 1.5 * data[:, :9].mean(0))
     narrow, context = bps.Compression.fp16.compress(tensor)
     assert narrow.dtype == np.float16
     assert bps.Compression.fp16.decompress(narrow, context).dtype == np.float32

@@ -333,6 +333,7 @@ def check_bad_compression_params() -> None:
     mistakes: list[tuple[Any, str]] = [
         (0.01, "give text"),
         ({"compresor": "topk"}, "its keys are"),
+        ({"compressor": "onebit", "momentum_mu": 0.9}, "its keys are"),
         ({"compressor": "topk"}, "a fraction or a count"),
         ({"compressor": "onebit", "ef": "strawberry"}, "'vanilla' or None"),
         ({"compressor": "randomk", "k": 8, "seed": -1}, "whole number"),
