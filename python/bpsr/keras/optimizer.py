@@ -5,7 +5,7 @@ Importing this changes two things in Keras, and only for such optimizers: see th
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -20,12 +20,13 @@ from ..tensorflow.gradients import Recipe, snapshot, trade_weights
 from ..tensorflow.strategy import MirroredStrategy
 
 _LossScale = keras.optimizers.LossScaleOptimizer
+_Multi = getattr(keras.optimizers, "MultiOptimizer", ())
 _OBSTACLES = ("clipnorm", "global_clipnorm", "clipvalue", "gradient_accumulation_steps")
 
 
 @dataclasses.dataclass
 class _State:
-    """A LossScaleOptimizer shares it with its inner optimizer."""
+    """An optimizer shares it with those inside it, so that only the outermost exchanges."""
 
     recipe: Recipe
     is_applying: bool = False
@@ -36,10 +37,21 @@ def innermost(optimizer: Any) -> Any:
     return optimizer.inner_optimizer if isinstance(optimizer, _LossScale) else optimizer
 
 
+def _parts(optimizer: Any) -> list[Any]:
+    """It, and the optimizers inside it."""
+    if isinstance(optimizer, _LossScale):
+        return [optimizer, *_parts(optimizer.inner_optimizer)]
+    return [optimizer, *(optimizer.optimizers if isinstance(optimizer, _Multi) else ())]
+
+
+def _state_in(optimizer: Any) -> _State | None:
+    return next((each._bpsr for each in _parts(optimizer) if isinstance(each, _Distributed)), None)
+
+
 def _held_momentum(optimizer: Any) -> momentum.Held:
     return momentum.Held(
         type(optimizer).__name__,
-        momentum.coefficient_of(optimizer, "momentum", "beta_1"),
+        max(momentum.coefficient_of(each, "momentum", "beta_1") for each in _parts(optimizer)),
         isinstance(optimizer, keras.optimizers.SGD),
         next((name for name in _OBSTACLES if getattr(optimizer, name)), None),
     )
@@ -55,7 +67,13 @@ class _Distributed:
     _bpsr: _State
 
     def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
-        state, own_apply = self._bpsr, super().apply  # type: ignore[misc]
+        own_apply = super().apply  # type: ignore[misc]
+        return self._bpsr_apply(own_apply, grads, trainable_variables)
+
+    def _bpsr_apply(
+        self: Any, own_apply: Callable[..., Any], grads: Sequence[Any], trainable_variables: Any
+    ) -> Any:
+        state = self._bpsr
         given = self._trainable_variables if trainable_variables is None else trainable_variables
         variables, grads = list(given), list(grads)
         if state.is_applying or not grads or len(grads) != len(variables):
@@ -78,9 +96,8 @@ class _Distributed:
         recipe: Recipe = state.recipe
         if _under_our_strategy():  # Keras has divided the loss by the number of ranks.
             recipe = dataclasses.replace(recipe, rule=Rule.SUM)
-        return recipe.exchange(
-            grads, variables, state.moved_momentum, inner.learning_rate, self.scale_loss(1.0)
-        )
+        rate = 0.0 if isinstance(inner, _Multi) else inner.learning_rate
+        return recipe.exchange(grads, variables, state.moved_momentum, rate, self.scale_loss(1.0))
 
     def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
         if _under_our_strategy():
@@ -112,8 +129,9 @@ def distribute(optimizer: Any, recipe: Recipe) -> Any:
             f"the optimizer is a {type(optimizer).__name__}; pass an instance of "
             "keras.optimizers.Optimizer, or to byteps.tensorflow of tf.compat.v1.train.Optimizer"
         )
-    state = _State(recipe)
-    for each in (optimizer, innermost(optimizer)):
+    state = _state_in(optimizer) or _State(recipe)
+    state.recipe = recipe
+    for each in _parts(optimizer):
         if not isinstance(each, _Distributed):
             plain: type = type(each)
             object.__setattr__(each, "__class__", _distributed_class(plain))
@@ -121,26 +139,26 @@ def distribute(optimizer: Any, recipe: Recipe) -> Any:
     return optimizer
 
 
-_make_loss_scale = _LossScale.__init__
+_apply_scaled = _LossScale.apply
 _resolve_jit_compile = keras.Model._resolve_auto_jit_compile
 
 
-@functools.wraps(_make_loss_scale)
-def _make_distributed_loss_scale(self: Any, *arguments: Any, **options: Any) -> None:
+@functools.wraps(_apply_scaled)
+def _apply_distributed(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
     """It skips a step whose gradients have overflowed, so it must see the averaged ones, or one
     rank would skip alone. Model.compile adds one by itself, under mixed_float16."""
-    _make_loss_scale(self, *arguments, **options)
-    if isinstance(self.inner_optimizer, _Distributed):
-        distribute(self, self.inner_optimizer._bpsr.recipe)
-    elif _under_our_strategy():
-        distribute(self, Recipe(Rule.SUM, Compression.none, False, Choice()))
+    own_apply, state = functools.partial(_apply_scaled, self), _state_in(self)
+    if isinstance(self, _Distributed) or (state is None and not _under_our_strategy()):
+        return own_apply(grads, trainable_variables)
+    distribute(self, state.recipe if state else Recipe(Rule.SUM, Compression.none, False, Choice()))
+    return self._bpsr_apply(own_apply, grads, trainable_variables)
 
 
 def _resolve_distributed_jit_compile(self: Any) -> bool:
     """jit_compile="auto" means XLA wherever there is a GPU."""
-    is_distributed = isinstance(getattr(self, "optimizer", None), _Distributed)
+    is_distributed = _state_in(getattr(self, "optimizer", None)) is not None
     return not is_distributed and bool(_resolve_jit_compile(self))
 
 
-_LossScale.__init__ = _make_distributed_loss_scale
+_LossScale.apply = _apply_distributed
 keras.Model._resolve_auto_jit_compile = _resolve_distributed_jit_compile
