@@ -18,8 +18,8 @@ Logs = dict[str, Any] | None
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
-    """Gives every rank root_rank's weights before the first batch, if all have built their model.
-    After that batch, when everything has been built, it gives them the optimizer's state too."""
+    """Gives every rank root_rank's weights and optimizer state: before the first batch if all have
+    built their model, and again after that batch, when everything has been built."""
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         super().__init__()
@@ -30,10 +30,20 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         if self.broadcast_done:
             return
         # Not model.variables, which has the seeds of dropout too.
-        count = len(self.model.weights)
-        most, minus_least = push_pull([count, -count], rule=Rule.MAX)
+        self._broadcast_if_all_have(self.model.weights)
+        if (optimizer := self.model.optimizer) is None:
+            return
+        # One rank may have loaded a checkpoint, with a learning rate and a loss scale in it.
+        trained = self.model.trainable_variables
+        most = push_pull(len(optimizer._trainable_variables), rule=Rule.MAX)
+        if not optimizer.built and trained and most == len(trained):
+            optimizer.build(trained)
+        self._broadcast_if_all_have(optimizer.variables)
+
+    def _broadcast_if_all_have(self, variables: list[Any]) -> None:
+        most, minus_least = push_pull([len(variables), -len(variables)], rule=Rule.MAX)
         if most == -minus_least:
-            broadcast_variables(self.model.weights, self.root_rank)
+            broadcast_variables(variables, self.root_rank)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         if not self.broadcast_done:

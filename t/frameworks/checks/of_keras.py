@@ -121,6 +121,48 @@ def check_load_model_goes_on_where_it_was():
         assert type(keras.saving.load_model(path).optimizer) is keras.optimizers.SGD
 
 
+def check_the_root_alone_may_have_loaded_a_checkpoint():
+    def model(has_trained):
+        optimizer = keras.optimizers.LossScaleOptimizer(sgd(), 4.0 if has_trained else 64.0)
+        result = model_with(optimizer, run_eagerly=True)
+        if has_trained:
+            fit(result, RANKS).optimizer.learning_rate = 0.02
+        return result
+
+    def halving():
+        return callbacks.LearningRateScheduleCallback(lambda epoch: 0.5**epoch)
+
+    resumed = model(RANK == 0)
+    bps.DistributedOptimizer(resumed.optimizer)
+    fit(resumed, [RANK], callbacks.BroadcastGlobalVariablesCallback(0), halving(), epochs=2)
+    agree(resumed.get_weights(), fit(model(True), RANKS, halving(), epochs=2).get_weights())
+
+
+def check_optimizers_inside_others_exchange_once_and_skip_together():
+    data, scaled = everyones("nested", 3), keras.optimizers.LossScaleOptimizer
+
+    def multi(*inner):
+        by_name = keras.optimizers.OptimizerMap(inner[0], {"second": inner[1]})
+        return keras.optimizers.MultiOptimizer(by_name)
+
+    def plain():
+        return keras.optimizers.SGD(1.0)
+
+    late = scaled(plain(), 4.0)
+    bps.DistributedOptimizer(late.inner_optimizer)
+    for optimizer in (
+        late,
+        scaled(multi(bps.DistributedOptimizer(plain()), bps.DistributedOptimizer(plain())), 4.0),
+        scaled(bps.DistributedOptimizer(multi(plain(), plain())), 4.0),
+    ):
+        weights = [keras.Variable(np.zeros(3, np.float32), name=n) for n in ("first", "second")]
+        with support.gradient_calls() as calls:
+            for gradient in (data[RANK] * (np.inf if RANK else 1), data[RANK]):
+                optimizer.apply([tf.constant(gradient)] * 2, weights)
+        agree(weights, [-data.mean(0) / 2] * 2)
+        assert len(calls) == 4
+
+
 def by_hand(rates, corrected):
     """SGD with momentum on the whole batch. Corrected, its velocity has no learning rate in it."""
     model = model_with(None)
