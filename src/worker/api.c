@@ -40,10 +40,6 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
     if (bpsr_server_check_settings(settings, fault) != 0 ||
         bpsr_identity_find(&job->identity, &config, settings, fault) != 0)
         return fault->status;
-    if (bpsr_compression_parse(&job->compression, settings->compression, "BPSR_COMPRESSION",
-                               fault) != 0)
-        return fault->status = BPSR_ERR_CONFIG;
-    job->kernels = bpsr_kernels_find(settings->kernels);
     if (job->identity.hosts_scheduler && job->identity.warning != NULL)
         bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
     job->member.ticket = (struct bpsr_ticket){
@@ -51,8 +47,13 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
     return 0;
 }
 
+/* All that follows from the settings belongs here, since a successor has only those. */
 static int equip(bpsr_job *job, struct bpsr_fault *fault) {
     const struct bpsr_settings *settings = &job->settings;
+    if (bpsr_compression_parse(&job->compression, settings->compression, "BPSR_COMPRESSION",
+                               fault) != 0)
+        return fault->status = BPSR_ERR_CONFIG;
+    job->kernels = bpsr_kernels_find(settings->kernels);
     if (bpsr_credentials_init(&job->member.credentials, settings, fault) != 0 ||
         bpsr_journal_init(&job->journal, settings, fault) != 0)
         return fault->status;

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from gradients import THRESHOLD, Gradient
 from harness import wait_until
 from operations import Operations, by_rank
 
@@ -133,6 +134,23 @@ def test_survivors_go_on_through_losses_and_arrivals(job, engine):
     assert elastic.admit() == ["OK"] * 7
     assert "last operations" not in b.said()
     elastic.finish([job.scheduler, kept])
+
+
+def test_compression_starts_afresh_in_each_generation(job):
+    def train():
+        options = {"gradient": 1, "compression": None, "momentum": 0.5}
+        gradient = Gradient(job, "fc", "onebit", THRESHOLD, **options)
+        job.check(gradient.step(), gradient.step())
+
+    job.settings["BPSR_COMPRESSION"] = "onebit"
+    elastic = Elastic(job, [0, 1], servers=1)
+    train()
+    newcomer = elastic.add_worker(2)
+    elastic.await_newcomers(1)
+    regroup(job.workers, 2, 2)
+    elastic.seat([*job.workers, newcomer], generation=2)
+    train()
+    elastic.finish(job.daemons)
 
 
 def test_the_dead_are_not_waited_for_and_the_minimum_is(job):
