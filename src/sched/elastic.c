@@ -110,7 +110,9 @@ void bpsr_elastic_job_ends(struct bpsr_sched *sched) {
     }
     BPSR_LIST_EACH (each, &lobby->guests) {
         struct bpsr_node *guest = bpsr_guest_at(each);
-        if (lobby->persists && guest->guest.is_early && guest->guest.ticket.generation == 0)
+        /* If no generation began, this is the job that it came early for. */
+        if (lobby->persists && guest->guest.is_early && guest->guest.ticket.generation == 0 &&
+            lobby->lineage.seal.number > 0)
             continue;
         if (sched->fault.status != 0 || bpsr_node_is_worker(guest)) {
             bpsr_lobby_dismiss(guest, sched->fault.status != 0 ? &sched->fault : &too_late);

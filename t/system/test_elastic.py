@@ -351,6 +351,17 @@ def test_persistent_daemons_serve_jobs_of_any_size_however_they_end(job, least):
     assert all(node.process.poll() is None for node in job.daemons)
 
 
+def test_a_worker_that_came_early_for_the_next_job_has_the_join_timeout_too(job):
+    job.settings["BPSR_EMBED_SERVER"] = 0
+    elastic = Elastic(job, [0, 1], servers=1, least=2, BPSR_PERSIST=1, BPSR_JOIN_TIMEOUT=3)
+    a, b = job.workers
+    job.shut_down([a])[0].check()
+    early = elastic.add_worker(0)
+    job.scheduler.wait_to_say(f"{early.pid}. wants to join")
+    job.shut_down([b])[0].check()
+    early.joined().check_failed("TIMEOUT", "didn't assemble within 3 s")
+
+
 def test_a_job_queues_behind_another_and_servers_outlive_their_scheduler(job):
     job.use_scheduler(None, 1)
     job.settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
