@@ -102,6 +102,10 @@ class State:
     def _forget_job(self) -> None:
         """Drops whatever a framework still holds of the step that failed."""
 
+    def _settle(self) -> None:
+        """Makes the ranks' states one, if training lets them differ. Every rank calls it, and its
+        next call waits for all, so none trains on while another is still in this."""
+
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """They run on every rank, newcomers too, when it has the state of a new generation."""
         self._callbacks.extend(callbacks)
@@ -133,6 +137,8 @@ class State:
         self._step = step
 
     def _count_step(self) -> None:
+        if generation().number > 0:
+            self._settle()
         self.save()
         # What was never synchronized must not pass for the job's state.
         if self._step is not None:

@@ -1,5 +1,6 @@
 """Training that outlives its workers and servers, and daemons that serve job after job."""
 
+import collections
 import contextlib
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import bpsr.elastic
 import numpy as np
 import pytest
 import torch
+from bpsr.torch.elastic import TorchState
 from elastic_jobs import ranks
 
 DEADLINE_SECONDS = 120
@@ -129,6 +131,40 @@ def test_training_loses_no_sample_to_deaths_and_arrivals(cluster, wrapper):
         assert result["weights"].tobytes() == results[0]["weights"].tobytes()
     assert results[0]["sizes"][:11] == [3] * 2 + [2] * 8 + [3]
     np.testing.assert_allclose(results[0]["weights"], replay(results[0]["sizes"]), atol=1e-9)
+
+
+def test_asynchronous_and_compressed_training_lose_no_committed_step(cluster):
+    cluster.variables |= {"BYTEPS_ENABLE_ASYNC": "1", "BPSR_COMPRESSION": "topk:0.25"}
+    cluster.variables["BPSR_MIN_SIZE"] = "1"
+    scheduler = cluster.start("bpsr-sched", "--workers=2")
+    veteran, _ = (cluster.fork_machine(ranks.train_with_state_in_the_job, n) for n in range(2))
+    assert veteran.news() == "add a worker"
+    newcomer = cluster.fork_machine(ranks.train_with_state_in_the_job, 2)
+    results = [veteran.news(), newcomer.news()]
+    assert scheduler.wait(DEADLINE_SECONDS) == 0
+
+    steps = [(1, 2)] * 2 + [(2, 1)] * 8 + [(3, 2)] * 4
+    shared, compressed = (ranks.target(0, 0).astype(float) for _ in range(2))
+    velocities = collections.defaultdict(float)  # Each generation's starts from zero.
+    for step, (generation, size) in enumerate(steps):
+        total = sum(ranks.target(rank, step) for rank in range(size))
+        shared -= ranks.RATE * total
+        gradient = (compressed - total / size)[:: ranks.SPARSITY]
+        velocity = velocities[generation] = ranks.MOMENTUM * velocities[generation] + gradient
+        compressed[:: ranks.SPARSITY] -= ranks.RATE * (gradient + ranks.MOMENTUM * velocity)
+    for result in results:
+        assert result[0] == steps
+        np.testing.assert_array_equal(result[1], shared)
+        np.testing.assert_allclose(result[2], compressed, atol=1e-2, rtol=0)
+        assert result[2].tobytes() == results[0][2].tobytes()
+
+
+def test_a_state_refuses_a_list_of_models():
+    model, optimizer, _ = ranks.learner(seed=0)
+    for hidden in ([model], {"a": (1, optimizer)}):
+        with pytest.raises(ValueError, match=r"parts holds .* a name of its own"):
+            TorchState(parts=hidden)
+    TorchState(parts=torch.nn.ModuleList([model]), best=model.state_dict())
 
 
 def test_a_step_that_one_survivor_committed_counts_for_all(cluster):

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 
 import bpsr
 import bpsr.elastic
@@ -104,6 +105,53 @@ def train(tell, machine, wrapper):
         return weights(inner)
 
     tell({"weights": run(state), "sizes": state.sizes, "resets": resets, "rank": bps.rank()})
+    bps.shutdown()
+
+
+RATE, MOMENTUM, STEPS = 0.125, 0.5, 14
+SPARSITY = 16
+
+
+def target(rank, step):
+    return np.random.default_rng([rank, step]).integers(1000, size=2**15).astype(np.float32)
+
+
+def train_with_state_in_the_job(tell, machine):
+    """One tensor is trained asynchronously, and one with so few gradients that topk drops none.
+    Machine 1 is slow, and dies one step after a commit, with the others' gradients unscaled."""
+    warnings.filterwarnings("error", "weights were changed")
+    bps.init()
+    model = torch.nn.ParameterList(torch.tensor(target(machine, 0)) for _ in range(2))
+    shared, compressed = model
+    adding = bps.DistributedOptimizer(torch.optim.SGD([shared], RATE))
+    sgd = torch.optim.SGD([compressed], RATE, MOMENTUM, nesterov=True)
+    averaging = bps.DistributedOptimizer(sgd, asynchronous=False)
+    scaler = torch.amp.GradScaler("cpu")
+
+    @bps.elastic.run
+    def run(state):
+        while (step := len(state.steps)) < STEPS:
+            if step == NEWCOMER_STEP and bps.size() == 1:
+                tell("add a worker")
+                commit_until(state, lambda: False)
+            own = torch.tensor(target(bps.rank(), step))
+            model.zero_grad()
+            ((compressed - own)[::SPARSITY].square().sum() / 2).backward()
+            averaging.step()
+            scaler.scale(shared @ own).backward()
+            scaler.unscale_(adding)
+            if step == DEATH_STEP and bps.size() == 2:
+                (die if machine == 1 else bps.barrier)()
+            time.sleep(0.05 * bps.rank())
+            scaler.step(adding)
+            scaler.update()
+            state.steps.append((bpsr.elastic.generation().number, bps.size()))
+            if step % 2:
+                state.commit()
+
+    state = bps.elastic.TorchState(model, adding, averaging=averaging, scaler=scaler, steps=[])
+    run(state)
+    tell((state.steps, shared.detach().numpy(), compressed.detach().numpy()))
     bps.shutdown()
 
 

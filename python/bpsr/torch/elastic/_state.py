@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from ..._membership import barrier
 from ...elastic import State
 from ..training import reducer
+from ..training.optimizer import Asynchronous
 from ..training.state import adopt_groups, broadcast_with_tensors, groups_with_state
 
 T = TypeVar("T")
@@ -24,6 +26,13 @@ def _has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
+def _hides_learner(value: object) -> bool:
+    if not isinstance(value, list | tuple | set | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return any(isinstance(i, torch.nn.Module | Optimizer) or _hides_learner(i) for i in items)
+
+
 def _contents(holder: Any) -> Any:
     return groups_with_state(holder) if isinstance(holder, Optimizer) else holder.state_dict()
 
@@ -36,6 +45,9 @@ def _fill(holder: Any, contents: Any) -> None:
         adopt_groups(holder, copy.deepcopy(contents))
     else:
         holder.load_state_dict(copy.deepcopy(contents))
+    if isinstance(holder, torch.amp.GradScaler):
+        # After a step that was cut short, it would take the next gradients for unscaled ones.
+        getattr(holder, "_per_optimizer_states", {}).clear()
 
 
 class TorchState(State):
@@ -48,7 +60,13 @@ class TorchState(State):
         optimizer: Optimizer | None = None,
         **values: Any,
     ) -> None:
-        super().__init__(model=model, optimizer=optimizer, **values)
+        values = {"model": model, "optimizer": optimizer, **values}
+        for name in (name for name, value in values.items() if _hides_learner(value)):
+            raise ValueError(
+                f"{name} holds a module or an optimizer, which would be replaced by a copy while "
+                "the original went on training; give each a name of its own, or use a ModuleList"
+            )
+        super().__init__(**values)
 
     def _holders(self) -> dict[str, Any]:
         return {name: value for name, value in self._values().items() if _has_state(value)}
@@ -100,3 +118,19 @@ class TorchState(State):
 
     def _forget_job(self) -> None:
         reducer.abandon_all()
+
+    def _asynchronous(self) -> list[Asynchronous]:
+        holders = sorted(self._holders().items())
+        return [holder for _, holder in holders if isinstance(holder, Asynchronous)]
+
+    def _settle(self) -> None:
+        """A rank's own weights lack the steps that others have made since its last."""
+        if optimizers := self._asynchronous():
+            barrier(name="bpsr.elastic")
+            for optimizer in optimizers:
+                optimizer.pull_weights()
+
+    def sync(self) -> None:
+        super().sync()
+        for optimizer in self._asynchronous():
+            optimizer.share_weights()
