@@ -6,14 +6,15 @@ This module knows no framework. bpsr.torch.elastic adds PyTorch's state.
 import copy
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from . import _current
-from ._elementwise import push_pull
-from ._job import Generation
+from ._elementwise import broadcast, push_pull
+from ._job import Generation, Job
 from ._membership import barrier
 from ._native import NO_STEP, Error, Rule, Status
 from ._objects import broadcast_object
@@ -25,6 +26,8 @@ S = TypeVar("S", bound="State")
 T = TypeVar("T")
 
 _MOST_URGENT = 2**31 - 1
+
+_runs_finished: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
 
 
 def generation() -> Generation:
@@ -165,6 +168,21 @@ def _is_retryable(error: Error) -> bool:
     )
 
 
+def _check_place(call: int) -> None:
+    """A newcomer starts at the top of the program, wherever the job has got to."""
+    own = generation()
+    if own.number == 0:
+        return
+    theirs = int(broadcast(np.array([call], np.int64), own.holder, name="bpsr.elastic")[0])
+    if theirs != call:
+        reason = (
+            f"this rank is in call {call} of a function under elastic.run, but the job is in call "
+            f"{theirs}; put all of the training in one call"
+        )
+        drop_out(reason)
+        raise Error(reason, Status.MISMATCH)
+
+
 def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
     """Decorates a training function whose first argument is a State.
 
@@ -177,14 +195,17 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
         if not isinstance(state, State):
             raise ValueError(f"the first argument is a {type(state).__name__}; give the State")
         is_new_generation = generation().number > 1
+        call = _runs_finished.get(_current.get(), 0) + 1
         while True:
             results: list[T] = []
             try:
+                _check_place(call)
                 state.sync()
                 if is_new_generation:
                     state.on_reset()
                 results.append(function(state, *arguments, **options))
                 _finish(state)
+                _runs_finished[_current.get()] = call
                 return results[0]
             except Error as error:
                 if not _is_retryable(error):

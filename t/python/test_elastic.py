@@ -167,6 +167,17 @@ def test_a_state_refuses_a_list_of_models():
     TorchState(parts=torch.nn.ModuleList([model]), best=model.state_dict())
 
 
+def test_a_newcomer_to_a_later_part_of_the_program_is_turned_away(cluster):
+    cluster.variables["BPSR_MIN_SIZE"] = "1"
+    scheduler = cluster.start("bpsr-sched", "--workers=1")
+    veteran = cluster.fork(ranks.work_in_two_parts)
+    assert veteran.news() == 1
+    assert "call 1 of a function" in cluster.fork(ranks.work_in_two_parts).news()
+    while (news := veteran.news()) != 3:
+        assert news == 2
+    assert scheduler.wait(DEADLINE_SECONDS) == 0
+
+
 def test_a_step_that_one_survivor_committed_counts_for_all(cluster):
     scheduler = cluster.start("bpsr-sched", "--workers=3", "--min-size=1")
     summed = FORKS.Barrier(3)

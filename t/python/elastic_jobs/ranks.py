@@ -185,15 +185,29 @@ def add_up(tell, machine, summed):
     bpsr.shutdown()
 
 
-def outlast(tell, generation):
-    bpsr.init()
-
+def outlast_with(tell, state, generation):
     @bpsr.elastic.run
     def run(state):
         tell(bpsr.elastic.generation().number)
         commit_until(state, lambda: bpsr.elastic.generation().number >= generation)
 
-    run(bpsr.elastic.State(secret=2718))
+    run(state)
+
+
+def outlast(tell, generation):
+    bpsr.init()
+    outlast_with(tell, bpsr.elastic.State(secret=2718), generation)
+    bpsr.shutdown()
+
+
+def work_in_two_parts(tell):
+    bpsr.init()
+    state = bpsr.elastic.State()
+    try:
+        bpsr.elastic.run(lambda state: None)(state)
+        outlast_with(tell, state, 3)
+    except bpsr.Error as error:
+        tell(str(error))
     bpsr.shutdown()
 
 
