@@ -15,9 +15,22 @@ static void end_generation(struct bpsr_sched *sched, const char *cause) {
     bpsr_sched_fail(sched, &fault);
 }
 
+/* Between the jobs of a scheduler that persists, there is none to fail. */
+static bool forget_idle_server(struct bpsr_node *node, const struct bpsr_fault *fault) {
+    struct bpsr_sched *sched = node->sched;
+    if (!sched->lobby.persists || !node->admitted || sched->phase != BPSR_SCHED_ASSEMBLING ||
+        sched->assembly.worker_total > 0)
+        return false;
+    bpsr_log(sched->log, BPSR_LOG_WARNING, "%s is gone, between jobs", bpsr_node_name(node).text);
+    bpsr_assembly_remove_server(&sched->assembly, &node->applicant);
+    node->left = true;
+    bpsr_node_dismiss(node, fault);
+    return true;
+}
+
 void bpsr_elastic_lose(struct bpsr_node *node, const struct bpsr_fault *fault) {
     struct bpsr_sched *sched = node->sched;
-    if (bpsr_spares_forget(node, fault))
+    if (bpsr_spares_forget(node, fault) || forget_idle_server(node, fault))
         return;
     if (sched->lobby.min_size == 0) {
         bpsr_sched_fail(sched, fault);
@@ -86,7 +99,8 @@ static void dismiss_laggards(struct bpsr_timer *timer) {
 
 static void await_survivors(struct bpsr_sched *sched) {
     struct bpsr_lobby *lobby = &sched->lobby;
-    bpsr_log(sched->log, BPSR_LOG_WARNING, "%s", sched->fault.text);
+    bpsr_log(sched->log, lobby->lineage.makes_way ? BPSR_LOG_NOTICE : BPSR_LOG_WARNING, "%s",
+             sched->fault.text);
     lobby->lineage.cause = sched->fault;
     lobby->lineage.has_leavers = sched->ranks_left > 0;
     lobby->lineage.servers_due = 0;
@@ -160,9 +174,9 @@ void bpsr_elastic_receive(struct bpsr_node *guest) {
     }
     if (sched->phase != BPSR_SCHED_ENDING) {
         char cause[sizeof(struct bpsr_node_name) + 64];
-        snprintf(cause, sizeof cause, "%s asked for that%s", bpsr_node_name(place).text,
-                 sched->lobby.lineage.newcomers_told > 0 ? ", and workers want to join" : "");
-        end_generation(sched, cause);
+        snprintf(cause, sizeof cause, "%s asked for that", bpsr_node_name(place).text);
+        sched->lobby.lineage.makes_way = sched->lobby.lineage.newcomers_told > 0;
+        end_generation(sched, sched->lobby.lineage.makes_way ? "workers want to join" : cause);
     }
     guest->guest.is_ready = true;
     bpsr_node_release(place);
@@ -192,6 +206,8 @@ static void describe_missing(const struct bpsr_lobby *lobby, const struct bpsr_t
     } else if (wants_all && turnout->full_machines > turnout->machines) {
         append_shortfall(out, capacity, turnout->full_machines, turnout->machines,
                          "worker machine");
+    } else if (wants_all && ranks == 0) {
+        bpsr_text_append(out, capacity, "all the workers");
     } else if (ranks < lobby->min_size) {
         append_shortfall(out, capacity, lobby->min_size, ranks, "rank");
         bpsr_text_append(out, capacity, " (BPSR_MIN_SIZE)");

@@ -33,10 +33,16 @@ static bool refuse_other_minimum(struct bpsr_node *node) {
     if (theirs == 0 || theirs == ours)
         return false;
     struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_CONFIG,
-              "BPSR_MIN_SIZE is %u on a worker (%s) but %.0u%s on the scheduler; start bpsr-sched "
-              "with --min-size %u, or unset it on the worker",
-              theirs, node->applicant.origin, ours, ours == 0 ? "unset" : "", theirs);
+    bpsr_fail(&fault, BPSR_ERR_CONFIG, "BPSR_MIN_SIZE is %u on a worker (%s) but ", theirs,
+              node->applicant.origin);
+    if (ours > 0)
+        bpsr_text_append(fault.text, sizeof fault.text,
+                         "%u on the scheduler; set it to %u on the worker", ours, ours);
+    else
+        bpsr_text_append(fault.text, sizeof fault.text,
+                         "unset on the scheduler; start bpsr-sched with --min-size %u, or unset it "
+                         "on the worker",
+                         theirs);
     bpsr_log(node->sched->log, BPSR_LOG_WARNING, "%s", fault.text);
     bpsr_node_dismiss(node, &fault);
     return true;

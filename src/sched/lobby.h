@@ -25,6 +25,7 @@ struct bpsr_lobby {
         uint32_t servers_due;    /* Those that it still had then. */
         uint32_t newcomers_told;
         bool has_leavers; /* Some of its ranks shut down. */
+        bool makes_way;   /* It ended to admit newcomers. */
         bool is_overdue;  /* The time for the next one to assemble is up. */
         bool was_parted;  /* It ended because a link broke between live nodes. */
         bool is_stuck;    /* So did the one before, and no step has counted since. */

@@ -150,6 +150,7 @@ def test_compression_starts_afresh_in_each_generation(job):
     regroup(job.workers, 2, 2)
     elastic.seat([*job.workers, newcomer], generation=2)
     train()
+    assert "bpsr-sched: the job is regrouping, because workers want" in job.scheduler.said()
     elastic.finish(job.daemons)
 
 
@@ -277,7 +278,8 @@ def test_newcomers_never_go_on_without_the_state(job):
 def test_a_bad_or_late_newcomer_harms_nobody(job):
     job.settings["BYTEPS_PARTITION_BYTES"] = 65536
     elastic = Elastic(job, [0, 1], least=2)
-    elastic.add_worker(2, BPSR_MIN_SIZE=3).joined().check_failed("CONFIG", "is 3 on a worker")
+    stray = elastic.add_worker(2, BPSR_MIN_SIZE=3)
+    stray.joined().check_failed("CONFIG", "is 3 on a worker", "set it to 2 on the worker")
     odd = elastic.add_worker(2, BYTEPS_PARTITION_BYTES=32768)
     elastic.await_newcomers(1)
     regroup(job.workers, 1, 1)
@@ -360,6 +362,22 @@ def test_a_worker_that_came_early_for_the_next_job_has_the_join_timeout_too(job)
     job.scheduler.wait_to_say(f"{early.pid}. wants to join")
     job.shut_down([b])[0].check()
     early.joined().check_failed("TIMEOUT", "didn't assemble within 3 s")
+
+
+def test_a_server_that_dies_between_jobs_harms_nobody(job):
+    job.use_scheduler(None, 1)
+    job.settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
+    job.add_scheduler(BPSR_PERSIST=1, BPSR_LOG_LEVEL="info")
+    lost, kept = job.add_server(), job.add_server()
+    for server in (lost, kept):
+        job.scheduler.wait_to_say(f"{server.pid}. joined")
+    lost.kill()
+    job.scheduler.wait_to_say(f"{lost.pid}. is gone")
+    run_attempt(job, 2)
+    job.assemble()
+    assert job.facts("servers") == [1, 1]
+    job.check(job.make.push_pull(70_001))
+    assert "failed" not in job.scheduler.said()
 
 
 def test_a_job_queues_behind_another_and_servers_outlive_their_scheduler(job):
