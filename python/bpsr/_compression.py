@@ -179,10 +179,13 @@ def _text(given: Mapping[str, Any], method: str) -> str:
 def choose(params: Params) -> Choice:
     """Raises ValueError for bad parameters.
 
-    Text is left to the library, which refuses the first push-pull if it is bad.
+    Text's options are left to the library, which refuses the first push-pull if they are bad.
     """
     if params is None or isinstance(params, str):
-        return Choice(params or None)
+        choice = Choice(params or None)
+        if params and choice.method not in _METHODS:
+            raise _refusal("compressor", params, f"one of {', '.join(_METHODS)}")
+        return choice
     if not isinstance(params, Mapping):
         raise ValueError(
             f"compression_params is {params!r}; give text such as 'topk:0.01', or a dict"

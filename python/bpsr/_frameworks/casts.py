@@ -12,6 +12,14 @@ class Compressor(Protocol):
     def decompress(self, tensor: Any, ctx: Any, /) -> Any: ...
 
 
+def check_compressor(compression: object) -> None:
+    if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
+        raise ValueError(
+            f"compression is {compression!r}; give Compression.none or Compression.fp16, or name a "
+            "compressor such as 'onebit' in compression_params"
+        )
+
+
 class Unchanged:
     def compress(self, tensor: Any) -> tuple[Any, None]:
         return tensor, None

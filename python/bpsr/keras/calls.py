@@ -10,7 +10,7 @@ from .._frameworks.casts import Compressor
 from .._native import Rule
 from ..tensorflow import collectives
 from ..tensorflow.compression import Compression
-from ..tensorflow.gradients import Recipe
+from ..tensorflow.gradients import Recipe, check_one_pass
 from .optimizer import distribute
 
 
@@ -22,9 +22,11 @@ def DistributedOptimizer(
     compression: Compressor = Compression.none,
     sparse_as_dense: bool = False,
     *,
+    backward_passes_per_step: int = 1,
     compression_params: Params = None,
 ) -> Any:
     """The same optimizer, which from now on averages gradients before it applies them."""
+    check_one_pass(backward_passes_per_step)
     recipe = Recipe(Rule.AVG, compression, sparse_as_dense, choose(compression_params))
     return distribute(optimizer, recipe)
 

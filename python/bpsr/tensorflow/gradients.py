@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from .._compression import Choice, Coding
 from .._frameworks import lists, weights
-from .._frameworks.casts import Compressor
+from .._frameworks.casts import Compressor, check_compressor
 from .._frameworks.names import Names
 from .._native import Rule
 from . import host
@@ -26,6 +26,9 @@ class Recipe:
     compression: Compressor
     sparse_as_dense: bool
     choice: Choice
+
+    def __post_init__(self) -> None:
+        check_compressor(self.compression)
 
     @host.as_written
     def exchange(
@@ -48,6 +51,13 @@ class Recipe:
             lambda narrow: combine(
                 narrow, operation, learning_rate=learning_rate, loss_scale=loss_scale
             ),
+        )
+
+
+def check_one_pass(backward_passes_per_step: int) -> None:
+    if backward_passes_per_step != 1:
+        raise ValueError(
+            "backward_passes_per_step must be 1; give a Keras optimizer gradient_accumulation_steps"
         )
 
 

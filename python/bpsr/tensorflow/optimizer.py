@@ -9,7 +9,7 @@ from .._frameworks.casts import Compressor
 from .._reduce_ops import Average, ReduceOp, rule_of
 from . import sessions
 from .compression import Compression
-from .gradients import Recipe
+from .gradients import Recipe, check_one_pass
 
 
 def DistributedOptimizer(
@@ -26,10 +26,7 @@ def DistributedOptimizer(
     compression_params: Params = None,
 ) -> Any:
     """Wraps an optimizer of tf.compat.v1, or changes one of Keras in place."""
-    if backward_passes_per_step != 1:
-        raise ValueError(
-            "backward_passes_per_step must be 1; give a Keras optimizer gradient_accumulation_steps"
-        )
+    check_one_pass(backward_passes_per_step)
     if op is ReduceOp.Adasum:
         raise ValueError("bpsr has no Adasum; use op=Average")
     recipe = Recipe(rule_of(op), compression, sparse_as_dense, choose(compression_params))

@@ -53,6 +53,10 @@ def check_both_names_have_the_same_calls():
     assert float(bps.push_pull(float(RANK), name="loss")) == 0.5
     same(bps.push_pull([RANK, 5], average=False), np.array([1, 10], np.int32))
     assert int(bps.broadcast(10 + RANK, 1, name="epoch")) == 11
+    with raises(ValueError, "gradient_accumulation_steps"):
+        bps.DistributedOptimizer(sgd(), backward_passes_per_step=2)
+    with raises(ValueError, "compression_params"):
+        bps.DistributedOptimizer(sgd(), compression="onebit")
 
 
 def check_fit_matches_one_process():

@@ -204,6 +204,9 @@ def check_bad_arguments() -> None:
     parameter = nn.Parameter(torch.ones(1))
     with raises(ValueError, "staleness is 0"):
         plain(parameter, staleness=0)
+    with warnings.catch_warnings(), raises(UserWarning, "staleness has no effect"):
+        warnings.simplefilter("error")
+        plain(parameter, staleness=2, asynchronous=False)
     with raises(ValueError, "no gradients to compress"):
         plain(parameter, compression_params="onebit")
     with raises(ValueError, "only synchronously"):

@@ -332,6 +332,7 @@ def check_the_other_wrappers_compress_alike() -> None:
 def check_bad_compression_params() -> None:
     mistakes: list[tuple[Any, str]] = [
         (0.01, "give text"),
+        ("onbit", "one of none"),
         ({"compresor": "topk"}, "its keys are"),
         ({"compressor": "onebit", "momentum_mu": 0.9}, "its keys are"),
         ({"compressor": "topk"}, "a fraction or a count"),
@@ -342,6 +343,15 @@ def check_bad_compression_params() -> None:
     for params, text in mistakes:
         with raises(ValueError, text):
             bps.DistributedOptimizer(sgd(Dictated()), compression_params=params)
+    with raises(ValueError, "in compression_params"):
+        bps.DistributedOptimizer(sgd(Dictated()), compression="onebit")  # type: ignore[arg-type]
+    own = [each[RANK] for each in gradients_at(0)]
+    bps.DistributedOptimizer(sgd(refused := Dictated()), compression_params="topk:0")
+    with raises(bpsr.Error, "a share between"):
+        backward(refused(own))
+    bps.DistributedOptimizer(sgd(model := Dictated()), compression_params="none")
+    backward(model(own))
+    close(model.tensors[0].grad, gradients_at(0)[0].mean(0))
 
 
 def check_bytepss_onebit_is_a_majority_vote() -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._compression import Choice, Coding
+from ..._frameworks.casts import check_compressor
 from ..._job import Group, Handle
 from ..._native import Error, Rule, Status
 from .. import _streams
@@ -33,6 +34,9 @@ class Recipe:
     sparse_as_dense: bool = False
     choice: Choice = Choice()
     scaler: torch.amp.GradScaler | None = None
+
+    def __post_init__(self) -> None:
+        check_compressor(self.compression)
 
 
 class Gradient(NamedTuple):

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
@@ -275,6 +276,12 @@ def DistributedOptimizer(
         )
         converted._reducer.is_paused = True
         return converted
+    if staleness is not None:
+        warnings.warn(
+            "staleness has no effect on synchronous training; give asynchronous=True, or set "
+            "BYTEPS_ENABLE_ASYNC=1",
+            stacklevel=2,
+        )
     recipe = Recipe(compression, rule, gradient_predivide_factor, sparse_as_dense, choice, scaler)
     return convert(
         optimizer, Distributed, named_parameters, recipe, backward_passes_per_step, process_set

@@ -156,7 +156,12 @@ class Reducer:
             exchange = self._exchange()
             # A result that is thrown away would still have advanced momentum and error feedback.
             if not (slot.name in self._resent and self.recipe.choice.has_effect):
-                exchange.offer(self._gradient(slot))
+                try:
+                    exchange.offer(self._gradient(slot))
+                except Exception:
+                    # Or another model's next pass would end this one, and raise the same again.
+                    backward_pass.forget(self)
+                    raise
 
     def _gradient(self, slot: _Slot, superseded_too: bool = True) -> Gradient:
         parameter = slot.parameter()
