@@ -1,1 +1,1 @@
-"""What the bindings for TensorFlow, Keras, MXNet and JAX share. It imports none of them."""
+"""What the frameworks' bindings share. It imports no framework."""

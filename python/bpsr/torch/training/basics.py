@@ -5,6 +5,10 @@ import sys
 from collections.abc import Iterable
 
 from ... import _current
+from ..._frameworks.basics import local_rank as local_rank
+from ..._frameworks.basics import local_size as local_size
+from ..._frameworks.basics import rank as rank
+from ..._frameworks.basics import size as size
 from ..._membership import prepare_resume
 from . import exchange, reducer
 from . import process_sets as sets
@@ -70,22 +74,6 @@ def _let_gradients_arrive() -> None:
 
 def is_initialized() -> bool:
     return _is_initialized and _current.peek() is not None
-
-
-def rank() -> int:
-    return current_job().rank
-
-
-def size() -> int:
-    return current_job().size
-
-
-def local_rank() -> int:
-    return current_job().local_rank
-
-
-def local_size() -> int:
-    return current_job().local_size
 
 
 def cross_size() -> int:

@@ -4,16 +4,8 @@ import itertools
 import operator
 from collections.abc import Iterable
 
-from ... import _current
-from ..._job import Group, Job
-from ..._native import Error
-
-
-def current_job() -> Job:
-    try:
-        return _current.get()
-    except Error:
-        raise ValueError("byteps has not been initialized; call init() first") from None
+from ..._frameworks.basics import current_job as current_job
+from ..._job import Group
 
 
 class ProcessSet:
