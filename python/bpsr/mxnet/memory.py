@@ -23,7 +23,8 @@ def view(array: Any) -> Array:
     length = array.size * np.dtype(array.dtype).itemsize
     memory = (ctypes.c_char * length).from_address(pointer.value or 0)
     memory.__dict__["owner"] = array
-    return np.ndarray(array.shape, array.dtype, memory)
+    viewed: Array = np.ndarray(array.shape, array.dtype, memory)
+    return viewed
 
 
 def on_host(array: Any) -> Any:
