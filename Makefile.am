@@ -21,7 +21,6 @@ include tools/run/module.am
 include tools/status/module.am
 include tools/bench/module.am
 include examples/module.am
-include python/module.am
 include man/module.am
 include t/module.am
 include t/fabric/module.am
