@@ -93,6 +93,7 @@ static void write_join(struct bpsr_codec *codec, int node) {
                              .rank = is_worker ? node : BPSR_UNSET,
                              .size = is_worker ? RANKS : BPSR_UNSET,
                              .may_serve = true,
+                             .share = 100,
                              .server_count = 1,
                              .machine = {node / 2, 0},
                              .host = {is_worker ? node / 2 : 9, 0},
@@ -137,6 +138,21 @@ static void write_placement(struct bpsr_codec *codec) {
                                                         .shares = shares});
 }
 
+static void hold_records(struct bpsr_open *open, bool are_weights) {
+    struct bpsr_description *description = &open->description;
+    struct bpsr_compression compression;
+    struct bpsr_fault fault;
+    FUZZ_CHECK(bpsr_compression_parse(&compression, "topk:0.01", "it", &fault) == 0);
+    description->count = TENSOR_ELEMENTS;
+    if (are_weights)
+        description->collective = BPSR_COLLECTIVE_SHARE_WEIGHTS;
+    else
+        description->compressor = bpsr_compressor_for(&compression, TENSOR_ELEMENTS);
+    open->bytes = are_weights ? BPSR_WEIGHT_RECORD_BYTES : description->compressor.record_bytes;
+    open->anchor = (struct bpsr_anchor){{are_weights, 0}, 1, 0, 1, open->bytes, open->bytes};
+    open->flags |= BPSR_OPEN_ANCHORED;
+}
+
 /* Those that the node hasn't opened differ by their number. */
 static struct slot choose_slot(const struct peer *peer, uint32_t number) {
     static const uint32_t sizes[] = {64, 0, 2 * PIECE_BYTES + 64};
@@ -151,6 +167,8 @@ static struct slot choose_slot(const struct peer *peer, uint32_t number) {
                          .timeout_ms = 100,
                          .flags = BPSR_OPEN_CONTRIBUTES | BPSR_OPEN_RECEIVES | BPSR_OPEN_HOME,
                          .circle = 1}};
+    if (number >= MOST_SLOTS - 3)
+        hold_records(&slot.open, number == MOST_SLOTS - 3);
     if (number == MOST_SLOTS - 1)
         slot = (struct slot){bpsr_join_slot(1),
                              {.description.collective = BPSR_COLLECTIVE_JOIN,
@@ -205,6 +223,19 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
         bpsr_code_fault(&codec, &(struct bpsr_fault){regroups ? BPSR_ERR_REGROUP : BPSR_ERR_PEER,
                                                      "so it says"});
         frame->index = 1;
+        break;
+    case BPSR_FRAME_KEEP:
+        hold_records(&slot.open, number % 2);
+        codec.used = sizeof(struct bpsr_kept) + BPSR_WEIGHT_RECORD_BYTES;
+        memcpy(memset(body, 0, codec.used), &slot.open.anchor, sizeof slot.open.anchor);
+        break;
+    case BPSR_FRAME_FENCE:
+    case BPSR_FRAME_FENCED:
+        frame->index = BPSR_FENCE_STOP + number % 3;
+        break;
+    case BPSR_FRAME_MEASURE:
+        frame->index = PIECE_BYTES;
+        frame->value = SERVER;
         break;
     case BPSR_FRAME_ASK:
     case BPSR_FRAME_LINKED:
