@@ -15,7 +15,7 @@ convert() {
 }
 
 folder=$(mktemp -d)
-trap 'rm -r "$folder"' EXIT
+trap 'jobs -pr | xargs -r kill || true; wait; rm -r "$folder"' EXIT
 convert "$1" >"$folder/workers"
 convert "$2" >"$folder/servers"
 if [[ ! -s $folder/workers ]]; then
@@ -28,4 +28,5 @@ DMLC_NUM_WORKER=$(wc -l <"$folder/workers")
 export DMLC_NUM_WORKER
 # shellcheck disable=SC2016 # Each worker's shell expands it.
 "$(dirname "$0")/mpirun.sh" "$folder/workers" "$folder/servers" \
-    sh -c 'DMLC_ROLE=worker DMLC_WORKER_ID=$OMPI_COMM_WORLD_RANK exec "$@"' sh "$@"
+    sh -c 'DMLC_ROLE=worker DMLC_WORKER_ID=$OMPI_COMM_WORLD_RANK exec "$@"' sh "$@" &
+wait $!

@@ -16,11 +16,11 @@ export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT DMLC_NUM_SERVER BPSR_TOKEN
 
 # mpirun would bind a process to one core, and passes on only the variables that it is told to.
 flags=(--bind-to none -x PATH)
-for name in "${!DMLC_@}" "${!BYTEPS_@}" "${!BPSR_@}"; do
+for name in "${!DMLC_@}" "${!BYTEPS_@}" "${!BPSR_@}" "${!FI_@}"; do
     flags+=(-x "$name")
 done
 
-trap 'jobs -pr | xargs -r kill; wait' EXIT
+trap 'jobs -pr | xargs -r kill || true; wait' EXIT
 bpsr-sched &
 # A run of their own, since every process of the other one counts as a rank.
 if ((DMLC_NUM_SERVER > 0)); then

@@ -16,4 +16,8 @@ export BPSR_TOKEN
 bpsr-sched &
 srun --het-group=1 --cpu-bind=none bpsr-server &
 srun --het-group=0 --kill-on-bad-exit "$@"
-wait
+
+# The daemons end with the job, unless its ranks never joined.
+for _ in {1..50}; do
+    [[ -z $(jobs -pr) ]] || sleep 0.1
+done

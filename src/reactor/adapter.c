@@ -9,12 +9,14 @@
 #include <sys/mman.h>
 
 #include "base/text.h"
+#include "reactor/socket.h"
 
 enum {
     MESSAGE_BYTES = 260 * 1024, /* A lane's longest run, with its headers. */
     QUEUE_ENTRIES = 1024,       /* Far more than are ever posted: verbs can't survive an overrun. */
-    /* ofi_rxm moves a longer one by rendezvous, and crashes if the connection ends during that. */
-    RXM_MESSAGE_BYTES = 128 * 1024,
+    /* ofi_rxm moves a longer one in several steps, and can hang or crash if the connection ends
+     * between them. */
+    RXM_MESSAGE_BYTES = 16 * 1024 - 64,
 };
 
 struct peer {
@@ -103,6 +105,10 @@ int bpsr_adapter_open(struct bpsr_adapter *adapter, const char *wanted,
 /* ---- Buffers and peers ---- */
 
 static int register_buffer(struct bpsr_adapter *adapter, struct bpsr_message *message) {
+    /* ofi_rxm lets anyone who has a send buffer's key read it. */
+    uint64_t key = ++adapter->regions;
+    if (adapter->info->domain_attr->mr_key_size >= sizeof key && bpsr_random(&key, sizeof key) != 0)
+        return -FI_EIO;
     /* Whole pages that a forked child doesn't get, so that a fork never moves them. */
     void *bytes =
         mmap(NULL, MESSAGE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -110,9 +116,9 @@ static int register_buffer(struct bpsr_adapter *adapter, struct bpsr_message *me
         return -errno;
     madvise(bytes, MESSAGE_BYTES, MADV_DONTFORK);
     message->bytes = bytes;
-    int result = fi_mr_reg(adapter->domain, bytes, MESSAGE_BYTES,
-                           message->is_for_receiving ? FI_RECV : FI_SEND, 0, ++adapter->regions, 0,
-                           &message->region, NULL);
+    int result =
+        fi_mr_reg(adapter->domain, bytes, MESSAGE_BYTES,
+                  message->is_for_receiving ? FI_RECV : FI_SEND, 0, key, 0, &message->region, NULL);
     if (result != 0)
         munmap(bytes, MESSAGE_BYTES);
     return result;

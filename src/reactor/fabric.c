@@ -246,8 +246,8 @@ static void fail_all(struct bpsr_port *port, ssize_t result) {
 static void rest(struct bpsr_port *port) {
     struct bpsr_adapter *adapter = &port->adapter;
     struct fid *queue = &adapter->queue->fid;
-    if (adapter->card.polls ? port->core->polls_left > 0
-                            : fi_trywait(adapter->fabric, &queue, 1) == -FI_EAGAIN) {
+    int refusal = adapter->card.polls ? 0 : fi_trywait(adapter->fabric, &queue, 1);
+    if (adapter->card.polls ? port->core->polls_left > 0 : refusal == -FI_EAGAIN) {
         serve_soon(port);
         return;
     }
@@ -256,7 +256,8 @@ static void rest(struct bpsr_port *port) {
     int64_t delay_ns = bpsr_clamp((port->core->now_ns - port->active_ns) / 4,
                                   adapter->card.polls ? SHORTEST_POLL_NS : PRESSED_POLL_NS,
                                   port->urgent_sends > 0 ? PRESSED_POLL_NS : LONGEST_POLL_NS);
-    if (adapter->card.polls || port->sends > 0 || !bpsr_list_empty(&port->unposted_receives))
+    if (adapter->card.polls || refusal != 0 || port->sends > 0 ||
+        !bpsr_list_empty(&port->unposted_receives))
         bpsr_timer_start(port->core, &port->poll, delay_ns, poll_due);
 }
 

@@ -127,6 +127,10 @@ static const char *named_providers(void) {
 
 static bool is_allowed(const struct fi_info *info) {
     const char *names = named_providers();
+    /* All that verbs offers while its interface has no address, and not fit for use unasked. */
+    if (is_hardware(info) && strstr(info->fabric_attr->prov_name, "ofi_rxd") != NULL &&
+        strstr(names, "ofi_rxd") == NULL)
+        return false;
     return is_hardware(info) || (names[0] != '^' && is_listed(info->fabric_attr->prov_name, names));
 }
 
