@@ -65,6 +65,7 @@ void bpsr_settings_print(const struct bpsr_settings *settings, FILE *out) {
 enum {
     LONGEST_NAME = 64,
     FARTHEST_TYPO = 3,
+    LEAST_STEM = 7,
 };
 
 static int64_t edit_distance(const char *typed, size_t length, const char *known) {
@@ -82,11 +83,23 @@ static int64_t edit_distance(const char *typed, size_t length, const char *known
     return row[length];
 }
 
+/* With another prefix, or cut short by a few letters. */
+static bool is_slip_for(const char *typed, size_t length, const char *known) {
+    const char *rest = memchr(typed, '_', length), *known_rest = strchr(known, '_');
+    if (rest == NULL || known_rest == NULL)
+        return false;
+    size_t rest_length = length - (size_t)(rest - typed);
+    return rest_length > LEAST_STEM && strncmp(rest, known_rest, rest_length) == 0 &&
+           strlen(known_rest) <= rest_length + FARTHEST_TYPO;
+}
+
 const char *bpsr_settings_nearest(const char *name, size_t length) {
     const char *nearest = NULL;
     int64_t least = FARTHEST_TYPO + 1;
     for (size_t row = 0; row < bpsr_variable_count && length <= LONGEST_NAME; row++) {
         int64_t distance = edit_distance(name, length, bpsr_variables[row].name);
+        if (is_slip_for(name, length, bpsr_variables[row].name))
+            distance = bpsr_min(distance, 2);
         if (distance < least) {
             least = distance;
             nearest = bpsr_variables[row].name;

@@ -4,6 +4,10 @@
 
 #include "worker/job.h"
 
+enum {
+    SUSPICIOUS_SUMS = 100
+};
+
 static int check_numbers(const bpsr_options *options, struct bpsr_fault *fault) {
     if (!(options->momentum >= 0 && options->momentum < 1))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
@@ -24,6 +28,19 @@ static bool sums_floats(const struct bpsr_description *description) {
            (description->rule == BPSR_SUM || description->rule == BPSR_AVG);
 }
 
+static void watch_for_gradients(const bpsr_options *options, const struct bpsr_op *op) {
+    bpsr_job *job = op->job;
+    if (job->compression.method == BPSR_METHOD_NONE)
+        return;
+    if (options->gradient)
+        job->unmarked_sums = INT64_MIN;
+    else if (op->bytes >= (uint64_t)job->settings.least_compressed_bytes &&
+             ++job->unmarked_sums == SUSPICIOUS_SUMS && job->roster.node == 0)
+        bpsr_log(&job->log, BPSR_LOG_WARNING,
+                 "BPSR_COMPRESSION has had no effect, because no call is marked as a gradient; set "
+                 "the option gradient or, with DDP, register bpsr.torch.compression_hook");
+}
+
 static int choose(const bpsr_options *options, const struct bpsr_op *op,
                   struct bpsr_compression *chosen, struct bpsr_fault *fault) {
     *chosen = (struct bpsr_compression){0};
@@ -36,6 +53,8 @@ static int choose(const bpsr_options *options, const struct bpsr_op *op,
                    : bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                                "compression and momentum are only for a push-pull that sums or "
                                "averages a floating-point type");
+    if (options->compression == NULL)
+        watch_for_gradients(options, op);
     if (options->compression == NULL && options->gradient)
         *chosen = op->job->compression;
     if (chosen->method == BPSR_METHOD_NONE ||

@@ -23,6 +23,7 @@ struct bpsr_job {
     struct bpsr_settings settings;
     struct bpsr_log log;
     struct bpsr_compression compression; /* For gradients. */
+    _Atomic int64_t unmarked_sums;       /* Negative once a gradient has been seen. */
     const struct bpsr_kernels *kernels;
     struct bpsr_identity identity;
     struct bpsr_reactor reactor;
