@@ -155,15 +155,18 @@ def test_the_static_library_keeps_to_its_prefix(prefix):
     assert [name for name in names if not name.startswith("bpsr_")] == []
 
 
-def test_the_library_never_ends_its_host_takes_its_signals_or_locks(library):
+def test_the_library_never_ends_its_host_takes_its_signals_or_locks(prefix, library):
     forbidden = re.compile(
         r"abort|__assert_fail|_?exit|_Exit|quick_exit|v?errx?|raise|kill"
-        r"|(__sysv_|sysv_|bsd_)?signal|sigaction|sigset"
+        r"|(__sysv_|sysv_|bsd_)?signal|sigset"
         r"|pthread_(mutex|spin|cond|rwlock)\w*|mtx_\w+|cnd_\w+|sem_\w+"
     )
     imported = [name.partition("@")[0] for _, name in symbols(library, "--undefined-only")]
     assert "pthread_create" in imported
     assert [name for name in imported if forbidden.fullmatch(name)] == []
+    # That one gives the host back the handlers that libfabric takes, as test_rdma.py checks.
+    listing = run("nm", "--print-file-name", "--undefined-only", prefix / "lib/libbpsr.a")
+    assert set(re.findall(r"([\w.]+): +U sigaction$", listing, re.MULTILINE)) <= {"libfabric.o"}
 
 
 def test_python_can_load_the_library(prefix, library):
