@@ -26,7 +26,7 @@ const char *malloc_conf = "narenas:1";
 /* conda-forge's jemalloc replaces free but not this, so the C library's blocks would crash it. */
 void *aligned_alloc(size_t alignment, size_t size) {
     void *block = NULL;
-    int error = posix_memalign(&block, bpsr_max(alignment, sizeof(void *)), size);
+    int error = posix_memalign(&block, alignment > sizeof block ? alignment : sizeof block, size);
     if (error != 0)
         errno = error;
     return block;

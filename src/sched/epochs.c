@@ -54,13 +54,14 @@ static void list_shares(const struct bpsr_sched *sched, struct bpsr_placement *p
 }
 
 static void send_placement(struct bpsr_sched *sched) {
+    size_t most_shares = (size_t)bpsr_max(bpsr_node_count(sched), 1);
     int32_t asked_bytes = sched->assembly.partition_bytes.value;
     struct bpsr_placement placement = {
         .partition_bytes = asked_bytes != BPSR_UNSET ? asked_bytes : BPSR_DEFAULT_PARTITION_BYTES,
         .local_lanes = count_local_lanes(sched),
         .dials_near = sched->dials_near,
-        .shares = calloc(bpsr_node_count(sched), sizeof(struct bpsr_share))};
-    size_t capacity = sizeof placement + bpsr_node_count(sched) * sizeof(struct bpsr_share);
+        .shares = calloc(most_shares, sizeof(struct bpsr_share))};
+    size_t capacity = sizeof placement + most_shares * sizeof(struct bpsr_share);
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
     if (placement.shares == NULL || codec.bytes == NULL) {
         bpsr_sched_fail_for_memory(sched);

@@ -25,7 +25,7 @@ static void hand_over(struct bpsr_slots *slots) {
     slots->hand_overs++;
     BPSR_LIST_EACH (node, &slots->store.all) {
         struct bpsr_entry *entry = BPSR_CONTAINER(node, struct bpsr_entry, all);
-        bpsr_link_send(slots->clients[entry->by_id.id.low % slots->ranks->size].link,
+        bpsr_link_send(slots->clients[entry->by_id.id.low % slots->ranks_at_fence].link,
                        &(struct bpsr_frame){.kind = BPSR_FRAME_KEEP,
                                             .length = sizeof entry->header + entry->bytes},
                        &entry->header);

@@ -91,7 +91,7 @@ static bool on_measure(bpsr_job *job, const struct bpsr_frame *frame) {
     size_t count = frame->index / sizeof(float);
     if (count == 0 || frame->index > BPSR_LARGEST_PROBE_BYTES || job->turns.running > 0)
         return false;
-    uint8_t *zeros = calloc(count, sizeof(float));
+    void *zeros = calloc(count, sizeof(float));
     struct bpsr_op *probe = zeros != NULL ? bpsr_pipeline_new_own(job, probe_ended) : NULL;
     if (probe == NULL) {
         free(zeros);

@@ -23,19 +23,19 @@ struct bpsr_job {
     struct bpsr_settings settings;
     struct bpsr_log log;
     struct bpsr_compression compression; /* For gradients. */
-    _Atomic int64_t unmarked_sums;       /* Negative once a gradient has been seen. */
     const struct bpsr_kernels *kernels;
     struct bpsr_identity identity;
     struct bpsr_reactor reactor;
     uint32_t generation;
-    struct bpsr_enrolment *enrolment;
     int locator;
+    struct bpsr_enrolment *enrolment;
     struct bpsr_metrics *metrics;
 
     /* Shared with callers' threads. */
-    _Atomic uint32_t references; /* The handle's, and one for each operation. */
     struct bpsr_op_pool ops;
     _Atomic uint64_t operations, operation_bytes;
+    _Atomic int64_t unmarked_sums; /* Negative once a gradient has been seen. */
+    _Atomic uint32_t references;   /* The handle's, and one for each operation. */
     atomic_bool abort_posted, leave_posted;
     atomic_bool has_successor; /* In the next generation. */
     atomic_bool deserted;      /* The caller has been given BPSR_ERR_LEFT. */

@@ -40,13 +40,13 @@ struct bpsr_op {
     uint64_t bytes;                   /* Of the larger buffer. */
     int32_t priority;
     uint32_t timeout_ms, staleness;
-    bool is_pinned; /* To measure one link, all its bytes go to one node. */
     uint32_t pinned_node;
     void *user;
     bpsr_queue *queue;
     char *refusal;                     /* Why the call was refused, if it was. */
     struct bpsr_gpu_marker *marker;    /* Of its stream, if it has bytes on a GPU. */
     void (*ended)(struct bpsr_op *op); /* Only for the engine's own, which no caller sees. */
+    bool is_pinned;                    /* To measure one link, all its bytes go to pinned_node. */
     bool is_probe;                     /* It runs while all others are paused. */
 
     /* Set by core 0 before any other sees the operation. */
@@ -56,15 +56,14 @@ struct bpsr_op {
     struct bpsr_id address;       /* Picks the home; a message's is the same from every source. */
     struct bpsr_anchor anchor;    /* Its record_count is 0 unless it moves records. */
     struct bpsr_account *account; /* NULL unless it has state. */
-    bool has_offered;             /* A send, in an earlier epoch. */
 
     struct bpsr_list in_turns, in_account;
-    bool has_begun;
+    bool has_begun, recalled;
+    bool has_offered; /* A send, in an earlier epoch. */
     bool awaits_home; /* Its other partitions do what couldn't be undone after a bounce. */
     uint32_t encodings_away;
 
     uint64_t messages_away;
-    bool recalled;
     uint64_t sums_awaited; /* Its partitions in the local sum; for a join, such operations. */
     struct bpsr_list in_pipeline; /* While there are any. */
     struct bpsr_heap unsent;      /* Partitions that are cut, but haven't begun. */
