@@ -30,7 +30,7 @@ int main(int argc, char **argv) {
     };
     struct bpsr_settings settings;
     bpsr_program_start_daemon(&program, argc, argv, &settings);
-    sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_termination, .sa_flags = SA_RESTART},
-              NULL);
+    /* Without SA_RESTART, since ThreadSanitizer runs a handler only once the wait has returned. */
+    sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_termination}, NULL);
     return bpsr_server_run(&settings, &drain);
 }
