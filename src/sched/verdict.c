@@ -11,6 +11,15 @@ static void conclude(struct bpsr_timer *timer) {
                       inquiry->answered ? &inquiry->if_alive : &inquiry->if_silent);
 }
 
+/* The end that met the cause hangs up, and the other's report of that may come first. */
+static bool is_the_cause(const struct bpsr_inquiry *inquiry, const struct bpsr_node *reporter,
+                         const struct bpsr_node *suspect, const struct bpsr_fault *account) {
+    static const char hang_up[] = "its connection closed";
+    return reporter == inquiry->suspect && suspect == inquiry->reporter &&
+           strstr(inquiry->if_alive.text, hang_up) != NULL &&
+           strstr(account->text, hang_up) == NULL;
+}
+
 /* A node that has died loses its link to the scheduler too, and one that hung up for a reason of
  * its own reports it. Either ends the job before this does. An answer doesn't, since the report
  * may still be on its way from another of the suspect's cores. */
@@ -18,6 +27,8 @@ void bpsr_verdict_inquire(struct bpsr_node *reporter, struct bpsr_node *suspect,
                           const struct bpsr_fault *if_silent, const struct bpsr_fault *if_alive) {
     struct bpsr_sched *sched = suspect->sched;
     struct bpsr_inquiry *inquiry = &sched->inquiry;
+    if (is_the_cause(inquiry, reporter, suspect, if_alive))
+        inquiry->if_alive = *if_alive;
     if (inquiry->suspect != NULL || sched->phase == BPSR_SCHED_ENDING)
         return;
     if (!suspect->linked) {

@@ -154,6 +154,7 @@ def test_the_launchers_token_is_in_no_argument_list(build):
 
 def test_a_crowd_of_idle_connections_takes_few_descriptors_and_no_processor(job, io):
     job.start(2, servers=1, BPSR_IO=io)
+    job.check(job.make.push_pull(200_000))  # A fabric connects at its first message.
     with contextlib.ExitStack() as crowd:
         for node in job.nodes:
             before, (address,) = len(node.descriptors()), node.listening()
