@@ -96,9 +96,16 @@ static void open_library(void) {
 /* Some of the libraries that it brings along take over SIGINT, SIGSEGV and more as they load. */
 static void load(void) {
     struct bpsr_signals saved;
+    /* Meanwhile they would reach handlers that end the process. */
+    sigset_t endings, before;
+    sigemptyset(&endings);
+    sigaddset(&endings, SIGINT);
+    sigaddset(&endings, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &endings, &before);
     bpsr_signals_save(&saved);
     open_library();
     restore_signals(&saved, true);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 /* ---- Choosing ---- */

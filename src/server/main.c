@@ -29,8 +29,14 @@ int main(int argc, char **argv) {
         .flags = flags,
     };
     struct bpsr_settings settings;
+    /* A notice that comes this early must drain too. */
+    sigset_t notice;
+    sigemptyset(&notice);
+    sigaddset(&notice, SIGTERM);
+    sigprocmask(SIG_BLOCK, &notice, NULL);
     bpsr_program_start_daemon(&program, argc, argv, &settings);
     /* Without SA_RESTART, since ThreadSanitizer runs a handler only once the wait has returned. */
     sigaction(SIGTERM, &(struct sigaction){.sa_handler = on_termination}, NULL);
+    sigprocmask(SIG_UNBLOCK, &notice, NULL);
     return bpsr_server_run(&settings, &drain);
 }
