@@ -15,6 +15,8 @@ enum {
     ENOUGH_ROUND_TRIPS = 12,
     /* Other work can only lower a rate, so one that stands out is taken as the best of several. */
     MOST_PASSES = 3,
+    /* A short probe is biased by bursts and by filling the windows, so later ones are longer. */
+    CLOSER_LOOK = 5,
     /* Shares between these count as whole. */
     LEAST_WHOLE_SHARE = 92,
     MOST_WHOLE_SHARE = 125,
@@ -171,8 +173,11 @@ static bool probe_next_node(struct bpsr_sched *sched) {
     for (; gauge->number < bpsr_node_count(sched); gauge->number++) {
         const struct bpsr_node *node = bpsr_node_at(sched, gauge->number);
         if (gauge->pass == 0 ? node->serves : node == gauge->reference || stands_out(node)) {
-            gauge->is_warm = false;
-            probe(sched, FIRST_PROBE_BYTES / sched->assembly.worker_total);
+            gauge->is_warm = gauge->pass > 0;
+            double bytes = gauge->is_warm
+                               ? node->rate * bpsr_seconds(CLOSER_LOOK * LONG_ENOUGH_NS * 3 / 2)
+                               : FIRST_PROBE_BYTES;
+            probe(sched, (int64_t)bytes / sched->assembly.worker_total);
             return true;
         }
     }
@@ -204,12 +209,22 @@ static bool begin_next_pass(struct bpsr_sched *sched) {
     return any_stands_out && ++sched->gauge.pass < MOST_PASSES && probe_next_node(sched);
 }
 
+/* Later servers whose short probes came out like this one's had the same bias. */
+static void correct_those_alike(const struct bpsr_sched *sched, double first_rate, double rate) {
+    for (uint32_t number = sched->gauge.number + 1; number < bpsr_node_count(sched); number++) {
+        struct bpsr_node *node = bpsr_node_at(sched, number);
+        if (stands_out(node) && node->rate > 0.85 * first_rate && node->rate < first_rate / 0.85)
+            node->rate *= rate / first_rate;
+    }
+}
+
 bool bpsr_gauge_go_on(struct bpsr_sched *sched) {
     struct bpsr_gauge *gauge = &sched->gauge;
     struct bpsr_node *node = bpsr_node_at(sched, gauge->number);
     int64_t taken_ns = gauge->taken_us * BPSR_MICROSECOND;
-    int64_t enough_ns = bpsr_clamp(gauge->round_trip_us * BPSR_MICROSECOND * ENOUGH_ROUND_TRIPS,
-                                   LONG_ENOUGH_NS, 2 * BPSR_SECOND);
+    int64_t enough_ns =
+        bpsr_clamp(gauge->round_trip_us * BPSR_MICROSECOND * ENOUGH_ROUND_TRIPS,
+                   LONG_ENOUGH_NS * (gauge->pass > 0 ? CLOSER_LOOK : 1), 2 * BPSR_SECOND);
     bool is_largest = gauge->bytes == BPSR_LARGEST_PROBE_BYTES;
     if (!gauge->is_warm || (taken_ns < enough_ns && !is_largest)) {
         gauge->is_warm = taken_ns >= enough_ns / 4 || is_largest;
@@ -221,7 +236,9 @@ bool bpsr_gauge_go_on(struct bpsr_sched *sched) {
     uint32_t senders =
         sched->assembly.worker_total - (node->machine != NULL ? node->machine->ranks_here : 0);
     double rate = (double)senders * gauge->bytes / bpsr_seconds(taken_ns);
-    node->rate = rate > node->rate ? rate : node->rate;
+    if (gauge->pass == 1 && node != gauge->reference)
+        correct_those_alike(sched, node->rate, rate);
+    node->rate = gauge->pass == 1 || rate > node->rate ? rate : node->rate;
     gauge->number++;
     if (probe_next_node(sched) || begin_next_pass(sched))
         return true;

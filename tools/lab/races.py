@@ -66,7 +66,9 @@ def _against_one_tensor(
 def run(setup: Setup, race: Race) -> Outcome:
     cluster, work = dataclasses.replace(race.cluster, rate=setup.rate), race.work(setup.size)
     limit = limit_seconds(cluster, work)
-    own = ours.measure(setup, cluster, work)
+    # The probes that measure servers at the start would count as the tensor's bytes.
+    settings = {} if race.most_sent is None else {"BPSR_SERVER_SHARE": "100"}
+    own = ours.measure(setup, cluster, work, **settings)
     figures, timings, errors = [_own_figure(race, own.timing, limit)], {"bpsr": own.timing}, []
     if race.most_sent is not None:
         detail = " and ".join(f"{each / MIB:.1f} MiB" for each in own.sent_bytes)
