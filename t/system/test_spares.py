@@ -198,7 +198,9 @@ def test_a_server_on_a_slow_link_is_measured_and_given_little(lab, job):
     lab.set_rate(2, "8mbit")
     job.settings["BPSR_SERVER_SHARE"] = None
     start_on_lab(lab, job, servers=1)
-    job.scheduler.wait_to_say(r"server 0 .* sums [012] MB/s against a worker's \d+, so its share is")
+    job.scheduler.wait_to_say(
+        r"server 0 .* sums [012] MB/s against a worker's \d+, so its share is"
+    )
     job.check(job.make.push_pull(4 * MIB))
     job.finish()
     assert job.total("server-0", "summed_bytes") < 5 * MIB
