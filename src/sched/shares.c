@@ -33,23 +33,18 @@ static bool may_embed(const struct bpsr_node *node) {
            !node->sched->workers_are_unreachable;
 }
 
-bool bpsr_shares_can_spare(const struct bpsr_sched *sched) {
+static bool has_one_that_stays(const struct bpsr_sched *sched, bool counts_negligible) {
     for (uint32_t number = 0; number < bpsr_node_count(sched); number++) {
         const struct bpsr_node *node = bpsr_node_at(sched, number);
-        if (may_embed(node) || (bpsr_node_is_present_server(node) && !node->is_retiring))
-            return true;
-    }
-    return sched->unseated > 0;
-}
-
-static bool can_spare_negligible(const struct bpsr_sched *sched) {
-    for (uint32_t number = 0; number < bpsr_node_count(sched); number++) {
-        const struct bpsr_node *node = bpsr_node_at(sched, number);
-        if (may_embed(node) ||
-            (bpsr_node_is_present_server(node) && !node->is_retiring && !node->is_negligible))
+        if (may_embed(node) || (bpsr_node_is_present_server(node) && !node->is_retiring &&
+                                (counts_negligible || !node->is_negligible)))
             return true;
     }
     return false;
+}
+
+bool bpsr_shares_can_spare(const struct bpsr_sched *sched) {
+    return has_one_that_stays(sched, true) || sched->unseated > 0;
 }
 
 static uint32_t share_of(const struct bpsr_node *server) {
@@ -59,7 +54,7 @@ static uint32_t share_of(const struct bpsr_node *server) {
 /* Marks those that would sum with a weight of 1, and returns the spare machines' total share. A
  * worker machine's part goes to the bpsr-servers on it, or else to its first willing rank. */
 static uint32_t choose_candidates(const struct bpsr_sched *sched) {
-    bool can_spare = bpsr_shares_can_spare(sched), has_better = can_spare_negligible(sched);
+    bool can_spare = bpsr_shares_can_spare(sched), has_better = has_one_that_stays(sched, false);
     uint32_t spare_share = 0;
     for (uint32_t rank = 0; rank < sched->assembly.worker_total; rank++)
         sched->seats[rank]->servers_here = 0;
