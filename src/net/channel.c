@@ -2,7 +2,7 @@
 
 #include <errno.h>
 
-#include "reactor/fabric.h"
+#include "reactor/fabric/fabric.h"
 
 enum {
     /* The messages that a peer can make this end, or its provider, hold. */

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/program.h"
-#include "sched/metrics.h"
+#include "observer/metrics.h"
 #include "sched/sched.h"
 
 struct daemon {

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "reactor/fabric.h"
+#include "reactor/fabric/fabric.h"
 
 /* An MPI's set-up script may have exported FI_PROVIDER, which must not mean TCP in silence. */
 static int check_rdma(const struct bpsr_settings *settings, struct bpsr_fault *fault) {

@@ -2,19 +2,19 @@
 #ifndef BPSR_WORKER_JOB_H
 #define BPSR_WORKER_JOB_H
 
-#include "sched/metrics.h"
+#include "observer/metrics.h"
 #include "sched/sched.h"
 #include "server/census.h"
-#include "worker/epoch.h"
-#include "worker/group.h"
-#include "worker/identity.h"
-#include "worker/journal.h"
-#include "worker/lanes.h"
-#include "worker/ledger.h"
-#include "worker/matcher.h"
-#include "worker/pipeline.h"
-#include "worker/staging.h"
-#include "worker/turns.h"
+#include "worker/gpu/staging.h"
+#include "worker/journal/journal.h"
+#include "worker/lanes/lanes.h"
+#include "worker/objects/group.h"
+#include "worker/pipeline/ledger.h"
+#include "worker/pipeline/matcher.h"
+#include "worker/pipeline/pipeline.h"
+#include "worker/pipeline/turns.h"
+#include "worker/session/epoch.h"
+#include "worker/session/identity.h"
 
 #define BPSR_NOT_ASSEMBLED "the job hasn't assembled yet; call bpsr_init_wait first"
 

@@ -9,7 +9,7 @@
 #include "base/parse.h"
 #include "base/text.h"
 #include "base/variables.h"
-#include "worker/identity.h"
+#include "worker/session/identity.h"
 
 enum {
     MOST_LINES = 32,

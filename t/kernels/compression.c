@@ -1,5 +1,5 @@
 /* Every kernel set must compress to the bits of the scalar one, however a tensor is cut into runs.
- * t/system/test_codecs.py holds those bits to the mathematics. */
+ * t/system/collectives/test_compressors.py holds those bits to the mathematics. */
 #include <stdio.h>
 #include <string.h>
 

@@ -21,7 +21,8 @@ ENGINE_FLAGS := -D'_Thread_local=__attribute__((section("sim_thread_locals")))'
 ENGINE_FLAGS += $(if $(filter sanitized,$(FLAVOUR)),-fsanitize=fuzzer-no-link)
 
 objects = $(patsubst %.c,$(OUT)/%.o,$(1))
-ENGINE := $(call objects,$(filter-out %/main.c src/base/program.c,$(wildcard src/*/*.c)))
+SOURCES := $(wildcard src/*/*.c src/*/*/*.c)
+ENGINE := $(call objects,$(filter-out %/main.c src/base/program.c,$(SOURCES)))
 KERNEL := $(call objects,$(wildcard t/sim/kernel/*.c))
 SCENARIOS := $(call objects,$(wildcard t/sim/*.c) t/kernels/reference.c)
 

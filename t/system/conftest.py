@@ -8,13 +8,12 @@ import pathlib
 import sys
 
 import pytest
-from launching import Launcher
 
 SOURCE = pathlib.Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(SOURCE / "tools"))
+sys.path[:0] = [str(SOURCE / "t/system/support"), str(SOURCE / "tools")]
 pytest.register_assert_rewrite("harm", "harness")
 
-collect_ignore = ["test_rdma.py"]  # t/fabric/run names it.
+collect_ignore = ["networks/test_rdma.py"]  # t/fabric/run names it.
 
 
 def pytest_addoption(parser):
@@ -114,6 +113,8 @@ def engine(request, io):
 
 @pytest.fixture
 def launcher(build, tmp_path):
+    from launching import Launcher
+
     launcher = Launcher(build / "bpsr-run", tmp_path)
     yield launcher
     for process in launcher.processes:

@@ -2,7 +2,7 @@
 #include "support.h"
 
 #include "net/wire.h"
-#include "worker/credit.h"
+#include "worker/lanes/credit.h"
 
 enum {
     PIECE = 65536,

@@ -1,7 +1,7 @@
 /* Finding the job from launchers' variables. Nothing here opens a socket. */
 #include "support.h"
 
-#include "worker/identity.h"
+#include "worker/session/identity.h"
 
 static struct bpsr_fault fault;
 

@@ -1,7 +1,7 @@
 /* Samples of speed, on a made-up clock. */
 #include "support.h"
 
-#include "worker/speed.h"
+#include "worker/journal/speed.h"
 
 static void test_a_sample_is_its_bytes_over_the_time_that_really_passed(void **state) {
     (void)state;

@@ -3,7 +3,7 @@
 #define DOCTOR_ENVIRONMENT_H
 
 #include "findings.h"
-#include "worker/identity.h"
+#include "worker/session/identity.h"
 
 /* Reports every variable that a trainer would refuse, where it would name only the first, and
  * unsets each, so that the other checks can run. Before any thread starts. */

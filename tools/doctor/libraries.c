@@ -13,7 +13,7 @@
 
 #include "base/text.h"
 #include "base/util.h"
-#include "reactor/fabric.h"
+#include "reactor/fabric/fabric.h"
 
 enum {
     PATIENCE_SECONDS = 30, /* A driver that isn't resident starts each GPU in turn. */

@@ -4,7 +4,7 @@
 #define DOCTOR_SURVEY_H
 
 #include "network.h"
-#include "worker/lanes.h"
+#include "worker/lanes/lanes.h"
 
 struct survey {
     /* The caller sets these. */

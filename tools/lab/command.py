@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from lab import plot, prepare, report
-from lab.asynchronous import ASYNCHRONOUS_SCENARIOS
-from lab.behaviour import BEHAVIOUR_SCENARIOS
-from lab.compression import CODEC_SCENARIOS, CODEC_TRAINING_SCENARIOS
-from lab.costs import COST_SCENARIOS
-from lab.elastic import ELASTIC_SCENARIOS
-from lab.frameworks import FRAMEWORK_SCENARIOS
 from lab.interrupts import unwind_on_stop_signals
 from lab.job import PROGRAMS
 from lab.lab import LabError, bits_per_second
 from lab.processes import JobError
-from lab.races import EXTRA_RACES, RACES
 from lab.scenario import GLOO, IPERF3, OPEN_MPI, Outcome, Scenario, Setup
-from lab.spares import SPARE_SCENARIOS
-from lab.training import TRAINING_MODULES, TRAINING_SCENARIOS
+from lab.scenarios.asynchronous import ASYNCHRONOUS_SCENARIOS
+from lab.scenarios.behaviour import BEHAVIOUR_SCENARIOS
+from lab.scenarios.compression import CODEC_SCENARIOS, CODEC_TRAINING_SCENARIOS
+from lab.scenarios.costs import COST_SCENARIOS
+from lab.scenarios.elastic import ELASTIC_SCENARIOS
+from lab.scenarios.frameworks import FRAMEWORK_SCENARIOS
+from lab.scenarios.races import EXTRA_RACES, RACES
+from lab.scenarios.spares import SPARE_SCENARIOS
+from lab.scenarios.training import TRAINING_MODULES, TRAINING_SCENARIOS
 from lab.work import parse_bytes
 
 BACK_ENDS = ("uring", "libevent")

@@ -2,7 +2,7 @@
 #ifndef BPSR_STATUS_VIEW_H
 #define BPSR_STATUS_VIEW_H
 
-#include "sched/survey.h"
+#include "observer/survey.h"
 
 struct view {
     struct bpsr_locator job;

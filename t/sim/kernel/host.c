@@ -6,7 +6,7 @@
 #include <time.h>
 
 #include "base/host.h"
-#include "worker/process.h"
+#include "worker/objects/process.h"
 
 LIBC(int, clock_gettime, (clockid_t clock, struct timespec *now)) {
     (void)clock;

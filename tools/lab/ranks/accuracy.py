@@ -17,10 +17,10 @@ import bpsr
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.compression import COARSE, MOMENTUM_AFTER, WORKERS
 from lab.processes import free_port
 from lab.ranks import images
 from lab.ranks.images import BATCH, LEARNING_RATE, MOMENTUM, STEPS, WIDTHS, Bytes
+from lab.scenarios.compression import COARSE, MOMENTUM_AFTER, WORKERS
 
 Floats = NDArray[np.float32]
 

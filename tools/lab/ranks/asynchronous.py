@@ -8,9 +8,9 @@ from typing import Any
 import byteps.torch as bps
 import torch
 
-from lab.asynchronous import SLOW_RANK, SLOWDOWN, WORKERS
 from lab.ranks import fashion, steps
 from lab.ranks.images import LEARNING_RATE, MOMENTUM
+from lab.scenarios.asynchronous import SLOW_RANK, SLOWDOWN, WORKERS
 
 # A rank sleeps until this has passed, as if an accelerator were working. Otherwise the ranks would
 # compete for the processors, and gain those that the slow one leaves.

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
-from lab.compression import POWER_SGD, POWER_SGD_RANK
 from lab.ranks import fashion, images, steps
 from lab.scenario import GLOO
+from lab.scenarios.compression import POWER_SGD, POWER_SGD_RANK
 
 SEED = 1
 TEST_EVERY = 25

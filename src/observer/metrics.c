@@ -1,0 +1,209 @@
+#include "observer/metrics.h"
+
+#include <errno.h>
+#include <event2/buffer.h>
+#include <event2/bufferevent.h>
+#include <event2/event.h>
+#include <event2/http.h>
+#include <event2/listener.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/parse.h"
+#include "observer/exposition.h"
+#include "reactor/socket.h"
+
+enum {
+    TIMEOUT_SECONDS = 5,
+    MOST_HEADER_BYTES = 8192,
+    /* evhttp can't limit its connections, so it is made anew after so many, which closes them. */
+    MOST_CONNECTIONS = 128,
+};
+
+struct bpsr_metrics {
+    struct bpsr_core *core;
+    struct bpsr_locator job;
+    int listener, stop;
+    struct event_base *base;
+    struct event *stopping, *renewal;
+    struct evhttp *http;
+    struct evconnlistener *accepting;
+    uint32_t connections;
+    pthread_t thread;
+};
+
+static void reply(struct evhttp_request *request, void *argument) {
+    struct bpsr_metrics *metrics = argument;
+    struct bpsr_survey survey;
+    struct bpsr_fault fault;
+    char *text = NULL;
+    size_t length = 0;
+    FILE *out = bpsr_survey_take(&survey, metrics->core, &metrics->job, &fault) == 0
+                    ? open_memstream(&text, &length)
+                    : NULL;
+    if (out != NULL)
+        bpsr_exposition_print(out, &survey);
+    if (out != NULL && fclose(out) == 0 &&
+        evbuffer_add(evhttp_request_get_output_buffer(request), text, length) == 0) {
+        evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type",
+                          "text/plain; version=0.0.4; charset=utf-8");
+        evhttp_send_reply(request, HTTP_OK, "OK", NULL);
+    } else {
+        evhttp_send_error(request, HTTP_SERVUNAVAIL, NULL);
+    }
+    free(text);
+    bpsr_survey_destroy(&survey);
+}
+
+static struct bufferevent *count_connection(struct event_base *base, void *argument) {
+
+    struct bpsr_metrics *metrics = argument;
+    if (++metrics->connections == MOST_CONNECTIONS) {
+        evconnlistener_disable(metrics->accepting);
+        evtimer_add(metrics->renewal, (&(struct timeval){.tv_sec = 2}));
+    }
+    /* evhttp would buffer all the requests of a client that reads no reply. */
+    struct bufferevent *stream = bufferevent_socket_new(base, -1, 0);
+    if (stream != NULL)
+        bufferevent_setwatermark(stream, EV_READ, 0, 2 * (size_t)MOST_HEADER_BYTES);
+    return stream;
+}
+
+/* The port stays readable while descriptors are short, and libevent would spin and complain. */
+static void accept_failed(struct evconnlistener *listener, void *argument) {
+    (void)listener;
+    (void)argument;
+    nanosleep(&(struct timespec){.tv_nsec = 100 * BPSR_MILLISECOND}, NULL);
+}
+
+static bool serve_anew(struct bpsr_metrics *metrics) {
+    if (metrics->http != NULL)
+        evhttp_free(metrics->http);
+    metrics->connections = 0;
+    if ((metrics->http = evhttp_new(metrics->base)) == NULL)
+        return false;
+    evhttp_set_timeout(metrics->http, TIMEOUT_SECONDS);
+    evhttp_set_max_headers_size(metrics->http, MOST_HEADER_BYTES);
+    evhttp_set_max_body_size(metrics->http, 0);
+    evhttp_set_allowed_methods(metrics->http, EVHTTP_REQ_GET);
+    evhttp_set_bevcb(metrics->http, count_connection, metrics);
+    metrics->accepting =
+        evconnlistener_new(metrics->base, NULL, NULL, LEV_OPT_CLOSE_ON_EXEC, 0, metrics->listener);
+    if (metrics->accepting == NULL)
+        return false;
+    evconnlistener_set_error_cb(metrics->accepting, accept_failed);
+    if (evhttp_bind_listener(metrics->http, metrics->accepting) == NULL) {
+        evconnlistener_free(metrics->accepting);
+        return false;
+    }
+    return evhttp_set_cb(metrics->http, "/metrics", reply, metrics) == 0;
+}
+
+static void on_renewal(evutil_socket_t fd, short what, void *argument) {
+    (void)fd;
+    (void)what;
+    struct bpsr_metrics *metrics = argument;
+    if (!serve_anew(metrics))
+        evtimer_add(metrics->renewal, (&(struct timeval){.tv_sec = 1}));
+}
+
+static void on_stop(evutil_socket_t fd, short what, void *argument) {
+    (void)fd;
+    (void)what;
+    event_base_loopbreak(argument);
+}
+
+static void *run(void *argument) {
+    pthread_setname_np(pthread_self(), "bpsr-metrics");
+    event_base_dispatch(argument);
+    return NULL;
+}
+
+/* ---- Starting and stopping ---- */
+
+static void destroy(struct bpsr_metrics *metrics) {
+    if (metrics->http != NULL)
+        evhttp_free(metrics->http);
+    if (metrics->renewal != NULL)
+        event_free(metrics->renewal);
+    if (metrics->stopping != NULL)
+        event_free(metrics->stopping);
+    if (metrics->base != NULL)
+        event_base_free(metrics->base);
+    if (metrics->stop >= 0)
+        close(metrics->stop);
+    bpsr_socket_close(metrics->listener);
+    free(metrics);
+}
+
+/* A bare port is as far open as the scheduler's own. Returns the descriptor, or a status. */
+static int listen_on(const char *setting, const struct bpsr_endpoint *scheduler,
+                     struct bpsr_fault *fault) {
+    bool is_private = bpsr_endpoint_is_loopback(scheduler) || bpsr_endpoint_is_abstract(scheduler);
+    char host[BPSR_TEXT_BYTES] = "";
+    struct bpsr_address address;
+    int64_t port = 0;
+    bool is_bare = bpsr_parse_integer(setting, &port);
+    if (!is_bare && !bpsr_parse_endpoint(setting, host, sizeof host, &port))
+        port = 0;
+    if (is_bare || strcmp(host, "localhost") == 0)
+        bpsr_text_copy(host, sizeof host, is_private || !is_bare ? "127.0.0.1" : "::");
+    if (port < 1 || port > UINT16_MAX || host[0] == '@' ||
+        !bpsr_address_parse(&address, host, (uint16_t)port))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "BPSR_METRICS_PORT is \"%.100s\", but it must be a port, or a numeric "
+                         "address and a port, such as 9400 or 0.0.0.0:9400",
+                         setting);
+    int fd = bpsr_socket_listen(&address);
+    if (fd == -EAFNOSUPPORT && is_bare && bpsr_address_parse(&address, "0.0.0.0", (uint16_t)port))
+        fd = bpsr_socket_listen(&address);
+    if (fd < 0)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "can't serve metrics on %.100s: %s; change BPSR_METRICS_PORT", setting,
+                         bpsr_errno_text(-fd));
+    return fd;
+}
+
+static bool prepare(struct bpsr_metrics *metrics) {
+    if ((metrics->stop = eventfd(0, EFD_CLOEXEC)) < 0 ||
+        (metrics->base = bpsr_event_base_new()) == NULL)
+        return false;
+    metrics->stopping = event_new(metrics->base, metrics->stop, EV_READ, on_stop, metrics->base);
+    metrics->renewal = evtimer_new(metrics->base, on_renewal, metrics);
+    return metrics->stopping != NULL && metrics->renewal != NULL &&
+           event_add(metrics->stopping, NULL) == 0 && serve_anew(metrics);
+}
+
+int bpsr_metrics_start(struct bpsr_metrics **metrics, const struct bpsr_settings *settings,
+                       struct bpsr_core *core, const struct bpsr_locator *job,
+                       struct bpsr_fault *fault) {
+    *metrics = NULL;
+    if (settings->metrics[0] == '\0')
+        return 0;
+    int listener = listen_on(settings->metrics, &job->scheduler, fault);
+    if (listener < 0)
+        return listener;
+    struct bpsr_metrics *fresh = malloc(sizeof *fresh);
+    if (fresh == NULL) {
+        bpsr_socket_close(listener);
+    } else {
+        *fresh = (struct bpsr_metrics){.core = core, .job = *job, .listener = listener};
+        if (prepare(fresh) && bpsr_thread_start(&fresh->thread, run, fresh->base) == 0) {
+            *metrics = fresh;
+            return 0;
+        }
+        destroy(fresh);
+    }
+    return bpsr_fail(fault, BPSR_ERR_RESOURCE,
+                     "out of memory, descriptors or threads for the metrics; raise the limit, or "
+                     "unset BPSR_METRICS_PORT");
+}
+
+void bpsr_metrics_stop(struct bpsr_metrics *metrics) {
+    if (metrics == NULL)
+        return;
+    eventfd_write(metrics->stop, 1);
+    pthread_join(metrics->thread, NULL);
+    destroy(metrics);
+}

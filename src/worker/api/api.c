@@ -1,0 +1,321 @@
+/* The calls that make, describe and end a job. They run on callers' threads. */
+#include <unistd.h>
+
+#include "base/host.h"
+#include "base/parse.h"
+#include "worker/api/abi.h"
+#include "worker/job.h"
+#include "worker/objects/process.h"
+
+void bpsr_job_release(bpsr_job *job) {
+    if (atomic_fetch_sub(&job->references, 1) > 1)
+        return;
+    bpsr_op_pool_destroy(&job->ops);
+    explicit_bzero(job->settings.token, sizeof job->settings.token);
+    free(job);
+}
+
+static uint32_t choose_cores(const bpsr_job *job) {
+    if (job->settings.cores != BPSR_UNSET)
+        return (uint32_t)job->settings.cores;
+    int64_t own_cpus = bpsr_host_cpus(job->identity.join.local_size);
+    return bpsr_reactor_count(job->settings.reactor_cpus, bpsr_worker_reactors_for(own_cpus));
+}
+
+static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault *fault) {
+    bpsr_config config;
+    if (bpsr_abi_read(&config, sizeof config, given, sizeof(size_t), "bpsr_config", fault) != 0)
+        return fault->status;
+    const char *const *environment =
+        config.ignore_environment ? NULL : (const char *const *)environ;
+    struct bpsr_settings *settings = &job->settings;
+    if (bpsr_settings_load(settings, environment, config.settings, fault) != 0)
+        return fault->status;
+    if (config.token != NULL && !bpsr_parse_trim(config.token, settings->token, BPSR_TEXT_BYTES))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "bpsr_config.token is too long: it may have %d characters",
+                         BPSR_TEXT_BYTES - 1);
+    job->log = bpsr_log_for(settings, "bpsr");
+    bpsr_settings_report(settings, environment, &job->log);
+    if (bpsr_server_check_settings(settings, fault) != 0 ||
+        bpsr_identity_find(&job->identity, &config, settings, fault) != 0)
+        return fault->status;
+    if (job->identity.hosts_scheduler && job->identity.warning != NULL)
+        bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
+    job->member.ticket = (struct bpsr_ticket){
+        .step = BPSR_NO_STEP, .min_size = (uint32_t)bpsr_max(settings->min_size, 0)};
+    return 0;
+}
+
+/* All that follows from the settings belongs here, since a successor has only those. */
+static int equip(bpsr_job *job, struct bpsr_fault *fault) {
+    const struct bpsr_settings *settings = &job->settings;
+    if (bpsr_compression_parse(&job->compression, settings->compression, "BPSR_COMPRESSION",
+                               fault) != 0)
+        return fault->status = BPSR_ERR_CONFIG;
+    job->kernels = bpsr_kernels_find(settings->kernels);
+    if (bpsr_credentials_init(&job->member.credentials, settings, fault) != 0 ||
+        bpsr_journal_init(&job->journal, settings, fault) != 0)
+        return fault->status;
+    if (!bpsr_op_pool_init(&job->ops))
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
+    return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->reactor_cpus,
+                              settings->io, &job->log, fault);
+}
+
+/* The ways in for those who watch the job. A failure stops the reactors again. */
+static int open_to_observers(bpsr_job *job, struct bpsr_fault *fault) {
+    struct bpsr_locator locator = {job->identity.scheduler, job->member.credentials};
+    locator.credentials.job = job->identity.job;
+    if (job->identity.hosts_scheduler &&
+        bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &locator,
+                           fault) != 0) {
+        bpsr_reactor_stop(&job->reactor);
+        bpsr_reactor_destroy(&job->reactor);
+        return fault->status;
+    }
+    job->locator = bpsr_locator_publish(&locator.scheduler, &locator.credentials);
+    return 0;
+}
+
+int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
+    return bpsr_init_watched(job, config, NULL);
+}
+
+static bpsr_job *allocate(void) {
+    bpsr_job *job = calloc(1, sizeof *job);
+    if (job == NULL) {
+        bpsr_fail(bpsr_thread_fault(), BPSR_ERR_RESOURCE, "out of memory while joining the job");
+        return NULL;
+    }
+    job->references = 1;
+    job->generation = bpsr_process_generation();
+    return job;
+}
+
+/* Takes over fresh, which has its settings and its identity. */
+static int launch(bpsr_job **job, bpsr_job *fresh) {
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    int status = equip(fresh, fault);
+    if (status == 0)
+        status = open_to_observers(fresh, fault);
+    if (status != 0) {
+        bpsr_journal_destroy(&fresh->journal);
+        bpsr_job_release(fresh);
+        return status;
+    }
+    fresh->reactor.may_poll =
+        bpsr_max(fresh->identity.join.local_size, 1) * fresh->reactor.core_count <=
+        bpsr_host_cpus(1);
+    bpsr_matcher_init(&fresh->matcher);
+    bpsr_ledger_init(&fresh->ledger);
+    bpsr_turns_init(&fresh->turns);
+    bpsr_pipeline_init(&fresh->pipeline);
+    bpsr_staging_init(&fresh->staging);
+    bpsr_job_start(fresh);
+    fresh->enrolment = bpsr_process_enrol(fresh);
+    *job = fresh;
+    return 0;
+}
+
+int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
+                      struct bpsr_dial_watcher *watcher) {
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    if (job == NULL)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
+    *job = NULL;
+    bpsr_job *fresh = allocate();
+    if (fresh == NULL)
+        return BPSR_ERR_RESOURCE;
+    fresh->lanes.watcher = watcher;
+    if (configure(fresh, config, fault) == 0)
+        return launch(job, fresh);
+    bpsr_job_release(fresh);
+    return fault->status;
+}
+
+int bpsr_job_succeed(bpsr_job **next, const bpsr_job *job, const struct bpsr_ticket *ticket) {
+    bpsr_job *fresh = allocate();
+    if (fresh == NULL)
+        return BPSR_ERR_RESOURCE;
+    fresh->settings = job->settings;
+    fresh->log = job->log;
+    fresh->identity = job->identity;
+    fresh->member.ticket = *ticket;
+    fresh->member.is_returning = true;
+    return launch(next, fresh);
+}
+
+int bpsr_job_check_process(const bpsr_job *job) {
+    if (job != NULL && job->generation == bpsr_process_generation())
+        return 0;
+    bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT, "%s",
+              job == NULL
+                  ? "the job is NULL; did bpsr_init fail?"
+                  : "the job belongs to the process that this one was forked from; make the "
+                    "call there, or join after forking");
+    return BPSR_ERR_ARGUMENT;
+}
+
+int bpsr_job_check(const bpsr_job *job) {
+    if (bpsr_job_check_process(job) != 0)
+        return BPSR_ERR_ARGUMENT;
+    if (!bpsr_gate_is_open(&job->failed))
+        return 0;
+    *bpsr_thread_fault() = job->fault;
+    return job->fault.status;
+}
+
+int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
+    if (bpsr_job_check_process(job) != 0)
+        return BPSR_ERR_ARGUMENT;
+    if (!bpsr_gate_wait(&job->joined, bpsr_deadline_ns(timeout_ms)))
+        return BPSR_PENDING;
+    return bpsr_job_has_started(job) ? 0 : bpsr_job_check(job);
+}
+
+int bpsr_init(bpsr_job **job, const bpsr_config *config) {
+    int status = bpsr_init_start(job, config);
+    if (status != 0)
+        return status;
+    if ((status = bpsr_init_wait(*job, -1)) == BPSR_ERR_REGROUP)
+        status = bpsr_regroup(job, BPSR_NO_STEP);
+    if (status != 0) {
+        struct bpsr_fault cause = *bpsr_thread_fault();
+        bpsr_shutdown(*job);
+        *bpsr_thread_fault() = cause;
+        *job = NULL;
+    }
+    return status;
+}
+
+/* The scheduler hangs up once the successor has its place, which leaving sooner would give away. */
+static int pass_place_on(bpsr_job *job) {
+    int64_t patience_ns = 2 * bpsr_handshake_timeout_ns(&job->member.credentials);
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    if (!bpsr_gate_wait(&job->parted, bpsr_clock_ns() + patience_ns))
+        return 0;
+    if (bpsr_gate_is_open(&job->member.evicted))
+        return (*fault = job->member.eviction).status;
+    return job->fault.status != BPSR_ERR_REGROUP ? bpsr_job_check(job) : 0;
+}
+
+int bpsr_shutdown(bpsr_job *job) {
+    /* A forked child has a copy of the job, but none of its threads. */
+    if (job == NULL || job->generation != bpsr_process_generation())
+        return 0;
+    bool may_free = bpsr_process_withdraw(job->enrolment, job);
+    bool has_successor = atomic_load(&job->has_successor);
+    int status = has_successor ? pass_place_on(job) : 0;
+    bpsr_job_leave(job);
+    bpsr_gate_wait(&job->closed, BPSR_NEVER);
+    if (!has_successor && !job->join_cancelled)
+        status = bpsr_job_check(job);
+    if (!may_free)
+        return status;
+    bpsr_metrics_stop(job->metrics);
+    bpsr_locator_withdraw(job->locator);
+    bpsr_gpu_close(job->staging.gpu, status == 0 && !has_successor);
+    bpsr_reactor_stop(&job->reactor);
+    if (bpsr_job_has_started(job))
+        bpsr_reactor_write_counters(&job->reactor, job->settings.counters_dir, "rank",
+                                    job->roster.node, &job->log);
+    bpsr_reactor_destroy(&job->reactor);
+    bpsr_lanes_destroy(&job->lanes);
+    bpsr_matcher_destroy(&job->matcher);
+    bpsr_ledger_destroy(&job->ledger);
+    bpsr_journal_destroy(&job->journal);
+    free(job->roster.machine_of);
+    free(job->seating.ranks);
+    bpsr_job_release(job);
+    return status;
+}
+
+int bpsr_abort(bpsr_job *job, const char *reason) {
+    if (bpsr_job_check_process(job) != 0)
+        return BPSR_ERR_ARGUMENT;
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_CANCELLED, "aborted the job: %.400s",
+              reason != NULL ? reason : "no reason was given");
+    bpsr_job_abort(job, &fault);
+    return 0;
+}
+
+int bpsr_built_with(const char *feature) {
+    static const char *const features[] = {
+#ifdef BPSR_HAS_CUDA
+        "cuda",
+#endif
+#ifdef BPSR_HAS_NCCL
+        "nccl",
+#endif
+#ifdef BPSR_HAS_RDMA
+        "rdma",
+#endif
+        NULL};
+    for (const char *const *each = features; feature != NULL && *each != NULL; each++) {
+        if (strcmp(feature, *each) == 0)
+            return 1;
+    }
+    return 0;
+}
+
+/* 0 once the roster may be read. */
+static int check_started(const bpsr_job *job) {
+    if (job != NULL && bpsr_job_has_started(job))
+        return 0;
+    int status = bpsr_job_check(job);
+    return status != 0 ? status : BPSR_PENDING;
+}
+
+int bpsr_rank(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.node;
+}
+
+int bpsr_size(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.size;
+}
+
+int bpsr_local_rank(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.local_rank;
+}
+
+int bpsr_local_size(const bpsr_job *job) {
+    int status = check_started(job);
+    return status != 0 ? status : (int)job->roster.local_size;
+}
+
+int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
+    int status = check_started(job);
+    if (status != 0)
+        return status;
+    if (info == NULL || info->struct_size < sizeof info->struct_size)
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
+                         "bpsr_get_info needs a bpsr_info that starts as BPSR_INFO_INIT");
+    bpsr_info ours = {
+        .struct_size = info->struct_size < sizeof ours ? info->struct_size : sizeof ours,
+        .machines = (int32_t)job->roster.machine_count,
+        .servers = (int32_t)job->epoch.servers,
+        .embedded_servers = (int32_t)job->epoch.embedded_servers,
+        .reactors = (int32_t)job->reactor.core_count,
+        .io = job->reactor.cores[0].backend->name,
+        .operations = atomic_load(&job->operations),
+        .operation_bytes = atomic_load(&job->operation_bytes),
+        .asynchronous = job->settings.asynchronous == 1,
+        .epoch = job->epoch.count,
+    };
+    memcpy(info, &ours, ours.struct_size);
+    return 0;
+}
+
+int bpsr_take_speed(bpsr_job *job, int64_t *unix_ms, uint64_t *bytes_per_second) {
+    int status = check_started(job);
+    if (status != 0)
+        return status;
+    if (unix_ms == NULL || bytes_per_second == NULL)
+        return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT, "bpsr_take_speed was given NULL");
+    return bpsr_speed_take(&job->journal.speed, unix_ms, bytes_per_second) ? 0 : BPSR_PENDING;
+}

@@ -1,0 +1,282 @@
+#include "worker/gpu/clique.h"
+
+#include "worker/job.h"
+
+/* In a card: the rank has had no tensor on a GPU yet, so it doesn't know its own. */
+#define NO_GPU_YET (-1)
+
+enum domain {
+    ROLL_CALL,
+    CARD,
+    INVITATION,
+    CLOSING,
+};
+
+static struct bpsr_clique *clique_of(const struct bpsr_passage *passage) {
+    return &passage->op->job->staging.clique;
+}
+
+static struct bpsr_transfer among_members(const struct bpsr_passage *passage, enum domain domain,
+                                          uint32_t seat) {
+    struct bpsr_id id = bpsr_id_with_text(passage->op->id, "clique");
+    return (struct bpsr_transfer){.route = BPSR_ROUTE_MACHINE_ORDER,
+                                  .id = bpsr_id_with_number(id, (uint64_t)seat << 8 | domain),
+                                  .partner = passage->home.partner};
+}
+
+/* Gives every member what the rank in seat has at memory. */
+static void share(struct bpsr_passage *passage, enum domain domain, uint32_t seat, void *memory,
+                  size_t bytes) {
+    struct bpsr_transfer transfer = among_members(passage, domain, seat);
+    transfer.bytes = bytes;
+    if (seat == passage->op->job->seating.own_seat)
+        transfer.in = memory;
+    else
+        transfer.out = memory;
+    bpsr_errand_add(&passage->errand, transfer);
+}
+
+void bpsr_clique_confirm(struct bpsr_passage *passage, void (*done)(struct bpsr_errand *errand)) {
+    bpsr_errand_prepare(&passage->errand, passage->op, done);
+    bpsr_errand_add(&passage->errand, among_members(passage, CLOSING, 0));
+    bpsr_errand_start(&passage->errand);
+}
+
+static void decide_in_order(struct bpsr_clique *clique);
+
+/* ---- Forming, on behalf of the first undecided passage ---- */
+
+static void conclude(struct bpsr_passage *passage, int state) {
+    struct bpsr_clique *clique = clique_of(passage);
+    free(clique->cards);
+    clique->cards = NULL;
+    clique->state = state;
+    bpsr_list_remove(&passage->in_clique);
+    bpsr_passage_begin(passage, state == BPSR_CLIQUE_FORMED);
+    decide_in_order(clique);
+}
+
+/* Each gives the passage whose errand or work has come back, or NULL if that failed. */
+static struct bpsr_passage *after_errand(struct bpsr_errand *errand) {
+    struct bpsr_passage *passage = BPSR_CONTAINER(errand, struct bpsr_passage, errand);
+    if (bpsr_passage_errand_went_well(passage, errand))
+        return passage;
+    conclude(passage, BPSR_CLIQUE_DECLINED);
+    return NULL;
+}
+
+static struct bpsr_passage *after_work(struct bpsr_mail *mail) {
+    struct bpsr_passage *passage = BPSR_CONTAINER(mail, struct bpsr_passage, work.mail);
+    if (bpsr_passage_work_went_well(passage, passage->work.fault))
+        return passage;
+    conclude(passage, BPSR_CLIQUE_DECLINED);
+    return NULL;
+}
+
+static void start_work(struct bpsr_passage *passage, struct bpsr_gpu_work work,
+                       void (*done)(struct bpsr_mail *mail)) {
+    passage->work = work;
+    bpsr_gpu_start(passage->op->job->staging.gpu, &passage->work, done);
+}
+
+static void connected(struct bpsr_mail *mail) {
+    struct bpsr_passage *passage = after_work(mail);
+    if (passage == NULL)
+        return;
+    bpsr_job *job = passage->op->job;
+    if (job->seating.own_seat == 0)
+        bpsr_log(&job->log, BPSR_LOG_INFO, "NCCL %d connects this machine's %u GPUs",
+                 clique_of(passage)->cards[0].nccl_version, job->seating.count);
+    clique_of(passage)->scratch = passage->work.memory;
+    conclude(passage, BPSR_CLIQUE_FORMED);
+}
+
+static void invitation_came(struct bpsr_errand *errand) {
+    struct bpsr_passage *passage = after_errand(errand);
+    if (passage == NULL)
+        return;
+    bpsr_job *job = passage->op->job;
+    start_work(passage,
+               (struct bpsr_gpu_work){.kind = BPSR_GPU_CONNECT,
+                                      .memory = &clique_of(passage)->invitation,
+                                      .bytes = job->locale.is_whole ? 0 : bpsr_pinned_bytes(job),
+                                      .seat = job->seating.own_seat,
+                                      .seat_count = job->seating.count},
+               connected);
+}
+
+static void share_invitation(struct bpsr_passage *passage) {
+    struct bpsr_gpu_invitation *invitation = &clique_of(passage)->invitation;
+    bpsr_errand_prepare(&passage->errand, passage->op, invitation_came);
+    share(passage, INVITATION, 0, invitation, sizeof *invitation);
+    bpsr_errand_start(&passage->errand);
+}
+
+static void invitation_made(struct bpsr_mail *mail) {
+    struct bpsr_passage *passage = after_work(mail);
+    if (passage != NULL)
+        share_invitation(passage);
+}
+
+static bool any_chose(const struct bpsr_gpu_card *cards, uint32_t count, int choice) {
+    for (uint32_t seat = 0; seat < count; seat++) {
+        if (cards[seat].choice == choice)
+            return true;
+    }
+    return false;
+}
+
+/* Fills why, and gives its status, if NCCL can't serve. */
+static int find_obstacle(const struct bpsr_gpu_card *cards, const struct bpsr_seating *seating,
+                         struct bpsr_fault *why) {
+    bool is_forced = any_chose(cards, seating->count, 1);
+    for (uint32_t seat = 0; seat < seating->count; seat++) {
+        uint32_t rank = seating->ranks[seat];
+        if (cards[seat].choice == 0)
+            return bpsr_fail(why, BPSR_ERR_CONFIG, "rank %u has BPSR_NCCL=0", rank);
+        if (cards[seat].nccl_version == 0)
+            return bpsr_fail(why, BPSR_ERR_CONFIG,
+                             "rank %u can't load libnccl.so.2, 2.18.1 or later, or was built "
+                             "without nccl.h (BPSR_LOG_LEVEL=info says which)",
+                             rank);
+        if (cards[seat].nccl_version != cards[0].nccl_version)
+            return bpsr_fail(why, BPSR_ERR_CONFIG, "rank %u has NCCL %d, but rank %u has %d",
+                             seating->ranks[0], cards[0].nccl_version, rank,
+                             cards[seat].nccl_version);
+        for (uint32_t other = 0; !is_forced && other < seat; other++) {
+            if (strncmp(cards[seat].bus_id, cards[other].bus_id, sizeof cards->bus_id) == 0)
+                return bpsr_fail(why, BPSR_ERR_CONFIG, "ranks %u and %u share a GPU",
+                                 seating->ranks[other], rank);
+        }
+    }
+    return 0;
+}
+
+static void decline(struct bpsr_passage *passage, struct bpsr_fault *why) {
+    bpsr_job *job = passage->op->job;
+    const struct bpsr_gpu_card *cards = clique_of(passage)->cards;
+    if (any_chose(cards, job->seating.count, 1)) {
+        bpsr_fail(why, why->status, "BPSR_NCCL is 1, but %s; mend that, or unset BPSR_NCCL",
+                  why->text);
+        bpsr_op_fail(passage->op, why->status, why->text);
+        bpsr_member_report(&job->member, BPSR_NO_NODE, why);
+    } else if (job->seating.own_seat == 0) {
+        bpsr_log(&job->log,
+                 any_chose(cards, job->seating.count, 0) ? BPSR_LOG_INFO : BPSR_LOG_NOTICE,
+                 "this machine's CUDA tensors go through shared memory and not NCCL, since %s",
+                 why->text);
+    }
+    conclude(passage, BPSR_CLIQUE_DECLINED);
+}
+
+static void cards_came(struct bpsr_errand *errand) {
+    struct bpsr_passage *passage = after_errand(errand);
+    if (passage == NULL)
+        return;
+    struct bpsr_clique *clique = clique_of(passage);
+    const struct bpsr_seating *seating = &passage->op->job->seating;
+    for (uint32_t seat = 0; seat < seating->count; seat++) {
+        if (clique->cards[seat].nccl_version == NO_GPU_YET) {
+            conclude(passage, BPSR_CLIQUE_UNTRIED);
+            return;
+        }
+    }
+    struct bpsr_fault why;
+    if (find_obstacle(clique->cards, seating, &why) != 0)
+        decline(passage, &why);
+    else if (seating->own_seat == 0)
+        start_work(passage,
+                   (struct bpsr_gpu_work){.kind = BPSR_GPU_INVITE, .memory = &clique->invitation},
+                   invitation_made);
+    else
+        share_invitation(passage);
+}
+
+static void share_cards(struct bpsr_passage *passage) {
+    struct bpsr_gpu_card *cards = clique_of(passage)->cards;
+    bpsr_errand_prepare(&passage->errand, passage->op, cards_came);
+    for (uint32_t seat = 0; seat < passage->op->job->seating.count; seat++)
+        share(passage, CARD, seat, &cards[seat], sizeof *cards);
+    bpsr_errand_start(&passage->errand);
+}
+
+static void card_made(struct bpsr_mail *mail) {
+    struct bpsr_passage *passage = after_work(mail);
+    if (passage != NULL)
+        share_cards(passage);
+}
+
+static void form(struct bpsr_passage *passage) {
+    bpsr_job *job = passage->op->job;
+    struct bpsr_clique *clique = clique_of(passage);
+    clique->state = BPSR_CLIQUE_FORMING;
+    passage->needs_nccl = true;
+    if ((clique->cards = calloc(job->seating.count, sizeof *clique->cards)) == NULL) {
+        bpsr_pipeline_fail_for_memory(passage->op);
+        conclude(passage, BPSR_CLIQUE_DECLINED);
+        return;
+    }
+    struct bpsr_gpu_card *own = &clique->cards[job->seating.own_seat];
+    own->nccl_version = NO_GPU_YET;
+    if (job->staging.gpu != NULL)
+        start_work(passage, (struct bpsr_gpu_work){.kind = BPSR_GPU_INTRODUCE, .memory = own},
+                   card_made);
+    else
+        share_cards(passage);
+}
+
+/* ---- Deciding ---- */
+
+static void decide_in_order(struct bpsr_clique *clique) {
+    while (clique->state != BPSR_CLIQUE_FORMING && !bpsr_list_empty(&clique->undecided)) {
+        struct bpsr_passage *passage =
+            BPSR_CONTAINER(clique->undecided.next, struct bpsr_passage, in_clique);
+        if (clique->state == BPSR_CLIQUE_UNTRIED && passage->is_everyones) {
+            form(passage);
+        } else {
+            bpsr_list_remove(&passage->in_clique);
+            bpsr_passage_begin(passage, clique->state == BPSR_CLIQUE_FORMED);
+        }
+    }
+}
+
+static void roll_called(struct bpsr_errand *errand) {
+    struct bpsr_passage *passage = BPSR_CONTAINER(errand, struct bpsr_passage, errand);
+    struct bpsr_clique *clique = clique_of(passage);
+    if (errand->status != 0 || errand->bypassed) {
+        bpsr_passage_begin(passage, false);
+        return;
+    }
+    bpsr_list_append(&clique->undecided, &passage->in_clique);
+    decide_in_order(clique);
+}
+
+static bool is_in_pairs(const struct bpsr_op *op) {
+    enum bpsr_collective collective = op->description.collective;
+    return collective == BPSR_COLLECTIVE_MESSAGE || collective == BPSR_COLLECTIVE_GATHER ||
+           collective == BPSR_COLLECTIVE_SCATTER || collective == BPSR_COLLECTIVE_ALL_TO_ALL;
+}
+
+void bpsr_clique_decide(struct bpsr_passage *passage) {
+    struct bpsr_op *op = passage->op;
+    const bpsr_job *job = op->job;
+    uint32_t members = op->matching == BPSR_MATCH_COLLECTIVE ? bpsr_op_locale(op)->count : 2;
+    passage->is_everyones = members == job->seating.count;
+    /* Among several machines a rank's own server keeps the order, and a pair could outlast it. */
+    bool fits = is_in_pairs(op) ? job->locale.is_whole : passage->is_everyones;
+    if (!fits || members < 2 || job->lanes.local_lanes == 0 ||
+        !bpsr_nccl_can_combine(op->description.rule, op->description.type)) {
+        bpsr_passage_begin(passage, false);
+        return;
+    }
+    /* A partial sum's slot is bypassed while a member has joined, which NCCL would wait for. */
+    struct bpsr_transfer roll_call = among_members(passage, ROLL_CALL, 0);
+    roll_call.flags = BPSR_OPEN_PARTIAL;
+    bpsr_errand_prepare(&passage->errand, op, roll_called);
+    bpsr_errand_add(&passage->errand, roll_call);
+    bpsr_errand_start(&passage->errand);
+}
+
+void bpsr_clique_init(struct bpsr_clique *clique) {
+    bpsr_list_init(&clique->undecided);
+}

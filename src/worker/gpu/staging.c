@@ -1,0 +1,193 @@
+#include "worker/gpu/staging.h"
+
+#include "worker/job.h"
+
+/* ---- On callers' threads ---- */
+
+static void gpu_failed(void *job, const struct bpsr_fault *fault) {
+    bpsr_job_abort(job, fault);
+}
+
+static int open_gpu(bpsr_job *job, const void *memory, struct bpsr_fault *fault) {
+    struct bpsr_gpu_owner owner = {&job->reactor.cores[0], &job->settings, gpu_failed, job};
+    struct bpsr_gpu *none = NULL, *fresh;
+    if (bpsr_gpu_open(&fresh, memory, &owner, fault) != 0)
+        return fault->status;
+    if (!atomic_compare_exchange_strong(&job->staging.gpu, &none, fresh))
+        bpsr_gpu_close(fresh, true);
+    return 0;
+}
+
+int bpsr_staging_mark(struct bpsr_op *op, const void *const buffers[2], const uint64_t bytes[2],
+                      size_t alignment, void *stream, struct bpsr_fault *fault) {
+    struct bpsr_staging *staging = &op->job->staging;
+    if (bytes[0] == 0 && bytes[1] == 0)
+        return 0;
+    if (staging->gpu == NULL && open_gpu(op->job, buffers[bytes[0] == 0], fault) != 0)
+        return fault->status;
+    for (int i = 0; i < 2; i++) {
+        if (bytes[i] > 0 &&
+            bpsr_gpu_check(staging->gpu, buffers[i], bytes[i], alignment, fault) != 0)
+            return fault->status;
+    }
+    return bpsr_gpu_mark(staging->gpu, stream, &op->marker, fault);
+}
+
+/* ---- Ending ---- */
+
+static struct bpsr_passage *passage_at(struct bpsr_list *node) {
+    return BPSR_CONTAINER(node, struct bpsr_passage, in_staging);
+}
+
+static void end(struct bpsr_passage *passage) {
+    struct bpsr_op *op = passage->op;
+    BPSR_LIST_EACH (node, &passage->flows) {
+        bpsr_flow_free(BPSR_CONTAINER(node, struct bpsr_flow, in_passage));
+    }
+    bpsr_list_remove(&passage->in_staging);
+    bpsr_pool_put(&op->job->member.core->pool, passage, sizeof *passage);
+    bpsr_pipeline_end(op);
+}
+
+static void confirmed(struct bpsr_errand *errand) {
+    struct bpsr_passage *passage = BPSR_CONTAINER(errand, struct bpsr_passage, errand);
+    bpsr_passage_errand_went_well(passage, errand);
+    end(passage);
+}
+
+void bpsr_passage_flow_ended(struct bpsr_passage *passage) {
+    if (--passage->flows_left > 0)
+        return;
+    if (passage->needs_nccl && passage->op->status == 0)
+        bpsr_clique_confirm(passage, confirmed);
+    else
+        end(passage);
+}
+
+/* Only the job's failure makes every rank abort its communicator. */
+static void fail_job_if_in_nccl(const struct bpsr_passage *passage, int status, const char *cause) {
+    struct bpsr_op *op = passage->op;
+    struct bpsr_fault fault;
+    if (!passage->needs_nccl || op->job->fault.status != 0)
+        return;
+    bpsr_fail(&fault, status, "%s was cut short in NCCL: %s", bpsr_op_label(op).text, cause);
+    bpsr_member_report(&op->job->member, BPSR_NO_NODE, &fault);
+}
+
+bool bpsr_passage_errand_went_well(struct bpsr_passage *passage, const struct bpsr_errand *errand) {
+    if (errand->status != 0)
+        fail_job_if_in_nccl(passage, errand->status, "a rank shut down without waiting for it");
+    return errand->status == 0;
+}
+
+bool bpsr_passage_work_went_well(struct bpsr_passage *passage, const struct bpsr_fault *fault) {
+    struct bpsr_op *op = passage->op;
+    const struct bpsr_fault *verdict = &op->job->fault;
+    if (fault == NULL)
+        return true;
+    struct bpsr_fault cause = *fault;
+    if (fault->status == BPSR_ERR_CANCELLED && verdict->status != 0)
+        bpsr_fail(&cause, verdict->status, "%s (so %s)", verdict->text, fault->text);
+    else if (fault->status == BPSR_ERR_CANCELLED)
+        bpsr_fail(&cause, fault->status, "this rank shut down, so %s", fault->text);
+    if (op->status != BPSR_ERR_LEFT)
+        bpsr_op_fail(op, cause.status, cause.text);
+    return false;
+}
+
+void bpsr_staging_give_up(bpsr_job *job) {
+    BPSR_LIST_EACH (node, &job->staging.passages) {
+        fail_job_if_in_nccl(passage_at(node), BPSR_ERR_CANCELLED,
+                            "it shut down without waiting for it");
+    }
+    if (job->staging.gpu != NULL)
+        bpsr_gpu_abandon(job->staging.gpu, job->fault.status == 0 && !job->member.reported);
+}
+
+/* ---- Beginning ---- */
+
+void bpsr_passage_begin(struct bpsr_passage *passage, bool with_nccl) {
+    if (passage->op->status != 0) {
+        end(passage);
+        return;
+    }
+    passage->needs_nccl = with_nccl;
+    passage->flows_left = 1;
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&passage->flows)) != NULL;) {
+        passage->flows_left++;
+        bpsr_flow_start(BPSR_CONTAINER(node, struct bpsr_flow, in_passage), with_nccl);
+    }
+    bpsr_passage_flow_ended(passage);
+}
+
+static void home_answered(struct bpsr_errand *errand) {
+    struct bpsr_passage *passage = BPSR_CONTAINER(errand, struct bpsr_passage, errand);
+    if (errand->status != 0)
+        end(passage);
+    else
+        bpsr_clique_decide(passage);
+}
+
+/* The home is the one that a host tensor would have, so that it can tell if the ranks differ. */
+static bool take_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfer) {
+    struct bpsr_passage *passage = op->passage;
+    struct bpsr_transfer data = *transfer;
+    if (transfer->has_home) {
+        passage->home = *transfer;
+        passage->home.bytes = 0;
+        data.has_home = false;
+    }
+    return data.bytes == 0 || bpsr_flow_add(passage, &data);
+}
+
+static void go_home(struct bpsr_passage *passage) {
+    struct bpsr_op *op = passage->op;
+    if (!bpsr_op_each_transfer(op, take_transfer)) {
+        bpsr_pipeline_fail_for_memory(op);
+        end(passage);
+        return;
+    }
+    bpsr_errand_prepare(&passage->errand, op, home_answered);
+    bpsr_errand_add(&passage->errand, passage->home);
+    bpsr_errand_start(&passage->errand);
+}
+
+static void stream_is_ready(struct bpsr_mail *mail) {
+    struct bpsr_passage *passage = BPSR_CONTAINER(mail, struct bpsr_passage, work.mail);
+    bool may_begin = bpsr_turns_step_in(passage->op);
+    if (bpsr_passage_work_went_well(passage, passage->work.fault) && !may_begin)
+        passage->op->status = BPSR_BOUNCED;
+    if (passage->op->status == 0)
+        go_home(passage);
+    else
+        end(passage);
+}
+
+void bpsr_staging_run(struct bpsr_op *op) {
+    struct bpsr_staging *staging = &op->job->staging;
+    struct bpsr_passage *passage = bpsr_pool_get(&op->job->member.core->pool, sizeof *passage);
+    if (passage == NULL) {
+        bpsr_pipeline_fail_for_memory(op);
+        bpsr_pipeline_end(op);
+        return;
+    }
+    *passage = (struct bpsr_passage){.op = op,
+                                     .number = staging->passages_made++,
+                                     .work = {.kind = BPSR_GPU_AWAIT, .marker = op->marker}};
+    op->passage = passage;
+    bpsr_list_init(&passage->flows);
+    bpsr_list_append(&staging->passages, &passage->in_staging);
+    if (op->marker == NULL) {
+        go_home(passage);
+        return;
+    }
+    bpsr_turns_stand_aside(op);
+    bpsr_gpu_start(staging->gpu, &passage->work, stream_is_ready);
+}
+
+void bpsr_staging_init(struct bpsr_staging *staging) {
+    bpsr_list_init(&staging->passages);
+
+    bpsr_admission_init(&staging->admission);
+    bpsr_clique_init(&staging->clique);
+}

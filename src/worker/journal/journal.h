@@ -1,0 +1,50 @@
+/* What a rank's operations have done, for people: the unfinished ones for bpsr-status, the last
+ * ones for the log after a failure, samples of speed, and the timeline. The pipeline tells it of
+ * each step. On core 0, unless noted. */
+#ifndef BPSR_WORKER_JOURNAL_H
+#define BPSR_WORKER_JOURNAL_H
+
+#include "net/report.h"
+#include "worker/journal/speed.h"
+#include "worker/journal/timeline.h"
+#include "worker/objects/partition.h"
+
+enum {
+    BPSR_REMEMBERED_OPERATIONS = 4
+};
+
+struct bpsr_journal {
+    struct bpsr_list unfinished; /* The oldest first. */
+    uint64_t unfinished_count, finished_count;
+    struct bpsr_remembered {
+        struct bpsr_op_naming naming;
+        struct bpsr_description description;
+        int status;
+        int64_t ended_ns;
+    } finished[BPSR_REMEMBERED_OPERATIONS];
+    bool told_of_operation; /* One failure is usually followed by hundreds. */
+    struct bpsr_speed speed;
+    struct bpsr_timeline timeline;
+};
+
+/* Before the reactors run the job, and after they have stopped. */
+int bpsr_journal_init(struct bpsr_journal *journal, const struct bpsr_settings *settings,
+                      struct bpsr_fault *fault);
+void bpsr_journal_destroy(struct bpsr_journal *journal);
+
+/* An operation has reached core 0; has been given its identity; is about to be completed. */
+void bpsr_journal_arrived(struct bpsr_op *op);
+void bpsr_journal_matched(struct bpsr_op *op);
+void bpsr_journal_ended(struct bpsr_op *op);
+
+void bpsr_journal_partition_begins(const struct bpsr_partition *partition);
+void bpsr_journal_stage_ended(const struct bpsr_partition *partition);
+
+/* Each comes before any caller hears of it, since the process may end the moment that one does.
+ * Only the second waits for a long timeline to be written. */
+void bpsr_journal_job_failed(bpsr_job *job);
+void bpsr_journal_job_left(bpsr_job *job);
+
+void bpsr_journal_report(const bpsr_job *job, struct bpsr_report *report);
+
+#endif

@@ -1,0 +1,69 @@
+#include "worker/journal/sample.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "worker/journal/timeline.h"
+
+struct shown {
+    char text[32];
+};
+
+static double float16_value(uint16_t bits) {
+    int exponent = bits >> 10 & 0x1f, fraction = bits & 0x3ff;
+    double magnitude = ldexp(exponent > 0 ? fraction + 1024 : 2 * fraction, exponent - 25);
+    if (exponent == 0x1f)
+        magnitude = fraction == 0 ? INFINITY : NAN;
+    return bits >> 15 ? -magnitude : magnitude;
+}
+
+static struct shown show(bpsr_type type, const uint8_t *element) {
+    union {
+        uint64_t bits;
+        float single;
+        double twice;
+    } value = {0};
+    struct shown shown;
+    size_t bytes = bpsr_type_size(type);
+    memcpy(&value, element, bytes);
+    if (type == BPSR_BFLOAT16)
+        value.bits <<= 16;
+    if (type == BPSR_FLOAT64)
+        snprintf(shown.text, sizeof shown.text, "%.17g", value.twice);
+    else if (type == BPSR_FLOAT32 || type == BPSR_BFLOAT16 || type == BPSR_FLOAT16)
+        snprintf(shown.text, sizeof shown.text, "%.9g",
+                 type == BPSR_FLOAT16 ? float16_value((uint16_t)value.bits) : value.single);
+    else if (type == BPSR_UINT8 || type == BPSR_BOOL)
+        snprintf(shown.text, sizeof shown.text, "%" PRIu64, value.bits);
+    else
+        snprintf(shown.text, sizeof shown.text, "%" PRId64,
+                 (int64_t)(value.bits << (64 - 8 * bytes)) >> (64 - 8 * bytes));
+    return shown;
+}
+
+void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted, bool has_begun,
+                     const struct bpsr_log *log) {
+    const struct bpsr_op *op = partition->op;
+    char *end;
+    uint64_t key = strtoull(wanted, &end, strchr(wanted, 'x') != NULL ? 16 : 10);
+    if (strcmp(op->name, wanted) != 0 && (*end != '\0' || key != bpsr_partition_key(partition)))
+        return;
+    if (has_begun && partition->stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL)
+        return;
+    /* Where nothing came back, what went out. */
+    bool is_result = has_begun && partition->visit.out != NULL &&
+                     partition->stage != BPSR_STAGE_ENCODE &&
+                     !(partition->bypassed && partition->stage == BPSR_STAGE_LOCAL_SUM);
+    const uint8_t *values = is_result ? partition->visit.out : partition->visit.in;
+    if (!has_begun)
+        values = op->description.memory == BPSR_MEMORY_HOST ? partition->in : NULL;
+    if (values == NULL)
+        return;
+    bpsr_type type = op->description.type;
+    bpsr_log(log, BPSR_LOG_NOTICE, "%s, key %" PRIu64 ": %s %s its %s runs from %s to %s",
+             bpsr_op_label(op).text, bpsr_partition_key(partition), has_begun ? "after" : "before",
+             bpsr_timeline_stage_name(partition), is_result ? "result" : "input",
+             show(type, values).text,
+             show(type, values + partition->cut.bytes - bpsr_type_size(type)).text);
+}

@@ -1,0 +1,33 @@
+/* A subset of a job's ranks. It never changes, so any thread may read it. Wherever a group may be
+ * NULL, that is the whole job. */
+#ifndef BPSR_WORKER_GROUP_H
+#define BPSR_WORKER_GROUP_H
+
+#include <stdatomic.h>
+
+#include "worker/objects/locale.h"
+
+struct bpsr_group {
+    _Atomic uint32_t references; /* The handle's, and one for each operation. */
+    struct bpsr_id job;          /* The roster's, to refuse a group in another job. */
+    struct bpsr_id id;
+    uint32_t rank, size;
+    struct bpsr_locale locale;
+    /* bpsr-doctor sets these before a group's first operation, to measure one link. All of the
+     * group's bytes then go to that node, which must have lanes in the plan. */
+    bool is_pinned;
+    uint32_t pinned_node;
+    uint16_t ranks[]; /* The locale's seats follow. */
+};
+
+/* bpsr_group_destroy gives the reference back. */
+bpsr_group *bpsr_group_retain(bpsr_group *group);
+
+static inline uint32_t bpsr_job_rank_of(const bpsr_group *group, uint32_t group_rank) {
+    return group != NULL ? group->ranks[group_rank] : group_rank;
+}
+
+/* -1 for a rank that is no member. */
+int32_t bpsr_group_rank_of(const bpsr_group *group, uint32_t job_rank);
+
+#endif

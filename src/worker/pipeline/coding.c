@@ -1,0 +1,142 @@
+#include "worker/pipeline/coding.h"
+
+#include <math.h>
+
+#include "worker/job.h"
+
+enum {
+    SUSPICIOUS_SUMS = 100
+};
+
+static int check_numbers(const bpsr_options *options, struct bpsr_fault *fault) {
+    if (!(options->momentum >= 0 && options->momentum < 1))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "momentum is %g, but it must be at least 0 and below 1",
+                         options->momentum);
+    if (!isfinite(options->learning_rate) || options->learning_rate < 0 ||
+        !isfinite(options->loss_scale) || options->loss_scale < 0)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "learning_rate is %g and loss_scale %g, but each must be finite, and 0 or "
+                         "more",
+                         options->learning_rate, options->loss_scale);
+    return 0;
+}
+
+static bool sums_floats(const struct bpsr_description *description) {
+    return description->collective == BPSR_COLLECTIVE_PUSH_PULL &&
+           bpsr_type_is_float(description->type) &&
+           (description->rule == BPSR_SUM || description->rule == BPSR_AVG);
+}
+
+static void watch_for_gradients(const bpsr_options *options, const struct bpsr_op *op) {
+    bpsr_job *job = op->job;
+    if (job->compression.method == BPSR_METHOD_NONE)
+        return;
+    if (options->gradient)
+        job->unmarked_sums = INT64_MIN;
+    else if (op->bytes >= (uint64_t)job->settings.least_compressed_bytes &&
+             ++job->unmarked_sums == SUSPICIOUS_SUMS && job->roster.node == 0)
+        bpsr_log(&job->log, BPSR_LOG_WARNING,
+                 "BPSR_COMPRESSION has had no effect, because no call is marked as a gradient; set "
+                 "the option gradient or, with DDP, register bpsr.torch.compression_hook");
+}
+
+static int choose(const bpsr_options *options, const struct bpsr_op *op,
+                  struct bpsr_compression *chosen, struct bpsr_fault *fault) {
+    *chosen = (struct bpsr_compression){0};
+    if (options->compression != NULL &&
+        bpsr_compression_parse(chosen, options->compression, "compression", fault) != 0)
+        return fault->status;
+    if (!sums_floats(&op->description))
+        return chosen->method == BPSR_METHOD_NONE && options->momentum == 0
+                   ? 0
+                   : bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                               "compression and momentum are only for a push-pull that sums or "
+                               "averages a floating-point type");
+    if (options->compression == NULL)
+        watch_for_gradients(options, op);
+    if (options->compression == NULL && options->gradient)
+        *chosen = op->job->compression;
+    if (chosen->method == BPSR_METHOD_NONE ||
+        op->bytes < (uint64_t)op->job->settings.least_compressed_bytes)
+        *chosen = (struct bpsr_compression){.method = options->momentum != 0 ? BPSR_METHOD_FLOAT32
+                                                                             : BPSR_METHOD_NONE};
+    return 0;
+}
+
+int bpsr_coding_describe(const bpsr_options *options, struct bpsr_op *op,
+                         struct bpsr_fault *fault) {
+    struct bpsr_description *description = &op->description;
+    struct bpsr_compression chosen;
+    if (check_numbers(options, fault) != 0 || choose(options, op, &chosen, fault) != 0)
+        return fault->status;
+    if (chosen.method == BPSR_METHOD_NONE || op->count == 0)
+        return 0;
+    description->compressor = bpsr_compressor_for(&chosen, op->count);
+    description->momentum = fabsf(options->momentum);
+    if (description->memory == BPSR_MEMORY_CUDA &&
+        description->compressor.record_elements * bpsr_type_size(description->type) >
+            bpsr_smallest_batch_bytes(op->job))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "BYTEPS_PARTITION_BYTES is too small to compress a tensor on a GPU in "
+                         "this way; raise it, or unset it");
+    if (!bpsr_description_has_state(description))
+        return 0;
+    if (op->name[0] == '\0')
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "error feedback and momentum are kept by name, so the call needs one");
+    description->pace.loss_scale = fabsf(options->loss_scale);
+    if (description->compressor.flags & BPSR_COMPRESSOR_FEEDBACK)
+        description->pace.learning_rate = fabsf(options->learning_rate);
+    return 0;
+}
+
+static void add_state(struct bpsr_coding *coding, const struct bpsr_op *op) {
+    const struct bpsr_account *account = op->account;
+    const struct bpsr_description *description = &op->description;
+    size_t first = coding->first_record * coding->compressor.record_elements;
+    if (account->residual != NULL) {
+        coding->residual = account->residual + first;
+        coding->residual_factor = bpsr_residual_factor(account->pace, description->pace);
+    }
+    if (description->momentum != 0) {
+        coding->velocity = account->velocity + first;
+        coding->momentum = description->momentum;
+        coding->velocity_factor =
+            (float)(description->momentum *
+                    bpsr_pace_ratio(description->pace.loss_scale, account->pace.loss_scale));
+    }
+}
+
+/* A machine's draws don't depend on which of its ranks carries. */
+static uint32_t stream_of(const struct bpsr_partition *partition) {
+    const bpsr_job *job = partition->op->job;
+    if (!partition->local.sums || partition->bypassed)
+        return job->roster.node + 1;
+    return job->seating.ranks[bpsr_locale_seat(bpsr_op_locale(partition->op), 0)] + 1;
+}
+
+bool bpsr_coding_run(const struct bpsr_partition *partition) {
+    const struct bpsr_op *op = partition->op;
+    struct bpsr_pool *pool = &partition->core->pool;
+    bpsr_type type = op->description.type;
+    struct bpsr_coding coding = {.kernels = op->job->kernels,
+                                 .compressor = op->description.compressor,
+                                 .scratch = bpsr_pool_get(pool, BPSR_CODING_SCRATCH_BYTES),
+                                 .count = partition->cut.bytes / bpsr_type_size(type),
+                                 .first_record = partition->records.first,
+                                 .name = op->name_id.low,
+                                 .call = op->call,
+                                 .stream = stream_of(partition)};
+    if (coding.scratch == NULL)
+        return false;
+    if (partition->stage == BPSR_STAGE_DECODE) {
+        bpsr_decode(&coding, partition->visit.out, type, partition->records.coded);
+    } else {
+        if (op->account != NULL)
+            add_state(&coding, op);
+        bpsr_encode(&coding, partition->records.coded, partition->visit.in, type);
+    }
+    bpsr_pool_put(pool, coding.scratch, BPSR_CODING_SCRATCH_BYTES);
+    return true;
+}

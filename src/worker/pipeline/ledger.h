@@ -1,0 +1,51 @@
+/* What a rank keeps for a name from call to call: the residual and velocity of a compressed
+ * gradient, or its count of updates to weights. A name's calls run in turn. On core 0. */
+#ifndef BPSR_WORKER_LEDGER_H
+#define BPSR_WORKER_LEDGER_H
+
+#include "base/map.h"
+#include "worker/objects/partition.h"
+
+struct bpsr_account {
+    struct bpsr_map_node by_key;
+    struct bpsr_list ops; /* The first has its turn. */
+    uint64_t count, era;  /* The era is 0 while there is no state. */
+    uint8_t type;
+
+    struct bpsr_compressor compressor;
+    struct bpsr_pace pace;
+    float *residual, *velocity; /* Lent, range by range, to the cores that encode. */
+    /* Whether this call and the last have encoded ranges that another rank usually carries. */
+    bool has_strays, had_strays;
+
+    /* Applied in this era and circle: this rank's, and at least everyone's. */
+    uint64_t circle, updates, updates_of_all;
+};
+
+struct bpsr_ledger {
+    struct bpsr_map accounts;
+    int64_t used_bytes;
+};
+
+void bpsr_ledger_init(struct bpsr_ledger *ledger);
+void bpsr_ledger_destroy(struct bpsr_ledger *ledger);
+
+/* Sets a matched operation's anchor and, if it has state, puts it in line at its account. False
+ * without the memory. */
+bool bpsr_ledger_enter(struct bpsr_op *op);
+
+/* The rest are for an operation with an account. */
+
+/* False while it must wait: for its name's earlier calls, or for ranks that are too far behind. */
+bool bpsr_ledger_is_turn(struct bpsr_op *op);
+
+/* Makes the state ready, or fails the operation. May be called again. */
+bool bpsr_ledger_prepare(struct bpsr_op *op);
+
+/* Discards what a join left in a range that another rank carries, or the next join would use it. */
+void bpsr_ledger_note_local_sum(const struct bpsr_partition *partition);
+
+/* It has ended. Wakes the next in line. */
+void bpsr_ledger_leave(struct bpsr_op *op);
+
+#endif

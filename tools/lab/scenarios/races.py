@@ -1,0 +1,194 @@
+"""The scenarios in which bpsr, Gloo and Open MPI do the same work, in turn."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from lab import ours
+from lab.peers.best import time_peer
+from lab.processes import JobError
+from lab.scenario import GLOO, OPEN_MPI, Figure, Outcome, Scenario, Setup, Timing, show_seconds
+from lab.scenarios import tensors
+from lab.work import BLOCK_OPERATIONS, ELEMENT_BYTES, KIB, MIB, Cluster, Work, limit_seconds
+
+PEERS = (GLOO, OPEN_MPI)
+FEW_ITERATIONS = 3
+
+
+@dataclass(frozen=True)
+class Race:
+    """Work on a cluster, and the targets. A figure without one is shown all the same."""
+
+    cluster: Cluster
+    tuning: str
+    """The key of the peers' settings, in lab.peers.tunings."""
+    work: Callable[[int], Work] = tensors.one_tensor
+    least_share: float | None = None
+    """Of the limit, in percent."""
+    least_speed: Mapping[str, float] = field(default_factory=dict)
+    """Against each peer."""
+    most_sent: float | None = None
+    """What a worker machine puts on its link, over the size."""
+    against_one_tensor: bool = False
+    most_against_one_tensor: float | None = None
+
+
+def _spread(timing: Timing) -> str:
+    return f"{show_seconds(min(timing.seconds))} to {show_seconds(max(timing.seconds))}"
+
+
+def _own_figure(race: Race, timing: Timing, limit: float | None) -> Figure:
+    median = timing.median_seconds
+    if limit is None:
+        value, unit = (1e6 * median, "us") if median < 1e-3 else (1e3 * median, "ms")
+        return Figure("time", value, "<=", None, unit, _spread(timing))
+    detail = f"{show_seconds(median)} ({_spread(timing)}), limit {show_seconds(limit)}"
+    return Figure("share of the limit", 100 * limit / median, ">=", race.least_share, "%", detail)
+
+
+def _peer_figure(race: Race, peer: str, theirs: Timing, own: Timing, limit: float | None) -> Figure:
+    median = theirs.median_seconds
+    share = f", {100 * limit / median:.0f}% of the limit" if limit else ""
+    detail = f"{show_seconds(median)}{share}; {theirs.settings}"
+    speed = median / own.median_seconds
+    return Figure(f"speed against {peer}", speed, ">=", race.least_speed.get(peer), "x", detail)
+
+
+def _against_one_tensor(
+    setup: Setup, race: Race, cluster: Cluster, work: Work, own: Timing
+) -> Figure:
+    whole = ours.measure(setup, cluster, tensors.one_tensor(work.bytes)).timing.median_seconds
+    detail = f"one tensor of {work.bytes / MIB:.1f} MiB: {show_seconds(whole)}"
+    ratio = own.median_seconds / whole
+    return Figure("time / one tensor's", ratio, "<=", race.most_against_one_tensor, "x", detail)
+
+
+def run(setup: Setup, race: Race) -> Outcome:
+    cluster, work = dataclasses.replace(race.cluster, rate=setup.rate), race.work(setup.size)
+    limit = limit_seconds(cluster, work)
+    # The probes that measure servers at the start would count as the tensor's bytes.
+    settings = {} if race.most_sent is None else {"BPSR_SERVER_SHARE": "100"}
+    own = ours.measure(setup, cluster, work, **settings)
+    figures, timings, errors = [_own_figure(race, own.timing, limit)], {"bpsr": own.timing}, []
+    if race.most_sent is not None:
+        detail = " and ".join(f"{each / MIB:.1f} MiB" for each in own.sent_bytes)
+        most = max(own.sent_bytes) / work.bytes
+        figures.append(Figure("bytes on a link / size", most, "<=", race.most_sent, "x", detail))
+    if race.against_one_tensor:
+        figures.append(_against_one_tensor(setup, race, cluster, work, own.timing))
+    for peer in setup.peers:
+        try:
+            timings[peer] = time_peer(peer, setup, cluster, work, race.tuning)
+            figures.append(_peer_figure(race, peer, timings[peer], own.timing, limit))
+        except JobError as error:
+            errors.append(f"{peer}: {error}")
+    return Outcome(figures, own.bench, timings, limit, "\n".join(errors) or None)
+
+
+def _scenario(summary: str, race: Race, size: int = 64 * MIB, iterations: int = 5) -> Scenario:
+    return Scenario(
+        summary,
+        partial(run, race=race),
+        race.cluster.rate,
+        size,
+        iterations,
+        # Iterations of several seconds need none: the median leaves a slow first one out.
+        warm_up=int(iterations > FEW_ITERATIONS),
+        peers=PEERS,
+        packages=["vde-wirefilter"] if race.cluster.round_trip_ms else [],
+    )
+
+
+def _gigabit(machines: int, servers: int, ranks_each: int = 1) -> Cluster:
+    return Cluster(machines, servers, ranks_each, "1gbit")
+
+
+def _list_scenario(summary: str, race: Race, counts: Sequence[int], iterations: int) -> Scenario:
+    race = dataclasses.replace(race, work=partial(tensors.tensor_list, counts=counts))
+    return _scenario(summary, race, sum(counts) * ELEMENT_BYTES, iterations)
+
+
+def _broadcast(servers: int) -> Scenario:
+    work = partial(tensors.one_tensor, operation="broadcast")
+    race = Race(_gigabit(4, servers), "broadcast", work, least_share=90)
+    return _scenario(f"4+{servers}, broadcast of 64 MiB, 1 Gbit/s", race)
+
+
+def _with_blocks(operation: str) -> Scenario:
+    work = partial(tensors.one_tensor, operation=operation, blocks=4)
+    race = Race(_gigabit(4, 0), operation, work, least_speed={GLOO: 1 / 1.05})
+    return _scenario(f"4+0, {operation} of 64 MiB, 1 Gbit/s", race)
+
+
+def _local(ranks: int) -> Scenario:
+    targets = {GLOO: 2, OPEN_MPI: 1.3}
+    race = Race(Cluster(1, ranks_each=ranks), "local", least_speed=targets)
+    return _scenario(f"one machine, {ranks} ranks, 64 MiB", race, iterations=15)
+
+
+RACES = {
+    "4+4": _scenario(
+        "4 workers + 4 servers, 64 MiB, 1 Gbit/s",
+        Race(_gigabit(4, 4), "sum", least_share=97, least_speed={GLOO: 1.45}),
+    ),
+    "4+2": _scenario("4+2, 64 MiB, 1 Gbit/s", Race(_gigabit(4, 2), "sum", least_share=97)),
+    "4+0": _scenario("4+0, 64 MiB, 1 Gbit/s", Race(_gigabit(4, 0), "sum", least_share=97)),
+    "8+8": _scenario(
+        "8+8, 32 MiB, 500 Mbit/s",
+        Race(Cluster(8, 8, rate="500mbit"), "sum", least_share=95, least_speed={GLOO: 1.65}),
+        size=32 * MIB,
+    ),
+    "2x2+2": _scenario(
+        "2 machines of 2 ranks + 2 servers, 64 MiB, 1 Gbit/s",
+        Race(_gigabit(2, 2, ranks_each=2), "two levels", least_share=93, most_sent=1.07),
+    ),
+    "resnet-50": _list_scenario(
+        "4+4, ResNet-50's 161 gradients, 1 Gbit/s",
+        Race(_gigabit(4, 4), "gradients", least_share=95),
+        tensors.gradient_counts("resnet-50"),
+        iterations=5,
+    ),
+    "bert-base": _list_scenario(
+        "4+4, BERT-base's 199 gradients, 1 Gbit/s",
+        Race(_gigabit(4, 4), "gradients", least_share=95),
+        tensors.gradient_counts("bert-base"),
+        iterations=FEW_ITERATIONS,
+    ),
+    "small": _list_scenario(
+        "4+4, 2,000 tensors of 4 B to 16 KiB, 1 Gbit/s",
+        Race(_gigabit(4, 4), "small", against_one_tensor=True, most_against_one_tensor=1.25),
+        tensors.small_counts(geometric=False),
+        iterations=7,
+    ),
+    "broadcast+4": _broadcast(4),
+    "broadcast+0": _broadcast(0),
+    **{operation: _with_blocks(operation) for operation in BLOCK_OPERATIONS},
+    "delay": _scenario(
+        "2+2, 64 MiB, 100 Mbit/s, 50 ms round trip",
+        Race(Cluster(2, 2, rate="100mbit", round_trip_ms=50), "delay", least_share=85),
+        iterations=FEW_ITERATIONS,
+    ),
+    "local-2": _local(2),
+    "local-4": _local(4),
+    "latency": _scenario(
+        "4+0, one 4 KiB sum after another, unshaped links",
+        Race(Cluster(4), "latency", tensors.series, least_speed={OPEN_MPI: 0.5}),
+        size=4 * KIB,
+        iterations=7,
+    ),
+    "unshaped": _scenario(
+        "2+0, 64 MiB, unshaped links",
+        Race(Cluster(2), "unshaped", least_speed={GLOO: 1}),
+        iterations=15,
+    ),
+}
+
+EXTRA_RACES = {
+    "tiny": _list_scenario(
+        "as small, with sizes in equal ratios and not equal steps",
+        Race(_gigabit(4, 4), "small", against_one_tensor=True),
+        tensors.small_counts(geometric=True),
+        iterations=7,
+    ),
+}
