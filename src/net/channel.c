@@ -184,9 +184,13 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
 
 /* ---- Closing ---- */
 
-static void on_failed(struct bpsr_circuit *circuit, const char *error) {
-    bpsr_link_break(channel_of(circuit)->link, BPSR_ERR_PEER,
-                    "RDMA to it failed (%s), so it has probably died", error);
+static void on_failed(struct bpsr_circuit *circuit, int status, const char *error) {
+    struct bpsr_link *link = channel_of(circuit)->link;
+    if (status == BPSR_ERR_PEER)
+        bpsr_link_break(link, status,
+                        "RDMA to it failed (%s)" BPSR_THEREFORE "it has probably died", error);
+    else
+        bpsr_link_break(link, status, "%s", error);
 }
 
 static void free_if_closed(struct bpsr_channel *channel) {
@@ -243,6 +247,8 @@ static bool connect_to(struct bpsr_channel *channel, struct bpsr_codec *card) {
         return true;
     }
     channel->connected = true;
+    /* A provider connects on the first message, which shouldn't be a tensor's. */
+    channel->told_taken = channel->taken - TAKEN_PER_RECEIPT;
     on_ready(&channel->circuit);
     return true;
 }

@@ -11,6 +11,10 @@
 #include "net/wire.h"
 #include "reactor/reactor.h"
 
+/* In a link's reason: what an end sees when the other has closed, for whatever cause. */
+#define BPSR_HUNG_UP "its connection closed"
+/* In a link's reason, between what was seen and what that suggests. */
+#define BPSR_THEREFORE ", so "
 #define BPSR_NO_MEMORY "this node ran out of memory; raise its limits, such as ulimit -v and -d"
 
 /* A socket after its handshake. */

@@ -60,10 +60,6 @@ void bpsr_elastic_part(struct bpsr_node *one, struct bpsr_node *other,
     end_generation(sched, fault->text);
 }
 
-static bool is_open(const struct bpsr_node *node) {
-    return node->linked && node->link.state == BPSR_LINK_OPEN;
-}
-
 bool bpsr_elastic_hold(struct bpsr_node *node) {
     if (!bpsr_is_regrouping(node->sched) || !bpsr_node_is_worker(node))
         return false;
@@ -85,7 +81,7 @@ static void dismiss_laggards(struct bpsr_timer *timer) {
     struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, lobby.deadline);
     BPSR_LIST_EACH (each, &sched->nodes) {
         struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
-        if (!node->guest.is_held || !is_open(node))
+        if (!node->guest.is_held || !bpsr_node_is_open(node))
             continue;
         struct bpsr_fault fault;
         bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
@@ -106,8 +102,8 @@ static void await_survivors(struct bpsr_sched *sched) {
     lobby->lineage.servers_due = 0;
     BPSR_LIST_EACH (each, &sched->nodes) {
         const struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
-        lobby->lineage.servers_due +=
-            (node->admitted || node->guest.waits) && is_open(node) && !bpsr_node_is_worker(node);
+        lobby->lineage.servers_due += (node->admitted || node->guest.waits) &&
+                                      bpsr_node_is_open(node) && !bpsr_node_is_worker(node);
     }
     bpsr_timer_start(sched->core, &lobby->server_grace, SERVER_GRACE_NS, review_after_grace);
     bpsr_timer_start(sched->core, &lobby->deadline, sched->settings->op_timeout_ns,
@@ -152,7 +148,7 @@ static struct bpsr_node *find_place(const struct bpsr_node *guest) {
     struct bpsr_node *place = bpsr_node_at(sched, ticket->rank);
     const struct bpsr_join *before = &place->applicant.join, *now = &guest->applicant.join;
     bool is_same = before->process == now->process && bpsr_id_equal(before->host, now->host);
-    return is_same && is_open(place) && !place->left ? place : NULL;
+    return is_same && bpsr_node_is_open(place) && !place->left ? place : NULL;
 }
 
 void bpsr_elastic_receive(struct bpsr_node *guest) {
@@ -185,7 +181,7 @@ void bpsr_elastic_receive(struct bpsr_node *guest) {
 /* ---- Beginning the next ---- */
 
 static bool is_still_held(const void *context, uint32_t rank) {
-    return is_open(bpsr_node_at(context, rank));
+    return bpsr_node_is_open(bpsr_node_at(context, rank));
 }
 
 static void append_shortfall(char *out, size_t capacity, uint32_t wanted, uint32_t present,

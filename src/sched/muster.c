@@ -21,8 +21,8 @@ void bpsr_muster_note(struct bpsr_node *guest) {
     int32_t present = 0;
     BPSR_LIST_EACH (each, &sched->nodes) {
         const struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
-        present += (node->admitted || node->guest.waits) && node->linked &&
-                   node->link.state == BPSR_LINK_OPEN && shares_machine(node, guest);
+        present += (node->admitted || node->guest.waits) && bpsr_node_is_open(node) &&
+                   shares_machine(node, guest);
     }
     if (present < guest->applicant.join.local_size)
         return;

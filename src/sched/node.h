@@ -53,6 +53,10 @@ struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node);
 /* Such as "ranks 2, 3 and 1 of 2 servers". */
 void bpsr_sched_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity);
 
+static inline bool bpsr_node_is_open(const struct bpsr_node *node) {
+    return node->linked && node->link.state == BPSR_LINK_OPEN;
+}
+
 /* SURVEY and REPORT (observers.c). False if the frame is out of turn. */
 bool bpsr_observers_admit(struct bpsr_node *observer);
 bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame, const void *body);

@@ -14,10 +14,9 @@ static void conclude(struct bpsr_timer *timer) {
 /* The end that met the cause hangs up, and the other's report of that may come first. */
 static bool is_the_cause(const struct bpsr_inquiry *inquiry, const struct bpsr_node *reporter,
                          const struct bpsr_node *suspect, const struct bpsr_fault *account) {
-    static const char hang_up[] = "its connection closed";
     return reporter == inquiry->suspect && suspect == inquiry->reporter &&
-           strstr(inquiry->if_alive.text, hang_up) != NULL &&
-           strstr(account->text, hang_up) == NULL;
+           strstr(inquiry->if_alive.text, BPSR_HUNG_UP) != NULL &&
+           strstr(account->text, BPSR_HUNG_UP) == NULL;
 }
 
 /* A node that has died loses its link to the scheduler too, and one that hung up for a reason of
@@ -54,7 +53,7 @@ static void hear_accusation(struct bpsr_node *reporter, struct bpsr_node *suspec
         return;
     }
     /* What the reporter saw, without what it concluded. */
-    const char *guess = strstr(report->text, ", so ");
+    const char *guess = strstr(report->text, BPSR_THEREFORE);
     int seen = (int)(guess != NULL ? (size_t)(guess - report->text) : strlen(report->text));
     bpsr_fail(&parted, BPSR_ERR_PEER,
               "the link from %s to %s broke, though both are alive: %.*s; check the route, the "

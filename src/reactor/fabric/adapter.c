@@ -6,7 +6,9 @@
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/text.h"
 #include "reactor/socket.h"
@@ -17,6 +19,8 @@ enum {
     /* ofi_rxm moves a longer one in several steps, and can hang or crash if the connection ends
      * between them. */
     RXM_MESSAGE_BYTES = 16 * 1024 - 64,
+    ENDPOINT_DESCRIPTORS = 16,
+    HEADROOM_BYTES = 128 << 20, /* ofi_rxm asks for up to 80 MiB at once. */
 };
 
 struct peer {
@@ -24,13 +28,36 @@ struct peer {
     fi_addr_t address;
 };
 
+static int lack_of_descriptors(int wanted) {
+    int fds[ENDPOINT_DESCRIPTORS], count = 0;
+    while (count < wanted && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        count++;
+    int error = count < wanted ? errno : 0;
+    while (count > 0)
+        close(fds[--count]);
+    return error;
+}
+
+int bpsr_adapter_shortage(bool is_connecting) {
+    void *room =
+        mmap(NULL, HEADROOM_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (room == MAP_FAILED)
+        return ENOMEM;
+    munmap(room, HEADROOM_BYTES);
+    return lack_of_descriptors(is_connecting);
+}
+
+/* A provider may turn any error of the system's into FI_EIO. */
 static int explain(const struct bpsr_adapter *adapter, const char *deed, int result,
                    struct bpsr_fault *fault) {
-    return bpsr_fail(fault, BPSR_ERR_RESOURCE,
-                     "libfabric can't %s on %s (%s): %s; raise ulimit -l and -n, or set "
-                     "FI_LOG_LEVEL=warn to learn more",
-                     deed, adapter->info->domain_attr->name, adapter->info->fabric_attr->prov_name,
-                     bpsr_libfabric()->strerror(-result));
+    const char *shortage = bpsr_shortage_text(lack_of_descriptors(ENDPOINT_DESCRIPTORS));
+    if (shortage == NULL)
+        shortage = bpsr_shortage_text(bpsr_adapter_shortage(false));
+    return bpsr_fail(fault, BPSR_ERR_RESOURCE, "libfabric can't %s on %s (%s): %s; %s", deed,
+                     adapter->info->domain_attr->name, adapter->info->fabric_attr->prov_name,
+                     bpsr_libfabric()->strerror(-result),
+                     shortage != NULL ? shortage
+                                      : "raise ulimit -l, or set FI_LOG_LEVEL=warn to learn more");
 }
 
 /* ---- Opening ---- */
@@ -104,23 +131,28 @@ int bpsr_adapter_open(struct bpsr_adapter *adapter, const char *wanted,
 
 /* ---- Buffers and peers ---- */
 
+static size_t buffer_bytes(const struct bpsr_adapter *adapter) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return (adapter->card.message_bytes + page - 1) / page * page;
+}
+
 static int register_buffer(struct bpsr_adapter *adapter, struct bpsr_message *message) {
     /* ofi_rxm lets anyone who has a send buffer's key read it. */
     uint64_t key = ++adapter->regions;
     if (adapter->info->domain_attr->mr_key_size >= sizeof key && bpsr_random(&key, sizeof key) != 0)
         return -FI_EIO;
     /* Whole pages that a forked child doesn't get, so that a fork never moves them. */
-    void *bytes =
-        mmap(NULL, MESSAGE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    size_t length = buffer_bytes(adapter);
+    void *bytes = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (bytes == MAP_FAILED)
         return -errno;
-    madvise(bytes, MESSAGE_BYTES, MADV_DONTFORK);
+    madvise(bytes, length, MADV_DONTFORK);
     message->bytes = bytes;
     int result =
-        fi_mr_reg(adapter->domain, bytes, MESSAGE_BYTES,
-                  message->is_for_receiving ? FI_RECV : FI_SEND, 0, key, 0, &message->region, NULL);
+        fi_mr_reg(adapter->domain, bytes, length, message->is_for_receiving ? FI_RECV : FI_SEND, 0,
+                  key, 0, &message->region, NULL);
     if (result != 0)
-        munmap(bytes, MESSAGE_BYTES);
+        munmap(bytes, length);
     return result;
 }
 
@@ -206,7 +238,7 @@ void bpsr_adapter_close(struct bpsr_adapter *adapter) {
     /* Only now, since a domain may keep a closed region in its cache. */
     for (struct bpsr_message *message; (message = adapter->newest) != NULL; free(message)) {
         adapter->newest = message->older;
-        munmap(message->bytes, MESSAGE_BYTES);
+        munmap(message->bytes, buffer_bytes(adapter));
     }
     if (adapter->info != NULL)
         bpsr_libfabric()->freeinfo(adapter->info);

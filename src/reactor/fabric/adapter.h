@@ -48,6 +48,10 @@ struct bpsr_message *bpsr_adapter_add_message(struct bpsr_adapter *adapter, bool
 int bpsr_adapter_add_peer(struct bpsr_adapter *adapter, const struct bpsr_fabric_card *theirs,
                           uint64_t *peer, struct bpsr_fault *fault);
 
+/* A provider that lacks memory, or a descriptor for a connection, only ever says to try again.
+ * Gives the errno value for what this process lacks, or 0. */
+int bpsr_adapter_shortage(bool is_connecting);
+
 /* Drops whatever is posted. */
 void bpsr_adapter_close(struct bpsr_adapter *adapter);
 

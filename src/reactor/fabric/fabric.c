@@ -20,6 +20,7 @@ enum {
 #define SHORTEST_POLL_NS (10 * BPSR_MICROSECOND)
 #define PRESSED_POLL_NS BPSR_MILLISECOND
 #define LONGEST_POLL_NS (100 * BPSR_MILLISECOND)
+#define STALL_NS (2 * BPSR_SECOND)
 
 /* Once one of its circuits has closed, a port takes no new ones. A send to a peer that has gone may
  * never complete, and EFA loses its count of messages if only one end forgets an address, so
@@ -39,12 +40,22 @@ struct bpsr_port {
     bool can_grow;
 
     int64_t active_ns;
+    int64_t stalled_ns; /* Since then sends have been out, and none has completed. */
     struct bpsr_io readable;
     struct bpsr_timer poll;
 };
 
 static struct bpsr_message *message_of(struct bpsr_list *node) {
     return BPSR_CONTAINER(node, struct bpsr_message, node);
+}
+
+/* libfabric's errors are errno's, and more. */
+static void fail(struct bpsr_circuit *circuit, int error) {
+    const char *shortage = bpsr_shortage_text(error);
+    if (shortage != NULL)
+        circuit->handler->failed(circuit, BPSR_ERR_RESOURCE, shortage);
+    else
+        circuit->handler->failed(circuit, BPSR_ERR_PEER, bpsr_libfabric()->strerror(error));
 }
 
 static void poll_due(struct bpsr_timer *timer);
@@ -114,7 +125,8 @@ void bpsr_circuit_send(struct bpsr_circuit *circuit, size_t bytes, bool urgent) 
     message->length = bytes;
     message->urgent = urgent;
     circuit->sends++;
-    port->sends++;
+    if (port->sends++ == 0)
+        port->stalled_ns = port->core->now_ns;
     port->urgent_sends += urgent;
     if (urgent)
         port->active_ns = port->core->now_ns;
@@ -147,7 +159,7 @@ static void serve_waiting(struct bpsr_port *port) {
         struct bpsr_circuit *circuit = BPSR_CONTAINER(node, struct bpsr_circuit, waiting);
         ssize_t result = circuit->unposted != NULL ? post_send(circuit) : 0;
         if (result != 0 && result != -FI_EAGAIN)
-            circuit->handler->failed(circuit, bpsr_libfabric()->strerror((int)-result));
+            fail(circuit, (int)-result);
         else if (may_send(circuit))
             circuit->handler->ready(circuit);
         else
@@ -193,6 +205,9 @@ static void complete(struct bpsr_port *port, void *context, size_t bytes) {
     }
     if (message->urgent)
         port->active_ns = port->core->now_ns;
+    port->stalled_ns = port->core->now_ns;
+    if (message->sender != NULL)
+        message->sender->has_delivered = true;
     take_back(port, message);
 }
 
@@ -214,7 +229,7 @@ static void complete_failure(struct bpsr_port *port) {
     if (!message->is_for_receiving || bpsr_list_empty(&message->node))
         complete(port, &message->context, 0);
     if (sender != NULL)
-        sender->handler->failed(sender, error);
+        fail(sender, abs(entry.err));
 }
 
 /* Gives 0 if there may be more, -FI_EAGAIN if there are none, or why the port is broken. */
@@ -229,16 +244,31 @@ static ssize_t read_completions(struct bpsr_port *port) {
     return result != 0 || count > 0 || count == -FI_EAVAIL ? result : count;
 }
 
-static void fail_all(struct bpsr_port *port, ssize_t result) {
+static void fail_all(struct bpsr_port *port, int error) {
     struct bpsr_map *circuits = &port->circuits;
     for (size_t bucket = 0; bucket <= circuits->mask; bucket++) {
         for (struct bpsr_map_node *node = circuits->buckets[bucket], *next; node != NULL;
              node = next) {
             struct bpsr_circuit *circuit = BPSR_CONTAINER(node, struct bpsr_circuit, node);
             next = node->next;
-            circuit->handler->failed(circuit, bpsr_libfabric()->strerror((int)-result));
+            fail(circuit, error);
         }
     }
+}
+
+/* A stall is usually a peer's, and for the heartbeats to judge. */
+static void look_for_shortage(struct bpsr_port *port) {
+    if (port->sends == 0 || port->core->now_ns - port->stalled_ns < STALL_NS)
+        return;
+    port->stalled_ns = port->core->now_ns;
+    bool is_connecting = false;
+    BPSR_LIST_EACH (node, &port->sending) {
+        const struct bpsr_circuit *sender = message_of(node)->sender;
+        is_connecting |= sender != NULL && !sender->has_delivered;
+    }
+    int shortage = bpsr_adapter_shortage(is_connecting);
+    if (shortage != 0)
+        fail_all(port, shortage);
 }
 
 /* Polling slows down in proportion to the time for which nothing has happened. A wait descriptor
@@ -267,7 +297,8 @@ static void serve(struct bpsr_port *port) {
     for (int i = 0; i < READS_PER_TURN && result == 0; i++)
         result = read_completions(port);
     if (result != 0 && result != -FI_EAGAIN)
-        fail_all(port, result);
+        fail_all(port, (int)-result);
+    look_for_shortage(port);
     serve_waiting(port);
     if (port->last_to_close != NULL || bpsr_timer_running(&port->poll))
         return;

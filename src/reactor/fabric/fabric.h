@@ -44,7 +44,8 @@ struct bpsr_circuit_handler {
     void (*arrived)(struct bpsr_circuit *circuit, const uint8_t *message, size_t bytes);
     /* After bpsr_circuit_buffer gave NULL: it is worth asking again. */
     void (*ready)(struct bpsr_circuit *circuit);
-    void (*failed)(struct bpsr_circuit *circuit, const char *error);
+    /* BPSR_ERR_RESOURCE comes with words about this node, and BPSR_ERR_PEER with libfabric's. */
+    void (*failed)(struct bpsr_circuit *circuit, int status, const char *error);
     void (*closed)(struct bpsr_circuit *circuit);
 };
 
@@ -57,6 +58,7 @@ struct bpsr_circuit {
     struct bpsr_map_node node;
     uint64_t peer;
     uint32_t sends;
+    bool has_delivered;
     struct bpsr_message *unposted; /* The provider had no room for it, or was still connecting. */
     struct bpsr_list waiting;
     struct bpsr_task report;

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from harness import OWN_FLAGS
 from operations import MIB, by_rank
 
 SHAPES = pytest.mark.parametrize(
@@ -88,7 +89,8 @@ def test_ranks_can_join_again_straight_after_shutdown(job, io, where):
     descriptors = []
     for _ in range(5):
         job.check(job.make.push_pull(100_000, name="gradient"))
-        descriptors.append([len(worker.descriptors()) for worker in job.workers])
+        # A provider makes one connection or two, as both ends race. test_rdma.py counts those.
+        descriptors.append([len(worker.descriptors(OWN_FLAGS)) for worker in job.workers])
         for worker in job.workers:
             worker.shutdown()
             worker.init()

@@ -1,6 +1,7 @@
 """Jobs across hosts, which are network namespaces: there, any port is free and routes can break."""
 
 import pytest
+from harness import RDMA
 from hosts import Relay, block, on
 from operations import MIB
 
@@ -16,6 +17,14 @@ def launch(lab, job, servers, **server_variables):
         job.add_server(on(lab, DAEMONS), **server_variables)
     for host in range(2):
         job.add_worker(on(lab, host), DMLC_WORKER_ID=host)
+
+
+def assemble_for_silence(lab, job):
+    job.settings["BPSR_PEER_TIMEOUT"] = 2
+    launch(lab, job, servers=1)
+    job.assemble()
+    if RDMA == "sockets":  # It blocks while it connects, so it must have finished.
+        job.check(job.make.push_pull(MIB))
 
 
 def test_nodes_listen_on_their_route_to_the_scheduler(lab, job):
@@ -76,9 +85,7 @@ def test_a_launchers_hosts_are_the_machines_and_rank_0_derives_its_port(lab, job
 
 @pytest.mark.slow
 def test_a_host_that_is_cut_off_is_named_by_the_rest(lab, job):
-    job.settings["BPSR_PEER_TIMEOUT"] = 2
-    launch(lab, job, servers=1)
-    job.assemble()
+    assemble_for_silence(lab, job)
     lab.cut(1)
     (ours,), (theirs,) = job.run([[call] for call in job.make.push_pull(1_000_000)])
     causes = [rf"rank 1 \([^)]*{lab.address(1)}", "BPSR_PEER_TIMEOUT"]
@@ -102,9 +109,7 @@ def check_link_is_blamed(job, *causes):
 
 @pytest.mark.slow
 def test_a_silent_link_between_two_live_nodes_is_named_by_both_ends(lab, job):
-    job.settings["BPSR_PEER_TIMEOUT"] = 2
-    launch(lab, job, servers=1)
-    job.assemble()
+    assemble_for_silence(lab, job)
     block(lab, 0, 1, "silent")
     check_link_is_blamed(job, *(f"{lab.address(r)}, pid {job.workers[r].pid}" for r in range(2)))
 

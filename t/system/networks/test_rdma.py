@@ -14,6 +14,7 @@ from harness import DEADLINE_SECONDS, INHERITED, over_rdma
 from operations import MIB
 
 DOUBLES = ["double:verbs", "double:efa"]
+BUFFER_BYTES = 16 * 1024  # On verbs. An endpoint needs 16 to receive and one to send.
 
 
 @pytest.fixture(autouse=True)
@@ -148,7 +149,7 @@ def test_a_broken_fabric_between_live_nodes_is_named(job, harm, cause):
 
 def test_too_little_locked_memory_is_that_nodes_failure(job):
     use(job, DOUBLES[0])
-    start_pair(job, ["prlimit", f"--memlock={MIB}", *without_locking_at_will()])
+    start_pair(job, ["prlimit", f"--memlock={16 * BUFFER_BYTES}", *without_locking_at_will()])
     check_job_fails(job, "RESOURCE", r"rank 1 \(.*\) failed: .*register memory", "ulimit -l")
 
 
@@ -158,7 +159,7 @@ def without_locking_at_will():
 
 def test_a_few_buffers_are_enough(job):
     use(job, DOUBLES[0])
-    start_pair(job, ["prlimit", f"--memlock={17 * 260 * 1024}", *without_locking_at_will()])
+    start_pair(job, ["prlimit", f"--memlock={17 * BUFFER_BYTES}", *without_locking_at_will()])
     job.check(job.make.push_pull(MIB))
     job.finish()
     assert "RDMA may be slow" in job.workers[1].said()
@@ -191,7 +192,7 @@ def test_an_idle_job_that_polls_seldom_wakes_and_stays_alive(job):
     job.check_it_works()
 
 
-@pytest.mark.parametrize("provider", ["tcp", DOUBLES[1]])
+@pytest.mark.parametrize("provider", ["tcp", "sockets", DOUBLES[1]])
 def test_lanes_that_open_again_and_again_leave_nothing_behind(job, provider):
     use(job, provider)
     start_pair(job)

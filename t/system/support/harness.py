@@ -31,6 +31,8 @@ INHERITED = re.compile(r"PATH|LD_LIBRARY_PATH|[A-Z]+SAN_(OPTIONS|SYMBOLIZER_PATH
 SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
 CODES = {"type": list(reference.TYPES), "rule": list(reference.RULES)}
 RDMA = os.environ.get("TEST_RDMA")
+# Tells our descriptors from the sockets of libfabric's providers, which stay open across an exec.
+OWN_FLAGS = os.O_CLOEXEC if RDMA else 0
 UNPRIVILEGED = os.environ.get("TEST_UNPRIVILEGED") == "1"
 NOBODY = 65534
 
@@ -189,8 +191,8 @@ class Node:
         return found
 
     def listening(self):
-        """Without the sockets of libfabric's providers, which alone stay open across an exec."""
-        sockets = self.tcp_sockets(with_flags=os.O_CLOEXEC if RDMA else 0)
+        
+        sockets = self.tcp_sockets(with_flags=OWN_FLAGS)
         return sorted({(host, port) for host, port, listens in sockets if listens})
 
     def close(self):
