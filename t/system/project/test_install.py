@@ -148,6 +148,15 @@ def test_the_exports_are_the_headers_functions_all_versioned(prefix, library):
     assert [name for name in exported if not re.search(r"@BPSR_\d+\.\d+$", name)] == []
 
 
+def test_what_was_released_is_unchanged(prefix, tmp_path):
+    source, program = Path(__file__).with_name("released.c"), tmp_path / "released"
+    run("cc", "-std=c11", *STRICT, "-o", program, source, *pkg_config(prefix, "--cflags", "--libs"))
+    run(program, env={"LD_LIBRARY_PATH": str(prefix / "lib")})
+    assert "libbpsr.so.0" in needed(program)
+    used = [name for _, name in symbols(program, "--undefined-only") if name.startswith("bpsr_")]
+    assert {name.partition("@")[2] for name in used} == {"BPSR_0.1"}
+
+
 def test_the_static_library_keeps_to_its_prefix(prefix):
     listing = run("nm", "--defined-only", "--extern-only", prefix / "lib/libbpsr.a")
     names = re.findall(r"^\w+ \w (\S+)$", listing, re.MULTILINE)
