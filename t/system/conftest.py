@@ -77,6 +77,8 @@ def lab():
 
     if reason := Lab.why_unavailable():
         pytest.skip(reason)
+    if os.environ.get("TEST_RDMA", "").startswith("double:"):
+        pytest.skip("the fabric's double doesn't reach other network namespaces")
     with Lab(3) as built:
         yield built
 
