@@ -6,12 +6,13 @@
 #include <malloc.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 #include "base/text.h"
 
 enum {
-    REAL_SECONDS_PER_SEED = 120,
+    CPU_SECONDS_PER_SEED = 120,
     EXIT_USAGE = 2,
 };
 
@@ -24,8 +25,8 @@ struct options {
 static char epitaph[128];
 
 static void write_epitaph(int signal_number) {
-    static const char spun[] = "hang: the seed has used up its real time\n";
-    if (signal_number == SIGALRM && write(STDERR_FILENO, spun, sizeof spun - 1) < 0)
+    static const char spun[] = "hang: the seed has used up its processor time\n";
+    if (signal_number == SIGPROF && write(STDERR_FILENO, spun, sizeof spun - 1) < 0)
         _exit(EXIT_FAILURE);
     ssize_t ignored = write(STDERR_FILENO, epitaph, strlen(epitaph));
     (void)ignored;
@@ -111,7 +112,7 @@ static void prepare_process(void) {
     clearenv();
     setvbuf(stdout, NULL, _IOLBF, 0);
     signal(SIGABRT, write_epitaph);
-    signal(SIGALRM, write_epitaph);
+    signal(SIGPROF, write_epitaph);
 #ifndef SIM_SANITIZED
     signal(SIGSEGV, write_epitaph);
     /* Seeds then reuse one another's pages. */
@@ -139,7 +140,7 @@ int main(int argc, char **argv) {
                  : options.gentle ? " --gentle"
                                   : "",
                  options.size > 0 ? " --ranks " : "", options.size, seed);
-        alarm(REAL_SECONDS_PER_SEED);
+        setitimer(ITIMER_PROF, &(struct itimerval){.it_value.tv_sec = CPU_SECONDS_PER_SEED}, NULL);
         uint64_t trace = run_seed(seed, &options, &tally);
         if (options.twice && run_seed(seed, &options, &ignored) != trace)
             sim_fail("the seed gave another trace the second time");

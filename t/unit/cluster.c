@@ -138,8 +138,7 @@ void tensor_check_sum(const uint32_t *tensor, uint64_t seed, uint32_t size, size
     uint32_t *sum = allocate(count * sizeof *sum);
     for (uint32_t rank = 0; rank < size; rank++) {
         uint32_t *part = tensor_new(seed, rank, count);
-        for (size_t i = 0; i < count; i++)
-            sum[i] += part[i];
+        add_words(sum, part, count);
         free(part);
     }
     bool is_the_sum = memcmp(tensor, sum, count * sizeof *sum) == 0;

@@ -39,7 +39,7 @@ struct random random_stream(uint64_t stream) {
 }
 
 /* SplitMix64, by Steele, Lea and Flood. */
-uint64_t random_next(struct random *random) {
+UNSHARED uint64_t random_next(struct random *random) {
     uint64_t value = random->state += 0x9e3779b97f4a7c15;
     value = (value ^ value >> 30) * 0xbf58476d1ce4e5b9;
     value = (value ^ value >> 27) * 0x94d049bb133111eb;
@@ -50,11 +50,19 @@ uint32_t random_below(struct random *random, uint32_t bound) {
     return (uint32_t)((random_next(random) >> 32) * bound >> 32);
 }
 
-void random_fill(struct random *random, void *bytes, size_t length) {
-    for (size_t done = 0; done < length; done += sizeof(uint64_t)) {
-        uint64_t value = random_next(random);
-        memcpy((char *)bytes + done, &value, length - done < 8 ? length - done : 8);
+UNSHARED void random_fill(struct random *random, void *bytes, size_t length) {
+    size_t done = 0;
+    for (uint64_t value; done + sizeof value <= length; done += sizeof value) {
+        value = random_next(random);
+        memcpy((char *)bytes + done, &value, sizeof value);
     }
+    if (done < length)
+        memcpy((char *)bytes + done, &(uint64_t){random_next(random)}, length - done);
+}
+
+UNSHARED void add_words(uint32_t *sum, const uint32_t *part, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        sum[i] += part[i];
 }
 
 void random_order(struct random *random, uint32_t *order, uint32_t count) {

@@ -31,6 +31,9 @@ static inline void require_status(int status, int expected, const char *file, in
         give_up(file, line, "the status is %d, not %d (%s)", status, expected, bpsr_error());
 }
 
+/* For long loops over memory that no other thread has, which ThreadSanitizer makes crawl. */
+#define UNSHARED __attribute__((no_sanitize("thread")))
+
 struct random {
     uint64_t state;
 };
@@ -41,6 +44,8 @@ uint64_t random_next(struct random *random);
 uint32_t random_below(struct random *random, uint32_t bound);
 void random_fill(struct random *random, void *bytes, size_t length);
 void random_order(struct random *random, uint32_t *order, uint32_t count);
+
+void add_words(uint32_t *sum, const uint32_t *part, size_t count);
 
 /* Zeroed, and never NULL. */
 void *allocate(size_t bytes);

@@ -99,9 +99,8 @@ static void prepare(struct call *call, struct random *random) {
     for (uint32_t from = 0; from < size; from++) {
         for (uint32_t to = 0; to < size; to++) {
             const struct part *sender = &call->parts[from], *receiver = &call->parts[to];
-            for (size_t i = 0; i < call->sizes[from][to]; i++)
-                receiver->expected[receiver->out_offsets[from] + i] +=
-                    sender->in[sender->in_offsets[to] + i];
+            add_words(receiver->expected + receiver->out_offsets[from],
+                      sender->in + sender->in_offsets[to], call->sizes[from][to]);
         }
     }
 }

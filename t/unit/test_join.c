@@ -11,19 +11,23 @@ static uint32_t steps_of(uint32_t rank, uint32_t epoch) {
 }
 
 /* The sum, or the floored average over all ranks, of those that still have data at step. */
-static void expect_result(const uint32_t *result, uint32_t epoch, uint32_t step, bpsr_rule rule) {
+UNSHARED static uint32_t *expected_new(uint32_t epoch, uint32_t step, bpsr_rule rule) {
+    uint32_t *expected = allocate(COUNT * sizeof *expected);
     int64_t *sums = allocate(COUNT * sizeof *sums);
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++) {
+        if (step >= steps_of(rank, epoch))
+            continue;
         uint32_t *part = tensor_new(epoch * MOST_RANKS + step, rank, COUNT);
-        for (size_t i = 0; step < steps_of(rank, epoch) && i < COUNT; i++)
+        for (size_t i = 0; i < COUNT; i++)
             sums[i] += (int32_t)part[i];
         free(part);
     }
     for (size_t i = 0; i < COUNT; i++) {
         int64_t floored = sums[i] / MOST_RANKS - (sums[i] % MOST_RANKS < 0);
-        REQUIRE(result[i] == (uint32_t)(rule == BPSR_AVG ? floored : sums[i]));
+        expected[i] = (uint32_t)(rule == BPSR_AVG ? floored : sums[i]);
     }
     free(sums);
+    return expected;
 }
 
 /* Nothing is waited for before the join, so it overtakes pushes that are still queued. */
@@ -41,7 +45,9 @@ static void train(void *context, uint32_t rank) {
         REQUIRE_OK(bpsr_join(job, NULL, &join));
         for (uint32_t step = 0; step < steps; step++) {
             REQUIRE_OK(finish(ops[step]));
-            expect_result(tensors[step], epoch, step, rule);
+            uint32_t *expected = expected_new(epoch, step, rule);
+            REQUIRE(memcmp(tensors[step], expected, COUNT * sizeof *expected) == 0);
+            free(expected);
             free(tensors[step]);
         }
         REQUIRE_OK(finish(join));
