@@ -1,5 +1,6 @@
 #include "net/wire.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -9,18 +10,28 @@ static const char *or_unknown(const char *name) {
     return name != NULL ? name : "unknown";
 }
 
+/* With as many digits as tell it from every other float, and no more. */
+static void append_factor(char *out, size_t capacity, const char *name, float value) {
+    if (value == 0)
+        return;
+    char digits[32];
+    for (int precision = FLT_DIG; precision <= FLT_DECIMAL_DIG; precision++) {
+        snprintf(digits, sizeof digits, "%.*g", precision, value);
+        if (strtof(digits, NULL) == value)
+            break;
+    }
+    bpsr_text_append(out, capacity, ", %s %s", name, digits);
+}
+
 static void append_compression(const struct bpsr_description *description, char *out,
                                size_t capacity) {
     char compressor[128] = "an unknown method";
     if (bpsr_compressor_is_valid(&description->compressor))
         bpsr_compressor_format(&description->compressor, compressor, sizeof compressor);
     bpsr_text_append(out, capacity, " compressed by %s", compressor);
-    if (description->momentum != 0)
-        bpsr_text_append(out, capacity, ", momentum %.8g", description->momentum);
-    if (description->pace.learning_rate != 0)
-        bpsr_text_append(out, capacity, ", learning rate %.8g", description->pace.learning_rate);
-    if (description->pace.loss_scale != 0)
-        bpsr_text_append(out, capacity, ", loss scale %.8g", description->pace.loss_scale);
+    append_factor(out, capacity, "momentum", description->momentum);
+    append_factor(out, capacity, "learning rate", description->pace.learning_rate);
+    append_factor(out, capacity, "loss scale", description->pace.loss_scale);
 }
 
 void bpsr_description_format(const struct bpsr_description *description, char *out,

@@ -41,8 +41,8 @@ static const struct {
     uint32_t methods, flag;
     const char *off, *on; /* Besides 0 and 1. */
 } options[] = {
-    [OPTION_K] = {"k", "topk, randomk and dithering", "a number, such as 0.01 or 4",
-                  .methods = COUNTED},
+    [OPTION_K] = {"k", "topk, randomk and dithering",
+                  "a number, such as 0.01 or 4, or a percentage below 100", .methods = COUNTED},
     [OPTION_SEED] = {"seed", "randomk and dithering", "a whole number from 0 to 4294967295",
                      .methods = ONLY(RANDOMK) | ONLY(DITHERING)},
     [OPTION_FEEDBACK] = {"ef", "a compressor", "0 or 1", ~ONLY(NONE), BPSR_COMPRESSOR_FEEDBACK,

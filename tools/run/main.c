@@ -52,6 +52,8 @@ static int parse_count(const struct bpsr_flag *flag, const char *text, int least
 static int on_flag(void *context, const struct bpsr_flag *flag, const char *value,
                    struct bpsr_fault *fault) {
     struct options *options = context;
+    if (flag->letter == 'n' && strcmp(value, "p") == 0)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG, "-np is mpirun's and horovodrun's flag; write -n");
     if (flag->letter == 'n')
         return parse_count(flag, value, 1, BPSR_MAX_RANKS, &options->rank_count, fault);
     if (flag->letter == 's')

@@ -160,7 +160,7 @@ def test_ranks_that_disagree_all_fail_and_the_name_works_afterwards(job):
         ({"compression": "onebit"}, "onebit"),
         ({"compression": "topk:0.01"}, "170 in 17000"),
         ({"compression": "topk:0.02,ef=0"}, "with error feedback"),
-        ({"momentum": 0.5}, "momentum 0.5"),
+        ({"momentum": 0.6}, r"momentum 0\.6\b"),
         ({"learning_rate": 0.25}, "learning rate 0.25"),
     ]:
         calls = tensor.step()

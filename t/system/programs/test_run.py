@@ -36,6 +36,7 @@ class TestFlags:
             ("-n 2", "give a command"),
             ("-n 0 true", '-n is "0"'),
             ("-n two true", '-n is "two"'),
+            ("-np 2 true", "write -n"),
             ("-n 2 -s -1 true", '-s is "-1"'),
             ("-n 2 --kill-after soon true", '--kill-after is "soon"'),
             ("-n 2 --io epoll true", 'BPSR_IO is "epoll"'),
