@@ -94,6 +94,17 @@ static bool is_slip_for(const char *typed, size_t length, const char *known) {
 }
 
 const char *bpsr_settings_nearest(const char *name, size_t length) {
+    /* Those that keep BytePS's names. */
+    static const char *const guesses[][2] = {
+        {"BPSR_SCHEDULER", "DMLC_PS_ROOT_URI"}, {"BPSR_RDMA", "DMLC_ENABLE_RDMA"},
+        {"BPSR_WORKERS", "DMLC_NUM_WORKER"},    {"BPSR_SERVERS", "DMLC_NUM_SERVER"},
+        {"BPSR_ASYNC", "BYTEPS_ENABLE_ASYNC"},
+    };
+    for (size_t i = 0; i < BPSR_COUNT(guesses); i++) {
+        if (strlen(guesses[i][0]) == length && memcmp(guesses[i][0], name, length) == 0)
+            return guesses[i][1];
+    }
+
     const char *nearest = NULL;
     int64_t least = FARTHEST_TYPO + 1;
     for (size_t row = 0; row < bpsr_variable_count && length <= LONGEST_NAME; row++) {

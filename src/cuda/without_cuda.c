@@ -6,7 +6,7 @@
 static int refuse(struct bpsr_fault *fault) {
     return bpsr_fail(fault, BPSR_ERR_UNSUPPORTED,
                      "this build has no CUDA support, since cuda.h wasn't found; build again with "
-                     "CUDA_HOME set, or copy the tensor to host memory");
+                     "CUDA_HOME set or after installing torch, or copy the tensor to host memory");
 }
 
 int bpsr_gpu_open(struct bpsr_gpu **gpu, const void *memory, const struct bpsr_gpu_owner *owner,

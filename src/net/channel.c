@@ -187,8 +187,7 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
 static void on_failed(struct bpsr_circuit *circuit, int status, const char *error) {
     struct bpsr_link *link = channel_of(circuit)->link;
     if (status == BPSR_ERR_PEER)
-        bpsr_link_break(link, status,
-                        "RDMA to it failed (%s)" BPSR_THEREFORE "it has probably died", error);
+        bpsr_link_break(link, status, "RDMA to it failed (%s), so it has probably died", error);
     else
         bpsr_link_break(link, status, "%s", error);
 }

@@ -80,7 +80,7 @@ static void break_for_memory(struct bpsr_link *link) {
 
 void bpsr_link_break_for_result(struct bpsr_link *link, int result) {
     if (result == 0 || result == -ECONNRESET || result == -EPIPE)
-        bpsr_link_break(link, BPSR_ERR_PEER, BPSR_HUNG_UP BPSR_THEREFORE "it has probably died");
+        bpsr_link_break(link, BPSR_ERR_PEER, BPSR_HUNG_UP ", so it has probably died");
     else if (result == -EFAULT)
         bpsr_link_break(link, BPSR_ERR_DEVICE,
                         "a tensor is not in host memory, or has been freed; for one on a GPU, set "
@@ -439,13 +439,13 @@ static void schedule_pulse(struct bpsr_link *link) {
 static void pulse(struct bpsr_timer *timer) {
     struct bpsr_link *link = BPSR_CONTAINER(timer, struct bpsr_link, pulse);
     if (link->unheard_ns >= link->timeout_ns) {
-        bpsr_link_break(link, BPSR_ERR_PEER,
-                        link->channel != NULL
-                            ? "nothing came from it by RDMA for %g s (1.5 times "
-                              "BPSR_PEER_TIMEOUT)" BPSR_THEREFORE "the fabric is down"
-                            : "it was silent for %g s (BPSR_PEER_TIMEOUT)" BPSR_THEREFORE
-                              "it is stopped or cut off",
-                        bpsr_seconds(link->timeout_ns));
+        bpsr_link_break(
+            link, BPSR_ERR_PEER,
+            link->channel != NULL
+                ? "nothing came from it by RDMA for %g s (1.5 times "
+                  "BPSR_PEER_TIMEOUT), so the fabric is down"
+                : "it was silent for %g s (BPSR_PEER_TIMEOUT), so it is stopped or cut off",
+            bpsr_seconds(link->timeout_ns));
         return;
     }
     link->unheard_ns += link->pulse_ns;

@@ -13,8 +13,6 @@
 
 /* In a link's reason: what an end sees when the other has closed, for whatever cause. */
 #define BPSR_HUNG_UP "its connection closed"
-/* In a link's reason, between what was seen and what that suggests. */
-#define BPSR_THEREFORE ", so "
 #define BPSR_NO_MEMORY "this node ran out of memory; raise its limits, such as ulimit -v and -d"
 
 /* A socket after its handshake. */
@@ -69,7 +67,8 @@ struct bpsr_link {
         BPSR_LINK_FINISHING,
         BPSR_LINK_CLOSING,
     } state;
-    /* Why it closed by itself, as a status and words about the peer. 0 if it was asked to. */
+    /* Why it closed by itself, as a status and words about the peer. 0 if it was asked to. The
+     * words say what was seen, and any guess follows ", so ", which a verdict may cut off. */
     int status;
     char reason[BPSR_LINK_REASON_BYTES];
     struct bpsr_sharing *sharing;

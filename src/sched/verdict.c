@@ -53,7 +53,7 @@ static void hear_accusation(struct bpsr_node *reporter, struct bpsr_node *suspec
         return;
     }
     /* What the reporter saw, without what it concluded. */
-    const char *guess = strstr(report->text, BPSR_THEREFORE);
+    const char *guess = strstr(report->text, ", so ");
     int seen = (int)(guess != NULL ? (size_t)(guess - report->text) : strlen(report->text));
     bpsr_fail(&parted, BPSR_ERR_PEER,
               "the link from %s to %s broke, though both are alive: %.*s; check the route, the "

@@ -115,7 +115,9 @@ static void start(struct bpsr_mail *mail);
 
 static void finish(struct daemon *daemon) {
     bpsr_timer_stop(daemon->member.core, &daemon->drain_watch);
-    if (daemon->is_draining && daemon->fault.status == BPSR_ERR_REGROUP)
+    /* It was leaving anyway, and its scheduler may have been told to stop at the same time. */
+    bool was_idle = daemon->fault.status == BPSR_ERR_PEER && !daemon->member.started;
+    if (daemon->is_draining && (daemon->fault.status == BPSR_ERR_REGROUP || was_idle))
         daemon->fault.status = 0;
     bpsr_gate_open(&daemon->finished);
 }

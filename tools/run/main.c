@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/parse.h"
 #include "base/util.h"
 #include "gpus.h"
@@ -83,6 +84,22 @@ static void open_standard_descriptors(void) {
     }
 }
 
+static void check_local_job(const struct bpsr_program *program,
+                            const struct bpsr_settings *settings) {
+    const struct options *options = program->context;
+    if (settings->min_size > 0 && options->server_count == BPSR_UNSET)
+        bpsr_program_refuse(program, "BPSR_MIN_SIZE is set, and an elastic job needs a scheduler "
+                                     "of its own; add -s 0, or unset it");
+    if (settings->root_host[0] == '\0' && settings->machine_count <= 1)
+        return;
+    struct bpsr_log log = bpsr_log_for(settings, program->name);
+    log.show_time = false;
+    bpsr_log(&log, BPSR_LOG_WARNING,
+             "%s is ignored, so these ranks train apart from any other machine's; to join those, "
+             "set DMLC_ROLE=worker and leave out -n",
+             settings->root_host[0] != '\0' ? "DMLC_PS_ROOT_URI" : "DMLC_NUM_WORKER");
+}
+
 static void make_plan(struct plan *plan, const struct bpsr_program *program,
                       const struct bpsr_settings *settings, char *const *words) {
     const struct options *options = program->context;
@@ -99,6 +116,7 @@ static void make_plan(struct plan *plan, const struct bpsr_program *program,
     if (rank_count > 0) {
         if (words[0] == NULL)
             bpsr_program_refuse(program, "give a command for the ranks to run");
+        check_local_job(program, settings);
         plan_local_job(plan, rank_count, options->server_count, words);
     } else if (as_bpslaunch && options->server_count == BPSR_UNSET) {
         plan_bpslaunch(plan, program, settings, words);

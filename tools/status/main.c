@@ -51,6 +51,14 @@ static int find_jobs(const struct options *options, const struct bpsr_settings *
         "you have no job on this machine; for one elsewhere, give --scheduler HOST:PORT");
 }
 
+static const char *advice_for(const struct view *view, bool may_live) {
+    if (may_live)
+        return "it is busy, stopped or cut off";
+    return view->before.reports != NULL
+               ? "the job has probably ended"
+               : "check that the job is running, and its address, token and BPSR_JOB_ID";
+}
+
 /* Keeps the views of the jobs that answer, and with patience those that may later. */
 static int survey_all(struct view *views, int count, bool is_patient, struct bpsr_core *core,
                       const struct bpsr_log *log) {
@@ -61,15 +69,13 @@ static int survey_all(struct view *views, int count, bool is_patient, struct bps
         view->before = view->now;
         int status = bpsr_survey_take(&view->now, core, &view->job, &fault);
         bool may_live = status == BPSR_ERR_TIMEOUT || status == BPSR_ERR_RESOURCE;
-        if (status != 0) {
-            const char *advice =
-                view->before.reports != NULL
-                    ? "the job has probably ended"
-                    : "check that the job is running, and its address, token and BPSR_JOB_ID";
-            bpsr_log(log, BPSR_LOG_ERROR, "%s; %s", fault.text,
-                     may_live ? "it is busy, stopped or cut off" : advice);
+        if (status == BPSR_ERR_PEER && is_patient && view->before.reports != NULL)
+            bpsr_log(log, BPSR_LOG_NOTICE, "the job at %s has ended",
+                     bpsr_endpoint_text(&view->job.scheduler).text);
+        else if (status != 0)
+            bpsr_log(log, BPSR_LOG_ERROR, "%s; %s", fault.text, advice_for(view, may_live));
+        if (status != 0)
             bpsr_survey_destroy(&view->now);
-        }
         if (status == 0 || (may_live && is_patient))
             memmove(&views[kept++], view, sizeof *view);
         else

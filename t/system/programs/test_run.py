@@ -119,6 +119,15 @@ class TestEnvironment:
         process = launcher.start("-n", "2", *shell(script), stdin=subprocess.PIPE)
         assert launcher.finish(process, b"hello\n").stdout == "[0] hello\n"
 
+    @pytest.mark.parametrize("variable", ["DMLC_PS_ROOT_URI=node0", "DMLC_NUM_WORKER=2"])
+    def test_ranks_that_would_train_apart_are_warned(self, launcher, variable):
+        result = launcher.run("-n", "2", "true", before=["env", variable])
+        assert f"{variable.partition('=')[0]} is ignored, so these ranks train" in result.stderr
+
+    def test_an_elastic_job_needs_its_scheduler(self, launcher):
+        result = launcher.run("-n", "2", "true", before=["env", "BPSR_MIN_SIZE=1"], status=2)
+        assert "add -s 0" in result.stderr
+
     def test_children_inherit_nothing_of_the_launchers_own(self, launcher):
         launcher.stand_in_daemons(scheduler="", server="")
         show = "ulimit -n; ls /proc/$$/fd"

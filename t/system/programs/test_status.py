@@ -139,7 +139,8 @@ def test_from_elsewhere_it_needs_the_token(job):
 def test_watching_gives_rates_and_loads_until_the_job_ends(job):
     job.start(2, servers=2)
     command = [job.build / "bpsr-status", "-wj", "-i", "200ms", "-p", str(job.scheduler.pid)]
-    with subprocess.Popen(command, env={}, stdout=subprocess.PIPE) as watcher:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env={}, **pipes) as watcher:
         try:
             first = watcher.stdout.readline()
             job.check(job.make.push_pull(MIB))
@@ -147,10 +148,12 @@ def test_watching_gives_rates_and_loads_until_the_job_ends(job):
             while sum(n["totals"]["summed_bytes"] for n in lines[-1]["nodes"]) < 4 * MIB:
                 lines.append(json.loads(watcher.stdout.readline()))
             job.finish()
-            watcher.communicate(timeout=DEADLINE_SECONDS)
+            _, said = watcher.communicate(timeout=DEADLINE_SECONDS)
         finally:
             watcher.kill()
     assert watcher.returncode == 0
+    assert said.endswith(b" has ended\n")
+    assert b"error" not in said
     for before, now in zip(lines, lines[1:], strict=False):
         for old, new in zip(before["nodes"], now["nodes"], strict=True):
             summed = new["totals"]["summed_bytes"] - old["totals"]["summed_bytes"]

@@ -191,7 +191,7 @@ class Node:
         return found
 
     def listening(self):
-        
+
         sockets = self.tcp_sockets(with_flags=OWN_FLAGS)
         return sorted({(host, port) for host, port, listens in sockets if listens})
 
