@@ -180,9 +180,12 @@ static bool turn_away(struct bpsr_node *node) {
         return false;
     bpsr_fail(&fault, BPSR_ERR_CONFIG,
               "the job at this address is already complete, with %u rank%s and %u server%s; "
-              "check DMLC_NUM_WORKER and DMLC_NUM_SERVER, or give another job its own port",
+              "%s",
               assembly->worker_total, bpsr_plural(assembly->worker_total), assembly->server_total,
-              bpsr_plural(assembly->server_total));
+              bpsr_plural(assembly->server_total),
+              sched->embedded && !bpsr_node_is_worker(node)
+                  ? "only a job that meets at a bpsr-sched takes in servers later"
+                  : "check DMLC_NUM_WORKER and DMLC_NUM_SERVER, or give another job its own port");
     bpsr_log(sched->log, BPSR_LOG_WARNING, "turned a node away (%s): %s", node->applicant.origin,
              fault.text);
     bpsr_node_dismiss(node, &fault);

@@ -32,6 +32,7 @@ static const struct scenario {
     {"priority", try_priority},
     {"join", try_join},
     {"threads", try_threads},
+    {"servers", try_servers},
     {"refusals", try_refusals},
     {"failure", try_failure},
     {"death", try_death},
@@ -93,14 +94,15 @@ static void run_scenario(struct trial *trial, const char *word) {
     give_up(__FILE__, __LINE__, "there is no scenario \"%s\"", word);
 }
 
-static void run_rank(struct trial *trial, const char *address, char **words) {
+static void run_rank(struct trial *trial, char **words) {
     set_variables(trial, words);
     const char *scale = getenv("BYTEPS_PARTITION_BYTES"), *seed = getenv("TEST_SEED");
     trial->scale = scale != NULL ? strtoul(scale, NULL, 10) : 1 << 20;
     trial->random = (seed != NULL ? strtoull(seed, NULL, 10) : 1) * MOST_RANKS + trial->rank;
     open_gpu(trial);
-    REQUIRE_OK(bpsr_init(
-        &trial->job, BPSR_CONFIG(.rank = trial->rank, .size = trial->size, .address = address)));
+    REQUIRE_OK(bpsr_init(&trial->job, BPSR_CONFIG(.rank = trial->rank, .size = trial->size,
+                                                  .address = trial->address,
+                                                  .external_scheduler = trial->has_daemons)));
     for (; *words != NULL; words++) {
         if ((*words)[0] >= 'a')
             run_scenario(trial, *words);
@@ -147,6 +149,10 @@ int main(int argc, char **argv) {
     struct trial trial = {.size = (int)strlen(argv[1]), .layout = argv[1], .gpus = argv[2]};
     char address[32];
     hold_port(address, sizeof address);
+    trial.address = address;
+    trial.has_daemons = strcmp(argv[argc - 1], "servers") == 0;
+    if (trial.has_daemons)
+        start_scheduler(&trial);
     alarm(LIMIT_SECONDS);
     for (; trial.rank < trial.size; trial.rank++) {
         pid_t child = fork();
@@ -154,7 +160,7 @@ int main(int argc, char **argv) {
         if (child == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
             trial.gpu = trial.gpus[trial.rank] - '0';
-            run_rank(&trial, address, argv + 3);
+            run_rank(&trial, argv + 3);
             return 0;
         }
     }

@@ -18,9 +18,11 @@ enum {
 struct trial {
     int rank, size, gpu;
     const char *layout, *gpus; /* A digit for each rank. */
-    bpsr_job *job;             /* NULL once a scenario has ended it. */
-    const char *argument;      /* What follows the scenario's colon. */
-    size_t scale;              /* Bytes in a partition, to which tensors are sized. */
+    const char *address;       /* The scheduler's. */
+    bool has_daemons;
+    bpsr_job *job;        /* NULL once a scenario has ended it. */
+    const char *argument; /* What follows the scenario's colon. */
+    size_t scale;         /* Bytes in a partition, to which tensors are sized. */
     uint64_t random;
 
     struct bpsr_driver driver;
@@ -99,6 +101,10 @@ void try_load(struct trial *trial), try_held(struct trial *trial),
     try_overtaking(struct trial *trial);
 void try_join(struct trial *trial), try_threads(struct trial *trial),
     try_priority(struct trial *trial);
+
+/* servers.c. It runs the daemons of the current folder. */
+void start_scheduler(const struct trial *trial);
+void try_servers(struct trial *trial);
 
 /* failures.c */
 void try_refusals(struct trial *trial), try_failure(struct trial *trial),
