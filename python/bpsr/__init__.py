@@ -1,4 +1,8 @@
-"""bpsr sums tensors across the ranks of a training job."""
+"""bpsr sums tensors across the ranks of a training job.
+
+A module is public if no part of its name starts with an underscore, and then its __all__ lists its
+names. A public class has such a module as its __module__, which tracebacks show and pickles keep.
+"""
 
 from . import _native
 from ._blocks import (

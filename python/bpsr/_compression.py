@@ -40,6 +40,8 @@ _OTHER_SPELLINGS = {
 class MomentumWarning(UserWarning):
     """Momentum is applied after a compressor that loses accuracy unless it comes before."""
 
+    __module__ = "bpsr"
+
 
 class Coding(TypedDict, total=False):
     """The keywords of a gradient's push-pull that concern compression."""

@@ -52,10 +52,12 @@ class Handle(concurrent.futures.Future[T]):
     Callbacks run on the job's own thread, so they must not wait for another operation.
     """
 
+    __module__ = "bpsr"
+
     peer: int | None = None
     """Once it has succeeded: a receive's source, a send's destination or the last rank to join."""
 
-    follow: Callable[[], None] | None = None
+    _follow: Callable[[], None] | None = None
     """If the result is still being written on a GPU: orders the caller's stream after that."""
 
     def __init__(self) -> None:
@@ -70,8 +72,8 @@ class Handle(concurrent.futures.Future[T]):
     def result(self, timeout: float | None = None) -> T:
         self._refuse_endless_wait()
         result = super().result(timeout)
-        if self.follow is not None:
-            self.follow()
+        if self._follow is not None:
+            self._follow()
         return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -92,6 +94,8 @@ class Handle(concurrent.futures.Future[T]):
 class Info:
     """A job as this rank sees it; the fields are those of bpsr_get_info(3)."""
 
+    __module__ = "bpsr"
+
     machines: int
     servers: int
     embedded_servers: int
@@ -107,6 +111,8 @@ class Info:
 class Generation:
     """One of an elastic job's; the fields are those of bpsr_get_generation(3)."""
 
+    __module__ = "bpsr.elastic"
+
     step: int
     number: int
     holder: int
@@ -116,6 +122,8 @@ class Generation:
 
 class Group:
     """Some or all of a job's ranks, numbered from 0 in the order of ranks."""
+
+    __module__ = "bpsr"
 
     def __init__(self, job: "Job", ranks: Sequence[int], pointer: int | None) -> None:
         self.job = job
@@ -207,6 +215,8 @@ _live_jobs: set["Job"] = set()
 
 class Job:
     """Joins a job; bpsr_init(3) describes the arguments. Ctrl-C cancels the join."""
+
+    __module__ = "bpsr"
 
     def __init__(
         self,
@@ -393,7 +403,7 @@ class Job:
             else:
                 with entry.stream.entered():
                     result = entry.finish()
-                    entry.handle.follow = entry.stream.mark()
+                    entry.handle._follow = entry.stream.mark()
         except Exception as error:
             entry.handle.set_exception(error.with_traceback(None))
         else:

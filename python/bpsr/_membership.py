@@ -1,6 +1,5 @@
 """Joining and leaving the process's job, and the operations that move no data."""
 
-import os
 from collections.abc import Iterable, Mapping
 
 from . import _current
@@ -39,21 +38,6 @@ def init(
 def shutdown() -> None:
     """Leaves the job, cancelling what is in flight, unless another binding still uses it."""
     _current.release(_USER)
-
-
-def prepare_resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
-    """The start of BytePS's resume, for every binding: describes the job that init is to join."""
-    if _current.peek() is not None:
-        raise ValueError(
-            "this rank is still in a job; call suspend() first, in every binding that has joined"
-        )
-    counts = {
-        "DMLC_NUM_WORKER": integer(num_workers, "num_workers", 1, 2**31 - 1),
-        "DMLC_NUM_SERVER": integer(num_servers, "num_servers", 0, 2**31 - 1),
-    }
-    if integer(global_rank, "global_rank", -1, 2**31 - 1) >= 0:
-        counts["BYTEPS_GLOBAL_RANK"] = global_rank
-    os.environ.update({name: str(count) for name, count in counts.items()})
 
 
 def is_initialized() -> bool:

@@ -20,11 +20,14 @@ from typing import Any
 
 FOLDER = pathlib.Path(__file__).parent / "_built"
 ANY_SOURCE = NO_STEP = -1
+MOST_URGENT = 2**31 - 1
 MEMORY_HOST, MEMORY_CUDA = 0, 1
 
 
 class Status(enum.IntEnum):
     """Why a call failed. bpsr_error(3) explains each."""
+
+    __module__ = "bpsr"
 
     OK = 0
     PENDING = -1
@@ -58,6 +61,8 @@ class Type(enum.IntEnum):
 class Rule(enum.IntEnum):
     """How the ranks' elements are combined."""
 
+    __module__ = "bpsr"
+
     SUM = 1
     AVG = 2
     MIN = 3
@@ -70,6 +75,8 @@ class Rule(enum.IntEnum):
 
 class Error(RuntimeError):
     """A failure of the job or of one operation. Its text names the cause and the remedy."""
+
+    __module__ = "bpsr"
 
     def __init__(self, message: str, status: Status = Status.ARGUMENT) -> None:
         super().__init__(message)

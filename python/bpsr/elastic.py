@@ -16,7 +16,7 @@ from . import _current
 from ._elementwise import broadcast, push_pull
 from ._job import Generation, Job
 from ._membership import barrier
-from ._native import NO_STEP, Error, Rule, Status
+from ._native import MOST_URGENT, NO_STEP, Error, Rule, Status
 from ._objects import broadcast_object
 
 __all__ = ["Generation", "State", "admit", "drop_out", "generation", "regroup", "run"]
@@ -24,8 +24,6 @@ __all__ = ["Generation", "State", "admit", "drop_out", "generation", "regroup", 
 P = ParamSpec("P")
 S = TypeVar("S", bound="State")
 T = TypeVar("T")
-
-_MOST_URGENT = 2**31 - 1
 
 _runs_finished: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
 
@@ -48,7 +46,7 @@ def _count_newcomers() -> int:
     if own.number == 0:
         return 0
     heard = np.array([own.newcomers], np.int32)
-    return int(push_pull(heard, rule=Rule.MAX, name="bpsr_admit", priority=_MOST_URGENT)[0])
+    return int(push_pull(heard, rule=Rule.MAX, name="bpsr_admit", priority=MOST_URGENT)[0])
 
 
 def _make_way_for(count: int) -> None:

@@ -1,10 +1,11 @@
 """BytePS's calls for joining the job, leaving it, and this rank's place in it."""
 
+import os
 from collections.abc import Callable
 
 from .. import _current
+from .._call import integer
 from .._job import Job
-from .._membership import prepare_resume
 from .._native import Error
 
 _USER = "byteps frameworks"
@@ -30,6 +31,21 @@ def shutdown() -> None:
 def suspend() -> None:
     """Leaves the job. Optimizers go on working after resume."""
     shutdown()
+
+
+def prepare_resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
+    """The start of BytePS's resume, for every binding: describes the job that init is to join."""
+    if _current.peek() is not None:
+        raise ValueError(
+            "this rank is still in a job; call suspend() first, in every binding that has joined"
+        )
+    counts = {
+        "DMLC_NUM_WORKER": integer(num_workers, "num_workers", 1, 2**31 - 1),
+        "DMLC_NUM_SERVER": integer(num_servers, "num_servers", 0, 2**31 - 1),
+    }
+    if integer(global_rank, "global_rank", -1, 2**31 - 1) >= 0:
+        counts["BYTEPS_GLOBAL_RANK"] = global_rank
+    os.environ.update({name: str(count) for name, count in counts.items()})
 
 
 def resume(

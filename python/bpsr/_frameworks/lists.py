@@ -20,12 +20,11 @@ from .. import _blocks, _elementwise
 from .._arrays import Array
 from .._compression import Coding
 from .._job import Handle
-from .._native import Error, Rule, Status
+from .._native import MOST_URGENT, Error, Rule, Status
 from .._objects import allgather_object
 from .basics import current_job
 from .names import current_names
 
-_MOST_URGENT = 2**31 - 1
 # Tickets go into names, and the library remembers every name.
 _tickets = itertools.cycle(range(1024))
 
@@ -85,7 +84,7 @@ def _census(name: str | None, entries: Sequence[Entry]) -> int:
     digest = int.from_bytes(hashlib.blake2b(repr(forms).encode(), digest_size=7).digest(), "little")
     own = np.array([digest, -digest, next(_tickets) if current_job().rank == 0 else 0], np.int64)
     most, minus_least, ticket = _elementwise.push_pull(
-        own, rule=Rule.MAX, name=name, priority=_MOST_URGENT
+        own, rule=Rule.MAX, name=name, priority=MOST_URGENT
     )
     if most != -minus_least:
         raise Error(

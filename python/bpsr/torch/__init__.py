@@ -2,13 +2,13 @@
 
 import torch.distributed
 
-from .backend import register
+from ._backend import register
 
 __all__ = ["register"]
 
 register()
 
 if torch.distributed.is_available():
-    from .backend._hook import CompressionState, compression_hook
+    from ._backend._hook import CompressionState, compression_hook
 
     __all__ += ["CompressionState", "compression_hook"]

@@ -4,7 +4,7 @@ import os
 import runpy
 import sys
 
-from .backend._takeover import take_over
+from ._backend._takeover import take_over
 
 _USAGE = "usage: torchrun [option ...] -m bpsr.torch (script.py | -m module) [argument ...]"
 

@@ -10,9 +10,9 @@ from bpsr._frameworks.basics import (
     size,
     suspend,
 )
-from bpsr.keras.calls import DistributedOptimizer, broadcast, load_model, push_pull
-from bpsr.tensorflow.collectives import broadcast_global_variables
-from bpsr.tensorflow.compression import Compression
+from bpsr._keras.calls import DistributedOptimizer, broadcast, load_model, push_pull
+from bpsr._tensorflow.collectives import broadcast_global_variables
+from bpsr._tensorflow.compression import Compression
 
 from . import callbacks
 

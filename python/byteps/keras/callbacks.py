@@ -1,6 +1,6 @@
 """BytePS's callbacks for Keras 3."""
 
-from bpsr.keras.callbacks import (
+from bpsr._keras.callbacks import (
     BroadcastGlobalVariablesCallback,
     LearningRateScheduleCallback,
     LearningRateWarmupCallback,

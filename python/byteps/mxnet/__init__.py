@@ -10,10 +10,10 @@ from bpsr._frameworks.basics import (
     size,
     suspend,
 )
-from bpsr.mxnet.collectives import broadcast_parameters, byteps_declare_tensor, byteps_push_pull
-from bpsr.mxnet.compression import Compression
-from bpsr.mxnet.optimizer import DistributedOptimizer
-from bpsr.mxnet.trainer import DistributedTrainer
+from bpsr._mxnet.collectives import broadcast_parameters, byteps_declare_tensor, byteps_push_pull
+from bpsr._mxnet.compression import Compression
+from bpsr._mxnet.optimizer import DistributedOptimizer
+from bpsr._mxnet.trainer import DistributedTrainer
 
 from . import compression, ops
 

@@ -1,5 +1,5 @@
 """BytePS's path to Compression."""
 
-from bpsr.mxnet.compression import Compression
+from bpsr._mxnet.compression import Compression
 
 __all__ = ["Compression"]

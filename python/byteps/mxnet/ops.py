@@ -10,7 +10,7 @@ from bpsr._frameworks.basics import (
     size,
     suspend,
 )
-from bpsr.mxnet.collectives import byteps_declare_tensor, byteps_push_pull
+from bpsr._mxnet.collectives import byteps_declare_tensor, byteps_push_pull
 
 __all__ = [
     "byteps_declare_tensor",

@@ -7,6 +7,8 @@ import subprocess
 
 from bpsr._native import FOLDER, Error, Status
 
+__all__: list[str] = []
+
 _PROGRAMS = {"server": "bpsr-server", "scheduler": "bpsr-sched"}
 _PR_SET_PDEATHSIG = 1
 

@@ -11,18 +11,18 @@ from bpsr._frameworks.basics import (
     size,
     suspend,
 )
-from bpsr._reduce_ops import Adasum, Average, Max, Min, Product, Sum
-from bpsr.tensorflow.collectives import (
+from bpsr._frameworks.reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from bpsr._tensorflow.collectives import (
     broadcast,
     broadcast_global_variables,
     broadcast_variables,
     grouped_push_pull,
     push_pull,
 )
-from bpsr.tensorflow.compression import Compression
-from bpsr.tensorflow.optimizer import DistributedOptimizer
-from bpsr.tensorflow.sessions import BroadcastGlobalVariablesHook
-from bpsr.tensorflow.tape import DistributedGradientTape
+from bpsr._tensorflow.compression import Compression
+from bpsr._tensorflow.optimizer import DistributedOptimizer
+from bpsr._tensorflow.sessions import BroadcastGlobalVariablesHook
+from bpsr._tensorflow.tape import DistributedGradientTape
 
 from . import compression, distribute
 

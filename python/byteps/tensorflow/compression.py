@@ -1,5 +1,5 @@
 """BytePS's path to Compression."""
 
-from bpsr.tensorflow.compression import Compression
+from bpsr._tensorflow.compression import Compression
 
 __all__ = ["Compression"]

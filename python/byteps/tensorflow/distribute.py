@@ -1,5 +1,5 @@
 """BytePS's strategy for tf.distribute."""
 
-from bpsr.tensorflow.strategy import MirroredStrategy
+from bpsr._tensorflow.strategy import MirroredStrategy
 
 __all__ = ["MirroredStrategy"]

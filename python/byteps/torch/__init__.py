@@ -1,8 +1,8 @@
 """BytePS's and Horovod's calls for PyTorch, on bpsr."""
 
 from bpsr import get_pushpull_speed
-from bpsr._reduce_ops import Adasum, Average, Max, Min, Product, Sum
-from bpsr.torch.training.absent import (
+from bpsr._frameworks.reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from bpsr.torch._training.absent import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -16,7 +16,7 @@ from bpsr.torch.training.absent import (
     start_timeline,
     stop_timeline,
 )
-from bpsr.torch.training.basics import (
+from bpsr.torch._training.basics import (
     barrier,
     cross_rank,
     cross_size,
@@ -32,7 +32,7 @@ from bpsr.torch.training.basics import (
     size,
     suspend,
 )
-from bpsr.torch.training.blocking import (
+from bpsr.torch._training.blocking import (
     allgather,
     allreduce,
     allreduce_,
@@ -47,8 +47,8 @@ from bpsr.torch.training.blocking import (
     push_pull_inplace,
     reducescatter,
 )
-from bpsr.torch.training.compression import Compression
-from bpsr.torch.training.handles import (
+from bpsr.torch._training.compression import Compression
+from bpsr.torch._training.handles import (
     allgather_async,
     allreduce_async,
     allreduce_async_,
@@ -67,20 +67,20 @@ from bpsr.torch.training.handles import (
     sparse_allreduce_async,
     synchronize,
 )
-from bpsr.torch.training.optimizer import DistributedOptimizer
-from bpsr.torch.training.process_sets import (
+from bpsr.torch._training.optimizer import DistributedOptimizer
+from bpsr.torch._training.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
-from bpsr.torch.training.state import (
+from bpsr.torch._training.state import (
     allgather_object,
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
 )
-from bpsr.torch.training.sync_batch_norm import SyncBatchNorm
+from bpsr.torch._training.sync_batch_norm import SyncBatchNorm
 
 from . import compression, elastic, ops, parallel
 

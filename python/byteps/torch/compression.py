@@ -1,5 +1,5 @@
 """Narrower types for tensors on their way."""
 
-from bpsr.torch.training.compression import Compression, Compressor
+from bpsr.torch._training.compression import Compression, Compressor
 
 __all__ = ["Compression", "Compressor"]

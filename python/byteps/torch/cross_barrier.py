@@ -1,6 +1,6 @@
 """Overlaps the gradients' travel with the next forward pass."""
 
-from bpsr.torch.training.basics import (
+from bpsr.torch._training.basics import (
     init,
     local_rank,
     local_size,
@@ -10,9 +10,9 @@ from bpsr.torch.training.basics import (
     size,
     suspend,
 )
-from bpsr.torch.training.compression import Compression
-from bpsr.torch.training.cross_barrier import CrossBarrier
-from bpsr.torch.training.state import broadcast_optimizer_state, broadcast_parameters
+from bpsr.torch._training.compression import Compression
+from bpsr.torch._training.cross_barrier import CrossBarrier
+from bpsr.torch._training.state import broadcast_optimizer_state, broadcast_parameters
 
 __all__ = [
     "Compression",

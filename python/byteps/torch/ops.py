@@ -1,6 +1,6 @@
 """BytePS's operations on single tensors."""
 
-from bpsr.torch.training.basics import (
+from bpsr.torch._training.basics import (
     init,
     local_rank,
     local_size,
@@ -10,9 +10,9 @@ from bpsr.torch.training.basics import (
     size,
     suspend,
 )
-from bpsr.torch.training.blocking import push_pull, push_pull_inplace
-from bpsr.torch.training.compression import Compression
-from bpsr.torch.training.handles import (
+from bpsr.torch._training.blocking import push_pull, push_pull_inplace
+from bpsr.torch._training.compression import Compression
+from bpsr.torch._training.handles import (
     byteps_torch_set_num_grads,
     declare,
     poll,

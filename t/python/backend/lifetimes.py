@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from bpsr import _current
-from bpsr.torch.backend import _rendezvous
+from bpsr.torch._backend import _rendezvous
 from harness import FOLDER, PATIENCE, init, moved_bytes, reserved_port, run_apart
 from torch.nn.parallel import DistributedDataParallel
 

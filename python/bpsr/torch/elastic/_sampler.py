@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sized
 import torch
 from torch.utils.data import Sampler
 
-from ..training.process_sets import current_job
+from .._training.process_sets import current_job
 
 
 class ElasticSampler(Sampler[int]):
@@ -15,6 +15,8 @@ class ElasticSampler(Sampler[int]):
     All ranks have the same position, so any one's state is the whole job's. As in
     DistributedSampler, a few indices are repeated to give the ranks equally many.
     """
+
+    __module__ = "bpsr.torch.elastic"
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset = dataset

@@ -8,9 +8,9 @@ from torch.optim import Optimizer
 
 from ..._membership import barrier
 from ...elastic import State
-from ..training import reducer
-from ..training.optimizer import Asynchronous
-from ..training.state import adopt_groups, broadcast_with_tensors, groups_with_state
+from .._training import reducer
+from .._training.asynchronous import Asynchronous
+from .._training.state import adopt_groups, broadcast_with_tensors, groups_with_state
 
 T = TypeVar("T")
 
@@ -53,6 +53,8 @@ def _fill(holder: Any, contents: Any) -> None:
 class TorchState(State):
     """Modules, optimizers and whatever else has state_dict and load_state_dict, such as samplers,
     schedulers and scalers, keep their identity. Other attributes are replaced by copies."""
+
+    __module__ = "bpsr.torch.elastic"
 
     def __init__(
         self,

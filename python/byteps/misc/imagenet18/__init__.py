@@ -1,6 +1,6 @@
 """A DistributedOptimizer for half-precision models with float32 master weights."""
 
-from bpsr.torch.training.basics import (
+from bpsr.torch._training.basics import (
     init,
     local_rank,
     local_size,
@@ -10,11 +10,11 @@ from bpsr.torch.training.basics import (
     size,
     suspend,
 )
-from bpsr.torch.training.blocking import push_pull
-from bpsr.torch.training.compression import Compression
-from bpsr.torch.training.handles import declare, poll, push_pull_async_inplace, synchronize
-from bpsr.torch.training.master_weights import DistributedOptimizer
-from bpsr.torch.training.state import broadcast_optimizer_state, broadcast_parameters
+from bpsr.torch._training.blocking import push_pull
+from bpsr.torch._training.compression import Compression
+from bpsr.torch._training.handles import declare, poll, push_pull_async_inplace, synchronize
+from bpsr.torch._training.master_weights import DistributedOptimizer
+from bpsr.torch._training.state import broadcast_optimizer_state, broadcast_parameters
 
 byteps_push_pull = push_pull_async_inplace
 

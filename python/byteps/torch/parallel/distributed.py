@@ -1,5 +1,5 @@
 """Data parallelism by wrapping the model."""
 
-from bpsr.torch.training.parallel import DistributedDataParallel
+from bpsr.torch._training.parallel import DistributedDataParallel
 
 __all__ = ["DistributedDataParallel"]

@@ -1,0 +1,194 @@
+# mypy: allow-subclassing-any
+"""BytePS's callbacks for Model.fit."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from .._elementwise import push_pull
+from .._frameworks import lists
+from .._frameworks.basics import size
+from .._native import Rule
+from .._tensorflow.collectives import broadcast_variables
+from .optimizer import innermost
+
+Logs = dict[str, Any] | None
+
+
+class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+    """Gives every rank root_rank's weights and optimizer state: before the first batch if all have
+    built their model, and again after that batch, when everything has been built."""
+
+    __module__ = "byteps.keras.callbacks"
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.broadcast_done = False
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.broadcast_done:
+            return
+        # Not model.variables, which has the seeds of dropout too.
+        self._broadcast_if_all_have(self.model.weights)
+        if (optimizer := self.model.optimizer) is None:
+            return
+        # One rank may have loaded a checkpoint, with a learning rate and a loss scale in it.
+        trained = self.model.trainable_variables
+        most = push_pull(len(optimizer._trainable_variables), rule=Rule.MAX)
+        if not optimizer.built and trained and most == len(trained):
+            optimizer.build(trained)
+        self._broadcast_if_all_have(optimizer.variables)
+
+    def _broadcast_if_all_have(self, variables: list[Any]) -> None:
+        most, minus_least = push_pull([len(variables), -len(variables)], rule=Rule.MAX)
+        if most == -minus_least:
+            broadcast_variables(variables, self.root_rank)
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self.broadcast_done:
+            optimizer = self.model.optimizer
+            state = [] if optimizer is None else optimizer.variables
+            broadcast_variables([*self.model.weights, *state], self.root_rank)
+            self.broadcast_done = True
+
+
+def _metric_entry(name: str, value: Any) -> lists.Entry:
+    array = np.asarray(value, np.float64)
+    form = lists.describe(array.dtype, array.shape)
+    return lists.Entry(f"Metric.{name}", form, lambda: (array, None))
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or (
+        hasattr(value, "__array__") and np.asarray(value).dtype.kind in "fiu"
+    )
+
+
+class MetricAverageCallback(keras.callbacks.Callback):
+    """Replaces an epoch's logs by their means. It must come before the callbacks that read them."""
+
+    __module__ = "byteps.keras.callbacks"
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        logs = {} if logs is None else logs
+        names = sorted(name for name, value in logs.items() if _is_numeric(value))
+        entries = [_metric_entry(name, logs[name]) for name in names]
+        means = lists.push_pull(None, entries, Rule.AVG).results
+        for name, mean in zip(names, means, strict=True):
+            logs[name] = mean if mean.ndim else float(mean)
+
+
+class LearningRateScheduleCallback(keras.callbacks.Callback):
+    """From start_epoch until end_epoch, sets the learning rate to initial_lr times multiplier.
+
+    multiplier is a number or a function of the epoch. Unless staircase, that is called before each
+    batch, with a fraction. momentum_correction scales the velocity of SGD and RMSprop, which has
+    the learning rate in it, along with the rate.
+    """
+
+    __module__ = "byteps.keras.callbacks"
+
+    def __init__(
+        self,
+        multiplier: float | Callable[[float], float],
+        start_epoch: float = 0,
+        end_epoch: float | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        initial_lr: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.multiplier = multiplier if callable(multiplier) else lambda epoch: multiplier
+        self.staircase = staircase or not callable(multiplier)
+        self.start_epoch, self.end_epoch = start_epoch, end_epoch
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self.initial_lr = initial_lr
+        self.current_epoch = 0
+
+    def _learning_rate(self) -> float:
+        return float(np.asarray(self.model.optimizer.learning_rate))
+
+    def _set_learning_rate(self, epoch: float) -> None:
+        assert self.initial_lr is not None
+        optimizer, old = innermost(self.model.optimizer), self._learning_rate()
+        optimizer.learning_rate = float(self.initial_lr * self.multiplier(epoch))
+        new = self._learning_rate()
+        if self.momentum_correction and old not in (0, new):
+            for velocity in _velocities(optimizer):
+                velocity.assign(velocity * (new / old))
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if self.initial_lr is None:
+            self.initial_lr = self._learning_rate()
+        self.steps_per_epoch = self.steps_per_epoch or self.params.get("steps")
+        if not self.staircase and not self.steps_per_epoch:
+            raise ValueError(
+                f"the length of an epoch is unknown; give {type(self).__name__} or fit() "
+                "steps_per_epoch"
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self.current_epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        epoch = self.current_epoch
+        if epoch < self.start_epoch or (self.end_epoch is not None and epoch >= self.end_epoch):
+            return
+        if not self.staircase:
+            assert self.steps_per_epoch
+            self._set_learning_rate(epoch + batch / self.steps_per_epoch)
+        elif batch == 0:
+            self._set_learning_rate(epoch)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if logs is not None:
+            logs["lr"] = self._learning_rate()
+
+
+def _velocities(optimizer: Any) -> list[Any]:
+    held: list[Any] = []
+    if isinstance(optimizer, keras.optimizers.SGD):
+        held = getattr(optimizer, "momentums", [])
+    elif isinstance(optimizer, keras.optimizers.RMSprop):
+        held = getattr(optimizer, "_momentums", [])
+    return [velocity for velocity in held if velocity is not None]
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the learning rate batch by batch, from initial_lr / size() to initial_lr."""
+
+    __module__ = "byteps.keras.callbacks"
+
+    def __init__(
+        self,
+        warmup_epochs: float = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+        initial_lr: float | None = None,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            assert self.steps_per_epoch
+            done = min(1.0, (epoch + 1 / self.steps_per_epoch) / warmup_epochs)
+            return (1 + done * (size() - 1)) / size()
+
+        super().__init__(
+            multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch, initial_lr
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        assert self.end_epoch is not None
+        if self.verbose and epoch < self.end_epoch <= epoch + 1:
+            rate = self._learning_rate()
+            print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {rate:g}.")

@@ -1,0 +1,165 @@
+"""Makes a Keras optimizer average its gradients before it does anything else with them.
+
+Importing this changes two things in Keras, and only for such optimizers: see the end.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from .._compression import Choice
+from .._frameworks import momentum, weights
+from .._frameworks.basics import is_asynchronous
+from .._native import Rule
+from .._tensorflow.asynchronous import snapshot, trade_weights
+from .._tensorflow.compression import Compression
+from .._tensorflow.gradients import Recipe
+from .._tensorflow.strategy import MirroredStrategy
+
+_LossScale = keras.optimizers.LossScaleOptimizer
+_Multi = getattr(keras.optimizers, "MultiOptimizer", ())
+_OBSTACLES = ("clipnorm", "global_clipnorm", "clipvalue", "gradient_accumulation_steps")
+
+
+@dataclasses.dataclass
+class _State:
+    """An optimizer shares it with those inside it, so that only the outermost exchanges."""
+
+    recipe: Recipe
+    is_applying: bool = False
+    moved_momentum: float = 0.0
+
+
+def innermost(optimizer: Any) -> Any:
+    return optimizer.inner_optimizer if isinstance(optimizer, _LossScale) else optimizer
+
+
+def _parts(optimizer: Any) -> list[Any]:
+    """It, and the optimizers inside it."""
+    if isinstance(optimizer, _LossScale):
+        return [optimizer, *_parts(optimizer.inner_optimizer)]
+    return [optimizer, *(optimizer.optimizers if isinstance(optimizer, _Multi) else ())]
+
+
+def _state_in(optimizer: Any) -> _State | None:
+    return next((each._bpsr for each in _parts(optimizer) if isinstance(each, _Distributed)), None)
+
+
+def _held_momentum(optimizer: Any) -> momentum.Held:
+    return momentum.Held(
+        type(optimizer).__name__,
+        max(momentum.coefficient_of(each, "momentum", "beta_1") for each in _parts(optimizer)),
+        isinstance(optimizer, keras.optimizers.SGD),
+        next((name for name in _OBSTACLES if getattr(optimizer, name)), None),
+    )
+
+
+def _under_our_strategy() -> bool:
+    return isinstance(tf.distribute.get_strategy(), MirroredStrategy)
+
+
+class _Distributed:
+    """Comes before the optimizer's own class."""
+
+    _bpsr: _State
+
+    def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        own_apply = super().apply  # type: ignore[misc]
+        return self._bpsr_apply(own_apply, grads, trainable_variables)
+
+    def _bpsr_apply(
+        self: Any, own_apply: Callable[..., Any], grads: Sequence[Any], trainable_variables: Any
+    ) -> Any:
+        state = self._bpsr
+        given = self._trainable_variables if trainable_variables is None else trainable_variables
+        variables, grads = list(given), list(grads)
+        if state.is_applying or not grads or len(grads) != len(variables):
+            return own_apply(grads, variables or None)
+        state.is_applying = True
+        try:
+            if not is_asynchronous():
+                return own_apply(self._bpsr_exchange(grads, variables), variables)
+            weights.refuse_compression(state.recipe.choice)
+            before = snapshot(variables)
+            result = own_apply(grads, variables)
+            trade_weights(variables, before)
+            return result
+        finally:
+            state.is_applying = False
+
+    def _bpsr_exchange(self: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
+        state, inner = self._bpsr, innermost(self)
+        state.moved_momentum = momentum.to_move(state.recipe.choice, _held_momentum(inner))
+        recipe: Recipe = state.recipe
+        if _under_our_strategy():  # Keras has divided the loss by the number of ranks.
+            recipe = dataclasses.replace(recipe, rule=Rule.SUM)
+        rate = 0.0 if isinstance(inner, _Multi) else inner.learning_rate
+        return recipe.exchange(grads, variables, state.moved_momentum, rate, self.scale_loss(1.0))
+
+    def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
+        if _under_our_strategy():
+            return grads_and_vars
+        return super()._all_reduce_sum_gradients(grads_and_vars)  # type: ignore[misc]
+
+    def update_step(self: Any, *arguments: Any, **options: Any) -> Any:
+        own_step = super().update_step  # type: ignore[misc]
+        if not self._bpsr.moved_momentum:
+            return own_step(*arguments, **options)
+        # Only for now, so that its configuration and its variables are saved as they would be.
+        kept, self.momentum = self.momentum, 0.0
+        try:
+            return own_step(*arguments, **options)
+        finally:
+            self.momentum = kept
+
+
+@functools.cache
+def _distributed_class(base: type) -> type:
+    """With base's name and module, so that a saved model loads where there is no bpsr."""
+    return type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
+
+
+def distribute(optimizer: Any, recipe: Recipe) -> Any:
+    """Changes optimizer in place, keeping its state. The last recipe given counts."""
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise ValueError(
+            f"the optimizer is a {type(optimizer).__name__}; pass an instance of "
+            "keras.optimizers.Optimizer, or to byteps.tensorflow of tf.compat.v1.train.Optimizer"
+        )
+    state = _state_in(optimizer) or _State(recipe)
+    state.recipe = recipe
+    for each in _parts(optimizer):
+        if not isinstance(each, _Distributed):
+            plain: type = type(each)
+            object.__setattr__(each, "__class__", _distributed_class(plain))
+        each._bpsr = state
+    return optimizer
+
+
+_apply_scaled = _LossScale.apply
+_resolve_jit_compile = keras.Model._resolve_auto_jit_compile
+
+
+@functools.wraps(_apply_scaled)
+def _apply_distributed(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+    """It skips a step whose gradients have overflowed, so it must see the averaged ones, or one
+    rank would skip alone. Model.compile adds one by itself, under mixed_float16."""
+    own_apply, state = functools.partial(_apply_scaled, self), _state_in(self)
+    if isinstance(self, _Distributed) or (state is None and not _under_our_strategy()):
+        return own_apply(grads, trainable_variables)
+    distribute(self, state.recipe if state else Recipe(Rule.SUM, Compression.none, False, Choice()))
+    return self._bpsr_apply(own_apply, grads, trainable_variables)
+
+
+def _resolve_distributed_jit_compile(self: Any) -> bool:
+    """jit_compile="auto" means XLA wherever there is a GPU."""
+    is_distributed = _state_in(getattr(self, "optimizer", None)) is not None
+    return not is_distributed and bool(_resolve_jit_compile(self))
+
+
+_LossScale.apply = _apply_distributed
+keras.Model._resolve_auto_jit_compile = _resolve_distributed_jit_compile

@@ -1,0 +1,68 @@
+# mypy: allow-subclassing-any
+"""An optimizer, for the Module API, that averages gradients before it applies them."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+
+from .._compression import Params, choose
+from .._frameworks.basics import is_asynchronous
+from .._native import Rule
+from . import steps
+
+
+class DistributedOptimizer(mx.optimizer.Optimizer):
+    """Its attributes are those of the optimizer that it wraps."""
+
+    __module__ = "byteps.mxnet"
+
+    # MXNet's updater then passes all gradients in one call, and they travel together.
+    aggregate_num = sys.maxsize
+
+    def __init__(self, optimizer: Any, *, compression_params: Params = None) -> None:
+        self.__dict__.update(_optimizer=optimizer, _choice=choose(compression_params))
+
+    def __getattr__(self, name: str) -> Any:
+        if "_optimizer" not in self.__dict__:  # While it is being unpickled.
+            raise AttributeError(name)
+        return getattr(self._optimizer, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._optimizer, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
+    def create_state(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state(index, weight)
+
+    def create_state_multi_precision(self, index: Any, weight: Any) -> Any:
+        return self._optimizer.create_state_multi_precision(index, weight)
+
+    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._step(self._optimizer.update, index, weight, grad, state)
+
+    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
+        self._step(self._optimizer.update_multi_precision, index, weight, grad, state)
+
+    def _step(self, update: Callable[..., None], *arguments: Any) -> None:
+        if not isinstance(arguments[0], list | tuple):
+            arguments = tuple([each] for each in arguments)
+        indices, weights, gradients, _ = arguments
+        inner, choice = self._optimizer, self._choice
+        if is_asynchronous():
+            by_index = dict(zip(indices, weights, strict=True))
+            around = steps.trading_weights(self, by_index, inner, choice)
+        else:
+            by_index = dict(zip(indices, gradients, strict=True))
+            steps.exchange(self, by_index, Rule.AVG, inner, choice)
+            around = steps.without_moved_momentum(inner, choice)
+        most = inner.aggregate_num
+        with around:
+            for first in range(0, len(indices), most or 1):
+                update(*(each[first : first + most] if most else each[first] for each in arguments))

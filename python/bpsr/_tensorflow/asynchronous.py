@@ -1,0 +1,55 @@
+"""How optimizers trade their steps for the servers' weights."""
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .._frameworks import lists, weights
+from .._frameworks.names import Names
+from . import host
+
+_names_in_graphs: weakref.WeakKeyDictionary[Any, Names] = weakref.WeakKeyDictionary()
+
+
+def snapshot(variables: Sequence[Any]) -> list[Any]:
+    """Their values now, which assigning to them doesn't change."""
+    return [tf.raw_ops.DeepCopy(x=tf.convert_to_tensor(variable)) for variable in variables]
+
+
+@host.as_written
+def trade_weights(variables: Sequence[Any], before: Sequence[Any]) -> Any:
+    """Sends the servers the step that the variables have made since, and assigns their answer."""
+    entries = [_weights_entry(variable) for variable in variables]
+
+    def work(*tensors: Any) -> list[Any]:
+        outputs = []
+        lending = []
+        for entry, old, new in zip(entries, tensors[::2], tensors[1::2], strict=True):
+            output, view = host.new_tensor(new)
+            np.copyto(view, np.asarray(new))
+            outputs.append(output)
+            lending.append(_with_loan(entry, (np.asarray(old), view)))
+        weights.trade(lending)
+        return outputs
+
+    inputs = [each for pair in zip(before, snapshot(variables), strict=True) for each in pair]
+    values = host.run(work, inputs, [each.dtype for each in before])
+    for value, old in zip(values, before, strict=True):
+        value.set_shape(old.shape)
+    return tf.group([each.assign(value) for each, value in zip(variables, values, strict=True)])
+
+
+def _weights_entry(variable: Any) -> lists.Entry:
+    """Ranks run a Session's calls in different orders, but build them in the same."""
+    if (graph := host.session_graph()) is None:
+        return lists.Entry("AsyncParam", "weights", owner=variable)
+    label = _names_in_graphs.setdefault(graph, Names()).take("AsyncParam", variable)
+    return lists.Entry(label, "weights", owner=graph)
+
+
+def _with_loan(entry: lists.Entry, loan: lists.Loan) -> lists.Entry:
+    return dataclasses.replace(entry, lend=lambda: loan)

@@ -1,0 +1,61 @@
+"""How tapes and optimizers exchange gradients."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .._compression import Choice, Coding
+from .._frameworks.casts import Compressor, check_compressor
+from .._native import Rule
+from . import host
+from .compression import compressed
+from .exchange import Operation, combine
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    rule: Rule
+    compression: Compressor
+    sparse_as_dense: bool
+    choice: Choice
+
+    def __post_init__(self) -> None:
+        check_compressor(self.compression)
+
+    @host.as_written
+    def exchange(
+        self,
+        gradients: Sequence[Any],
+        sources: Sequence[Any],
+        momentum: float,
+        learning_rate: Any = 0.0,
+        loss_scale: Any = 0.0,
+    ) -> list[Any]:
+        # Momentum moves every row, and sparse tensors don't pass through the compressor.
+        if self.sparse_as_dense or momentum:
+            gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
+        variables = [source if _is_trained(source) else None for source in sources]
+        coding = Coding(compression=self.choice.text, momentum=momentum)
+        operation = Operation(self.rule, variables=variables, coding=coding)
+        return compressed(
+            self.compression,
+            gradients,
+            lambda narrow: combine(
+                narrow, operation, learning_rate=learning_rate, loss_scale=loss_scale
+            ),
+        )
+
+
+def check_one_pass(backward_passes_per_step: int) -> None:
+    if backward_passes_per_step != 1:
+        raise ValueError(
+            "backward_passes_per_step must be 1; give a Keras optimizer gradient_accumulation_steps"
+        )
+
+
+def _is_trained(source: Any) -> bool:
+    """A watched tensor is another one at each step, so there is no state to keep for it. Keras's
+    float8 layers pass their new scales as gradients, which momentum would multiply."""
+    return hasattr(source, "assign") and not getattr(source, "overwrite_with_gradient", False)

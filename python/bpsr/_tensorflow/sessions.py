@@ -1,0 +1,97 @@
+# mypy: allow-subclassing-any
+"""The optimizer and the hook of TensorFlow 1."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from .._frameworks import momentum, weights
+from .._frameworks.basics import is_asynchronous
+from .asynchronous import snapshot, trade_weights
+from .collectives import broadcast_global_variables
+from .gradients import Recipe
+
+
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
+    """Gives every rank root_rank's variables, once a session has been created or restored."""
+
+    __module__ = "byteps.tensorflow"
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        self.root_rank = root_rank
+        self._broadcast: Any = None
+
+    def begin(self) -> None:
+        self._broadcast = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: object) -> None:
+        session.run(self._broadcast)
+
+
+class Optimizer(tf.compat.v1.train.Optimizer):
+    """Averages in compute_gradients, or in apply_gradients if the program never calls that.
+
+    In asynchronous training, it trades steps in apply_gradients.
+    """
+
+    def __init__(self, optimizer: Any, name: str | None, use_locking: bool, recipe: Recipe) -> None:
+        super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
+        self._optimizer, self._recipe = optimizer, recipe
+        self._moved_momentum = 0.0
+        self._has_computed = False
+
+    def _move_momentum(self) -> float:
+        if not self._moved_momentum:
+            inner = self._optimizer
+            coefficient = momentum.coefficient_of(inner, "_momentum", "_beta1")
+            is_sgd = isinstance(inner, tf.compat.v1.train.MomentumOptimizer)
+            held = momentum.Held(type(inner).__name__, coefficient, is_sgd)
+            self._moved_momentum = momentum.to_move(self._recipe.choice, held)
+            if self._moved_momentum:
+                inner._momentum = 0.0
+        return self._moved_momentum
+
+    def _learning_rate(self) -> Any:
+        """Fetching gradients must need no more feeds than it did, unless they are compressed."""
+        if not self._recipe.choice.compresses:
+            return 0.0
+        rate = getattr(self._optimizer, "_learning_rate", getattr(self._optimizer, "_lr", 0.0))
+        return rate() if callable(rate) else rate
+
+    def compute_gradients(self, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
+        self._has_computed = True
+        return self._exchange(list(self._optimizer.compute_gradients(*arguments, **options)))
+
+    def _exchange(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        if is_asynchronous() or not pairs:
+            return pairs
+        gradients, variables = zip(*pairs, strict=True)
+        combined = self._recipe.exchange(
+            gradients, variables, self._move_momentum(), self._learning_rate()
+        )
+        return list(zip(combined, variables, strict=True))
+
+    def apply_gradients(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], *arguments: Any, **options: Any
+    ) -> Any:
+        pairs = list(grads_and_vars)
+        if not is_asynchronous():
+            pairs = pairs if self._has_computed else self._exchange(pairs)
+            return self._optimizer.apply_gradients(pairs, *arguments, **options)
+        weights.refuse_compression(self._recipe.choice)
+        variables = [variable for gradient, variable in pairs if gradient is not None]
+        before = snapshot(variables)
+        with tf.control_dependencies(before):
+            step = self._optimizer.apply_gradients(pairs, *arguments, **options)
+        with tf.control_dependencies([step]):
+            return trade_weights(variables, before)
+
+    def get_slot(self, *arguments: Any, **options: Any) -> Any:
+        return self._optimizer.get_slot(*arguments, **options)
+
+    def get_slot_names(self) -> Any:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> Any:
+        return self._optimizer.variables()
