@@ -1,5 +1,6 @@
 """These tests run against whichever bpsr is importable: in tools/check, the installed wheel."""
 
+import contextlib
 import os
 import pathlib
 import sys
@@ -20,9 +21,24 @@ def bpsr_run() -> pathlib.Path:
     return pathlib.Path(bpsr.__file__).parent / "_built" / "bpsr-run"
 
 
+def _warm_torch():
+    modules = ["torch._dynamo", "torch.distributed.launcher", "torch.distributed.fsdp", "pytest"]
+    return warm.python_with(*modules)
+
+
+def pytest_configure(config):
+    """xdist's workers share one, and find torch's bytecode written."""
+    if getattr(config.option, "numprocesses", None) and not hasattr(config, "workerinput"):
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ["TEST_TORCH_PYTHON"] = str(stack.enter_context(_warm_torch()))
+
+
 @pytest.fixture(scope="session")
 def torch_python():
     """Use it in place of sys.executable: it has imported torch, and nothing of bpsr."""
-    modules = ["torch._dynamo", "torch.distributed.launcher", "torch.distributed.fsdp", "pytest"]
-    with warm.python_with(*modules) as program:
+    if shared := os.environ.get("TEST_TORCH_PYTHON"):
+        yield pathlib.Path(shared)
+        return
+    with _warm_torch() as program:
         yield program

@@ -14,12 +14,13 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import bpsr
 import pytest
 
 SOURCE = Path(__file__).resolve().parents[2]
+BUILT = Path(bpsr.__file__).parent / "_built"
 PROGRAMS = sorted(page.stem for page in (SOURCE / "man").glob("*.1"))
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
-    "CFLAGS": "-O0",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
 SUM = """
@@ -28,6 +29,16 @@ bpsr.init()
 assert bpsr.push_pull(numpy.arange(3) + bpsr.rank(), average=False).tolist() == [1, 3, 5]
 assert bpsr.__file__.startswith(sys.argv[1]), bpsr.__file__
 assert "torch" not in sys.modules
+"""
+# The installed package was built from the same files, so its build stands in for the compiler's.
+REUSE = f"""
+def _run(tree, *command):
+    assert tree.resolve().parts[: len(ROOT.parts)] != ROOT.parts and str(ROOT) not in str(command)
+    assert (tree / "src/bpsr.h").exists()
+    for built in Path({str(BUILT)!r}).iterdir() if command[0] == "make" else ():
+        folder = tree.with_name("stage") / ("lib" if built.name == LIBRARY else "bin")
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.copy(built, folder)
 """
 
 
@@ -78,9 +89,11 @@ def git(tree, *words):
 
 @pytest.fixture(scope="module")
 def editable(tmp_path_factory):
-    """The one build, of a git clone of the sdist. Gives that, its files before, and the venv's."""
+    """Of a git clone of the sdist. Gives that, its files before, and the venv's."""
     folder = tmp_path_factory.mktemp("editable")
     origin, tree = unpack_sdist(folder), folder / "a checkout"
+    with (origin / "python/bpsr_compile.py").open("a") as module:
+        module.write(REUSE)
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
         git(origin, *words)
     git(folder, "clone", origin, tree)
@@ -90,15 +103,9 @@ def editable(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(editable, tmp_path_factory):
-    """From a git URL. Every kind of install compiles alike, so the one build is reused."""
-    folder, built = tmp_path_factory.mktemp("wheel"), editable[0] / "python/bpsr/_built"
+    """From a git URL."""
+    folder = tmp_path_factory.mktemp("wheel")
     git(folder, "clone", editable[0], tree := folder / "tree")
-    with (tree / "python/bpsr_compile.py").open("a") as module:
-        paths = f"Path({str(built)!r}).iterdir()"
-        print(
-            f"compile_native = lambda _: {{p.name: p.read_bytes() for p in {paths}}}", file=module
-        )
-    git(tree, "commit", "--no-gpg-sign", "-am", "Reuse the build")
     pip("wheel", "--wheel-dir", folder, f"git+file://{tree}")
     shutil.rmtree(tree)
     (path,) = folder.glob("*.whl")
@@ -169,6 +176,20 @@ def test_the_sdist_holds_sources_only(tmp_path):
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert {"PKG-INFO", "configure.ac", "t/python/conftest.py", "docs/python.md"} <= names
     assert [name for name in names if "_built" in name or name.endswith((".o", ".pyc"))] == []
+
+
+def test_the_sdist_holds_all_that_a_wheel_is_built_from(tmp_path):
+    """A build sees nothing but a copy of these files."""
+    code = """
+import bpsr_compile as build, hashlib
+for name in build.sources():
+    print(name, hashlib.sha256((build.ROOT / name).read_bytes()).hexdigest())
+"""
+    ours, theirs = (
+        run(sys.executable, "-c", code, PYTHONPATH=str(tree / "python")).stdout.splitlines()
+        for tree in (SOURCE, unpack_sdist(tmp_path))
+    )
+    assert ours == theirs and any(line.startswith("src/bpsr.h ") for line in ours)
 
 
 @pytest.mark.parametrize(
