@@ -1,5 +1,6 @@
 """The job that a process's bindings share, so that they can be mixed in one program."""
 
+import os
 import threading
 from collections.abc import Callable
 
@@ -20,6 +21,12 @@ def get() -> Job:
     if _job is None:
         raise Error("this process has not joined a job; call init() first")
     return _job
+
+
+def setting(name: str) -> str:
+    """A variable's text, from the job's settings or else the environment."""
+    given = {} if (job := peek()) is None else job._settings
+    return given.get(name, os.environ.get(name, ""))
 
 
 def acquire(user: str, join: Callable[[], Job] = Job) -> Job:

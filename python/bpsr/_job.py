@@ -230,9 +230,9 @@ class Job:
     ) -> None:
         if (rank is None) != (size is None):
             raise Error("give both rank and size, or neither", Status.CONFIG)
-        self.settings = {name: str(value) for name, value in (settings or {}).items()}
+        self._settings = {name: str(value) for name, value in (settings or {}).items()}
         """Those that were given, which beat the environment's."""
-        assignments = [encode(f"{name}={value}") for name, value in self.settings.items()]
+        assignments = [encode(f"{name}={value}") for name, value in self._settings.items()]
         config = _native.Config(
             struct_size=ctypes.sizeof(_native.Config),
             rank=rank or 0,
@@ -323,7 +323,7 @@ class Job:
             call["shutdown"](pointer)
             raise
         successor = Job.__new__(Job)
-        successor.settings = self.settings
+        successor._settings = self._settings
         successor._open(pointer, step)
         return successor
 

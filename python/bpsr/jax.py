@@ -20,8 +20,9 @@ from jax.experimental import io_callback
 
 from . import _current, _membership
 from ._call import choose_rule, integer
-from ._compression import Coding, Params, choose
+from ._compression import Coding
 from ._frameworks import lists
+from ._frameworks.compression_params import Params, choose
 from ._frameworks.momentum import stated
 from ._membership import init, local_rank, local_size, rank, size
 from ._native import Error, Rule
@@ -45,6 +46,15 @@ _CENSUS = "bpsr.jax"
 _BUFFER_CALLBACK = "jax.experimental.buffer_callback"
 
 
+class _Model:
+    """Owns gradients' state, so that trees of different forms never share any."""
+
+
+@functools.cache
+def _model(*form: object) -> _Model:
+    return _Model()
+
+
 @dataclasses.dataclass(frozen=True)
 class _Operation:
     """A push-pull by rule, or else a broadcast from root."""
@@ -55,15 +65,19 @@ class _Operation:
     is_gradient: bool = False
     compression: str | None = None
 
-    def _entry(self, path: str, leaf: Any, out: Any) -> lists.Entry:
+    def _entry(self, model: object, path: str, leaf: Any, out: Any) -> lists.Entry:
         array = np.asarray(leaf)
         loan = array, None if out is None else np.asarray(out)
         form = lists.describe(array.dtype, array.shape)
-        return lists.Entry(self.name + path, form, lambda: loan, is_gradient=self.is_gradient)
+        return lists.Entry(self.name + path, form, lambda: loan, model, self.is_gradient)
 
     def run(self, paths: list[str], outs: list[Any], factors: Any, leaves: list[Any]) -> list[Any]:
         """Each result is written to its out, or to a new array if that is None."""
-        entries = list(map(self._entry, paths, leaves, outs))
+        model = None
+        if self.is_gradient:
+            forms = ((tuple(leaf.shape), str(leaf.dtype)) for leaf in leaves)
+            model = _model(self.name, *zip(paths, forms, strict=True))
+        entries = list(map(functools.partial(self._entry, model), paths, leaves, outs))
         if self.rule is None:
             return lists.broadcast(_CENSUS, entries, self.root).results
         momentum, rate, scale = np.asarray(factors).tolist()
@@ -146,38 +160,47 @@ _run = jax.jit(_trace, static_argnums=0)
 _NO_FACTORS = (0.0, 0.0, 0.0)
 
 
+def _label(name: str | None, default: str) -> str:
+    if not isinstance(name, str | None):
+        raise Error(f"name is {name!r}, but it must be a str or None")
+    return name or default
+
+
 def push_pull(
-    tree: Tree, average: bool = True, name: str = "push_pull", *, rule: Rule | None = None
+    tree: Tree, average: bool = True, name: str | None = None, *, rule: Rule | None = None
 ) -> Tree:
     """The mean or the sum of each leaf over the ranks, or what rule gives."""
-    return cast(Tree, _run(_Operation(name, choose_rule(average, rule)), tree, _NO_FACTORS))
+    operation = _Operation(_label(name, "push_pull"), choose_rule(average, rule))
+    return cast(Tree, _run(operation, tree, _NO_FACTORS))
 
 
 def push_pull_gradients(
     tree: Tree,
     average: bool = True,
-    name: str = "Gradient",
+    name: str | None = None,
     *,
-    compression_params: Params = None,
+    compression: Params = None,
     momentum: Any = None,
     learning_rate: Any = 0.0,
     loss_scale: Any = 0.0,
 ) -> Tree:
-    """As push_pull, for gradients, which compression_params or BPSR_COMPRESSION may compress.
+    """As push_pull, for gradients, which compression or BPSR_COMPRESSION may compress.
 
     momentum is Nesterov's, applied before compression in the optimizer's place. It and this step's
-    learning_rate and loss_scale may be traced. State is kept under name and each leaf's path, so
-    give each model its own name.
+    learning_rate and loss_scale may be traced. State is kept for each name and form of tree, so
+    models of the same form need different names.
     """
-    choice = choose(compression_params)
+    choice = choose(compression)
     rule = choose_rule(average, None)
-    operation = _Operation(name, rule, is_gradient=True, compression=choice.text)
+    operation = _Operation(
+        _label(name, "Gradient"), rule, is_gradient=True, compression=choice.text
+    )
     return cast(Tree, _run(operation, tree, (stated(choice, momentum), learning_rate, loss_scale)))
 
 
-def broadcast(tree: Tree, root: int = 0, name: str = "broadcast") -> Tree:
+def broadcast(tree: Tree, root: int = 0, *, name: str | None = None) -> Tree:
     """root's tree. The others' gives only its structure, shapes and types."""
-    operation = _Operation(name, root=integer(root, "root", 0, size() - 1))
+    operation = _Operation(_label(name, "broadcast"), root=integer(root, "root", 0, size() - 1))
     return cast(Tree, _run(operation, tree, _NO_FACTORS))
 
 

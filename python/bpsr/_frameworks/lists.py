@@ -68,28 +68,32 @@ _Finish = Callable[[], Any]
 _Start = Callable[[Entry, str, Loan], tuple[list[Handle[Any]], _Finish]]
 
 
-def _difference(own: list[str], name: str | None) -> str:
-    first, *others = allgather_object(own, name=name)
-    rank, other = next(pair for pair in enumerate(others, 1) if pair[1] != first)
+def _difference(own: tuple[str, list[str]], name: str | None) -> str:
+    calls = allgather_object(own, name=name)
+    rank = next(rank for rank, call in enumerate(calls) if call != calls[0])
+    (purpose, first), (other_purpose, other) = calls[0], calls[rank]
+    if purpose != other_purpose:
+        return f"rank 0 makes {purpose} and rank {rank} {other_purpose}"
     if len(first) != len(other):
         return f"rank 0 has {len(first)} tensors and rank {rank} has {len(other)}"
     place = next(place for place, form in enumerate(first) if form != other[place])
     return f"tensor {place} is {first[place]} on rank 0, but {other[place]} on rank {rank}"
 
 
-def _census(name: str | None, entries: Sequence[Entry]) -> int:
+def census(name: str | None, purpose: str, entries: Sequence[Entry]) -> int:
     """Gives a ticket, or raises on every rank."""
     names = current_names()
     forms = [f"{each.form} ({names.peek(each.label, each.owner)})" for each in entries]
-    digest = int.from_bytes(hashlib.blake2b(repr(forms).encode(), digest_size=7).digest(), "little")
+    call = purpose, forms
+    digest = int.from_bytes(hashlib.blake2b(repr(call).encode(), digest_size=7).digest(), "little")
     own = np.array([digest, -digest, next(_tickets) if current_job().rank == 0 else 0], np.int64)
     most, minus_least, ticket = _elementwise.push_pull(
         own, rule=Rule.MAX, name=name, priority=MOST_URGENT
     )
     if most != -minus_least:
         raise Error(
-            f"the ranks' calls differ: {_difference(forms, name)}; every rank must pass the same "
-            "tensors, with zeros in place of one that it lacks",
+            f"the ranks' calls differ: {_difference(call, name)}; every rank must make the same "
+            "call on the same tensors, with zeros in place of one that it lacks",
             Status.MISMATCH,
         )
     return int(ticket)
@@ -125,6 +129,8 @@ def run_all(entries: Sequence[Entry], start: _Start) -> list[Any]:
 def _gather_rows(rows: Rows, name: str, rule: Rule) -> tuple[list[Handle[Any]], _Finish]:
     if rule not in (Rule.SUM, Rule.AVG):
         raise Error(f"sparse tensors can't be combined by {rule.name}; make them dense")
+    if rule is Rule.AVG and rows.values.dtype.kind in "iub":
+        raise Error("sparse integers can't be averaged row by row; make them dense, or sum them")
     values = _blocks.all_gather_async(rows.values, name=f"{name} [values]")
     indices = _blocks.all_gather_async(rows.indices, name=f"{name} [indices]")
 
@@ -151,7 +157,7 @@ def push_pull(
         )
         return [handle], handle.wait
 
-    ticket = _census(name, entries)
+    ticket = census(name, f"a push-pull by {rule.name}", entries)
     return Outcome(run_all(entries, start), ticket)
 
 
@@ -162,5 +168,5 @@ def broadcast(name: str | None, entries: Sequence[Entry], root: int) -> Outcome:
         handle = _elementwise.broadcast_async(loan[0], root, out=loan[1], name=name)
         return [handle], handle.wait
 
-    ticket = _census(name, entries)
+    ticket = census(name, f"a broadcast from {root}", entries)
     return Outcome(run_all(entries, start), ticket)

@@ -187,8 +187,12 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         self.verbose = verbose
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        super().on_epoch_end(epoch, logs)
         assert self.end_epoch is not None
-        if self.verbose and epoch < self.end_epoch <= epoch + 1:
+        is_last = epoch < self.end_epoch <= epoch + 1
+        if is_last:
+            # With steps_per_execution, or an epoch that is cut short, no batch was the last.
+            self._set_learning_rate(self.end_epoch)
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and is_last:
             rate = self._learning_rate()
             print(f"\nEpoch {epoch + 1}: the learning rate has warmed up to {rate:g}.")

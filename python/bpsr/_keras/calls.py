@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from .._compression import Params, choose
 from .._frameworks.casts import Compressor
+from .._frameworks.compression_params import Params, choose
 from .._native import Rule
 from .._tensorflow import collectives
 from .._tensorflow.compression import Compression

@@ -6,7 +6,7 @@ Importing this changes two things in Keras, and only for such optimizers: see th
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -46,7 +46,7 @@ def _parts(optimizer: Any) -> list[Any]:
 
 
 def _state_in(optimizer: Any) -> _State | None:
-    return next((each._bpsr for each in _parts(optimizer) if isinstance(each, _Distributed)), None)
+    return next((each._bpsr for each in _parts(optimizer) if hasattr(each, "_bpsr")), None)
 
 
 def _held_momentum(optimizer: Any) -> momentum.Held:
@@ -66,6 +66,13 @@ class _Distributed:
     """Comes before the optimizer's own class."""
 
     _bpsr: _State
+    _bpsr_base: type
+    _bpsr_recipe: ClassVar[Recipe]
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        """For from_config, whose result averages as the original does."""
+        super().__init__(*arguments, **options)
+        distribute(self, self._bpsr_recipe)
 
     def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
         own_apply = super().apply  # type: ignore[misc]
@@ -117,10 +124,10 @@ class _Distributed:
             self.momentum = kept
 
 
-@functools.cache
-def _distributed_class(base: type) -> type:
+def _distributed_class(base: type, recipe: Recipe) -> type:
     """With base's name and module, so that a saved model loads where there is no bpsr."""
-    return type(base.__name__, (_Distributed, base), {"__module__": base.__module__})
+    members = {"__module__": base.__module__, "_bpsr_base": base, "_bpsr_recipe": recipe}
+    return type(base.__name__, (_Distributed, base), members)
 
 
 def distribute(optimizer: Any, recipe: Recipe) -> Any:
@@ -133,9 +140,8 @@ def distribute(optimizer: Any, recipe: Recipe) -> Any:
     state = _state_in(optimizer) or _State(recipe)
     state.recipe = recipe
     for each in _parts(optimizer):
-        if not isinstance(each, _Distributed):
-            plain: type = type(each)
-            object.__setattr__(each, "__class__", _distributed_class(plain))
+        plain: type = each._bpsr_base if isinstance(each, _Distributed) else type(each)
+        object.__setattr__(each, "__class__", _distributed_class(plain, recipe))
         each._bpsr = state
     return optimizer
 

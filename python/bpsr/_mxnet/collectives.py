@@ -7,9 +7,10 @@ import mxnet as mx
 
 from .._arrays import Array
 from .._call import integer
-from .._compression import Coding, declared
+from .._compression import Coding
 from .._elementwise import push_pull
 from .._frameworks import basics, lists
+from .._frameworks.compression_params import declared
 from . import engine, memory
 
 _UNNAMED = "byteps.noname"

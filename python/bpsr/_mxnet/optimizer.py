@@ -7,8 +7,8 @@ from typing import Any
 
 import mxnet as mx
 
-from .._compression import Params, choose
 from .._frameworks.basics import is_asynchronous
+from .._frameworks.compression_params import Params, choose
 from .._native import Rule
 from . import steps
 

@@ -7,9 +7,9 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from .._compression import Params, choose
 from .._elementwise import push_pull
 from .._frameworks.basics import is_asynchronous, size
+from .._frameworks.compression_params import Params, choose
 from .._native import Rule
 from . import steps
 from .collectives import broadcast_arrays

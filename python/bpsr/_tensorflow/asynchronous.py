@@ -23,6 +23,7 @@ def snapshot(variables: Sequence[Any]) -> list[Any]:
 @host.as_written
 def trade_weights(variables: Sequence[Any], before: Sequence[Any]) -> Any:
     """Sends the servers the step that the variables have made since, and assigns their answer."""
+    host.refuse_arguments(variables, "the servers' weights")
     entries = [_weights_entry(variable) for variable in variables]
 
     def work(*tensors: Any) -> list[Any]:

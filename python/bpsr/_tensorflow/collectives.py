@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from .._call import integer
 from .._frameworks.basics import current_job, size
-from .._frameworks.casts import Compressor
+from .._frameworks.casts import Compressor, check_compressor
 from .._frameworks.reduce_ops import ReduceOp, rule_of
 from .._native import Rule
 from . import host
@@ -16,24 +16,24 @@ from .compression import Compression, compressed
 from .exchange import Operation, combine
 
 
-def _checking(name: str | None) -> contextlib.AbstractContextManager[None]:
+def checking(name: str | None) -> contextlib.AbstractContextManager[None]:
     """A call that is refused must fail its peers' too. Tracing is not yet a call."""
     if tf.executing_eagerly():
         return current_job().world.counting_refusals("push_pull", name)
     return contextlib.nullcontext()
 
 
-def _scoped(scope: str, name: str | None) -> str | None:
+def scoped(scope: str, name: str | None) -> str | None:
     return f"{scope}{name}" if name else None
 
 
 def _as_tensor(value: Any) -> Any:
     if value is None or isinstance(value, tf.IndexedSlices):
         return value
-    return _as_dense(value)
+    return as_dense(value)
 
 
-def _as_dense(value: Any) -> Any:
+def as_dense(value: Any) -> Any:
     tensor = tf.convert_to_tensor(value)
     if not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
         raise ValueError(f"a tensor of {tensor.dtype.name} can't be sent; pass numbers")
@@ -61,7 +61,8 @@ def _push_pull_all(
     name: str | None,
     enable_async: bool = False,
 ) -> list[Any]:
-    with _checking(name):
+    with checking(name):
+        check_compressor(compression)
         rule, inputs = rule_of(op, average), [_as_tensor(tensor) for tensor in tensors]
     operation = Operation(Rule.SUM if enable_async and rule is Rule.AVG else rule, name=name)
     return compressed(compression, inputs, lambda narrow: combine(narrow, operation))
@@ -79,14 +80,14 @@ def push_pull(
     name: str | None = None,
 ) -> Any:
     """The mean of the ranks' tensors, or what op gives. IndexedSlices stay sparse."""
-    return _push_pull_all([tensor], average, compression, op, _scoped(scope, name), enable_async)[0]
+    return _push_pull_all([tensor], average, compression, op, scoped(scope, name), enable_async)[0]
 
 
 @host.as_written
 def _broadcast_all(values: Sequence[Any], root_rank: int, name: str | None) -> list[Any]:
-    with _checking(name):
+    with checking(name):
         root = integer(root_rank, "root_rank", 0, size() - 1)
-        inputs = [_as_dense(value) for value in values]
+        inputs = [as_dense(value) for value in values]
     return combine(inputs, Operation(root=root, name=name))
 
 
@@ -94,7 +95,7 @@ def broadcast(
     tensor: Any, root_rank: int, scope: str = "", name: str | None = None, is_variable: bool = True
 ) -> Any:
     """root_rank's tensor. The argument is left as it is, even if it is a variable."""
-    return _broadcast_all([tensor], root_rank, _scoped(scope, name))[0]
+    return _broadcast_all([tensor], root_rank, scoped(scope, name))[0]
 
 
 def broadcast_variables(variables: Iterable[Any], root_rank: int, scope: str = "") -> Any:

@@ -37,6 +37,8 @@ class Recipe:
         if self.sparse_as_dense or momentum:
             gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
         variables = [source if _is_trained(source) else None for source in sources]
+        if momentum or self.choice.keeps_residuals:
+            host.refuse_arguments(variables, "a compressor's residual and momentum")
         coding = Coding(compression=self.choice.text, momentum=momentum)
         operation = Operation(self.rule, variables=variables, coding=coding)
         return compressed(

@@ -1,6 +1,6 @@
 """Runs Python on tensors' own memory, eagerly or as one operation of a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -50,6 +50,26 @@ def session_graph() -> Any:
         return None
     with tf.init_scope():
         return tf.compat.v1.get_default_graph()
+
+
+def refuse_arguments(variables: Iterable[Any], state: str) -> None:
+    """One trace serves all arguments of a shape, so it can't tell whose state to use."""
+    graph, arguments = tf.compat.v1.get_default_graph(), set[int]()
+    while graph.building_function:
+        arguments.update(map(id, graph.inputs))
+        graph = graph.outer_graph
+    # A strategy's variables have no one handle, and are traced by their identity.
+    plain = (
+        each
+        for each in variables
+        if isinstance(each, tf.Variable) and not isinstance(each, tf.distribute.DistributedValues)
+    )
+    if arguments and any(id(getattr(each, "handle", None)) in arguments for each in plain):
+        raise ValueError(
+            f"bpsr keeps {state} for each variable, but this tf.function takes variables as "
+            "arguments, and would mix up those of different calls; pass it the model, or let it "
+            "refer to the variables from outside"
+        )
 
 
 def _refuse_xla() -> None:

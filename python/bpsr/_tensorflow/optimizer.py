@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compression import Params, choose
 from .._frameworks.casts import Compressor
+from .._frameworks.compression_params import Params, choose
 from .._frameworks.reduce_ops import Average, ReduceOp, rule_of
 from . import sessions
 from .compression import Compression

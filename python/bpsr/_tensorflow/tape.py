@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._compression import Params, choose
 from .._frameworks.casts import Compressor
+from .._frameworks.compression_params import Params, choose
 from .._frameworks.momentum import stated
 from .._frameworks.reduce_ops import Average, ReduceOp, rule_of
 from .compression import Compression
@@ -41,6 +41,8 @@ class DistributedGradientTape:
         self._factors = (learning_rate, loss_scale)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_tape":  # While it is being copied.
+            raise AttributeError(name)
         return getattr(self._tape, name)
 
     def __enter__(self) -> "DistributedGradientTape":

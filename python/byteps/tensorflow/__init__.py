@@ -12,6 +12,7 @@ from bpsr._frameworks.basics import (
     suspend,
 )
 from bpsr._frameworks.reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from bpsr._tensorflow.blocks import allgather, alltoall
 from bpsr._tensorflow.collectives import (
     broadcast,
     broadcast_global_variables,
@@ -37,6 +38,8 @@ __all__ = [
     "Min",
     "Product",
     "Sum",
+    "allgather",
+    "alltoall",
     "broadcast",
     "broadcast_global_variables",
     "broadcast_variables",

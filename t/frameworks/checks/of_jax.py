@@ -119,13 +119,21 @@ def check_compression_and_momentum():
 
     @jax.jit
     def step(gradient, rate):
-        return bj.push_pull_gradients(gradient, compression_params="topk:0.01", learning_rate=rate)
+        return bj.push_pull_gradients(gradient, compression="topk:0.01", learning_rate=rate)
 
     with support.gradient_calls() as calls, support.warns_of_momentum("momentum="):
         close(bj.push_pull(data[RANK]), data.mean(0))
         for rate in (0.5, 0.25):
             assert support.is_top_hundredth(np.asarray(step(data[RANK], rate)))
     assert [call["learning_rate"] for call in calls] == [0.5, 0.25]
+
+
+def check_trees_of_different_forms_share_no_state():
+    data = everyones("forms", 3)
+    trees = [data[RANK]], [data[RANK], data[RANK]]
+    for factor in (1.5, 1.75):
+        for tree in trees:
+            close(bj.push_pull_gradients(tree, momentum=0.5)[0], factor * data.mean(0))
 
 
 def check_the_example():

@@ -48,6 +48,7 @@ def fit(model, ranks, *callbacks, data=None, **options):
 def check_both_names_have_the_same_calls():
     other = byteps.tensorflow.keras
     assert all(hasattr(other, name) for name in bps.__all__)
+    support.classes_have_public_names(byteps.tensorflow, byteps.tensorflow.distribute, callbacks)
     assert other.DistributedOptimizer is bps.DistributedOptimizer
     assert other.callbacks.MetricAverageCallback is callbacks.MetricAverageCallback
     assert float(bps.push_pull(float(RANK), name="loss")) == 0.5
@@ -125,6 +126,16 @@ def check_load_model_goes_on_where_it_was():
         assert type(keras.saving.load_model(path).optimizer) is keras.optimizers.SGD
 
 
+def check_an_optimizer_from_the_config_of_a_distributed_one_is_distributed():
+    data, plain = everyones("from config", 3), keras.optimizers.SGD
+    summing = byteps.tensorflow.DistributedOptimizer(plain(1.0), op=byteps.tensorflow.Sum)
+    scaled = bps.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(plain(1.0), 4.0))
+    for original, step in [(summing, data.sum(0)), (scaled, data.mean(0) / 4)]:
+        weights = keras.Variable(np.zeros(3, np.float32))
+        original.from_config(original.get_config()).apply([tf.constant(data[RANK])], [weights])
+        agree([weights], [-step])
+
+
 def check_the_root_alone_may_have_loaded_a_checkpoint():
     def model(has_trained):
         optimizer = keras.optimizers.LossScaleOptimizer(sgd(), 4.0 if has_trained else 64.0)
@@ -196,6 +207,8 @@ def check_warm_up_and_schedule():
         )
         close(model.history.history["lr"], rates[STEPS - 1 :: STEPS])
         agree(model.get_weights(), by_hand(rates, corrected))
+    warm_up = callbacks.LearningRateWarmupCallback(1, steps_per_epoch=2 * STEPS)
+    close(fit(model, [RANK], warm_up).history.history["lr"], rates[-1:])
     endless = tf.data.Dataset.from_tensors(batch(0, [RANK])).filter(lambda *_: True)
     with raises(ValueError, "steps_per_epoch"):
         model.fit(endless, callbacks=[callbacks.LearningRateWarmupCallback()], shuffle=False)

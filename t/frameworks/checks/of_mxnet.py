@@ -320,6 +320,13 @@ def check_asynchronous_training():
             one_parameter(start, "sgd", {}, "int8")[1](start)
 
 
+def check_ranks_with_different_bounds_are_told_at_once():
+    start = values("bounds", 7)
+    job = support.another_job(BYTEPS_ENABLE_ASYNC="1", BPSR_STALENESS=str(2 * RANK))
+    with job, raises(bpsr.Error, "unbounded on one rank and 2 on another"):
+        one_parameter(start, "sgd", {})[1](start)
+
+
 def check_leaving_waits_for_push_pulls():
     data = everyones("leaving", 3)
     tensor = array(data[RANK])
@@ -333,6 +340,10 @@ def check_leaving_waits_for_push_pulls():
         bps.shutdown()
     assert not bpsr.is_initialized()
     bps.init()
+
+
+def check_classes_have_public_names():
+    support.classes_have_public_names(bps)
 
 
 def check_the_example():

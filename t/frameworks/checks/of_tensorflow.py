@@ -182,6 +182,40 @@ def check_sparse_gradients():
             agree([tf.convert_to_tensor(found)], [counts * table.numpy() / SIZE])
 
 
+def check_allgather_and_alltoall():
+    splits = np.array([[2, 1], [0, 4]], np.int32)
+    xs = [values(("rows", rank), splits[rank].sum(), 2) for rank in RANKS]
+    blocks = [np.split(x, own[:1]) for x, own in zip(xs, splits, strict=True)]
+    of_all = everyones("of all rows", 7, 2)
+    of_own = [values(("of own rows", rank), splits[:, rank].sum(), 2) for rank in RANKS]
+    returned = [np.split(of_own[rank], splits[:1, rank])[RANK] for rank in RANKS]
+    x = tf.constant(xs[RANK])
+
+    def both(x, splits):
+        return bps.allgather(x), *bps.alltoall(x, splits, with_size=True, name="rows")
+
+    for mode in MODES:
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            joined, received, sizes = mode(both)(x, splits[RANK])
+        same(joined, np.concatenate(xs))
+        same(received, np.concatenate([each[RANK] for each in blocks]))
+        same(sizes, splits[:, RANK])
+        gradient = tape.gradient(joined, x, tf.constant(of_all[RANK]))
+        close(gradient, np.split(of_all.mean(0), [3])[RANK])
+        close(tape.gradient(received, x, tf.constant(of_own[RANK])), np.concatenate(returned))
+    with raises(bpsr.Error, "refused" if RANK else "add up to the 3 rows"):
+        bps.alltoall(x, [2, 2])
+    with raises(bpsr.Error, r"recv_splits is \[2, 0\]" if RANK else "refused"):
+        bps.alltoall(x, splits[RANK], [2, 0])
+    with raises(bpsr.Error, r"shape \(1,\).* on rank 0, but .*\(2,\)"):
+        bps.allgather(tf.ones([2 - RANK, 1 + RANK]))
+    narrow = bps.alltoall(x, splits[RANK], splits[:, RANK], compression=bps.Compression.fp16)
+    same(narrow, received.numpy().astype(np.float16).astype(np.float32))
+    with tf.Graph().as_default(), v1.Session() as session:
+        same(session.run(bps.allgather(RANK + 5)), np.array([5, 6], np.int32))
+
+
 def check_broadcast_ignores_the_others_values():
     data = everyones("broadcast", 5)
     own = tf.Variable(data[RANK] if RANK == 1 else np.full(5, np.nan, np.float32))
@@ -208,6 +242,13 @@ def check_errors_reach_every_rank_and_the_next_call_works():
         bps.broadcast(one, 0 if RANK else 2)
     with raises(bpsr.Error):
         bps.grouped_push_pull([one, one], op=bps.Sum if RANK else bps.Average)
+    rows = tf.IndexedSlices(one, tf.constant([0, 1]), tf.constant([3]))
+    with raises(bpsr.Error, "rank 0 makes a push-pull by AVG and rank 1 a push-pull by SUM"):
+        bps.push_pull(rows, op=bps.Sum if RANK else bps.Average)
+    with raises(bpsr.Error, "sparse integers"):
+        bps.push_pull(tf.IndexedSlices(rows.indices, rows.indices, rows.dense_shape))
+    with raises(ValueError, "momentum is 1.5"):
+        bps.DistributedGradientTape(tf.GradientTape(), momentum=1.5)
     with raises(ValueError, "give op alone"):
         bps.push_pull(one, average=True, op=bps.Sum)
     with raises(RuntimeError, "broadcast_variables"):
@@ -312,6 +353,28 @@ def check_compression_reaches_gradients_alone():
     assert [call.get("learning_rate") for call in calls] == [None, None, 0.5, None]
 
 
+def check_variables_as_arguments_are_refused_where_they_have_state():
+    data = everyones("arguments", 3)
+
+    def gradient(variable, params, momentum=0):
+        with tf.GradientTape() as tape:
+            loss = tf.nn.l2_loss(variable)
+        tape = bps.DistributedGradientTape(tape, compression_params=params, momentum=momentum)
+        return tape.gradient(loss, variable)
+
+    traced, own = tf.function(gradient, autograph=False), tf.Variable(data[RANK])
+    for params in (None, "bf16", "topk:0.5, ef=0"):
+        close(traced(own, params), data.mean(0))
+    for stateful in [("onebit",), ("int8,ef=1",), (None, 0.9)]:
+        with raises(ValueError, "takes variables as arguments"):
+            traced(own, *stateful)
+    with raises(ValueError, "takes variables as arguments"):
+        tf.function(lambda given: tf.function(lambda: gradient(given, "onebit"))())(own)
+    model = tf.Module()
+    model.weight = own
+    close(tf.function(lambda model: gradient(model.weight, "onebit"))(model), data.mean(0))
+
+
 def check_asynchronous_training():
     start = everyones("apart", 7)[RANK]
     with support.another_job(BYTEPS_ENABLE_ASYNC="1"):
@@ -320,6 +383,9 @@ def check_asynchronous_training():
             bps.DistributedOptimizer(optimizer)
             step = mode(lambda g: optimizer.apply([tf.constant(0.0) + g], [weights]))  # noqa: B023
             support.train_apart(step, weights.numpy)
+        optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0))
+        with raises(ValueError, "takes variables as arguments"):
+            tf.function(lambda given: optimizer.apply([tf.ones(7)], [given]))(weights)
         with tf.Graph().as_default(), v1.Session() as session:
             weights, fed = tf.Variable(start), v1.placeholder(tf.float32, [7])
             optimizer = bps.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))

@@ -1,9 +1,11 @@
 """What the checks share. Every rank can compute every rank's data, and so its own reference."""
 
 import contextlib
+import inspect
 import io
 import os
 import pathlib
+import pickle
 import re
 import runpy
 import warnings
@@ -130,6 +132,14 @@ def train_apart(step, read):
     step(np.zeros(7, np.float32))
     steps = [values(("apart", rank, n), 7) for rank in RANKS for n in range(counts[rank])]
     close(read(), everyones("apart", 7)[0] - sum(steps))
+
+
+def classes_have_public_names(*modules):
+    for module in modules:
+        for each in filter(inspect.isclass, map(vars(module).get, module.__all__)):
+            assert (
+                each.__module__.startswith("byteps.") and pickle.loads(pickle.dumps(each)) is each
+            )
 
 
 def example_learns(name):

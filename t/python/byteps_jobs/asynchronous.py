@@ -199,6 +199,20 @@ def check_a_synchronous_start_and_what_scripts_call_around_a_step() -> None:
     assert type(copy.deepcopy(optimizer)) is torch.optim.SGD
 
 
+def check_ranks_that_disagree_are_told_at_once() -> None:
+    for other in (None, 3):
+        optimizer = plain(nn.Parameter(torch.ones(2)), staleness=2 if RANK else other)
+        with raises(bpsr.Error, "2 on one rank and 3" if other else "unbounded on one rank and 2"):
+            optimizer.step()
+    optimizer = plain(parameter := nn.Parameter(torch.ones(2)), asynchronous=RANK > 0)
+    with raises(bpsr.Error, "same asynchronous="):
+        try:
+            descend(parameter, optimizer, 1)
+        finally:
+            # Rank 0 may be waiting to hear which optimizers the others' passes have reached.
+            bps.join()
+
+
 def check_bad_arguments() -> None:
     assert bpsr.info().asynchronous
     parameter = nn.Parameter(torch.ones(1))

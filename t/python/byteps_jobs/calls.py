@@ -260,7 +260,7 @@ def check_what_is_absent_says_so() -> None:
         bps.allreduce(torch.ones(1), op=bps.Adasum)
     with warnings.catch_warnings(record=True) as caught:
         bps.start_timeline("timeline.json")
-    assert "no timeline" in str(caught[0].message)
+    assert "BYTEPS_TRACE_ON" in str(caught[0].message)
     assert not (bps.mpi_enabled() or bps.gloo_built())
     assert (bps.cross_rank(), bps.cross_size(), bps.is_homogeneous()) == (0, 1, True)
     assert (bps.local_rank(), bps.local_size()) == (RANK, SIZE)

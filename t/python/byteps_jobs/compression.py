@@ -333,6 +333,11 @@ def check_bad_compression_params() -> None:
     mistakes: list[tuple[Any, str]] = [
         (0.01, "give text"),
         ("onbit", "one of none"),
+        ("topk:0", 'the compressor is "topk:0", but it needs a share between'),
+        ("onebit,seed=1", "seed is only for"),
+        ("topk:0.01," * 200, "too long"),
+        ({"compressor": "randomk", "k": 1.5}, "a whole count"),
+        ({"compressor": "dithering", "k": 4, "normalize": "l2", "ef": "vanilla"}, "diverges"),
         ({"compresor": "topk"}, "its keys are"),
         ({"compressor": "onebit", "momentum_mu": 0.9}, "its keys are"),
         ({"compressor": "topk"}, "a fraction or a count"),
@@ -345,12 +350,12 @@ def check_bad_compression_params() -> None:
             bps.DistributedOptimizer(sgd(Dictated()), compression_params=params)
     with raises(ValueError, "in compression_params"):
         bps.DistributedOptimizer(sgd(Dictated()), compression="onebit")  # type: ignore[arg-type]
-    own = [each[RANK] for each in gradients_at(0)]
-    bps.DistributedOptimizer(sgd(refused := Dictated()), compression_params="topk:0")
-    with raises(bpsr.Error, "a share between"):
-        backward(refused(own))
+    with raises(
+        ValueError if RANK == 1 else bpsr.Error, "Compression.fp16" if RANK == 1 else "refused"
+    ):
+        bps.allreduce(torch.ones(2), compression="fp16" if RANK == 1 else bps.Compression.fp16)
     bps.DistributedOptimizer(sgd(model := Dictated()), compression_params="none")
-    backward(model(own))
+    backward(model([each[RANK] for each in gradients_at(0)]))
     close(model.tensors[0].grad, gradients_at(0)[0].mean(0))
 
 

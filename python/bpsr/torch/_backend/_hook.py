@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._compression import Params, choose
+from ..._frameworks.compression_params import Params, choose
 from ..._job import Handle
 from ..._native import Error, Rule
 from .. import _momentum

@@ -24,7 +24,9 @@ mpi_enabled = gloo_enabled = mpi_threads_supported = _never
 
 def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
     warnings.warn(
-        f"bpsr has no timeline, so {file_path} won't be written; use torch.profiler", stacklevel=2
+        f"bpsr's timeline can't be started now, so {file_path} won't be written; set "
+        "BYTEPS_TRACE_ON=1 before init(), as bpsr-env(7) describes",
+        stacklevel=2,
     )
 
 

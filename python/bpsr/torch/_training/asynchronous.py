@@ -23,7 +23,10 @@ class Asynchronous(Distributed):
 
     def _share(self, again: bool = False) -> None:
         self._track()
-        self._weights.share(self._reducer.process_set.group(), self._reducer.parameters(), again)
+        reducer = self._reducer
+        self._weights.share(
+            reducer.process_set.group(), reducer.parameters(), reducer.census_name, again
+        )
 
     def share_weights(self) -> None:
         """The servers and all ranks take rank 0's weights. Every rank calls it."""

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 
+from ..._frameworks.casts import check_compressor
 from ..._frameworks.reduce_ops import Average, ReduceOp, rule_of
 from ..._native import Rule
 from . import collectives, handles
@@ -42,8 +43,13 @@ def _backward_name(name: str | None) -> str | None:
 
 
 def _compress(tensor: Any, compression: Compressor) -> tuple[Any, Any]:
-    """Anything but a tensor goes on to the call, whose refusal counts."""
-    return compression.compress(tensor) if isinstance(tensor, torch.Tensor) else (tensor, None)
+    """A failure goes on to the call in the tensor's place, so that its refusal counts."""
+    try:
+        collectives.require_tensor(tensor)
+        check_compressor(compression)
+        return compression.compress(tensor)
+    except Exception as error:
+        return error, None
 
 
 def _attach_allreduce(

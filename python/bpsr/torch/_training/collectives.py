@@ -34,6 +34,9 @@ def checking(group: Group, name: str | None) -> Iterator[None]:
 
 
 def require_tensor(tensor: object) -> None:
+    """An exception stands for a tensor that could not be prepared."""
+    if isinstance(tensor, Exception):
+        raise tensor
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"a {type(tensor).__name__} was given; give a torch.Tensor")
 

@@ -10,7 +10,7 @@ from ..._frameworks.casts import Cast, Unchanged
 class Compressor(Protocol):
     """What a compression argument needs. The ranks' compressed tensors are summed as they are."""
 
-    __module__ = "byteps.torch.compression"
+    __module__: str = "byteps.torch.compression"
 
     def compress(self, tensor: torch.Tensor, /) -> tuple[torch.Tensor, Any]: ...
 

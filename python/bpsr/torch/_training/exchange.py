@@ -197,8 +197,8 @@ class Exchange:
                 raise
             raise Error(
                 "the ranks are out of step: each must wrap the same parameters in the same order, "
-                "and make as many backward passes and steps as the others. A rank that runs out "
-                f"of data should call join() ({error})",
+                "with the same asynchronous=, and make as many backward passes and steps as the "
+                f"others. A rank that runs out of data should call join() ({error})",
                 error.status,
             ) from None
         for gradient, row in zip(gradients, census.tolist(), strict=True):

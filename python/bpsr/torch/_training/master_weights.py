@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..._compression import Params, choose
+from ..._frameworks.compression_params import Params, choose
 from .. import _momentum
 from . import optimizer as plain
 from .asynchronous import is_job_asynchronous

@@ -7,8 +7,10 @@ import torch
 from torch.optim import Optimizer
 
 from ..._call import choose_staleness
-from ..._compression import Choice, Params, choose
+from ..._compression import Choice
+from ..._frameworks.compression_params import Params, choose
 from ..._frameworks.reduce_ops import Average, ReduceOp, rule_of
+from ..._frameworks.weights import refuse_compression
 from ..._native import Error, Rule
 from .asynchronous import Asynchronous, is_job_asynchronous
 from .compression import Compression, Compressor
@@ -63,11 +65,7 @@ def DistributedOptimizer(
     _check_groups(num_groups, groups)
     choice = choose(compression_params)
     if is_job_asynchronous() if asynchronous is None else asynchronous:
-        if choice.text is not None and choice.compresses:
-            raise ValueError(
-                "asynchronous training sends no gradients to compress; drop compression_params, "
-                "or give asynchronous=False"
-            )
+        refuse_compression(choice, "give asynchronous=False")
         try:
             weights = SharedWeights(choose_staleness(staleness))
         except Error as error:

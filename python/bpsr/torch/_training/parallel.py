@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._compression import Params, choose
+from ..._frameworks.compression_params import Params, choose
 from .compression import Compression, Compressor
 from .exchange import Recipe
 from .process_sets import current_job, global_process_set

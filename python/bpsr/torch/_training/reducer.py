@@ -86,6 +86,7 @@ class Reducer:
         self._members = () if process_set.process_set_id == 0 else tuple(process_set.ranks)
         self.number = _made[self._members]
         _made[self._members] += 1
+        self.census_name = f"Census #{self.number}"
         self._slots: list[_Slot] = []
         self._slot_of: Any = WeakIdKeyDictionary()
         self._names: set[str] = set()
@@ -194,7 +195,7 @@ class Reducer:
         self._passes = 0
         self._is_exchanged = True
         gradients = [self._gradient(slot, superseded_too) for slot in self._slots]
-        closing.close(gradients, f"Census #{self.number}", position)
+        closing.close(gradients, self.census_name, position)
         self.undelivered, self._last_started = closing, closing.started
 
     def _count_pass(self) -> bool:

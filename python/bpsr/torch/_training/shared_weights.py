@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._frameworks.weights import meet
 from ..._job import Group, Handle
 from .._memory import Memory
-from . import chain
-from .collectives import full_name
+from . import chain, collectives
 
 
 @dataclasses.dataclass
@@ -36,7 +36,7 @@ class SharedWeights:
         self._parameters: dict[int, torch.Tensor] = {}
 
     def share(
-        self, group: Group, gradients: Iterable[tuple[str, torch.Tensor]], again: bool
+        self, group: Group, gradients: Iterable[tuple[str, torch.Tensor]], census: str, again: bool
     ) -> None:
         """Gives the servers and the ranks rank 0's value of those that are new to the group.
 
@@ -52,8 +52,9 @@ class SharedWeights:
                 new.append(parameter)
         if not new:
             return
-        # Weights may only be replaced once every rank's updates of them have finished.
-        group.submit("barrier", finish=lambda: None, name=full_name("Sharing of weights")).wait()
+        # Weights may only be replaced once every rank's updates of them have finished. They
+        # meet under the census's name, since that is what a synchronous rank would be waiting in.
+        meet(group, collectives.full_name(census), self._staleness)
         self._exchange("share_weights", new, list(map(_copy, new)))
         self._parameters |= {id(parameter): parameter for parameter in new}
 
@@ -82,7 +83,7 @@ class SharedWeights:
             *(memory.count, memory.type),
             finish=memory.write_back,
             keep=memory,
-            name=full_name(name),
+            name=collectives.full_name(name),
             staleness=self._staleness if is_update else 0,
         )
 
