@@ -1,7 +1,7 @@
 """Trains a small classifier while workers come and go. Kill any worker, or start another.
 
 bpsr-sched --listen 127.0.0.1 --workers 2 --min-size 1 &
-export DMLC_PS_ROOT_URI=127.0.0.1 BPSR_MIN_SIZE=1
+export DMLC_PS_ROOT_URI=127.0.0.1 BPSR_MIN_SIZE=1 OMP_NUM_THREADS=1
 python examples/torch_elastic.py & python examples/torch_elastic.py
 """
 

@@ -86,6 +86,19 @@ const char *bpsr_version(void);
 /* 1 if this build has feature ("cuda", "nccl" or "rdma"), else 0. The machine may lack it. */
 int bpsr_built_with(const char *feature);
 
+typedef struct bpsr_compression_info {
+    size_t struct_size;
+    const char *method; /* Such as "topk" or "none"; static text. */
+    int32_t feedback;   /* 1 if each name keeps a residual. */
+    int32_t unscaled;   /* 1 if results are bare signs. */
+} bpsr_compression_info;
+
+#define BPSR_COMPRESSION_INFO_INIT                                                                 \
+    { sizeof(bpsr_compression_info), NULL, 0, 0 }
+
+/* Checks text as a push-pull would check its compression, with no job. */
+int bpsr_describe_compression(const char *text, bpsr_compression_info *info);
+
 /* ---- Joining and leaving ---- */
 
 typedef struct bpsr_config {

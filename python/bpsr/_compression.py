@@ -5,18 +5,24 @@ them. A binding therefore gives the optimizer's momentum to each gradient's push
 the optimizer's own step without any. Where it can't, it warns.
 """
 
+import ctypes
 import dataclasses
-import re
+import functools
 import warnings
 from typing import TypedDict
 
-from . import _current
+from . import _current, _native
 
 _COARSE = ("onebit", "topk", "randomk")
-_ALIASES = {"": "none", "off": "none", "1bit": "onebit", "float16": "fp16", "bfloat16": "bf16"}
-_UNSCALED = re.compile(r"scaling[=:](0|off|n|f)")
-_FEEDBACK = re.compile(r"[,;]ef[=:](?!0|off|n|f)")
-_NO_FEEDBACK = re.compile(r"[,;]ef[=:](0|off|n|f)")
+
+
+@functools.lru_cache
+def describe(text: str) -> _native.CompressionInfo:
+    """As the library reads it. Raises ValueError for a bad compressor."""
+    info = _native.CompressionInfo(struct_size=ctypes.sizeof(_native.CompressionInfo))
+    if (status := _native.call["describe_compression"](_native.encode(text), info)) != 0:
+        raise ValueError(str(_native.last_error(status)))
+    return info
 
 
 class MomentumWarning(UserWarning):
@@ -45,15 +51,12 @@ class Choice:
     """None: if the method needs it."""
 
     @property
-    def _plain_text(self) -> str:
-        text = _current.setting("BPSR_COMPRESSION") if self.text is None else self.text
-        return re.sub(r"""[-_\s"']""", "", text).lower()
+    def _info(self) -> _native.CompressionInfo:
+        return describe(_current.setting("BPSR_COMPRESSION") if self.text is None else self.text)
 
     @property
     def method(self) -> str:
-        """Reads the name as the library does."""
-        name = re.split("[:=,;]", self._plain_text)[0]
-        return _ALIASES.get(name, name)
+        return str(self._info.method.decode())
 
     @property
     def compresses(self) -> bool:
@@ -61,9 +64,7 @@ class Choice:
 
     @property
     def keeps_residuals(self) -> bool:
-        if self.method in _COARSE:
-            return not _NO_FEEDBACK.search(self._plain_text)
-        return bool(_FEEDBACK.search(self._plain_text))
+        return bool(self._info.feedback)
 
     @property
     def needs_momentum_moved(self) -> bool:
@@ -75,7 +76,7 @@ class Choice:
         if self.move_momentum is not None:
             return self.move_momentum
         # Bare signs have no size, so moving momentum would shrink the steps.
-        return self.needs_momentum_moved and not _UNSCALED.search(self._plain_text)
+        return self.needs_momentum_moved and not self._info.unscaled
 
     @property
     def has_effect(self) -> bool:

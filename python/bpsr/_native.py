@@ -83,6 +83,15 @@ class Error(RuntimeError):
         self.status = status
 
 
+class CompressionInfo(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("method", c_char_p),
+        ("feedback", c_int32),
+        ("unscaled", c_int32),
+    )
+
+
 class Config(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -169,6 +178,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "error": (c_char_p,),
     "version": (c_char_p,),
     "built_with": (c_int, c_char_p),
+    "describe_compression": (c_int, c_char_p, POINTER(CompressionInfo)),
     "init_start": (c_int, POINTER(_HANDLE), POINTER(Config)),
     "init_wait": (c_int, _HANDLE, c_int),
     "shutdown": (c_int, _HANDLE),

@@ -48,7 +48,10 @@ struct bpsr_compression {
 int bpsr_compression_parse(struct bpsr_compression *compression, const char *text, const char *what,
                            struct bpsr_fault *fault);
 
-/* The same, fitted to one tensor. As it lies on the wire. Zeroed, it is none. */
+/* Static text, as people type it, for a method that bpsr_compression_parse gave. */
+const char *bpsr_method_name(enum bpsr_method method);
+
+/* A compression, fitted to one tensor. As it lies on the wire. Zeroed, it is none. */
 struct bpsr_compressor {
     uint8_t method, flags;
     uint16_t record_bytes; /* A power of two, from 8 up. */

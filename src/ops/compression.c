@@ -26,6 +26,14 @@ static const struct {
     {"randomk", BPSR_METHOD_RANDOMK}, {"dithering", BPSR_METHOD_DITHERING},
 };
 
+const char *bpsr_method_name(enum bpsr_method method) {
+    for (size_t i = 0; i < BPSR_COUNT(names); i++) {
+        if (names[i].method == method)
+            return names[i].name;
+    }
+    return NULL;
+}
+
 enum option {
     OPTION_K,
     OPTION_SEED,

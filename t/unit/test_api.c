@@ -287,6 +287,30 @@ static void test_null_handles_are_refused_and_errors_stay_with_their_thread(void
     REQUIRE_MENTION(bpsr_error(), "job is NULL");
 }
 
+static void test_a_compressor_is_described_without_a_job(void **state) {
+    (void)state;
+    static const struct {
+        const char *text, *method;
+        int32_t feedback, unscaled;
+    } cases[] = {
+        {"", "none", 0, 0},
+        {"Float16", "fp16", 0, 0},
+        {"int8,ef=yes", "int8", 1, 0},
+        {" 'Top-K:1%' ", "topk", 1, 0},
+        {"1bit;scaling=off;ef=0", "onebit", 0, 1},
+    };
+    bpsr_compression_info info = BPSR_COMPRESSION_INFO_INIT;
+    for (size_t i = 0; i < BPSR_COUNT(cases); i++) {
+        REQUIRE_OK(bpsr_describe_compression(cases[i].text, &info));
+        assert_string_equal(info.method, cases[i].method);
+        REQUIRE(info.feedback == cases[i].feedback && info.unscaled == cases[i].unscaled);
+    }
+    REQUIRE_STATUS(bpsr_describe_compression(NULL, &info), BPSR_ERR_ARGUMENT);
+    REQUIRE_STATUS(bpsr_describe_compression("int8", NULL), BPSR_ERR_ARGUMENT);
+    REQUIRE_STATUS(bpsr_describe_compression("topk:0", &info), BPSR_ERR_ARGUMENT);
+    REQUIRE_MENTION(bpsr_error(), "a share between 0 and 1");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH_BACKENDS(test_ranks_as_threads_sum_and_broadcast),
@@ -297,6 +321,7 @@ int main(void) {
         ON_BOTH_BACKENDS(test_options_and_info_may_be_older_or_newer),
         ON_BOTH_BACKENDS(test_sums_ignore_the_callers_floating_point_modes),
         cmocka_unit_test(test_null_handles_are_refused_and_errors_stay_with_their_thread),
+        cmocka_unit_test(test_a_compressor_is_described_without_a_job),
         cmocka_unit_test(test_the_configuration_may_be_older_or_newer),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,14 +1,11 @@
 """Reads a choice of compressor, as text or as BytePS's dict, and refuses a bad one at once."""
 
-import ctypes
-import functools
 import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _native
-from .._compression import Choice, Coding
+from .._compression import Choice, Coding, describe
 
 Params = Mapping[str, Any] | str | None
 """BytePS's compression_params, text as in bpsr-compression(7), or None for BPSR_COMPRESSION."""
@@ -87,39 +84,17 @@ def _text(given: Mapping[str, Any], method: str) -> str:
     return ",".join(parts)
 
 
-@functools.lru_cache
-def _check_options(text: str) -> None:
-    """Only the library knows all the rules, and a script may choose before it has joined a job.
-
-    So this starts to join one with that compressor, which the library reads before it finds that
-    its reactors have no CPU. No thread starts, and no socket is opened.
-    """
-    settings = (f"BPSR_COMPRESSION={text}", "BPSR_REACTOR_CPUS=nowhere")
-    config = _native.Config(
-        struct_size=ctypes.sizeof(_native.Config),
-        size=1,
-        settings=(ctypes.c_char_p * (len(settings) + 1))(*map(_native.encode, settings)),
-        ignore_environment=True,
-    )
-    complaint = str(_native.last_error(_native.call["init_start"](ctypes.c_void_p(), config)))
-    if "BPSR_COMPRESSION" in complaint:
-        raise ValueError(complaint.replace("BPSR_COMPRESSION", "the compressor"))
-
-
 def choose(params: Params) -> Choice:
     """Raises ValueError for bad parameters."""
     choice = _read(params)
     if choice.text is not None:
-        _check_options(choice.text)
+        describe(choice.text)
     return choice
 
 
 def _read(params: Params) -> Choice:
     if params is None or isinstance(params, str):
-        choice = Choice(params or None)
-        if params and choice.method not in _METHODS:
-            raise _refusal("compressor", params, f"one of {', '.join(_METHODS)}")
-        return choice
+        return Choice(params or None)
     if not isinstance(params, Mapping):
         raise ValueError(
             f"compression_params is {params!r}; give text such as 'topk:0.01', or a dict"

@@ -294,7 +294,7 @@ def check_exchanging_twice_in_a_step_gives_momentum_back() -> None:
 
 
 def check_the_hook_refuses_what_it_cannot_use() -> None:
-    with raises(ValueError, "one of none"):
+    with raises(ValueError, "the compressors are none"):
         CompressionState({"compressor": "zip"})
     with raises(ValueError, "state is a float"):
         compression_hook(0.01, None)
@@ -332,7 +332,7 @@ def check_the_other_wrappers_compress_alike() -> None:
 def check_bad_compression_params() -> None:
     mistakes: list[tuple[Any, str]] = [
         (0.01, "give text"),
-        ("onbit", "one of none"),
+        ("onbit", "the compressors are none"),
         ("topk:0", 'the compressor is "topk:0", but it needs a share between'),
         ("onebit,seed=1", "seed is only for"),
         ("topk:0.01," * 200, "too long"),

@@ -47,6 +47,11 @@ VALUE(BPSR_MEMORY_CUDA, 1);
 VALUE(BPSR_NO_STEP, -1);
 VALUE(BPSR_ANY_SOURCE, -1);
 
+FIELD(bpsr_compression_info, struct_size, size_t, 0);
+FIELD(bpsr_compression_info, method, const char *, 8);
+FIELD(bpsr_compression_info, feedback, int32_t, 16);
+FIELD(bpsr_compression_info, unscaled, int32_t, 20);
+
 FIELD(bpsr_config, struct_size, size_t, 0);
 FIELD(bpsr_config, rank, int32_t, 8);
 FIELD(bpsr_config, size, int32_t, 12);
@@ -98,6 +103,7 @@ CALL(bpsr_rule_name, const char *(bpsr_rule));
 CALL(bpsr_type_size, size_t(bpsr_type));
 CALL(bpsr_version, const char *(void));
 CALL(bpsr_built_with, int(const char *));
+CALL(bpsr_describe_compression, int(const char *, bpsr_compression_info *));
 CALL(bpsr_init, int(bpsr_job **, const bpsr_config *));
 CALL(bpsr_init_start, int(bpsr_job **, const bpsr_config *));
 CALL(bpsr_init_wait, int(bpsr_job *, int));
