@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <sodium.h>
 
+#include "reactor/random.h"
 #include "reactor/socket.h"
 
 _Static_assert(sizeof(struct bpsr_greeting) == 64, "a greeting has no padding");

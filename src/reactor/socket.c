@@ -180,7 +180,3 @@ void bpsr_socket_close(int fd) {
     shutdown(fd, SHUT_RDWR);
     close(bpsr_descriptor_disown(fd));
 }
-
-int bpsr_random(void *bytes, size_t length) {
-    return getentropy(bytes, length) == 0 ? 0 : -errno;
-}

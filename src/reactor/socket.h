@@ -81,7 +81,4 @@ struct bpsr_lookup {
  * one receive gives a bpsr_lookup. Closing it abandons the lookup. */
 int bpsr_socket_look_up(const char *host, uint16_t port);
 
-/* Fills bytes from the kernel's generator. */
-int bpsr_random(void *bytes, size_t length);
-
 #endif

@@ -172,7 +172,17 @@ static void change_is_late(struct bpsr_timer *timer) {
     bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
               "a change of servers didn't end within %g s (the scheduler's BPSR_OP_TIMEOUT)",
               bpsr_seconds(sched->settings->op_timeout_ns));
-    bpsr_sched_fail_unassembled(sched, &fault);
+    if (sched->step == BPSR_STEP_SERVING || sched->step == BPSR_STEP_LINKING) {
+        bpsr_sched_fail_unassembled(sched, &fault);
+        return;
+    }
+    /* Every rank waits for the slowest node, so those that haven't answered say nothing of it. */
+    bpsr_text_append(fault.text, sizeof fault.text,
+                     ": %s; look for a very slow node or link, or raise it",
+                     sched->step == BPSR_STEP_MEASURING
+                         ? "a server was being measured"
+                         : "operations and the servers' state were still on their way");
+    bpsr_sched_fail(sched, &fault);
 }
 
 static bool wants_change(const struct bpsr_sched *sched) {
@@ -188,8 +198,10 @@ void bpsr_epochs_review(struct bpsr_sched *sched) {
     if (sched->phase != BPSR_SCHED_RUNNING || sched->step != BPSR_STEP_STEADY)
         return;
     bpsr_spares_release(sched);
-    if (sched->ranks_left > 0 || !wants_change(sched))
+    if (sched->ranks_left > 0 || !wants_change(sched)) {
+        bpsr_spares_explain_delay(sched);
         return;
+    }
     bpsr_epochs_ask_ranks(sched, BPSR_STEP_PROPOSING,
                           &(struct bpsr_frame){.kind = BPSR_FRAME_PROPOSE}, NULL);
     bpsr_timer_start(sched->core, &sched->join_deadline, sched->settings->op_timeout_ns,

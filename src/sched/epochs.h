@@ -44,6 +44,9 @@ bool bpsr_spares_seat(struct bpsr_sched *sched);
 /* Lets the retiring ones go that have no share. */
 void bpsr_spares_release(struct bpsr_sched *sched);
 
+/* While no change can begin: tells each retiring server why, once. */
+void bpsr_spares_explain_delay(struct bpsr_sched *sched);
+
 /* ---- shares.c ---- */
 
 /* A bpsr-server belongs to a worker machine if that is the only one on its host. */

@@ -18,6 +18,7 @@ struct bpsr_node {
     bool has_roster, listens;
     bool is_new; /* A server that came to the assembled job, until an epoch has started with it. */
     bool is_retiring, is_measured;
+    bool knows_delay;   /* It has been told why it can't retire yet. */
     bool is_negligible; /* It measured below the least share. */
     uint32_t share;     /* In percent of a worker's rate; 0 until it has been measured. */
     uint32_t weight;

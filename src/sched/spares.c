@@ -85,6 +85,22 @@ void bpsr_spares_release(struct bpsr_sched *sched) {
     }
 }
 
+void bpsr_spares_explain_delay(struct bpsr_sched *sched) {
+    for (uint32_t number = 0; number < bpsr_node_count(sched); number++) {
+        struct bpsr_node *server = bpsr_node_at(sched, number);
+        if (!server->is_retiring || server->left || server->knows_delay)
+            continue;
+        struct bpsr_fault notice;
+        server->knows_delay = true;
+        bpsr_fail(&notice, BPSR_ERR_TIMEOUT,
+                  "this server can't drain yet, because %s; SIGINT ends it, and the job with it",
+                  sched->ranks_left > 0 ? "some ranks have shut down, and the others need it"
+                                        : "nobody else could sum until another server starts");
+        bpsr_link_send_fault(&server->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING},
+                             &notice);
+    }
+}
+
 bool bpsr_spares_retire(struct bpsr_node *server) {
     struct bpsr_sched *sched = server->sched;
     if (bpsr_node_is_worker(server) || server->is_retiring)
@@ -95,15 +111,6 @@ bool bpsr_spares_retire(struct bpsr_node *server) {
     if (sched->phase == BPSR_SCHED_ASSEMBLING || is_unseated(server)) {
         release(server);
         return true;
-    }
-    if (server->serves && (sched->ranks_left > 0 || !bpsr_shares_can_spare(sched))) {
-        struct bpsr_fault notice;
-        bpsr_fail(&notice, BPSR_ERR_TIMEOUT,
-                  "this server can't drain yet, because %s; SIGINT ends it, and the job with it",
-                  sched->ranks_left > 0 ? "some ranks have shut down, and the others need it"
-                                        : "nobody else could sum until another server starts");
-        bpsr_link_send_fault(&server->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING},
-                             &notice);
     }
     bpsr_epochs_review(sched);
     return true;

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "reactor/random.h"
 #include "reactor/socket.h"
 
 bool bpsr_startup_send_roster(struct bpsr_node *node) {

@@ -8,7 +8,7 @@
 #include "libraries.h"
 #include "machine.h"
 #include "report.h"
-#include "survey.h"
+#include "tour.h"
 
 struct options {
     bool json, machine_only, strict;
@@ -80,18 +80,18 @@ static int report(const struct options *options, const struct findings *findings
  * own, and does so before leaving, since a launcher may end all ranks when the first exits. */
 static int examine_job(const struct options *options, struct findings *findings,
                        const struct bpsr_identity *identity) {
-    struct survey survey = {.findings = findings, .duration_ns = options->duration_ns};
-    bool failed = survey_run(&survey) != 0;
+    struct tour tour = {.findings = findings, .duration_ns = options->duration_ns};
+    bool failed = tour_run(&tour) != 0;
     int status = BPSR_EXIT_FAILED;
-    if (failed ? identity->join.local_rank <= 0 : survey.network.is_whole) {
+    if (failed ? identity->join.local_rank <= 0 : tour.network.is_whole) {
         if (failed)
             findings_add(findings, LEVEL_PROBLEM, "job", "%s", bpsr_error());
-        diagnose(&survey.network, findings);
-        status = report(options, findings, &survey.network);
+        diagnose(&tour.network, findings);
+        status = report(options, findings, &tour.network);
     } else if (failed) {
         fprintf(stderr, "bpsr-doctor: %s\n", bpsr_error());
     }
-    return survey_end(&survey, status);
+    return tour_end(&tour, status);
 }
 
 int main(int argc, char **argv) {

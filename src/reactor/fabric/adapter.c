@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include "reactor/random.h"
 #include "reactor/socket.h"
 
 enum {

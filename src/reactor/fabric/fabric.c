@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "reactor/fabric/adapter.h"
+#include "reactor/random.h"
 
 enum {
     RECEIVES = 16,

@@ -50,10 +50,16 @@ bool bpsr_ledger_enter(struct bpsr_op *op) {
 
 /* ---- Staleness ---- */
 
+enum {
+    /* Open barriers come from the pool of operations, and must leave the callers enough. */
+    MOST_BARRIERS = BPSR_MAX_OPERATIONS / 2
+};
+
 /* Each update is followed by a barrier that nobody waits for until a later one. It is an empty
  * push-pull, so that a rank that has joined is excused from it. */
 static void barrier_ended(struct bpsr_op *barrier) {
     struct bpsr_account *account = find_account(barrier->job, barrier->anchor.key);
+    barrier->job->ledger.open_barriers--;
     if (account->era != barrier->anchor.era || account->circle != barrier->circle)
         return;
     /* A rank that has left is not behind, and no later barrier can be met. */
@@ -72,6 +78,7 @@ static void follow_with_barrier(const struct bpsr_op *update) {
     struct bpsr_op *barrier = bpsr_pipeline_new_own(update->job, barrier_ended);
     if (barrier == NULL)
         return;
+    update->job->ledger.open_barriers++;
     barrier->group = bpsr_group_retain(update->group);
     memcpy(barrier->name, update->name, sizeof barrier->name);
     barrier->description = (struct bpsr_description){
@@ -87,12 +94,16 @@ static void follow_with_barrier(const struct bpsr_op *update) {
 static void waited_too_long(struct bpsr_timer *timer) {
     struct bpsr_op *op = BPSR_CONTAINER(timer, struct bpsr_op, patience);
     struct bpsr_fault fault;
+    uint32_t lead = (uint32_t)(op->account->updates - op->account->updates_of_all);
     bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
               "%s waited %.1f s for a rank that is more than %u update%s behind; bpsr-status shows "
               "which; give every rank the same staleness, or raise it or BPSR_OP_TIMEOUT",
-              bpsr_op_label(op).text, op->timeout_ms / 1e3, op->staleness,
-              bpsr_plural(op->staleness));
+              bpsr_op_label(op).text, op->timeout_ms / 1e3, lead, bpsr_plural(lead));
     bpsr_job_abort(op->job, &fault);
+}
+
+static uint32_t allowed_lead(const struct bpsr_op *update) {
+    return update->job->ledger.open_barriers < MOST_BARRIERS ? update->staleness : 1;
 }
 
 bool bpsr_ledger_is_turn(struct bpsr_op *op) {
@@ -105,7 +116,7 @@ bool bpsr_ledger_is_turn(struct bpsr_op *op) {
         account->updates = account->updates_of_all = 0;
     account->circle = op->circle;
     if (!updates(op) || op->staleness == 0 ||
-        account->updates < account->updates_of_all + op->staleness) {
+        account->updates < account->updates_of_all + allowed_lead(op)) {
         bpsr_timer_stop(core, &op->patience);
         return true;
     }

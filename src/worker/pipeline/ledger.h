@@ -25,6 +25,7 @@ struct bpsr_account {
 struct bpsr_ledger {
     struct bpsr_map accounts;
     int64_t used_bytes;
+    uint32_t open_barriers; /* Updates that this rank has made, and another hasn't yet. */
 };
 
 void bpsr_ledger_init(struct bpsr_ledger *ledger);

@@ -7,6 +7,7 @@
 #include "base/parse.h"
 #include "base/util.h"
 #include "net/member.h"
+#include "reactor/random.h"
 #include "reactor/socket.h"
 
 /* Whoever gave this process its place. */

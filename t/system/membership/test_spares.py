@@ -140,6 +140,17 @@ def test_the_only_server_that_can_sum_drains_once_another_has_come(job):
     job.check_it_works()
 
 
+def test_a_server_says_why_it_stays_once_a_rank_has_left(job):
+    job.start(2, servers=2)
+    job.shut_down(job.workers[1:])[0].check()
+    server = job.servers[0]
+    server.process.send_signal(signal.SIGTERM)
+    server.wait_to_say("can't drain yet, because some ranks have shut down")
+    job.shut_down(job.workers[:1])[0].check()
+    assert server.exit_status() == 0
+    assert server.said().count("can't drain yet") == 1
+
+
 def test_a_server_drains_at_once_from_a_job_that_has_not_assembled(job):
     job.use_scheduler(machines=2, servers=1)
     for scheduler_runs in (False, True):

@@ -1,4 +1,4 @@
-#include "survey.h"
+#include "tour.h"
 
 #include "base/program.h"
 #include "probe.h"
@@ -15,7 +15,7 @@ enum {
 static void note_dial(struct bpsr_dial_watcher *watcher, const struct bpsr_roster *roster,
                       uint32_t node, const struct bpsr_endpoint *endpoint,
                       const struct bpsr_dial *dial) {
-    struct network *network = &BPSR_CONTAINER(watcher, struct survey, watcher)->network;
+    struct network *network = &BPSR_CONTAINER(watcher, struct tour, watcher)->network;
     if (network->nodes == NULL)
         network_init(network, roster);
     if (node >= network_node_count(network) ||
@@ -39,19 +39,18 @@ static int by_target(const void *a, const void *b) {
     return (int)((const struct link *)a)->to - (int)((const struct link *)b)->to;
 }
 
-static int join(struct survey *survey) {
+static int join(struct tour *tour) {
     /* Credit is shared out among all lanes, and would starve the few that a probe uses. And a
      * slow server is to be found, not worked round. */
     static const char *const settings[] = {"BYTEPS_SCHEDULING_CREDIT=1000000",
                                            "BPSR_SERVER_SHARE=100", NULL};
-    struct network *network = &survey->network;
-    survey->watcher.dialed = note_dial;
-    int status =
-        bpsr_init_watched(&survey->job, BPSR_CONFIG(.settings = settings), &survey->watcher);
+    struct network *network = &tour->network;
+    tour->watcher.dialed = note_dial;
+    int status = bpsr_init_watched(&tour->job, BPSR_CONFIG(.settings = settings), &tour->watcher);
     if (status == 0)
-        status = bpsr_init_wait(survey->job, -1);
+        status = bpsr_init_wait(tour->job, -1);
     if (status == 0 && network->nodes == NULL)
-        network_init(network, &survey->job->roster);
+        network_init(network, &tour->job->roster);
     if (network->link_count > 0)
         qsort(network->links, network->link_count, sizeof *network->links, by_target);
     return status;
@@ -71,9 +70,9 @@ static void place_servers(struct network *network, const bpsr_job *job) {
     }
 }
 
-static bool leads_machine(const struct survey *survey) {
-    uint32_t rank = survey->job->roster.node;
-    return survey->network.nodes[rank].site == rank;
+static bool leads_machine(const struct tour *tour) {
+    uint32_t rank = tour->job->roster.node;
+    return tour->network.nodes[rank].site == rank;
 }
 
 /* ---- Measuring ---- */
@@ -100,10 +99,10 @@ static int meet(bpsr_job *job) {
 
 /* Waits until every rank has finished its last round, and measures the links to one place. There
  * are none to its own. */
-static int run_round(struct survey *survey, struct probe *probe, const uint32_t *places,
+static int run_round(struct tour *tour, struct probe *probe, const uint32_t *places,
                      uint32_t place) {
-    struct network *network = &survey->network;
-    int status = meet(survey->job);
+    struct network *network = &tour->network;
+    int status = meet(tour->job);
     for (size_t i = 0; i < network->link_count && status == 0; i++) {
         if (places[i] != place)
             continue;
@@ -116,14 +115,14 @@ static int run_round(struct survey *survey, struct probe *probe, const uint32_t 
 
 /* In each round a machine has one partner, and only one of the two sends. Otherwise a link's
  * acknowledgements would queue behind another's data, and it would seem half as fast. */
-static int measure(struct survey *survey) {
-    bpsr_job *job = survey->job;
-    struct network *network = &survey->network;
-    struct probe probe = {.job = job, .duration_ns = survey->duration_ns};
+static int measure(struct tour *tour) {
+    bpsr_job *job = tour->job;
+    struct network *network = &tour->network;
+    struct probe probe = {.job = job, .duration_ns = tour->duration_ns};
     uint32_t *places = resize(NULL, network->link_count, sizeof *places);
     int status = 0;
     for (size_t i = 0; i < network->link_count; i++) {
-        places[i] = leads_machine(survey) ? place_of(job, network->links[i].to) : BPSR_NO_NODE;
+        places[i] = leads_machine(tour) ? place_of(job, network->links[i].to) : BPSR_NO_NODE;
         if (status == 0 && places[i] != BPSR_NO_NODE)
             status = probe_round_trip(&probe, &network->links[i]);
     }
@@ -131,12 +130,12 @@ static int measure(struct survey *survey) {
     for (uint32_t round = 0; status == 0 && network->workers_sum && round < 2 * machines; round++) {
         uint32_t partner = (round / 2 + machines - own) % machines;
         bool sends = (round % 2 == 0) == (own < partner);
-        status = run_round(survey, &probe, places, sends ? partner : own);
+        status = run_round(tour, &probe, places, sends ? partner : own);
     }
     uint32_t rounds =
         network->spare_servers > 0 ? (uint32_t)bpsr_max(machines, network->spare_servers) : 0;
     for (uint32_t round = 0; status == 0 && round < rounds; round++)
-        status = run_round(survey, &probe, places, machines + (own + round) % rounds);
+        status = run_round(tour, &probe, places, machines + (own + round) % rounds);
     free(places);
     free(probe.memory);
     return status != 0 ? status : meet(job);
@@ -147,14 +146,14 @@ static int32_t element_of(uint32_t rank, uint32_t index) {
 }
 
 /* Probes leave out the local stage, and the sums themselves. */
-static int check_sum(struct survey *survey) {
-    const struct bpsr_roster *roster = &survey->job->roster;
+static int check_sum(struct tour *tour) {
+    const struct bpsr_roster *roster = &tour->job->roster;
     int32_t *tensor = resize(NULL, SUMMED_ELEMENTS, sizeof *tensor);
     for (uint32_t i = 0; i < SUMMED_ELEMENTS; i++)
         tensor[i] = element_of(roster->node, i);
     bpsr_op *op;
-    int status = bpsr_push_pull(survey->job, tensor, tensor, SUMMED_ELEMENTS, BPSR_INT32, BPSR_SUM,
-                                NULL, &op);
+    int status =
+        bpsr_push_pull(tour->job, tensor, tensor, SUMMED_ELEMENTS, BPSR_INT32, BPSR_SUM, NULL, &op);
     if (status == 0)
         status = bpsr_wait(op);
     uint32_t wrong = 0;
@@ -165,7 +164,7 @@ static int check_sum(struct survey *survey) {
     }
     free(tensor);
     if (wrong > 0)
-        finding_remedy(findings_add(survey->findings, LEVEL_PROBLEM, "sum",
+        finding_remedy(findings_add(tour->findings, LEVEL_PROBLEM, "sum",
                                     "%u of %d elements are wrong", wrong, SUMMED_ELEMENTS),
                        "test the memory and the network cards of the job's machines");
     return status;
@@ -188,19 +187,19 @@ static void describe_host(const bpsr_job *job, struct cover *cover) {
 }
 
 /* A machine's first rank speaks for it, and the others add only what is wrong. */
-static void keep_own_part(struct survey *survey) {
-    struct findings *findings = survey->findings;
-    struct network *network = &survey->network;
+static void keep_own_part(struct tour *tour) {
+    struct findings *findings = tour->findings;
+    struct network *network = &tour->network;
     size_t kept = 0;
     for (size_t i = 0; i < findings->count; i++) {
-        findings->all[i].node = survey->job->roster.node;
-        if (leads_machine(survey) || findings->all[i].level == LEVEL_PROBLEM)
+        findings->all[i].node = tour->job->roster.node;
+        if (leads_machine(tour) || findings->all[i].level == LEVEL_PROBLEM)
             findings->all[kept++] = findings->all[i];
     }
     findings->count = kept;
     kept = 0;
     for (size_t i = 0; i < network->link_count; i++) {
-        if (leads_machine(survey) || network->links[i].is_blocked)
+        if (leads_machine(tour) || network->links[i].is_blocked)
             network->links[kept++] = network->links[i];
     }
     network->link_count = kept;
@@ -217,87 +216,86 @@ static int move(bpsr_job *job, uint32_t rank, void *data, size_t bytes) {
     return status != 0 ? status : bpsr_wait(op);
 }
 
-static int send_part(struct survey *survey, struct cover *cover) {
-    bpsr_job *job = survey->job;
+static int send_part(struct tour *tour, struct cover *cover) {
+    bpsr_job *job = tour->job;
     uint32_t rank = job->roster.node;
-    cover->finding_count = (uint32_t)survey->findings->count;
-    cover->link_count = (uint32_t)survey->network.link_count;
+    cover->finding_count = (uint32_t)tour->findings->count;
+    cover->link_count = (uint32_t)tour->network.link_count;
     int status = move(job, rank, cover, sizeof *cover);
     if (status == 0)
         status =
-            move(job, rank, survey->findings->all, cover->finding_count * sizeof(struct finding));
+            move(job, rank, tour->findings->all, cover->finding_count * sizeof(struct finding));
     if (status == 0)
-        status = move(job, rank, survey->network.links, cover->link_count * sizeof(struct link));
+        status = move(job, rank, tour->network.links, cover->link_count * sizeof(struct link));
     return status;
 }
 
-static int receive_part(struct survey *survey, uint32_t rank) {
-    struct findings *findings = survey->findings;
-    struct network *network = &survey->network;
+static int receive_part(struct tour *tour, uint32_t rank) {
+    struct findings *findings = tour->findings;
+    struct network *network = &tour->network;
     struct cover cover = {0};
-    int status = move(survey->job, rank, &cover, sizeof cover);
+    int status = move(tour->job, rank, &cover, sizeof cover);
     if (status != 0)
         return status;
     network_name(network, rank, cover.host);
     findings->all =
         resize(findings->all, findings->count + cover.finding_count, sizeof(struct finding));
-    status = move(survey->job, rank, findings->all + findings->count,
+    status = move(tour->job, rank, findings->all + findings->count,
                   cover.finding_count * sizeof(struct finding));
     if (status != 0)
         return status;
     findings->count += cover.finding_count;
-    status = move(survey->job, rank, network_add_links(network, cover.link_count),
+    status = move(tour->job, rank, network_add_links(network, cover.link_count),
                   cover.link_count * sizeof(struct link));
     if (status != 0)
         network->link_count -= cover.link_count;
     return status;
 }
 
-static int gather(struct survey *survey, struct cover *own) {
-    keep_own_part(survey);
-    if (survey->job->roster.node != 0)
-        return send_part(survey, own);
+static int gather(struct tour *tour, struct cover *own) {
+    keep_own_part(tour);
+    if (tour->job->roster.node != 0)
+        return send_part(tour, own);
     int status = 0;
-    for (uint32_t rank = 1; rank < survey->network.ranks && status == 0; rank++)
-        status = receive_part(survey, rank);
-    survey->network.is_whole = status == 0;
+    for (uint32_t rank = 1; rank < tour->network.ranks && status == 0; rank++)
+        status = receive_part(tour, rank);
+    tour->network.is_whole = status == 0;
     bool exact = status == 0;
-    for (size_t i = 0; i < survey->findings->count; i++)
-        exact &= strcmp(survey->findings->all[i].check, "sum") != 0;
+    for (size_t i = 0; i < tour->findings->count; i++)
+        exact &= strcmp(tour->findings->all[i].check, "sum") != 0;
     if (exact)
-        findings_add(survey->findings, LEVEL_OK, "sum", "a push-pull of all ranks is exact");
+        findings_add(tour->findings, LEVEL_OK, "sum", "a push-pull of all ranks is exact");
     return status;
 }
 
-int survey_run(struct survey *survey) {
-    struct network *network = &survey->network;
+int tour_run(struct tour *tour) {
+    struct network *network = &tour->network;
     struct cover own = {0};
-    int status = join(survey);
+    int status = join(tour);
     if (network->nodes == NULL)
         return status;
-    describe_host(survey->job, &own);
-    network_name(network, survey->job->roster.node, own.host);
+    describe_host(tour->job, &own);
+    network_name(network, tour->job->roster.node, own.host);
     if (status == 0) {
-        place_servers(network, survey->job);
-        status = measure(survey);
+        place_servers(network, tour->job);
+        status = measure(tour);
     }
     if (status == 0)
-        status = check_sum(survey);
+        status = check_sum(tour);
     if (status == 0)
-        status = gather(survey, &own);
+        status = gather(tour, &own);
     for (size_t i = 0; i < network->link_count; i++)
         network_name(network, network->links[i].to, network->links[i].endpoint);
     return status;
 }
 
-int survey_end(struct survey *survey, int status) {
+int tour_end(struct tour *tour, int status) {
     int32_t shared = status;
     bpsr_op *op;
-    if (survey->job == NULL ||
-        bpsr_broadcast(survey->job, &shared, 1, BPSR_INT32, 0, NULL, &op) != 0 ||
+    if (tour->job == NULL || bpsr_broadcast(tour->job, &shared, 1, BPSR_INT32, 0, NULL, &op) != 0 ||
         bpsr_wait(op) != 0)
         shared = BPSR_EXIT_FAILED;
-    bpsr_shutdown(survey->job);
-    network_destroy(&survey->network);
+    bpsr_shutdown(tour->job);
+    network_destroy(&tour->network);
     return shared;
 }
