@@ -80,7 +80,8 @@ void bpsr_slot_explain_absence(const struct bpsr_slot *slot, int64_t waited_ns,
     bpsr_text_append_set(absent, sizeof absent, "rank", slot->size, is_absent, slot);
     bpsr_fail(fault, BPSR_ERR_TIMEOUT,
               "no matching call from %s in %.1f s; check that every rank makes it, with the same "
-              "name, or raise the call's timeout (by default BPSR_OP_TIMEOUT)",
+              "name, and that none has skipped a step; or raise the call's timeout (by default "
+              "BPSR_OP_TIMEOUT)",
               absent, bpsr_seconds(waited_ns));
     uint32_t first = 0;
     while (first < slot->size && !is_absent(slot, first))

@@ -63,11 +63,18 @@ static int explain(const struct bpsr_adapter *adapter, const char *deed, int res
 
 /* ---- Opening ---- */
 
+/* There fi_trywait doesn't clear the descriptor, so a reactor would never sleep. */
+static bool stays_readable(const struct bpsr_adapter *adapter) {
+    return strcmp(adapter->info->fabric_attr->prov_name, "net") == 0 &&
+           bpsr_libfabric()->version() < FI_VERSION(1, 18);
+}
+
 static int open_queue(struct bpsr_adapter *adapter) {
     struct fi_cq_attr attributes = {
         .size = QUEUE_ENTRIES, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD};
     struct fid_cq *queue;
-    int result = fi_cq_open(adapter->domain, &attributes, &queue, NULL);
+    int result = stays_readable(adapter) ? -FI_ENOSYS
+                                         : fi_cq_open(adapter->domain, &attributes, &queue, NULL);
     adapter->card.polls =
         result != 0 || fi_control(&queue->fid, FI_GETWAIT, &adapter->wait_fd) != 0;
     attributes.wait_obj = FI_WAIT_NONE;

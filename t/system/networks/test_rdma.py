@@ -10,7 +10,7 @@ import subprocess
 import time
 
 import pytest
-from harness import DEADLINE_SECONDS, INHERITED, over_rdma
+from harness import DEADLINE_SECONDS, INHERITED, over_rdma, wait_until
 from operations import MIB
 
 DOUBLES = ["double:verbs", "double:efa"]
@@ -189,6 +189,20 @@ def test_an_idle_job_that_polls_seldom_wakes_and_stays_alive(job):
     started, before = time.monotonic(), wake_ups(job.workers[1])
     time.sleep(3)
     assert 0 < wake_ups(job.workers[1]) - before < 100 * (time.monotonic() - started)
+    job.check_it_works()
+
+
+@pytest.mark.parametrize("provider", ["tcp", "net", "udp"])
+def test_an_idle_reactor_sleeps(job, provider):
+    """One that spun would never give up its processor, however slow the machine."""
+    use(job, provider, BPSR_PEER_TIMEOUT=20)
+    start_pair(job)
+    job.check(job.make.push_pull(100_000))
+    threads = list(pathlib.Path(f"/proc/{job.workers[1].pid}/task").glob("*/stat"))
+    wait_until(
+        lambda: {thread.read_text().rpartition(") ")[2][0] for thread in threads} == {"S"},
+        "all of a rank's threads to sleep",
+    )
     job.check_it_works()
 
 
