@@ -294,7 +294,7 @@ def check_exchanging_twice_in_a_step_gives_momentum_back() -> None:
 
 
 def check_the_hook_refuses_what_it_cannot_use() -> None:
-    with raises(ValueError, "the compressors are none"):
+    with raises(ValueError, "one of none"):
         CompressionState({"compressor": "zip"})
     with raises(ValueError, "state is a float"):
         compression_hook(0.01, None)
