@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import numbers
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
 
 from . import _current
 from ._job import Group, Handle
@@ -36,8 +39,14 @@ def choose_staleness(staleness: int | None) -> int:
     return 0 if staleness is None else integer(staleness, "staleness", 1, 2**32 - 1)
 
 
+def is_flag(value: object) -> bool:
+    """A Rule is an integer too, and nearly anything is true."""
+    is_number = isinstance(value, numbers.Integral | np.bool_) and not isinstance(value, enum.Enum)
+    return is_number and value in (0, 1)
+
+
 def choose_rule(average: bool, rule: Rule | None) -> Rule:
-    if isinstance(average, Rule | str):
+    if not is_flag(average):
         raise Error(f"average is {average!r}, but it must be true or false; write rule= or name=")
     if rule is None:
         return Rule.AVG if average else Rule.SUM

@@ -82,14 +82,18 @@ class Choice:
     def has_effect(self) -> bool:
         return self.compresses or self.moves_momentum
 
-    def warn_of_momentum(self, optimizer: str, remedy: str | None = None) -> None:
-        """For an optimizer that has kept its momentum. Silent if the method can bear that."""
+    def warn_of_momentum(self, optimizer: str | None, remedy: str | None = None) -> None:
+        """For an optimizer that has kept its momentum, or None for one that is out of sight.
+
+        Silent if the method can bear that.
+        """
         if not self.needs_momentum_moved:
             return
         if remedy is None and not self.moves_momentum:
             remedy = 'give "momentum": "nesterov" in compression_params'
+        subject = f"{optimizer} applies momentum" if optimizer else "any momentum is applied"
         warnings.warn(
-            f"{optimizer} applies momentum after {self.method} compression, which costs accuracy; "
+            f"{subject} after {self.method} compression, which costs accuracy; "
             f"{remedy or 'use SGD, whose momentum bpsr applies before compressing'}, or compress "
             "with int8 or bf16",
             MomentumWarning,

@@ -232,6 +232,8 @@ _STAND_IN = re.compile(r"bpsr_\w+: 0 is not a bpsr_type")
 def last_error(status: int) -> Error:
     """For the status that a call on this thread has just given."""
     text = call["error"]().decode(errors="replace")
+    if status == Status.MISMATCH and " with layout " in text:
+        text += " (a layout stands for a tensor's shape, or its order in memory)"
     return Error(_STAND_IN.sub("its own exception says why", text), Status(status))
 
 

@@ -160,6 +160,11 @@ _run = jax.jit(_trace, static_argnums=0)
 _NO_FACTORS = (0.0, 0.0, 0.0)
 
 
+def _start(operation: _Operation, tree: Tree, factors: tuple[Any, ...] = _NO_FACTORS) -> Tree:
+    _current.get()  # Says so here, and not from inside a callback, if init() has not been called.
+    return cast(Tree, _run(operation, tree, factors))
+
+
 def _label(name: str | None, default: str) -> str:
     if not isinstance(name, str | None):
         raise Error(f"name is {name!r}, but it must be a str or None")
@@ -171,7 +176,7 @@ def push_pull(
 ) -> Tree:
     """The mean or the sum of each leaf over the ranks, or what rule gives."""
     operation = _Operation(_label(name, "push_pull"), choose_rule(average, rule))
-    return cast(Tree, _run(operation, tree, _NO_FACTORS))
+    return _start(operation, tree)
 
 
 def push_pull_gradients(
@@ -195,13 +200,13 @@ def push_pull_gradients(
     operation = _Operation(
         _label(name, "Gradient"), rule, is_gradient=True, compression=choice.text
     )
-    return cast(Tree, _run(operation, tree, (stated(choice, momentum), learning_rate, loss_scale)))
+    return _start(operation, tree, (stated(choice, momentum), learning_rate, loss_scale))
 
 
 def broadcast(tree: Tree, root: int = 0, *, name: str | None = None) -> Tree:
     """root's tree. The others' gives only its structure, shapes and types."""
     operation = _Operation(_label(name, "broadcast"), root=integer(root, "root", 0, size() - 1))
-    return cast(Tree, _run(operation, tree, _NO_FACTORS))
+    return _start(operation, tree)
 
 
 def _finish_calls() -> None:

@@ -8,10 +8,11 @@ so their counts of calls stay in step.
 """
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ from .._native import MOST_URGENT, Error, Rule, Status
 from .._objects import allgather_object
 from .basics import current_job
 from .names import current_names
+
+ABSENT = "None"
+"""The form of a place that has no tensor."""
+
+STEP = "a step's exchange of gradients"
 
 # Tickets go into names, and the library remembers every name.
 _tickets = itertools.cycle(range(1024))
@@ -68,34 +74,79 @@ _Finish = Callable[[], Any]
 _Start = Callable[[Entry, str, Loan], tuple[list[Handle[Any]], _Finish]]
 
 
-def _difference(own: tuple[str, list[str]], name: str | None) -> str:
-    calls = allgather_object(own, name=name)
-    rank = next(rank for rank, call in enumerate(calls) if call != calls[0])
-    (purpose, first), (other_purpose, other) = calls[0], calls[rank]
-    if purpose != other_purpose:
-        return f"rank 0 makes {purpose} and rank {rank} {other_purpose}"
-    if len(first) != len(other):
-        return f"rank 0 has {len(first)} tensors and rank {rank} has {len(other)}"
-    place = next(place for place, form in enumerate(first) if form != other[place])
-    return f"tensor {place} is {first[place]} on rank 0, but {other[place]} on rank {rank}"
+class _Call(NamedTuple):
+    purpose: str
+    forms: list[str]
+    names: list[str]
+    has_gradients: bool
+
+    def tensor(self, place: int) -> str:
+        return f"{self.forms[place]} ({self.names[place]})"
+
+    def listing(self) -> str:
+        shown = self.names[:2] + ["..."] * (len(self.names) > 2)
+        return f" ({', '.join(shown)})" if shown else ""
+
+
+def _difference(first: _Call, other: _Call, rank: int) -> str:
+    """Between rank 0's call and rank's, with the remedy."""
+    if first.has_gradients != other.has_gradients:
+        stepping, (elsewhere, call) = (
+            (0, (rank, other)) if first.has_gradients else (rank, (0, first))
+        )
+        return (
+            f"rank {stepping} exchanges gradients while rank {elsewhere} makes {call.purpose}"
+            f"{call.listing()}; every rank must take the same steps, so give them equal numbers "
+            "of batches"
+        )
+    remedy = "every rank must make the same call on the same tensors"
+    if first.purpose != other.purpose:
+        return f"rank 0 makes {first.purpose} and rank {rank} {other.purpose}; {remedy}"
+    if len(first.forms) != len(other.forms):
+        return (
+            f"rank 0 has {len(first.forms)} tensors{first.listing()} and rank {rank} has "
+            f"{len(other.forms)}{other.listing()}; {remedy}"
+        )
+    place = next(i for i in range(len(first.forms)) if first.tensor(i) != other.tensor(i))
+    if (first.forms[place] == ABSENT) != (other.forms[place] == ABSENT):
+        remedy += ", with zeros in place of one that it lacks"
+    return (
+        f"tensor {place} is {first.tensor(place)} on rank 0, but {other.tensor(place)} on rank "
+        f"{rank}; {remedy}"
+    )
+
+
+@contextlib.contextmanager
+def explaining_timeouts(purpose: str) -> Iterator[None]:
+    """The library knows an unnamed call only by its number."""
+    try:
+        yield
+    except Error as error:
+        if error.status != Status.TIMEOUT:
+            raise
+        raise Error(f"{error}; this rank was waiting in {purpose}", error.status) from None
 
 
 def census(name: str | None, purpose: str, entries: Sequence[Entry]) -> int:
     """Gives a ticket, or raises on every rank."""
     names = current_names()
-    forms = [f"{each.form} ({names.peek(each.label, each.owner)})" for each in entries]
-    call = purpose, forms
+    call = _Call(
+        purpose,
+        [each.form for each in entries],
+        [names.peek(each.label, each.owner) for each in entries],
+        any(each.is_gradient for each in entries),
+    )
     digest = int.from_bytes(hashlib.blake2b(repr(call).encode(), digest_size=7).digest(), "little")
     own = np.array([digest, -digest, next(_tickets) if current_job().rank == 0 else 0], np.int64)
-    most, minus_least, ticket = _elementwise.push_pull(
-        own, rule=Rule.MAX, name=name, priority=MOST_URGENT
-    )
-    if most != -minus_least:
-        raise Error(
-            f"the ranks' calls differ: {_difference(call, name)}; every rank must make the same "
-            "call on the same tensors, with zeros in place of one that it lacks",
-            Status.MISMATCH,
+    with explaining_timeouts(STEP if call.has_gradients else purpose):
+        most, minus_least, ticket = _elementwise.push_pull(
+            own, rule=Rule.MAX, name=name, priority=MOST_URGENT
         )
+    if most != -minus_least:
+        calls = allgather_object(call, name=name)
+        rank = next(rank for rank, each in enumerate(calls) if each != calls[0])
+        difference = _difference(calls[0], calls[rank], rank)
+        raise Error(f"the ranks' calls differ: {difference}", Status.MISMATCH)
     return int(ticket)
 
 

@@ -42,9 +42,7 @@ def to_move(choice: Choice, held: Held) -> float:
 def stated(choice: Choice, momentum: float | None) -> float:
     """For a call that can't see the optimizer, and so takes momentum as an argument."""
     if momentum is None:
-        choice.warn_of_momentum(
-            "an optimizer that has any", "give momentum= here (0 for none) and use plain SGD"
-        )
+        choice.warn_of_momentum(None, "give momentum= here (0 for none) and use plain SGD")
     elif isinstance(momentum, int | float) and not 0 <= momentum < 1:
         raise ValueError(f"momentum is {momentum}; give at least 0, and less than 1")
     return 0.0 if momentum is None else momentum

@@ -3,6 +3,7 @@
 import enum
 
 from .._native import Rule
+from .arguments import check_flags
 
 
 class ReduceOp(enum.Enum):
@@ -23,6 +24,7 @@ Adasum = ReduceOp.Adasum
 
 
 def rule_of(op: ReduceOp | None, average: bool | None = None) -> Rule:
+    check_flags(average=average)
     if op is None:
         return Rule.AVG if average is None or average else Rule.SUM
     if average is not None:

@@ -1,21 +1,27 @@
 # mypy: allow-subclassing-any
 """BytePS's callbacks for Model.fit."""
 
+import functools
+import math
 import numbers
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import keras
 import numpy as np
 
 from .._elementwise import push_pull
 from .._frameworks import lists
+from .._frameworks.arguments import check_devices, check_flags
 from .._frameworks.basics import size
 from .._native import Rule
 from .._tensorflow.collectives import broadcast_variables
-from .optimizer import innermost
+from .._tensorflow.strategy import MirroredStrategy
+from .optimizer import innermost, is_distributed
 
 Logs = dict[str, Any] | None
+F = TypeVar("F", bound=Callable[..., None])
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
@@ -26,6 +32,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         super().__init__()
+        check_devices(device=device)
         self.root_rank = root_rank
         self.broadcast_done = False
 
@@ -36,12 +43,28 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._broadcast_if_all_have(self.model.weights)
         if (optimizer := self.model.optimizer) is None:
             return
+        self._warn_unless_averaged()
         # One rank may have loaded a checkpoint, with a learning rate and a loss scale in it.
         trained = self.model.trainable_variables
         most = push_pull(len(optimizer._trainable_variables), rule=Rule.MAX)
         if not optimizer.built and trained and most == len(trained):
             optimizer.build(trained)
         self._broadcast_if_all_have(optimizer.variables)
+
+    def _warn_unless_averaged(self) -> None:
+        """A train_step of the model's own may use a DistributedGradientTape."""
+        model = self.model
+        if (
+            size() > 1
+            and getattr(model.train_step, "__func__", None) is keras.Model.train_step
+            and not is_distributed(model.optimizer)
+            and not isinstance(model.distribute_strategy, MirroredStrategy)
+        ):
+            warnings.warn(
+                "the model's optimizer averages nothing, so the ranks will drift apart; compile "
+                "with a DistributedOptimizer, or load with byteps.keras's load_model",
+                stacklevel=2,
+            )
 
     def _broadcast_if_all_have(self, variables: list[Any]) -> None:
         most, minus_least = push_pull([len(variables), -len(variables)], rule=Rule.MAX)
@@ -85,16 +108,39 @@ class MetricAverageCallback(keras.callbacks.Callback):
             logs[name] = mean if mean.ndim else float(mean)
 
 
+def _refusing_horovods_order(place: int, what: str) -> Callable[[F], F]:
+    """Horovod's callbacks take initial_lr first, which puts a rate or a multiplier in the place of
+    a number of epochs. By keyword, a fraction of an epoch means what it says."""
+
+    def decorate(init: F) -> F:
+        @functools.wraps(init)
+        def checked(self: Any, *arguments: Any, **options: Any) -> None:
+            value = arguments[place] if place < len(arguments) else 0
+            if callable(value) or (isinstance(value, float | np.floating) and 0 < value <= 1):
+                raise ValueError(
+                    f"{what} is {value!r}; unlike Horovod's, {type(self).__name__} doesn't take "
+                    "initial_lr first, so pass its arguments by keyword"
+                )
+            init(self, *arguments, **options)
+
+        return cast(F, checked)
+
+    return decorate
+
+
 class LearningRateScheduleCallback(keras.callbacks.Callback):
     """From start_epoch until end_epoch, sets the learning rate to initial_lr times multiplier.
 
     multiplier is a number or a function of the epoch. Unless staircase, that is called before each
     batch, with a fraction. momentum_correction scales the velocity of SGD and RMSprop, which has
     the learning rate in it, along with the rate.
+
+    initial_lr is by default the optimizer's rate when fit begins. A resumed run must give it.
     """
 
     __module__ = "byteps.keras.callbacks"
 
+    @_refusing_horovods_order(1, "start_epoch")
     def __init__(
         self,
         multiplier: float | Callable[[float], float],
@@ -106,6 +152,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         initial_lr: float | None = None,
     ) -> None:
         super().__init__()
+        check_flags(staircase=staircase, momentum_correction=momentum_correction)
         self.multiplier = multiplier if callable(multiplier) else lambda epoch: multiplier
         self.staircase = staircase or not callable(multiplier)
         self.start_epoch, self.end_epoch = start_epoch, end_epoch
@@ -113,6 +160,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
         self.steps_per_epoch = steps_per_epoch
         self.initial_lr = initial_lr
         self.current_epoch = 0
+        self._is_rate_assumed = False
 
     def _learning_rate(self) -> float:
         return float(np.asarray(self.model.optimizer.learning_rate))
@@ -128,7 +176,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if self.initial_lr is None:
-            self.initial_lr = self._learning_rate()
+            self.initial_lr, self._is_rate_assumed = self._learning_rate(), True
         self.steps_per_epoch = self.steps_per_epoch or self.params.get("steps")
         if not self.staircase and not self.steps_per_epoch:
             raise ValueError(
@@ -136,7 +184,25 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):
                 "steps_per_epoch"
             )
 
+    def _multiplier_before(self, epoch: int) -> float:
+        """The last that a run up to this epoch would have applied."""
+        last = math.ceil(epoch if self.end_epoch is None else min(epoch, self.end_epoch)) - 1
+        if last < max(self.start_epoch, 0):
+            return 1.0
+        if self.staircase:
+            return float(self.multiplier(last))
+        assert self.steps_per_epoch
+        return float(self.multiplier(last + 1 - 1 / self.steps_per_epoch))
+
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        is_assumed, self._is_rate_assumed = self._is_rate_assumed, False
+        has_trained = is_assumed and int(innermost(self.model.optimizer).iterations) > 0
+        if has_trained and not math.isclose(self._multiplier_before(epoch), 1):
+            self.initial_lr = None
+            raise ValueError(
+                f"training resumes at epoch {epoch}, so the optimizer's rate may already have been "
+                f"multiplied; give {type(self).__name__}, and any other such callback, initial_lr"
+            )
         self.current_epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
@@ -168,6 +234,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     __module__ = "byteps.keras.callbacks"
 
+    @_refusing_horovods_order(0, "warmup_epochs")
     def __init__(
         self,
         warmup_epochs: float = 5,

@@ -5,13 +5,14 @@ from typing import Any
 
 import keras
 
+from .._frameworks.arguments import check_devices, check_texts
 from .._frameworks.casts import Compressor
 from .._frameworks.compression_params import Params, choose
 from .._native import Rule
 from .._tensorflow import collectives
 from .._tensorflow.compression import Compression
 from .._tensorflow.gradients import Recipe, check_one_pass
-from .optimizer import distribute
+from .optimizer import distribute, saved_choice
 
 
 def DistributedOptimizer(
@@ -26,6 +27,8 @@ def DistributedOptimizer(
     compression_params: Params = None,
 ) -> Any:
     """The same optimizer, which from now on averages gradients before it applies them."""
+    check_texts(name=name)
+    check_devices(device_dense=device_dense, device_sparse=device_sparse)
     check_one_pass(backward_passes_per_step)
     recipe = Recipe(Rule.AVG, compression, sparse_as_dense, choose(compression_params))
     return distribute(optimizer, recipe)
@@ -49,12 +52,15 @@ def load_model(
     *,
     compression_params: Params = None,
 ) -> Any:
-    """A saved model, whose optimizer keeps its state and is made a DistributedOptimizer."""
+    """A saved model, whose optimizer keeps its state and is made a DistributedOptimizer.
+
+    Without compression_params, it has those that a .keras file was saved with.
+    """
     objects = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
     model = keras.saving.load_model(filepath, custom_objects=objects)
     if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(
-            model.optimizer, compression=compression, compression_params=compression_params
-        )
+        is_given = compression_params is not None
+        choice = choose(compression_params) if is_given else saved_choice(filepath)
+        distribute(model.optimizer, Recipe(Rule.AVG, compression, False, choice))
         model.jit_compile = False
     return model

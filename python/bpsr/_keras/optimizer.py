@@ -5,6 +5,9 @@ Importing this changes two things in Keras, and only for such optimizers: see th
 
 import dataclasses
 import functools
+import json
+import pathlib
+import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -15,7 +18,7 @@ from .._compression import Choice
 from .._frameworks import momentum, weights
 from .._frameworks.basics import is_asynchronous
 from .._native import Rule
-from .._tensorflow.asynchronous import snapshot, trade_weights
+from .._tensorflow.asynchronous import pull_weights, snapshot, trade_weights
 from .._tensorflow.compression import Compression
 from .._tensorflow.gradients import Recipe
 from .._tensorflow.strategy import MirroredStrategy
@@ -23,6 +26,7 @@ from .._tensorflow.strategy import MirroredStrategy
 _LossScale = keras.optimizers.LossScaleOptimizer
 _Multi = getattr(keras.optimizers, "MultiOptimizer", ())
 _OBSTACLES = ("clipnorm", "global_clipnorm", "clipvalue", "gradient_accumulation_steps")
+_CHOICE_FILE = "bpsr-compression.json"
 
 
 @dataclasses.dataclass
@@ -32,6 +36,7 @@ class _State:
     recipe: Recipe
     is_applying: bool = False
     moved_momentum: float = 0.0
+    traded: dict[int, Any] = dataclasses.field(default_factory=dict)
 
 
 def innermost(optimizer: Any) -> Any:
@@ -47,6 +52,22 @@ def _parts(optimizer: Any) -> list[Any]:
 
 def _state_in(optimizer: Any) -> _State | None:
     return next((each._bpsr for each in _parts(optimizer) if hasattr(each, "_bpsr")), None)
+
+
+def is_distributed(optimizer: Any) -> bool:
+    return _state_in(optimizer) is not None
+
+
+def saved_choice(filepath: Any) -> Choice:
+    """The compression that a .keras file, or such a folder, was saved with."""
+    top = pathlib.Path(filepath)
+    place = f"assets/optimizer/{_CHOICE_FILE}"
+    if zipfile.is_zipfile(top):
+        with zipfile.ZipFile(top) as archive:
+            text = archive.read(place) if place in archive.namelist() else b"{}"
+    else:
+        text = (top / place).read_bytes() if (top / place).is_file() else b"{}"
+    return Choice(**json.loads(text))
 
 
 def _held_momentum(optimizer: Any) -> momentum.Held:
@@ -78,6 +99,17 @@ class _Distributed:
         own_apply = super().apply  # type: ignore[misc]
         return self._bpsr_apply(own_apply, grads, trainable_variables)
 
+    def pull_weights(self) -> None:
+        """In asynchronous training, takes the servers' weights without a step."""
+        pull_weights(self._bpsr.traded.values())
+
+    def save_assets(self, dir_path: str) -> None:
+        """Not in the configuration, where Keras without bpsr would refuse it."""
+        if hasattr(super(), "save_assets"):
+            super().save_assets(dir_path)  # type: ignore[misc]
+        if (choice := self._bpsr.recipe.choice) != Choice():
+            pathlib.Path(dir_path, _CHOICE_FILE).write_text(json.dumps(dataclasses.asdict(choice)))
+
     def _bpsr_apply(
         self: Any, own_apply: Callable[..., Any], grads: Sequence[Any], trainable_variables: Any
     ) -> Any:
@@ -91,6 +123,7 @@ class _Distributed:
             if not is_asynchronous():
                 return own_apply(self._bpsr_exchange(grads, variables), variables)
             weights.refuse_compression(state.recipe.choice)
+            state.traded.update((id(each), each) for each in variables)
             before = snapshot(variables)
             result = own_apply(grads, variables)
             trade_weights(variables, before)
@@ -163,8 +196,7 @@ def _apply_distributed(self: Any, grads: Sequence[Any], trainable_variables: Any
 
 def _resolve_distributed_jit_compile(self: Any) -> bool:
     """jit_compile="auto" means XLA wherever there is a GPU."""
-    is_distributed = _state_in(getattr(self, "optimizer", None)) is not None
-    return not is_distributed and bool(_resolve_jit_compile(self))
+    return not is_distributed(getattr(self, "optimizer", None)) and bool(_resolve_jit_compile(self))
 
 
 _LossScale.apply = _apply_distributed

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 
-from .._arrays import Array
-from .._call import integer
+from .._arrays import Array, address, element_type
 from .._compression import Coding
-from .._elementwise import push_pull
-from .._frameworks import basics, lists
+from .._frameworks import basics
+from .._frameworks.arguments import check_flags, check_integers, check_texts
 from .._frameworks.compression_params import declared
-from . import engine, memory
+from .._layout import shape_tag
+from .._native import Rule
+from . import engine, memory, parameters
 
 _UNNAMED = "byteps.noname"
 
@@ -32,49 +34,50 @@ def byteps_push_pull(
     is_average: bool = True,
 ) -> None:
     """Replaces tensor by the ranks' mean or sum. Returns at once; reading the tensor waits."""
-    name = name or _UNNAMED
+    given, name = name, name if name and isinstance(name, str) else _UNNAMED
     world, coding = basics.current_job().world, _declared.get(name, Coding())
     try:
-        host = memory.on_host(tensor)
+        check_integers(version=version, priority=priority)
+        check_texts(name=given)
+        check_flags(is_average=is_average)
+        host, rule = memory.on_host(tensor), Rule.AVG if is_average else Rule.SUM
+        kind, _ = element_type(np.dtype(host.dtype), rule)
     except Exception:
         with world.counting_refusals("push_pull", name):
             engine.finish(name)  # The refusal must count after them.
             raise
 
     def work(array: Array) -> None:
-        push_pull(
-            array,
-            bool(is_average),
-            name,
-            priority,
-            out=array,
-            group=world,
+        world.submit(
+            "push_pull",
+            *(address(array), address(array), array.size, kind, rule),
+            finish=lambda: None,
+            keep=array,
+            name=name,
+            priority=int(priority),
             gradient=bool(coding),
+            layout=shape_tag(array.shape),
             **coding,
-        )
+        ).wait()
 
     with mx.autograd.pause():
         engine.in_turn(name, host, world, work)
         memory.write_back(host, tensor)
 
 
-def broadcast_arrays(arrays: Mapping[str, Any], root_rank: int) -> None:
-    with basics.current_job().world.counting_refusals("push_pull"):
-        root = integer(root_rank, "root_rank", 0, basics.size() - 1)
-        hosts = [memory.on_host(array) for array in arrays.values()]
-    with mx.autograd.pause():
-        memory.in_place(hosts, list(arrays), lambda entries: lists.broadcast(None, entries, root))
-        for host, array in zip(hosts, arrays.values(), strict=True):
-            memory.write_back(host, array)
-
-
 def broadcast_parameters(params: Any, root_rank: int = 0) -> None:
-    """Gives each NDArray of a dict root_rank's values, and waits for that."""
+    """Gives a dict's NDArrays, or Gluon's parameters, root_rank's values, and waits for that.
+
+    A parameter whose shape no rank knows yet gets them when it is first used.
+    """
     if isinstance(params, mx.gluon.ParameterDict):
-        raise TypeError(
-            "a ParameterDict needs no broadcast_parameters(); DistributedTrainer broadcasts it in "
-            "its first step"
-        )
+        params = dict(params.items())
     if not isinstance(params, Mapping):
-        raise ValueError(f"params is a {type(params).__name__}; pass a dict of NDArrays")
-    broadcast_arrays({f"parameter_{key}": params[key] for key in sorted(params)}, root_rank)
+        raise ValueError(
+            f"params is a {type(params).__name__}; pass a dict of NDArrays, or a ParameterDict"
+        )
+    if params and all(isinstance(each, mx.gluon.Parameter) for each in params.values()):
+        parameters.Broadcast(parameters.in_order(params), root_rank, for_training=False).advance()
+    else:
+        arrays = {f"parameter_{key}": params[key] for key in sorted(params)}
+        parameters.broadcast_arrays(arrays, root_rank)

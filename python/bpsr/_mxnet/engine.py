@@ -8,6 +8,7 @@ on which to wait.
 import atexit
 import collections
 import contextlib
+import ctypes
 import itertools
 import sys
 from collections.abc import Callable
@@ -139,8 +140,20 @@ def _finish_all() -> None:
 basics.before_leaving.append(_finish_all)
 
 
+def _fail_the_process() -> None:
+    """Python prints an exit hook's exception, and exits with 0. os._exit would skip the other
+    hooks, and lose what files have buffered, so this has C's exit end in _exit(1)."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
+
+
 @atexit.register
 def _finish_before_exit() -> None:
     """Runs before the job's own exit hook, which would cancel what slower ranks are waiting for."""
-    if not hasattr(sys, "last_value"):
+    if hasattr(sys, "last_value"):
+        return
+    try:
         _finish_all()
+    except Exception:
+        _fail_the_process()
+        raise

@@ -22,7 +22,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
     aggregate_num = sys.maxsize
 
     def __init__(self, optimizer: Any, *, compression_params: Params = None) -> None:
-        self.__dict__.update(_optimizer=optimizer, _choice=choose(compression_params))
+        self.__dict__.update(_optimizer=optimizer, _choice=choose(compression_params), _traded={})
 
     def __getattr__(self, name: str) -> Any:
         if "_optimizer" not in self.__dict__:  # While it is being unpickled.
@@ -33,7 +33,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         setattr(self._optimizer, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__
+        return self.__dict__ | {"_traded": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -50,6 +50,18 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         self._step(self._optimizer.update_multi_precision, index, weight, grad, state)
 
+    def pull_weights(self, module: Any) -> None:
+        """In asynchronous training, takes the servers' weights without a step.
+
+        module is the Module that this updates, which keeps copies of its own, or None.
+        """
+        if not self._traded:
+            return
+        with steps.trading_weights(self, self._traded, self._optimizer, self._choice):
+            pass
+        if module is not None:
+            module._params_dirty = True
+
     def _step(self, update: Callable[..., None], *arguments: Any) -> None:
         if not isinstance(arguments[0], list | tuple):
             arguments = tuple([each] for each in arguments)
@@ -57,6 +69,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         inner, choice = self._optimizer, self._choice
         if is_asynchronous():
             by_index = dict(zip(indices, weights, strict=True))
+            self._traded.update(by_index)
             around = steps.trading_weights(self, by_index, inner, choice)
         else:
             by_index = dict(zip(indices, gradients, strict=True))

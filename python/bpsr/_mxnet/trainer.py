@@ -1,23 +1,28 @@
 # mypy: allow-subclassing-any
 """Gluon's trainer, with the gradients of all ranks."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
+from .. import _current
 from .._elementwise import push_pull
+from .._frameworks import lists
 from .._frameworks.basics import is_asynchronous, size
 from .._frameworks.compression_params import Params, choose
 from .._native import Rule
 from . import steps
-from .collectives import broadcast_arrays
 from .optimizer import DistributedOptimizer
+from .parameters import Broadcast, spread
 
 
 class DistributedTrainer(mx.gluon.Trainer):
-    """Its first step gives every rank root_rank's parameters."""
+    """Gives every rank root_rank's parameters: when it is made, and again in the first forward
+    pass that autograd records, by when they have their shapes and the root has loaded any."""
 
     __module__ = "byteps.mxnet"
 
@@ -40,10 +45,15 @@ class DistributedTrainer(mx.gluon.Trainer):
             optimizer = optimizer._optimizer
         self.root_rank = root_rank
         super().__init__(params, optimizer, optimizer_params, kvstore=None)
+        # Or save_states would broadcast, though one rank may call it alone.
+        self._params_to_init: list[Any] = []
+        self._broadcast = Broadcast(self._params, root_rank, for_training=True)
+        if _current.peek() is not None:
+            self._broadcast.preview()
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """batch_size is this rank's. The gradients are divided by it and by size(), and summed."""
-        self._prepare()
+        self._init_params()
         if is_asynchronous():
             self._gather_local(1.0)
             self.update(batch_size, ignore_stale_grad)
@@ -51,21 +61,14 @@ class DistributedTrainer(mx.gluon.Trainer):
             self._exchange(1 / (batch_size * size()), Rule.SUM)
             self.update(1, ignore_stale_grad)
 
-    def _prepare(self) -> None:
-        if not self._kv_initialized:
-            self._init_kvstore()
-        if self._params_to_init:
-            self._init_params()
+    def pull_weights(self) -> None:
+        """In asynchronous training, takes the servers' weights without a step."""
+        if is_asynchronous():
+            with self._trading_weights():
+                pass
 
     def _init_params(self) -> None:
-        """Parameters that wait for their shape are broadcast by a later step."""
-        waiting: list[Any] = self._params_to_init  # type: ignore[has-type]
-        ready = [param for param in waiting if not param._deferred_init]
-        arrays = {f"parameter_{self._param2idx[each.name]}": each.list_data()[0] for each in ready}
-        broadcast_arrays(arrays, self.root_rank)
-        for param in ready:
-            _spread(param.list_data())
-        self._params_to_init = [param for param in waiting if param._deferred_init]
+        self._broadcast.finish()
 
     def _trained(self) -> dict[int, Any]:
         return {i: param for i, param in enumerate(self._params) if param.grad_req != "null"}
@@ -78,10 +81,11 @@ class DistributedTrainer(mx.gluon.Trainer):
                 first += other.as_in_context(first.context)
             if factor != 1:
                 first *= factor
-            _spread(gradients)
+            spread(gradients)
 
     def _allreduce_grads(self) -> None:
         """For allreduce_grads(), after which update() divides by the batch size."""
+        self._init_params()
         if is_asynchronous():
             self._gather_local(1.0)
         else:
@@ -91,7 +95,8 @@ class DistributedTrainer(mx.gluon.Trainer):
         """A rank whose backward pass did not reach a parameter counts as zeros."""
         trained = self._trained()
         own = [any(data._fresh_grad for data in each.list_data()) for each in trained.values()]
-        anywhere = push_pull(np.array(own, bool), rule=Rule.MAX).tolist()
+        with lists.explaining_timeouts(lists.STEP):
+            anywhere = push_pull(np.array(own, bool), rule=Rule.MAX).tolist()
         gradients = {}
         for (index, param), is_own, is_fresh in zip(trained.items(), own, anywhere, strict=True):
             if is_fresh:
@@ -105,19 +110,24 @@ class DistributedTrainer(mx.gluon.Trainer):
         loss_scale = 0.0 if scaler is None else float(scaler.loss_scale)
         steps.exchange(self, gradients, rule, self._optimizer, self._choice, loss_scale)
         for index in gradients:
-            _spread(trained[index].list_grad())
+            spread(trained[index].list_grad())
+
+    @contextlib.contextmanager
+    def _trading_weights(self) -> Iterator[None]:
+        trained = self._trained()
+        weights = {index: param.list_data()[0] for index, param in trained.items()}
+        with steps.trading_weights(self, weights, self._optimizer, self._choice):
+            yield
+        for param in trained.values():
+            spread(param.list_data())
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
-        trained, optimizer = self._trained(), self._optimizer
         if is_asynchronous():
-            weights = {index: param.list_data()[0] for index, param in trained.items()}
-            with steps.trading_weights(self, weights, optimizer, self._choice):
+            with self._trading_weights():
                 super()._update(ignore_stale_grad)
-            for param in trained.values():
-                _spread(param.list_data())
             return
-        self._create_states(trained)
-        with steps.without_moved_momentum(optimizer, self._choice):
+        self._create_states(self._trained())
+        with steps.without_moved_momentum(self._optimizer, self._choice):
             super()._update(ignore_stale_grad)
 
     def _create_states(self, trained: dict[int, Any]) -> None:
@@ -128,8 +138,3 @@ class DistributedTrainer(mx.gluon.Trainer):
                     weight = data.as_nd_ndarray()
                     state = self._optimizer.create_state_multi_precision(index, weight)
                     updater.states[index], updater.states_synced[index] = state, True
-
-
-def _spread(copies: list[Any]) -> None:
-    for other in copies[1:]:
-        copies[0].copyto(other)

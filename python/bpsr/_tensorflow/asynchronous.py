@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,12 @@ def trade_weights(variables: Sequence[Any], before: Sequence[Any]) -> Any:
     for value, old in zip(values, before, strict=True):
         value.set_shape(old.shape)
     return tf.group([each.assign(value) for each, value in zip(variables, values, strict=True)])
+
+
+def pull_weights(variables: Iterable[Any]) -> Any:
+    """Trades a step of nothing."""
+    variables = list(variables)
+    return trade_weights(variables, snapshot(variables)) if variables else tf.no_op()
 
 
 def _weights_entry(variable: Any) -> lists.Entry:

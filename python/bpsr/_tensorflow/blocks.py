@@ -9,6 +9,7 @@ import tensorflow as tf
 from .. import _blocks
 from .._arrays import Array
 from .._frameworks import lists
+from .._frameworks.arguments import check_flags
 from .._frameworks.basics import current_job, rank, size
 from .._frameworks.casts import Compressor, check_compressor
 from .._native import Error, Rule
@@ -46,6 +47,7 @@ def allgather(
     """The ranks' tensors, one after another. Their first dimensions may always differ."""
     name = _own_name(scoped(scope, name))
     with checking(name):
+        check_flags(same_shape=same_shape)
         tensor = as_dense(tensor)
 
     def work(own: Any) -> list[Any]:
@@ -145,6 +147,7 @@ def alltoall(
     """
     name = _own_name(scoped(scope, name))
     with checking(name):
+        check_flags(with_size=with_size)
         check_compressor(compression)
         narrow, context = compression.compress(as_dense(tensor))
         splits = _as_counts(splits)

@@ -1,12 +1,13 @@
 """Push-pull and broadcast. Calls without a name match by their order."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from .._call import integer
+from .._frameworks.arguments import check_devices, check_flags, check_texts
 from .._frameworks.basics import current_job, size
 from .._frameworks.casts import Compressor, check_compressor
 from .._frameworks.reduce_ops import ReduceOp, rule_of
@@ -24,7 +25,21 @@ def checking(name: str | None) -> contextlib.AbstractContextManager[None]:
 
 
 def scoped(scope: str, name: str | None) -> str | None:
-    return f"{scope}{name}" if name else None
+    with checking(name):
+        check_texts(scope=scope, name=name)
+    return f"{scope or ''}{name}" if name else None
+
+
+def is_seed(name: object) -> bool:
+    """Whether a variable holds a Keras layer's random state. Ranks that shared it would all drop
+    out the same units."""
+    return name == "seed_generator_state"
+
+
+def _listed(values: Iterable[Any]) -> list[Any]:
+    if isinstance(values, Mapping):
+        raise ValueError("a dict was given; give a list, such as tf.nest.flatten makes of it")
+    return list(values)
 
 
 def _as_tensor(value: Any) -> Any:
@@ -49,7 +64,7 @@ def grouped_push_pull(
     name: str | None = None,
 ) -> list[Any]:
     """As push_pull for each, but they travel together. None passes through."""
-    return _push_pull_all(tensors, average, compression, op, name or None)
+    return _push_pull_all(tensors, average, compression, op, scoped("", name))
 
 
 @host.as_written
@@ -63,7 +78,7 @@ def _push_pull_all(
 ) -> list[Any]:
     with checking(name):
         check_compressor(compression)
-        rule, inputs = rule_of(op, average), [_as_tensor(tensor) for tensor in tensors]
+        rule, inputs = rule_of(op, average), [_as_tensor(tensor) for tensor in _listed(tensors)]
     operation = Operation(Rule.SUM if enable_async and rule is Rule.AVG else rule, name=name)
     return compressed(compression, inputs, lambda narrow: combine(narrow, operation))
 
@@ -80,7 +95,11 @@ def push_pull(
     name: str | None = None,
 ) -> Any:
     """The mean of the ranks' tensors, or what op gives. IndexedSlices stay sparse."""
-    return _push_pull_all([tensor], average, compression, op, scoped(scope, name), enable_async)[0]
+    name = scoped(scope, name)
+    with checking(name):
+        check_devices(device_dense=device_dense, device_sparse=device_sparse)
+        check_flags(enable_async=enable_async)
+    return _push_pull_all([tensor], average, compression, op, name, enable_async)[0]
 
 
 @host.as_written
@@ -99,8 +118,14 @@ def broadcast(
 
 
 def broadcast_variables(variables: Iterable[Any], root_rank: int, scope: str = "") -> Any:
-    """Gives each variable root_rank's value. For a Session, returns the operation to run."""
-    variables = list(variables)
+    """Gives each variable root_rank's value. For a Session, returns the operation to run.
+
+    The seeds among a Keras model's variables are left alone, unless nothing else is given.
+    """
+    with checking(None):
+        check_texts(scope=scope)
+        given = _listed(variables)
+    variables = [each for each in given if not is_seed(getattr(each, "name", None))] or given
     values = _broadcast_all(variables, root_rank, None)
     assigned = [each.assign(value) for each, value in zip(variables, values, strict=True)]
     return tf.group(assigned) if host.in_session_graph() else None

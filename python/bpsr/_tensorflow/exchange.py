@@ -27,16 +27,17 @@ class Operation:
     coding: Coding = dataclasses.field(default_factory=lambda: Coding())
 
 
-def _entry(label: str, parts: Sequence[Any], outputs: list[Any]) -> lists.Entry:
+def _entry(label: str, parts: Sequence[Any], height: int, outputs: list[Any]) -> lists.Entry:
     """Appends to outputs, which are filled in as the entry is sent."""
     if not parts:
-        return lists.Entry(label, "None")
+        return lists.Entry(label, lists.ABSENT)
     values, place = parts[0], len(outputs)
     outputs += [None] * len(parts)
     if len(parts) == 2:
         row = lists.describe(values.dtype.as_numpy_dtype, values.shape[1:])
+        among = f", out of {height}" if height >= 0 else ""
         rows = lists.Rows(*map(np.asarray, parts))
-        return lists.Entry(label, f"sparse rows of {row}", lambda: rows)
+        return lists.Entry(label, f"sparse rows of {row}{among}", lambda: rows)
 
     def lend() -> lists.Loan:
         outputs[place], view = host.new_tensor(values)
@@ -63,13 +64,13 @@ def _cut(flat: Sequence[Any], widths: Sequence[int]) -> list[Sequence[Any]]:
 def _work(
     operation: Operation, widths: Sequence[int], has_ticket: bool, graph: Any
 ) -> Callable[..., list[Any]]:
-    def work(factors: Any, ticket: Any, *flat: Any) -> list[Any]:
+    def work(factors: Any, ticket: Any, heights: Any, *flat: Any) -> list[Any]:
         name = f"{operation.name} [{int(ticket)}]" if has_ticket else operation.name
         outputs: list[Any] = []
-        entries = []
+        entries, dense_rows = [], np.asarray(heights).tolist()
         for place, parts in enumerate(_cut(flat, widths)):
             variable = operation.variables[place] if operation.variables else None
-            entry = _entry(f"{name or 'unnamed'}.{place}", parts, outputs)
+            entry = _entry(f"{name or 'unnamed'}.{place}", parts, dense_rows[place], outputs)
             entries.append(entry if variable is None else _as_gradient(entry, variable, graph))
         if operation.rule is None:
             outcome = lists.broadcast(name, entries, operation.root)
@@ -111,6 +112,13 @@ def _parts(tensor: Any) -> list[Any]:
     return [] if tensor is None else [tf.convert_to_tensor(tensor)]
 
 
+def _heights(tensors: Sequence[Any]) -> Any:
+    """The number of rows that each sparse tensor stands for, or else -1."""
+    shapes = [each.dense_shape if isinstance(each, tf.IndexedSlices) else None for each in tensors]
+    heights = [-1 if each is None else tf.cast(each[0], tf.int64) for each in shapes]
+    return tf.convert_to_tensor(heights, tf.int64)
+
+
 def combine(
     tensors: Sequence[Any],
     operation: Operation,
@@ -128,12 +136,13 @@ def combine(
     inputs = [part for parts in pieces for part in parts]
     is_dense = [width == 1 for width in widths for _ in range(width)]
     factors = tf.stack([tf.cast(factor, tf.float32) for factor in (learning_rate, loss_scale)])
+    heights = _heights(tensors)
     work = _work(operation, widths, ticket is not None, graph)
 
     def forward(*flat: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
         own_ticket, *outputs = host.run(
             work,
-            [tf.stop_gradient(factors), 0 if ticket is None else ticket, *flat],
+            [tf.stop_gradient(factors), 0 if ticket is None else ticket, heights, *flat],
             [tf.int32, *(each.dtype for each in flat)],
         )
         for output, source, dense in zip(outputs, flat, is_dense, strict=True):

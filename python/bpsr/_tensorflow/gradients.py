@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from .._compression import Choice, Coding
+from .._frameworks.arguments import check_flags
 from .._frameworks.casts import Compressor, check_compressor
 from .._native import Rule
 from . import host
@@ -23,6 +24,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_compressor(self.compression)
+        check_flags(sparse_as_dense=self.sparse_as_dense)
 
     @host.as_written
     def exchange(

@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._frameworks.arguments import check_devices, check_flags, check_texts
 from .._frameworks.casts import Compressor
 from .._frameworks.compression_params import Params, choose
 from .._frameworks.reduce_ops import Average, ReduceOp, rule_of
@@ -26,6 +27,9 @@ def DistributedOptimizer(
     compression_params: Params = None,
 ) -> Any:
     """Wraps an optimizer of tf.compat.v1, or changes one of Keras in place."""
+    check_texts(name=name)
+    check_flags(use_locking=use_locking)
+    check_devices(device_dense=device_dense, device_sparse=device_sparse)
     check_one_pass(backward_passes_per_step)
     if op is ReduceOp.Adasum:
         raise ValueError("bpsr has no Adasum; use op=Average")

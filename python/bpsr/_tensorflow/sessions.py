@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from .._frameworks import momentum, weights
 from .._frameworks.basics import is_asynchronous
-from .asynchronous import snapshot, trade_weights
+from .asynchronous import pull_weights, snapshot, trade_weights
 from .collectives import broadcast_global_variables
 from .gradients import Recipe
 
@@ -40,6 +40,7 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         self._optimizer, self._recipe = optimizer, recipe
         self._moved_momentum = 0.0
         self._has_computed = False
+        self._traded: dict[int, Any] = {}
 
     def _move_momentum(self) -> float:
         if not self._moved_momentum:
@@ -81,11 +82,17 @@ class Optimizer(tf.compat.v1.train.Optimizer):
             return self._optimizer.apply_gradients(pairs, *arguments, **options)
         weights.refuse_compression(self._recipe.choice)
         variables = [variable for gradient, variable in pairs if gradient is not None]
+        self._traded.update((id(each), each) for each in variables)
         before = snapshot(variables)
         with tf.control_dependencies(before):
             step = self._optimizer.apply_gradients(pairs, *arguments, **options)
         with tf.control_dependencies([step]):
             return trade_weights(variables, before)
+
+    def pull_weights(self) -> Any:
+        """In asynchronous training, takes the servers' weights without a step. For a Session,
+        returns the operation to run."""
+        return pull_weights(self._traded.values())
 
     def get_slot(self, *arguments: Any, **options: Any) -> Any:
         return self._optimizer.get_slot(*arguments, **options)

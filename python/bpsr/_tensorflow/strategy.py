@@ -5,6 +5,7 @@ It builds on the Extended class of TensorFlow's MirroredStrategy, which is not a
 """
 
 import contextlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from .._blocks import all_gather
 from .._frameworks.basics import rank, size
 from .._frameworks.reduce_ops import Average, Sum
 from . import host
-from .collectives import broadcast, grouped_push_pull
+from .collectives import broadcast, grouped_push_pull, is_seed
 
 
 def _own(value: Any) -> Any:
@@ -55,6 +56,8 @@ class _Extended(mirrored_strategy.MirroredExtended):
         self, replica_id: int, device: str, primary_var: object, **options: Any
     ) -> Any:
         given = options["initial_value"]
+        if is_seed(options.get("name")):
+            return given
 
         def initial_value() -> Any:
             value = given() if callable(given) else given
@@ -63,7 +66,7 @@ class _Extended(mirrored_strategy.MirroredExtended):
         return initial_value
 
     def _experimental_distribute_dataset(self, dataset: Any, options: Any) -> Any:
-        """As in BytePS, it is this rank's own: nothing is sharded, and no batch is split."""
+        """Keras's data is this rank's own, as in BytePS, so it is neither sharded nor split."""
         return self._distribute_datasets_from_function(lambda _: dataset, options)
 
     def _distribute_datasets_from_function(self, dataset_fn: Any, options: Any) -> Any:
@@ -123,3 +126,15 @@ class MirroredStrategy(tf.distribute.Strategy):
         # For its care of LossScaleOptimizer. Keras may be set to another back end, and not in use.
         with contextlib.suppress(ImportError):
             from .._keras import optimizer  # noqa: F401
+
+    def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
+        """Only for Keras. TensorFlow's scripts mean one dataset of global batches by it, and
+        BytePS's mean each rank's own, so either reading would train some of them wrongly."""
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if size() > 1 and caller.partition(".")[0] not in ("keras", "tf_keras"):
+            raise NotImplementedError(
+                "this strategy can't split a dataset among the ranks; call "
+                "distribute_datasets_from_function, with a function that gives this rank's shard "
+                "in this rank's batches"
+            )
+        return super().experimental_distribute_dataset(dataset, options)

@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._frameworks.arguments import check_devices
 from .._frameworks.casts import Compressor
 from .._frameworks.compression_params import Params, choose
 from .._frameworks.momentum import stated
@@ -13,7 +14,8 @@ from .gradients import Recipe
 
 
 class DistributedGradientTape:
-    """Wraps a tape before or after it has recorded. All but gradient() is the tape's own.
+    """Wraps a tape before or after it has recorded. All but gradient() is the tape's own, so
+    jacobian() and batch_jacobian() give this rank's.
 
     momentum is Nesterov's, applied before compression in the optimizer's place. learning_rate is
     this step's, for error feedback to follow.
@@ -35,6 +37,7 @@ class DistributedGradientTape:
         learning_rate: Any = 0.0,
         loss_scale: Any = 0.0,
     ) -> None:
+        check_devices(device_dense=device_dense, device_sparse=device_sparse)
         self._tape = gradtape
         self._recipe = Recipe(rule_of(op), compression, sparse_as_dense, choose(compression_params))
         self._momentum = stated(self._recipe.choice, momentum)

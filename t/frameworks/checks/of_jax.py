@@ -152,6 +152,8 @@ def check_leaving_waits_for_calls_that_jax_has_yet_to_make():
         pending = mean(square(data[RANK] / 25))
         try:
             leave()
+            with raises(bpsr.Error, r"has not joined a job; call init"):
+                bj.push_pull(1.0)
             close(pending, np.linalg.matrix_power(data / 25, 4)[:, 0].mean(0), 1e-3)
         finally:
             basics.init()

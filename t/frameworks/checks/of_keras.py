@@ -1,5 +1,6 @@
 """byteps.keras, under Model.fit."""
 
+import warnings
 from unittest import mock
 
 import bpsr
@@ -58,6 +59,8 @@ def check_both_names_have_the_same_calls():
         bps.DistributedOptimizer(sgd(), backward_passes_per_step=2)
     with raises(ValueError, "compression_params"):
         bps.DistributedOptimizer(sgd(), compression="onebit")
+    with raises(ValueError, "name is .* by keyword"):
+        bps.push_pull(1.0, byteps.tensorflow.Sum)
 
 
 def check_fit_matches_one_process():
@@ -108,6 +111,7 @@ def check_a_model_that_fit_builds_is_broadcast_after_a_batch():
     fit(model, [RANK], callbacks.BroadcastGlobalVariablesCallback(1))
     state = [*model.get_weights(), *model.optimizer.variables]
     agree(state, state)
+    byteps.tensorflow.broadcast_variables(model.variables, 0)
     first, second = bpsr.allgather_object(layers[1].seed_generator.state.numpy())
     assert (first != second).any()
 
@@ -124,6 +128,31 @@ def check_load_model_goes_on_where_it_was():
         model.compile(model.optimizer, keras.losses.MeanSquaredError())
         model.save(path)
         assert type(keras.saving.load_model(path).optimizer) is keras.optimizers.SGD
+
+
+def check_a_saved_model_keeps_its_compression():
+    def momentum_sent(model):
+        with support.gradient_calls() as calls:
+            model.optimizer.apply([tf.ones_like(each) for each in model.weights], model.weights)
+        return calls[0].get("compression"), calls[0].get("momentum")
+
+    path, optimizer = f"compressed-{RANK}.keras", sgd()
+    model = model_with(bps.DistributedOptimizer(optimizer, compression_params="onebit"))
+    assert momentum_sent(model) == ("onebit", 0.9)
+    model.save(path)
+    assert momentum_sent(bps.load_model(path)) == ("onebit", 0.9)
+    assert momentum_sent(bps.load_model(path, compression_params="none")) == ("none", None)
+    assert type(keras.saving.load_model(path).optimizer) is keras.optimizers.SGD
+
+
+def check_the_broadcast_warns_of_a_plain_optimizer():
+    for optimizer, count in [(sgd(), 1), (bps.DistributedOptimizer(sgd()), 0)]:
+        callback = callbacks.BroadcastGlobalVariablesCallback(0)
+        callback.set_model(model_with(optimizer))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            callback.on_train_begin()
+        assert sum("averages nothing" in str(each.message) for each in caught) == count
 
 
 def check_an_optimizer_from_the_config_of_a_distributed_one_is_distributed():
@@ -209,6 +238,24 @@ def check_warm_up_and_schedule():
         agree(model.get_weights(), by_hand(rates, corrected))
     warm_up = callbacks.LearningRateWarmupCallback(1, steps_per_epoch=2 * STEPS)
     close(fit(model, [RANK], warm_up).history.history["lr"], rates[-1:])
+    for stale in (
+        callbacks.LearningRateScheduleCallback(0.3, 2, 3),
+        callbacks.LearningRateWarmupCallback(6),
+    ):
+        with raises(ValueError, "resumes at epoch 5.* initial_lr"):
+            fit(model, [RANK], stale, initial_epoch=5, epochs=6)
+    ended = callbacks.LearningRateWarmupCallback(2)
+    given = callbacks.LearningRateScheduleCallback(0.3, 2, initial_lr=0.1)
+    close(fit(model, [RANK], ended, given, initial_epoch=5, epochs=6).history.history["lr"], [0.03])
+    for kind, *horovods in [
+        (callbacks.LearningRateWarmupCallback, 0.05),
+        (callbacks.LearningRateWarmupCallback, 2.0, 5),
+        (callbacks.LearningRateScheduleCallback, 0.1, 0.01, 30),
+        (callbacks.LearningRateScheduleCallback, 0.1, lambda epoch: 1),
+    ]:
+        with raises(ValueError, "by keyword"):
+            kind(*horovods)
+    assert callbacks.LearningRateWarmupCallback(warmup_epochs=0.5).end_epoch == 0.5
     endless = tf.data.Dataset.from_tensors(batch(0, [RANK])).filter(lambda *_: True)
     with raises(ValueError, "steps_per_epoch"):
         model.fit(endless, callbacks=[callbacks.LearningRateWarmupCallback()], shuffle=False)

@@ -1,5 +1,7 @@
 """byteps.mxnet."""
 
+import ctypes
+import os
 import pickle
 import time
 import warnings
@@ -10,6 +12,7 @@ import byteps.mxnet as bps
 import mxnet as mx
 import numpy as np
 import support
+from bpsr._mxnet import engine
 from support import RANK, RANKS, SIZE, agree, batch, close, everyones, raises, same, values
 
 SGD = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
@@ -19,11 +22,19 @@ def array(data):
     return mx.nd.array(data, dtype=data.dtype)
 
 
-def network(owner=0, contexts=None):
+def blank_network(contexts=None):
     net = mx.gluon.nn.HybridSequential(prefix="net_")
     with net.name_scope():
         net.add(mx.gluon.nn.Dense(8, "tanh"), mx.gluon.nn.Dense(3))
-    net.initialize(ctx=contexts)
+    net.initialize(mx.init.Normal(0.5), ctx=contexts)
+    return net
+
+
+def network(owner=0, contexts=None):
+    return load(blank_network(contexts), owner)
+
+
+def load(net, owner):
     for param, data in zip(
         net.collect_params().values(), support.first_weights(owner), strict=True
     ):
@@ -54,13 +65,6 @@ def train(net, trainer, ranks, steps=range(4)):
 def one_process(optimizer="sgd", options=SGD):
     net = network()
     return train(net, mx.gluon.Trainer(net.collect_params(), optimizer, dict(options)), RANKS)
-
-
-def from_rank_0(net):
-    """The trainer's own broadcast comes after the first backward pass."""
-    net(array(batch(0, [0])[0]))
-    bps.broadcast_parameters({name: each.data() for name, each in net.collect_params().items()})
-    return net
 
 
 def check_push_pull_works_in_place():
@@ -113,8 +117,12 @@ def check_errors_reach_every_rank_and_the_next_call_works():
         tensor.wait_to_read()
     with raises(bpsr.Error, "parameter_a.* on rank 0, but .*parameter_b"):
         bps.broadcast_parameters({"ab"[RANK]: mx.nd.ones(2)})
-    with raises(TypeError, "DistributedTrainer"):
-        bps.broadcast_parameters(network().collect_params())
+    bps.byteps_push_pull(tensor := mx.nd.ones((2 + RANK, 3 - RANK)), name="bad")
+    with raises(ValueError, "shape"):
+        tensor.wait_to_read()
+    for misplaced in [(False,), ("loss",), (0, 0, False), (0, 0, None, "sum")]:
+        with raises(ValueError, "by keyword"):
+            bps.byteps_push_pull(mx.nd.ones(2), *misplaced)
     with raises(ValueError, "dict of NDArrays"):
         bps.broadcast_parameters([mx.nd.ones(2)])
     with raises(ValueError, "'k'"):
@@ -152,7 +160,7 @@ def check_the_trainer_matches_one_process():
         ("sgd", SGD),
         ("adam", {"rescale_grad": 0.5, "clip_gradient": 0.05}),
     ]:
-        net = from_rank_0(network(RANK))
+        net = network(RANK)
         net.hybridize()
         trainer = bps.DistributedTrainer(net.collect_params(), optimizer, dict(options))
         agree(train(net, trainer, [RANK]), one_process(optimizer, options))
@@ -169,10 +177,55 @@ def check_the_trainer_matches_one_process():
     agree(weights_of(net), one_process())
 
 
-def check_the_trainer_broadcasts_in_its_first_step():
-    net = network(RANK)
-    trainer = bps.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 0}, root_rank=1)
-    agree(train(net, trainer, [RANK], [0]), [each.T for each in support.first_weights(1)], 0)
+def with_shapes(net):
+    net(array(batch(0, [0])[0]))
+    return net
+
+
+def weights_from(owner):
+    return [each.T for each in support.first_weights(owner)]
+
+
+def check_the_root_alone_may_load_parameters():
+    for is_loaded_first in (True, False):
+        net = blank_network()
+        if RANK == 1 and is_loaded_first:
+            with_shapes(load(net, 0))
+        trainer = bps.DistributedTrainer(net.collect_params(), "sgd", dict(SGD), root_rank=1)
+        if is_loaded_first:
+            agree(weights_of(net), weights_from(0), 0)
+        elif RANK == 1:
+            with_shapes(load(net, 0))
+            trainer.save_states("alone")
+        agree(train(net, trainer, [RANK]), one_process())
+
+
+def check_a_rank_may_meet_its_parameters_in_another_order():
+    blocks = mx.gluon.nn.Sequential()
+    blocks.add(*(mx.gluon.nn.Dense(1, use_bias=False) for _ in range(3)))
+    blocks.initialize(mx.init.Constant(1 + RANK))
+    trainer = bps.DistributedTrainer(blocks.collect_params(), "sgd", {"learning_rate": 1})
+    with mx.autograd.record():
+        loss = sum(blocks[n](mx.nd.ones((1, 1))) ** 2 for n in ([2, 1] if RANK else [0]))
+    loss.backward()
+    trainer.step(1)
+    agree(weights_of(blocks), [0, 0, 0])
+
+
+def check_broadcast_of_a_parameter_dict():
+    early, late = with_shapes(network(RANK)), network(RANK)
+    late.hybridize()
+    for net in (early, late):
+        bps.broadcast_parameters(net.collect_params(), 1)
+    agree(weights_of(early), weights_from(1), 0)
+    agree(weights_of(with_shapes(late)), weights_from(1), 0)
+    params = {f"dense{9 + RANK + n}": mx.gluon.Parameter("w", shape=(1,)) for n in range(2)}
+    for number, param in enumerate(params.values()):
+        param.initialize(mx.init.Constant(number + 2 * RANK))
+    bps.broadcast_parameters(params)
+    assert [each.data().asscalar() for each in params.values()] == [0, 1]
+    with raises(bpsr.Error, "have 1, 2 parameters"):
+        bps.broadcast_parameters(dict(list(params.items())[: 1 + RANK]))
 
 
 def check_a_rank_with_two_devices():
@@ -213,7 +266,7 @@ def check_convolutions_sparse_gradients_and_unused_parameters():
     agree(trained(bps.DistributedTrainer, [RANK]), trained(mx.gluon.Trainer, RANKS))
 
 
-def fit_module(optimizer, ranks, owner=0):
+def fit_module(optimizer, ranks, owner=0, pull=False):
     hidden = mx.sym.tanh(mx.sym.FullyConnected(mx.sym.var("data"), num_hidden=8, name="a"))
     output = mx.sym.FullyConnected(hidden, num_hidden=3, name="b")
     module = mx.mod.Module(mx.sym.LinearRegressionOutput(output, name="softmax"))
@@ -224,6 +277,9 @@ def fit_module(optimizer, ranks, owner=0):
     optimizer.rescale_grad = 1 / (5 * len(ranks))
     data = mx.io.NDArrayIter(inputs, targets, 5 * len(ranks))
     module.fit(data, None, "mse", kvstore=None, optimizer=optimizer, arg_params=params, num_epoch=1)
+    if pull:
+        bpsr.join()
+        optimizer.pull_weights(module)
     return [module.get_params()[0][name].asnumpy() for name in names]
 
 
@@ -305,12 +361,15 @@ def check_asynchronous_training():
     start = everyones("apart", 7)[RANK]
     with support.another_job(BYTEPS_ENABLE_ASYNC="1"):
         weight = array(start)
-        updater = mx.optimizer.get_updater(
-            bps.DistributedOptimizer(mx.optimizer.SGD(learning_rate=1))
+        optimizer = bps.DistributedOptimizer(mx.optimizer.SGD(learning_rate=1))
+        updater = mx.optimizer.get_updater(optimizer)
+        support.train_apart(
+            lambda gradient: updater(0, array(gradient), weight),
+            weight.asnumpy,
+            lambda: optimizer.pull_weights(None),
         )
-        support.train_apart(lambda gradient: updater(0, array(gradient), weight), weight.asnumpy)
         param, step = one_parameter(start, "sgd", {"learning_rate": 1})
-        support.train_apart(step, lambda: param.data().asnumpy())
+        support.train_apart(step, lambda: param.data().asnumpy(), param._trainer.pull_weights)
         held = param.data().asnumpy()
         lost = mock.patch("bpsr._elementwise.update_weights_async", side_effect=bpsr.Error("lost"))
         with lost, raises(bpsr.Error, "lost"):
@@ -318,6 +377,9 @@ def check_asynchronous_training():
         close(param.data().asnumpy(), held - start)
         with raises(ValueError, "drop compression_params"):
             one_parameter(start, "sgd", {}, "int8")[1](start)
+        optimizer = bps.DistributedOptimizer(mx.optimizer.SGD(learning_rate=0.1))
+        pulled = fit_module(optimizer, [RANK], pull=True)
+        agree(pulled, pulled)
 
 
 def check_ranks_with_different_bounds_are_told_at_once():
@@ -340,6 +402,17 @@ def check_leaving_waits_for_push_pulls():
         bps.shutdown()
     assert not bpsr.is_initialized()
     bps.init()
+
+
+def check_an_unread_failure_fails_the_process():
+    bps.byteps_push_pull(mx.nd.ones(2 + RANK), name="never read")
+    with mock.patch.object(engine, "_fail_the_process") as fail, raises(ValueError, "never read"):
+        engine._finish_before_exit()
+    fail.assert_called_once()
+    if (child := os.fork()) == 0:
+        engine._fail_the_process()
+        ctypes.CDLL(None).exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 def check_classes_have_public_names():

@@ -1,5 +1,6 @@
 """byteps.tensorflow.distribute.MirroredStrategy."""
 
+import bpsr
 import byteps.tensorflow as bps
 import keras
 import numpy as np
@@ -36,6 +37,8 @@ def check_reductions_span_the_ranks():
     close(
         STRATEGY.reduce("MEAN", uneven, axis=0), np.concatenate([data[0][:1], data[1][:2]]).mean(0)
     )
+    with raises(NotImplementedError, "distribute_datasets_from_function"):
+        STRATEGY.experimental_distribute_dataset(tf.data.Dataset.range(8).batch(4))
     with raises(ValueError, "name one"):
         bps.distribute.MirroredStrategy(["/CPU:0", "/CPU:1"])
 
@@ -62,7 +65,7 @@ def check_a_custom_loop_matches_one_process():
     assert average.numpy() == 0.5
 
 
-def check_layers_start_with_the_weights_of_rank_0():
+def check_layers_start_with_the_weights_of_rank_0_and_their_own_seeds():
     def weights(seed):
         layer = keras.layers.Dense(3, kernel_initializer=keras.initializers.HeNormal(seed))
         layer.build([None, 4])
@@ -70,7 +73,9 @@ def check_layers_start_with_the_weights_of_rank_0():
 
     with STRATEGY.scope():
         found = weights(1 + RANK)
+        seeds = keras.layers.Dropout(0.5, seed=1 + RANK).seed_generator.state
     agree(found, weights(1), 0)
+    assert bpsr.allgather_object(int(seeds.numpy()[0])) == [1, 2]
 
 
 def check_fit_matches_one_process():

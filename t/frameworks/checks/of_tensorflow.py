@@ -232,9 +232,9 @@ def check_errors_reach_every_rank_and_the_next_call_works():
     one = tf.ones(2)
     with raises(bpsr.Error, r"shape \(2, 3\).* on rank 0, but .*\(3, 2\).* on rank 1"):
         bps.push_pull(tf.ones([2 + RANK, 3 - RANK]))
-    with raises(bpsr.Error, "rank 0 has 1 tensors and rank 1 has 2"):
+    with raises(bpsr.Error, r"rank 0 has 1 tensors \(unnamed.0\) and rank 1 has 2 .*same tensors$"):
         bps.grouped_push_pull([one] * (1 + RANK))
-    with raises(tf.errors.OpError, "tensor 1 is None"):
+    with raises(tf.errors.OpError, "tensor 1 is None.* with zeros"):
         tf.function(lambda: bps.grouped_push_pull([one, one if RANK else None]))()
     with raises(bpsr.Error if RANK else ValueError):
         bps.push_pull(one if RANK else "text")
@@ -245,6 +245,8 @@ def check_errors_reach_every_rank_and_the_next_call_works():
     rows = tf.IndexedSlices(one, tf.constant([0, 1]), tf.constant([3]))
     with raises(bpsr.Error, "rank 0 makes a push-pull by AVG and rank 1 a push-pull by SUM"):
         bps.push_pull(rows, op=bps.Sum if RANK else bps.Average)
+    with raises(bpsr.Error, "out of 3 .* on rank 0, but .* out of 4"):
+        bps.push_pull(tf.IndexedSlices(one, rows.indices, tf.constant([3 + RANK])))
     with raises(bpsr.Error, "sparse integers"):
         bps.push_pull(tf.IndexedSlices(rows.indices, rows.indices, rows.dense_shape))
     with raises(ValueError, "momentum is 1.5"):
@@ -259,6 +261,45 @@ def check_errors_reach_every_rank_and_the_next_call_works():
     with raises(ValueError, "pass an instance"):
         bps.DistributedOptimizer("sgd")
     same(bps.push_pull(one * RANK, op=bps.Sum), np.ones(2, np.float32))
+
+
+def check_misplaced_arguments_are_refused():
+    one = tf.ones(2)
+    for what, call, *arguments in [
+        ("scope", bps.push_pull, one, bps.Sum),
+        ("scope", bps.push_pull, one, False),
+        ("average", bps.push_pull, one, "", bpsr.Rule.SUM),
+        ("device_dense", bps.push_pull, one, "", None, bps.Compression.fp16),
+        ("average", bps.grouped_push_pull, [one], bps.Max),
+        ("same_shape", bps.allgather, one, "rows"),
+        ("scope", bps.alltoall, one, [1, 1], None, True),
+        ("device_dense", bps.DistributedGradientTape, tf.GradientTape(), bps.Sum),
+        ("name", bps.DistributedOptimizer, sgd(), bps.Compression.fp16),
+    ]:
+        with raises(ValueError, f"^{what} is .* by keyword"):
+            call(*arguments)
+    with raises(ValueError, "a dict was given"):
+        bps.grouped_push_pull({"a": one})
+    with raises(ValueError if RANK else bpsr.Error):
+        bps.push_pull(one, bps.Sum if RANK else "")
+    same(bps.push_pull(one, "scope", False, "/cpu:0"), np.full(2, SIZE, np.float32))
+
+
+def check_a_skipped_step_is_suggested():
+    optimizer, weights = bps.DistributedOptimizer(sgd()), tf.Variable(1.0)
+
+    def skip_a_step(name):
+        if RANK == 0:
+            optimizer.apply([tf.constant(1.0)], [weights])
+        bps.push_pull(1.0, name=name)
+
+    with raises(bpsr.Error, "rank 0 exchanges gradients while rank 1 .* the same steps"):
+        skip_a_step(None)
+    late = mock.patch(
+        "bpsr._elementwise.push_pull", side_effect=bpsr.Error("", bpsr.Status.TIMEOUT)
+    )
+    with late, raises(bpsr.Error, f"waiting in a {'push-pull' if RANK else 'step'}"):
+        skip_a_step("loss")
 
 
 def check_jit_compile_says_what_to_change():
@@ -343,7 +384,7 @@ def check_compression_reaches_gradients_alone():
 
     with support.another_job(BPSR_COMPRESSION="topk:0.01"), support.gradient_calls() as calls:
         close(bps.push_pull(first), data.mean(0))
-        with support.warns_of_momentum("momentum="):
+        with support.warns_of_momentum("^any momentum is applied after topk.* momentum="):
             sent = gradient(first)
         assert support.is_top_hundredth(sent)
         # Each variable has its own residual, which outlives the tape.
@@ -382,7 +423,7 @@ def check_asynchronous_training():
             weights, optimizer = tf.Variable(start), keras.optimizers.SGD(1.0)
             bps.DistributedOptimizer(optimizer)
             step = mode(lambda g: optimizer.apply([tf.constant(0.0) + g], [weights]))  # noqa: B023
-            support.train_apart(step, weights.numpy)
+            support.train_apart(step, weights.numpy, optimizer.pull_weights)
         optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0))
         with raises(ValueError, "takes variables as arguments"):
             tf.function(lambda given: optimizer.apply([tf.ones(7)], [given]))(weights)
@@ -391,7 +432,11 @@ def check_asynchronous_training():
             optimizer = bps.DistributedOptimizer(v1.train.GradientDescentOptimizer(1.0))
             step = optimizer.minimize(tf.reduce_sum(weights * fed))
             session.run(weights.initializer)
-            support.train_apart(lambda g: session.run(step, {fed: g}), lambda: session.run(weights))
+            support.train_apart(
+                lambda g: session.run(step, {fed: g}),
+                lambda: session.run(weights),
+                lambda: session.run(optimizer.pull_weights()),
+            )
 
 
 def check_asynchronous_steps_of_a_session_may_come_in_any_order():

@@ -119,7 +119,7 @@ def another_job(**variables):
         basics.init()
 
 
-def train_apart(step, read):
+def train_apart(step, read, pull):
     """step(gradient) is SGD at a rate of 1 on 7 weights, which start as this rank's "apart" values.
 
     Rank 0 makes more steps than the others, which no synchronous job could.
@@ -128,8 +128,8 @@ def train_apart(step, read):
     for number in range(counts[RANK]):
         step(values(("apart", RANK, number), 7))
     read()
-    bpsr.barrier()
-    step(np.zeros(7, np.float32))
+    bpsr.join()
+    pull()
     steps = [values(("apart", rank, n), 7) for rank in RANKS for n in range(counts[rank])]
     close(read(), everyones("apart", 7)[0] - sum(steps))
 

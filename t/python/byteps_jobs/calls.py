@@ -236,6 +236,9 @@ def check_a_refused_call_fails_its_peers_and_keeps_them_in_step() -> None:
     mistakes: list[tuple[Any, dict[str, Any]]] = [
         (bps.push_pull, {"tensor": [1.0], "name": "r"}),
         (bps.allreduce, {"op": "sum"}),
+        (bps.push_pull, {"average": bps.Sum}),
+        (bps.allreduce, {"average": "loss"}),
+        (bps.byteps_push_pull, {"version": bps.Compression.fp16}),
         (bps.allreduce_, {"tensor": torch.ones(1).expand(SIZE)}),
         (bps.allgather, {"tensor": torch.ones(2, device="meta")}),
         (bps.alltoall, {"splits": [1]}),
@@ -244,13 +247,21 @@ def check_a_refused_call_fails_its_peers_and_keeps_them_in_step() -> None:
     for call, mistake in mistakes:
         right = {"tensor": data[RANK].clone(), "name": mistake.get("name")}
         with raises(ValueError if RANK == 1 else bpsr.Error):
-            call(**right | (mistake if RANK == 1 else {}))
+            result = call(**right | (mistake if RANK == 1 else {}))
+            assert isinstance(result, int)
+            bps.synchronize(result)
         close(bps.allreduce(data[RANK], name=mistake.get("name")), data.mean(0))
+    for call, given in [(bps.allgather, data), (bps.grouped_allgather, [data])]:
+        with raises(ValueError, "name is .* by keyword"):
+            call(given, bps.global_process_set)
 
 
 def check_mismatched_shapes_are_errors() -> None:
     with raises(bpsr.Error):
         bps.allreduce(torch.ones(1 + RANK))
+    for call in (bps.push_pull, lambda tensor: bps.broadcast(tensor, 0)):
+        with raises(bpsr.Error, "shape"):
+            call(torch.ones(2, 3) if RANK else torch.ones(3, 2))
     with raises(bpsr.Error):
         bps.allgather(torch.ones(1, 2, 3) if RANK else torch.ones(1, 3, 2))
 

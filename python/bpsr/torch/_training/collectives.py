@@ -9,7 +9,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ..._compression import Coding
+from ..._frameworks.arguments import check_texts
 from ..._job import Group, Handle, block_counts
+from ..._layout import shape_tag
 from ..._native import Error, Rule
 from .. import _streams
 from .._memory import Memory
@@ -23,10 +25,16 @@ def full_name(name: str | None) -> str | None:
     return f"byteps.{name}" if name else None
 
 
+def part_name(name: str | None, part: object) -> str | None:
+    """What is not text stays as it is, to be refused."""
+    return f"{name}.{part}" if name and isinstance(name, str) else name
+
+
 @contextlib.contextmanager
 def checking(group: Group, name: str | None) -> Iterator[None]:
     """Wraps a call's checks, so that a refusal fails the peers' calls too."""
     with group.counting_refusals("push_pull", full_name(name)):
+        check_texts(name=name)
         try:
             yield
         except Error as error:
@@ -83,8 +91,9 @@ def push_pull(
     gradient: Coding | None = None,
     prescale: float = 1.0,
     postscale: float = 1.0,
-    tag: int = 0,
+    tag: int | None = None,
 ) -> Handle[torch.Tensor]:
+    """The ranks must agree on tag, or without one on the shape."""
     with checking(group, name):
         priority, prescale, postscale = operator.index(priority), float(prescale), float(postscale)
         source = (_target if in_place else _memory)(tensor, rule)
@@ -107,7 +116,7 @@ def push_pull(
         name=full_name(name),
         priority=priority,
         gradient=gradient is not None,
-        layout=tag,
+        layout=shape_tag(tensor.shape) if tag is None else tag,
         stream=_streams.of(tensor),
         **gradient or {},
     )
@@ -129,6 +138,7 @@ def broadcast(
         finish=memory.write_back,
         keep=memory,
         name=full_name(name),
+        layout=shape_tag(tensor.shape),
         stream=_streams.of(tensor),
     )
 
@@ -266,7 +276,7 @@ def sparse_allreduce(
     group: Group, tensor: torch.Tensor, rule: Rule, name: str | None, priority: int = 0
 ) -> Handle[torch.Tensor]:
     """Gathers indices and values, so the result holds every entry that some rank had."""
-    index_name, value_name = (name and f"{name}.{part}" for part in ("indices", "values"))
+    index_name, value_name = (part_name(name, part) for part in ("indices", "values"))
     with checking(group, index_name), checking(group, value_name):
         require_tensor(tensor)
         if not tensor.is_sparse or tensor.device.type not in ("cpu", "cuda"):

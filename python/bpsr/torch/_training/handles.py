@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..._frameworks.arguments import check_integers
 from ..._frameworks.reduce_ops import Average, ReduceOp, rule_of
 from ..._job import Handle
 from ..._native import Rule
@@ -54,7 +55,7 @@ def checked_rule(
 
 def member_names(name: str | None) -> Iterator[str | None]:
     """For the tensors of a grouped call."""
-    return (name and f"{name}.{index}" for index in itertools.count())
+    return (collectives.part_name(name, index) for index in itertools.count())
 
 
 def _grouped(start: Callable[..., int], tensors: Iterable[torch.Tensor], name: str | None) -> int:
@@ -71,9 +72,17 @@ def _grouped(start: Callable[..., int], tensors: Iterable[torch.Tensor], name: s
 
 
 def _push_pull(
-    tensor: torch.Tensor, average: bool, name: str | None, priority: int, in_place: bool
+    tensor: torch.Tensor,
+    average: bool,
+    name: str | None,
+    version: int,
+    priority: int,
+    in_place: bool,
 ) -> int:
-    group, rule = global_process_set.group(), rule_of(None, average)
+    group = global_process_set.group()
+    with collectives.checking(group, name):
+        check_integers(version=version)
+        rule = rule_of(None, average)
     return _number(
         collectives.push_pull(group, tensor, rule, name, in_place=in_place, priority=priority)
     )
@@ -86,7 +95,7 @@ def push_pull_async(
     version: int = 0,
     priority: int = 0,
 ) -> int:
-    return _push_pull(tensor, average, name, priority, in_place=False)
+    return _push_pull(tensor, average, name, version, priority, in_place=False)
 
 
 def push_pull_async_inplace(
@@ -96,7 +105,7 @@ def push_pull_async_inplace(
     version: int = 0,
     priority: int = 0,
 ) -> int:
-    return _push_pull(tensor, average, name, priority, in_place=True)
+    return _push_pull(tensor, average, name, version, priority, in_place=True)
 
 
 _gradient_counts: Iterator[int] = itertools.count(1)
@@ -118,7 +127,9 @@ def push_pull_group_sync_inplace(
     priority: int = 0,
 ) -> tuple[int, int]:
     """Also gives this call's number, from 1 up to that of byteps_torch_set_num_grads."""
-    return _push_pull(tensor, average, name, priority, in_place=True), next(_gradient_counts)
+    return _push_pull(tensor, average, name, version, priority, in_place=True), next(
+        _gradient_counts
+    )
 
 
 def allreduce_async(
