@@ -127,7 +127,6 @@ int bpsr_adapter_open(struct bpsr_adapter *adapter, const char *wanted,
                       const struct bpsr_address *near, struct bpsr_fault *fault) {
     struct bpsr_signals saved;
     bpsr_map_init(&adapter->peers);
-    /* The provider shm, which EFA uses too, installs handlers with its first endpoint. */
     bpsr_signals_save(&saved);
     int status = bpsr_libfabric_choose(&adapter->info, wanted, near, fault), result;
     if (status == 0 &&

@@ -36,7 +36,7 @@ struct bpsr_adapter {
     uint64_t regions;
 };
 
-/* adapter is zeroed, and needs closing whatever the outcome. */
+/* adapter is zeroed, and needs closing whatever the outcome. near may be NULL. */
 int bpsr_adapter_open(struct bpsr_adapter *adapter, const char *wanted,
                       const struct bpsr_address *near, struct bpsr_fault *fault);
 

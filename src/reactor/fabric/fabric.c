@@ -372,6 +372,21 @@ void bpsr_circuit_close(struct bpsr_circuit *circuit) {
 
 /* ---- Opening ---- */
 
+/* With its first endpoint the provider shm, which EFA uses too, installs handlers that remove its
+ * files. Until they are taken back, a SIGTERM that drains a server would cut that endpoint off, so
+ * the first is one that nobody needs. */
+int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *wanted,
+                     struct bpsr_fault *fault) {
+    int status = bpsr_libfabric_find(device, wanted, fault);
+    if (status == 0 && (strcmp(device->provider, "shm") == 0 || strcmp(device->provider, "efa") == 0)) {
+        struct bpsr_adapter first = {0};
+        struct bpsr_fault comes_again;
+        bpsr_adapter_open(&first, wanted, NULL, &comes_again);
+        bpsr_adapter_close(&first);
+    }
+    return status;
+}
+
 static bool add_messages(struct bpsr_port *port, struct bpsr_fault *fault) {
     for (int i = 0; i <= RECEIVES; i++) {
         bool receives = i < RECEIVES;

@@ -249,7 +249,7 @@ int bpsr_libfabric_choose(struct fi_info **chosen, const char *wanted,
     return status;
 }
 
-int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *wanted,
+int bpsr_libfabric_find(struct bpsr_fabric_device *device, const char *wanted,
                      struct bpsr_fault *fault) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);

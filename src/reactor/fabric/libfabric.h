@@ -1,5 +1,5 @@
 /* The library itself: loading it, keeping it from the host's signals, and choosing a provider.
- * Any thread, once bpsr_fabric_find has succeeded. */
+ * Any thread, once bpsr_libfabric_find has succeeded. */
 #ifndef BPSR_REACTOR_LIBFABRIC_H
 #define BPSR_REACTOR_LIBFABRIC_H
 
@@ -18,6 +18,9 @@ struct bpsr_libfabric {
     __typeof__(&fi_fabric) fabric;
     __typeof__(&fi_strerror) strerror;
 };
+
+/* Loads it, once, and describes the device that would be chosen. It may block. */
+int bpsr_libfabric_find(struct bpsr_fabric_device *device, const char *wanted, struct bpsr_fault *fault);
 
 const struct bpsr_libfabric *bpsr_libfabric(void);
 

@@ -7,6 +7,7 @@ import re
 import secrets
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
@@ -25,6 +26,12 @@ def needs_rdma(build):
 
 def use(job, provider, **settings):
     job.settings |= over_rdma(job.build, provider) | settings
+
+
+def libfabric_version():
+    """In a process of its own, since loading the library takes over signals."""
+    code = "import ctypes; print(ctypes.CDLL('libfabric.so.1').fi_version())"
+    return divmod(int(subprocess.check_output([sys.executable, "-c", code])), 1 << 16)
 
 
 def caught_signals(node):
@@ -195,6 +202,8 @@ def test_an_idle_job_that_polls_seldom_wakes_and_stays_alive(job):
 @pytest.mark.parametrize("provider", ["tcp", "net", "udp"])
 def test_an_idle_reactor_sleeps(job, provider):
     """One that spun would never give up its processor, however slow the machine."""
+    if provider == "net" and libfabric_version() >= (1, 18):
+        pytest.skip("since libfabric 1.18, net is called tcp")
     use(job, provider, BPSR_PEER_TIMEOUT=20)
     start_pair(job)
     job.check(job.make.push_pull(100_000))
