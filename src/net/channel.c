@@ -128,16 +128,16 @@ static void take(struct bpsr_channel *channel, const uint8_t *message, size_t by
         bpsr_link_take(channel->link, message + sizeof header, bytes - sizeof header);
 }
 
-static void drop_early(struct bpsr_channel *channel, struct early *early) {
-    if (early->message != NULL)
-        bpsr_pool_put(&channel->link->core->pool, early->message, early->bytes);
+static void drop_early(struct early *early) {
+    free(early->message);
     early->message = NULL;
 }
 
-/* A copy, so that no buffer of the port's ever waits for a peer. */
+/* A copy, so that no buffer of the port's ever waits for a peer. Not from the pool, which would
+ * keep a slab for every size that had come early once. */
 static void keep_early(struct bpsr_channel *channel, struct early *early, const uint8_t *message,
                        size_t bytes) {
-    *early = (struct early){bpsr_pool_get(&channel->link->core->pool, bytes), bytes};
+    *early = (struct early){malloc(bytes), bytes};
     if (early->message != NULL)
         memcpy(early->message, message, bytes);
     else
@@ -177,7 +177,7 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
     }
     take(channel, message, bytes);
     for (struct early *early; (early = &channel->early[channel->taken % WINDOW])->message != NULL;
-         drop_early(channel, early))
+         drop_early(early))
         take(channel, early->message, early->bytes);
     send_receipt_if_due(channel);
 }
@@ -197,7 +197,7 @@ static void free_if_closed(struct bpsr_channel *channel) {
         return;
     struct bpsr_link *link = channel->link;
     for (int i = 0; i < WINDOW; i++)
-        drop_early(channel, &channel->early[i]);
+        drop_early(&channel->early[i]);
     free(channel);
     link->channel = NULL;
     bpsr_link_resume(link);

@@ -378,7 +378,8 @@ void bpsr_circuit_close(struct bpsr_circuit *circuit) {
 int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *wanted,
                      struct bpsr_fault *fault) {
     int status = bpsr_libfabric_find(device, wanted, fault);
-    if (status == 0 && (strcmp(device->provider, "shm") == 0 || strcmp(device->provider, "efa") == 0)) {
+    if (status == 0 &&
+        (strcmp(device->provider, "shm") == 0 || strcmp(device->provider, "efa") == 0)) {
         struct bpsr_adapter first = {0};
         struct bpsr_fault comes_again;
         bpsr_adapter_open(&first, wanted, NULL, &comes_again);

@@ -250,7 +250,7 @@ int bpsr_libfabric_choose(struct fi_info **chosen, const char *wanted,
 }
 
 int bpsr_libfabric_find(struct bpsr_fabric_device *device, const char *wanted,
-                     struct bpsr_fault *fault) {
+                        struct bpsr_fault *fault) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load);
     if (loaded.error[0] != '\0')

@@ -20,7 +20,8 @@ struct bpsr_libfabric {
 };
 
 /* Loads it, once, and describes the device that would be chosen. It may block. */
-int bpsr_libfabric_find(struct bpsr_fabric_device *device, const char *wanted, struct bpsr_fault *fault);
+int bpsr_libfabric_find(struct bpsr_fabric_device *device, const char *wanted,
+                        struct bpsr_fault *fault);
 
 const struct bpsr_libfabric *bpsr_libfabric(void);
 
