@@ -20,6 +20,10 @@ enum {
     /* Shares between these count as whole. */
     LEAST_WHOLE_SHARE = 92,
     MOST_WHOLE_SHARE = 125,
+    /* A loss halves TCP's rate, and with such a round trip no probe outlasts the recovery. */
+    FAR_US = 5000,
+    LEAST_WHOLE_SHARE_IF_FAR = 50,
+    MOST_WHOLE_SHARE_IF_FAR = 200,
 };
 
 static bool is_unknown(const struct bpsr_node *node) {
@@ -99,7 +103,8 @@ static double standard_rate(const struct bpsr_sched *sched) {
 
 static uint32_t share_of(const struct bpsr_node *node) {
     double share = BPSR_WHOLE_SHARE * node->rate / standard_rate(node->sched);
-    if (share >= LEAST_WHOLE_SHARE && share <= MOST_WHOLE_SHARE)
+    if (node->is_far ? share >= LEAST_WHOLE_SHARE_IF_FAR && share <= MOST_WHOLE_SHARE_IF_FAR
+                     : share >= LEAST_WHOLE_SHARE && share <= MOST_WHOLE_SHARE)
         return BPSR_WHOLE_SHARE;
     return share < 1                    ? 1
            : share > BPSR_LARGEST_SHARE ? BPSR_LARGEST_SHARE
@@ -239,6 +244,7 @@ bool bpsr_gauge_go_on(struct bpsr_sched *sched) {
     if (gauge->pass == 1 && node != gauge->reference)
         correct_those_alike(sched, node->rate, rate);
     node->rate = gauge->pass == 1 || rate > node->rate ? rate : node->rate;
+    node->is_far = gauge->round_trip_us >= FAR_US;
     gauge->number++;
     if (probe_next_node(sched) || begin_next_pass(sched))
         return true;

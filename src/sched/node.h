@@ -23,6 +23,7 @@ struct bpsr_node {
     uint32_t share;     /* In percent of a worker's rate; 0 until it has been measured. */
     uint32_t weight;
     double rate; /* In bytes a second. */
+    bool is_far; /* Then its rate is known only roughly. */
     /* The first worker of its machine; NULL for a bpsr-server on a spare one. */
     struct bpsr_applicant *machine;
     struct bpsr_guest guest;
