@@ -27,17 +27,18 @@ fresh_root() {
 }
 
 # in_root NAME COMMAND... runs it there. Its mounts and all its processes end with it. Of this
-# machine it gets only the way to the package registries.
+# machine it gets only the way to the package registries, and to the model that a test downloads.
 in_root() {
     local top=$work/$1 name
     local variables=(HOME=/root PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin)
     for name in http_proxy https_proxy no_proxy PIP_INDEX_URL PIP_DEFAULT_TIMEOUT PYTEST_ADDOPTS; do
         [[ -z ${!name-} ]] || variables+=("$name=${!name}")
     done
-    if [[ -n ${PIP_CERT-} ]]; then
-        cp "$PIP_CERT" "$top/etc/pip-cert.pem"
-        variables+=(PIP_CERT=/etc/pip-cert.pem)
-    fi
+    for name in PIP_CERT SSL_CERT_FILE; do
+        [[ -n ${!name-} ]] || continue
+        cp "${!name}" "$top/etc/$name.pem"
+        variables+=("$name=/etc/$name.pem")
+    done
     cp --remove-destination /etc/hosts /etc/resolv.conf "$top/etc"
     # The root must be a mount for ip netns to work in it. The first process of a namespace gets
     # only the signals that it handles, so that isn't the command.

@@ -129,11 +129,11 @@ def test_a_missing_interface_is_an_error_that_lists_the_real_ones(two_networks, 
 
 
 def test_a_firewall_need_admit_only_the_schedulers_and_the_servers_ports(lab, job):
-    try:
+    try:  # TCP goes by its number, since a bare system has no /etc/protocols.
         for host in range(3):
             for end in ("dport", "sport"):
-                ip(lab, host, f"rule add pref 1 ipproto tcp {end} {PORT}-{PORT + 1} lookup main")
-            ip(lab, host, "rule add pref 2 ipproto tcp prohibit")
+                ip(lab, host, f"rule add pref 1 ipproto 6 {end} {PORT}-{PORT + 1} lookup main")
+            ip(lab, host, "rule add pref 2 ipproto 6 prohibit")
     except subprocess.CalledProcessError:
         pytest.skip("this kernel can't route by port")
     launch(lab, job, lab.address(DAEMONS), {"DMLC_PORT": PORT + 1})
