@@ -67,6 +67,8 @@ static bool cut_host(struct fault *fault) {
 /* Only where the job can go round it: there are servers, and none is behind it. */
 static bool raise_firewall(struct fault *fault) {
     const struct scenario *scenario = fault->scenario;
+    if (scenario->spares_hosts >> fault->node->host % 64 & 1)
+        return false;
     bool has_servers = false;
     for (int i = scenario->size; i < scenario->node_count; i++) {
         const struct node *node = &scenario->nodes[i];

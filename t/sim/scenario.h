@@ -179,6 +179,7 @@ struct scenario {
     int64_t milestones; /* Steps that ranks have taken. */
     int severe_faults;  /* That have struck, and may fail the job. */
     bool has_assembled, is_ending, has_firewall;
+    uint64_t spares_hosts; /* A bit for each host, modulo 64, that a new server has come to. */
     struct node *last_spare;
     const struct node *crashed; /* Since it assembled. */
 };

@@ -26,6 +26,7 @@ bool servers_add(struct scenario *scenario, struct dice *dice) {
     struct node *node = sim_allocate(sizeof *node);
     *node = (struct node){.scenario = scenario, .role = BPSR_ROLE_SERVER, .is_spare = true};
     node->host = choose_host(scenario, dice);
+    scenario->spares_hosts |= (uint64_t)1 << node->host % 64;
     memcpy(node->settings, scheduler->settings, sizeof node->settings);
     node->setting_count = scheduler->setting_count;
     if (dice_one_in(dice, 2))
