@@ -42,7 +42,7 @@ const char *bpsr_shortage_text(int error) {
         return "this node's machine is out of descriptors; raise the sysctl fs.file-max";
     case ENOMEM:
     case ENOBUFS:
-        return "this node ran out of memory; raise its limits, such as ulimit -v and -d";
+        return BPSR_NO_MEMORY;
     default:
         return NULL;
     }

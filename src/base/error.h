@@ -35,6 +35,8 @@ struct bpsr_fault *bpsr_thread_fault(void);
 /* Static text for an errno value. */
 const char *bpsr_errno_text(int error);
 
+#define BPSR_NO_MEMORY "this node ran out of memory; raise its limits, such as ulimit -v and -d"
+
 /* Static words, with the remedy, if the value means that this node ran out of descriptors or
  * memory; otherwise NULL. */
 const char *bpsr_shortage_text(int error);

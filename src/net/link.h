@@ -13,7 +13,6 @@
 
 /* In a link's reason: what an end sees when the other has closed, for whatever cause. */
 #define BPSR_HUNG_UP "its connection closed"
-#define BPSR_NO_MEMORY "this node ran out of memory; raise its limits, such as ulimit -v and -d"
 
 /* A socket after its handshake. */
 struct bpsr_connection {

@@ -1,8 +1,9 @@
-/* Reads the public structs, which may come from a program built against an older or a newer
- * header. Any thread. */
+/* Reads and fills the public structs, which may come from a program built against an older or a
+ * newer header. Any thread. */
 #ifndef BPSR_WORKER_ABI_H
 #define BPSR_WORKER_ABI_H
 
+#include <stdbool.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -26,6 +27,17 @@ static inline int bpsr_abi_read(void *ours, size_t our_bytes, const void *given,
                              name, bpsr_version());
     }
     return 0;
+}
+
+static inline bool bpsr_abi_can_write(const void *given) {
+    return given != NULL && *(const size_t *)given >= sizeof(size_t);
+}
+
+/* Copies as much of ours as given has room for, and leaves that size in its struct_size. */
+static inline void bpsr_abi_write(void *given, const void *ours, size_t our_bytes) {
+    size_t bytes = *(size_t *)given < our_bytes ? *(size_t *)given : our_bytes;
+    memcpy(given, ours, bytes);
+    *(size_t *)given = bytes;
 }
 
 #endif

@@ -292,11 +292,10 @@ int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
     int status = check_started(job);
     if (status != 0)
         return status;
-    if (info == NULL || info->struct_size < sizeof info->struct_size)
+    if (!bpsr_abi_can_write(info))
         return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
                          "bpsr_get_info needs a bpsr_info that starts as BPSR_INFO_INIT");
     bpsr_info ours = {
-        .struct_size = info->struct_size < sizeof ours ? info->struct_size : sizeof ours,
         .machines = (int32_t)job->roster.machine_count,
         .servers = (int32_t)job->epoch.servers,
         .embedded_servers = (int32_t)job->epoch.embedded_servers,
@@ -307,7 +306,7 @@ int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
         .asynchronous = job->settings.asynchronous == 1,
         .epoch = job->epoch.count,
     };
-    memcpy(info, &ours, ours.struct_size);
+    bpsr_abi_write(info, &ours, sizeof ours);
     return 0;
 }
 

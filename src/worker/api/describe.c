@@ -1,13 +1,11 @@
 /* The call that reads a compressor's text, for bindings. Any thread. */
-#include <string.h>
-
-#include "base/util.h"
 #include "ops/compress.h"
+#include "worker/api/abi.h"
 
 int bpsr_describe_compression(const char *text, bpsr_compression_info *info) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     struct bpsr_compression compression;
-    if (text == NULL || info == NULL || info->struct_size < sizeof info->struct_size)
+    if (text == NULL || !bpsr_abi_can_write(info))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "bpsr_describe_compression needs text, and a struct that starts as "
                          "BPSR_COMPRESSION_INFO_INIT");
@@ -15,11 +13,10 @@ int bpsr_describe_compression(const char *text, bpsr_compression_info *info) {
     if (status != 0)
         return status;
     bpsr_compression_info ours = {
-        .struct_size = (size_t)bpsr_min((int64_t)info->struct_size, sizeof ours),
         .method = bpsr_method_name(compression.method),
         .feedback = (compression.flags & BPSR_COMPRESSOR_FEEDBACK) != 0,
         .unscaled = (compression.flags & BPSR_COMPRESSOR_UNSCALED) != 0,
     };
-    memcpy(info, &ours, ours.struct_size);
+    bpsr_abi_write(info, &ours, sizeof ours);
     return 0;
 }

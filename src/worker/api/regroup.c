@@ -1,6 +1,7 @@
 /* The calls of an elastic job. They run on callers' threads. */
 #include <inttypes.h>
 
+#include "worker/api/abi.h"
 #include "worker/job.h"
 
 static int check_elastic(const bpsr_job *job) {
@@ -65,19 +66,18 @@ int bpsr_get_generation(const bpsr_job *job, bpsr_generation *generation) {
     int status = bpsr_size(job);
     if (status < 0)
         return status;
-    if (generation == NULL || generation->struct_size < sizeof generation->struct_size)
+    if (!bpsr_abi_can_write(generation))
         return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
                          "bpsr_get_generation needs a struct that starts as BPSR_GENERATION_INIT");
     const struct bpsr_seal *seal = &job->member.seal;
     bpsr_generation ours = {
-        .struct_size = (size_t)bpsr_min((int64_t)generation->struct_size, sizeof ours),
         .step = seal->number > 0 ? seal->step : BPSR_NO_STEP,
         .number = (int32_t)seal->number,
         .holder = (int32_t)seal->holder,
         .behind = seal->number > 0 ? (int32_t)seal->behind : status - 1,
         .newcomers = (int32_t)atomic_load(&job->member.newcomers),
     };
-    memcpy(generation, &ours, ours.struct_size);
+    bpsr_abi_write(generation, &ours, sizeof ours);
     return 0;
 }
 

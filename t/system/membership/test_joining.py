@@ -6,7 +6,7 @@ import socket
 import time
 
 import pytest
-from harness import DEADLINE_SECONDS, wait_until
+from harness import DEADLINE_SECONDS, dialed_by_a_worker, wait_until
 
 
 @pytest.fixture
@@ -249,10 +249,6 @@ def test_stray_connections_are_dropped_and_the_job_runs_on(job, io):
 
 
 def test_a_worker_that_dials_some_other_service_says_so(job):
-    with socket.create_server(("127.0.0.1", 0)) as service:
-        service.settimeout(DEADLINE_SECONDS)
-        job.use_scheduler(machines=2, servers=0, port=service.getsockname()[1])
-        job.add_worker(DMLC_WORKER_ID=0)
-        with service.accept()[0] as connection:
-            connection.sendall(b"SSH-2.0-OpenSSH_9.2\r\n" * 4)
-            check_all_fail(job, "CONFIG", "not a bpsr node")
+    with dialed_by_a_worker(job) as connection:
+        connection.sendall(b"SSH-2.0-OpenSSH_9.2\r\n" * 4)
+        check_all_fail(job, "CONFIG", "not a bpsr node")

@@ -13,7 +13,7 @@ import sys
 import tempfile
 
 import pytest
-from harness import DEADLINE_SECONDS, wait_until
+from harness import DEADLINE_SECONDS, dialed_by_a_worker, wait_until
 from hosts import Relay
 from operations import MIB
 
@@ -53,17 +53,6 @@ def start_the_rest(job, **variables):
     for machine in range(2):
         job.add_worker(DMLC_WORKER_ID=machine, **variables)
     job.assemble()
-
-
-@contextlib.contextmanager
-def dialed_by_a_worker(job):
-    with socket.create_server(("127.0.0.1", 0)) as service:
-        service.settimeout(DEADLINE_SECONDS)
-        job.use_scheduler(machines=2, servers=0, port=service.getsockname()[1])
-        job.add_worker(DMLC_WORKER_ID=0)
-        with service.accept()[0] as connection:
-            connection.settimeout(DEADLINE_SECONDS)
-            yield connection
 
 
 def test_a_ps_lite_node_is_told_apart_by_its_signature_and_the_job_goes_on(job):

@@ -10,6 +10,7 @@ import time
 
 import pytest
 from lab.processes import free_port
+from launching import finish
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 INTEGERS = ["int8", "uint8", "int16", "int32", "int64", "bool"]
@@ -74,11 +75,6 @@ class Cluster:
             if process.returncode is None:
                 process.kill()
                 process.communicate()
-
-
-def finish(process):
-    stdout, stderr = process.communicate()
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
 def assert_succeeded(results):

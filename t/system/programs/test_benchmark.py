@@ -20,6 +20,7 @@ from lab.scenarios.costs import COST_SCENARIOS
 from lab.scenarios.races import RACES
 from lab.scenarios.tensors import gradient_counts, one_tensor, small_counts, tensor_list
 from lab.work import MIB, Cluster, limit_seconds
+from launching import finish
 
 BENCHMARK = Path(__file__).resolve().parents[3] / "tools" / "benchmark"
 
@@ -60,11 +61,6 @@ def benchmark_command(build):
         if process.returncode is None:
             process.terminate()
             process.communicate()
-
-
-def finish(process):
-    stdout, stderr = process.communicate()
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
 def namespaces_of(process):

@@ -494,3 +494,15 @@ class Job:
             path.unlink()
         for node in self.nodes:
             node.check_unharmed()
+
+
+@contextlib.contextmanager
+def dialed_by_a_worker(job):
+    """The connection of a worker that takes this process for its scheduler."""
+    with socket.create_server(("127.0.0.1", 0)) as service:
+        service.settimeout(DEADLINE_SECONDS)
+        job.use_scheduler(machines=2, servers=0, port=service.getsockname()[1])
+        job.add_worker(DMLC_WORKER_ID=0)
+        with service.accept()[0] as connection:
+            connection.settimeout(DEADLINE_SECONDS)
+            yield connection

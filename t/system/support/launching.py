@@ -1,4 +1,4 @@
-"""What the tests of bpsr-run and bpslaunch share."""
+"""What the tests of bpsr-run, bpslaunch and the benchmarks share."""
 
 import json
 import os
@@ -126,3 +126,8 @@ class Launcher:
 
 def includes(mapping, **wanted):
     return {name: mapping.get(name) for name in wanted} == wanted
+
+
+def finish(process):
+    stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
