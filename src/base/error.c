@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/text.h"
+
 static _Thread_local struct bpsr_fault thread_fault;
 
 int bpsr_fail(struct bpsr_fault *fault, int status, const char *format, ...) {
@@ -12,7 +14,7 @@ int bpsr_fail(struct bpsr_fault *fault, int status, const char *format, ...) {
     char text[BPSR_FAULT_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
+    bpsr_text_vformat(text, sizeof text, format, arguments);
     va_end(arguments);
     memcpy(fault->text, text, strlen(text) + 1);
     fault->status = status;

@@ -41,7 +41,7 @@ void bpsr_log(const struct bpsr_log *log, enum bpsr_log_level level, const char 
     size_t length = strlen(line);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(line + length, sizeof line - length, format, arguments);
+    bpsr_text_vformat(line + length, sizeof line - length, format, arguments);
     va_end(arguments);
     bpsr_text_tame(line);
     length = strlen(line);

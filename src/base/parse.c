@@ -1,10 +1,12 @@
 #include "base/parse.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
+#include "base/c_locale.h"
+#include "base/text.h"
 #include "base/util.h"
 
 static const char blanks[] = " \t\r\n\v\f";
@@ -41,10 +43,19 @@ bool bpsr_parse_integer(const char *text, int64_t *value) {
     return end != text && *end == '\0' && errno == 0;
 }
 
+bool bpsr_parse_real(const char *text, double *value, const char **rest) {
+    char *end;
+    *value = strtod_l(text, &end, bpsr_c_locale());
+    if (rest != NULL)
+        *rest = end;
+    bool is_decimal = end != text && end <= text + strspn(text, "+-.0123456789eE");
+    return is_decimal && isfinite(*value) && (rest != NULL || *end == '\0');
+}
+
 bool bpsr_parse_boolean(const char *text, int64_t *value) {
     static const char *const words[] = {"false", "true", "no", "yes", "off", "on", "n", "y"};
     for (size_t i = 0; i < BPSR_COUNT(words); i++) {
-        if (strcasecmp(text, words[i]) == 0) {
+        if (bpsr_text_same(text, words[i])) {
             *value = (int64_t)(i % 2);
             return true;
         }
@@ -54,7 +65,7 @@ bool bpsr_parse_boolean(const char *text, int64_t *value) {
     return readable;
 }
 
-/* Not strtod: its decimal point follows the host program's locale. */
+/* Not through a double, which would round large sizes and long times. */
 static bool parse_scaled(const char *text, const struct unit *units, size_t unit_count,
                          int64_t *value) {
     long double number = 0, divisor = 1;
@@ -72,7 +83,7 @@ static bool parse_scaled(const char *text, const struct unit *units, size_t unit
     }
     text += strspn(text, blanks);
     for (size_t i = 0; i < unit_count && digits > 0 && digits < 40; i++) {
-        if (strcasecmp(text, units[i].suffix) != 0)
+        if (!bpsr_text_same(text, units[i].suffix))
             continue;
         number = number * units[i].factor / divisor + 0.5L;
         if (number >= 9e18L)
@@ -101,7 +112,7 @@ bool bpsr_parse_duration(const char *text, int64_t *nanoseconds) {
 }
 
 bool bpsr_parse_endpoint(const char *text, char *host, size_t capacity, int64_t *port) {
-    if (strncasecmp(text, "tcp://", 6) == 0)
+    if (bpsr_text_same_start(text, "tcp://", 6))
         text += 6;
     const char *host_end = text + strlen(text), *colon = strchr(text, ':');
     if (text[0] == '[') {

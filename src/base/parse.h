@@ -1,4 +1,5 @@
-/* Values as people type them. Each takes trimmed text and returns false if it can't be read. */
+/* Values as people type them. Each takes trimmed text and returns false if it can't be read.
+ * None depends on the host program's locale. */
 #ifndef BPSR_BASE_PARSE_H
 #define BPSR_BASE_PARSE_H
 
@@ -11,6 +12,10 @@ bool bpsr_parse_trim(const char *text, char *out, size_t capacity);
 
 /* Decimal, with an optional sign. */
 bool bpsr_parse_integer(const char *text, int64_t *value);
+
+/* "4", "-0.01", ".5" or "1e-2": decimal and finite. With rest, text may go on, and *rest is where.
+ */
+bool bpsr_parse_real(const char *text, double *value, const char **rest);
 
 /* 1, true, yes, on and their opposites, in any case. Any other whole number is true. */
 bool bpsr_parse_boolean(const char *text, int64_t *value);

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/parse.h"
 #include "base/text.h"
@@ -19,7 +18,7 @@ static bool holds_text(const struct bpsr_variable *variable) {
 static int64_t find_choice(const char *choices, const char *word) {
     for (int64_t index = 0; *choices != '\0'; index++) {
         size_t length = strcspn(choices, "|");
-        if (strncasecmp(choices, word, length) == 0 && word[length] == '\0')
+        if (bpsr_text_same_start(choices, word, length) && word[length] == '\0')
             return index;
         choices += length + (choices[length] == '|');
     }
@@ -57,7 +56,7 @@ static bool parse_number(const struct bpsr_variable *variable, const char *text,
         return *value >= variable->least && *value <= variable->most;
     *value = BPSR_UNSET;
     return variable->initial != NULL && strcmp(variable->initial, "auto") == 0 &&
-           strcasecmp(text, "auto") == 0;
+           bpsr_text_same(text, "auto");
 }
 
 static int refuse(const struct bpsr_variable *variable, const char *name, const char *text,
@@ -77,8 +76,8 @@ static int refuse(const struct bpsr_variable *variable, const char *name, const 
         snprintf(accepted, sizeof accepted, "a size above 0, such as 4096000 or 4M");
         break;
     case BPSR_VARIABLE_DURATION:
-        snprintf(accepted, sizeof accepted, "%g to %.0f seconds, such as 30, 500ms or 5min",
-                 bpsr_seconds(variable->least), bpsr_seconds(variable->most));
+        bpsr_text_format(accepted, sizeof accepted, "%g to %.0f seconds, such as 30, 500ms or 5min",
+                         bpsr_seconds(variable->least), bpsr_seconds(variable->most));
         break;
     default:
         snprintf(accepted, sizeof accepted, "a whole number from %" PRId64 " to %" PRId64,

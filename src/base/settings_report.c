@@ -39,7 +39,7 @@ static void format_value(const struct bpsr_settings *settings, const struct bpsr
             word += strcspn(word, "|") + 1;
         snprintf(out, capacity, "%.*s", (int)strcspn(word, "|"), word);
     } else if (variable->kind == BPSR_VARIABLE_DURATION) {
-        snprintf(out, capacity, "%.10g", bpsr_seconds(value));
+        bpsr_text_format(out, capacity, "%.10g", bpsr_seconds(value));
     } else if (variable->kind == BPSR_VARIABLE_BYTES && value % BPSR_MIB == 0) {
         snprintf(out, capacity, "%" PRId64 "M", value / BPSR_MIB);
     } else {

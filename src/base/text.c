@@ -3,6 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <strings.h>
+
+#include "base/c_locale.h"
 
 void bpsr_text_copy(char *out, size_t capacity, const char *text) {
     size_t length = strnlen(text, capacity - 1);
@@ -10,11 +13,32 @@ void bpsr_text_copy(char *out, size_t capacity, const char *text) {
     out[length] = '\0';
 }
 
+bool bpsr_text_same(const char *a, const char *b) {
+    return strcasecmp_l(a, b, bpsr_c_locale()) == 0;
+}
+
+bool bpsr_text_same_start(const char *a, const char *b, size_t length) {
+    return strncasecmp_l(a, b, length, bpsr_c_locale()) == 0;
+}
+
+void bpsr_text_vformat(char *out, size_t capacity, const char *format, va_list arguments) {
+    locale_t hosts = uselocale(bpsr_c_locale());
+    vsnprintf(out, capacity, format, arguments);
+    uselocale(hosts);
+}
+
+void bpsr_text_format(char *out, size_t capacity, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    bpsr_text_vformat(out, capacity, format, arguments);
+    va_end(arguments);
+}
+
 void bpsr_text_append(char *out, size_t capacity, const char *format, ...) {
     size_t used = strlen(out);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(out + used, capacity - used, format, arguments);
+    bpsr_text_vformat(out + used, capacity - used, format, arguments);
     va_end(arguments);
 }
 

@@ -1,7 +1,9 @@
-/* Building sentences in fixed buffers. What doesn't fit is cut off. Any thread. */
+/* Building sentences in fixed buffers. What doesn't fit is cut off. Nothing here depends on the
+ * host program's locale: a decimal point is a point, and I is the capital of i. Any thread. */
 #ifndef BPSR_BASE_TEXT_H
 #define BPSR_BASE_TEXT_H
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -10,6 +12,15 @@
 #include "base/error.h"
 
 void bpsr_text_copy(char *out, size_t capacity, const char *text);
+
+/* Whether a and b, or their first length bytes, differ at most in the case of ASCII letters. */
+bool bpsr_text_same(const char *a, const char *b);
+bool bpsr_text_same_start(const char *a, const char *b, size_t length);
+
+/* In place of snprintf and vsnprintf, wherever a fraction may be printed. */
+void bpsr_text_format(char *out, size_t capacity, const char *format, ...) BPSR_PRINTF(3, 4);
+void bpsr_text_vformat(char *out, size_t capacity, const char *format, va_list arguments)
+    BPSR_PRINTF(3, 0);
 
 /* Adds to the string that out already holds. */
 void bpsr_text_append(char *out, size_t capacity, const char *format, ...) BPSR_PRINTF(3, 4);

@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 #include <string.h>
-#include <strings.h>
 
+#include "base/text.h"
 #include "reactor/socket.h"
 
 struct bpsr_endpoint_text bpsr_endpoint_text(const struct bpsr_endpoint *endpoint) {
@@ -23,10 +23,10 @@ bool bpsr_endpoint_is_loopback(const struct bpsr_endpoint *endpoint) {
     struct bpsr_address address;
     if (bpsr_address_parse(&address, endpoint->host, 0))
         return bpsr_address_is_loopback(&address);
-    return strcasecmp(endpoint->host, "localhost") == 0 ||
-           strcasecmp(endpoint->host, "localhost.localdomain") == 0 ||
-           strcasecmp(endpoint->host, "ip6-localhost") == 0 ||
-           strcasecmp(endpoint->host, "ip6-loopback") == 0;
+    return bpsr_text_same(endpoint->host, "localhost") ||
+           bpsr_text_same(endpoint->host, "localhost.localdomain") ||
+           bpsr_text_same(endpoint->host, "ip6-localhost") ||
+           bpsr_text_same(endpoint->host, "ip6-loopback");
 }
 
 struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node, bool is_local_server) {

@@ -1,6 +1,6 @@
 #include "ops/kernels.h"
 
-#include <strings.h>
+#include "base/text.h"
 
 /* The best comes first. */
 static const struct bpsr_kernels *const kernel_sets[] = {
@@ -15,9 +15,9 @@ static const struct bpsr_kernels *const kernel_sets[] = {
 };
 
 const struct bpsr_kernels *bpsr_kernels_find(const char *name) {
-    bool any = strcasecmp(name, "auto") == 0;
+    bool any = bpsr_text_same(name, "auto");
     for (const struct bpsr_kernels *const *set = kernel_sets; *set != NULL; set++)
-        if ((any || strcasecmp(name, (*set)->name) == 0) && (*set)->runs_here())
+        if ((any || bpsr_text_same(name, (*set)->name)) && (*set)->runs_here())
             return *set;
     return NULL;
 }

@@ -44,6 +44,18 @@ static void test_integers(void **state) {
                                         "9223372036854775808", "-9223372036854775809"));
 }
 
+static void test_reals(void **state) {
+    (void)state;
+    double value;
+    const char *rest;
+    assert_true(bpsr_parse_real("-1.25e2", &value, NULL) && value == -125);
+    assert_true(bpsr_parse_real(".5 %", &value, &rest) && value == 0.5);
+    assert_string_equal(rest, " %");
+    for (const char *const *text = STRINGS("", ".", "0,5", "1%", "0x10", "inf", "nan", "1e999");
+         *text != NULL; text++)
+        assert_false(bpsr_parse_real(*text, &value, NULL));
+}
+
 static void test_booleans(void **state) {
     (void)state;
     for (const char *const *text = STRINGS("1", "true", "True", "YES", "on", "2", "-1");
@@ -131,7 +143,7 @@ int main(void) {
         cmocka_unit_test(test_trimming),  cmocka_unit_test(test_integers),
         cmocka_unit_test(test_booleans),  cmocka_unit_test(test_bytes),
         cmocka_unit_test(test_durations), cmocka_unit_test(test_random_numbers_read_as_printed),
-        cmocka_unit_test(test_endpoints),
+        cmocka_unit_test(test_endpoints), cmocka_unit_test(test_reals),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
