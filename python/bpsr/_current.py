@@ -4,7 +4,8 @@ import os
 import threading
 from collections.abc import Callable
 
-from ._job import Job
+from . import _ending, _failures
+from ._job import Job, finish_shutdowns
 from ._native import Error, Status
 
 _lock = threading.RLock()
@@ -32,6 +33,8 @@ def setting(name: str) -> str:
 def acquire(user: str, join: Callable[[], Job] = Job) -> Job:
     """Joins unless the process has. A user that acquires twice needs to release once."""
     global _job
+    # Without the lock, since this waits for callbacks.
+    finish_shutdowns()
     with _lock:
         job = peek()
         if job is None:
@@ -58,8 +61,12 @@ def regroup(step: int) -> Job:
     return _job
 
 
-def release(user: str) -> None:
-    """The last user leaves the job."""
+def release(user: str, *, raises: bool = True) -> None:
+    """The last user leaves the job, and gets its failure raised, unless that would mask another.
+
+    A way of recovering, such as suspend, says raises=False. A failure that the program has not met
+    otherwise is then reported at exit.
+    """
     global _job
     with _lock:
         _users.discard(user)
@@ -67,4 +74,6 @@ def release(user: str) -> None:
             return
         job, _job = _job, None
     # Without the lock, since this waits for callbacks that may themselves shut down.
-    job.shutdown()
+    if (failure := job.leave()) is not None and raises and _ending.may_raise():
+        _failures.read(failure)
+        raise failure

@@ -4,7 +4,7 @@ Reactors never call Python. One thread for each job reaps finished operations an
 handles, so buffers are released even if nobody waits.
 """
 
-import atexit
+import collections
 import concurrent.futures
 import contextlib
 import ctypes
@@ -13,20 +13,25 @@ import itertools
 import math
 import os
 import select
-import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from . import _native
+from . import _ending, _failures, _native
 from ._native import Error, Status, call, check, encode
 
 T = TypeVar("T")
 
 _REAP_BATCH = 64
 _SIGNAL_CHECK_MS = 50
+# How long a rank that is leaving stays for its calls in flight, or to see where an exception leads.
+_GRACE_S = 2.0
+# Any other status comes from the job's failure or a rank's leaving, which many calls share.
+_OF_ONE_CALL = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
+_UNWANTED = _failures.Cause(is_excused=True)
 
 
 class _JobThread(threading.Thread):
@@ -71,14 +76,42 @@ class Handle(concurrent.futures.Future[T]):
 
     def result(self, timeout: float | None = None) -> T:
         self._refuse_endless_wait()
-        result = super().result(timeout)
+        try:
+            result = super().result(timeout)
+        except BaseException as error:
+            if error is self.failure:
+                _failures.read(error)
+            raise
         if self._follow is not None:
             self._follow()
         return result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._refuse_endless_wait()
-        return super().exception(timeout)
+        if (error := super().exception(timeout)) is not None:
+            _failures.read(error)
+        return error
+
+    @property
+    def failure(self) -> BaseException | None:
+        """For bindings: the error, if there is one yet, which still counts as unread."""
+        return super().exception() if self.done() else None
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        if exception is not None:
+            _failures.note(exception)
+        super().set_exception(exception)
+
+    def add_done_callback(self, fn: Callable[["Handle[T]"], object]) -> None:
+        def guarded(_: object) -> None:
+            try:
+                fn(self)
+            except Error as error:
+                # Future only logs it.
+                _failures.note(error)
+                raise
+
+        super().add_done_callback(guarded)
 
     def _refuse_endless_wait(self) -> None:
         if self._process != os.getpid():
@@ -206,11 +239,22 @@ class _InFlight:
     handle: Handle[Any]
     finish: Callable[[], Any]
     keep: object
-    has_peer: bool
+    operation: str
     stream: Stream | None
 
 
-_live_jobs: set["Job"] = set()
+_lingering: set["Job"] = set()
+"""Those whose shutdown has returned early, and that have yet to end."""
+os.register_at_fork(after_in_child=_lingering.clear)
+
+
+def finish_shutdowns() -> None:
+    """The program has gone on after an exception, and its next job may need the same ports."""
+    jobs = _lingering.copy()
+    for job in jobs:
+        job._start_leaving()
+    for job in jobs:
+        job._finish_leaving()
 
 
 class Job:
@@ -242,6 +286,7 @@ class Job:
             settings=(ctypes.c_char_p * (len(assignments) + 1))(*assignments),
             external_scheduler=external_scheduler,
         )
+        finish_shutdowns()
         pointer = ctypes.c_void_p()
         check(call["init_start"](pointer, config))
         self._open(pointer, _native.NO_STEP)
@@ -253,7 +298,12 @@ class Job:
         # Reentrant, since a signal handler or a finalizer may make a call in the middle of one.
         self._lock = threading.RLock()
         self._closing = False
+        self._wants_results = True
+        self._stay_until = self._grace_until = math.inf
+        self._last_words: str | None = None
+        self._has_failed = False
         self._failure: Error | None = None
+        self._causes: dict[Status, _failures.Cause] = collections.defaultdict(_failures.Cause)
         self._in_flight: dict[int, _InFlight] = {}
         self._numbers = itertools.count(1)
         self._join(step)
@@ -266,7 +316,7 @@ class Job:
         self._ended = threading.Event()
         self._thread = _JobThread(target=self._serve, name="bpsr", daemon=True)
         self._thread.start()
-        _live_jobs.add(self)
+        _ending.enrol(self)
 
     def _join(self, step: int) -> None:
         try:
@@ -293,9 +343,28 @@ class Job:
         if self._process != os.getpid():
             raise Error("the job belongs to the process that this one was forked from")
         with self._lock:
-            if self._closing:
-                raise Error("the job has been shut down", Status.CANCELLED)
-            yield
+            # The later stages of a call in flight start on the job's thread.
+            is_stage = threading.current_thread() is self._thread and self._pointer.value
+            if self._closing and not is_stage:
+                error = Error("the job has been shut down", Status.CANCELLED)
+                self._attribute(error)
+                raise error
+            try:
+                yield
+            except Error as error:
+                self._attribute(error)
+                _failures.read(error)
+                raise
+
+    def _attribute(self, error: Error, operation: str = "") -> None:
+        """Finds the cause that error shares with others."""
+        is_unmet = error.status in (Status.CANCELLED, Status.LEFT)
+        # A receive may be posted in case something comes. If anything is lost, its sender fails.
+        if is_unmet and (operation == "receive" or not self._wants_results):
+            _UNWANTED.explains(error)
+        elif error.status not in _OF_ONE_CALL:
+            self._causes[error.status].explains(error)
+        self._has_failed |= not is_unmet and error.status not in _OF_ONE_CALL
 
     def info(self) -> Info:
         raw = _native.Info(struct_size=ctypes.sizeof(_native.Info))
@@ -317,8 +386,14 @@ class Job:
         with self._in_use():
             check(call["regroup_start"](self._pointer, step, pointer))
         try:
-            if (failure := self.shutdown()) is not None:
-                raise failure
+            self._grace_until = 0
+            self._start_leaving()
+            self._finish_leaving()
+            for status in (Status.REGROUP, Status.LEFT, Status.CANCELLED):
+                self._causes[status].is_excused = True
+            if self._failure is not None:
+                _failures.read(self._failure)
+                raise self._failure
         except BaseException:
             call["shutdown"](pointer)
             raise
@@ -331,6 +406,7 @@ class Job:
         """As abort, but an elastic job goes on without this rank."""
         with self._in_use():
             check(call["drop_out"](self._pointer, encode(reason)))
+        self._has_failed = self._causes[Status.CANCELLED].is_excused = True
 
     def take_speed(self) -> tuple[int, float] | None:
         """Removes the oldest sample of bpsr_take_speed(3): Unix time in ms, and bytes a second."""
@@ -353,22 +429,55 @@ class Job:
         """Fails the whole job, on every node."""
         with self._in_use():
             check(call["abort"](self._pointer, encode(reason)))
+        self._has_failed = self._causes[Status.CANCELLED].is_excused = True
 
     def shutdown(self) -> Error | None:
-        """Leaves the job, cancelling what is in flight, and gives its failure if it had one.
+        """Leaves the job, and gives its failure if it had one.
 
-        A rank that hosts a server or the scheduler waits for the others to leave.
+        Calls in flight get two seconds to finish, and are then cancelled. A rank that hosts a
+        server or the scheduler waits for the others to leave.
         """
-        if self._process != os.getpid():
-            return None
+        if (failure := self.leave()) is not None:
+            _failures.read(failure)
+        return failure
+
+    def leave(self) -> Error | None:
+        """As shutdown, but the failure still counts as unread.
+
+        In a finally or except block, nobody knows yet whether the exception will end the process.
+        So this returns at once, and the rank stays a moment, to be able to fail the job with it.
+        """
+        if self._process != os.getpid() or self._ended.is_set():
+            return self._failure
+        self._wants_results = False
+        if _ending.is_failing() and not self._has_failed:
+            _lingering.add(self)
+            self._start_leaving(stay=_GRACE_S)
+        else:
+            self._start_leaving()
+            self._finish_leaving()
+        return self._failure
+
+    def _start_leaving(self, stay: float = 0) -> None:
         with self._lock:
+            now = time.monotonic()
+            self._stay_until = min(self._stay_until, now + stay)
+            self._grace_until = min(self._grace_until, now + _GRACE_S)
             if not self._closing:
                 self._closing = True
                 os.eventfd_write(self._closing_signal, 1)
-        _live_jobs.discard(self)
-        if threading.current_thread() is not self._thread:
+
+    def _finish_leaving(self) -> None:
+        # Once it has said goodbye it can't fail the job, but the library's own exit hook can.
+        is_too_late = self._last_words is not None and not self._pointer.value
+        if threading.current_thread() is not self._thread and not is_too_late:
             self._ended.wait()
-        return self._failure
+
+    def _give_up(self, reason: str) -> None:
+        """The process is ending with an error."""
+        self._last_words = reason
+        self._causes[Status.CANCELLED].is_excused = True
+        self._start_leaving()
 
     def _submit(
         self,
@@ -382,21 +491,22 @@ class Job:
         handle: Handle[T] = Handle()
         options.user = number = next(self._numbers)
         options.queue = self._queue
-        has_peer = operation in ("send", "receive", "join")
         with self._in_use():
-            self._in_flight[number] = _InFlight(handle, finish, keep, has_peer, stream)
-            status = call[operation](self._pointer, *arguments, options, None)
-        if status != 0:
-            error = _native.last_error(status)
-            del self._in_flight[number]
-            raise error
+            self._in_flight[number] = _InFlight(handle, finish, keep, operation, stream)
+            if (status := call[operation](self._pointer, *arguments, options, None)) != 0:
+                error = _native.last_error(status)
+                del self._in_flight[number]
+                raise error
         return handle
 
     def _complete(self, op: int | None) -> None:
         entry = self._in_flight.pop(call["op_user"](op))
-        peer = call["op_peer"](op) if entry.has_peer else None
+        peer = call["op_peer"](op) if entry.operation in ("send", "receive", "join") else None
         try:
-            check(call["wait"](op))
+            if (status := call["wait"](op)) != 0:
+                failure = _native.last_error(status)
+                self._attribute(failure, entry.operation)
+                raise failure
             entry.handle.peer = peer
             if entry.stream is None:
                 result = entry.finish()
@@ -418,8 +528,7 @@ class Job:
                 except BaseException as error:
                     # Such as sys.exit in a callback. Without this thread, no wait would ever end.
                     traceback.print_exc()
-                    with contextlib.suppress(Error):
-                        self.abort(f"a callback raised {error!r}")
+                    call["abort"](self._pointer, encode(f"a callback raised {error!r}"))
 
     def _serve(self) -> None:
         poller = select.poll()
@@ -427,23 +536,25 @@ class Job:
         poller.register(self._closing_signal, select.POLLIN)
         while not any(fd == self._closing_signal for fd, _ in poller.poll()):
             self._reap()
+        poller.unregister(self._closing_signal)
+        while self._last_words is None and time.monotonic() < (
+            self._grace_until if self._in_flight else self._stay_until
+        ):
+            poller.poll(_SIGNAL_CHECK_MS)
+            self._reap()
         # A signal handler may have shut down in the middle of a call, which must then find NULL.
         pointer, self._pointer.value = self._pointer.value, None
-        # Here, so that the thread that asked for it stays open to Ctrl-C.
-        if (status := call["shutdown"](pointer)) != 0:
+        if self._last_words is not None:
+            call["drop_out"](pointer, encode(self._last_words))
+        # Here, so that the thread that asked for it stays open to Ctrl-C. An elastic job that is
+        # regrouping has not failed.
+        if (status := call["shutdown"](pointer)) not in (Status.OK, Status.REGROUP):
             self._failure = _native.last_error(status)
+            self._causes[self._failure.status].explains(self._failure)
+            _failures.note(self._failure)
         self._reap()
         call["queue_destroy"](self._queue)
         os.close(self._closing_signal)
+        _ending.members.discard(self)
+        _lingering.discard(self)
         self._ended.set()
-
-
-@atexit.register
-def _leave_all() -> None:
-    """A rank that ends with an uncaught exception gives that as the cause; others just leave."""
-    cause = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for job in [job for job in _live_jobs if job.is_open]:
-        if cause is not None:
-            give_up = job.drop_out if job.generation().number else job.abort
-            give_up(f"{type(cause).__name__}: {cause}")
-        job.shutdown()

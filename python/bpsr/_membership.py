@@ -36,7 +36,7 @@ def init(
 
 
 def shutdown() -> None:
-    """Leaves the job, cancelling what is in flight, unless another binding still uses it."""
+    """Leaves the job, unless another binding still uses it, and raises its failure, if any."""
     _current.release(_USER)
 
 

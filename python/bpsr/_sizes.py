@@ -49,7 +49,7 @@ def exchange(
 
     def give_back(done: Any) -> None:
         # After a failure, a peer may have yet to use it.
-        if ticket is not None and done.exception() is None:
+        if ticket is not None and done.failure is None:
             _spare_tickets.append(ticket)
 
     arguments = (address(told), address(heard), told.shape[1], None, None, Type.INT64)

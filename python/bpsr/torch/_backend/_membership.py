@@ -32,7 +32,7 @@ class Membership:
         if _current.peek() is not None or ranks == tuple(range(place[1])):
             job = _current.acquire(self._user, lambda: join(may_use_daemons=True))
             if (job.rank, job.size) != place:
-                _current.release(self._user)
+                _current.release(self._user, raises=False)
                 raise Error(
                     f"this process is rank {place[0]} of {place[1]} to torch, but has joined a "
                     f"bpsr job as rank {job.rank} of {job.size}; call init_process_group first",
@@ -49,10 +49,11 @@ class Membership:
         self.is_open = True
 
     def leave(self) -> None:
+        """It doesn't raise, which would leave torch with a group that is half destroyed."""
         if not self.is_open:
             return
         self.is_open = False
         if self._user is None:
-            self.group.job.shutdown()
+            self.group.job.leave()
         else:
-            _current.release(self._user)
+            _current.release(self._user, raises=False)

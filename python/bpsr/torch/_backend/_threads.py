@@ -3,14 +3,13 @@
 No task queues behind another, since the first may be waiting for the second.
 """
 
-import atexit
 import os
 import queue
 import threading
 import traceback
 from collections.abc import Callable
 
-from ... import _job
+from ... import _ending
 
 _tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 _idle = threading.Semaphore(0)
@@ -54,14 +53,15 @@ def _forget() -> None:
 os.register_at_fork(after_in_child=_forget)
 
 
-@atexit.register
 def _stop() -> None:
     """A daemon thread that is inside torch when Python ends aborts the process."""
     global _stopped
-    # First, because that fails whatever the tasks are waiting for.
-    _job._leave_all()
     _stopped = True
     for _ in _threads:
         _tasks.put(None)
     for thread in _threads:
         thread.join()
+
+
+# Leaving fails whatever the tasks are waiting for.
+_ending.after_leaving.append(_stop)
