@@ -205,7 +205,7 @@ int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *na
 int bpsr_group_rank(const bpsr_group *group);
 int bpsr_group_size(const bpsr_group *group);
 
-/* Operations in flight run on. NULL is ignored. */
+/* Operations in flight run on, and then its gradients' state is freed. NULL is ignored. */
 void bpsr_group_destroy(bpsr_group *group);
 
 /* ---- Operations ---- */
@@ -226,8 +226,8 @@ typedef struct bpsr_options {
     /* For a push-pull that sums or averages floats; see bpsr-compression(7). Ranks must agree. */
     const char *compression; /* Such as "topk:0.01" or "none". NULL: a gradient's default. */
     float momentum;          /* Nesterov's, applied before compression, in the optimizer's place. */
-    float learning_rate;     /* This step's, for error feedback to follow. 0: it is constant. */
-    float loss_scale;        /* By which this step's gradients are multiplied. 0: constant. */
+    float learning_rate;     /* This step's, for error feedback to follow. 0: unchanged. */
+    float loss_scale;        /* By which this step's gradients are multiplied. 0: unchanged. */
 
     /* For bpsr_update_weights: how many calls this rank may be ahead. 0: BPSR_STALENESS. */
     uint32_t staleness;
@@ -298,6 +298,16 @@ int bpsr_share_weights(bpsr_job *job, void *weights, size_t count, bpsr_type typ
                        const bpsr_options *options, bpsr_op **op);
 int bpsr_update_weights(bpsr_job *job, const void *delta, void *weights, size_t count,
                         bpsr_type type, const bpsr_options *options, bpsr_op **op);
+
+/* What the job keeps for a compressed gradient: residuals, momentum and its place in the random
+ * draws. Each call takes its turn among the push-pulls of the name and group in options, and waits
+ * for no other rank. Once the first has succeeded, *state is the caller's to free(), or is NULL
+ * with *bytes 0 if there is none. The second replaces the state, and with 0 bytes frees it. */
+int bpsr_get_compression_state(bpsr_job *job, void **state, size_t *bytes,
+                               const bpsr_options *options, bpsr_op **op);
+int bpsr_set_compression_state(bpsr_job *job, const void *state, size_t bytes,
+                               const bpsr_options *options, bpsr_op **op);
+int bpsr_free_compression_state(bpsr_job *job, const bpsr_options *options, bpsr_op **op);
 
 /* Waits, releases op and returns its status. After an error the output is undefined. */
 int bpsr_wait(bpsr_op *op);

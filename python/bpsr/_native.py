@@ -171,6 +171,9 @@ _OPERATIONS: dict[str, tuple[Any, ...]] = {
     "join": (),
     "share_weights": (_BUFFER, c_size_t, c_int),
     "update_weights": (*_TENSORS, c_int),
+    "get_compression_state": (POINTER(_BUFFER), POINTER(c_size_t)),
+    "set_compression_state": (_BUFFER, c_size_t),
+    "free_compression_state": (),
 }
 
 # The result, then the arguments.

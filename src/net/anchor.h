@@ -18,9 +18,21 @@ struct bpsr_anchor {
     uint32_t tensor_record_bytes; /* Of the elements that one stands for. */
 };
 
-/* What a step does with its gradients. 0 means as in the last one. */
+/* What a step does with its gradients. 0 means as the other ranks say, or else as in the last. */
 struct bpsr_pace {
     float learning_rate, loss_scale;
+};
+
+/* What a call's random choices follow from. They begin as its name's hash and its call count, and
+ * are part of the name's state, so that a run that is resumed goes on with the same choices. */
+struct bpsr_draw {
+    uint64_t name, call;
+};
+
+/* The body of AGREED. */
+struct bpsr_agreement {
+    struct bpsr_draw draw; /* The latest that any rank brought. */
+    struct bpsr_pace pace;
 };
 
 /* What precedes a record's state in KEEP. */
@@ -30,6 +42,13 @@ struct bpsr_kept {
 };
 
 _Static_assert(sizeof(struct bpsr_kept) == 56, "a kept record's header has no padding");
+
+/* A server's residual of one record, as it is read and restored: its pace, and then a float for
+ * each element. A tensor's last is padded. */
+static inline uint32_t bpsr_residual_bytes(const struct bpsr_anchor *anchor, size_t element_bytes) {
+    return (uint32_t)(sizeof(struct bpsr_pace) +
+                      anchor->tensor_record_bytes / element_bytes * sizeof(float));
+}
 
 static inline double bpsr_pace_ratio(float numerator, float denominator) {
     return numerator != 0 && denominator != 0 ? (double)numerator / denominator : 1;

@@ -53,6 +53,9 @@ void bpsr_description_format(const struct bpsr_description *description, char *o
         [BPSR_COLLECTIVE_JOIN] = {"a join", NULL, NULL},
         [BPSR_COLLECTIVE_SHARE_WEIGHTS] = {"a sharing of weights", NULL, ""},
         [BPSR_COLLECTIVE_UPDATE_WEIGHTS] = {"an update of weights", NULL, ""},
+        [BPSR_COLLECTIVE_GET_STATE] = {"a reading of compression's state", NULL, NULL},
+        [BPSR_COLLECTIVE_SET_STATE] = {"a restoring of compression's state", NULL, NULL},
+        [BPSR_COLLECTIVE_FREE_STATE] = {"a freeing of compression's state", NULL, NULL},
     };
     const struct wording *wording =
         &wordings[description->collective < BPSR_COUNT(wordings) ? description->collective : 0];
@@ -100,11 +103,10 @@ void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open) {
     BPSR_CODE_TEXT(codec, open->refusal);
     BPSR_CODE(codec, open->member_count);
     bpsr_code_view(codec, &open->members, open->member_count * sizeof(uint16_t));
-    if (open->flags & BPSR_OPEN_ANCHORED) {
+    if (open->flags & BPSR_OPEN_ANCHORED)
         BPSR_CODE(codec, open->anchor);
-        BPSR_CODE(codec, open->name);
-        BPSR_CODE(codec, open->call);
-    }
+    if (open->flags & (BPSR_OPEN_ANCHORED | BPSR_OPEN_AGREES))
+        BPSR_CODE(codec, open->draw);
 }
 
 void bpsr_code_fault(struct bpsr_codec *codec, struct bpsr_fault *fault) {

@@ -10,7 +10,7 @@
 #include "ops/compress.h"
 
 enum {
-    BPSR_PROTOCOL_VERSION = 1,
+    BPSR_PROTOCOL_VERSION = 2,
     BPSR_FRAME_BYTES = 32,
     BPSR_MAX_BODY_BYTES = 8 << 20,
     BPSR_MAX_PIECE_BYTES = 1 << 20,
@@ -45,6 +45,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_LATE,
     BPSR_FRAME_BYPASS,   /* There will be no local sum, so each rank pushes its own data. */
     BPSR_FRAME_PROGRESS, /* To those in a join: the others are still making calls. */
+    BPSR_FRAME_AGREED,   /* Before the answer of a home with BPSR_OPEN_AGREES. */
     BPSR_FRAME_FENCED = 40,
     BPSR_FRAME_BOUNCE, /* From a home: the operation is to be run again in the next epoch. */
 
@@ -128,7 +129,15 @@ enum bpsr_collective {
     BPSR_COLLECTIVE_JOIN,
     BPSR_COLLECTIVE_SHARE_WEIGHTS,
     BPSR_COLLECTIVE_UPDATE_WEIGHTS,
+    /* One rank's calls on a compressed gradient's state. Their slots hold servers' residuals. */
+    BPSR_COLLECTIVE_GET_STATE,
+    BPSR_COLLECTIVE_SET_STATE,
+    BPSR_COLLECTIVE_FREE_STATE,
 };
+
+static inline bool bpsr_collective_is_on_state(enum bpsr_collective collective) {
+    return collective >= BPSR_COLLECTIVE_GET_STATE && collective <= BPSR_COLLECTIVE_FREE_STATE;
+}
 
 /* What all ranks' calls must agree on. */
 struct bpsr_description {
@@ -161,6 +170,14 @@ static inline bool bpsr_description_has_state(const struct bpsr_description *des
     return (description->compressor.flags & BPSR_COMPRESSOR_FEEDBACK) || description->momentum != 0;
 }
 
+/* description, with pace in place of the numbers that it leaves open. */
+static inline struct bpsr_description bpsr_description_paced(struct bpsr_description description,
+                                                             struct bpsr_pace pace) {
+    bpsr_pace_follow(&pace, description.pace);
+    description.pace = pace;
+    return description;
+}
+
 /* Such as "a push-pull (sum) of 409600 float32". */
 void bpsr_description_format(const struct bpsr_description *description, char *out,
                              size_t capacity);
@@ -174,6 +191,7 @@ enum bpsr_open_flag {
     BPSR_OPEN_PARTIAL = 32,     /* The slot makes one machine's part of a sum. */
     BPSR_OPEN_CARRIED = 64,     /* This rank's data is in what another on its machine pushes. */
     BPSR_OPEN_ANCHORED = 128,   /* The slot holds records. */
+    BPSR_OPEN_AGREES = 256,     /* It is an empty home that settles the call's draw and pace. */
 };
 
 /* A rank's entry into a slot. */
@@ -189,9 +207,8 @@ struct bpsr_open {
     uint16_t member_count; /* 0: every rank. */
     const void *members;   /* 16-bit ranks. After reading, it points into the frame. */
 
-    /* With BPSR_OPEN_ANCHORED: its first record, and what random choices are made from. */
-    struct bpsr_anchor anchor;
-    uint64_t name, call;
+    struct bpsr_anchor anchor; /* With BPSR_OPEN_ANCHORED: its first record. */
+    struct bpsr_draw draw;     /* With that, or BPSR_OPEN_AGREES. */
 };
 
 static inline uint32_t bpsr_open_member(const struct bpsr_open *open, uint32_t index) {

@@ -15,6 +15,8 @@ bool bpsr_anchored_is_valid(const struct bpsr_open *open) {
     if (!bpsr_type_is_float(description->type) || open->bytes == 0 ||
         open->piece_bytes % BPSR_MAX_RECORD_BYTES != 0)
         return false;
+    if (bpsr_collective_is_on_state(description->collective))
+        return bpsr_residuals_are_valid(open);
     if (holds_weights(description))
         return anchor->record_bytes == BPSR_WEIGHT_RECORD_BYTES &&
                open->bytes % bpsr_type_size(description->type) == 0;
@@ -106,8 +108,8 @@ static bool recode(const struct bpsr_slot *slot, uint32_t start, uint8_t *out, u
     struct bpsr_coding coding = {.kernels = slots->kernels,
                                  .compressor = description->compressor,
                                  .scratch = scratch,
-                                 .name = slot->terms.name,
-                                 .call = slot->terms.call};
+                                 .name = slot->terms.draw.name,
+                                 .call = slot->terms.draw.call};
     bool has_feedback = coding.compressor.flags & BPSR_COMPRESSOR_FEEDBACK;
     uint32_t step = has_feedback ? coding.compressor.record_bytes : bytes;
     size_t most = (size_t)step / coding.compressor.record_bytes * coding.compressor.record_elements;
@@ -137,6 +139,8 @@ bool bpsr_anchored_combine(const struct bpsr_slot *slot, const struct bpsr_reduc
     uint32_t start = bpsr_slot_span(slot, 0, slot->answered);
     if (holds_weights(&slot->terms.description))
         return keep_weights(slot, start, out, bytes);
+    if (bpsr_collective_is_on_state(slot->terms.description.collective))
+        return bpsr_residuals_move(slot, start, out, bytes);
     void *scratch = bpsr_pool_get(pool, BPSR_CODING_SCRATCH_BYTES);
     if (scratch == NULL)
         return false;

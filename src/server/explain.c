@@ -24,17 +24,22 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
     }
     char ours[BPSR_DESCRIPTION_TEXT_BYTES] = "", theirs[BPSR_DESCRIPTION_TEXT_BYTES];
     uint32_t first = 0;
+    struct bpsr_description expected = {0};
     for (uint32_t rank = 0; rank < slot->size; rank++) {
         const struct bpsr_part *part = &slot->parts[rank];
         if (part->presence != BPSR_PRESENT && part->presence != BPSR_WITHDRAWN)
             continue;
+        struct bpsr_description own = part->description;
+        if (bpsr_description_has_state(&own))
+            own = bpsr_description_paced(own, slot->terms.description.pace);
         if (ours[0] == '\0') {
             first = rank;
-            bpsr_description_format(&part->description, ours, sizeof ours);
+            expected = own;
+            bpsr_description_format(&own, ours, sizeof ours);
         }
-        if (bpsr_description_equal(&slot->parts[first].description, &part->description))
+        if (bpsr_description_equal(&expected, &own))
             continue;
-        bpsr_description_format(&part->description, theirs, sizeof theirs);
+        bpsr_description_format(&own, theirs, sizeof theirs);
         bpsr_fail(
             fault, BPSR_ERR_MISMATCH,
             "rank %u submitted %s, but rank %u submitted %s; every rank must make the same call",

@@ -86,6 +86,18 @@ bool bpsr_anchored_lacks_weights(const struct bpsr_slot *slot);
 bool bpsr_anchored_combine(const struct bpsr_slot *slot, const struct bpsr_reduction *reduction,
                            uint8_t *out, uint32_t bytes);
 
+/* ---- residuals.c ---- */
+
+bool bpsr_residuals_are_valid(const struct bpsr_open *open);
+
+/* Reads so many bytes of the slot's residuals into out, or restores them from the core's one input.
+ * False without the memory. */
+bool bpsr_residuals_move(const struct bpsr_slot *slot, uint32_t start, uint8_t *out,
+                         uint32_t bytes);
+
+/* Those of the slot's records that are from before its era. */
+void bpsr_residuals_free(const struct bpsr_slot *slot);
+
 /* ---- combine.c ---- */
 
 /* Whether each machine with a carried rank has exactly one contributor. */

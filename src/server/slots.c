@@ -97,6 +97,17 @@ static void finish(struct bpsr_slot *slot) {
     bpsr_slot_unlist(slot);
 }
 
+static void tell_agreement(const struct bpsr_slot *slot) {
+    const struct bpsr_agreement agreement = {slot->terms.draw, slot->terms.description.pace};
+    const struct bpsr_frame frame = {
+        .kind = BPSR_FRAME_AGREED, .length = sizeof agreement, .slot = slot->by_id.id};
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        struct bpsr_link *link = slot->slots->clients[rank].link;
+        if (slot->parts[rank].presence == BPSR_PRESENT && link != NULL)
+            bpsr_link_send(link, &frame, &agreement);
+    }
+}
+
 /* For a slot that all ranks have opened alike. */
 static void answer_complete_pieces(struct bpsr_slot *slot) {
     while (slot->contributors > 0 && slot->contributors_waiting == slot->contributors)
@@ -112,6 +123,8 @@ static bool can_combine(const struct bpsr_slot *slot) {
     if (slot->balance != 0 ||
         (slot->excused > 0 && description->collective != BPSR_COLLECTIVE_PUSH_PULL))
         return false;
+    if (description->collective == BPSR_COLLECTIVE_FREE_STATE)
+        return slot->contributors == 0;
     if (slot->terms.bytes == 0 || (slot->contributors == 1 && slot->excused == 0))
         return true;
     if (bpsr_slot_is_anchored(slot))
@@ -142,7 +155,12 @@ static void all_have_opened(struct bpsr_slot *slot) {
         fail(slot, &(struct bpsr_fault){BPSR_ERR_MISMATCH,
                                         "the servers hold other weights under this name; call "
                                         "bpsr_share_weights again, on every rank"});
+    } else if (slot->terms.description.collective == BPSR_COLLECTIVE_FREE_STATE) {
+        bpsr_residuals_free(slot);
+        finish(slot);
     } else if (slot->terms.bytes == 0) {
+        if (slot->terms.flags & BPSR_OPEN_AGREES)
+            tell_agreement(slot);
         finish(slot);
     } else {
         bpsr_heap_insert(&slots->askable, &slot->askable, -(int64_t)slot->terms.priority,
@@ -235,6 +253,18 @@ static struct bpsr_slot *new_slot(struct bpsr_slots *slots, struct bpsr_id id,
     return slot;
 }
 
+/* A rank that has restored its state, or has made more calls, leads the others' draws. Gives the
+ * rank's description, with what it left open filled in. */
+static struct bpsr_description settle(struct bpsr_open *terms, const struct bpsr_open *open) {
+    if (!(open->flags & BPSR_OPEN_AGREES))
+        return open->description;
+    if (open->draw.call > terms->draw.call ||
+        (open->draw.call == terms->draw.call && open->draw.name > terms->draw.name))
+        terms->draw = open->draw;
+    terms->description = bpsr_description_paced(terms->description, open->description.pace);
+    return bpsr_description_paced(open->description, terms->description.pace);
+}
+
 static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open *open) {
     struct bpsr_part *part = &slot->parts[rank];
     /* Calls that differ may disagree even on a slot's members. */
@@ -263,18 +293,21 @@ static void enter(struct bpsr_slot *slot, uint32_t rank, const struct bpsr_open 
         bpsr_text_copy(terms->refusal, sizeof terms->refusal, open->refusal);
         slot->refuser = rank;
     }
+    struct bpsr_description description = settle(terms, open);
     if (!expected || refused || open->bytes != terms->bytes ||
         open->piece_bytes != terms->piece_bytes ||
-        ((open->flags ^ terms->flags) & BPSR_OPEN_ANCHORED) ||
-        !bpsr_description_equal(&open->description, &terms->description))
+        ((open->flags ^ terms->flags) & (BPSR_OPEN_ANCHORED | BPSR_OPEN_AGREES)) ||
+        !bpsr_description_equal(&description, &terms->description))
         bpsr_slot_spoil(slot);
 }
 
 int bpsr_slots_open(struct bpsr_slots *slots, uint32_t rank, const struct bpsr_frame *frame,
                     const struct bpsr_open *open) {
+    bool is_anchored = open->flags & BPSR_OPEN_ANCHORED;
     if (open->piece_bytes == 0 || open->piece_bytes > BPSR_MAX_PIECE_BYTES ||
         open->bytes > BPSR_MAX_PARTITION_BYTES ||
-        ((open->flags & BPSR_OPEN_ANCHORED) && !bpsr_anchored_is_valid(open)))
+        (is_anchored ? !bpsr_anchored_is_valid(open)
+                     : bpsr_collective_is_on_state(open->description.collective)))
         return BPSR_ERR_PROTOCOL;
     struct bpsr_slot *slot = find_slot(slots, frame->slot);
     if (slot == NULL && (open->flags & BPSR_OPEN_PARTIAL) &&

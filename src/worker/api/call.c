@@ -5,6 +5,7 @@
 #include "ops/reduce.h"
 #include "worker/job.h"
 #include "worker/pipeline/coding.h"
+#include "worker/pipeline/saved.h"
 
 /* Far above any memory, and low enough that a block for each rank can't overflow. */
 #define MOST_BYTES ((uint64_t)1 << 48)
@@ -173,8 +174,31 @@ static int check_weights(const struct bpsr_call *call, const bpsr_options *optio
     return 0;
 }
 
+static int describe_on_state(const struct bpsr_call *call, const bpsr_options *options,
+                             struct bpsr_op *op, struct bpsr_fault *fault) {
+    if (op->name[0] == '\0')
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "state is kept by name, so the call needs one");
+    if (options->memory != BPSR_MEMORY_HOST)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "state is in host memory, whatever its tensor's");
+    if (call->collective == BPSR_COLLECTIVE_GET_STATE &&
+        (call->state == NULL || call->state_bytes == NULL))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "state or bytes is NULL");
+    if (call->collective == BPSR_COLLECTIVE_SET_STATE &&
+        bpsr_saved_check(call->in, call->count, fault) != 0)
+        return fault->status;
+    op->description.collective = call->collective;
+    op->in = call->in;
+    op->bytes = call->count;
+    op->state = call->state;
+    op->state_bytes = call->state_bytes;
+    return 0;
+}
+
 int bpsr_call_describe(const struct bpsr_call *call, const bpsr_options *options,
                        struct bpsr_op *op, struct bpsr_fault *fault) {
+    if (bpsr_collective_is_on_state(call->collective))
+        return describe_on_state(call, options, op, fault);
     bool has_tensor =
         call->collective != BPSR_COLLECTIVE_BARRIER && call->collective != BPSR_COLLECTIVE_JOIN;
     bool has_weights = call->collective == BPSR_COLLECTIVE_SHARE_WEIGHTS ||

@@ -16,6 +16,8 @@ struct bpsr_call {
     bpsr_rule rule;
     int root, peer;
     int64_t tag;
+    void **state;
+    size_t *state_bytes;
 };
 
 /* Fills op's tensor and description, or refuses the call and leaves those empty. op's group must

@@ -26,7 +26,7 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
 /* What becomes of a call that is refused. */
 enum fate {
     COUNTED, /* It goes out empty, to use up its count and to fail its peers' calls. */
-    IGNORED, /* It names no rank, or is an update of weights, so none expects it. */
+    IGNORED, /* It names no rank, or concerns no other, so none expects it. */
     FATAL,   /* It can't be counted, and the next call would meet the peers' last: the job fails. */
 };
 
@@ -101,7 +101,8 @@ static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_opt
     /* Even an empty join would excuse this rank, and unreadable options hide the name. */
     if (call->matching == BPSR_MATCH_JOIN || status == BPSR_ERR_ARGUMENT)
         *fate = FATAL;
-    if (call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS)
+    if (call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS ||
+        bpsr_collective_is_on_state(call->collective))
         *fate = IGNORED;
     if (status != 0 || check_options(&options, handle != NULL, fault) != 0)
         return fault->status;
@@ -271,5 +272,30 @@ int bpsr_update_weights(bpsr_job *job, const void *delta, void *weights, size_t 
     struct bpsr_call call = {__func__,       BPSR_COLLECTIVE_UPDATE_WEIGHTS,
                              .in = delta,    .out = weights,
                              .count = count, .type = type};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_get_compression_state(bpsr_job *job, void **state, size_t *bytes,
+                               const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__, BPSR_COLLECTIVE_GET_STATE, .state = state,
+                             .state_bytes = bytes};
+    if (state != NULL && bytes != NULL) {
+        *state = NULL;
+        *bytes = 0;
+    }
+    return submit(job, &call, options, op);
+}
+
+int bpsr_set_compression_state(bpsr_job *job, const void *state, size_t bytes,
+                               const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__,
+                             bytes > 0 ? BPSR_COLLECTIVE_SET_STATE : BPSR_COLLECTIVE_FREE_STATE,
+                             .in = bytes > 0 ? state : NULL, .count = bytes};
+    return submit(job, &call, options, op);
+}
+
+int bpsr_free_compression_state(bpsr_job *job, const bpsr_options *options, bpsr_op **op) {
+    struct bpsr_call call = {__func__, BPSR_COLLECTIVE_FREE_STATE,
+                             .matching = BPSR_MATCH_COLLECTIVE};
     return submit(job, &call, options, op);
 }

@@ -56,9 +56,9 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
     if (number > flow->shard_count)
         return false;
     bool is_rest = number == flow->shard_count;
-    /* Whoever carries a record keeps its residual, so that must not change from call to call. */
-    const struct bpsr_anchor *anchor = &op_of(batch)->anchor;
-    uint64_t rest_turn = anchor->record_count > 0 ? anchor->key.high : flow->transfer.id.high;
+    const struct bpsr_op *op = op_of(batch);
+    uint64_t rest_turn =
+        op->anchor.record_count > 0 ? bpsr_op_first_turn(op) : flow->transfer.id.high;
     uint64_t turn = is_rest ? rest_turn : number;
     int32_t pivot = seat_of_pivot(batch);
     shard->own_offset += shard->is_own ? shard->bytes : 0;

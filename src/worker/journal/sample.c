@@ -49,7 +49,8 @@ void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted,
     uint64_t key = strtoull(wanted, &end, strchr(wanted, 'x') != NULL ? 16 : 10);
     if (strcmp(op->name, wanted) != 0 && (*end != '\0' || key != bpsr_partition_key(partition)))
         return;
-    if (has_begun && partition->stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL)
+    if (bpsr_collective_is_on_state(op->description.collective) ||
+        (has_begun && partition->stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL))
         return;
     /* Where nothing came back, what went out. */
     bool is_result = has_begun && partition->visit.out != NULL &&

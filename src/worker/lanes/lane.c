@@ -47,14 +47,14 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
         .flags = flags | visit->flags | (contributes(partition) ? BPSR_OPEN_CONTRIBUTES : 0) |
                  (receives(partition) ? BPSR_OPEN_RECEIVES : 0) |
                  (partition->cut.is_home ? BPSR_OPEN_HOME : 0) |
+                 (partition->cut.is_home && bpsr_op_agrees(op) ? BPSR_OPEN_AGREES : 0) |
                  (op->matching == BPSR_MATCH_JOIN ? BPSR_OPEN_JOINS : 0),
         .circle = visit->circle,
         .balance = partition->cut.is_home ? op->balance : 0,
         .member_count = visit->member_count,
         .members = visit->members,
         .anchor = op->anchor,
-        .name = op->name_id.low,
-        .call = op->call,
+        .draw = op->draw,
     };
     open.anchor.record = partition->records.first;
     if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
@@ -341,6 +341,11 @@ static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
             frame->index < partition->asked)
             return false;
         on_ask(lane, partition, frame->index);
+        return true;
+    case BPSR_FRAME_AGREED:
+        if (!partition->cut.is_home || frame->length != sizeof partition->agreement)
+            return false;
+        memcpy(&partition->agreement, body, sizeof partition->agreement);
         return true;
     case BPSR_FRAME_PROGRESS:
         lane->station->owner->progress_ns = lane->station->core->now_ns;

@@ -60,6 +60,8 @@ int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *na
                                  .job = job->roster.job,
                                  .id = bpsr_id_of_text(name != NULL ? name : ""),
                                  .size = count};
+    bpsr_list_init(&fresh->accounts);
+    bpsr_list_init(&fresh->in_ledger);
     for (int i = 0; i < count; i++) {
         fresh->ranks[i] = (uint16_t)ranks[i];
         fresh->id = bpsr_id_with_number(fresh->id, ranks[i]);

@@ -1,14 +1,15 @@
-/* A subset of a job's ranks. It never changes, so any thread may read it. Wherever a group may be
- * NULL, that is the whole job. */
+/* A subset of a job's ranks. Any thread may read it, but for the ledger's part. Wherever a group
+ * may be NULL, that is the whole job. */
 #ifndef BPSR_WORKER_GROUP_H
 #define BPSR_WORKER_GROUP_H
 
 #include <stdatomic.h>
 
+#include "base/list.h"
 #include "worker/objects/locale.h"
 
 struct bpsr_group {
-    _Atomic uint32_t references; /* The handle's, and one for each operation. */
+    _Atomic uint32_t references; /* The handle's, the ledger's, and one for each operation. */
     struct bpsr_id job;          /* The roster's, to refuse a group in another job. */
     struct bpsr_id id;
     uint32_t rank, size;
@@ -17,7 +18,8 @@ struct bpsr_group {
      * group's bytes then go to that node, which must have lanes in the plan. */
     bool is_pinned;
     uint32_t pinned_node;
-    uint16_t ranks[]; /* The locale's seats follow. */
+    struct bpsr_list accounts, in_ledger; /* The ledger's, on core 0. */
+    uint16_t ranks[];                     /* The locale's seats follow. */
 };
 
 /* bpsr_group_destroy gives the reference back. */

@@ -38,6 +38,8 @@ struct bpsr_op {
     uint64_t count;                   /* Of the tensor, or of a block where counts are NULL. */
     uint64_t *in_counts, *out_counts; /* Of each rank's block. From malloc. */
     uint64_t bytes;                   /* Of the larger buffer. */
+    void **state;                     /* Where bpsr_get_compression_state leaves its result, */
+    size_t *state_bytes;              /* and the size of that. */
     int32_t priority;
     uint32_t timeout_ms, staleness;
     uint32_t pinned_node;
@@ -56,11 +58,15 @@ struct bpsr_op {
     struct bpsr_id address;       /* Picks the home; a message's is the same from every source. */
     struct bpsr_anchor anchor;    /* Its record_count is 0 unless it moves records. */
     struct bpsr_account *account; /* NULL unless it has state. */
+    /* With BPSR_OPEN_AGREES, its home changes this and the description's pace, while no other
+     * partition exists. */
+    struct bpsr_draw draw;
 
     struct bpsr_list in_turns, in_account;
     bool has_begun, recalled;
     bool has_offered; /* A send, in an earlier epoch. */
-    bool awaits_home; /* Its other partitions do what couldn't be undone after a bounce. */
+    bool awaits_home; /* Its data is cut only once its home has answered, */
+    bool has_agreed;  /* which it now has. */
     uint32_t encodings_away;
 
     uint64_t messages_away;
@@ -85,6 +91,17 @@ struct bpsr_op {
 
     _Atomic uint32_t references; /* The engine's, and the handle's unless it goes to a queue. */
 };
+
+/* Whether it is a compressed push-pull with state. */
+static inline bool bpsr_op_agrees(const struct bpsr_op *op) {
+    return op->account != NULL && op->description.compressor.method != BPSR_METHOD_NONE;
+}
+
+/* Who carries its first records. Whoever carries a record keeps its residual, so that is part of
+ * the state, and the same after a restoring under another name. */
+static inline uint64_t bpsr_op_first_turn(const struct bpsr_op *op) {
+    return op->account != NULL ? op->draw.name >> 32 : (uint32_t)op->anchor.key.high;
+}
 
 /* Zeroed, it may be destroyed. */
 struct bpsr_op_pool {

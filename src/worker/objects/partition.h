@@ -68,8 +68,9 @@ struct bpsr_partition {
         bool are_present;
     } records;
 
-    int status;               /* Once set, the remaining stages are skipped. */
-    uint32_t last_opener;     /* As the server saw it. */
+    int status;           /* Once set, the remaining stages are skipped. */
+    uint32_t last_opener; /* As the server saw it. */
+    struct bpsr_agreement agreement;
     struct bpsr_fault *fault; /* The server's sentence, if it gave one. From malloc. */
 
     /* For the journal. */

@@ -125,8 +125,8 @@ bool bpsr_coding_run(const struct bpsr_partition *partition) {
                                  .scratch = bpsr_pool_get(pool, BPSR_CODING_SCRATCH_BYTES),
                                  .count = partition->cut.bytes / bpsr_type_size(type),
                                  .first_record = partition->records.first,
-                                 .name = op->name_id.low,
-                                 .call = op->call,
+                                 .name = op->draw.name,
+                                 .call = op->draw.call,
                                  .stream = stream_of(partition)};
     if (coding.scratch == NULL)
         return false;

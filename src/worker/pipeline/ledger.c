@@ -1,6 +1,8 @@
 #include "worker/pipeline/ledger.h"
 
 #include "worker/job.h"
+#include "worker/pipeline/saved.h"
+#include "worker/pipeline/state.h"
 
 static bool shares(const struct bpsr_op *op) {
     return op->description.collective == BPSR_COLLECTIVE_SHARE_WEIGHTS;
@@ -20,30 +22,82 @@ static struct bpsr_account *find_account(const bpsr_job *job, struct bpsr_id key
     return (struct bpsr_account *)bpsr_map_find(&job->ledger.accounts, key);
 }
 
-bool bpsr_ledger_enter(struct bpsr_op *op) {
-    const struct bpsr_compressor *compressor = &op->description.compressor;
-    struct bpsr_anchor *anchor = &op->anchor;
-    bool has_weights = shares(op) || updates(op);
-    if (!has_weights && compressor->method == BPSR_METHOD_NONE)
+/* ---- Accounts ---- */
+
+static bool open_account(struct bpsr_op *op) {
+    if ((op->account = find_account(op->job, op->anchor.key)) != NULL)
         return true;
-    anchor->record_bytes = has_weights ? BPSR_WEIGHT_RECORD_BYTES : compressor->record_bytes;
-    anchor->tensor_record_bytes =
-        has_weights ? BPSR_WEIGHT_RECORD_BYTES
-                    : compressor->record_elements * (uint32_t)bpsr_type_size(op->description.type);
-    anchor->record_count =
-        (op->bytes + anchor->tensor_record_bytes - 1) / anchor->tensor_record_bytes;
-    if (!has_weights && !bpsr_description_has_state(&op->description)) {
+    if ((op->account = calloc(1, sizeof *op->account)) == NULL)
+        return false;
+    op->account->by_key.id = op->anchor.key;
+    bpsr_list_init(&op->account->ops);
+    bpsr_list_init(&op->account->in_group);
+    bpsr_map_insert(&op->job->ledger.accounts, &op->account->by_key);
+    return true;
+}
+
+static void close_account(struct bpsr_ledger *ledger, struct bpsr_account *account) {
+    bpsr_list_remove(&account->in_group);
+    bpsr_map_remove(&ledger->accounts, &account->by_key);
+    free(account);
+}
+
+/* A gradient's state lives as long as the group through which it was last used. */
+static void file_under(struct bpsr_ledger *ledger, struct bpsr_account *account,
+                       bpsr_group *group) {
+    if (bpsr_list_empty(&group->in_ledger))
+        bpsr_list_append(&ledger->groups, &bpsr_group_retain(group)->in_ledger);
+    bpsr_list_remove(&account->in_group);
+    bpsr_list_append(&group->accounts, &account->in_group);
+}
+
+/* A group may be destroyed on any thread, even after its job, so it can't send word of that. */
+static void close_dead_groups(bpsr_job *job) {
+    BPSR_LIST_EACH (node, &job->ledger.groups) {
+        bpsr_group *group = BPSR_CONTAINER(node, bpsr_group, in_ledger);
+        if (atomic_load(&group->references) > 1)
+            continue;
+        for (struct bpsr_list *filed; (filed = bpsr_list_pop(&group->accounts)) != NULL;) {
+            struct bpsr_account *account = BPSR_CONTAINER(filed, struct bpsr_account, in_group);
+            bpsr_state_free(job, account);
+            close_account(&job->ledger, account);
+        }
+        bpsr_list_remove(node);
+        bpsr_group_destroy(group);
+    }
+}
+
+static bool has_weights(const struct bpsr_op *op) {
+    return shares(op) || updates(op);
+}
+
+static bool needs_account(const struct bpsr_op *op) {
+    const struct bpsr_description *description = &op->description;
+    bool draws = description->compressor.method == BPSR_METHOD_RANDOMK ||
+                 description->compressor.method == BPSR_METHOD_DITHERING;
+    return has_weights(op) || bpsr_collective_is_on_state(description->collective) ||
+           bpsr_description_has_state(description) || (draws && op->name[0] != '\0');
+}
+
+bool bpsr_ledger_enter(struct bpsr_op *op) {
+    const struct bpsr_description *description = &op->description;
+    struct bpsr_anchor *anchor = &op->anchor;
+    close_dead_groups(op->job);
+    if (has_weights(op)) {
+        anchor->record_bytes = anchor->tensor_record_bytes = BPSR_WEIGHT_RECORD_BYTES;
+        anchor->record_count = (op->bytes + anchor->record_bytes - 1) / anchor->record_bytes;
+    } else if (description->compressor.method != BPSR_METHOD_NONE) {
+        bpsr_anchor_fit(anchor, &description->compressor, description->type, op->count);
+    }
+    if (!needs_account(op)) {
         anchor->key = op->id;
         return true;
     }
-    anchor->key = bpsr_id_with_number(anchor->key, has_weights);
-    if ((op->account = find_account(op->job, anchor->key)) == NULL) {
-        if ((op->account = calloc(1, sizeof *op->account)) == NULL)
-            return false;
-        op->account->by_key.id = anchor->key;
-        bpsr_list_init(&op->account->ops);
-        bpsr_map_insert(&op->job->ledger.accounts, &op->account->by_key);
-    }
+    anchor->key = bpsr_id_with_number(anchor->key, has_weights(op));
+    if (!open_account(op))
+        return false;
+    if (op->group != NULL && !has_weights(op))
+        file_under(&op->job->ledger, op->account, op->group);
     bpsr_list_append(&op->account->ops, &op->in_account);
     return true;
 }
@@ -113,7 +167,7 @@ bool bpsr_ledger_is_turn(struct bpsr_op *op) {
         return false;
     /* Ranks that joined early have made fewer updates. */
     if (account->circle != op->circle)
-        account->updates = account->updates_of_all = 0;
+        account->updates = account->updates_of_all = account->draw_shift = 0;
     account->circle = op->circle;
     if (!updates(op) || op->staleness == 0 ||
         account->updates < account->updates_of_all + allowed_lead(op)) {
@@ -125,48 +179,12 @@ bool bpsr_ledger_is_turn(struct bpsr_op *op) {
     return false;
 }
 
-/* ---- State ---- */
+/* ---- Weights ---- */
 
-static void forget(struct bpsr_ledger *ledger, struct bpsr_account *account) {
-    ledger->used_bytes -= (int64_t)(account->count * sizeof(float)) *
-                          ((account->residual != NULL) + (account->velocity != NULL));
-    free(account->residual);
-    free(account->velocity);
-    account->residual = account->velocity = NULL;
-    account->pace = (struct bpsr_pace){0};
-}
-
-/* The other ranks' calls would wait for this one, so a shortage fails the job. */
-static bool need_state(struct bpsr_op *op, float **state) {
-    struct bpsr_ledger *ledger = &op->job->ledger;
-    int64_t bytes = (int64_t)(op->count * sizeof(float)), most = op->job->settings.feedback_bytes;
-    if (*state != NULL || bytes == 0)
-        return true;
-    if (ledger->used_bytes + bytes > most) {
-        struct bpsr_fault fault;
-        bpsr_fail(&fault, BPSR_ERR_RESOURCE,
-                  "error feedback and momentum need more than BPSR_FEEDBACK_MEMORY, which is %.4g "
-                  "MiB; use the same names in each step, or raise it",
-                  (double)most / BPSR_MIB);
-        bpsr_op_fail(op, fault.status, fault.text);
-        bpsr_member_report(&op->job->member, BPSR_NO_NODE, &fault);
-    } else if ((*state = calloc(op->count, sizeof(float))) == NULL) {
-        bpsr_pipeline_fail_for_memory(op);
-    } else {
-        ledger->used_bytes += bytes;
-    }
-    return *state != NULL;
-}
-
-static bool has_same_tensor(const struct bpsr_op *op) {
-    return op->account->count == op->count && op->account->type == op->description.type;
-}
-
-static void begin_era(const struct bpsr_op *op) {
+static void note_shared(const struct bpsr_op *op) {
     op->account->era = op->anchor.era;
     op->account->count = op->count;
     op->account->type = op->description.type;
-    op->account->compressor = op->description.compressor;
     op->account->updates = op->account->updates_of_all = 0;
 }
 
@@ -174,7 +192,7 @@ static bool prepare_update(struct bpsr_op *op) {
     const struct bpsr_account *account = op->account;
     struct bpsr_fault fault;
     op->anchor.era = account->era;
-    if (account->era != 0 && has_same_tensor(op))
+    if (account->era != 0 && account->count == op->count && account->type == op->description.type)
         return true;
     if (account->era == 0)
         bpsr_fail(&fault, BPSR_ERR_ARGUMENT,
@@ -189,59 +207,34 @@ static bool prepare_update(struct bpsr_op *op) {
     return false;
 }
 
+/* ---- Turns ---- */
+
 bool bpsr_ledger_prepare(struct bpsr_op *op) {
-    struct bpsr_account *account = op->account;
-    const struct bpsr_description *description = &op->description;
-    if (shares(op) || updates(op))
+    if (has_weights(op))
         return shares(op) || prepare_update(op);
-    if (!has_same_tensor(op) ||
-        memcmp(&account->compressor, &description->compressor, sizeof account->compressor) != 0) {
-        forget(&op->job->ledger, account);
-        begin_era(op);
-    }
-    op->anchor.era = account->era;
-    return (!(description->compressor.flags & BPSR_COMPRESSOR_FEEDBACK) ||
-            need_state(op, &account->residual)) &&
-           (description->momentum == 0 || need_state(op, &account->velocity));
-}
-
-static void clear_range(float *state, const struct bpsr_partition *partition) {
-    const struct bpsr_description *description = &partition->op->description;
-    if (state != NULL)
-        memset(state + partition->records.first * description->compressor.record_elements, 0,
-               partition->cut.bytes / bpsr_type_size(description->type) * sizeof *state);
-}
-
-void bpsr_ledger_note_local_sum(const struct bpsr_partition *partition) {
-    struct bpsr_account *account = partition->op->account;
-    if (partition->local.is_carrier)
-        return;
-    account->has_strays |= partition->bypassed;
-    if (account->had_strays && !partition->bypassed) {
-        clear_range(account->residual, partition);
-        clear_range(account->velocity, partition);
-    }
+    return bpsr_state_prepare(op);
 }
 
 void bpsr_ledger_leave(struct bpsr_op *op) {
     struct bpsr_account *account = op->account;
     bpsr_list_remove(&op->in_account);
-    if (op->status == 0 && shares(op)) {
-        begin_era(op);
-    } else if (op->status == 0 && updates(op)) {
+    if (!has_weights(op)) {
+        bpsr_state_leave(op);
+    } else if (op->status == 0 && shares(op)) {
+        note_shared(op);
+    } else if (op->status == 0) {
         account->updates += op->staleness != 0;
         follow_with_barrier(op);
-    } else if (op->status == 0) {
-        bpsr_pace_follow(&account->pace, op->description.pace);
-        account->had_strays = account->has_strays;
-        account->has_strays = false;
     }
     if (first_in_line(account) != NULL)
         bpsr_turns_wake(first_in_line(account));
+    else if (account->era == 0)
+        close_account(&op->job->ledger, account);
 }
 
 void bpsr_ledger_init(struct bpsr_ledger *ledger) {
     bpsr_map_init(&ledger->accounts);
+    bpsr_list_init(&ledger->groups);
 }
 
 static void free_account(struct bpsr_map_node *node) {
@@ -253,4 +246,6 @@ static void free_account(struct bpsr_map_node *node) {
 
 void bpsr_ledger_destroy(struct bpsr_ledger *ledger) {
     bpsr_map_destroy(&ledger->accounts, free_account);
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&ledger->groups)) != NULL;)
+        bpsr_group_destroy(BPSR_CONTAINER(node, bpsr_group, in_ledger));
 }

@@ -1,5 +1,5 @@
-/* What a rank keeps for a name from call to call: the residual and velocity of a compressed
- * gradient, or its count of updates to weights. A name's calls run in turn. On core 0. */
+/* What a rank keeps for a name from call to call: a compressed gradient's state, which is
+ * state.h's, or its count of updates to weights. A name's calls run in turn. On core 0. */
 #ifndef BPSR_WORKER_LEDGER_H
 #define BPSR_WORKER_LEDGER_H
 
@@ -12,9 +12,13 @@ struct bpsr_account {
     uint64_t count, era;  /* The era is 0 while there is no state. */
     uint8_t type;
 
+    struct bpsr_list in_group;
     struct bpsr_compressor compressor;
     struct bpsr_pace pace;
-    float *residual, *velocity; /* Lent, range by range, to the cores that encode. */
+    uint64_t draw_name, draw_shift; /* The second is added to a call's count. */
+    uint64_t newest_era;            /* That a residual at a server can have. */
+    uint64_t first_record, records; /* This rank's share of those residuals. */
+    float *residual, *velocity;     /* Lent, range by range, to the cores that encode. */
     /* Whether this call and the last have encoded ranges that another rank usually carries. */
     bool has_strays, had_strays;
 
@@ -24,7 +28,9 @@ struct bpsr_account {
 
 struct bpsr_ledger {
     struct bpsr_map accounts;
+    struct bpsr_list groups; /* Those that have had accounts. */
     int64_t used_bytes;
+    uint64_t calls_on_state;
     uint32_t open_barriers; /* Updates that this rank has made, and another hasn't yet. */
 };
 
@@ -43,10 +49,7 @@ bool bpsr_ledger_is_turn(struct bpsr_op *op);
 /* Makes the state ready, or fails the operation. May be called again. */
 bool bpsr_ledger_prepare(struct bpsr_op *op);
 
-/* Discards what a join left in a range that another rank carries, or the next join would use it. */
-void bpsr_ledger_note_local_sum(const struct bpsr_partition *partition);
-
-/* It has ended. Wakes the next in line. */
+/* It has ended. Wakes the next in line, or closes an account that holds nothing. */
 void bpsr_ledger_leave(struct bpsr_op *op);
 
 #endif

@@ -103,6 +103,11 @@ static struct series *enter_circle(struct bpsr_op *op) {
     return joins;
 }
 
+/* Calls have even eras, which leaves one between any two for a state that is restored there. */
+static uint64_t era_after(const struct series *joins, uint64_t calls) {
+    return (joins->calls << 40) + 2 * calls;
+}
+
 /* Ranks that joined early have made fewer calls, so each join starts all counts again. */
 static void match_collective(struct bpsr_op *op) {
     struct series *joins = enter_circle(op);
@@ -123,8 +128,8 @@ static void match_collective(struct bpsr_op *op) {
         series->calls = 0;
     series->joins = joins->calls;
     count_call(op, series);
-    op->anchor =
-        (struct bpsr_anchor){.key = series->by_id.id, .era = (joins->calls << 40) + op->call};
+    op->anchor = (struct bpsr_anchor){.key = series->by_id.id, .era = era_after(joins, op->call)};
+    op->draw = (struct bpsr_draw){op->name_id.low, op->call};
     op->id = op->address =
         bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, joins->calls), op->call);
 }
@@ -138,6 +143,17 @@ static void match_update(struct bpsr_op *op) {
     op->id = op->address =
         bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, op->job->roster.node), op->call);
     op->anchor.key = within_group(op, op->name_id, NAMES);
+}
+
+/* It is no call of its name, but takes its place among them: its call is the one before it. */
+static void match_on_state(struct bpsr_op *op) {
+    const struct series *joins = enter_circle(op);
+    if (joins == NULL)
+        return;
+    struct bpsr_id key = within_group(op, op->name_id, NAMES);
+    const struct series *series = find_series(op->job, key);
+    op->call = series != NULL && series->joins == joins->calls ? series->calls : 0;
+    op->anchor = (struct bpsr_anchor){.key = key, .era = era_after(joins, op->call) + 1};
 }
 
 /* ---- Messages ---- */
@@ -259,8 +275,12 @@ static struct bpsr_op *first_waiting(const bpsr_job *job, struct bpsr_id address
 void bpsr_matcher_match(struct bpsr_op *op) {
     bpsr_job *job = op->job;
     if (op->matching == BPSR_MATCH_COLLECTIVE || op->matching == BPSR_MATCH_JOIN) {
-        bool is_update = op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS;
-        (is_update ? match_update : match_collective)(op);
+        if (op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS)
+            match_update(op);
+        else if (bpsr_collective_is_on_state(op->description.collective))
+            match_on_state(op);
+        else
+            match_collective(op);
         run_if_well(op);
         return;
     }

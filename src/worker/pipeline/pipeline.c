@@ -3,6 +3,7 @@
 #include "worker/job.h"
 #include "worker/pipeline/coding.h"
 #include "worker/pipeline/route.h"
+#include "worker/pipeline/state.h"
 
 /* ---- Stages ---- */
 
@@ -79,9 +80,8 @@ static bool must_wait(const struct bpsr_partition *partition) {
     if (op->matching == BPSR_MATCH_JOIN)
         return op->sums_awaited > 0 && partition->stage == BPSR_STAGE_PUSH_PULL;
     /* A few at a time, so that the first are on the wire while the rest are encoded. */
-    return (op->awaits_home && !partition->cut.is_home) ||
-           (partition->stage == BPSR_STAGE_ENCODE &&
-            op->encodings_away > op->job->reactor.core_count);
+    return partition->stage == BPSR_STAGE_ENCODE &&
+           op->encodings_away > op->job->reactor.core_count;
 }
 
 static void begin_unsent(struct bpsr_op *op) {
@@ -233,6 +233,16 @@ static void errand_returned(struct bpsr_errand *errand) {
         errand->done(errand);
 }
 
+static bool cut_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfer);
+
+static void go_on_as_agreed(struct bpsr_op *op, const struct bpsr_agreement *agreement) {
+    bpsr_state_agree(op, agreement);
+    op->has_agreed = true;
+    if (op->awaits_home && !bpsr_op_each_transfer(op, cut_transfer))
+        bpsr_pipeline_fail_for_memory(op);
+    begin_unsent(op);
+}
+
 static void finish(struct bpsr_partition *partition) {
     struct bpsr_op *op = partition->op;
     struct bpsr_errand *errand = partition->errand;
@@ -244,11 +254,10 @@ static void finish(struct bpsr_partition *partition) {
         note_failure(partition);
     else if (op->matching == BPSR_MATCH_JOIN && partition->cut.lane == 0)
         op->last_to_join = bpsr_group_rank_of(op->group, partition->last_opener);
-    if (partition->cut.is_home) {
+    if (partition->cut.is_home)
         op->has_offered |= op->matching == BPSR_MATCH_SEND && partition->piece_count > 0;
-        op->awaits_home = false;
-        begin_unsent(op);
-    }
+    if (partition->cut.is_home && partition->status == 0 && bpsr_op_agrees(op))
+        go_on_as_agreed(op, &partition->agreement);
     free(partition->fault);
     if (partition->records.coded != NULL)
         bpsr_pool_put(&partition->core->pool, partition->records.coded,
@@ -269,7 +278,7 @@ static void stage_ended(struct bpsr_mail *mail) {
     bool was_summing = partition->stage == BPSR_STAGE_LOCAL_SUM;
     bool was_encoding = partition->stage == BPSR_STAGE_ENCODE;
     if (was_summing && op->account != NULL && partition->status == 0)
-        bpsr_ledger_note_local_sum(partition);
+        bpsr_state_note_local_sum(partition);
     partition->stage = bpsr_route_next_stage(partition);
     bool goes_on = partition->status == 0 && partition->stage != BPSR_STAGE_DONE;
     if (goes_on)
@@ -346,7 +355,8 @@ void bpsr_pipeline_end(struct bpsr_op *op) {
 }
 
 void bpsr_pipeline_run(struct bpsr_op *op) {
-    bpsr_journal_matched(op);
+    if (!bpsr_collective_is_on_state(op->description.collective))
+        bpsr_journal_matched(op);
     if (bpsr_ledger_enter(op)) {
         bpsr_turns_request(op);
         return;
@@ -368,8 +378,9 @@ void bpsr_pipeline_begin(struct bpsr_op *op) {
         return;
     }
     /* A call that is bounced, or is a mismatch, must leave the state as it was. */
-    op->awaits_home = is_coded && op->account != NULL;
-    if (!bpsr_op_each_transfer(op, cut_transfer))
+    op->awaits_home = bpsr_op_agrees(op);
+    bool is_on_state = bpsr_collective_is_on_state(op->description.collective);
+    if (!(is_on_state ? bpsr_state_each_transfer : bpsr_op_each_transfer)(op, cut_transfer))
         bpsr_pipeline_fail_for_memory(op);
     if (op->matching == BPSR_MATCH_JOIN)
         hold_join(op);

@@ -160,7 +160,28 @@ static bool cut_anchored(struct bpsr_op *op, const struct bpsr_transfer *transfe
             partition.stage = partition.in != NULL ? BPSR_STAGE_ENCODE : BPSR_STAGE_PUSH_PULL;
         }
         if (carried)
-            choose_carrier(&partition, transfer, (uint32_t)anchor.key.high + anchor.record / span);
+            choose_carrier(&partition, transfer, bpsr_op_first_turn(op) + anchor.record / span);
+        if (!take(&partition))
+            return false;
+    }
+    return true;
+}
+
+static bool cut_residuals(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
+    const struct bpsr_plan *plan = &op->job->lanes.plan;
+    struct bpsr_anchor anchor = op->anchor;
+    uint32_t stride = bpsr_residual_bytes(&anchor, bpsr_type_size(op->description.type));
+    uint64_t most = (uint64_t)bpsr_max(BPSR_DEFAULT_PARTITION_BYTES / stride, 1);
+    for (struct bpsr_cut cut = {0}; cut.offset < transfer->bytes;
+         cut.offset += cut.bytes, cut.ordinal++) {
+        uint64_t end;
+        anchor.record = (transfer->offset + cut.offset) / stride;
+        cut.lane = bpsr_plan_find_record(plan, &anchor, &end);
+        cut.bytes = at_most(transfer->bytes - cut.offset,
+                            (uint64_t)at_most(end - anchor.record, most) * stride);
+        struct bpsr_partition partition = partition_of(op, transfer, cut, BPSR_STAGE_PUSH_PULL);
+        partition.records.are_present = true;
+        partition.records.first = anchor.record;
         if (!take(&partition))
             return false;
     }
@@ -230,6 +251,8 @@ static enum way choose_way(const struct bpsr_op *op, const struct bpsr_transfer 
 bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, take_fn *take) {
     if (transfer->route == BPSR_ROUTE_COPY)
         return cut_copy(op, transfer, take);
+    if (transfer->route == BPSR_ROUTE_RESIDUALS)
+        return cut_residuals(op, transfer, take);
     if (transfer->route == BPSR_ROUTE_EVERY_LANE)
         return cut_join(op, transfer, take);
     if (transfer->route == BPSR_ROUTE_JOB_ORDER || transfer->route == BPSR_ROUTE_MACHINE_ORDER)
@@ -244,8 +267,7 @@ bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, ta
     struct bpsr_transfer data = *transfer, home = *transfer;
     if (transfer->has_home) {
         home.bytes = 0;
-        data.has_home = false;
-        data.id = bpsr_id_with_number(transfer->id, UINT64_MAX);
+        data = bpsr_transfer_without_home(data);
         if (!cut_placed(op, &home, false, take))
             return false;
     }

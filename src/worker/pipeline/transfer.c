@@ -33,8 +33,10 @@ static struct bpsr_transfer whole(const struct bpsr_op *op) {
     } else if (collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS) {
         transfer.has_home = false;
         transfer.partner = op->job->roster.node;
-    } else if (collective != BPSR_COLLECTIVE_PUSH_PULL &&
-               collective != BPSR_COLLECTIVE_SHARE_WEIGHTS) {
+    } else if (op->awaits_home && op->has_agreed) {
+        transfer = bpsr_transfer_without_home(transfer);
+    } else if (op->awaits_home || (collective != BPSR_COLLECTIVE_PUSH_PULL &&
+                                   collective != BPSR_COLLECTIVE_SHARE_WEIGHTS)) {
         return transfer;
     }
     transfer.bytes = op->bytes;

@@ -12,6 +12,7 @@ enum bpsr_route {
     BPSR_ROUTE_DIRECT,     /* Placed, and with no local stage. */
     BPSR_ROUTE_EVERY_LANE, /* An empty slot on each. */
     BPSR_ROUTE_COPY,       /* From in to out, within this rank. */
+    BPSR_ROUTE_RESIDUALS,  /* To or from the servers that keep them; offset is among them all. */
     /* One slot at one server core, so that all ranks hear the answers of empty ones in one order.
      * The second has only this machine's members, which must include its lowest rank unless the job
      * has no other machine. */
@@ -39,6 +40,13 @@ struct bpsr_transfer {
     uint64_t bytes;
     uint64_t offset; /* In the tensor, if that is anchored: a whole number of records. */
 };
+
+/* For data whose home is an empty slot of its own. */
+static inline struct bpsr_transfer bpsr_transfer_without_home(struct bpsr_transfer transfer) {
+    transfer.has_home = false;
+    transfer.id = bpsr_id_with_number(transfer.id, UINT64_MAX);
+    return transfer;
+}
 
 /* Calls take for each of a matched operation's transfers, until it returns false. Sets the
  * operation's balance first. */

@@ -45,6 +45,11 @@ static void review_soon(bpsr_job *job) {
         bpsr_task_schedule(job->member.core, &turns->review, review);
 }
 
+/* The call that frees a share of the servers' residuals may be about to restore it. */
+static bool may_overtake(const struct bpsr_op *op) {
+    return op->description.collective == BPSR_COLLECTIVE_FREE_STATE && op->account == NULL;
+}
+
 void bpsr_turns_request(struct bpsr_op *op) {
     bpsr_job *job = op->job;
     struct bpsr_turns *turns = &job->turns;
@@ -53,8 +58,9 @@ void bpsr_turns_request(struct bpsr_op *op) {
         bpsr_pipeline_drop(op, NULL);
     } else if (op->account != NULL && !bpsr_ledger_is_turn(op)) {
         bpsr_list_append(&turns->late, &op->in_turns);
-    } else if (op->is_probe || (!turns->paused && bpsr_list_empty(&turns->ready) &&
-                                !(is_join && must_wait(turns, op)))) {
+    } else if (op->is_probe ||
+               (!turns->paused && (bpsr_list_empty(&turns->ready) || may_overtake(op)) &&
+                !(is_join && must_wait(turns, op)))) {
         begin(op);
     } else {
         bpsr_list_append(is_join ? &turns->joins : &turns->ready, &op->in_turns);
