@@ -18,6 +18,11 @@ from ._blocks import (
     scatter_async,
 )
 from ._compression import MomentumWarning
+from ._compression_state import (
+    free_compression_state,
+    get_compression_state,
+    set_compression_state,
+)
 from ._elementwise import (
     broadcast,
     broadcast_async,
@@ -74,8 +79,10 @@ __all__ = [
     "broadcast",
     "broadcast_async",
     "broadcast_object",
+    "free_compression_state",
     "gather",
     "gather_async",
+    "get_compression_state",
     "get_pushpull_speed",
     "info",
     "init",
@@ -98,6 +105,7 @@ __all__ = [
     "scatter_async",
     "send",
     "send_async",
+    "set_compression_state",
     "share_weights",
     "share_weights_async",
     "shutdown",

@@ -1,9 +1,4 @@
-"""What a choice of compressor asks of a binding, whatever its framework.
-
-The compressors that keep little of each gradient train well only if momentum is applied before
-them. A binding therefore gives the optimizer's momentum to each gradient's push-pull, and makes
-the optimizer's own step without any. Where it can't, it warns.
-"""
+"""What a choice of compressor asks of a binding, whatever its framework."""
 
 import ctypes
 import dataclasses
@@ -47,8 +42,8 @@ class Choice:
     text: str | None = None
     """For push_pull's compression. None leaves a gradient to BPSR_COMPRESSION."""
 
-    move_momentum: bool | None = None
-    """None: if the method needs it."""
+    takes_momentum: bool = False
+    """The user has asked for SGD's momentum to be applied before compression, in its place."""
 
     @property
     def _info(self) -> _native.CompressionInfo:
@@ -72,15 +67,15 @@ class Choice:
 
     @property
     def moves_momentum(self) -> bool:
-        """Whether to take momentum out of the optimizer and give it to the push-pulls."""
-        if self.move_momentum is not None:
-            return self.move_momentum
-        # Bare signs have no size, so moving momentum would shrink the steps.
-        return self.needs_momentum_moved and not self._info.unscaled
+        return self.takes_momentum
+
+    @property
+    def move_momentum(self) -> bool:
+        return self.takes_momentum
 
     @property
     def has_effect(self) -> bool:
-        return self.compresses or self.moves_momentum
+        return self.compresses or self.takes_momentum
 
     def warn_of_momentum(self, optimizer: str | None, remedy: str | None = None) -> None:
         """For an optimizer that has kept its momentum, or None for one that is out of sight.

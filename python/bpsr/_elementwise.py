@@ -6,6 +6,7 @@ import numpy as np
 
 from ._arrays import Array, Order, Output, address, as_run, dense_order, element_type, readable
 from ._call import Call, blocking, choose_group, choose_rule, choose_staleness, real
+from ._compression_state import named
 from ._job import Group, Handle
 from ._layout import layout_tag
 from ._native import Error, Rule
@@ -50,6 +51,13 @@ def push_pull_async(
         options = _coding(
             compression, momentum=momentum, learning_rate=learning_rate, loss_scale=loss_scale
         )
+        if (
+            named.is_wanted
+            and name
+            and (options or gradient)
+            and call.group is call.group.job.world
+        ):
+            named.need(call.group.job, name)
         array, rule = readable(x), choose_rule(average, rule)
         kind, parts = element_type(array.dtype, rule)
         order = dense_order(array)

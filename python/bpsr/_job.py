@@ -243,6 +243,9 @@ class _InFlight:
     stream: Stream | None
 
 
+before_leaving: list[Callable[["Job"], None]] = []
+"""These run when the program shuts down a job that is well, and has no sum in flight."""
+
 _lingering: set["Job"] = set()
 """Those whose shutdown has returned early, and that have yet to end."""
 os.register_at_fork(after_in_child=_lingering.clear)
@@ -449,6 +452,15 @@ class Job:
         """
         if self._process != os.getpid() or self._ended.is_set():
             return self._failure
+        is_busy = any(each.operation == "push_pull" for each in self._in_flight.copy().values())
+        if self.is_open and not (
+            is_busy
+            or self._has_failed
+            or _ending.is_failing()
+            or threading.current_thread() is self._thread
+        ):
+            for prepare in before_leaving:
+                prepare(self)
         self._wants_results = False
         if _ending.is_failing() and not self._has_failed:
             _lingering.add(self)

@@ -7,12 +7,13 @@ import copy
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
 from . import _current
+from ._compression_state import GradientState, Saved, following, named, read
 from ._elementwise import broadcast, push_pull
 from ._job import Generation, Job
 from ._membership import barrier
@@ -68,7 +69,8 @@ def drop_out(reason: str = "") -> None:
 class State:
     """What training needs to go on: every attribute whose name has no leading underscore.
 
-    They are saved as deep copies, and reach other ranks as pickles.
+    They are saved as deep copies, and reach other ranks as pickles. With them goes what the job
+    keeps for compressed gradients.
     """
 
     def __init__(self, **values: Any) -> None:
@@ -77,7 +79,8 @@ class State:
         vars(self).update(values)
         self._callbacks: list[Callable[[], object]] = []
         self._step: int | None = None
-        self._saved = self._snapshot()
+        named.is_wanted = True
+        self._saved, self._saved_gradients = self._snapshot(), self._read_gradients()
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"the state has no {name}; give it to {type(self).__name__}()")
@@ -96,6 +99,22 @@ class State:
         for name in self._values():
             delattr(self, name)
         vars(self).update(copy.deepcopy(snapshot))
+
+    def _gradients(self) -> dict[Any, GradientState]:
+        """The keys are the same on every rank, and text for bpsr.push_pull's names."""
+        return {} if (job := _current.peek()) is None else dict(named.of(job))
+
+    def _read_gradients(self) -> dict[Any, Saved]:
+        job, states = _current.peek(), self._gradients()
+        saved = read(states.values(), None if job is None else job.rank)
+        return {key: each for key, each in zip(states, saved, strict=True) if each is not None}
+
+    def _load_gradients(self, saved: Mapping[Any, Saved | None]) -> None:
+        for key, state in self._gradients().items():
+            state.load(None if isinstance(key, str) else saved.get(key), is_own=True)
+        if (job := _current.peek()) is not None:
+            for name in (key for key in saved if isinstance(key, str)):
+                named.restore(job, name, saved[name])
 
     def _broadcast(self, value: T, root: int) -> T:
         return broadcast_object(value, root, name="bpsr.elastic")
@@ -121,19 +140,24 @@ class State:
 
     def save(self) -> None:
         """Keeps a copy in memory, for restore."""
-        self._saved = self._snapshot()
+        self._saved, self._saved_gradients = self._snapshot(), self._read_gradients()
 
     def restore(self) -> None:
         """Goes back to the last copy."""
         self._load(self._saved)
+        self._load_gradients(self._saved_gradients)
 
     def sync(self) -> None:
         """Gives every rank the state of the one that is furthest on, and saves it."""
         job = _current.get()
         holder = job.generation().holder
-        own = (self._step or 0, self._snapshot()) if job.rank == holder else (0, None)
-        step, snapshot = self._broadcast(own, holder)
+        gradients = self._read_gradients()
+        own = (
+            (self._step or 0, self._snapshot(), gradients) if job.rank == holder else (0, None, {})
+        )
+        step, snapshot, leaders = self._broadcast(own, holder)
         self._load(snapshot)
+        self._load_gradients({key: following(gradients.get(key), leaders[key]) for key in leaders})
         self.save()
         self._step = step
 

@@ -106,7 +106,8 @@ def _read(params: Params) -> Choice:
     method = _word(given.get("compressor")) or ("fp16" if _switch(given, "fp16") else "")
     if method and method not in _METHODS:
         raise _refusal("compressor", given["compressor"], f"one of {', '.join(_METHODS)}")
-    return Choice(_text(given, method) if method else None, _switch(given, "momentum", "nesterov"))
+    takes_momentum = bool(_switch(given, "momentum", "nesterov"))
+    return Choice(_text(given, method) if method else None, takes_momentum)
 
 
 def declared(keywords: Mapping[str, Any]) -> Coding:
@@ -116,4 +117,4 @@ def declared(keywords: Mapping[str, Any]) -> Coding:
     if momentum >= 1:
         raise _refusal("momentum_mu", given["momentum_mu"], "a number below 1")
     choice = choose({key: value for key, value in given.items() if key != "momentum_mu"})
-    return Coding(compression=choice.text, momentum=momentum if choice.moves_momentum else 0.0)
+    return Coding(compression=choice.text, momentum=momentum if choice.takes_momentum else 0.0)

@@ -2,11 +2,15 @@
 
 import torch.distributed
 
+from . import _checkpoints, _loss_scale, _momentum
 from ._backend import register
 
 __all__ = ["register"]
 
 register()
+_checkpoints.extend_optimizers()
+_loss_scale.watch_scalers()
+_momentum.watch_optimizers()
 
 if torch.distributed.is_available():
     from ._backend._hook import CompressionState, compression_hook

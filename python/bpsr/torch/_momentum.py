@@ -1,11 +1,9 @@
-"""Gives each gradient's push-pull its optimizer's learning rate and, from SGD, its momentum.
+"""Applies SGD's momentum in the compressor, for those who ask for that in compression_params.
 
-The optimizer's groups are never changed, so schedulers and checkpoints see the real momentum.
-Instead, a step whose gradients already carry it runs on copies of the groups that have none.
-Every rank must decide alike, so nothing here may depend on when garbage is collected.
+The optimizer's groups keep the real momentum, for schedulers and checkpoints. A step whose
+gradients already carry it runs on copies of the groups that have none.
 """
 
-import dataclasses
 import functools
 import inspect
 import weakref
@@ -18,192 +16,101 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import _current
-from .._compression import Choice, Coding, decay_without_momentum
+from .._compression import Coding, decay_without_momentum
 
 ParamGroup = dict[str, Any]
 
-_ONE_EXCHANGE = "exchange gradients once a step, with no_sync() or backward_passes_per_step"
+ONE_EXCHANGE = (
+    'with "momentum": "nesterov", gradients must be averaged once a step; accumulate them under '
+    "no_sync() or with backward_passes_per_step, or leave the momentum to the optimizer"
+)
+
+_owners: Any = WeakIdKeyDictionary()
+"""Each parameter's latest optimizer, weakly, and the number of its group there."""
+_carried: Any = WeakIdKeyDictionary()
+"""The momentum that has been applied to the gradient that each parameter now holds."""
+_masters: Any = WeakIdKeyDictionary()
+"""Where the optimizer steps another tensor with a parameter's gradient: that one, weakly."""
+_real_groups: weakref.WeakKeyDictionary[Optimizer, list[ParamGroup]] = weakref.WeakKeyDictionary()
 
 
-class _Owner:
-    """An optimizer's options. They outlast it, until another steps its parameters."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        kind: Any = getattr(optimizer, "_plain_class", type(optimizer))
-        self.name: str = kind.__name__
-        self.is_sgd = inspect.unwrap(kind.step) is inspect.unwrap(SGD.step)
-        self.is_adopted = self.is_stepping = self.has_warned = False
-        self.obstacle: str | None = None
-        """If set, it keeps its momentum for good, and this is the remedy."""
-        self._optimizer = weakref.ref(optimizer, self._drop_parameters)
-        self._groups: list[ParamGroup] = optimizer.param_groups
-        self._is_lending = self._has_lent = False
-
-    def _drop_parameters(self, _: object) -> None:
-        self._groups = [group | {"params": []} for group in self._groups]
-
-    def groups(self) -> list[ParamGroup]:
-        """The real ones, which it also puts back in the optimizer."""
-        if (optimizer := self._optimizer()) is not None:
-            if self._is_lending:
-                self._is_lending, optimizer.param_groups = False, self._groups
-            self._groups = optimizer.param_groups
-        return self._groups
-
-    def lend(self, optimizer: Optimizer, groups: list[ParamGroup]) -> None:
-        if not self._has_lent:
-            # For a checkpoint that is saved or loaded after an exception has cut a step short.
-            optimizer.register_state_dict_pre_hook(_put_back)
-            optimizer.register_load_state_dict_pre_hook(_put_back)
-        self._is_lending = self._has_lent = True
-        optimizer.param_groups = groups
-
-    def momentum_to_move(self, group: ParamGroup, choice: Choice) -> float:
-        momentum, remedy = group.get("momentum") or group.get("betas", (0,))[0], self.obstacle
-        if not momentum:
-            return 0
-        if self.is_sgd and (group["dampening"] or momentum >= 1):
-            remedy = "give it no dampening, and a momentum below 1"
-        if self.is_sgd and choice.moves_momentum and remedy is None:
-            return float(momentum)
-        if not self.has_warned:
-            self.has_warned = True
-            choice.warn_of_momentum(self.name, remedy)
-        return 0
-
-
-@dataclasses.dataclass(eq=False)
-class _Record:
-    parameter: weakref.ref[torch.Tensor]
-    owner: _Owner | None = None
-    previous_owner: _Owner | None = None
-    group: int = 0
-    carried: float = 0
-    """The momentum that has been applied to the gradient that it now holds."""
-    is_watched: bool = False
-
-
-_owners: weakref.WeakKeyDictionary[Optimizer, _Owner] = weakref.WeakKeyDictionary()
-# By id, which is fast, and doesn't count as a use of the parameter.
-_records: dict[int, _Record] = {}
-_jobs_seen: weakref.WeakSet[object] = weakref.WeakSet()
-
-
-def _keep(parameter: torch.Tensor, record: _Record) -> _Record:
-    _watch_steps()
-    _records[id(parameter)] = record
-    weakref.finalize(parameter, _records.pop, id(parameter), None).atexit = False
-    return record
-
-
-def _record(parameter: torch.Tensor) -> _Record:
-    return _records.get(id(parameter)) or _keep(parameter, _Record(weakref.ref(parameter)))
-
-
-def _claim(optimizer: Optimizer) -> _Owner:
-    owner = _owners.get(optimizer) or _owners.setdefault(optimizer, _Owner(optimizer))
-    for number, group in enumerate(owner.groups()):
-        for record in filter(None, map(_records.get, map(id, group["params"]))):
-            if record.owner is not None and record.owner is not owner:
-                # A sharding optimizer's inner one has other parameters on each rank.
-                if record.owner.is_stepping:
-                    continue
-                if record.previous_owner is owner:
-                    owner.obstacle = record.owner.obstacle = "give each parameter one optimizer"
-                record.previous_owner = record.owner
-            record.owner, record.group = owner, number
-    return owner
-
-
-def adopt(optimizer: Optimizer, choice: Choice) -> None:
-    """Otherwise an optimizer is found by its first step, which then has its own momentum."""
-    if not choice.has_effect:
-        return
+def adopt(optimizer: Optimizer, first_group: int = 0) -> None:
     # Lightning's and Accelerate's wrappers.
     optimizer = getattr(optimizer, "optimizer", optimizer)
-    for group in optimizer.param_groups:
+    for number, group in list(enumerate(optimizer.param_groups))[first_group:]:
         for parameter in group["params"]:
-            _record(parameter)
-    owner = _claim(optimizer)
-    owner.is_adopted = True
-    for group in owner.groups():
-        owner.momentum_to_move(group, choice)
+            # A sharding optimizer's inner one has other parameters on each rank.
+            if not hasattr(_owner_of(parameter)[0], "consolidate_state_dict"):
+                _owners[parameter] = weakref.ref(optimizer), number
 
 
-def pair(parameter: torch.Tensor, master: torch.Tensor, choice: Choice) -> None:
-    """The optimizer steps master with the gradient of parameter."""
-    if choice.has_effect:
-        _keep(master, _record(parameter))
+def watch_optimizers() -> None:
+    """DDP's hook is never told of the optimizer."""
+    plain = Optimizer.add_param_group
+
+    @functools.wraps(plain)
+    def add_param_group(self: Optimizer, param_group: ParamGroup) -> None:
+        plain(self, param_group)
+        adopt(self, len(self.param_groups) - 1)
+
+    Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
 
 
-def _notice_a_new_job() -> None:
-    """Forgets what training has shown, since a rank that is new to the job can't know it."""
-    if (job := _current.peek()) is None or job in _jobs_seen:
-        return
-    _jobs_seen.add(job)
-    for record in list(_records.values()):
-        record.carried, record.previous_owner = 0, None
-        if record.owner is not None:
-            record.owner.obstacle = None
-            record.owner = record.owner if record.owner.is_adopted else None
+def pair(parameter: torch.Tensor, master: torch.Tensor) -> None:
+    _masters[parameter] = weakref.ref(master)
 
 
-def coding(parameter: torch.Tensor, choice: Choice, loss_scale: float) -> Coding:
-    """For this step's gradient. If it is given the result, tell note_carried."""
-    result = Coding(compression=choice.text)
-    if not choice.has_effect:
-        return result
-    _notice_a_new_job()
-    result["loss_scale"] = loss_scale
-    record = _record(parameter)
-    if record.owner is not None:
-        group = record.owner.groups()[record.group]
-        result["learning_rate"] = float(group.get("lr") or 0)
-        result["momentum"] = record.owner.momentum_to_move(group, choice)
-    return result
+def _stepped(parameter: torch.Tensor) -> torch.Tensor:
+    master: torch.Tensor | None = _masters[parameter]() if parameter in _masters else None
+    return parameter if master is None else master
+
+
+def _owner_of(parameter: torch.Tensor) -> tuple[Optimizer | None, int]:
+    optimizer, number = _owners.get(parameter, (lambda: None, 0))
+    return optimizer(), number
+
+
+def coding(parameter: torch.Tensor) -> Coding:
+    """For this step's gradient. Any optimizer but undampened SGD keeps its momentum."""
+    optimizer, number = _owner_of(_stepped(parameter))
+    kind: Any = getattr(optimizer, "_plain_class", type(optimizer))
+    if optimizer is None or inspect.unwrap(kind.step) is not inspect.unwrap(SGD.step):
+        return {}
+    _put_back(optimizer)
+    group = optimizer.param_groups[number]
+    if group["dampening"] or not 0 < group["momentum"] < 1:
+        return {}
+    return {"momentum": float(group["momentum"]), "learning_rate": float(group["lr"])}
 
 
 def note_carried(parameter: torch.Tensor, momentum: float) -> None:
-    if momentum:
-        record = _record(parameter)
-        record.carried = momentum
-        if not record.is_watched and parameter.requires_grad:
-            record.is_watched = True
-            parameter.register_hook(functools.partial(_before_accumulating, record))  # type: ignore[no-untyped-call]
+    if not momentum:
+        return
+    if _stepped(parameter) not in _carried and parameter.requires_grad:
+        refuse = functools.partial(_refuse_accumulating, weakref.ref(parameter))
+        parameter.register_hook(refuse)  # type: ignore[no-untyped-call]
+    _carried[_stepped(parameter)] = momentum
 
 
 def is_carried(parameter: torch.Tensor) -> bool:
-    record = _records.get(id(parameter))
-    return record is not None and record.carried != 0
+    return bool(_carried.get(_stepped(parameter)))
 
 
 def note_spent(parameters: Iterable[torch.Tensor]) -> None:
     """Their gradients have been used or thrown away."""
-    for record in filter(None, map(_records.get, map(id, parameters))):
-        record.carried = 0
+    for parameter in map(_stepped, parameters) if _carried else ():
+        if parameter in _carried:
+            _carried[parameter] = 0
 
 
-def note_repeated(parameter: torch.Tensor) -> None:
-    """Its gradient is exchanged more than once in a step, and each time would add momentum."""
-    if (record := _records.get(id(parameter))) is not None and record.owner is not None:
-        record.owner.obstacle = _ONE_EXCHANGE
-
-
-def _before_accumulating(record: _Record, _: object) -> None:
-    """After an exchange but no step, either the step was skipped or gradients are adding up.
-
-    The gradients tell which, and they are the same on every rank.
-    """
-    if not record.carried or record.owner is None or record.owner.obstacle:
-        return
-    alike = [each for each in list(_records.values()) if each.owner is record.owner]
-    held = [p for each in alike if each.carried and (p := each.parameter()) is not None]
-    if any(parameter.grad is not None and parameter.grad.any() for parameter in held):
-        record.owner.obstacle = _ONE_EXCHANGE
-    else:
-        note_spent(held)
+def _refuse_accumulating(reference: weakref.ref[torch.Tensor], _: object) -> None:
+    """After an exchange but no step, either the step was skipped or gradients are adding up."""
+    if (parameter := reference()) is not None and is_carried(parameter):
+        if parameter.grad is not None and parameter.grad.any():
+            raise ValueError(ONE_EXCHANGE)
+        note_spent([parameter])
 
 
 def without_momentum(
@@ -217,55 +124,53 @@ def without_momentum(
     return group | {"params": parameters, "momentum": 0, "nesterov": False, "weight_decay": decay}
 
 
-def _begin_step(optimizer: Optimizer) -> None:
-    owner = _claim(optimizer)
-    owner.is_stepping = True
-    if not owner.is_sgd:
-        return
+def _lend_groups(optimizer: Optimizer) -> None:
+    _put_back(optimizer)
     groups, is_changed = [], False
-    for group in owner.groups():
+    for group in optimizer.param_groups:
         by_momentum: dict[float, list[torch.Tensor]] = {}
         for parameter in group["params"]:
-            record = _records.get(id(parameter))
-            by_momentum.setdefault(record.carried if record else 0, []).append(parameter)
+            by_momentum.setdefault(_carried.get(parameter, 0), []).append(parameter)
         if others := by_momentum.pop(0, None):
             groups.append(group | {"params": others})
         for carried, parameters in by_momentum.items():
             groups.append(without_momentum(optimizer, group, parameters, carried))
             is_changed = True
     if is_changed:
-        owner.lend(optimizer, groups)
-
-
-def _before_step(optimizer: Optimizer, arguments: Any, options: Any) -> Any:
-    closure = arguments[1] if len(arguments) > 1 else options.get("closure")
-    if not callable(closure):
-        _begin_step(optimizer)
-        return None
-
-    def evaluate(*arguments: Any, **options: Any) -> Any:
-        loss = closure(*arguments, **options)
-        _begin_step(optimizer)
-        return loss
-
-    if len(arguments) > 1:
-        return (arguments[0], evaluate, *arguments[2:]), options
-    return arguments, options | {"closure": evaluate}
+        if _put_back not in optimizer._optimizer_state_dict_pre_hooks.values():
+            # For a checkpoint that is saved or loaded after an exception has cut a step short.
+            optimizer.register_state_dict_pre_hook(_put_back)
+            optimizer.register_load_state_dict_pre_hook(_put_back)
+        _real_groups[optimizer], optimizer.param_groups = optimizer.param_groups, groups
 
 
 def _put_back(optimizer: Optimizer, *_: object) -> None:
-    if (owner := _owners.get(optimizer)) is not None:
-        owner.is_stepping = False
-        owner.groups()
+    optimizer.param_groups = _real_groups.pop(optimizer, optimizer.param_groups)
+
+
+def _before_step(optimizer: Optimizer, arguments: Any, options: Any) -> Any:
+    if not isinstance(optimizer, SGD):
+        return None
+    closure = arguments[1] if len(arguments) > 1 else options.get("closure")
+    if not callable(closure):
+        _lend_groups(optimizer)
+        return None
+
+    def evaluate() -> Any:
+        loss = closure()
+        _lend_groups(optimizer)
+        return loss
+
+    return arguments[:1], options | {"closure": evaluate}
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    _put_back(optimizer)
-    for group in optimizer.param_groups:
-        note_spent(group["params"])
+    if isinstance(optimizer, SGD):
+        _put_back(optimizer)
+    note_spent(parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 @functools.cache
-def _watch_steps() -> None:
+def watch_steps() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)

@@ -12,10 +12,12 @@ from torch._C._distributed_c10d import GradBucket
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._compression import Coding
+from ..._compression_state import GradientState
 from ..._frameworks.compression_params import Params, choose
 from ..._job import Handle
 from ..._native import Error, Rule
-from .. import _momentum
+from .. import _checkpoints, _loss_scale, _momentum
 from .._memory import Memory
 from ._group import ProcessGroup
 from ._work import future_of
@@ -25,8 +27,8 @@ class CompressionState:
     """What compression_hook may be told.
 
     compression is text such as "topk:0.01", BytePS's compression_params, or None for
-    BPSR_COMPRESSION. optimizer saves finding it by its first step. scaler is the GradScaler, and
-    process_group is DDP's, if it has either.
+    BPSR_COMPRESSION. process_group is DDP's. The optimizer and torch's GradScaler are found
+    without being given; scaler may be anything with get_scale().
     """
 
     __module__ = "bpsr.torch"
@@ -36,19 +38,47 @@ class CompressionState:
         compression: Params = None,
         *,
         optimizer: Optimizer | None = None,
-        scaler: torch.amp.GradScaler | None = None,
+        scaler: _loss_scale.Scaler | None = None,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         self._choice = choose(compression)
         self._scaler = scaler
         self._process_group = process_group
-        self._loss_scale = 0.0
+        self._states: dict[GradientState, None] = {}
+        """In the order in which DDP has brought their parameters."""
+        self._loaded: dict[int, torch.Tensor] | None = None
+        """For the parameters that it has yet to bring."""
+        if self._choice.takes_momentum:
+            _momentum.watch_steps()
         if optimizer is not None:
-            _momentum.adopt(optimizer, self._choice)
+            _momentum.adopt(optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What an optimizer's state_dict has too, for one that doesn't step DDP's parameters."""
+        return {_checkpoints.KEY: _checkpoints.as_dict(list(self._states)) | (self._loaded or {})}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        saved = state_dict.get(_checkpoints.KEY, {})
+        _checkpoints.load_dict(list(self._states), saved)
+        self._loaded = {n: each.clone() for n, each in saved.items() if n >= len(self._states)}
+
+    def _state_of(self, parameter: torch.Tensor) -> GradientState:
+        state = _checkpoints.state_of(parameter)
+        if state not in self._states:
+            if self._loaded is not None:
+                saved = self._loaded.pop(len(self._states), None)
+                state.load(None if saved is None else saved.cpu())
+            self._states[state] = None
+        return state
 
     def __getstate__(self) -> dict[str, Any]:
         """A process group can't be pickled, and a DDP that is must use the default one."""
-        return vars(self) | {"_process_group": None}
+        loaded = self.state_dict()[_checkpoints.KEY] or None
+        return vars(self) | {"_process_group": None, "_states": {}, "_loaded": loaded}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        CompressionState.__init__(self)
+        vars(self).update(values)
 
 
 def _as_state(state: object) -> CompressionState:
@@ -92,21 +122,31 @@ def _averaging() -> Any:
     return options
 
 
+def _coding(state: CompressionState, parameter: torch.Tensor) -> Coding:
+    coding = _momentum.coding(parameter) if state._choice.takes_momentum else Coding()
+    coding["compression"] = state._choice.text
+    if _loss_scale.is_in_backward():
+        coding["loss_scale"] = _loss_scale.current(state._scaler)
+        _momentum.note_carried(parameter, coding.get("momentum", 0))
+    else:
+        # In DDP's join(), whose schedule and scaler stopped with its data: it follows the others.
+        coding.pop("learning_rate", None)
+    return coding
+
+
 def _start(state: CompressionState, group: ProcessGroup, bucket: GradBucket) -> list[Handle[None]]:
-    if state._scaler is not None and bucket.index() == 0:
-        state._loss_scale = state._scaler.get_scale()
     names = _names.get(group) or _names.setdefault(group, _Names())
     handles = []
     for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
-        call = group.named_call(names.of(parameter))
+        name = names.of(parameter)
+        call = group.named_call(name)
         with call.checking():
-            memory = Memory(gradient, Rule.AVG)
-            coding = _momentum.coding(parameter, state._choice, state._loss_scale)
+            memory, coding = Memory(gradient, Rule.AVG), _coding(state, parameter)
+            state._state_of(parameter).attach(call.group, name)
         arguments = (memory.address, memory.address, memory.count, memory.type, Rule.AVG)
         handles.append(
             call.submit("push_pull", *arguments, writes=[memory], gradient=True, **coding)
         )
-        _momentum.note_carried(parameter, coding.get("momentum", 0))
     return handles
 
 

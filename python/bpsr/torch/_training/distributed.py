@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.optim import Optimizer
 
+from ..._compression_state import GradientState
 from .. import _momentum
 from . import collectives
 from .exchange import Recipe
@@ -35,6 +36,10 @@ class Distributed(Optimizer):
     def _parameters_to_average(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
+    def _state_of(self, parameter: torch.Tensor) -> GradientState:
+        """For its state_dict."""
+        return self._reducer.state_of(parameter)
+
     def _track(self) -> None:
         self._reducer.track(self._parameters_to_average(), self._names)
 
@@ -52,7 +57,6 @@ class Distributed(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         self._track()
-        _momentum.adopt(self, self._reducer.recipe.choice)
 
     def synchronize(self) -> None:
         """Averages the gradients, unless backward has. Calling it again costs nothing."""
@@ -155,5 +159,5 @@ def convert(
     vars(converted).update(attributes, _names=names, _reducer=Reducer(recipe, process_set))
     converted.backward_passes_per_step = passes
     converted._track()
-    _momentum.adopt(converted, recipe.choice)
+    _momentum.adopt(converted)
     return converted

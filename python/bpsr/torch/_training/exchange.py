@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._compression import Choice, Coding
+from ..._compression_state import GradientState
 from ..._frameworks.casts import check_compressor
 from ..._job import Group, Handle
 from ..._native import MOST_URGENT, Error, Rule, Status
 from .. import _streams
+from .._loss_scale import Scaler
 from . import chain, collectives
 from .chain import Stages
 from .compression import Compression, Compressor
@@ -31,7 +33,7 @@ class Recipe:
     predivide: float = 1.0
     sparse_as_dense: bool = False
     choice: Choice = Choice()
-    scaler: torch.amp.GradScaler | None = None
+    scaler: Scaler | None = None
 
     def __post_init__(self) -> None:
         check_compressor(self.compression)
@@ -47,6 +49,7 @@ class Gradient(NamedTuple):
     dtype: torch.dtype = torch.float32
     device: torch.device = torch.device("cpu")
     coding: Coding = Coding()
+    state: GradientState | None = None
 
 
 class _Count(NamedTuple):
@@ -84,6 +87,7 @@ class Exchange:
         self._recipe = recipe
         self._transfers: dict[str, _Transfer] = {}
         self._changed: set[str] = set()
+        self._held: set[str] = set()
         self.started: Handle[None] = Handle()
         """Finishes once every call has been made."""
         self.finished: Handle[None] = Handle()
@@ -95,6 +99,10 @@ class Exchange:
             self._changed.add(gradient.name)
         elif gradient.local is not None and not self._is_sparse(gradient.local):
             self._transfers[gradient.name] = self._send_dense(gradient)
+
+    def hold(self, name: str) -> None:
+        """In offer's place, for a gradient that must wait for close."""
+        (self._resent if name in self._held else self._held).add(name)
 
     def outdate(self) -> None:
         """What has been sent no longer counts."""
@@ -162,6 +170,10 @@ class Exchange:
             wire, context = self._recipe.compression.compress(wire)
             if wire.untyped_storage().data_ptr() == local.untyped_storage().data_ptr():
                 wire = wire.clone(memory_format=torch.contiguous_format)
+            if gradient.state is not None and self._group.size == 1:
+                gradient.state.load(None)  # It would be stale by the time that the job grew again.
+            elif gradient.state is not None:
+                gradient.state.attach(self._group, str(collectives.full_name(gradient.name)))
         if self._group.size == 1:
             return _Transfer(chain.finished(wire), context)
         handle = collectives.push_pull(

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ..._compression_state import GradientState
 from ..._frameworks.compression_params import Params, choose
-from .. import _momentum
+from .. import _checkpoints, _momentum
 from . import optimizer as plain
 from .asynchronous import is_job_asynchronous
 from .compression import Compression, Compressor
@@ -26,6 +27,10 @@ class _MasterWeights(Distributed):
 
     def _parameters_to_average(self) -> list[torch.Tensor]:
         return self.fp16_params
+
+    def _state_of(self, parameter: torch.Tensor) -> GradientState:
+        halves = (half for half, master in self._pairs() if master is parameter)
+        return super()._state_of(next(halves, parameter))
 
     def synchronize(self) -> None:
         super().synchronize()
@@ -82,5 +87,6 @@ def DistributedOptimizer(
     )
     recipe = Recipe(compression, choice=choose(compression_params))
     for each, master in zip(halves, masters, strict=True):
-        _momentum.pair(each, master, recipe.choice)
+        _momentum.pair(each, master)
+        _checkpoints.hand_over(master, each)
     return convert(optimizer, _MasterWeights, named_parameters, recipe, passes, **attributes)

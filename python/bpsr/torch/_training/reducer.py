@@ -12,9 +12,11 @@ import torch
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._compression import Coding
+from ..._compression_state import GradientState
 from ..._job import Handle
 from ..._native import MOST_URGENT, Rule
-from .. import _momentum
+from .. import _checkpoints, _loss_scale, _momentum
 from . import backward_pass, collectives
 from .exchange import Exchange, Gradient, Recipe
 from .process_sets import ProcessSet
@@ -44,6 +46,7 @@ class _Slot:
     # part whenever each rank's garbage collector happened to run.
     parameter: weakref.ref[torch.Tensor]
     shared: _Shared
+    state: GradientState
     priority: int = backward_pass.LEAST_URGENT
     was_hooked: bool = False
 
@@ -92,11 +95,15 @@ class Reducer:
         self._names: set[str] = set()
         self._resent: set[str] = set()
         self._loss_scale = 0.0
+        """0 until this rank's own backward has said, which leaves it to the other ranks."""
+        self._has_predecessor = False
         self._open: Exchange | None = None
         self._last_started: Handle[None] | None = None
         self._passes = self._steps = self._exchanges_in_step = 0
         self._is_exchanged = False
         _reducers.add(self)
+        if recipe.choice.takes_momentum:
+            _momentum.watch_steps()
 
     def track(self, parameters: Iterable[torch.Tensor], names: dict[int, str]) -> None:
         """Adds the parameters that are new. names goes by their ids."""
@@ -108,7 +115,9 @@ class Reducer:
                 self._names.add(name)
                 name = f"Gradient.{name}" + (f" #{self.number}" if self.number else "")
                 shared = _shared.setdefault(parameter, _Shared())
-                slot = self._slot_of[parameter] = _Slot(name, weakref.ref(parameter), shared)
+                self._has_predecessor |= shared.owner is not None
+                slot = _Slot(name, weakref.ref(parameter), shared, _checkpoints.claim(parameter))
+                self._slot_of[parameter] = slot
                 self._slots.append(slot)
                 # It may hold a gradient already, which the last exchange left out.
                 self._is_exchanged = False
@@ -120,6 +129,10 @@ class Reducer:
         for slot in self._slots:
             if (parameter := slot.parameter()) is not None:
                 yield slot.name, parameter
+
+    def state_of(self, parameter: torch.Tensor) -> GradientState:
+        slot: _Slot | None = self._slot_of.get(parameter)
+        return _checkpoints.state_of(parameter) if slot is None else slot.state
 
     def _hook(self, slot: _Slot, parameter: torch.Tensor) -> None:
         if not parameter.is_leaf or not (parameter.is_floating_point() or parameter.is_complex()):
@@ -142,8 +155,8 @@ class Reducer:
         return not self.is_paused and self._passes + 1 >= self.passes_per_exchange
 
     def _on_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
-        if self.undelivered is not None:
-            _momentum.note_repeated(parameter)
+        if self.undelivered is not None and self.undelivered.momentum(slot.name):
+            raise ValueError(_momentum.ONE_EXCHANGE)
         # .grad still holds this rank's own part of that, so the next exchange covers it.
         self.undelivered = None
         self._is_exchanged = False
@@ -153,16 +166,28 @@ class Reducer:
                 "without being cleared; raise backward_passes_per_step, or call zero_grad()"
             )
         slot.priority = backward_pass.note_gradient(self)
-        if self._is_due():
-            exchange = self._exchange()
-            # A result that is thrown away would still have advanced momentum and error feedback.
-            if not (slot.name in self._resent and self.recipe.choice.has_effect):
-                try:
-                    exchange.offer(self._gradient(slot))
-                except Exception:
-                    # Or another model's next pass would end this one, and raise the same again.
-                    backward_pass.forget(self)
-                    raise
+        is_coded = self.recipe.choice.has_effect
+        if is_coded:
+            self._loss_scale = _loss_scale.current(self.recipe.scaler)
+        if not self._is_due():
+            return
+        # A result that is thrown away would still have advanced momentum and error feedback, and
+        # only the first exchange shows which gradients grow after their hook has run.
+        if is_coded and (slot.name in self._resent or not self.exchanges):
+            self._exchange().hold(slot.name)
+            return
+        try:
+            self._exchange().offer(self._gradient(slot))
+        except Exception:
+            # Or another model's next pass would end this one, and raise the same again.
+            backward_pass.forget(self)
+            raise
+
+    def _coding(self, parameter: torch.Tensor) -> Coding:
+        choice = self.recipe.choice
+        wants_momentum = choice.takes_momentum and not _momentum.is_carried(parameter)
+        coding = _momentum.coding(parameter) if wants_momentum else Coding()
+        return coding | Coding(compression=choice.text, loss_scale=self._loss_scale)
 
     def _gradient(self, slot: _Slot, superseded_too: bool = True) -> Gradient:
         parameter = slot.parameter()
@@ -171,11 +196,9 @@ class Reducer:
         local = parameter.grad
         if slot.shared.holds_sum(local) or (self._successor(slot) and not superseded_too):
             local = None
-        coding = _momentum.coding(parameter, self.recipe.choice, self._loss_scale)
-        if _momentum.is_carried(parameter):
-            coding.pop("momentum", None)
+        state = slot.state if self.recipe.choice.has_effect else None
         form = (parameter.shape, parameter.dtype, parameter.device)
-        return Gradient(slot.name, slot.priority, local, *form, coding)
+        return Gradient(slot.name, slot.priority, local, *form, self._coding(parameter), state)
 
     def _exchange(self) -> Exchange:
         if self._open is None:
@@ -183,8 +206,9 @@ class Reducer:
                 # Calls of one name match in order, so the last exchange's must come first.
                 concurrent.futures.wait([self._last_started])
             self._open = Exchange(self.process_set.group(), self.recipe, self._resent)
-            if self.recipe.scaler is not None and self.recipe.choice.has_effect:
-                self._loss_scale = self.recipe.scaler.get_scale()
+            if self._has_predecessor and self.recipe.choice.has_effect:
+                self._has_predecessor = False
+                _checkpoints.free_the_unreachable()
         return self._open
 
     def _close(self, superseded_too: bool) -> None:
@@ -288,7 +312,7 @@ class Reducer:
         backward_pass.forget(self)
         _momentum.note_spent(parameter for _, parameter in self.parameters())
         self.undelivered = None
-        self._passes = 0
+        self._passes, self._loss_scale = 0, 0.0
         self._is_exchanged = False
         if self._open is not None:
             self._open.outdate()
@@ -307,7 +331,7 @@ class Reducer:
             notify()
         self.restart()
         self.clear()
-        self._last_started, self._resent = None, set()
+        self._last_started = None
         for slot in self._slots:
             slot.shared.delivered = None
 

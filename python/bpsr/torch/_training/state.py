@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from ... import _objects
+from ..._compression_state import following, read
+from .._checkpoints import states_of
 from . import chain, collectives
 from .collectives import checking, full_name
 from .process_sets import ProcessSet, global_process_set, place_of_root
@@ -134,9 +136,15 @@ def broadcast_optimizer_state(
     """Gives every rank the root's state and group options, whatever state it had itself."""
     gpus = (p.device for each in optimizer.param_groups for p in each["params"] if p.is_cuda)
     own, name = groups_with_state(optimizer), f"{prefix}optimizer"
-    groups = broadcast_with_tensors(own, root_rank, name, next(gpus, "cuda"), process_set)
+    states = states_of(optimizer)
+    kept = read(states, process_set.group().rank)
+    groups, roots = broadcast_with_tensors(
+        (own, kept), root_rank, name, next(gpus, "cuda"), process_set
+    )
     if groups is not own:
         adopt_groups(optimizer, groups)
+        for state, saved, leaders in zip(states, kept, roots, strict=True):
+            state.load(following(saved, leaders), is_own=True)
 
 
 def adopt_groups(optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]]) -> None:

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.optim import Optimizer
 
+from ..._compression_state import GradientState
 from ..._membership import barrier
 from ...elastic import State
+from .._checkpoints import states_of
 from .._training import reducer
 from .._training.asynchronous import Asynchronous
 from .._training.state import adopt_groups, broadcast_with_tensors, groups_with_state
@@ -113,6 +115,14 @@ class TorchState(State):
             parameter.grad = None
         super()._load(snapshot.values)
         vars(self).update(holders)
+
+    def _gradients(self) -> dict[Any, GradientState]:
+        return super()._gradients() | {
+            (name, number): state
+            for name, holder in self._holders().items()
+            if isinstance(holder, Optimizer)
+            for number, state in enumerate(states_of(holder))
+        }
 
     def _broadcast(self, value: T, root: int) -> T:
         gpus = (each.device for kind in self._parameters() for each in kind if each.is_cuda)
