@@ -229,7 +229,8 @@ typedef struct bpsr_options {
     float learning_rate;     /* This step's, for error feedback to follow. 0: unchanged. */
     float loss_scale;        /* By which this step's gradients are multiplied. 0: unchanged. */
 
-    /* For bpsr_update_weights: how many calls this rank may be ahead. 0: BPSR_STALENESS. */
+    /* For bpsr_update_weights: how many calls this rank may be ahead. 0: BPSR_STALENESS.
+     * UINT32_MAX: this call neither waits nor counts. */
     uint32_t staleness;
 } bpsr_options;
 

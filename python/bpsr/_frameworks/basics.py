@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 from .. import _current
 from .._call import integer
@@ -21,6 +22,11 @@ def init(lazy: bool = True) -> None:
 
 def shutdown() -> None:
     """Leaves the job, unless another binding in this process is using it. Exiting does so too."""
+    forget_place()
+    _leave()
+
+
+def _leave() -> None:
     try:
         for wait in before_leaving:
             wait()
@@ -30,7 +36,8 @@ def shutdown() -> None:
 
 def suspend() -> None:
     """Leaves the job. Optimizers go on working after resume."""
-    shutdown()
+    remember_place()
+    _leave()
 
 
 def prepare_resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:
@@ -63,20 +70,56 @@ def current_job() -> Job:
         raise ValueError("byteps has not been initialized; call init() first") from None
 
 
+class Place(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+
+_suspended: tuple[Place, int] | None = None
+"""The place in the job that was suspended, and its number of machines."""
+
+
+def remember_place() -> None:
+    """Just before a binding suspends. Until the next job, rank and its kin describe this one."""
+    global _suspended
+    if _current.peek() is not None:
+        _suspended = place(), machines()
+
+
+def forget_place() -> None:
+    global _suspended
+    _suspended = None
+
+
+def place() -> Place:
+    if _suspended is not None and _current.peek() is None:
+        return _suspended[0]
+    job = current_job()
+    return Place(job.rank, job.size, job.local_rank, job.local_size)
+
+
+def machines() -> int:
+    if _suspended is not None and _current.peek() is None:
+        return _suspended[1]
+    return current_job().info().machines
+
+
 def rank() -> int:
-    return current_job().rank
+    return place().rank
 
 
 def size() -> int:
-    return current_job().size
+    return place().size
 
 
 def local_rank() -> int:
-    return current_job().local_rank
+    return place().local_rank
 
 
 def local_size() -> int:
-    return current_job().local_size
+    return place().local_size
 
 
 def is_asynchronous() -> bool:

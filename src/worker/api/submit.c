@@ -72,8 +72,10 @@ static void identify(struct bpsr_op *op, const struct bpsr_call *call,
 static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op **handle) {
     op->description.layout = options->layout;
     op->priority = options->priority;
-    op->staleness =
-        options->staleness != 0 ? options->staleness : (uint32_t)op->job->settings.staleness;
+    if (options->staleness == 0)
+        op->staleness = (uint32_t)op->job->settings.staleness;
+    else
+        op->staleness = options->staleness != UINT32_MAX ? options->staleness : 0;
     if (op->group != NULL) {
         op->is_pinned = op->group->is_pinned;
         op->pinned_node = op->group->pinned_node;

@@ -134,21 +134,136 @@ def check_staleness_holds_a_fast_rank_back() -> None:
 def check_a_checkpoint_is_kept_before_the_first_step_and_later_by_share_weights() -> None:
     model = network(RANK)
     optimizer = bps.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for seed, share in [(10, False), (11, True)]:
-            if RANK == 0:
-                model.load_state_dict(network(seed).state_dict())
-            if share:
-                optimizer.share_weights()
-            train(model, optimizer, [RANK], steps=2)
-            agree(model, network(seed), 0)
-        assert not caught
-        model.load_state_dict(network(12).state_dict())
+    for seed, share in [(10, False), (11, True)]:
+        if RANK == 0:
+            model.load_state_dict(network(seed).state_dict())
+        if share:
+            optimizer.share_weights()
         train(model, optimizer, [RANK], steps=2)
-    assert ["share_weights()" in str(each.message) for each in caught] == [True]
-    assert caught[0].filename == train.__code__.co_filename
-    agree(model, network(11), 0)
+        agree(model, network(seed), 0)
+
+
+def climbing(size: int = 6, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    """A parameter that starts from 0, and a function that takes steps which add to it."""
+    parameter = nn.Parameter(torch.zeros(size, dtype=dtype))
+    optimizer = plain(parameter, **options)
+
+    def climb(steps: int, height: Any = 1) -> None:
+        for _ in range(steps):
+            parameter.grad = torch.zeros_like(parameter) - height
+            optimizer.step()
+
+    return parameter, optimizer, climb
+
+
+def check_one_ranks_change_is_kept_with_all_steps() -> None:
+    changes = [
+        lambda p: p.data.add_(64),
+        lambda p: p.detach().view(2, 3).add_(64),
+        lambda p: setattr(p, "data", p.data + 64),
+    ]
+    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.complex64):
+        parameter, optimizer, climb = climbing(dtype=dtype)
+        for change in changes:
+            climb(1)
+            if RANK == 1:
+                change(parameter)
+            climb(2)
+            settle(optimizer)
+            bps.barrier()
+        assert parameter.tolist() == [3 * (64 + 3 * SIZE)] * 6
+
+
+def check_a_checkpoint_that_every_rank_loads_counts_once() -> None:
+    """The ranks have seen different weights, and whichever comes first, only later steps stay."""
+    for first in (0, SIZE - 1, None):
+        parameter, optimizer, climb = climbing(staleness=100)
+        climb(1)
+        for rank in RANKS:
+            climb(3 * (rank == RANK))
+            bps.barrier()
+        checkpoint = torch.tensor([100.0, -100, 0, 7, 2, 50])
+        parameter.data.copy_(checkpoint)
+        climb(2 * (first == RANK))
+        bps.barrier()
+        climb(2 * (first != RANK))
+        settle(optimizer)
+        same(parameter.detach(), checkpoint + 2 * SIZE)
+        bps.join()
+
+
+def check_a_checkpoint_replaces_weights_that_have_blown_up() -> None:
+    parameter, optimizer, climb = climbing()
+    climb(1, 1e20)
+    settle(optimizer)
+    bps.barrier()
+    parameter.data.copy_(checkpoint := values("checkpoint", 6))
+    optimizer.pull_weights()
+    settle(optimizer)
+    same(parameter.detach(), checkpoint)
+    bps.barrier()
+    climb(1, torch.nan)
+    optimizer.zero_grad()
+    parameter.data.copy_(checkpoint)
+    with raises(bpsr.Error, "NaN.*share_weights"):
+        optimizer.step()
+    optimizer.share_weights()
+    optimizer.pull_weights()
+    same(parameter.detach(), checkpoint)
+
+
+def check_every_rank_clamps_after_every_step() -> None:
+    """The last element is never clamped, and so counts the steps."""
+    parameter, optimizer, climb = climbing(staleness=3)
+    for _ in range(15):
+        climb(1, torch.tensor([1.0, 1, 1, -1, -1, 1]))
+        parameter.data[:5].clamp_(-3, 3)
+    bps.join()
+    optimizer.pull_weights()
+    settle(optimizer)
+    assert parameter.tolist() == [3, 3, 3, -3, -3, 15 * SIZE]
+
+
+def check_changes_that_ranks_make_at_once_dont_overshoot_or_cost_steps() -> None:
+    parameter, optimizer, climb = climbing()
+    climb(1, 16)
+    settle(optimizer)
+    for rank in RANKS:
+        bps.barrier()
+        climb(rank == RANK, 2)
+    bps.barrier()
+    parameter.data.mul_(0.5)
+    optimizer.pull_weights()
+    settle(optimizer)
+    assert (parameter >= 8 * SIZE).all() and (parameter <= 10 * SIZE).all()
+    bps.barrier()
+    start = parameter.detach().clone()
+    for _ in range(8):
+        parameter.data.sub_(2**-10)
+        climb(1)
+    settle(optimizer)
+    lost = start + 8 * SIZE - parameter
+    assert (lost > 0).all() and (lost <= 8 * SIZE * 2**-10).all()
+
+
+def check_pruned_weights_stay_zero() -> None:
+    parameter, optimizer, climb = climbing()
+    mask = torch.tensor([1.0, 0, 1, 0, 0, 1])
+    climb(1 + 2 * RANK, 0.1)
+    parameter.data.mul_(mask)
+    climb(3, 0.1 * mask)
+    settle(optimizer)
+    same(parameter.detach() * (1 - mask), torch.zeros(6))
+    close(parameter.detach(), 0.1 * mask * sum(4 + 2 * rank for rank in RANKS))
+
+
+def check_a_new_optimizer_keeps_the_steps_that_rank_0_has_not_pulled() -> None:
+    parameter, _, climb = climbing()
+    climb(1)
+    bps.barrier()
+    climb(RANK)
+    settle(plain(parameter))
+    assert parameter.tolist() == [SIZE + sum(RANKS)] * 6
 
 
 def check_shared_frozen_unused_and_added_parameters() -> None:

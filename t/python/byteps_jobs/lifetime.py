@@ -1,5 +1,7 @@
 """Joining and leaving. These come last."""
 
+import warnings
+
 import bpsr
 import byteps.torch as bps
 import torch
@@ -44,7 +46,13 @@ def check_training_goes_on_after_suspend_and_resume() -> None:
     model, reference = network(), network()
     optimizer, plain = CrossBarrier(model, sgd(model)), sgd(reference)
     train(model, optimizer, [RANK])
+    calls = [bps.rank, bps.size, bps.local_rank, bps.local_size, bps.cross_rank, bps.cross_size]
+    calls += [bps.is_homogeneous, bps.global_process_set.rank, bps.global_process_set.size]
+    answers = [call() for call in calls]
     bps.suspend()
+    assert [call() for call in calls] == answers and not bps.is_initialized()
+    with raises(ValueError, "call init"):
+        bps.barrier()
     bps.resume(1, 0, RANK)
     train(model, optimizer, [RANK])
     for _ in range(2):
@@ -63,3 +71,23 @@ def check_a_new_job_gets_the_asynchronous_weights() -> None:
         bps.barrier()
         optimizer.pull_weights()
         assert parameter == jobs * (SIZE + sum(RANKS))
+
+
+def check_steps_that_were_never_pulled_are_reported() -> None:
+    for puller in (0, 2, None):
+        parameter = torch.nn.Parameter(torch.zeros(1))
+        optimizer = bps.DistributedOptimizer(torch.optim.SGD([parameter], lr=1), asynchronous=True)
+        parameter.grad = torch.ones(1)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            optimizer.step()
+            bps.barrier()
+            for _ in range(RANK):
+                optimizer.step()
+            bps.barrier()
+            if puller == RANK:
+                optimizer.pull_weights()
+            bps.suspend()
+        bps.resume(1, 0, RANK)
+        told = sum(bps.allgather_object(sum("never pulled" in str(w.message) for w in caught)))
+        assert told == (puller is None), (puller, told)

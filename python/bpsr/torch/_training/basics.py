@@ -5,9 +5,10 @@ import sys
 from collections.abc import Iterable
 
 from ... import _current
+from ..._frameworks import server_weights
+from ..._frameworks.basics import forget_place, machines, prepare_resume, remember_place
 from ..._frameworks.basics import local_rank as local_rank
 from ..._frameworks.basics import local_size as local_size
-from ..._frameworks.basics import prepare_resume
 from ..._frameworks.basics import rank as rank
 from ..._frameworks.basics import size as size
 from . import exchange, reducer
@@ -43,10 +44,16 @@ def init(
 
 def suspend() -> None:
     """Leaves the job. Optimizers and process sets go on working after resume."""
+    remember_place()
+    _leave()
+
+
+def _leave() -> None:
     global _is_initialized
     if is_initialized():
         exchange.wait_for_all()
         reducer.restart_all()
+        server_weights.leave()
     _is_initialized = False
     _current.release(_USER)
 
@@ -61,8 +68,11 @@ def resume(
 
 def shutdown() -> None:
     """Leaves the job, unless another binding in this process is using it. Exiting does so too."""
-    suspend()
-    sets.remove_all()
+    forget_place()
+    try:
+        _leave()
+    finally:
+        sets.remove_all()
 
 
 @atexit.register
@@ -78,7 +88,7 @@ def is_initialized() -> bool:
 
 def cross_size() -> int:
     """The number of worker machines."""
-    return current_job().info().machines
+    return machines()
 
 
 def is_homogeneous() -> bool:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable
 
 from ..._frameworks.basics import current_job as current_job
+from ..._frameworks.basics import place
 from ..._job import Group
 
 
@@ -26,13 +27,13 @@ class ProcessSet:
         return None if self.process_set_id is None else len(self.ranks)
 
     def included(self) -> bool | None:
-        return None if self.process_set_id is None else current_job().rank in self.ranks
+        return None if self.process_set_id is None else place().rank in self.ranks
 
     def rank(self) -> int | None:
         """This process's place in the set, or -1 if it is not a member."""
         if self.process_set_id is None:
             return None
-        return self.ranks.index(current_job().rank) if self.included() else -1
+        return self.ranks.index(place().rank) if self.included() else -1
 
     def group(self) -> Group:
         job = current_job()
@@ -60,7 +61,7 @@ class _AllRanks(ProcessSet):
 
     @property
     def ranks(self) -> list[int]:
-        return list(range(current_job().size))
+        return list(range(place().size))
 
     def group(self) -> Group:
         return current_job().world

@@ -1,30 +1,21 @@
 """Asynchronous training: the servers hold the weights, and each rank adds its own steps to them."""
 
 import contextlib
-import dataclasses
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._arrays import Array
+from ..._frameworks import server_weights
+from ..._frameworks.server_weights import Step
 from ..._frameworks.weights import meet
-from ..._job import Group, Handle
-from .._memory import Memory
-from . import chain, collectives
+from ..._job import Group
+from . import collectives
 
-
-@dataclasses.dataclass
-class _Held:
-    """The servers have one copy of a parameter, however many optimizers step it."""
-
-    name: str
-    version: int = 0
-    """The parameter's, when it last took the servers' value."""
-
-
-_held: Any = WeakIdKeyDictionary()
+_names: Any = WeakIdKeyDictionary()
+"""The servers have one copy of a parameter, however many optimizers step it."""
 
 
 class SharedWeights:
@@ -33,75 +24,64 @@ class SharedWeights:
     def __init__(self, staleness: int) -> None:
         self._staleness = staleness
         self._group: Group | None = None
-        self._parameters: dict[int, torch.Tensor] = {}
+        self._parameters: dict[str, torch.Tensor] = {}
 
     def share(
         self, group: Group, gradients: Iterable[tuple[str, torch.Tensor]], census: str, again: bool
     ) -> None:
-        """Gives the servers and the ranks rank 0's value of those that are new to the group.
+        """Gives the servers and the ranks rank 0's value of those that the servers lack.
 
         Each parameter comes with its gradient's name. A frozen one is shared too, since it may be
         thawed when the ranks can no longer meet.
         """
         if again or group is not self._group:
             self._group, self._parameters = group, {}
-        new = []
-        for name, parameter in gradients:
-            if id(parameter) not in self._parameters and _can_be_trained(parameter):
-                _held.setdefault(parameter, _Held(name.replace("Gradient.", "AsyncParam.", 1)))
-                new.append(parameter)
+        new = {}
+        for label, parameter in gradients:
+            if _can_be_trained(parameter):
+                own = collectives.full_name(label.replace("Gradient.", "AsyncParam.", 1))
+                if (name := _names.setdefault(parameter, own)) not in self._parameters:
+                    new[name] = parameter
         if not new:
             return
         # Weights may only be replaced once every rank's updates of them have finished. They
         # meet under the census's name, since that is what a synchronous rank would be waiting in.
         meet(group, collectives.full_name(census), self._staleness)
-        self._exchange("share_weights", new, list(map(_copy, new)))
-        self._parameters |= {id(parameter): parameter for parameter in new}
+        servers = server_weights.of(group)
+        arrays = {name: _on_host(parameter) for name, parameter in new.items()}
+        # Those that an earlier optimizer has shared hold steps that rank 0 may not have pulled.
+        lacking = {name: each for name, each in arrays.items() if not servers.holds(name, each)}
+        _write(new, servers.share(arrays if again else lacking))
+        self._parameters |= new
 
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """Adds what is done to the parameters within this to the servers', and takes theirs."""
-        thawed = [p for p in self._parameters.values() if p.requires_grad or p.grad is not None]
-        if any(parameter._version != _held[parameter].version for parameter in thawed):
-            warnings.warn(
-                "weights were changed outside step(), and the servers' will replace them; to keep "
-                "rank 0's, call the optimizer's share_weights() on every rank",
-                stacklevel=4,
-            )
-        copies = list(map(_copy, thawed))
-        yield
-        for parameter, copy in zip(thawed, copies, strict=True):
-            torch.sub(parameter.detach(), copy, out=copy)
-        self._exchange("update_weights", thawed, copies)
-
-    def _start(self, operation: str, name: str, tensor: torch.Tensor) -> Handle[torch.Tensor]:
         assert self._group is not None
-        memory, is_update = Memory(tensor.cpu()), operation == "update_weights"
-        return self._group.submit(
-            operation,
-            *[memory.address] * (2 if is_update else 1),
-            *(memory.count, memory.type),
-            finish=memory.write_back,
-            keep=memory,
-            name=collectives.full_name(name),
-            staleness=self._staleness if is_update else 0,
-        )
-
-    def _exchange(
-        self, operation: str, parameters: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]
-    ) -> None:
-        """Sends a tensor for each parameter. None is written unless all have been answered."""
-        names = [_held[parameter].name for parameter in parameters]
-        handles = [self._start(operation, *each) for each in zip(names, tensors, strict=True)]
-        results = chain.start(chain.all_of(handles)).wait()
-        for parameter, result in zip(parameters, results, strict=True):
-            parameter.detach().copy_(result)
-            _held[parameter].version = parameter._version
+        thawed = {
+            name: parameter
+            for name, parameter in self._parameters.items()
+            if parameter.requires_grad or parameter.grad is not None
+        }
+        before = {name: _on_host(parameter, copy=True) for name, parameter in thawed.items()}
+        yield
+        steps = {name: Step(before[name], _on_host(each)) for name, each in thawed.items()}
+        _write(thawed, server_weights.of(self._group).trade(steps, self._staleness))
 
 
-def _copy(parameter: torch.Tensor) -> torch.Tensor:
-    """Row-major, since no rank checks another's layout."""
-    return parameter.detach().clone(memory_format=torch.contiguous_format)
+def _on_host(parameter: torch.Tensor, copy: bool = False) -> Array:
+    """In a form that ServerWeights takes."""
+    tensor = parameter.detach().resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    tensor = tensor.to("cpu", copy=copy, memory_format=torch.contiguous_format)
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _write(parameters: Mapping[str, torch.Tensor], vectors: Mapping[str, Array]) -> None:
+    for name, vector in vectors.items():
+        parameter = parameters[name].detach()
+        if parameter.numel():
+            parameter.copy_(torch.from_numpy(vector).view(parameter.dtype).view(parameter.shape))
 
 
 def _can_be_trained(parameter: torch.Tensor) -> bool:
