@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import _current
+from .. import _current, _ending
 from .._call import integer
 from .._job import Job
 from .._native import Error
@@ -21,23 +21,27 @@ def init(lazy: bool = True) -> None:
 
 
 def shutdown() -> None:
-    """Leaves the job, unless another binding in this process is using it. Exiting does so too."""
+    """Leaves the job, unless another binding in this process is using it. Exiting does so too.
+
+    If the job has failed, this raises its error.
+    """
     forget_place()
-    _leave()
-
-
-def _leave() -> None:
-    try:
-        for wait in before_leaving:
-            wait()
-    finally:
-        _current.release(_USER)
+    _leave(raises=True)
 
 
 def suspend() -> None:
     """Leaves the job. Optimizers go on working after resume."""
     remember_place()
-    _leave()
+    _leave(raises=False)
+
+
+def _leave(raises: bool) -> None:
+    try:
+        if not _ending.is_failing():
+            for wait in before_leaving:
+                wait()
+    finally:
+        _current.release(_USER, raises=raises)
 
 
 def prepare_resume(num_workers: int, num_servers: int, global_rank: int = -1) -> None:

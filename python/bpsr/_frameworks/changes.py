@@ -30,7 +30,7 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> Array:
 def differing(first: Array, second: Array) -> Array:
     """By their bits, so that a NaN equals itself."""
     bits = f"u{first.itemsize}"
-    return np.not_equal(first.view(bits), second.view(bits))
+    return np.asarray(first.view(bits) != second.view(bits))
 
 
 def digest(weights: Array) -> int:

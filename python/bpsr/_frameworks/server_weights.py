@@ -4,12 +4,10 @@ The servers only add a vector to a tensor and answer with the sum. All else is b
 small tensors beside the weights.
 """
 
-import atexit
 import concurrent.futures
 import contextlib
 import dataclasses
 import random
-import sys
 import threading
 import time
 import warnings
@@ -18,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import _ending, _failures
 from .._arrays import Array, address, element_type
 from .._job import Group, Handle
 from .._native import MOST_URGENT, Error, Type
@@ -253,17 +252,14 @@ def of(group: Group) -> ServerWeights:
         return weights
 
 
+@_ending.finish_at_exit
 def leave() -> None:
     """Before the job is left, which ends the servers' weights."""
     while _of_groups:
         _, weights = _of_groups.popitem()
-        # Leaving a job that has failed reports that.
-        with contextlib.suppress(Error):
+        try:
             if weights.group.job.is_open:
                 weights.report_unpulled()
-
-
-@atexit.register
-def _leave_at_exit() -> None:
-    if not hasattr(sys, "last_value"):
-        leave()
+        except Error as error:
+            # The job has failed, which is for shutdown to raise.
+            _failures.note(error)

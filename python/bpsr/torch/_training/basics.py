@@ -1,10 +1,8 @@
 """Joining the job, leaving it, and this rank's place in it."""
 
-import atexit
-import sys
 from collections.abc import Iterable
 
-from ... import _current
+from ... import _current, _ending
 from ..._frameworks import server_weights
 from ..._frameworks.basics import forget_place, machines, prepare_resume, remember_place
 from ..._frameworks.basics import local_rank as local_rank
@@ -45,17 +43,20 @@ def init(
 def suspend() -> None:
     """Leaves the job. Optimizers and process sets go on working after resume."""
     remember_place()
-    _leave()
+    _leave(raises=False)
 
 
-def _leave() -> None:
+def _leave(raises: bool) -> None:
     global _is_initialized
-    if is_initialized():
-        exchange.wait_for_all()
-        reducer.restart_all()
-        server_weights.leave()
-    _is_initialized = False
-    _current.release(_USER)
+    try:
+        if is_initialized() and not _ending.is_failing():
+            exchange.wait_for_all()
+            server_weights.leave()
+    finally:
+        if is_initialized():
+            reducer.restart_all()
+        _is_initialized = False
+        _current.release(_USER, raises=raises)
 
 
 def resume(
@@ -67,18 +68,21 @@ def resume(
 
 
 def shutdown() -> None:
-    """Leaves the job, unless another binding in this process is using it. Exiting does so too."""
+    """Leaves the job, unless another binding in this process is using it. Exiting does so too.
+
+    If the job has failed, this raises its error.
+    """
     forget_place()
     try:
-        _leave()
+        _leave(raises=True)
     finally:
         sets.remove_all()
 
 
-@atexit.register
+@_ending.finish_at_exit
 def _let_gradients_arrive() -> None:
-    """Runs before the job's own exit hook, which would cancel what slower ranks are waiting for."""
-    if is_initialized() and not hasattr(sys, "last_value"):
+    """Leaving would cancel what slower ranks are waiting for."""
+    if is_initialized():
         exchange.wait_for_all()
 
 
