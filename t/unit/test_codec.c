@@ -114,8 +114,8 @@ static void invent_what_is_optional(struct random *random, struct bpsr_open *ope
         memset((char *)&open->description + plain_bytes, 0, sizeof open->description - plain_bytes);
     if (open->flags & BPSR_OPEN_ANCHORED) {
         random_fill(random, &open->anchor, sizeof open->anchor);
-        open->name = random_next(random);
-        open->call = random_next(random);
+        open->draw.name = random_next(random);
+        open->draw.call = random_next(random);
     }
 }
 
