@@ -246,7 +246,9 @@ typedef struct bpsr_options {
 /* Each starts an operation and returns at once. On 0 the buffers are bpsr's until the operation
  * finishes, and its handle needs one bpsr_wait. The handle goes to *op or, if op is NULL, to the
  * queue in options. options may be NULL. A refused call sets *op to NULL and lends nothing, but it
- * still counts: its peers' matching calls fail. */
+ * still counts: its peers' matching calls fail.
+ *
+ * Calls that share memory run in the order in which they were made, unless both only read it. */
 
 /* out = rule over every rank's in. in may equal out, but must not otherwise overlap it. */
 int bpsr_push_pull(bpsr_job *job, const void *in, void *out, size_t count, bpsr_type type,

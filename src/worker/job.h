@@ -11,6 +11,7 @@
 #include "worker/objects/group.h"
 #include "worker/pipeline/ledger.h"
 #include "worker/pipeline/matcher.h"
+#include "worker/pipeline/overlap.h"
 #include "worker/pipeline/pipeline.h"
 #include "worker/pipeline/turns.h"
 #include "worker/session/epoch.h"
@@ -58,6 +59,7 @@ struct bpsr_job {
     struct bpsr_matcher matcher;
     struct bpsr_epoch epoch;
     struct bpsr_ledger ledger;
+    struct bpsr_overlap overlap;
     struct bpsr_turns turns;
     struct bpsr_pipeline pipeline;
     struct bpsr_staging staging;

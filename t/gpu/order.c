@@ -114,6 +114,30 @@ void try_overtaking(struct trial *trial) {
     }
 }
 
+/* The first call's stream stands still, and the second, whose stream is free, needs its result. */
+void try_chain(struct trial *trial) {
+    CUstream held = stream_new(trial);
+    struct tensor addend = addend_new(trial, 1, trial->scale, trial->stream);
+    struct tensor sum = addend_new(trial, 2, trial->scale, trial->stream);
+    struct tensor greatest = tensor_new(trial, sum.bytes);
+    CUDA(cuStreamSynchronize, trial->stream);
+    struct hold *hold = hold_stream(trial, held);
+    bpsr_op *first, *second;
+    REQUIRE_OK(bpsr_push_pull(trial->job, addend.gpu, sum.gpu, trial->scale, BPSR_INT32, BPSR_SUM,
+                              ON_GPU(.stream = held), &first));
+    REQUIRE_OK(bpsr_push_pull(trial->job, sum.gpu, greatest.gpu, trial->scale, BPSR_INT32, BPSR_MAX,
+                              ON_GPU(.stream = trial->stream), &second));
+    sum_once(trial, 3, trial->scale);
+    REQUIRE(bpsr_test(second) == BPSR_PENDING);
+    hold_release(hold);
+    REQUIRE_OK(finish(second));
+    REQUIRE_OK(finish(first));
+    addend_check(trial, greatest, 1, ~0u, trial->stream);
+    tensor_free(trial, addend);
+    tensor_free(trial, sum);
+    CUDA(cuStreamDestroy, held);
+}
+
 /* The urgent tensor is ready just after one of very many batches, and must not wait for its end. */
 void try_priority(struct trial *trial) {
     struct tensor bulk = addend_new(trial, 1, 60 * trial->scale, trial->stream);

@@ -29,6 +29,7 @@ static const struct scenario {
     {"load", try_load},
     {"held", try_held},
     {"overtaking", try_overtaking},
+    {"chain", try_chain},
     {"priority", try_priority},
     {"join", try_join},
     {"threads", try_threads},

@@ -101,6 +101,7 @@ void try_load(struct trial *trial), try_held(struct trial *trial),
     try_overtaking(struct trial *trial);
 void try_join(struct trial *trial), try_threads(struct trial *trial),
     try_priority(struct trial *trial);
+void try_chain(struct trial *trial);
 
 /* servers.c. It runs the daemons of the current folder. */
 void start_scheduler(const struct trial *trial);

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <unistd.h>
 
+#include "sched/daemon.h"
 #include "server/daemon.h"
 
 #define TOKEN "a test's secret"
@@ -46,6 +47,7 @@ void cluster_start_rank(struct cluster *cluster, uint32_t rank) {
     config.size = (int32_t)cluster->size;
     config.address = cluster->address;
     config.token = TOKEN;
+    config.external_scheduler = cluster->has_scheduler;
     config.settings = STRINGS(machine, cores, servers, io_setting(cluster), "BPSR_LOG_LEVEL=fatal",
                               rdma_setting(), cluster->setting);
     config.ignore_environment = 1;
@@ -59,17 +61,27 @@ static void join(void *context, uint32_t rank) {
     REQUIRE_OK(bpsr_init_wait(cluster->jobs[rank], PATIENCE_MS));
 }
 
-static void *serve(void *context) {
-    const struct cluster *cluster = context;
-    struct bpsr_settings settings;
+static void load_for_daemon(const struct cluster *cluster, struct bpsr_settings *settings) {
     struct bpsr_fault fault;
     char scheduler[64];
     static const char token[] = "BPSR_TOKEN=" TOKEN;
     snprintf(scheduler, sizeof scheduler, "DMLC_PS_ROOT_URI=%s", cluster->address);
     REQUIRE_OK(bpsr_settings_load(
-        &settings, STRINGS(scheduler, token, io_setting(cluster), "BPSR_CORES=2", rdma_setting()),
+        settings, STRINGS(scheduler, token, io_setting(cluster), "BPSR_CORES=2", rdma_setting()),
         NULL, &fault));
+}
+
+static void *serve(void *cluster) {
+    struct bpsr_settings settings;
+    load_for_daemon(cluster, &settings);
     bpsr_server_run(&settings, NULL);
+    return NULL;
+}
+
+static void *schedule(void *cluster) {
+    struct bpsr_settings settings;
+    load_for_daemon(cluster, &settings);
+    bpsr_sched_run(&settings);
     return NULL;
 }
 
@@ -95,8 +107,24 @@ void cluster_open_on(struct cluster *cluster, void **state, const char *layout,
     assemble(cluster, server_count);
 }
 
+void cluster_open_at_scheduler(struct cluster *cluster, void **state, uint32_t size) {
+    cluster_prepare(cluster, state, size);
+    cluster->has_scheduler = true;
+    REQUIRE(pthread_create(&cluster->scheduler, NULL, schedule, cluster) == 0);
+    assemble(cluster, 0);
+}
+
 void cluster_open(struct cluster *cluster, void **state, uint32_t size) {
     cluster_open_with_servers(cluster, state, size, 0);
+}
+
+void cluster_add_server(struct cluster *cluster) {
+    REQUIRE(pthread_create(&cluster->servers[cluster->server_count++], NULL, serve, cluster) == 0);
+    bpsr_info info = BPSR_INFO_INIT;
+    for (int waited_ms = 0; (uint32_t)info.servers < cluster->server_count; waited_ms++) {
+        REQUIRE(waited_ms < PATIENCE_MS && bpsr_get_info(cluster->jobs[0], &info) == 0);
+        sleep_ms(1);
+    }
 }
 
 static void leave(void *context, uint32_t rank) {
@@ -110,6 +138,8 @@ void cluster_end(struct cluster *cluster) {
     in_threads(cluster->size, leave, cluster);
     for (uint32_t i = 0; i < cluster->server_count; i++)
         pthread_join(cluster->servers[i], NULL);
+    if (cluster->has_scheduler)
+        pthread_join(cluster->scheduler, NULL);
     close(cluster->port_holder);
     assert_int_equal(count_entries("/proc/self/fd"), cluster->descriptors_before);
 }

@@ -16,7 +16,8 @@ struct cluster {
     uint32_t size, server_count;
     const char *setting; /* One more for every rank, or NULL. */
     const char *layout;  /* A digit for each rank's machine, or NULL. */
-    pthread_t servers[MOST_RANKS];
+    pthread_t servers[MOST_RANKS], scheduler;
+    bool has_scheduler;
     enum bpsr_io_choice io;
     char address[32];
     int port_holder, descriptors_before;
@@ -39,6 +40,11 @@ void cluster_open_with_servers(struct cluster *cluster, void **state, uint32_t s
 /* The same, on the machines of a layout such as "0011". */
 void cluster_open_on(struct cluster *cluster, void **state, const char *layout,
                      uint32_t server_count);
+
+/* With a bpsr-sched as a thread. Only such a job can add a server, which waits until rank 0 uses
+ * it. */
+void cluster_open_at_scheduler(struct cluster *cluster, void **state, uint32_t size);
+void cluster_add_server(struct cluster *cluster);
 
 /* Ways for four ranks to share machines. */
 #define SHARED_LAYOUTS "0000", "0011", "0100", "0120"

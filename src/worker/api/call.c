@@ -128,6 +128,11 @@ static void describe(const struct bpsr_call *call, struct bpsr_op *op, uint64_t 
     op->description.blocks = blocks.low;
 }
 
+static struct bpsr_span span_of(const struct buffer *buffer, size_t element_bytes) {
+    uintptr_t start = (uintptr_t)buffer->start;
+    return (struct bpsr_span){.start = start, .end = start + buffer->total * element_bytes};
+}
+
 static int describe_tensor(const struct bpsr_call *call, const bpsr_options *options,
                            struct bpsr_op *op, struct bpsr_fault *fault) {
     if (check_arguments(call, op, fault) != 0)
@@ -158,6 +163,8 @@ static int describe_tensor(const struct bpsr_call *call, const bpsr_options *opt
     uint64_t total = in.total > out.total ? in.total : out.total;
     op->in = in.extent != NOTHING ? call->in : NULL;
     op->out = out.extent != NOTHING ? call->out : NULL;
+    op->claim.reads = span_of(&in, element_bytes);
+    op->claim.writes = span_of(&out, element_bytes);
     op->count = call->count;
     op->bytes = total * element_bytes;
     describe(call, op, total);

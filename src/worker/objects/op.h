@@ -7,6 +7,7 @@
 
 #include "net/wire.h"
 #include "reactor/reactor.h"
+#include "worker/objects/spans.h"
 
 enum {
     BPSR_MAX_OPERATIONS = 1 << 18,
@@ -15,6 +16,14 @@ enum {
 
 /* An operation or a partition that is to run again in the next epoch. Callers never see it. */
 #define BPSR_BOUNCED 1
+
+/* The memory that an operation uses, and its place among those that share it; see overlap.h. */
+struct bpsr_claim {
+    struct bpsr_span reads, writes; /* The caller sets their starts and ends. */
+    struct bpsr_op *awaited;
+    struct bpsr_list waiters, in_waiters;
+    bool lacks_input;
+};
 
 struct bpsr_op {
     struct bpsr_mail mail; /* To core 0, and at the end into the completion queue. */
@@ -62,6 +71,7 @@ struct bpsr_op {
      * partition exists. */
     struct bpsr_draw draw;
 
+    struct bpsr_claim claim;
     struct bpsr_list in_turns, in_account;
     bool has_begun, recalled;
     bool has_offered; /* A send, in an earlier epoch. */

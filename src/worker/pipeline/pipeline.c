@@ -158,13 +158,19 @@ static void message_returned(struct bpsr_op *op) {
     bpsr_session_advance(job);
 }
 
+/* The late rank's call would otherwise meet nobody's, and it would wait as long again. */
+static void fail_job_for_timeout(struct bpsr_op *op) {
+    bpsr_overlap_explain(op);
+    bpsr_job_abort(op->job, op->fault);
+}
+
 void bpsr_pipeline_drop(struct bpsr_op *op, const struct bpsr_fault *fault) {
     if (fault != NULL)
         bpsr_op_fail(op, fault->status, fault->text);
     else
         fail_with_job(op);
     if (op->status == BPSR_ERR_TIMEOUT && fault != NULL && op->fault != NULL)
-        bpsr_job_abort(op->job, op->fault);
+        fail_job_for_timeout(op);
     message_returned(op);
 }
 
@@ -223,9 +229,8 @@ static void note_failure(const struct bpsr_partition *partition) {
                      partition->fault != NULL ? partition->fault->text : "out of memory");
     if (partition->cut.is_home)
         recall_partitions(op);
-    /* The late rank's call would otherwise meet nobody's, and it would wait as long again. */
     if (partition->status == BPSR_ERR_TIMEOUT && op->fault != NULL)
-        bpsr_job_abort(op->job, op->fault);
+        fail_job_for_timeout(op);
 }
 
 static void errand_returned(struct bpsr_errand *errand) {
@@ -411,6 +416,7 @@ static void start(struct bpsr_mail *mail) {
     job->pipeline.ops_away++;
     op->messages_away = 1;
     bpsr_journal_arrived(op);
+    bpsr_overlap_enter(op);
     bpsr_matcher_match(op);
 }
 

@@ -17,7 +17,14 @@ static bool has_circle(const struct bpsr_list *ops, uint64_t circle) {
 static void begin(struct bpsr_op *op) {
     op->has_begun = true;
     op->job->turns.running++;
-    bpsr_pipeline_begin(op);
+    if (bpsr_overlap_check_input(op))
+        bpsr_pipeline_begin(op);
+    else
+        bpsr_pipeline_end(op);
+}
+
+static bool is_turn(struct bpsr_op *op) {
+    return bpsr_overlap_is_clear(op) && (op->account == NULL || bpsr_ledger_is_turn(op));
 }
 
 /* Servers stop waiting for a rank once they hear of its join. */
@@ -56,7 +63,7 @@ void bpsr_turns_request(struct bpsr_op *op) {
     bool is_join = op->matching == BPSR_MATCH_JOIN;
     if (job->fault.status != 0 || job->leaving) {
         bpsr_pipeline_drop(op, NULL);
-    } else if (op->account != NULL && !bpsr_ledger_is_turn(op)) {
+    } else if (!is_turn(op)) {
         bpsr_list_append(&turns->late, &op->in_turns);
     } else if (op->is_probe ||
                (!turns->paused && (bpsr_list_empty(&turns->ready) || may_overtake(op)) &&
@@ -70,7 +77,7 @@ void bpsr_turns_request(struct bpsr_op *op) {
 
 void bpsr_turns_wake(struct bpsr_op *op) {
     bpsr_job *job = op->job;
-    if (op->has_begun || job->fault.status != 0 || job->leaving || !bpsr_ledger_is_turn(op))
+    if (op->has_begun || job->fault.status != 0 || job->leaving || !is_turn(op))
         return;
     /* Its predecessor's barrier may wake one that a pause is holding. */
     if (job->turns.last_bounced == &op->in_turns)
@@ -114,6 +121,7 @@ void bpsr_turns_take_back(struct bpsr_op *op) {
 
 void bpsr_turns_end(struct bpsr_op *op) {
     stop_running(op);
+    bpsr_overlap_leave(op);
     if (op->account != NULL)
         bpsr_ledger_leave(op);
     review_soon(op->job);

@@ -1,5 +1,5 @@
-/* Decides when a matched operation may begin: after its name's earlier calls if they share state,
- * a join after its circle's slots have all been opened, and none while the epoch changes.
+/* Decides when a matched operation may begin: after the earlier calls with which it shares memory
+ * or state, a join after its circle's slots have all been opened, and none while the epoch changes.
  * On core 0. */
 #ifndef BPSR_WORKER_TURNS_H
 #define BPSR_WORKER_TURNS_H
