@@ -200,7 +200,7 @@ def push_pull_gradients(
     operation = _Operation(
         _label(name, "Gradient"), rule, is_gradient=True, compression=choice.text
     )
-    return _start(operation, tree, (stated(choice, momentum), learning_rate, loss_scale))
+    return _start(operation, tree, (stated(momentum), learning_rate, loss_scale))
 
 
 def broadcast(tree: Tree, root: int = 0, *, name: str | None = None) -> Tree:

@@ -177,6 +177,16 @@ def run_all(entries: Sequence[Entry], start: _Start) -> list[Any]:
     return [finish() for finish in reversed(finishes)]
 
 
+def _mean_of(rows: Rows, ranks: int) -> Rows:
+    """In float16 each rank's share could vanish, so there the rows of an index are summed first."""
+    values, indices = rows
+    if values.dtype == np.float16:
+        indices, places = np.unique(indices, return_inverse=True)
+        values = np.zeros((len(indices), *values.shape[1:]), np.float32)
+        np.add.at(values, places, rows.values.astype(np.float32))
+    return Rows((values / ranks).astype(rows.values.dtype, copy=False), indices)
+
+
 def _gather_rows(rows: Rows, name: str, rule: Rule) -> tuple[list[Handle[Any]], _Finish]:
     if rule not in (Rule.SUM, Rule.AVG):
         raise Error(f"sparse tensors can't be combined by {rule.name}; make them dense")
@@ -186,10 +196,8 @@ def _gather_rows(rows: Rows, name: str, rule: Rule) -> tuple[list[Handle[Any]], 
     indices = _blocks.all_gather_async(rows.indices, name=f"{name} [indices]")
 
     def finish() -> Rows:
-        gathered = values.wait()
-        if rule is Rule.AVG:
-            gathered = (gathered / current_job().size).astype(gathered.dtype, copy=False)
-        return Rows(gathered, indices.wait())
+        gathered = Rows(values.wait(), indices.wait())
+        return _mean_of(gathered, current_job().size) if rule is Rule.AVG else gathered
 
     return [values, indices], finish
 

@@ -25,7 +25,6 @@ from .._tensorflow.strategy import MirroredStrategy
 
 _LossScale = keras.optimizers.LossScaleOptimizer
 _Multi = getattr(keras.optimizers, "MultiOptimizer", ())
-_OBSTACLES = ("clipnorm", "global_clipnorm", "clipvalue", "gradient_accumulation_steps")
 _CHOICE_FILE = "bpsr-compression.json"
 
 
@@ -35,7 +34,7 @@ class _State:
 
     recipe: Recipe
     is_applying: bool = False
-    moved_momentum: float = 0.0
+    taken_momentum: float = 0.0
     traded: dict[int, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -67,16 +66,8 @@ def saved_choice(filepath: Any) -> Choice:
             text = archive.read(place) if place in archive.namelist() else b"{}"
     else:
         text = (top / place).read_bytes() if (top / place).is_file() else b"{}"
-    return Choice(**json.loads(text))
-
-
-def _held_momentum(optimizer: Any) -> momentum.Held:
-    return momentum.Held(
-        type(optimizer).__name__,
-        max(momentum.coefficient_of(each, "momentum", "beta_1") for each in _parts(optimizer)),
-        isinstance(optimizer, keras.optimizers.SGD),
-        next((name for name in _OBSTACLES if getattr(optimizer, name)), None),
-    )
+    saved = json.loads(text)
+    return Choice(saved.get("text"), bool(saved.get("takes_momentum", saved.get("move_momentum"))))
 
 
 def _under_our_strategy() -> bool:
@@ -133,12 +124,13 @@ class _Distributed:
 
     def _bpsr_exchange(self: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
         state, inner = self._bpsr, innermost(self)
-        state.moved_momentum = momentum.to_move(state.recipe.choice, _held_momentum(inner))
+        of_sgd = inner.momentum if isinstance(inner, keras.optimizers.SGD) else None
+        state.taken_momentum = momentum.taken(state.recipe.choice, of_sgd)
         recipe: Recipe = state.recipe
         if _under_our_strategy():  # Keras has divided the loss by the number of ranks.
             recipe = dataclasses.replace(recipe, rule=Rule.SUM)
-        rate = 0.0 if isinstance(inner, _Multi) else inner.learning_rate
-        return recipe.exchange(grads, variables, state.moved_momentum, rate, self.scale_loss(1.0))
+        rate = inner.learning_rate if state.taken_momentum else 0.0
+        return recipe.exchange(grads, variables, state.taken_momentum, rate, self.scale_loss(1.0))
 
     def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
         if _under_our_strategy():
@@ -147,7 +139,7 @@ class _Distributed:
 
     def update_step(self: Any, *arguments: Any, **options: Any) -> Any:
         own_step = super().update_step  # type: ignore[misc]
-        if not self._bpsr.moved_momentum:
+        if not self._bpsr.taken_momentum:
             return own_step(*arguments, **options)
         # Only for now, so that its configuration and its variables are saved as they would be.
         kept, self.momentum = self.momentum, 0.0

@@ -9,7 +9,6 @@ import mxnet as mx
 
 from .._frameworks.basics import is_asynchronous
 from .._frameworks.compression_params import Params, choose
-from .._native import Rule
 from . import steps
 
 
@@ -67,15 +66,20 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             arguments = tuple([each] for each in arguments)
         indices, weights, gradients, _ = arguments
         inner, choice = self._optimizer, self._choice
+        own = inner.rescale_grad
         if is_asynchronous():
             by_index = dict(zip(indices, weights, strict=True))
             self._traded.update(by_index)
             around = steps.trading_weights(self, by_index, inner, choice)
+            rescale = own
         else:
-            by_index = dict(zip(indices, gradients, strict=True))
-            steps.exchange(self, by_index, Rule.AVG, inner, choice)
-            around = steps.without_moved_momentum(inner, choice)
-        most = inner.aggregate_num
-        with around:
-            for first in range(0, len(indices), most or 1):
-                update(*(each[first : first + most] if most else each[first] for each in arguments))
+            rescale = steps.common_rescale(gradients, own)
+            steps.exchange(self, dict(zip(indices, gradients, strict=True)), inner, choice, rescale)
+            around = steps.without_taken_momentum(inner, choice)
+        most, inner.rescale_grad = inner.aggregate_num, rescale
+        try:
+            with around:
+                for at in range(0, len(indices), most or 1):
+                    update(*(each[at : at + most] if most else each[at] for each in arguments))
+        finally:
+            inner.rescale_grad = own

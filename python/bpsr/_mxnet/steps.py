@@ -1,60 +1,90 @@
 """The parts of a step that the trainer and the optimizer share."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
 from .._compression import Choice, Coding, decay_without_momentum
+from .._elementwise import push_pull
 from .._frameworks import lists, momentum, weights
 from .._native import Rule
 from . import memory
 
 
-def momentum_to_move(optimizer: Any, choice: Choice) -> float:
-    held = momentum.Held(
-        type(optimizer).__name__,
-        momentum.coefficient_of(optimizer, "momentum", "beta1"),
-        isinstance(optimizer, mx.optimizer.SGD | mx.optimizer.NAG),
-        "clip_gradient" if optimizer.clip_gradient else None,
-    )
-    return momentum.to_move(choice, held)
+def taken_momentum(optimizer: Any, choice: Choice) -> float:
+    is_sgd = isinstance(optimizer, mx.optimizer.SGD | mx.optimizer.NAG)
+    return momentum.taken(choice, optimizer.momentum if is_sgd else None)
+
+
+def extremes(value: float) -> tuple[float, float]:
+    """The least and the most on any rank."""
+    with lists.explaining_timeouts(lists.STEP):
+        most, minus_least = push_pull(np.array([value, -value], np.float64), rule=Rule.MAX)
+    return float(-minus_least), float(most)
+
+
+def multiply(gradients: Iterable[Any], factor: float) -> None:
+    """In place. MXNet would first round the factor to a gradient's type."""
+    for gradient in gradients:
+        host = memory.on_host(gradient)
+        view = memory.view(host)
+        wide = np.promote_types(view.dtype, np.float32)
+        np.multiply(view, factor, out=view, dtype=wide, casting="same_kind")
+        memory.write_back(host, gradient)
+
+
+def common_rescale(gradients: Iterable[Any], own: float) -> float:
+    """Gives a rescale_grad for all ranks, and makes the gradients suit it in place of their own.
+
+    Gradients are sums over a batch, which the optimizer divides in its own precision: in float16
+    small ones would vanish. Where batches differ, the smaller are therefore scaled up to the
+    largest, or as far as float16 reaches.
+    """
+    least, most = extremes(own)
+    if least == most:
+        return own
+    gradients = list(gradients)
+    halves = (each.asnumpy() for each in gradients if each.dtype == np.float16)
+    peak = max((np.abs(each[np.isfinite(each)]).max(initial=0) for each in halves), default=0)
+    common = max(least, extremes(float(peak) * own)[1] / float(np.finfo(np.float16).max))
+    multiply(gradients, own / common)
+    return common
 
 
 def exchange(
-    owner: object,
-    gradients: Mapping[Any, Any],
-    rule: Rule,
-    optimizer: Any,
-    choice: Choice,
-    loss_scale: float = 0.0,
+    owner: object, gradients: Mapping[Any, Any], optimizer: Any, choice: Choice, rescale: float
 ) -> None:
-    """In place. Each gradient leaves once the backward pass has written it."""
+    """Averages in place. Each gradient leaves once the backward pass has written it.
+
+    rescale is what the optimizer will multiply them by, which holds the loss scale.
+    """
+    taken = taken_momentum(optimizer, choice)
     coding = Coding(
         compression=choice.text,
-        momentum=momentum_to_move(optimizer, choice),
-        learning_rate=float(optimizer.learning_rate),
-        loss_scale=loss_scale,
+        momentum=taken,
+        learning_rate=float(optimizer.learning_rate) if taken else 0.0,
+        loss_scale=abs(1 / rescale) if rescale else 0.0,
     )
     memory.in_place(
         list(gradients.values()),
         [f"gradient_{index}" for index in gradients],
-        lambda entries: lists.push_pull(None, entries, rule, coding),
+        lambda entries: lists.push_pull(None, entries, Rule.AVG, coding),
         owner,
         are_gradients=True,
     )
 
 
 @contextlib.contextmanager
-def without_moved_momentum(optimizer: Any, choice: Choice) -> Iterator[None]:
+def without_taken_momentum(optimizer: Any, choice: Choice) -> Iterator[None]:
     """Only for the update, so that the optimizer is saved as it would be."""
-    if not (moved := momentum_to_move(optimizer, choice)):
+    if not (taken := taken_momentum(optimizer, choice)):
         yield
         return
     kept = optimizer.momentum, optimizer.wd
-    optimizer.momentum, optimizer.wd = 0.0, decay_without_momentum(optimizer.wd, moved)
+    optimizer.momentum, optimizer.wd = 0.0, decay_without_momentum(optimizer.wd, taken)
     try:
         yield
     finally:

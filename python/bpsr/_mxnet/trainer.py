@@ -12,7 +12,7 @@ import numpy as np
 from .. import _current
 from .._elementwise import push_pull
 from .._frameworks import lists
-from .._frameworks.basics import is_asynchronous, size
+from .._frameworks.basics import is_asynchronous
 from .._frameworks.compression_params import Params, choose
 from .._native import Rule
 from . import steps
@@ -44,6 +44,8 @@ class DistributedTrainer(mx.gluon.Trainer):
             self._choice = self._choice if compression_params else optimizer._choice
             optimizer = optimizer._optimizer
         self.root_rank = root_rank
+        self._first_batch_size = 0.0
+        """The unit of the compressor's state, since allreduce_grads() is told no batch size."""
         super().__init__(params, optimizer, optimizer_params, kvstore=None)
         # Or save_states would broadcast, though one rank may call it alone.
         self._params_to_init: list[Any] = []
@@ -52,14 +54,26 @@ class DistributedTrainer(mx.gluon.Trainer):
             self._broadcast.preview()
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """batch_size is this rank's. The gradients are divided by it and by size(), and summed."""
-        self._init_params()
-        if is_asynchronous():
-            self._gather_local(1.0)
-            self.update(batch_size, ignore_stale_grad)
-        else:
-            self._exchange(1 / (batch_size * size()), Rule.SUM)
-            self.update(1, ignore_stale_grad)
+        """batch_size is this rank's. Each rank's gradients count as divided by it, and averaged."""
+        rescale = float(self._scale / batch_size)
+        gradients = self._gather_local()
+        if not is_asynchronous():
+            if self._choice.gives_signs:  # They must be the step as it is, as in BytePS.
+                steps.multiply(gradients.values(), rescale)
+                rescale = 1.0
+            rescale = steps.common_rescale(gradients.values(), rescale)
+            if not self._first_batch_size:
+                self._first_batch_size = steps.extremes(batch_size)[1]
+            self._exchange(gradients, rescale * self._first_batch_size)
+        self._check_and_rescale_grad(rescale)
+        self._update(ignore_stale_grad)
+
+    def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """After allreduce_grads(). Where the ranks' batch sizes differ, all take their mean."""
+        if not is_asynchronous():
+            least, most = steps.extremes(batch_size)
+            batch_size = batch_size if least == most else float(push_pull(float(batch_size)))
+        super().update(batch_size, ignore_stale_grad)
 
     def pull_weights(self) -> None:
         """In asynchronous training, takes the servers' weights without a step."""
@@ -73,44 +87,43 @@ class DistributedTrainer(mx.gluon.Trainer):
     def _trained(self) -> dict[int, Any]:
         return {i: param for i, param in enumerate(self._params) if param.grad_req != "null"}
 
-    def _gather_local(self, factor: float) -> None:
-        """Gives each of this rank's devices their sum, times factor."""
-        for param in reversed(self._trained().values()):
+    def _gather_local(self) -> dict[int, Any]:
+        """Gives each of this rank's devices their sum, and returns the gradients to exchange."""
+        self._init_params()
+        trained = self._trained()
+        reached = {} if is_asynchronous() else self._reached_anywhere(trained)
+        for param in reversed(trained.values()):
             first, *others = gradients = param.list_grad()
             for other in others:
                 first += other.as_in_context(first.context)
-            if factor != 1:
-                first *= factor
             spread(gradients)
+        return {index: param.list_grad()[0] for index, param in reached.items()}
 
-    def _allreduce_grads(self) -> None:
-        """For allreduce_grads(), after which update() divides by the batch size."""
-        self._init_params()
-        if is_asynchronous():
-            self._gather_local(1.0)
-        else:
-            self._exchange(1.0, Rule.AVG)
-
-    def _exchange(self, factor: float, rule: Rule) -> None:
-        """A rank whose backward pass did not reach a parameter counts as zeros."""
-        trained = self._trained()
+    def _reached_anywhere(self, trained: dict[int, Any]) -> dict[int, Any]:
+        """A rank whose backward pass did not reach one of them counts as zeros."""
         own = [any(data._fresh_grad for data in each.list_data()) for each in trained.values()]
         with lists.explaining_timeouts(lists.STEP):
             anywhere = push_pull(np.array(own, bool), rule=Rule.MAX).tolist()
-        gradients = {}
+        reached = {}
         for (index, param), is_own, is_fresh in zip(trained.items(), own, anywhere, strict=True):
             if is_fresh:
-                gradients[index] = param.list_grad()[0]
+                reached[index] = param
             if is_fresh and not is_own:
                 param.zero_grad()
                 for data in param.list_data():
                     data._fresh_grad = True
-        self._gather_local(factor)
-        scaler = getattr(self, "_amp_loss_scaler", None)
-        loss_scale = 0.0 if scaler is None else float(scaler.loss_scale)
-        steps.exchange(self, gradients, rule, self._optimizer, self._choice, loss_scale)
+        return reached
+
+    def _allreduce_grads(self) -> None:
+        """For allreduce_grads(), after which update() divides by the batch size."""
+        gradients = self._gather_local()
+        if not is_asynchronous():
+            self._exchange(gradients, self._scale)
+
+    def _exchange(self, gradients: dict[int, Any], rescale: float) -> None:
+        steps.exchange(self, gradients, self._optimizer, self._choice, rescale)
         for index in gradients:
-            spread(trained[index].list_grad())
+            spread(self._params[index].list_grad())
 
     @contextlib.contextmanager
     def _trading_weights(self) -> Iterator[None]:
@@ -127,11 +140,11 @@ class DistributedTrainer(mx.gluon.Trainer):
                 super()._update(ignore_stale_grad)
             return
         self._create_states(self._trained())
-        with steps.without_moved_momentum(self._optimizer, self._choice):
+        with steps.without_taken_momentum(self._optimizer, self._choice):
             super()._update(ignore_stale_grad)
 
     def _create_states(self, trained: dict[int, Any]) -> None:
-        """While the optimizer has its momentum, so that they suit a run that doesn't move it."""
+        """While the optimizer has its momentum, so that they suit a run in which it keeps that."""
         for index, param in trained.items():
             for updater, data in zip(self._updaters, param.list_data(), strict=True):
                 if index not in updater.states:

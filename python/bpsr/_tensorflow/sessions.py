@@ -38,27 +38,19 @@ class Optimizer(tf.compat.v1.train.Optimizer):
     def __init__(self, optimizer: Any, name: str | None, use_locking: bool, recipe: Recipe) -> None:
         super().__init__(use_locking, name or f"Distributed{type(optimizer).__name__}")
         self._optimizer, self._recipe = optimizer, recipe
-        self._moved_momentum = 0.0
+        is_sgd = isinstance(optimizer, tf.compat.v1.train.MomentumOptimizer)
+        self._of_sgd = optimizer._momentum if is_sgd else None
         self._has_computed = False
         self._traded: dict[int, Any] = {}
 
-    def _move_momentum(self) -> float:
-        if not self._moved_momentum:
-            inner = self._optimizer
-            coefficient = momentum.coefficient_of(inner, "_momentum", "_beta1")
-            is_sgd = isinstance(inner, tf.compat.v1.train.MomentumOptimizer)
-            held = momentum.Held(type(inner).__name__, coefficient, is_sgd)
-            self._moved_momentum = momentum.to_move(self._recipe.choice, held)
-            if self._moved_momentum:
-                inner._momentum = 0.0
-        return self._moved_momentum
-
-    def _learning_rate(self) -> Any:
-        """Fetching gradients must need no more feeds than it did, unless they are compressed."""
-        if not self._recipe.choice.compresses:
-            return 0.0
-        rate = getattr(self._optimizer, "_learning_rate", getattr(self._optimizer, "_lr", 0.0))
-        return rate() if callable(rate) else rate
+    def _take_momentum(self) -> tuple[float, Any]:
+        """Gives it, and the learning rate that error feedback then follows."""
+        if not (taken := momentum.taken(self._recipe.choice, self._of_sgd)):
+            return 0.0, 0.0
+        self._optimizer._momentum, rate = 0.0, self._optimizer._learning_rate
+        if not self._recipe.choice.compresses:  # Fetching gradients then needs no feed for it.
+            return taken, 0.0
+        return taken, rate() if callable(rate) else rate
 
     def compute_gradients(self, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
         self._has_computed = True
@@ -68,9 +60,7 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         if is_asynchronous() or not pairs:
             return pairs
         gradients, variables = zip(*pairs, strict=True)
-        combined = self._recipe.exchange(
-            gradients, variables, self._move_momentum(), self._learning_rate()
-        )
+        combined = self._recipe.exchange(gradients, variables, *self._take_momentum())
         return list(zip(combined, variables, strict=True))
 
     def apply_gradients(

@@ -40,7 +40,7 @@ class DistributedGradientTape:
         check_devices(device_dense=device_dense, device_sparse=device_sparse)
         self._tape = gradtape
         self._recipe = Recipe(rule_of(op), compression, sparse_as_dense, choose(compression_params))
-        self._momentum = stated(self._recipe.choice, momentum)
+        self._momentum = stated(momentum)
         self._factors = (learning_rate, loss_scale)
 
     def __getattr__(self, name: str) -> Any:

@@ -6,7 +6,6 @@ import pathlib
 import sys
 import time
 import traceback
-import warnings
 
 import bpsr
 from bpsr._frameworks import basics
@@ -18,9 +17,7 @@ for check in sys.argv[1:]:
     module, name = check.split(".")
     start = time.process_time()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", bpsr.MomentumWarning)
-            getattr(importlib.import_module(module), f"check_{name}")()
+        getattr(importlib.import_module(module), f"check_{name}")()
         report[check] = None
     except Exception:
         report[check] = traceback.format_exc()

@@ -111,7 +111,7 @@ def check_training_matches_one_process():
 
 def check_compression_and_momentum():
     def with_momentum(gradients):
-        return bj.push_pull_gradients(gradients, name="moved", momentum=0.9)
+        return bj.push_pull_gradients(gradients, name="with momentum", momentum=0.9)
 
     reference = train(support.first_weights(), RANKS, lambda gradients: gradients, 0.9)
     agree(train(support.first_weights(), [RANK], with_momentum, 0), reference)
@@ -121,7 +121,7 @@ def check_compression_and_momentum():
     def step(gradient, rate):
         return bj.push_pull_gradients(gradient, compression="topk:0.01", learning_rate=rate)
 
-    with support.gradient_calls() as calls, support.warns_of_momentum("momentum="):
+    with support.gradient_calls() as calls:
         close(bj.push_pull(data[RANK]), data.mean(0))
         for rate in (0.5, 0.25):
             assert support.is_top_hundredth(np.asarray(step(data[RANK], rate)))

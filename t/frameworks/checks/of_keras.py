@@ -137,7 +137,8 @@ def check_a_saved_model_keeps_its_compression():
         return calls[0].get("compression"), calls[0].get("momentum")
 
     path, optimizer = f"compressed-{RANK}.keras", sgd()
-    model = model_with(bps.DistributedOptimizer(optimizer, compression_params="onebit"))
+    params = {"compressor": "onebit", "scaling": True, "momentum": "nesterov"}
+    model = model_with(bps.DistributedOptimizer(optimizer, compression_params=params))
     assert momentum_sent(model) == ("onebit", 0.9)
     model.save(path)
     assert momentum_sent(bps.load_model(path)) == ("onebit", 0.9)
@@ -297,23 +298,18 @@ def check_compression_follows_the_optimizer():
         return weights.numpy()
 
     optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.25, 9), 0.5)
+    topk = {"compressor": "topk", "k": 0.01}
     with support.gradient_calls() as calls:
-        assert support.is_top_hundredth(step(optimizer, {"compressor": "topk", "k": 0.01}))
-        step(sgd(), "int8")
-    assert (calls[0]["momentum"], calls[0]["learning_rate"]) == (0.5, 0.25)
-    assert optimizer.get_config()["momentum"] == 0.5 and "momentum" not in calls[1]
-    with support.warns_of_momentum("Adam applies momentum after onebit"):
-        step(keras.optimizers.Adam(), "onebit")
+        assert support.is_top_hundredth(step(optimizer, topk | {"momentum": "nesterov"}))
+        step(sgd(), topk)
+        step(keras.optimizers.Adam(), topk | {"momentum": "nesterov"})
+    sent = [(call.get("momentum"), call.get("learning_rate")) for call in calls]
+    assert sent == [(0.5, 0.25), (None, None), (None, None)]
+    assert optimizer.get_config()["momentum"] == 0.5
     scales = keras.Variable(np.zeros(support.LARGE, np.float32))
     scales.overwrite_with_gradient = True
     bps.DistributedOptimizer(sgd(), compression_params="onebit").apply([gradient], [scales])
     close(scales.numpy(), everyones("compressed", support.LARGE).mean(0))
-    # Signs have no size, so the momentum stays where it gives the steps theirs.
-    with support.gradient_calls() as calls, support.warns_of_momentum('"momentum": "nesterov"'):
-        step(sgd(), "onebit, scaling=0, ef=0")
-    assert "momentum" not in calls[0]
-    with support.warns_of_momentum("drop clipnorm"):
-        step(sgd(clipnorm=1.0), "onebit")
 
 
 def check_the_example():

@@ -295,7 +295,7 @@ def check_the_optimizer_matches_one_process():
     agree([weight.asnumpy()], [-2 * data.mean(0)])
 
 
-def check_momentum_is_applied_once_when_it_moves():
+def check_requested_momentum_is_applied_once():
     options, moving = {"learning_rate": 0.1, "momentum": 0.9}, support.NESTEROV_ONLY
     net = network()
     trainer = bps.DistributedTrainer(net.collect_params(), "sgd", options, 0, moving)
@@ -307,18 +307,47 @@ def check_momentum_is_applied_once_when_it_moves():
 
 def one_parameter(start, optimizer, options, params=None):
     """Gives it, and a function that makes a step with a gradient."""
-    param = mx.gluon.Parameter("w", shape=start.shape)
+    param = mx.gluon.Parameter("w", shape=start.shape, dtype=start.dtype)
     param.initialize()
     param.set_data(array(start))
     trainer = bps.DistributedTrainer([param], optimizer, options, compression_params=params)
 
-    def step(gradient):
+    def step(gradient, batch_size=1):
         with mx.autograd.record():
             loss = param.data() * array(gradient)
         loss.backward()
-        trainer.step(1)
+        trainer.step(batch_size)
 
     return param, step
+
+
+def check_averages_stay_within_float16():
+    """The float32 copy of the weights shows steps that float16 can't."""
+    sums = np.array([[1e-4, 3e-4, 6e4, 0], [1e-4, 1e-4, 6e4, 2e-4]], np.float16)
+    options = {"learning_rate": 1, "multi_precision": True}
+    for sizes, kept in [((4096, 4096), 4), ((4096, 1), 2), ((3, 4096), 2), ((4096, 4000), 4)]:
+        means = (sums[:, :kept] / np.array(sizes, np.float64)[:, None]).mean(0)
+        param, step = one_parameter(np.zeros(kept, np.float16), "sgd", options)
+        step(sums[RANK, :kept], sizes[RANK])
+        optimizer = mx.optimizer.SGD(rescale_grad=1 / sizes[RANK], **options)
+        updater = mx.optimizer.get_updater(bps.DistributedOptimizer(optimizer))
+        updater(0, array(sums[RANK, :kept]), mx.nd.zeros(kept, dtype=np.float16))
+        assert optimizer.rescale_grad == 1 / sizes[RANK]
+        for each in (param._trainer._updaters[0], updater):
+            agree([each.states[0][1].asnumpy() / means], [-np.ones(kept)], 2e-3)
+
+
+def check_ranks_may_have_batches_of_different_sizes():
+    data, zeros = everyones("uneven", 5), np.zeros(5, np.float32)
+    param, step = one_parameter(zeros, "sgd", {"learning_rate": 1})
+    step(data[RANK], 3 + 4 * RANK)
+    agree([param.data().asnumpy()], [-(data[0] / 3 + data[1] / 7) / 2])
+    param.set_data(array(zeros))
+    with mx.autograd.record():
+        (param.data() * array(data[RANK])).backward()
+    param._trainer.allreduce_grads()
+    param._trainer.update(3 + 4 * RANK)
+    agree([param.data().asnumpy()], [-data.sum(0) / 10])
 
 
 def check_compression_params():
@@ -326,7 +355,7 @@ def check_compression_params():
 
     def stepped(optimizer, options, params, start=zeros, gradient=data[RANK]):
         param, step = one_parameter(start, optimizer, options, params)
-        step(gradient)
+        step(gradient, 4)
         agree([param.data().asnumpy()], [param.data().asnumpy()])
         return param.data().asnumpy()
 
@@ -335,16 +364,17 @@ def check_compression_params():
         assert support.is_top_hundredth(
             stepped("sgd", {"learning_rate": 0.25, "momentum": 0.5}, topk)
         )
-    assert (calls[0]["momentum"], calls[0]["learning_rate"]) == (0.5, 0.25)
+        stepped("sgd", dict(SGD), "topk:0.01")
+        stepped("adam", {}, topk)
+    sent = [(call.get("momentum"), call.get("learning_rate")) for call in calls]
+    assert sent == [(0.5, 0.25), (None, None), (None, None)]
     # The decay is as strong as the momentum would have made it.
     close(stepped("sgd", dict(SGD), topk, zeros + 1, zeros), zeros + 1 - 0.1 * 0.01 / (1 - 0.9))
     # The ranks share a machine, so they are summed first.
     close(stepped("sgd", {"learning_rate": 1}, {"compressor": "onebit"}), -np.sign(data.sum(0)))
     halves = stepped("sgd", {"learning_rate": 1}, {"fp16": True})
-    close(halves, -data.mean(0), 2e-3)
-    same(halves, halves.astype(np.float16).astype(np.float32))
-    with support.warns_of_momentum("Adam applies momentum after topk"):
-        stepped("adam", {}, topk)
+    close(halves, -data.mean(0) / 4, 2e-3)
+    same(4 * halves, (4 * halves).astype(np.float16).astype(np.float32))
     tensor = array(data[RANK])
     bps.byteps_declare_tensor("few", byteps_compressor_type="topk", byteps_compressor_k="0.01")
     bps.byteps_push_pull(tensor, name="few")

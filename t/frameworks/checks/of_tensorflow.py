@@ -182,6 +182,17 @@ def check_sparse_gradients():
             agree([tf.convert_to_tensor(found)], [counts * table.numpy() / SIZE])
 
 
+def check_sparse_averages_stay_within_float16():
+    least = float(np.finfo(np.float16).smallest_subnormal)
+    rows = [[0, 1, 2, 2, 3, 3], [1, 0, 3]][RANK]
+    own = [[least, 6e4, 6e4, 6e4, 6e4, 6e4], [6e4, least, -6e4]][RANK]
+    for dtype, cast in [(tf.float16, bps.Compression.none), (tf.float32, bps.Compression.fp16)]:
+        sparse = tf.IndexedSlices(tf.constant(own, dtype), tf.constant(rows), tf.constant([5]))
+        mean = bps.push_pull(sparse, compression=cast)
+        assert isinstance(mean, tf.IndexedSlices)
+        same(tf.convert_to_tensor(mean), np.array([least, 6e4, 6e4, 3e4, 0], dtype.as_numpy_dtype))
+
+
 def check_allgather_and_alltoall():
     splits = np.array([[2, 1], [0, 4]], np.int32)
     xs = [values(("rows", rank), splits[rank].sum(), 2) for rank in RANKS]
@@ -360,7 +371,7 @@ def check_gradients_that_the_optimizer_did_not_compute_are_averaged():
     agree(found, train(variables(), optimizer(), RANKS))
 
 
-def check_momentum_is_applied_once_when_it_moves():
+def check_requested_momentum_is_applied_once():
     def moving(optimizer):
         return bps.DistributedOptimizer(optimizer, compression_params=support.NESTEROV_ONLY)
 
@@ -384,12 +395,11 @@ def check_compression_reaches_gradients_alone():
 
     with support.another_job(BPSR_COMPRESSION="topk:0.01"), support.gradient_calls() as calls:
         close(bps.push_pull(first), data.mean(0))
-        with support.warns_of_momentum("^any momentum is applied after topk.* momentum="):
-            sent = gradient(first)
+        sent = gradient(first)
         assert support.is_top_hundredth(sent)
         # Each variable has its own residual, which outlives the tape.
-        same(gradient(second, momentum=0), sent)
-        assert (gradient(first, momentum=0, learning_rate=tf.constant(0.5)) != sent).any()
+        same(gradient(second), sent)
+        assert (gradient(first, learning_rate=tf.constant(0.5)) != sent).any()
         close(gradient(first, compression_params="none"), data.mean(0))
     assert [call.get("learning_rate") for call in calls] == [None, None, 0.5, None]
 

@@ -8,7 +8,6 @@ import pathlib
 import pickle
 import re
 import runpy
-import warnings
 import zlib
 from unittest import mock
 
@@ -77,15 +76,6 @@ def raises(kind, pattern=""):
         assert re.search(pattern, str(error)), error
     else:
         raise AssertionError(f"{kind.__name__} was not raised")
-
-
-@contextlib.contextmanager
-def warns_of_momentum(pattern):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    texts = [str(each.message) for each in caught if each.category is bpsr.MomentumWarning]
-    assert any(re.search(pattern, text) for text in texts), texts
 
 
 @contextlib.contextmanager
