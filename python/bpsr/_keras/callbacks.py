@@ -4,7 +4,6 @@
 import functools
 import math
 import numbers
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -15,18 +14,29 @@ from .._elementwise import push_pull
 from .._frameworks import lists
 from .._frameworks.arguments import check_devices, check_flags
 from .._frameworks.basics import size
+from .._frameworks.tf_keras import refuse_keras_2
 from .._native import Rule
 from .._tensorflow.collectives import broadcast_variables
+from .._tensorflow.gradients import Recipe
 from .._tensorflow.strategy import MirroredStrategy
-from .optimizer import innermost, is_distributed
+from .optimizer import distribute, innermost, recipe_of
 
 Logs = dict[str, Any] | None
 F = TypeVar("F", bound=Callable[..., None])
 
 
-class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
+class _Callback(keras.callbacks.Callback):
+    def set_model(self, model: Any) -> None:
+        refuse_keras_2(model, "model")
+        super().set_model(model)
+
+
+class BroadcastGlobalVariablesCallback(_Callback):
     """Gives every rank root_rank's weights and optimizer state: before the first batch if all have
-    built their model, and again after that batch, when everything has been built."""
+    built their model, and again after that batch, when everything has been built.
+
+    If nothing would keep the ranks together afterwards, it makes the optimizer distributed.
+    """
 
     __module__ = "byteps.keras.callbacks"
 
@@ -43,7 +53,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
         self._broadcast_if_all_have(self.model.weights)
         if (optimizer := self.model.optimizer) is None:
             return
-        self._warn_unless_averaged()
+        self._see_to_averaging()
         # One rank may have loaded a checkpoint, with a learning rate and a loss scale in it.
         trained = self.model.trainable_variables
         most = push_pull(len(optimizer._trainable_variables), rule=Rule.MAX)
@@ -51,20 +61,18 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):
             optimizer.build(trained)
         self._broadcast_if_all_have(optimizer.variables)
 
-    def _warn_unless_averaged(self) -> None:
+    def _see_to_averaging(self) -> None:
         """A train_step of the model's own may use a DistributedGradientTape."""
         model = self.model
         if (
             size() > 1
             and getattr(model.train_step, "__func__", None) is keras.Model.train_step
-            and not is_distributed(model.optimizer)
+            and recipe_of(model.optimizer) is None
             and not isinstance(model.distribute_strategy, MirroredStrategy)
         ):
-            warnings.warn(
-                "the model's optimizer averages nothing, so the ranks will drift apart; compile "
-                "with a DistributedOptimizer, or load with byteps.keras's load_model",
-                stacklevel=2,
-            )
+            distribute(model.optimizer, Recipe())
+            model.jit_compile = False
+            model.make_train_function()
 
     def _broadcast_if_all_have(self, variables: list[Any]) -> None:
         most, minus_least = push_pull([len(variables), -len(variables)], rule=Rule.MAX)
@@ -91,7 +99,7 @@ def _is_numeric(value: Any) -> bool:
     )
 
 
-class MetricAverageCallback(keras.callbacks.Callback):
+class MetricAverageCallback(_Callback):
     """Replaces an epoch's logs by their means. It must come before the callbacks that read them."""
 
     __module__ = "byteps.keras.callbacks"
@@ -128,7 +136,7 @@ def _refusing_horovods_order(place: int, what: str) -> Callable[[F], F]:
     return decorate
 
 
-class LearningRateScheduleCallback(keras.callbacks.Callback):
+class LearningRateScheduleCallback(_Callback):
     """From start_epoch until end_epoch, sets the learning rate to initial_lr times multiplier.
 
     multiplier is a number or a function of the epoch. Unless staircase, that is called before each

@@ -1,5 +1,6 @@
 """The functions of byteps.keras."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._native import Rule
 from .._tensorflow import collectives
 from .._tensorflow.compression import Compression
 from .._tensorflow.gradients import Recipe, check_one_pass
-from .optimizer import distribute, saved_choice
+from .optimizer import distribute, saved_recipe
 
 
 def DistributedOptimizer(
@@ -48,19 +49,22 @@ def load_model(
     filepath: Any,
     custom_optimizers: Iterable[type] | None = None,
     custom_objects: Mapping[str, Any] | None = None,
-    compression: Compressor = Compression.none,
+    compression: Compressor | None = None,
     *,
     compression_params: Params = None,
 ) -> Any:
     """A saved model, whose optimizer keeps its state and is made a DistributedOptimizer.
 
-    Without compression_params, it has those that a .keras file was saved with.
+    It exchanges gradients as it did when it was saved, but for the compression that is given.
     """
     objects = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
     model = keras.saving.load_model(filepath, custom_objects=objects)
     if getattr(model, "optimizer", None) is not None:
-        is_given = compression_params is not None
-        choice = choose(compression_params) if is_given else saved_choice(filepath)
-        distribute(model.optimizer, Recipe(Rule.AVG, compression, False, choice))
+        recipe = saved_recipe(model.optimizer)
+        if compression is not None:
+            recipe = dataclasses.replace(recipe, compression=compression)
+        if compression_params is not None:
+            recipe = dataclasses.replace(recipe, choice=choose(compression_params))
+        distribute(model.optimizer, recipe)
         model.jit_compile = False
     return model

@@ -1,31 +1,28 @@
 """Makes a Keras optimizer average its gradients before it does anything else with them.
 
-Importing this changes two things in Keras, and only for such optimizers: see the end.
+Importing this patches Keras, for such optimizers and the models saved with them: see the end.
 """
 
 import dataclasses
 import functools
-import json
-import pathlib
-import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
 
-from .._compression import Choice
+from .. import _current
 from .._frameworks import momentum, weights
 from .._frameworks.basics import is_asynchronous
+from .._frameworks.tf_keras import refuse_keras_2
 from .._native import Rule
 from .._tensorflow.asynchronous import pull_weights, snapshot, trade_weights
-from .._tensorflow.compression import Compression
 from .._tensorflow.gradients import Recipe
 from .._tensorflow.strategy import MirroredStrategy
+from . import saving
 
 _LossScale = keras.optimizers.LossScaleOptimizer
 _Multi = getattr(keras.optimizers, "MultiOptimizer", ())
-_CHOICE_FILE = "bpsr-compression.json"
 
 
 @dataclasses.dataclass
@@ -33,6 +30,8 @@ class _State:
     """An optimizer shares it with those inside it, so that only the outermost exchanges."""
 
     recipe: Recipe
+    needs_job: bool = True
+    """One that Keras has loaded steps by itself in a program that is in no job."""
     is_applying: bool = False
     taken_momentum: float = 0.0
     traded: dict[int, Any] = dataclasses.field(default_factory=dict)
@@ -53,21 +52,16 @@ def _state_in(optimizer: Any) -> _State | None:
     return next((each._bpsr for each in _parts(optimizer) if hasattr(each, "_bpsr")), None)
 
 
-def is_distributed(optimizer: Any) -> bool:
-    return _state_in(optimizer) is not None
+def recipe_of(optimizer: Any) -> Recipe | None:
+    """None if it steps by itself."""
+    state = _state_in(optimizer)
+    return state.recipe if state and (state.needs_job or _current.peek() is not None) else None
 
 
-def saved_choice(filepath: Any) -> Choice:
-    """The compression that a .keras file, or such a folder, was saved with."""
-    top = pathlib.Path(filepath)
-    place = f"assets/optimizer/{_CHOICE_FILE}"
-    if zipfile.is_zipfile(top):
-        with zipfile.ZipFile(top) as archive:
-            text = archive.read(place) if place in archive.namelist() else b"{}"
-    else:
-        text = (top / place).read_bytes() if (top / place).is_file() else b"{}"
-    saved = json.loads(text)
-    return Choice(saved.get("text"), bool(saved.get("takes_momentum", saved.get("move_momentum"))))
+def saved_recipe(optimizer: Any) -> Recipe:
+    """For one that Keras has just loaded, which may be before init()."""
+    state = _state_in(optimizer)
+    return state.recipe if state else Recipe()
 
 
 def _under_our_strategy() -> bool:
@@ -79,12 +73,12 @@ class _Distributed:
 
     _bpsr: _State
     _bpsr_base: type
-    _bpsr_recipe: ClassVar[Recipe]
+    _bpsr_arguments: ClassVar[tuple[Recipe, bool]]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         """For from_config, whose result averages as the original does."""
         super().__init__(*arguments, **options)
-        distribute(self, self._bpsr_recipe)
+        distribute(self, *self._bpsr_arguments)
 
     def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
         own_apply = super().apply  # type: ignore[misc]
@@ -95,11 +89,9 @@ class _Distributed:
         pull_weights(self._bpsr.traded.values())
 
     def save_assets(self, dir_path: str) -> None:
-        """Not in the configuration, where Keras without bpsr would refuse it."""
         if hasattr(super(), "save_assets"):
             super().save_assets(dir_path)  # type: ignore[misc]
-        if (choice := self._bpsr.recipe.choice) != Choice():
-            pathlib.Path(dir_path, _CHOICE_FILE).write_text(json.dumps(dataclasses.asdict(choice)))
+        saving.write_recipe(self._bpsr.recipe, dir_path)
 
     def _bpsr_apply(
         self: Any, own_apply: Callable[..., Any], grads: Sequence[Any], trainable_variables: Any
@@ -109,6 +101,9 @@ class _Distributed:
         variables, grads = list(given), list(grads)
         if state.is_applying or not grads or len(grads) != len(variables):
             return own_apply(grads, variables or None)
+        if recipe_of(self) is None:
+            state.taken_momentum = 0.0
+            return own_apply(grads, variables)
         state.is_applying = True
         try:
             if not is_asynchronous():
@@ -149,30 +144,33 @@ class _Distributed:
             self.momentum = kept
 
 
-def _distributed_class(base: type, recipe: Recipe) -> type:
+def _distributed_class(base: type, arguments: tuple[Recipe, bool]) -> type:
     """With base's name and module, so that a saved model loads where there is no bpsr."""
-    members = {"__module__": base.__module__, "_bpsr_base": base, "_bpsr_recipe": recipe}
+    members = {"__module__": base.__module__, "_bpsr_base": base, "_bpsr_arguments": arguments}
     return type(base.__name__, (_Distributed, base), members)
 
 
-def distribute(optimizer: Any, recipe: Recipe) -> Any:
+def distribute(optimizer: Any, recipe: Recipe, needs_job: bool = True) -> Any:
     """Changes optimizer in place, keeping its state. The last recipe given counts."""
+    refuse_keras_2(optimizer, "optimizer")
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise ValueError(
             f"the optimizer is a {type(optimizer).__name__}; pass an instance of "
             "keras.optimizers.Optimizer, or to byteps.tensorflow of tf.compat.v1.train.Optimizer"
         )
     state = _state_in(optimizer) or _State(recipe)
-    state.recipe = recipe
+    state.recipe, state.needs_job = recipe, needs_job
     for each in _parts(optimizer):
         plain: type = each._bpsr_base if isinstance(each, _Distributed) else type(each)
-        object.__setattr__(each, "__class__", _distributed_class(plain, recipe))
+        object.__setattr__(each, "__class__", _distributed_class(plain, (recipe, needs_job)))
         each._bpsr = state
     return optimizer
 
 
 _apply_scaled = _LossScale.apply
 _resolve_jit_compile = keras.Model._resolve_auto_jit_compile
+_make_train_function = keras.Model.make_train_function
+_compile_from_config = keras.Model.compile_from_config
 
 
 @functools.wraps(_apply_scaled)
@@ -182,14 +180,39 @@ def _apply_distributed(self: Any, grads: Sequence[Any], trainable_variables: Any
     own_apply, state = functools.partial(_apply_scaled, self), _state_in(self)
     if isinstance(self, _Distributed) or (state is None and not _under_our_strategy()):
         return own_apply(grads, trainable_variables)
-    distribute(self, state.recipe if state else Recipe(Rule.SUM, Compression.none, False, Choice()))
+    distribute(self, *((state.recipe, state.needs_job) if state else (Recipe(Rule.SUM),)))
     return self._bpsr_apply(own_apply, grads, trainable_variables)
 
 
 def _resolve_distributed_jit_compile(self: Any) -> bool:
     """jit_compile="auto" means XLA wherever there is a GPU."""
-    return not is_distributed(getattr(self, "optimizer", None)) and bool(_resolve_jit_compile(self))
+    return not _state_in(getattr(self, "optimizer", None)) and bool(_resolve_jit_compile(self))
+
+
+@functools.wraps(_make_train_function)
+def _make_current_train_function(self: Any, force: bool = False) -> Any:
+    """A step that was traced before the optimizer was distributed would average nothing."""
+    recipe = recipe_of(getattr(self, "optimizer", None))
+    if recipe is not vars(self).get("_bpsr_traced"):
+        vars(self)["_bpsr_traced"], force = recipe, True
+    return _make_train_function(self, force)
+
+
+@functools.wraps(_compile_from_config)
+def _compile_as_saved(self: Any, config: Any) -> None:
+    _compile_from_config(self, config)
+    if saving.was_distributed(config) and getattr(self, "optimizer", None) is not None:
+        distribute(self.optimizer, Recipe(), needs_job=False)
+
+
+def _load_recipe(self: Any, dir_path: str | None) -> None:
+    """Keras calls it for a whole model, a pickle or a deep copy, but not in load_weights."""
+    if (recipe := saving.read_recipe(dir_path)) is not None:
+        distribute(self, recipe, needs_job=False)
 
 
 _LossScale.apply = _apply_distributed
+keras.optimizers.Optimizer.load_assets = _load_recipe
 keras.Model._resolve_auto_jit_compile = _resolve_distributed_jit_compile
+keras.Model.make_train_function = _make_current_train_function
+keras.Model.compile_from_config = _compile_as_saved

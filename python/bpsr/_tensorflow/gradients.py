@@ -11,16 +11,16 @@ from .._frameworks.arguments import check_flags
 from .._frameworks.casts import Compressor, check_compressor
 from .._native import Rule
 from . import host
-from .compression import compressed
+from .compression import Compression, compressed
 from .exchange import Operation, combine
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    rule: Rule
-    compression: Compressor
-    sparse_as_dense: bool
-    choice: Choice
+    rule: Rule = Rule.AVG
+    compression: Compressor = Compression.none
+    sparse_as_dense: bool = False
+    choice: Choice = Choice()
 
     def __post_init__(self) -> None:
         check_compressor(self.compression)

@@ -1,5 +1,6 @@
 """DistributedOptimizer, for either kind of optimizer."""
 
+import contextlib
 from typing import Any
 
 import tensorflow as tf
@@ -8,9 +9,15 @@ from .._frameworks.arguments import check_devices, check_flags, check_texts
 from .._frameworks.casts import Compressor
 from .._frameworks.compression_params import Params, choose
 from .._frameworks.reduce_ops import Average, ReduceOp, rule_of
+from .._frameworks.tf_keras import refuse_keras_2
 from . import sessions
 from .compression import Compression
 from .gradients import Recipe, check_one_pass
+
+# For its patches, since a script may load its model and never wrap an optimizer. Plain TensorFlow
+# must work whatever back end Keras is set to.
+with contextlib.suppress(ImportError):
+    from .._keras import optimizer as _patches  # noqa: F401
 
 
 def DistributedOptimizer(
@@ -36,7 +43,7 @@ def DistributedOptimizer(
     recipe = Recipe(rule_of(op), compression, sparse_as_dense, choose(compression_params))
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         return sessions.Optimizer(optimizer, name, use_locking, recipe)
-    # Not above, since plain TensorFlow must work whatever back end Keras is set to.
+    refuse_keras_2(optimizer, "optimizer")
     from .._keras.optimizer import distribute
 
     return distribute(optimizer, recipe)

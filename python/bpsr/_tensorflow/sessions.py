@@ -1,6 +1,7 @@
 # mypy: allow-subclassing-any
 """The optimizer and the hook of TensorFlow 1."""
 
+import collections
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from .._frameworks import momentum, weights
 from .._frameworks.basics import is_asynchronous
+from .._native import Rule
 from .asynchronous import pull_weights, snapshot, trade_weights
 from .collectives import broadcast_global_variables
 from .gradients import Recipe
@@ -30,7 +32,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
 
 
 class Optimizer(tf.compat.v1.train.Optimizer):
-    """Averages in compute_gradients, or in apply_gradients if the program never calls that.
+    """Averages in compute_gradients, or in apply_gradients those that came from elsewhere.
 
     In asynchronous training, it trades steps in apply_gradients.
     """
@@ -40,7 +42,8 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         self._optimizer, self._recipe = optimizer, recipe
         is_sgd = isinstance(optimizer, tf.compat.v1.train.MomentumOptimizer)
         self._of_sgd = optimizer._momentum if is_sgd else None
-        self._has_computed = False
+        self._unapplied: collections.Counter[int] = collections.Counter()
+        """By a variable's id, the averaged gradients that apply_gradients has yet to be given."""
         self._traded: dict[int, Any] = {}
 
     def _take_momentum(self) -> tuple[float, Any]:
@@ -53,8 +56,17 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         return taken, rate() if callable(rate) else rate
 
     def compute_gradients(self, *arguments: Any, **options: Any) -> list[tuple[Any, Any]]:
-        self._has_computed = True
-        return self._exchange(list(self._optimizer.compute_gradients(*arguments, **options)))
+        pairs = self._exchange(list(self._optimizer.compute_gradients(*arguments, **options)))
+        self._unapplied.update(id(variable) for _, variable in pairs)
+        return pairs
+
+    def _is_averaged(self, variable: Any) -> bool:
+        """Programs clip or accumulate in between, so the tensor can't tell. A gradient that is
+        applied twice may be averaged twice, which changes nothing, but not summed twice."""
+        if self._unapplied[id(variable)] > 0:
+            self._unapplied[id(variable)] -= 1
+            return True
+        return id(variable) in self._unapplied and self._recipe.rule is Rule.SUM
 
     def _exchange(self, pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         if is_asynchronous() or not pairs:
@@ -68,7 +80,9 @@ class Optimizer(tf.compat.v1.train.Optimizer):
     ) -> Any:
         pairs = list(grads_and_vars)
         if not is_asynchronous():
-            pairs = pairs if self._has_computed else self._exchange(pairs)
+            places = [i for i, (_, each) in enumerate(pairs) if not self._is_averaged(each)]
+            for place, pair in zip(places, self._exchange([pairs[i] for i in places]), strict=True):
+                pairs[place] = pair
             return self._optimizer.apply_gradients(pairs, *arguments, **options)
         weights.refuse_compression(self._recipe.choice)
         variables = [variable for gradient, variable in pairs if gradient is not None]

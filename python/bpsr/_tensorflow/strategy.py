@@ -4,7 +4,6 @@
 It builds on the Extended class of TensorFlow's MirroredStrategy, which is not a public interface.
 """
 
-import contextlib
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -123,9 +122,6 @@ class MirroredStrategy(tf.distribute.Strategy):
             raise ValueError(f"devices is {devices!r}; name one, and start a rank for each")
         size()  # Says so now, if init() has not been called.
         super().__init__(_Extended(self, devices))
-        # For its care of LossScaleOptimizer. Keras may be set to another back end, and not in use.
-        with contextlib.suppress(ImportError):
-            from .._keras import optimizer  # noqa: F401
 
     def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
         """Only for Keras. TensorFlow's scripts mean one dataset of global batches by it, and

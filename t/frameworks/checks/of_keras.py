@@ -1,6 +1,10 @@
 """byteps.keras, under Model.fit."""
 
-import warnings
+import copy
+import json
+import pickle
+import shutil
+import zipfile
 from unittest import mock
 
 import bpsr
@@ -11,6 +15,7 @@ import keras
 import numpy as np
 import support
 import tensorflow as tf
+from bpsr._frameworks import basics
 from support import RANK, RANKS, SIZE, agree, batch, close, everyones, raises, same
 
 STEPS = 3
@@ -123,11 +128,53 @@ def check_load_model_goes_on_where_it_was():
     assert isinstance(loaded.optimizer, Halved)
     reference = fit(model_with(Halved(0.1, 0.9), run_eagerly=True), RANKS, epochs=2)
     agree(fit(loaded, [RANK]).get_weights(), reference.get_weights())
-    for path in (f"plain-{RANK}.keras", f"plain-{RANK}.h5"):
-        model = model_with(bps.DistributedOptimizer(sgd()))
-        model.compile(model.optimizer, keras.losses.MeanSquaredError())
-        model.save(path)
-        assert type(keras.saving.load_model(path).optimizer) is keras.optimizers.SGD
+
+
+def takes_a_mean_step(model):
+    """Of SGD(1.0), where the ranks' gradients are 0 and 1."""
+    before = model.get_weights()
+    model.optimizer.apply([RANK * tf.ones_like(each) for each in model.weights], model.weights)
+    step = support.flat(before) - support.flat(model.get_weights())
+    assert np.allclose(step, 0.5) or np.allclose(step, RANK)
+    return np.allclose(step, 0.5)
+
+
+def as_saved_by_release_0_1(path, choice=None):
+    with zipfile.ZipFile(path) as new, zipfile.ZipFile(f"old-{path}", "w") as old:
+        for name in new.namelist():
+            if not name.startswith("assets"):
+                old.writestr(name, new.read(name))
+        if choice:
+            old.writestr("assets/optimizer/bpsr-compression.json", json.dumps(choice))
+    return old.filename
+
+
+def check_a_model_that_keras_loads_goes_on_averaging():
+    path, plain = f"plainly-{RANK}.keras", keras.optimizers.SGD
+    model = model_with(bps.DistributedOptimizer(plain(1.0)))
+    model.save(path)
+    assert takes_a_mean_step(keras.models.load_model(path))
+    assert takes_a_mean_step(keras.models.load_model(as_saved_by_release_0_1(path)))
+    assert takes_a_mean_step(pickle.loads(pickle.dumps(model)))
+    assert takes_a_mean_step(copy.deepcopy(model))
+    shutil.unpack_archive(path, f"folder-{RANK}", "zip")
+    assert takes_a_mean_step(keras.models.load_model(f"folder-{RANK}"))
+    basics.shutdown()
+    try:
+        early = keras.models.load_model(path)
+        assert not takes_a_mean_step(early)
+        with raises(ValueError, "call init"):
+            takes_a_mean_step(bps.load_model(path))
+    finally:
+        basics.init()
+    assert takes_a_mean_step(early)
+    halves = byteps.tensorflow.DistributedOptimizer(plain(0.5), op=byteps.tensorflow.Sum)
+    model_with(halves).save(path)
+    assert takes_a_mean_step(keras.models.load_model(path))
+    assert takes_a_mean_step(bps.load_model(path))
+    model_with(plain(1.0)).save(path)
+    assert not takes_a_mean_step(keras.models.load_model(path))
+    assert takes_a_mean_step(bps.load_model(path))
 
 
 def check_a_saved_model_keeps_its_compression():
@@ -143,17 +190,31 @@ def check_a_saved_model_keeps_its_compression():
     model.save(path)
     assert momentum_sent(bps.load_model(path)) == ("onebit", 0.9)
     assert momentum_sent(bps.load_model(path, compression_params="none")) == ("none", None)
-    assert type(keras.saving.load_model(path).optimizer) is keras.optimizers.SGD
+    assert momentum_sent(keras.saving.load_model(path)) == ("onebit", 0.9)
+    for asked, momentum in [(None, None), (True, 0.9)]:
+        old = as_saved_by_release_0_1(path, {"text": "topk:0.5", "move_momentum": asked})
+        assert momentum_sent(bps.load_model(old)) == ("topk:0.5", momentum)
 
 
-def check_the_broadcast_warns_of_a_plain_optimizer():
-    for optimizer, count in [(sgd(), 1), (bps.DistributedOptimizer(sgd()), 0)]:
-        callback = callbacks.BroadcastGlobalVariablesCallback(0)
-        callback.set_model(model_with(optimizer))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            callback.on_train_begin()
-        assert sum("averages nothing" in str(each.message) for each in caught) == count
+def check_a_step_that_was_traced_without_averaging_is_traced_again():
+    reference = fit(model_with(sgd(), run_eagerly=True), RANKS, epochs=3)
+    wrapped, broadcast = (fit(model_with(sgd()), RANKS, epochs=2) for _ in range(2))
+    bps.DistributedOptimizer(wrapped.optimizer)
+    fit(wrapped, [RANK])
+    fit(broadcast, [RANK], callbacks.BroadcastGlobalVariablesCallback(0))
+    for model in (wrapped, broadcast):
+        agree(model.get_weights(), reference.get_weights())
+
+
+def check_keras_2_is_refused_with_what_to_do():
+    theirs = type("Own", (type("Theirs", (), {"__module__": "tf_keras.src.engine"}),), {})()
+    for call in (
+        bps.DistributedOptimizer,
+        byteps.tensorflow.DistributedOptimizer,
+        callbacks.BroadcastGlobalVariablesCallback(0).set_model,
+    ):
+        with raises(ValueError, "tf_keras.*unset TF_USE_LEGACY_KERAS.*DistributedGradientTape"):
+            call(theirs)
 
 
 def check_an_optimizer_from_the_config_of_a_distributed_one_is_distributed():

@@ -369,6 +369,14 @@ def check_gradients_that_the_optimizer_did_not_compute_are_averaged():
 
     found = train(variables(), bps.DistributedOptimizer(optimizer()), [RANK])
     agree(found, train(variables(), optimizer(), RANKS))
+    data = everyones("mixed", 3)
+    for op, rate in [(bps.Average, 1), (bps.Sum, 0.5)]:
+        mixed = bps.DistributedOptimizer(v1.train.GradientDescentOptimizer(rate), op=op)
+        first, second = tf.Variable(tf.zeros(3)), tf.Variable(tf.zeros(3))
+        ((mean, _),) = mixed.compute_gradients(lambda: first * data[RANK], [first])  # noqa: B023
+        mixed.apply_gradients([(mean * 1, first), (tf.constant(data[RANK]), second)])
+        mixed.apply_gradients([(mean if op is bps.Sum else tf.constant(data[RANK]), first)])
+        agree([first, second], [-2 * data.mean(0), -data.mean(0)])
 
 
 def check_requested_momentum_is_applied_once():
