@@ -4,12 +4,10 @@ Each call is an ordered callback to the host, so ranks must make their calls in 
 Join the job with bpsr.init(), which is also here, with rank() and the like.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import functools
 import importlib.util
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -18,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from . import _current, _membership
+from . import _current, _ending, _failures, _membership
 from ._call import choose_rule, integer
 from ._compression import Coding
 from ._frameworks import lists
@@ -73,6 +71,15 @@ class _Operation:
 
     def run(self, paths: list[str], outs: list[Any], factors: Any, leaves: list[Any]) -> list[Any]:
         """Each result is written to its out, or to a new array if that is None."""
+        try:
+            return self._exchange(paths, outs, factors, leaves)
+        except Exception as error:
+            _failures.note(error)  # JAX keeps it in results that the program may never read.
+            raise
+
+    def _exchange(
+        self, paths: list[str], outs: list[Any], factors: Any, leaves: list[Any]
+    ) -> list[Any]:
         model = None
         if self.is_gradient:
             forms = ((tuple(leaf.shape), str(leaf.dtype)) for leaf in leaves)
@@ -217,14 +224,29 @@ def _finish_calls() -> None:
 def shutdown() -> None:
     """As bpsr.shutdown, once JAX has made the calls that this thread has asked for."""
     try:
-        _finish_calls()
+        if not _ending.is_failing():
+            _finish_calls()
     finally:
         _membership.shutdown()
 
 
-@atexit.register
+_JaxError = cast(Any, jax).errors.JaxRuntimeError
+_init_jax_error = _JaxError.__init__
+
+
+def _init_and_read(self: BaseException, *arguments: Any) -> None:
+    """JAX makes its exception when it hands a failure to the program, and at no other time."""
+    _init_jax_error(self, *arguments)
+    for error in _failures.quoted_in(self):
+        _failures.read(error)
+
+
+_JaxError.__init__ = _init_and_read
+
+
+@_ending.finish_at_exit
 def _finish_before_exit() -> None:
-    """Runs before the job's own exit hook. JAX's, which reports failures, may come after that."""
-    if not hasattr(sys, "last_value"):
-        with contextlib.suppress(RuntimeError):
-            _finish_calls()
+    """What JAX raises from here on, as in its own exit hooks, doesn't reach the program."""
+    _JaxError.__init__ = _init_jax_error
+    with contextlib.suppress(_JaxError):
+        _finish_calls()

@@ -23,6 +23,22 @@ CHECKS = [
 ]
 
 
+def launch(venv, folder, *arguments):
+    bin = HERE.parents[1] / f"build/venv-{venv}/bin"
+    ours = ("DMLC_", "BYTEPS_", "BPSR_", "KERAS_")
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    launcher = [bin / "bpsr-run", "-n", str(RANKS), "--op-timeout=60", "--peer-timeout=60"]
+    # So few threads that operations which wait for one another would soon have them all.
+    variables.update(KERAS_HOME=str(folder), OMP_NUM_THREADS="1", TF_NUM_INTEROP_THREADS="2")
+    return subprocess.run(
+        ["timeout", "280", *launcher, bin / "python", *arguments],
+        cwd=folder,
+        env=variables,
+        capture_output=True,
+        text=True,
+    )
+
+
 @pytest.fixture(scope="module")
 def outcome(request, tmp_path_factory):
     chosen = [
@@ -33,20 +49,9 @@ def outcome(request, tmp_path_factory):
 
     @functools.cache
     def run(venv):
-        folder, bin = tmp_path_factory.mktemp(venv), HERE.parents[1] / f"build/venv-{venv}/bin"
-        ours = ("DMLC_", "BYTEPS_", "BPSR_", "KERAS_")
-        variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-        launcher = [bin / "bpsr-run", "-n", str(RANKS), "--op-timeout=60", "--peer-timeout=60"]
-        # So few threads that operations which wait for one another would soon have them all.
-        variables.update(KERAS_HOME=str(folder), OMP_NUM_THREADS="1", TF_NUM_INTEROP_THREADS="2")
+        folder = tmp_path_factory.mktemp(venv)
         checks = [check for where, check in chosen if where == venv]
-        job = subprocess.run(
-            ["timeout", "280", *launcher, bin / "python", HERE / "checks/main.py", *checks],
-            cwd=folder,
-            env=variables,
-            capture_output=True,
-            text=True,
-        )
+        job = launch(venv, folder, HERE / "checks/main.py", *checks)
         return job, [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*.json"))]
 
     return run
@@ -65,5 +70,34 @@ def test_on_every_rank(outcome, venv, check):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("venv", MODULES)
 def test_the_job_ends_cleanly(outcome, venv):
+    """Its checks have read all the failures that they caused."""
     job, _ = outcome(venv)
     assert job.returncode == 0, job.stderr[-3000:]
+
+
+# Each ends with two calls in flight: one that its peer counts on, and one whose sizes differ.
+ENDINGS = {
+    "tensorflow": """
+import bpsr.jax as bj, jax, jax.numpy as jnp
+bj.init()
+slow = jax.jit(lambda x: jnp.sin(x @ x @ x).sum(0))
+calls = [jax.jit(bj.push_pull).lower(jnp.ones(900 + n)).compile() for n in (0, bj.rank())]
+inputs = [jnp.ones((900 + n,) * 2) for n in (0, bj.rank())]
+jax.block_until_ready(list(map(slow, inputs)))
+results = [call(slow(x)) for call, x in zip(calls, inputs)]
+""",
+    "mxnet": """
+import byteps.mxnet as bps, mxnet as mx
+bps.init()
+results = [mx.nd.ones(900 + n) for n in (0, bps.rank())]
+for number, each in enumerate(results):
+    bps.byteps_push_pull(each, name=str(number))
+""",
+}
+
+
+@pytest.mark.parametrize("venv", ENDINGS, ids=["jax", "mxnet"])
+def test_a_failure_that_nobody_reads_makes_the_status_1(venv, tmp_path):
+    job = launch(venv, tmp_path, "-c", ENDINGS[venv])
+    assert job.returncode == 1, job.stderr
+    assert re.search("nobody read: .*900.*901", job.stderr), job.stderr

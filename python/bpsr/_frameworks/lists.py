@@ -172,6 +172,8 @@ def run_all(entries: Sequence[Entry], start: _Start) -> list[Any]:
             handles += started
             finishes.append(finish)
     concurrent.futures.wait(handles)
+    for handle in handles:
+        handle.exception()  # The one that is raised stands for them all.
     if failure is not None:
         raise failure
     return [finish() for finish in reversed(finishes)]

@@ -5,17 +5,15 @@ MXNet's engine then orders each with the other uses of its array, and gives it a
 on which to wait.
 """
 
-import atexit
 import collections
 import contextlib
-import ctypes
 import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
 
+from .. import _ending
 from .._arrays import Array
 from .._frameworks import basics
 from .._job import Group
@@ -23,6 +21,7 @@ from .._native import Error
 from . import memory
 
 _OPERATOR = "bpsr_push_pull"
+_MARK = "bpsr: "
 
 Work = Callable[[Array], object]
 
@@ -51,6 +50,8 @@ class _Turns:
         """Raises a failure that nobody has read, since MXNet raises each only once."""
         try:
             self._baton.wait_to_read()
+        except ValueError as error:  # Without the traceback of _fail's operator.
+            raise ValueError(str(error).split(_MARK, 1)[-1].strip()) from None
         finally:
             while self._waiting:
                 self._refuse_skipped()
@@ -72,7 +73,7 @@ def _fail(output: Any, error: Error) -> None:
     itself would lose its text."""
     with mx.util.np_shape():
         never = mx.nd.zeros(1, mx.cpu()).as_np_ndarray().astype(bool)
-        failed = mx.npx.constraint_check(never, f"bpsr: {error}")
+        failed = mx.npx.constraint_check(never, f"{_MARK}{error}")
         failed.astype(output.dtype).reshape(1).as_nd_ndarray().copyto(output)
 
 
@@ -126,7 +127,10 @@ def finish(name: str) -> None:
         _by_name[name].finish()
 
 
+@_ending.finish_at_exit
 def _finish_all() -> None:
+    if _ending.is_failing():
+        return
     failure = None
     for turns in _by_name.values():
         try:
@@ -138,22 +142,3 @@ def _finish_all() -> None:
 
 
 basics.before_leaving.append(_finish_all)
-
-
-def _fail_the_process() -> None:
-    """Python prints an exit hook's exception, and exits with 0. os._exit would skip the other
-    hooks, and lose what files have buffered, so this has C's exit end in _exit(1)."""
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
-
-
-@atexit.register
-def _finish_before_exit() -> None:
-    """Runs before the job's own exit hook, which would cancel what slower ranks are waiting for."""
-    if hasattr(sys, "last_value"):
-        return
-    try:
-        _finish_all()
-    except Exception:
-        _fail_the_process()
-        raise

@@ -146,17 +146,16 @@ def check_leaving_waits_for_calls_that_jax_has_yet_to_make():
     square, mean = jax.jit(lambda x: x @ x), jax.jit(lambda x: bj.push_pull((x @ x)[0]))
     # Once both are compiled, the first is still running when the second is asked for.
     mean(square(data[RANK])).block_until_ready()
-    for leave in (bj.shutdown, lambda: (bj._finish_before_exit(), bpsr.shutdown())):
-        bj.init()
-        basics.shutdown()
-        pending = mean(square(data[RANK] / 25))
-        try:
-            leave()
-            with raises(bpsr.Error, r"has not joined a job; call init"):
-                bj.push_pull(1.0)
-            close(pending, np.linalg.matrix_power(data / 25, 4)[:, 0].mean(0), 1e-3)
-        finally:
-            basics.init()
+    bj.init()
+    basics.shutdown()
+    pending = mean(square(data[RANK] / 25))
+    try:
+        bj.shutdown()
+        with raises(bpsr.Error, r"has not joined a job; call init"):
+            bj.push_pull(1.0)
+        close(pending, np.linalg.matrix_power(data / 25, 4)[:, 0].mean(0), 1e-3)
+    finally:
+        basics.init()
 
 
 def check_an_interrupted_call_lets_go_of_its_buffers():
@@ -168,13 +167,16 @@ def check_an_interrupted_call_lets_go_of_its_buffers():
                 jax.block_until_ready(bj.push_pull(jnp.ones(5)))
             ended.touch()
             assert not bpsr.is_initialized()
+            with raises(bpsr.Error, "KeyboardInterrupt interrupted"):
+                basics.shutdown()
         else:
             with contextlib.suppress(RuntimeError):
                 jax.block_until_ready(bj.push_pull(jnp.ones(5)))
             with raises(bpsr.Error, "KeyboardInterrupt interrupted"):
                 bpsr.barrier()
             # The failed job's scheduler would refuse this rank's next join.
-            basics.shutdown()
+            with raises(bpsr.Error, "KeyboardInterrupt interrupted"):
+                basics.shutdown()
             while not ended.exists():
                 time.sleep(0.01)
     assert bj.push_pull(float(RANK)) == 0.5

@@ -1,7 +1,5 @@
 """byteps.mxnet."""
 
-import ctypes
-import os
 import pickle
 import time
 import warnings
@@ -12,7 +10,6 @@ import byteps.mxnet as bps
 import mxnet as mx
 import numpy as np
 import support
-from bpsr._mxnet import engine
 from support import RANK, RANKS, SIZE, agree, batch, close, everyones, raises, same, values
 
 SGD = {"learning_rate": 0.1, "momentum": 0.9, "wd": 0.01}
@@ -432,17 +429,6 @@ def check_leaving_waits_for_push_pulls():
         bps.shutdown()
     assert not bpsr.is_initialized()
     bps.init()
-
-
-def check_an_unread_failure_fails_the_process():
-    bps.byteps_push_pull(mx.nd.ones(2 + RANK), name="never read")
-    with mock.patch.object(engine, "_fail_the_process") as fail, raises(ValueError, "never read"):
-        engine._finish_before_exit()
-    fail.assert_called_once()
-    if (child := os.fork()) == 0:
-        engine._fail_the_process()
-        ctypes.CDLL(None).exit(0)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
 
 
 def check_classes_have_public_names():
