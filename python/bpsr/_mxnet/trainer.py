@@ -58,7 +58,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         rescale = float(self._scale / batch_size)
         gradients = self._gather_local()
         if not is_asynchronous():
-            if self._choice.gives_signs:  # They must be the step as it is, as in BytePS.
+            if steps.gives_signs(self._choice):  # They must be the step as it is, as in BytePS.
                 steps.multiply(gradients.values(), rescale)
                 rescale = 1.0
             rescale = steps.common_rescale(gradients.values(), rescale)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .._frameworks import lists, weights
-from .._frameworks.names import Names
+from .._frameworks import lists, server_weights, weights
+from .._frameworks.basics import current_job, rank
+from .._frameworks.names import Names, current_names
 from . import host
 
 _names_in_graphs: weakref.WeakKeyDictionary[Any, Names] = weakref.WeakKeyDictionary()
@@ -48,6 +49,26 @@ def pull_weights(variables: Iterable[Any]) -> Any:
     """Trades a step of nothing."""
     variables = list(variables)
     return trade_weights(variables, snapshot(variables)) if variables else tf.no_op()
+
+
+@host.as_written
+def note_broadcast(variables: Sequence[Any], values: Sequence[Any], root_rank: int) -> Any:
+    """The root's weights lack other steps than this rank's did. Taken for a change of this rank's,
+    that difference would be added to the servers' weights."""
+    entries = [_weights_entry(variable) for variable in variables]
+
+    def work(*tensors: Any) -> list[Any]:
+        names = current_names()
+        for entry, tensor in zip(entries, tensors, strict=True):
+            if (
+                rank() != root_rank
+                and (name := names.peek(entry.label, entry.owner)) in names.shared
+            ):
+                held = server_weights.of(current_job().world)._held[name]
+                held.pulled = server_weights._vector(np.asarray(tensor)).copy()
+        return [True]
+
+    return host.run(work, values, [tf.bool])[0]
 
 
 def _weights_entry(variable: Any) -> lists.Entry:

@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from .._call import integer
 from .._frameworks.arguments import check_devices, check_flags, check_texts
-from .._frameworks.basics import current_job, size
+from .._frameworks.basics import current_job, is_asynchronous, size
 from .._frameworks.casts import Compressor, check_compressor
 from .._frameworks.reduce_ops import ReduceOp, rule_of
 from .._native import Rule
 from . import host
+from .asynchronous import note_broadcast
 from .compression import Compression, compressed
 from .exchange import Operation, combine
 
@@ -128,6 +129,8 @@ def broadcast_variables(variables: Iterable[Any], root_rank: int, scope: str = "
     variables = [each for each in given if not is_seed(getattr(each, "name", None))] or given
     values = _broadcast_all(variables, root_rank, None)
     assigned = [each.assign(value) for each, value in zip(variables, values, strict=True)]
+    if is_asynchronous():
+        assigned.append(note_broadcast(variables, values, root_rank))
     return tf.group(assigned) if host.in_session_graph() else None
 
 

@@ -340,6 +340,25 @@ def check_an_overflow_on_one_rank_skips_the_step_on_all():
     agree(model.get_weights(), reference.get_weights(), 3e-3)
 
 
+def check_a_broadcast_neither_repeats_nor_undoes_an_asynchronous_step():
+    data = everyones("asynchronous", 3)
+    with support.another_job(BYTEPS_ENABLE_ASYNC="1"):
+        weights = keras.Variable(np.zeros(3, np.float32))
+        optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0))
+        optimizer.apply([tf.zeros(3)], [weights])
+        for root in RANKS:
+            for turn in RANKS:
+                if turn == RANK:
+                    optimizer.apply([tf.constant(data[RANK])], [weights])
+                bpsr.barrier()
+            byteps.tensorflow.broadcast_variables([weights], root)
+            agree([weights], [weights])
+        optimizer.pull_weights()
+        bpsr.barrier()
+        optimizer.pull_weights()
+        agree([weights], [-SIZE * data.sum(0)])
+
+
 def check_xla_is_off_unless_asked_for():
     gpu = [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
     with mock.patch.object(tf.config, "list_physical_devices", return_value=gpu):

@@ -1,5 +1,6 @@
 """byteps.mxnet."""
 
+import functools
 import pickle
 import time
 import warnings
@@ -394,11 +395,13 @@ def check_asynchronous_training():
             lambda gradient: updater(0, array(gradient), weight),
             weight.asnumpy,
             lambda: optimizer.pull_weights(None),
+            lambda value: array(value).copyto(weight),
         )
         param, step = one_parameter(start, "sgd", {"learning_rate": 1})
-        support.train_apart(step, lambda: param.data().asnumpy(), param._trainer.pull_weights)
+        pull, assign = param._trainer.pull_weights, lambda value: param.set_data(array(value))
+        support.train_apart(step, lambda: param.data().asnumpy(), pull, assign)
         held = param.data().asnumpy()
-        lost = mock.patch("bpsr._elementwise.update_weights_async", side_effect=bpsr.Error("lost"))
+        lost = mock.patch("bpsr._frameworks.weights.trade", side_effect=bpsr.Error("lost"))
         with lost, raises(bpsr.Error, "lost"):
             step(start)
         close(param.data().asnumpy(), held - start)
@@ -407,6 +410,13 @@ def check_asynchronous_training():
         optimizer = bps.DistributedOptimizer(mx.optimizer.SGD(learning_rate=0.1))
         pulled = fit_module(optimizer, [RANK], pull=True)
         agree(pulled, pulled)
+
+
+def check_steps_that_were_never_pulled_are_reported():
+    ones = np.ones(3, np.float32)
+    support.reports_unpulled_steps(
+        lambda: functools.partial(one_parameter(ones, "sgd", {})[1], ones)
+    )
 
 
 def check_ranks_with_different_bounds_are_told_at_once():

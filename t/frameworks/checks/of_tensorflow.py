@@ -441,7 +441,7 @@ def check_asynchronous_training():
             weights, optimizer = tf.Variable(start), keras.optimizers.SGD(1.0)
             bps.DistributedOptimizer(optimizer)
             step = mode(lambda g: optimizer.apply([tf.constant(0.0) + g], [weights]))  # noqa: B023
-            support.train_apart(step, weights.numpy, optimizer.pull_weights)
+            support.train_apart(step, weights.numpy, optimizer.pull_weights, weights.assign)
         optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0))
         with raises(ValueError, "takes variables as arguments"):
             tf.function(lambda given: optimizer.apply([tf.ones(7)], [given]))(weights)
@@ -454,6 +454,7 @@ def check_asynchronous_training():
                 lambda g: session.run(step, {fed: g}),
                 lambda: session.run(weights),
                 lambda: session.run(optimizer.pull_weights()),
+                lambda value: session.run(weights.assign(value)),
             )
 
 
@@ -479,6 +480,15 @@ def check_asynchronous_steps_of_a_session_may_come_in_any_order():
         close(session.run(weights), -data.sum(0)[[0, 1, 1]])
 
 
+def check_steps_that_were_never_pulled_are_reported():
+    def train():
+        weights = tf.Variable(tf.zeros(3))
+        optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0))
+        return lambda: optimizer.apply([tf.ones(3)], [weights])
+
+    support.reports_unpulled_steps(train)
+
+
 def check_a_traced_function_outlives_its_job():
     data = everyones("again", 3)
     mean = tf.function(lambda: bps.push_pull(data[RANK]))
@@ -487,8 +497,9 @@ def check_a_traced_function_outlives_its_job():
         with raises(tf.errors.OpError, "rank 1"):
             mean()
     bps.suspend()
+    assert (bps.rank(), bps.size(), bps.local_rank(), bps.local_size()) == (RANK, SIZE) * 2
     with raises(ValueError, "call init"):
-        bps.rank()
+        bps.push_pull(1.0)
     bps.resume(1, 0)
     assert (bps.rank(), bps.size(), bps.local_rank(), bps.local_size()) == (RANK, SIZE) * 2
     close(mean(), data.mean(0))

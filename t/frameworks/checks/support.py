@@ -8,6 +8,7 @@ import pathlib
 import pickle
 import re
 import runpy
+import warnings
 import zlib
 from unittest import mock
 
@@ -109,10 +110,11 @@ def another_job(**variables):
         basics.init()
 
 
-def train_apart(step, read, pull):
+def train_apart(step, read, pull, assign):
     """step(gradient) is SGD at a rate of 1 on 7 weights, which start as this rank's "apart" values.
 
-    Rank 0 makes more steps than the others, which no synchronous job could.
+    Rank 0 makes more steps than the others, which no synchronous job could. Then rank 1 changes
+    its weights between two steps.
     """
     counts = [5 if rank == 0 else 2 for rank in RANKS]
     for number in range(counts[RANK]):
@@ -122,6 +124,25 @@ def train_apart(step, read, pull):
     pull()
     steps = [values(("apart", rank, n), 7) for rank in RANKS for n in range(counts[rank])]
     close(read(), everyones("apart", 7)[0] - sum(steps))
+    bpsr.barrier()
+    if RANK == 1:
+        assign(np.full(7, 100, np.float32))
+        step(np.ones(7, np.float32))
+    bpsr.barrier()
+    pull()
+    close(read(), np.full(7, 99))
+
+
+def reports_unpulled_steps(make_step):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with another_job(BYTEPS_ENABLE_ASYNC="1"):
+            step = make_step()
+            step()
+            bpsr.barrier()
+            if RANK == 1:
+                step()
+    assert any(bpsr.allgather_object(any("never pulled" in str(each.message) for each in caught)))
 
 
 def classes_have_public_names(*modules):
