@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _sizes
-from ._arrays import Array, Output, address, as_run, element_type, readable, writable
+from ._arrays import Array, Input, Output, address, element_type, readable, writable
 from ._call import Call, blocking, choose_group, choose_rule, integer
 from ._job import Group, Handle, block_counts
 from ._native import Error, Rule
@@ -54,25 +54,27 @@ def _gather(call: Call, x: Any, root: Any, sizes: Any, out: Any, operation: str)
     with call.checking(operation):
         rows = _Rows(readable(x))
         roots = [call.member(root, "root")] if operation == "gather" else []
+        receives = roots in ([], [call.group.rank])
 
     def move(call: Call, sizes: Iterable[int]) -> Handle[Any]:
         with call.checking(operation):
             sizes = _listed(call, sizes, "sizes")
             if (own := sizes[call.group.rank]) != rows.length:
                 raise Error(f"sizes must give this rank x's {rows.length} rows, not {own}")
-            output = rows.output(out, sum(sizes)) if roots in ([], [call.group.rank]) else None
+            output = rows.output(out, sum(sizes)) if receives else None
             target = output.run if output else None
-            run = as_run(rows.array, apart_from=target)
+            source = Input(rows.array, apart_from=target)
         return call.submit(
             operation,
-            *(address(run), address(target), rows.length * rows.width, rows.counts(sizes)),
+            *(address(source.run), address(target), rows.length * rows.width, rows.counts(sizes)),
             *(rows.type, *roots),
-            finish=output.finish if output else lambda: None,
-            keep=run,
+            reads=source,
+            writes=output,
         )
 
     if sizes is None:
-        return _sizes.exchange(call, rows.array, [rows.length] * call.group.size, move)
+        own = [rows.length] * call.group.size
+        return _sizes.exchange(call, rows.array, out if receives else None, own, move)
     return move(call, sizes)
 
 
@@ -127,12 +129,13 @@ def reduce_scatter_async(
         sizes = _cut(call, rows, sizes, "sizes")
         own = sizes[call.group.rank]
         output = rows.output(out, own)
-        run = as_run(rows.array, apart_from=output.run)
+        source = Input(rows.array, apart_from=output.run)
     return call.submit(
         "reduce_scatter",
-        *(address(run), address(output.run), own * rows.width, rows.counts(sizes), rows.type, rule),
-        finish=output.finish,
-        keep=run,
+        *(address(source.run), address(output.run), own * rows.width, rows.counts(sizes)),
+        *(rows.type, rule),
+        reads=source,
+        writes=output,
     )
 
 
@@ -153,17 +156,18 @@ def scatter_async(
         root, view = call.member(root, "root"), writable(out)
         block = _Rows(view)
         output = Output(out, view.shape, view.dtype)
-        run = counts = None
+        source = run = counts = None
         if call.group.rank == root:
             rows = _Rows(readable(x))
             sizes = _cut(call, rows, sizes, "sizes")
             rows.output(block.array, sizes[root])  # For its check of out's shape and type.
-            run, counts = as_run(rows.array, apart_from=output.run), rows.counts(sizes)
+            source = Input(rows.array, apart_from=output.run)
+            run, counts = source.run, rows.counts(sizes)
     return call.submit(
         "scatter",
         *(address(run), address(output.run), block.length * block.width, counts, block.type, root),
-        finish=output.finish,
-        keep=run,
+        reads=source,
+        writes=output,
     )
 
 
@@ -191,17 +195,17 @@ def all_to_all_async(
         with call.checking("all_to_all"):
             received = _listed(call, received, "receive_sizes")
             output = rows.output(out, sum(received))
-            run = as_run(rows.array, apart_from=output.run)
+            source = Input(rows.array, apart_from=output.run)
         return call.submit(
             "all_to_all",
-            *(address(run), address(output.run), 0),
+            *(address(source.run), address(output.run), 0),
             *(rows.counts(sent), rows.counts(received), rows.type),
-            finish=output.finish,
-            keep=run,
+            reads=source,
+            writes=output,
         )
 
     if receive_sizes is None:
-        return _sizes.exchange(call, rows.array, sent, move)
+        return _sizes.exchange(call, rows.array, out, sent, move)
     return move(call, receive_sizes)
 
 

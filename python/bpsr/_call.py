@@ -12,8 +12,10 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from . import _current
+from ._arrays import Output
 from ._job import Group, Handle
 from ._native import Error, Rule
+from ._overlap import Buffer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,6 +69,8 @@ class Call:
     name: str | None = None
     priority: int = 0
     timeout: float | None = None
+    is_later_stage: bool = False
+    """Then the first stage has waited for the caller's memory, and keeps other calls off it."""
 
     def check_options(self) -> None:
         if self.name is not None and not isinstance(self.name, str):
@@ -91,15 +95,23 @@ class Call:
         self,
         operation: str,
         *arguments: Any,
-        finish: Callable[[], T],
+        reads: Buffer | None = None,
+        writes: Buffer | None = None,
+        finish: Callable[[], Any] | None = None,
         keep: object = None,
         **options: Any,
-    ) -> Handle[T]:
+    ) -> Handle[Any]:
+        """Without finish, the result is that of writes if it is an Output, or else None."""
+        reading = [] if reads is None else [reads]
+        writing = [] if writes is None else [writes]
         return self.group.submit(
             operation,
             *arguments,
-            finish=finish,
+            finish=finish or (writes.finish if isinstance(writes, Output) else lambda: None),
             keep=keep,
+            reads=reading,
+            writes=writing,
+            is_later_stage=self.is_later_stage,
             name=self.name,
             priority=operator.index(self.priority),
             timeout=self.timeout,

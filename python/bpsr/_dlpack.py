@@ -86,7 +86,17 @@ def _export(producer: Any) -> object:
         return producer.__dlpack__()
 
 
-def view(producer: Any) -> NDArray[Any]:
+def output_view(producer: Any) -> NDArray[Any]:
+    """A capsule without a version can't say "read-only", so there the tensor must show otherwise
+    that it can be changed."""
+    try:
+        is_mutable = not memoryview(producer).readonly
+    except Exception:
+        is_mutable = hasattr(producer, "__setitem__")
+    return view(producer, is_mutable=is_mutable)
+
+
+def view(producer: Any, *, is_mutable: bool = True) -> NDArray[Any]:
     try:
         capsule = _export(producer)
     except BufferError as error:
@@ -97,11 +107,13 @@ def view(producer: Any) -> NDArray[Any]:
         versioned = _VersionedTensor.from_address(address)
         tensor, read_only = versioned.tensor, bool(versioned.flags & _READ_ONLY_OR_COPIED)
     else:
-        tensor, read_only = _Tensor.from_address(address), False
+        tensor, read_only = _Tensor.from_address(address), not is_mutable
     dtype = _dtype(tensor)
     shape = tuple(tensor.shape[i] for i in range(tensor.ndim))
     if 0 in shape:
-        return np.empty(shape, dtype)
+        empty = np.empty(shape, dtype)
+        empty.flags.writeable = not read_only
+        return empty
     if tensor.data is None:
         raise Error("the tensor has no memory of its own; pass a plain tensor")
     interface = {

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from ._arrays import Array, Order, Output, address, as_run, dense_order, element_type, readable
+from ._arrays import Array, Input, Order, Output, address, dense_order, element_type, readable
 from ._call import Call, blocking, choose_group, choose_rule, choose_staleness, real
 from ._compression_state import named
 from ._job import Group, Handle
@@ -12,10 +10,10 @@ from ._layout import layout_tag
 from ._native import Error, Rule
 
 
-def _input_for(output: Output, array: Array, order: Order) -> Array:
+def _input_for(output: Output, array: Array, order: Order) -> Input:
     """The library takes the same buffer twice, but no other overlap."""
     in_place = address(array) == address(output.run)
-    return as_run(array, order, apart_from=None if in_place else output.run)
+    return Input(array, order, apart_from=None if in_place else output.run)
 
 
 def _coding(compression: str | None, **factors: float) -> dict[str, Any]:
@@ -62,10 +60,10 @@ def push_pull_async(
         kind, parts = element_type(array.dtype, rule)
         order = dense_order(array)
         output = Output(out, array.shape, array.dtype, order)
-        run = _input_for(output, array, order)
-    arguments = (address(run), address(output.run), run.size * parts, kind, rule)
+        source = _input_for(output, array, order)
+    arguments = (address(source.run), address(output.run), array.size * parts, kind, rule)
     options.update(gradient=bool(gradient), layout=layout_tag(array.shape, order))
-    return call.submit("push_pull", *arguments, finish=output.finish, keep=run, **options)
+    return call.submit("push_pull", *arguments, reads=source, writes=output, **options)
 
 
 def reduce_async(
@@ -87,13 +85,13 @@ def reduce_async(
         kind, parts = element_type(array.dtype, rule)
         order = dense_order(array)
         output = Output(out, array.shape, array.dtype, order) if call.group.rank == root else None
-        run = _input_for(output, array, order) if output else as_run(array, order)
+        source = _input_for(output, array, order) if output else Input(array, order)
     target = address(output.run) if output else None
     return call.submit(
         "reduce",
-        *(address(run), target, run.size * parts, kind, rule, root),
-        finish=output.finish if output else lambda: None,
-        keep=run,
+        *(address(source.run), target, array.size * parts, kind, rule, root),
+        reads=source,
+        writes=output,
         layout=layout_tag(array.shape, order),
     )
 
@@ -115,11 +113,10 @@ def broadcast_async(
         kind, parts = element_type(array.dtype)
         order = dense_order(array)
         output = Output(out, array.shape, array.dtype, order)
-        if call.group.rank == root:
-            np.copyto(output.run, array)  # NumPy skips a copy onto itself.
+        source = output.start_from(array) if call.group.rank == root else None
     arguments = (address(output.run), array.size * parts, kind, root)
     layout = layout_tag(array.shape, order)
-    return call.submit("broadcast", *arguments, finish=output.finish, layout=layout)
+    return call.submit("broadcast", *arguments, reads=source, writes=output, layout=layout)
 
 
 def share_weights_async(
@@ -141,10 +138,9 @@ def share_weights_async(
         array = readable(x)
         kind, parts = element_type(array.dtype)
         output = Output(out, array.shape, array.dtype)
-        if call.group.rank == 0:
-            np.copyto(output.run, array)
+        source = output.start_from(array) if call.group.rank == 0 else None
     arguments = (address(output.run), array.size * parts, kind)
-    return call.submit("share_weights", *arguments, finish=output.finish)
+    return call.submit("share_weights", *arguments, reads=source, writes=output)
 
 
 def update_weights_async(
@@ -167,11 +163,9 @@ def update_weights_async(
     array, bound = readable(delta), choose_staleness(staleness)
     kind, parts = element_type(array.dtype)
     output = Output(out, array.shape, array.dtype)
-    run = _input_for(output, array, range(array.ndim))
-    arguments = (address(run), address(output.run), run.size * parts, kind)
-    return call.submit(
-        "update_weights", *arguments, finish=output.finish, keep=run, staleness=bound
-    )
+    source = _input_for(output, array, range(array.ndim))
+    arguments = (address(source.run), address(output.run), array.size * parts, kind)
+    return call.submit("update_weights", *arguments, reads=source, writes=output, staleness=bound)
 
 
 push_pull = blocking(push_pull_async)

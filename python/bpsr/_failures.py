@@ -19,6 +19,7 @@ reading one reads all, later ones too. An exception that was raised from such an
 import os
 import sys
 import weakref
+from collections.abc import Callable
 
 from ._native import Error
 
@@ -40,6 +41,7 @@ class Cause:
 # With a token for the error, which unlike its id is never another's.
 _causes: weakref.WeakKeyDictionary[Error, tuple[Cause, object]] = weakref.WeakKeyDictionary()
 _unread: dict[int, tuple[BaseException, Cause]] = {}
+_presumed: list[tuple[BaseException, Callable[[], bool]]] = []
 os.register_at_fork(after_in_child=_unread.clear)
 
 
@@ -65,6 +67,11 @@ def read(error: BaseException) -> None:
     _unread.pop(id(error), None)
 
 
+def presume_read(error: BaseException, *, unless: Callable[[], bool]) -> None:
+    """For one that a framework raises out of bpsr's sight. unless is asked at exit."""
+    _presumed.append((error, unless))
+
+
 def quoted_in(carrier: BaseException) -> list[BaseException]:
     """The unread failures that a framework's exception stands for, having kept only their text."""
     text = str(carrier)
@@ -73,6 +80,9 @@ def quoted_in(carrier: BaseException) -> list[BaseException]:
 
 def report() -> bool:
     """Prints the failures that are unread, one for each cause. False if there is none."""
+    for error, unless in _presumed:
+        if not unless():
+            read(error)
     errors = []
     for error, cause in _unread.copy().values():
         if not cause.is_excused and not cause._read:

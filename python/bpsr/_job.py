@@ -9,6 +9,7 @@ import concurrent.futures
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -20,7 +21,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from . import _ending, _failures, _native
+from . import _ending, _failures, _native, _overlap
 from ._native import Error, Status, call, check, encode
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ _SIGNAL_CHECK_MS = 50
 _GRACE_S = 2.0
 # Any other status comes from the job's failure or a rank's leaving, which many calls share.
 _OF_ONE_CALL = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
+_MESSAGES = ("send", "receive")
 _UNWANTED = _failures.Cause(is_excused=True)
 
 
@@ -103,9 +105,9 @@ class Handle(concurrent.futures.Future[T]):
         super().set_exception(exception)
 
     def add_done_callback(self, fn: Callable[["Handle[T]"], object]) -> None:
-        def guarded(_: object) -> None:
+        def guarded(done: Any) -> None:
             try:
-                fn(self)
+                fn(done)
             except Error as error:
                 # Future only logs it.
                 _failures.note(error)
@@ -158,12 +160,15 @@ class Group:
 
     __module__ = "bpsr"
 
-    def __init__(self, job: "Job", ranks: Sequence[int], pointer: int | None) -> None:
+    def __init__(
+        self, job: "Job", ranks: Sequence[int], pointer: int | None, name: str | None = None
+    ) -> None:
         self.job = job
         self.ranks = tuple(ranks)
         self.rank = self.ranks.index(job.rank)
         self.size = len(self.ranks)
         self._pointer = pointer
+        self._identity = job, self.ranks, name or None
         weakref.finalize(self, call["group_destroy"], pointer).atexit = False
 
     def submit(
@@ -172,6 +177,9 @@ class Group:
         *arguments: Any,
         finish: Callable[[], T],
         keep: object = None,
+        reads: Sequence[_overlap.Buffer] = (),
+        writes: Sequence[_overlap.Buffer] = (),
+        is_later_stage: bool = False,
         name: str | None = None,
         priority: int = 0,
         gradient: bool = False,
@@ -189,6 +197,8 @@ class Group:
         Buffers are addresses, and counts come from block_counts. keep stays alive until the
         operation ends. If it succeeds, finish runs on the job's thread and gives the result.
         With a stream the buffers are on its GPU, and finish puts its work in that stream.
+        reads and writes tell what it uses of the caller's memory, so that calls that share some
+        run in order. They stay alive too. For a later stage, _overlap.hold has seen to the order.
         """
         options = _native.Options(
             struct_size=ctypes.sizeof(_native.Options),
@@ -206,7 +216,11 @@ class Group:
             loss_scale=loss_scale,
             staleness=staleness,
         )
-        return self.job._submit(operation, arguments, options, finish, keep, stream)
+        entry = _Call(
+            Handle(), self, operation, arguments, options, finish, stream, keep, reads, writes
+        )
+        self.job._enter(entry, is_later_stage)
+        return entry.handle
 
     @contextlib.contextmanager
     def counting_refusals(
@@ -217,16 +231,20 @@ class Group:
         try:
             yield
         except Exception:
-            # 0 is not a type, so the library refuses these too.
-            arguments: tuple[Any, ...] = (None, None, 0, 0, 0)
-            if operation in ("send", "receive"):
-                arguments = (None, 0, 0, peer, tag)
-            else:
-                operation = "push_pull"
+            operation, arguments = _stand_in(operation, peer, tag)
             with contextlib.suppress(Error, ctypes.ArgumentError):
                 text = name if isinstance(name, str) else None
-                self.submit(operation, *arguments, finish=lambda: None, name=text)
+                handle = self.submit(operation, *arguments, finish=lambda: None, name=text)
+                # It was held back, and its refusal will be no news.
+                handle.add_done_callback(Handle.exception)
             raise
+
+
+def _stand_in(operation: str, peer: int = 0, tag: int = 0) -> tuple[str, tuple[Any, ...]]:
+    """A call that the library counts as this one, and refuses, since 0 is not a type."""
+    if operation in _MESSAGES:
+        return operation, (None, 0, 0, peer, tag)
+    return "push_pull", (None, None, 0, 0, 0)
 
 
 def block_counts(counts: Sequence[int] | None) -> Any:
@@ -235,12 +253,23 @@ def block_counts(counts: Sequence[int] | None) -> Any:
 
 
 @dataclasses.dataclass
-class _InFlight:
+class _Call:
     handle: Handle[Any]
-    finish: Callable[[], Any]
-    keep: object
+    group: Group
     operation: str
+    arguments: tuple[Any, ...]
+    options: _native.Options
+    finish: Callable[[], Any]
     stream: Stream | None
+    keep: object
+    reads: Sequence[_overlap.Buffer]
+    writes: Sequence[_overlap.Buffer]
+
+    def series(self) -> tuple[object, ...]:
+        """Calls that the library may count together have the same."""
+        # A receive from any source competes with all others of its tag.
+        address = {"send": self.arguments[-2:], "receive": self.arguments[-1:]}.get(self.operation)
+        return self.group._identity, self.options.name or None, address
 
 
 before_leaving: list[Callable[["Job"], None]] = []
@@ -307,7 +336,7 @@ class Job:
         self._has_failed = False
         self._failure: Error | None = None
         self._causes: dict[Status, _failures.Cause] = collections.defaultdict(_failures.Cause)
-        self._in_flight: dict[int, _InFlight] = {}
+        self._in_flight: dict[int, _Call] = {}
         self._numbers = itertools.count(1)
         self._join(step)
         self.rank: int = call["rank"](self._pointer)
@@ -340,18 +369,21 @@ class Job:
     def is_open(self) -> bool:
         return not self._closing and self._process == os.getpid()
 
-    @contextlib.contextmanager
-    def _in_use(self) -> Iterator[None]:
-        # Before the lock, which a forked child may have inherited while it was held.
+    def _check_open(self) -> None:
         if self._process != os.getpid():
             raise Error("the job belongs to the process that this one was forked from")
+        # Calls that were held back, and calls' later stages, start on the job's thread.
+        if self._closing and not (threading.current_thread() is self._thread and self._pointer):
+            error = Error("the job has been shut down", Status.CANCELLED)
+            self._attribute(error)
+            raise error
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        # Before the lock too, which a forked child may have inherited while it was held.
+        self._check_open()
         with self._lock:
-            # The later stages of a call in flight start on the job's thread.
-            is_stage = threading.current_thread() is self._thread and self._pointer.value
-            if self._closing and not is_stage:
-                error = Error("the job has been shut down", Status.CANCELLED)
-                self._attribute(error)
-                raise error
+            self._check_open()
             try:
                 yield
             except Error as error:
@@ -426,7 +458,7 @@ class Job:
         pointer, members = ctypes.c_void_p(), (ctypes.c_int * len(ranks))(*ranks)
         with self._in_use():
             check(call["group_create"](self._pointer, members, len(ranks), encode(name), pointer))
-        return Group(self, ranks, pointer.value)
+        return Group(self, ranks, pointer.value, name)
 
     def abort(self, reason: str) -> None:
         """Fails the whole job, on every node."""
@@ -491,29 +523,72 @@ class Job:
         self._causes[Status.CANCELLED].is_excused = True
         self._start_leaving()
 
-    def _submit(
-        self,
-        operation: str,
-        arguments: tuple[Any, ...],
-        options: _native.Options,
-        finish: Callable[[], T],
-        keep: object,
-        stream: Stream | None,
-    ) -> Handle[T]:
-        handle: Handle[T] = Handle()
-        options.user = number = next(self._numbers)
-        options.queue = self._queue
+    def _enter(self, entry: _Call, is_later_stage: bool) -> None:
+        self._check_open()
+        handle = entry.handle
+        handle.add_done_callback(lambda done: _overlap.release(self, done))
+        start_later = functools.partial(self._start_held, entry)
+        is_join = entry.operation == "join"
+        uses = ((), ()) if is_later_stage else (entry.reads, entry.writes)
+        if _overlap.enter(self, entry.series(), handle, *uses, start_later, after_all_held=is_join):
+            try:
+                self._start(entry, was_held=False)
+            except Exception as error:
+                handle.set_exception(error)
+                _failures.read(error)
+                raise
+            except BaseException:
+                # Ctrl-C. If the call never started, others must not wait for it.
+                _overlap.release(self, handle)
+                raise
+
+    def _start_held(self, entry: _Call, awaited: Mapping[Handle[Any], bool]) -> None:
+        failures = (other.failure for other, gives_input in awaited.items() if gives_input)
+        try:
+            if (lost_input := next(filter(None, failures), None)) is not None:
+                self._count_refusal(entry)
+                status = lost_input.status if isinstance(lost_input, Error) else Status.MISMATCH
+                text = "the call's input was to come from an earlier one, which failed"
+                first = lost_input.__cause__ or lost_input
+                raise Error(f"{text}: {first}", status) from first
+            with contextlib.nullcontext() if entry.stream is None else entry.stream.entered():
+                for other in awaited:
+                    if other._follow is not None:
+                        other._follow()
+                self._start(entry, was_held=True)
+        except Exception as error:
+            entry.handle.set_exception(error.with_traceback(None))
+
+    def _start(self, entry: _Call, *, was_held: bool) -> None:
+        try:
+            for buffer in {id(each): each for each in (*entry.reads, *entry.writes)}.values():
+                buffer.prepare(was_held)
+        except Exception:
+            self._count_refusal(entry)
+            raise
+        self._submit(entry)
+
+    def _count_refusal(self, entry: _Call) -> None:
+        # No peer expects an update.
+        if entry.operation != "update_weights":
+            operation, arguments = _stand_in(entry.operation, *entry.arguments[-2:])
+            with contextlib.suppress(Error):
+                self._submit(dataclasses.replace(entry, operation=operation, arguments=arguments))
+
+    def _submit(self, entry: _Call) -> None:
+        entry.options.user = number = next(self._numbers)
+        entry.options.queue = self._queue
         with self._in_use():
-            self._in_flight[number] = _InFlight(handle, finish, keep, operation, stream)
-            if (status := call[operation](self._pointer, *arguments, options, None)) != 0:
-                error = _native.last_error(status)
+            self._in_flight[number] = entry
+            try:
+                check(call[entry.operation](self._pointer, *entry.arguments, entry.options, None))
+            except (Error, ctypes.ArgumentError):
                 del self._in_flight[number]
-                raise error
-        return handle
+                raise
 
     def _complete(self, op: int | None) -> None:
         entry = self._in_flight.pop(call["op_user"](op))
-        peer = call["op_peer"](op) if entry.operation in ("send", "receive", "join") else None
+        peer = call["op_peer"](op) if entry.operation in (*_MESSAGES, "join") else None
         try:
             if (status := call["wait"](op)) != 0:
                 failure = _native.last_error(status)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._arrays import Output, address, as_run, element_type, readable, writable
+from ._arrays import Input, Output, address, element_type, readable, writable
 from ._call import Call, blocking, choose_group, giving_peer, integer
 from ._job import Group, Handle
 from ._native import ANY_SOURCE
@@ -27,10 +27,10 @@ def send_async(
     # Without these two the call matches no other, so there is no count to use up.
     peer, tag = call.member(destination, "destination"), _checked_tag(tag)
     with call.checking("send", peer, tag):
-        run = as_run(readable(x))
-        kind, parts = element_type(run.dtype)
-    arguments = (address(run), run.size * parts, kind, peer, tag)
-    return call.submit("send", *arguments, finish=lambda: None, keep=run)
+        source = Input(readable(x))
+        kind, parts = element_type(source.run.dtype)
+    arguments = (address(source.run), source.run.size * parts, kind, peer, tag)
+    return call.submit("send", *arguments, reads=source)
 
 
 def receive_async(
@@ -51,7 +51,7 @@ def receive_async(
         output = Output(view, view.shape, view.dtype)
         kind, parts = element_type(view.dtype)
     arguments = (address(output.run), view.size * parts, kind, peer, tag)
-    return giving_peer(call.submit("receive", *arguments, finish=output.finish))
+    return giving_peer(call.submit("receive", *arguments, writes=output))
 
 
 send = blocking(send_async)

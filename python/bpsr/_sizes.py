@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, address, native
+from . import _overlap
+from ._arrays import Array, address, native, region_of, writable
 from ._call import Call, then
 from ._job import Handle
 from ._native import Error, Status, Type
@@ -28,9 +29,17 @@ def _take_ticket() -> int:
 
 
 def exchange(
-    call: Call, array: Array, rows: Sequence[int], move: Callable[[Call, list[int]], Handle[Any]]
+    call: Call,
+    array: Array,
+    out: Any,
+    rows: Sequence[int],
+    move: Callable[[Call, list[int]], Handle[Any]],
 ) -> Handle[Any]:
-    """Tells each rank its entry of rows, then calls move with the number that each has told."""
+    """Tells each rank its entry of rows, then calls move with the number that each has told.
+    move reads array, and writes out unless that is None."""
+    with call.checking("all_to_all"):
+        source = _overlap.Deferred([region_of(array)])
+        target = _overlap.Deferred([] if out is None else [region_of(writable(out))])
     ticket = _take_ticket() if call.group.rank == 0 else None
     row_type = f"{native(array.dtype)} of shape {array.shape[1:]}"
     row_tag = zlib.crc32(row_type.encode())
@@ -44,8 +53,8 @@ def exchange(
                 "arrays may differ only in their first dimension",
                 Status.MISMATCH,
             )
-        named = dataclasses.replace(call, name=f"{call.name or 'unnamed'} [blocks {heard[0, 0]}]")
-        return move(named, heard[:, 2].tolist())
+        name = f"{call.name or 'unnamed'} [blocks {heard[0, 0]}]"
+        return move(dataclasses.replace(call, name=name, is_later_stage=True), heard[:, 2].tolist())
 
     def give_back(done: Any) -> None:
         # After a failure, a peer may have yet to use it.
@@ -53,7 +62,8 @@ def exchange(
             _spare_tickets.append(ticket)
 
     arguments = (address(told), address(heard), told.shape[1], None, None, Type.INT64)
-    sizes = call.submit("all_to_all", *arguments, finish=lambda: None, keep=(told, heard))
+    sizes = call.submit("all_to_all", *arguments, reads=source, writes=target, keep=(told, heard))
     handle = then(sizes, follow)
+    _overlap.hold(handle, [source], [target])
     handle.add_done_callback(give_back)
     return handle

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import gc
 import json
 import pathlib
@@ -67,6 +68,18 @@ class Exported:
 
     def __dlpack_device__(self):
         return self.device, 0
+
+
+class Mutable(Exported):
+    def __setitem__(self, key, value):
+        self.array[key] = value
+
+
+class Frozen(Mutable):
+    """As JAX's arrays, which have a __setitem__ that raises."""
+
+    def __array__(self):
+        return np.broadcast_to(self.array, self.array.shape)
 
 
 @check
@@ -190,8 +203,100 @@ def buffers_and_dlpack(rank):
         assert list(x) == list(sum(xs))
     assert bpsr.all_gather(bytes([rank]) * rank).tobytes() == b"\1\2\2"
     x = xs[rank].copy().reshape(2, 3).T
-    bpsr.push_pull(Exported(x), average=False, out=Exported(x))
+    bpsr.push_pull(Exported(x), average=False, out=Mutable(x))
     same(x, sum(xs).reshape(2, 3).T)
+
+
+@check
+def immutable_outputs(rank):
+    x = np.ones(3, np.float32)
+    calls = [bpsr.push_pull, bpsr.broadcast, bpsr.all_to_all, bpsr.all_gather, bpsr.scatter]
+    calls += [bpsr.reduce_scatter, lambda x, out: bpsr.share_weights(x, "frozen", out=out)]
+    calls += [lambda x, out: bpsr.update_weights(x, "frozen", out=out)]
+    calls += [lambda _, out: bpsr.receive(out, (rank + 1) % SIZE, 77 + rank)]
+    kept = np.zeros(3, np.float32)
+    for out in (Exported(kept), Frozen(kept), memoryview(kept).toreadonly()):
+        for call in calls:
+            with pytest.raises(bpsr.Error, match="read-only"):
+                call(x, out=out)
+        assert bpsr.push_pull(out).tolist() == [0, 0, 0]
+    assert not kept.any()
+
+
+def after_rank_0_has_started(rank, start):
+    """So that rank 0 makes all its calls while none can finish."""
+    if rank:
+        bpsr.receive(bytearray(1), 0, name="go")
+    started = start()
+    for peer in () if rank else range(1, SIZE):
+        bpsr.send(b"x", peer, name="go")
+    return started
+
+
+@check
+def calls_that_share_memory_run_in_order(rank):
+    views = [
+        lambda m, i: m[i],
+        lambda m, i: m[:, i],
+        lambda m, i: m[i, ::-1],
+        lambda m, i: m.reshape(-1)[5 * i : 5 * i + 6],
+        lambda m, i: m[i].view(m.dtype.newbyteorder()),
+    ]
+    # Each with what it gives rank r, from all the ranks' inputs.
+    calls = [
+        (lambda x, o, n: bpsr.push_pull_async(x, False, n, out=o), lambda xs, r: sum(xs)),
+        (lambda x, o, n: bpsr.broadcast_async(x, 0, out=o, name=n), lambda xs, r: xs[0]),
+        (
+            lambda x, o, n: bpsr.all_gather_async(x[:2], out=o, name=n),
+            lambda xs, r: np.concatenate([x[:2] for x in xs]),
+        ),
+        (
+            lambda x, o, n: bpsr.all_to_all_async(x, receive_sizes=[2] * SIZE, out=o, name=n),
+            lambda xs, r: np.concatenate([x[2 * r : 2 * r + 2] for x in xs]),
+        ),
+    ]
+    for seed in range(20):
+        random, expected = np.random.default_rng(seed), everyones((6, 6), np.int64, seed)
+        matrix, steps = expected[rank].copy(), []
+        for _ in range(12):
+            (call, result), name = calls[random.integers(4)], (None, "a", "b")[random.integers(3)]
+            source, target = ((views[random.integers(5)], random.integers(6)) for _ in "io")
+            source = target if random.random() < 0.3 else source
+            steps.append((call, source[0](matrix, source[1]), target[0](matrix, target[1]), name))
+            xs = [source[0](each, source[1]).astype(np.int64) for each in expected]
+            for number, each in enumerate(expected):
+                target[0](each, target[1])[...] = result(xs, number)
+        start = functools.partial(list, (call(*arguments) for call, *arguments in steps))
+        for handle in after_rank_0_has_started(rank, start):
+            handle.wait()
+        same(matrix, expected[rank])
+
+
+@check
+def interleaved_views_do_not_wait_for_each_other(rank):
+    matrix = np.full((4, 2), rank)
+    receiving = bpsr.receive_async(matrix[:, 0], (rank - 1) % SIZE)
+    bpsr.send(matrix[:, 1], (rank + 1) % SIZE)
+    receiving.wait()
+    assert matrix.tolist() == [[(rank - 1) % SIZE, rank]] * 4
+
+
+@check
+def a_call_fails_with_the_one_that_was_to_write_its_input(rank):
+    x = np.ones(20)
+
+    def start():
+        first = x[: 8 + 2 * (rank == 1) : 2]
+        handles = [bpsr.push_pull_async(first, out=first)]
+        handles += [bpsr.push_pull_async(x, out=x) for _ in range(1200)]
+        with pytest.raises(bpsr.Error, match="list holds" if rank == 0 else "not an array"):
+            bpsr.push_pull_async([x] if rank == 0 else object())
+        return handles, bpsr.push_pull_async(3.0)
+
+    handles, unrelated = after_rank_0_has_started(rank, start)
+    assert {handle.exception().status for handle in handles} == {Status.MISMATCH}
+    assert rank or "earlier one" in str(handles[-1].exception())
+    assert unrelated.wait() == 3
 
 
 @check
@@ -314,12 +419,14 @@ def objects(rank):
 def refusals_count(rank):
     x = np.ones(3, np.float32)
     shared = np.lib.stride_tricks.as_strided(x.copy(), strides=[0])
+    window = np.lib.stride_tricks.sliding_window_view(x.copy(), 2, writeable=True)
     for operation, good, bad, text in [
         (bpsr.push_pull, {}, {"x": object()}, "not an array"),
         (bpsr.push_pull, {}, {"x": Exported(x, device=2)}, "host memory"),
         (bpsr.push_pull, {}, {"x": x.astype(np.uint32)}, "can't be combined by AVG"),
         (bpsr.push_pull, {"name": "a"}, {"out": np.broadcast_to(x, 3)}, "read-only"),
         (bpsr.push_pull, {}, {"out": shared}, "share their memory"),
+        (bpsr.push_pull, {"x": np.ones((2, 2), "f")}, {"out": window}, "share their memory"),
         (bpsr.push_pull, {}, {"out": [0, 0, 0]}, "out is a list"),
         (bpsr.push_pull, {}, {"out": np.ones(3)}, "must be float32"),
         (bpsr.push_pull, {}, {"rule": "max"}, "bpsr.Rule"),

@@ -215,6 +215,7 @@ def test_exit_is_clean_with_operations_in_flight(cluster):
         bpsr.receive_async(np.ones(3))
         alone = bpsr.barrier_async(name=f"only {bpsr.rank()}")
         threading.Thread(target=failure, args=(alone.wait,), daemon=True).start()
+        bpsr.shutdown()
     """
     daemons = cluster.daemons()
     for rank in [cluster.rank(rank, code) for rank in (0, 1)]:

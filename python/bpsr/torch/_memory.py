@@ -1,10 +1,15 @@
 """Lends torch tensors' memory to operations, copying only where their layout demands it."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 
 from .._layout import layout_tag
 from .._native import Error, Rule, Status, Type
+from .._regions import Region
 from . import _streams
+
+Conversion = Callable[[torch.Tensor], torch.Tensor]
 
 _TYPES = {
     torch.float16: Type.FLOAT16,
@@ -52,25 +57,52 @@ def check_movable(tensor: torch.Tensor) -> None:
     _streams.note(tensor.device)
 
 
+def own_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a functional collective is a wrapper with no memory of its own."""
+    trigger_wait = getattr(tensor, "trigger_wait", None)
+    return (tensor if trigger_wait is None else trigger_wait()).detach()
+
+
+def region_of(view: torch.Tensor) -> Region:
+    width = view.element_size()
+    if view.is_contiguous():
+        return Region(view.data_ptr(), view.numel() * width)
+    return Region(view.data_ptr(), width, view.shape, [stride * width for stride in view.stride()])
+
+
+def check_writable(regions: Iterable[Region]) -> None:
+    if any(region.overlaps_itself() for region in regions):
+        raise Error(
+            "the output's elements share their memory, as an expanded tensor's do; clone() it first"
+        )
+
+
 class Memory:
-    """A tensor as one run of memory. Pass it as submit's keep.
+    """A tensor as one run of memory. Pass it among submit's reads or writes, or both.
 
     With any_order, a dense tensor is used as it lies, and layout tells the ranks' orders apart.
     Otherwise the memory is in row-major order. rule is None if the elements are only moved.
+    convert gives what the run holds in the tensor's place, of any dtype, and restore what
+    write_back makes of the run. Both keep the shape, and leave their argument as it is.
     """
 
     def __init__(
-        self, tensor: torch.Tensor, rule: Rule | None = None, *, any_order: bool = False
+        self,
+        tensor: torch.Tensor,
+        rule: Rule | None = None,
+        *,
+        any_order: bool = False,
+        convert: Conversion | None = None,
+        restore: Conversion | None = None,
     ) -> None:
         check_movable(tensor)
-        self.tensor = tensor
-        self.type, self.parts = _element_type(tensor.dtype, rule)
-        self.count = tensor.numel() * self.parts
+        self.tensor, self.dtype = tensor, tensor.dtype
         self.layout = 0
-        # The result of a functional collective is a wrapper with no memory of its own.
-        trigger_wait = getattr(tensor, "trigger_wait", None)
-        self._view = (tensor if trigger_wait is None else trigger_wait()).detach()
-        self._run = self._view.resolve_conj().resolve_neg()
+        self._convert, self._restore = convert, restore
+        self._view = own_view(tensor)
+        self._run = self._converted().resolve_conj().resolve_neg()
+        self.type, self.parts = _element_type(self._run.dtype, rule)
+        self.count = tensor.numel() * self.parts
         if not self._run.is_contiguous():
             order = _dense_order(self._run) if any_order else None
             if order is None:
@@ -78,13 +110,23 @@ class Memory:
             else:
                 self.layout = layout_tag(tensor.shape, order)
         self.address = self._run.data_ptr()
+        self.regions = [region_of(self._view)]
+        self.is_staged = self._run is not self._view or restore is not None
+
+    def _converted(self) -> torch.Tensor:
+        return self._view if self._convert is None else self._convert(self._view)
 
     def elements(self) -> torch.Tensor:
         """The run of memory, as a vector."""
         return self._run.as_strided((self._run.numel(),), (1,))
 
+    def prepare(self, was_held: bool) -> None:
+        if was_held and self._run is not self._view:
+            _streams.write(self._run, self._converted())
+
     def write_back(self) -> torch.Tensor:
         """Gives the tensor what the operation wrote, if that went to a copy."""
-        if self._run is not self._view:
-            _streams.write(self._view, self._run)
+        if self.is_staged:
+            result = self._run if self._restore is None else self._restore(self._run)
+            _streams.write(self._view, result)
         return self.tensor

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import itertools
+import math
 import threading
 import time
 
@@ -83,6 +84,84 @@ def check_average_and_premul_sum(ours, _):
         assert_close(block, total(9).chunk(SIZE)[ours.rank()] * factor)
         dist.reduce(tensor, 1, op, ours)
         assert_close(tensor, total(9) * factor if ours.rank() == 1 else own(9))
+
+
+def check_averages_stay_in_range_on_the_way(ours, _):
+    def sparse(values, dtype):
+        indices, values = [[1] * len(values)], torch.tensor(values, dtype=dtype)
+        return torch.sparse_coo_tensor(indices, values, (3,), check_invariants=True)
+
+    rank = ours.rank()
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        info = torch.finfo(dtype)
+        large, least = 2.0 ** (math.frexp(info.max)[1] - 1), info.smallest_normal * info.eps
+        for value in (large, least):
+            # The same mean, from an entry on each rank and from duplicates on one.
+            for values in ([value], [value] * SIZE * (rank == 1)):
+                mean = reduced(sparse(values, dtype), ours, ReduceOp.AVG)
+                assert mean.dtype == dtype and mean.to_dense().tolist() == [0, value, 0]
+    mean = reduced(sparse([-100, -rank], torch.int8), ours, ReduceOp.AVG)
+    assert mean.to_dense().tolist() == [0, -101, 0]
+    for values, factor, expected in (([4e4, -4e4, 1], 2, 2), ([2**-24] * SIZE, 1 / 3, 2**-24)):
+        op, dense = premul_sum(float(factor)), torch.full((SIZE,), values[rank], dtype=torch.half)
+        blocks = [torch.empty(1, dtype=torch.half) for _ in range(2)]
+        reduce_scatter_single(blocks[0], dense, op, ours)
+        dist.reduce_scatter(blocks[1], list(dense.split(1)), op, ours)
+        summed = reduced(sparse([values[rank]], torch.half), ours, op).values()
+        assert torch.cat([*blocks, summed, reduced(dense, ours, op)]).tolist() == [expected] * 6
+
+
+def check_calls_that_share_memory_run_in_order(ours, gloo):
+    def program(group, halve):
+        m, sparse = own(6, 6), own(6).to_sparse()
+        options = {"group": group, "async_op": True}
+        yield dist.all_reduce(m[0], **options)
+        yield dist.all_reduce(m[:, 1], **options) if group is ours else by_copy(m[:, 1])
+        yield halve(m[2], options)
+        yield dist.all_gather(list(m[3].split(2)), m[2, :2], **options)
+        yield dist.all_reduce(sparse, **options)
+        yield dist.reduce_scatter(m[4, :2], list(m[3].split(2)), **options)
+        yield dist.all_reduce(sparse, **options)
+        yield dist.all_to_all_single(m[5], m[4], **options)
+        yield dist.broadcast(m[2:], group_src=1, **options)
+        yield dist.all_reduce(m, **options)
+        results[group] = m, sparse
+
+    def by_copy(view):
+        view.copy_(reduced(view.contiguous(), gloo))
+        return dist.barrier(gloo, async_op=True)
+
+    results = {}
+    for work in program(gloo, lambda row, options: dist.all_reduce(row.div_(2), **options)):
+        work.wait()
+    # Rank 0 makes all its calls while none can finish.
+    if ours.rank():
+        dist.barrier(gloo)
+    works = list(program(ours, lambda row, kw: dist.all_reduce(row, premul_sum(0.5), **kw)))
+    if not ours.rank():
+        dist.barrier(gloo)
+    for work in works:
+        work.wait()
+    for actual, expected in zip(results[ours], results[gloo], strict=True):
+        assert_close(actual.to_dense(), expected.to_dense(), rtol=0, atol=0)
+
+
+def check_outputs_that_overlap_are_refused(ours, _):
+    odd = ours.rank() == 1
+    for output in (torch.zeros(1).expand(3, 2), torch.zeros(4).unfold(0, 2, 1)):
+        for call in (
+            lambda t: reduced(t, ours),
+            lambda t: dist.broadcast(t, group=ours, group_src=0),
+            lambda t: all_gather_single(t, own(2), ours),
+            lambda t: dist.all_gather([t, own(3, 2), own(3, 2)], own(3, 2), ours),
+            lambda t: reduce_scatter_single(t, own(9, 2), group=ours),
+        ):
+            with pytest.raises(bpsr.Error, match="share their memory" if odd else "refused"):
+                call(output if odd else own(3, 2))
+    tensor = own(4)
+    with pytest.raises(bpsr.Error, match="coalesced" if odd else "refused"):
+        ours.allreduce_coalesced([tensor[:2], tensor[2 - odd : 4 - odd]]).wait()
+    assert_close(reduced(tensor, ours), total(4))
 
 
 def check_a_wider_factor_does_not_widen_a_scalar(ours, _):

@@ -182,6 +182,8 @@ def check_a_groups_timeout(rank):
         (FOLDER / "group-timed-out").touch()
         assert caught.value.status.name == "TIMEOUT"
     until((FOLDER / "group-timed-out").exists)
+    with pytest.raises(bpsr.Error):
+        dist.barrier()
 
 
 def check_a_dead_peer_raises_from_backward(rank):
@@ -235,6 +237,10 @@ def check_exit_with_operations_and_a_waiting_callback_in_flight(rank):
         until((FOLDER / "attached").exists)
         dist.barrier()
     until(entered.exists)
+
+
+# Rank 0's calls are never matched.
+check_exit_with_operations_and_a_waiting_callback_in_flight.exit_codes = [1, 0]
 
 
 def check_forked_loaders_leave_the_job_alone(rank):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from torch.distributed import ReduceOp
 
 from ..._job import Group, Handle, block_counts
 from ..._native import Error, Rule, Status
+from ..._regions import Region
 from .. import _streams
-from .._memory import Memory
+from .._memory import Conversion, Memory, check_writable, own_view, region_of
 from ._packing import Packed
 
 # One tensor that is divided evenly among the ranks, or a tensor for each.
@@ -50,8 +51,11 @@ class Call:
         *arguments: Any,
         reads: Memory | None = None,
         writes: Sequence[Memory] = (),
+        packed_from: Sequence[Memory] = (),
         **options: Any,
     ) -> Handle[None]:
+        """packed_from are those whose runs reads was made of."""
+
         def finish() -> None:
             for memory in writes:
                 memory.write_back()
@@ -60,7 +64,8 @@ class Call:
             operation,
             *arguments,
             finish=finish,
-            keep=reads,
+            reads=[*packed_from, reads] if reads else [],
+            writes=writes,
             name=self.name,
             timeout=self.timeout,
             stream=_streams.of(*(memory.tensor for memory in (reads, *writes) if memory)),
@@ -79,7 +84,7 @@ def only(items: Sequence[Any]) -> Any:
     return items[0]
 
 
-def rule_of(op: Any) -> tuple[Rule, Callable[[Tensor], Tensor] | None]:
+def rule_of(op: Any) -> tuple[Rule, Conversion | None]:
     """The rule, and what to do to each input first."""
     kind = getattr(op, "op", op)
     if kind not in _RULES:
@@ -95,36 +100,76 @@ def rule_of(op: Any) -> tuple[Rule, Callable[[Tensor], Tensor] | None]:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             raise Error(f"PREMUL_SUM can't scale {tensor.dtype}; give floating-point tensors")
         # A wider factor promotes a 0-dimensional tensor, whose sum would then overrun its memory.
-        return tensor.detach().mul(factor).to(tensor.dtype)
+        wide = _widened(tensor)
+        return wide.mul(factor).to(wide.dtype)
 
     return Rule.SUM, scale
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    """A term of a pre-multiplied sum can lie outside float16's range though the sum doesn't."""
+    wider = {torch.float16: torch.float32, torch.complex32: torch.complex64}
+    return tensor.to(wider.get(tensor.dtype, tensor.dtype))
+
+
+def _output(tensor: Tensor, rule: Rule | None = None, **options: Any) -> Memory:
+    memory = Memory(tensor, rule, **options)
+    check_writable(memory.regions)
+    return memory
+
+
+def _refuse_chains(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    """The calls that were coalesced run as one, so none can use what another writes."""
+    uses = [(region_of(own_view(t)), i, True) for i, t in enumerate(outputs)]
+    uses += [(region_of(own_view(t)), i, False) for i, t in enumerate(inputs)]
+    open_uses: list[tuple[Region, int, bool]] = []
+    for region, number, writes in sorted(uses, key=lambda use: use[0].start):
+        open_uses = [use for use in open_uses if use[0].end > region.start]
+        for other, its_number, it_writes in open_uses:
+            if its_number != number and (writes or it_writes) and region.overlaps(other):
+                raise Error(
+                    "two of the coalesced calls share memory that one of them writes; make them "
+                    "separately"
+                )
+        open_uses.append((region, number, writes))
+
+
 def _check_dtypes(one: Memory, other: Memory) -> None:
-    if one.tensor.dtype != other.tensor.dtype:
-        raise Error(
-            f"input and output must have one dtype, not {one.tensor.dtype} and {other.tensor.dtype}"
-        )
+    if one.dtype != other.dtype:
+        raise Error(f"input and output must have one dtype, not {one.dtype} and {other.dtype}")
 
 
-def _pack_blocks(call: Call, blocks: Sequence[Tensor], rule: Rule | None, fill: bool) -> Packed:
+def _pack_blocks(
+    call: Call,
+    blocks: Sequence[Tensor],
+    rule: Rule | None,
+    fill: bool,
+    convert: Conversion | None = None,
+) -> Packed:
     if len(blocks) != call.group.size:
         raise Error(
             f"the list has {len(blocks)} tensors; give one for each of {call.group.size} ranks"
         )
-    return Packed(blocks, rule, fill=fill)
+    return Packed(blocks, rule, fill=fill, convert=convert)
 
 
 def _all_blocks(
-    call: Call, blocks: Blocks, own: Memory, rule: Rule | None = None, *, fill: bool
+    call: Call,
+    blocks: Blocks,
+    own: Memory,
+    rule: Rule | None = None,
+    *,
+    fill: bool,
+    convert: Conversion | None = None,
 ) -> tuple[Memory, Any]:
     """The memory of every rank's block and their counts, given that this rank's is like own."""
     if isinstance(blocks, Tensor):
-        memory, counts = Memory(blocks, rule), None
+        memory = Memory(blocks, rule, convert=convert) if fill else _output(blocks, rule)
+        counts = None
         given, needed = blocks.numel(), own.tensor.numel() * call.group.size
         what = "the tensor of all ranks' blocks"
     else:
-        memory = _pack_blocks(call, blocks, rule, fill)
+        memory = _pack_blocks(call, blocks, rule, fill, convert)
         counts = memory.counts if len(set(memory.counts)) > 1 else None
         given, needed = blocks[call.group.rank].numel(), own.tensor.numel()
         what = "this rank's tensor in the list"
@@ -153,26 +198,27 @@ def barrier(call: Call) -> Handle[None]:
 
 def broadcast(call: Call, tensors: Sequence[Tensor], root: int) -> Handle[None]:
     with call.checking():
-        memory = Memory(only(tensors))
-    writes = [] if call.group.rank == root else [memory]
+        is_root = call.group.rank == root
+        memory = (Memory if is_root else _output)(only(tensors))
     arguments = (memory.address, memory.count, memory.type, root)
-    return call.submit("broadcast", *arguments, reads=memory, writes=writes)
+    if is_root:
+        return call.submit("broadcast", *arguments, reads=memory)
+    return call.submit("broadcast", *arguments, writes=[memory])
 
 
 def reduce(call: Call, tensors: Sequence[Tensor], op: Any, root: int | None) -> Handle[None]:
     """To every rank if root is None."""
     with call.checking():
-        tensor = only(tensors)
         rule, scale = rule_of(op)
-        target = Memory(tensor, rule, any_order=scale is None)
-        source = target if scale is None else Memory(scale(tensor), rule)
-    receives = root in (None, call.group.rank)
-    arguments = (source.address, target.address if receives else None, source.count, source.type)
+        receives = root in (None, call.group.rank)
+        lend = _output if receives else Memory
+        memory = lend(only(tensors), rule, any_order=scale is None, convert=scale)
+    arguments = (memory.address, memory.address if receives else None, memory.count, memory.type)
     return call.submit(
         *(("push_pull", *arguments, rule) if root is None else ("reduce", *arguments, rule, root)),
-        reads=source,
-        writes=[target] if receives else [],
-        layout=target.layout,
+        reads=memory,
+        writes=[memory] if receives else [],
+        layout=memory.layout,
     )
 
 
@@ -181,11 +227,12 @@ def all_reduce_many(call: Call, tensors: Sequence[Tensor], op: Any) -> Handle[No
         return reduce(call, tensors, op, None)
     with call.checking():
         rule, scale = rule_of(op)
-        target = Packed(tensors, rule, fill=True)
-        source = target if scale is None else Memory(scale(target.tensor), rule)
-    arguments = (source.address, target.address, source.count, source.type, rule)
+        memory = Packed(tensors, rule, fill=True, convert=scale)
+        check_writable(memory.regions)
+        _refuse_chains(tensors, [])
+    arguments = (memory.address, memory.address, memory.count, memory.type, rule)
     layout = _sizes_tag(tensors)
-    return call.submit("push_pull", *arguments, reads=source, writes=[target], layout=layout)
+    return call.submit("push_pull", *arguments, reads=memory, writes=[memory], layout=layout)
 
 
 def all_gather(call: Call, outputs: Sequence[Blocks], inputs: Sequence[Tensor]) -> Handle[None]:
@@ -211,10 +258,11 @@ def all_gather_many(
     if len(inputs) == 1:
         return all_gather(call, outputs, inputs)
     with call.checking():
-        wholes = [Memory(output) for output in outputs]
+        wholes = [_output(output) for output in outputs]
         source = Packed(inputs, fill=True)
         target = Packed(_rows(call, wholes, inputs), fill=False)
         _check_dtypes(source, target)
+        _refuse_chains(outputs, inputs)
     return _all_gather_packed(call, source, target, _sizes_tag(inputs), wholes)
 
 
@@ -237,10 +285,8 @@ def reduce_scatter(
 ) -> Handle[None]:
     with call.checking():
         rule, scale = rule_of(op)
-        target = Memory(only(outputs), rule)
-        source, counts = _all_blocks(call, only(inputs), target, rule, fill=True)
-        if scale is not None:
-            source = Memory(scale(source.tensor), rule)
+        target = _output(only(outputs), rule, convert=scale and _widened)
+        source, counts = _all_blocks(call, only(inputs), target, rule, fill=True, convert=scale)
     arguments = (source.address, target.address, target.count, counts, target.type, rule)
     return call.submit("reduce_scatter", *arguments, reads=source, writes=[target])
 
@@ -252,13 +298,21 @@ def reduce_scatter_many(
         return reduce_scatter(call, outputs, inputs, op)
     with call.checking():
         rule, scale = rule_of(op)
-        wholes = [Memory(tensor if scale is None else scale(tensor)) for tensor in inputs]
-        source = Packed(_rows(call, wholes, outputs), rule, fill=True)
-        target = Packed(outputs, rule, fill=False)
+        wholes = [Memory(tensor) for tensor in inputs]
+        source = Packed(_rows(call, wholes, outputs), rule, fill=True, convert=scale)
+        target = Packed(outputs, rule, fill=False, convert=scale and _widened)
         _check_dtypes(source, target)
+        _refuse_chains(outputs, inputs)
     arguments = (source.address, target.address, target.count, None, target.type, rule)
     layout = _sizes_tag(outputs)
-    return call.submit("reduce_scatter", *arguments, reads=source, writes=[target], layout=layout)
+    return call.submit(
+        "reduce_scatter",
+        *arguments,
+        reads=source,
+        writes=[target],
+        packed_from=wholes,
+        layout=layout,
+    )
 
 
 def gather(
@@ -279,7 +333,7 @@ def scatter(
 ) -> Handle[None]:
     address, counts, source = None, None, None
     with call.checking():
-        target = Memory(only(outputs))
+        target = _output(only(outputs))
         if call.group.rank == root:
             source, counts = _all_blocks(call, only(inputs), target, fill=True)
             address = source.address
@@ -323,12 +377,12 @@ def all_to_all_single(
     input_splits: Sequence[int],
 ) -> Handle[None]:
     with call.checking():
-        source, target = Memory(input), Memory(output)
+        source, target = Memory(input), _output(output)
         _check_dtypes(source, target)
         sent = _split_counts(call, source, input_splits)
         received = _split_counts(call, target, output_splits)
         if -input.nbytes < source.address - target.address < output.nbytes:
-            source = Memory(torch.clone(input.detach()))
+            source = Memory(input, convert=torch.clone)
     return _exchange(call, source, sent, target, received)
 
 
@@ -337,7 +391,8 @@ def message(
 ) -> Handle[None]:
     """operation is "send" or "receive"."""
     with call.group.counting_refusals(operation, peer=peer, tag=tag):
-        memory = Memory(only(tensors))
-    writes = [memory] if operation == "receive" else []
+        memory = (Memory if operation == "send" else _output)(only(tensors))
     arguments = (memory.address, memory.count, memory.type, peer, tag)
-    return call.submit(operation, *arguments, reads=memory, writes=writes)
+    if operation == "send":
+        return call.submit(operation, *arguments, reads=memory)
+    return call.submit(operation, *arguments, writes=[memory])

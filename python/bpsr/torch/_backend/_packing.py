@@ -6,33 +6,47 @@ import torch
 
 from ..._native import Error, Rule
 from .. import _streams
-from .._memory import Memory, check_movable
+from .._memory import Conversion, Memory, check_movable, check_writable, own_view, region_of
 
 
 class Packed(Memory):
     """A copy of tensors, back to back. One that is only written to needs no filling."""
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], rule: Rule | None = None, *, fill: bool
+        self,
+        tensors: Sequence[torch.Tensor],
+        rule: Rule | None = None,
+        *,
+        fill: bool,
+        convert: Conversion | None = None,
     ) -> None:
         for tensor in tensors:
             check_movable(tensor)
         dtypes = {tensor.dtype for tensor in tensors}
         if len(dtypes) != 1:
             raise Error(f"the list has tensors of {len(dtypes)} dtypes; give tensors of one")
-        sizes = [tensor.numel() for tensor in tensors]
-        buffer = tensors[0].detach().new_empty(sum(sizes))
+        views = [own_view(tensor) for tensor in tensors]
+        sizes = [view.numel() for view in views]
+        like = views[0] if convert is None else convert(views[0].new_empty(0))
+        buffer = like.new_empty(sum(sizes))
         super().__init__(buffer, rule)
+        self.dtype = dtypes.pop()
         self.counts = [size * self.parts for size in sizes]
+        self.regions, self.is_staged = [region_of(view) for view in views], True
+        self._fills, self._convert = fill, convert
         self._pairs = [
-            (tensor.detach(), piece.view(tensor.shape))
-            for tensor, piece in zip(tensors, buffer.split_with_sizes(sizes), strict=True)
+            (view, piece.view(view.shape))
+            for view, piece in zip(views, buffer.split_with_sizes(sizes), strict=True)
         ]
-        if fill:
-            for tensor, piece in self._pairs:
-                piece.copy_(tensor)
+        if not fill:
+            check_writable(self.regions)
+
+    def prepare(self, was_held: bool) -> None:
+        with torch.inference_mode(self.tensor.is_inference()):
+            for view, piece in self._pairs if self._fills else ():
+                piece.copy_(view if self._convert is None else self._convert(view))
 
     def write_back(self) -> torch.Tensor:
-        for tensor, piece in self._pairs:
-            _streams.write(tensor, piece)
+        for view, piece in self._pairs:
+            _streams.write(view, piece)
         return self.tensor
