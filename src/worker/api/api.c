@@ -204,14 +204,14 @@ int bpsr_shutdown(bpsr_job *job) {
     /* A forked child has a copy of the job, but none of its threads. */
     if (job == NULL || job->generation != bpsr_process_generation())
         return 0;
-    bool may_free = bpsr_process_withdraw(job->enrolment, job);
     bool has_successor = atomic_load(&job->has_successor);
     int status = has_successor ? pass_place_on(job) : 0;
     bpsr_job_leave(job);
     bpsr_gate_wait(&job->closed, BPSR_NEVER);
     if (!has_successor && !job->join_cancelled)
         status = bpsr_job_check(job);
-    if (!may_free)
+    /* Only now, so that an exit with an error can still fail a job that this rank was serving. */
+    if (!bpsr_process_withdraw(job->enrolment, job))
         return status;
     bpsr_metrics_stop(job->metrics);
     bpsr_locator_withdraw(job->locator);

@@ -11,7 +11,6 @@ struct bpsr_enrolment {
 
     /* The exit hook's. */
     bpsr_job *exiting;
-    bool closing;
 };
 
 static _Atomic(struct bpsr_enrolment *) enrolments;
@@ -30,20 +29,14 @@ static void in_forked_child(void) {
     bpsr_descriptors_close_inherited();
 }
 
-/* True if the job is now closing. A program that ends well without bpsr_shutdown has left the job,
- * not died in it. One that ends badly just dies, unless it has a reason still to send, a timeline
- * to write, or buffers in flight or a fabric that destructors are about to free. */
-static bool begin_exit(bpsr_job *job, int status) {
-    if (status != 0 && atomic_load(&job->references) == 1 && !atomic_load(&job->abort_posted) &&
-        !job->settings.trace_on && !job->settings.rdma)
-        return false;
+/* A program that ends well without bpsr_shutdown has left the job, not died in it. */
+static void begin_exit(bpsr_job *job, int status) {
     if (status != 0) {
         struct bpsr_fault fault;
         bpsr_fail(&fault, BPSR_ERR_CANCELLED, "exited with status %d; see its log", status);
         bpsr_job_drop_out(job, &fault);
     }
     bpsr_job_leave(job);
-    return true;
 }
 
 /* All jobs leave before any is waited for, since they may be ranks of one another's. Other threads
@@ -53,14 +46,36 @@ static void at_exit(int status, void *argument) {
     struct bpsr_enrolment *first = enrolments;
     for (struct bpsr_enrolment *each = first; each != NULL; each = each->next) {
         each->exiting = atomic_exchange(&each->job, NULL);
-        each->closing = each->exiting != NULL && begin_exit(each->exiting, status);
+        if (each->exiting != NULL)
+            begin_exit(each->exiting, status);
     }
     for (struct bpsr_enrolment *each = first; each != NULL; each = each->next) {
-        if (each->closing)
-            bpsr_gate_wait(&each->exiting->closed, BPSR_NEVER);
-        if (each->exiting != NULL)
-            atomic_store(&each->job, each->exiting);
+        if (each->exiting == NULL)
+            continue;
+        bpsr_gate_wait(&each->exiting->closed, BPSR_NEVER);
+        atomic_store(&each->job, each->exiting);
     }
+}
+
+static void at_failing_exit(int status, void *argument) {
+    if (status != 0)
+        at_exit(status, argument);
+}
+
+static void go_first_at_exit(void *argument) {
+    on_exit(at_failing_exit, argument);
+}
+
+/* The program's own exit handler may call bpsr_shutdown, which would serve the others for as long
+ * as they run. Only the destructors of the exiting thread come before every such handler. */
+static void watch_this_thread(void) {
+    /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+    extern int __cxa_thread_atexit_impl(void (*destructor)(void *), void *argument, void *library);
+    /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+    static _Thread_local bool is_watched;
+    if (!is_watched)
+        __cxa_thread_atexit_impl(go_first_at_exit, NULL, (void *)&generation);
+    is_watched = true;
 }
 
 static void install_hooks(void) {
@@ -71,6 +86,7 @@ static void install_hooks(void) {
 struct bpsr_enrolment *bpsr_process_enrol(bpsr_job *job) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, install_hooks);
+    watch_this_thread();
     struct bpsr_enrolment *enrolment = enrolments;
     while (enrolment != NULL && atomic_exchange(&enrolment->taken, true))
         enrolment = enrolment->next;
