@@ -82,6 +82,7 @@ from bpsr.torch._training.state import (
 )
 from bpsr.torch._training.sync_batch_norm import SyncBatchNorm
 
+from ..common.exceptions import HorovodInternalError
 from . import compression, elastic, ops, parallel
 
 byteps_push_pull = push_pull_async_inplace
@@ -91,6 +92,7 @@ __all__ = [
     "Average",
     "Compression",
     "DistributedOptimizer",
+    "HorovodInternalError",
     "Max",
     "Min",
     "ProcessSet",

@@ -2,4 +2,6 @@
 
 from bpsr.torch.elastic import ElasticSampler, ObjectState, State, TorchState, run
 
-__all__ = ["ElasticSampler", "ObjectState", "State", "TorchState", "run"]
+from ..common.exceptions import HorovodInternalError
+
+__all__ = ["ElasticSampler", "HorovodInternalError", "ObjectState", "State", "TorchState", "run"]

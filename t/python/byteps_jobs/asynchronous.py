@@ -284,13 +284,12 @@ def check_shared_frozen_unused_and_added_parameters() -> None:
 
 
 def check_a_process_set_has_weights_of_its_own() -> None:
-    if RANK % 2:
-        odd = bps.add_process_set([1, 3])
-        parameter = nn.Parameter(torch.tensor([10.0 * RANK]))
-        descend(parameter, optimizer := plain(parameter, process_set=odd), RANK)
-        bps.barrier(odd)
-        optimizer.pull_weights()
-        assert parameter == 10 - 1 - 3
+    odd = bps.add_process_set([1, 3])
+    parameter = nn.Parameter(torch.tensor([10.0 * RANK]))
+    descend(parameter, optimizer := plain(parameter, process_set=odd), RANK)
+    bps.barrier()
+    optimizer.pull_weights()
+    assert parameter == (10 - 1 - 3 if RANK % 2 else 9 * RANK)
 
 
 def check_a_synchronous_start_and_what_scripts_call_around_a_step() -> None:

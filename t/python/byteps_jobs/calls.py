@@ -7,6 +7,7 @@ from typing import Any
 import bpsr
 import byteps.torch as bps
 import torch
+from byteps.common.exceptions import HorovodInternalError
 from byteps.torch import ops
 from support import (
     RANK,
@@ -73,6 +74,34 @@ def check_in_place_forms_on_any_layout() -> None:
     ops.push_pull_inplace(mine[:, ::2], average=False)
     close(mine[:, ::2], data.sum(0)[:, ::2])
     same(mine[:, 1::2], data[RANK][:, 1::2])
+
+
+def check_calls_on_memory_in_flight_run_in_order() -> None:
+    """Rank 0 makes all of its calls before any can start."""
+    for dtype, step in [(torch.float, 1), (torch.float, 2), (torch.half, 1), (torch.int32, 1)]:
+        mine = torch.full([SIZE * step], RANK, dtype=dtype)[::step]
+        if RANK:
+            bps.barrier()
+        named: Any = ({"name": f"step {number}"} for number in range(9))
+        started = [
+            bps.allreduce_async_(mine, op=bps.Sum, postscale_factor=2, **next(named)),
+            bps.allgather_async(mine, **next(named)),
+            bps.allreduce_async(mine, prescale_factor=-1, **next(named)),
+            bps.broadcast_async(mine, 0, **next(named)),
+            bps.allreduce_async_(mine[:2], op=bps.Sum, prescale_factor=2, **next(named)),
+            bps.reducescatter_async(mine, prescale_factor=2, **next(named)),
+            bps.alltoall_async(mine, **next(named)),
+            bps.allreduce_async_(mine, op=bps.Sum, **next(named)),
+        ]
+        if not RANK:
+            bps.barrier()
+        last = bps.allreduce(mine, compression=bps.Compression.fp16, **next(named))
+        results = [bps.synchronize(handle).tolist() for handle in started]
+        first = 2 * sum(RANKS)
+        second = [2 * SIZE * first] * 2 + [first] * (SIZE - 2)
+        assert results[1:4] == [[first] * SIZE**2, [-first] * SIZE, [first] * SIZE]
+        assert results[5:7] == [[2 * second[RANK]], [second[RANK]] * SIZE]
+        assert mine.tolist() == last.tolist() == [SIZE * each for each in second]
 
 
 def check_the_gradient_count_wraps() -> None:
@@ -257,8 +286,10 @@ def check_a_refused_call_fails_its_peers_and_keeps_them_in_step() -> None:
 
 
 def check_mismatched_shapes_are_errors() -> None:
-    with raises(bpsr.Error):
+    with raises(HorovodInternalError):
         bps.allreduce(torch.ones(1 + RANK))
+    with raises(bps.HorovodInternalError):
+        bps.grouped_allreduce([torch.ones(1 + RANK)] * 3, compression=bps.Compression.fp16)
     for call in (bps.push_pull, lambda tensor: bps.broadcast(tensor, 0)):
         with raises(bpsr.Error, "shape"):
             call(torch.ones(2, 3) if RANK else torch.ones(3, 2))

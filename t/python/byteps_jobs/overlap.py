@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import byteps.torch as bps
+import numpy as np
 import torch
 from byteps.torch.cross_barrier import CrossBarrier
 from support import (
@@ -138,6 +139,55 @@ def check_whoever_looks_between_steps_sees_new_weights() -> None:
     against_the_plain_loop(loop)
 
 
+def check_aliases_see_new_weights() -> None:
+    makers: list[Callable[[Any], Any]] = [
+        lambda parameter: parameter.data,
+        lambda parameter: parameter.detach().t(),
+        lambda parameter: parameter[1:],
+        lambda parameter: parameter.detach().numpy(),
+        lambda parameter: parameter.untyped_storage(),
+        nn.Parameter,
+    ]
+
+    def loop(model: Any, optimizer: Any) -> Any:
+        seen = []
+        for make in makers:
+            alias = make(model[2].weight)
+            train(model, optimizer, [RANK], steps=2)
+            seen.append(alias.tolist())
+        del alias
+        kept, clamped = model[0].state_dict(), model[4].weight.data
+        for _ in range(2):
+            train(model, optimizer, [RANK], steps=1)
+            clamped.clamp_(-0.1, 0.1)
+            seen.append(kept["bias"].tolist())
+        return seen
+
+    against_the_plain_loop(loop)
+
+
+def check_a_use_that_no_guard_sees_raises() -> None:
+    model = nn.Linear(1, 1)
+    optimizer, before = CrossBarrier(model, optim.SGD(model.parameters(), lr=1)), model.bias.item()
+    backward(model(torch.ones(1)))
+    optimizer.step()
+    alias = torch.zeros(1)
+    alias.data = model.bias
+    with raises(RuntimeError, "CrossBarrier has yet to update"):
+        alias.item()
+    optimizer.synchronize()
+    close(alias.item(), before - 1)
+
+
+def check_memory_that_torch_does_not_own_has_new_weights() -> None:
+    model = nn.Linear(1, 1)
+    model.bias = nn.Parameter(torch.from_numpy(array := np.zeros(1, np.float32)))
+    optimizer = CrossBarrier(model, optim.SGD(model.parameters(), lr=1))
+    backward(model(torch.ones(1)))
+    optimizer.step()
+    assert array == -1 and type(model.weight) is not nn.Parameter
+
+
 def check_clipping_and_scaling_see_averaged_gradients() -> None:
     def loop(model: Any, optimizer: Any) -> None:
         scaler = torch.amp.GradScaler("cpu", init_scale=256)
@@ -190,11 +240,10 @@ def check_accumulation() -> None:
 
 def check_the_last_step_waits() -> None:
     model, reference = network(), network()
-    aliases = model.state_dict()
     train(model, CrossBarrier(model, sgd(model), num_steps=4), [RANK])
-    train(reference, sgd(reference), RANKS)
-    close(aliases, reference.state_dict())
     assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
+    train(reference, sgd(reference), RANKS)
+    agree(model, reference)
     with raises(ValueError, "LBFGS"):
         CrossBarrier(model, optim.LBFGS(model.parameters()))
 

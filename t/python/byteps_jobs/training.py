@@ -333,6 +333,28 @@ def check_sparse_gradients() -> None:
         )
 
 
+def check_sparse_adam() -> None:
+    """It moves a row whose gradient is zeros, and no row that has none."""
+
+    def loop(model: Any, optimizer: Any, ranks: Ranks) -> None:
+        for step in range(4):
+            optimizer.zero_grad()
+            for rank in (rank for rank in ranks if rank != step):
+                words = values((step, rank), 3, dtype=torch.uint8).long()
+                loss = model(words).square().sum() + (step == 0) * model(torch.tensor(30)).sum()
+                backward(loss / len(ranks))
+            optimizer.step()
+
+    for dense in (False, True):
+        torch.manual_seed(0)
+        against_one_process(
+            loop,
+            nn.Embedding(31, 2, sparse=True),
+            lambda model: torch.optim.SparseAdam(model.parameters(), lr=0.1),
+            sparse_as_dense=dense,
+        )
+
+
 def check_the_first_parameters_used_are_the_most_urgent() -> None:
     layers = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in "abcd"})
     bps.DistributedOptimizer(sgd(layers), layers.named_parameters())
@@ -372,6 +394,24 @@ def check_optimizers_of_process_sets() -> None:
         close(weights(model), weights(reference))
     bps.remove_process_set(some)
     against_one_process()
+
+
+def check_a_rank_outside_the_process_set_steps_by_itself() -> None:
+    some, others = bps.add_process_set([0, 2]), bps.add_process_set([1, 3])
+    model, reference = network(), network()
+    optimizer = bps.DistributedOptimizer(sgd(model), process_set=some)
+    train(model, optimizer, [RANK])
+    optimizer.synchronize()
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(reference, sgd(reference), some.ranks if some.included() else [RANK])
+    close(weights(model), weights(reference))
+    # The optimizer that a rank is outside of leaves the parameters to the one that it is in.
+    model, reference = network(), network()
+    both = [bps.DistributedOptimizer(sgd(model), process_set=each) for each in (some, others)]
+    train(model, both[RANK % 2], [RANK])
+    train(reference, sgd(reference), RANKS[RANK % 2 :: 2])
+    close(weights(model), weights(reference))
+    assert bps.remove_process_set(some) and bps.remove_process_set(others)
 
 
 def check_master_weights() -> None:

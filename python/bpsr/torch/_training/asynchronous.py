@@ -1,5 +1,6 @@
 """An optimizer that waits for no other rank."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -23,10 +24,14 @@ class Asynchronous(Distributed):
 
     def _share(self, again: bool = False) -> None:
         self._track()
-        reducer = self._reducer
-        self._weights.share(
-            reducer.process_set.group(), reducer.parameters(), reducer.census_name, again
-        )
+        if not (reducer := self._reducer).is_outside:
+            group = reducer.process_set.group()
+            self._weights.share(group, reducer.parameters(), reducer.census_name, again)
+
+    def _updating(self) -> contextlib.AbstractContextManager[None]:
+        # Not before, since scripts load checkpoints after wrapping the optimizer.
+        self._share()
+        return contextlib.nullcontext() if self._reducer.is_outside else self._weights.updating()
 
     def share_weights(self) -> None:
         """The servers and all ranks take rank 0's weights. Every rank calls it."""
@@ -34,16 +39,13 @@ class Asynchronous(Distributed):
 
     def pull_weights(self) -> None:
         """Takes the servers' weights without a step, though it counts as one for staleness."""
-        self._share()
-        with self._weights.updating():
+        with self._updating():
             pass
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         self._opt_called = True
-        # Not before, since scripts load checkpoints after wrapping the optimizer.
-        self._share()
         arguments = () if closure is None else (closure,)
-        with self._weights.updating():
+        with self._updating():
             loss = self._plain_class.step(self, *arguments, **options)
         self._reducer.count_step()
         return loss

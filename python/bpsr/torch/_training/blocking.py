@@ -1,19 +1,24 @@
 """The calls that wait. Those that return new tensors are differentiable, as in Horovod."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
 
+from ..._frameworks.arguments import check_integers
 from ..._frameworks.casts import check_compressor
 from ..._frameworks.reduce_ops import Average, ReduceOp, rule_of
+from ..._job import Handle
 from ..._native import Rule
-from . import collectives, handles
+from .._memory import check_movable
+from . import chain, collectives, half_range, handles, sparse
 from .compression import Compression, Compressor
 from .handles import member_names, synchronize
 from .process_sets import ProcessSet, global_process_set
 
-_Backward = Callable[[torch.Tensor], torch.Tensor]
+_Mapping = Callable[[torch.Tensor], torch.Tensor]
 
 
 class _Attach(torch.autograd.Function):
@@ -21,7 +26,7 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, _: torch.Tensor, output: list[torch.Tensor], backward: _Backward
+        ctx: Any, _: torch.Tensor, output: list[torch.Tensor], backward: _Mapping
     ) -> torch.Tensor:
         ctx.backward_function = backward
         return output[0]
@@ -31,7 +36,7 @@ class _Attach(torch.autograd.Function):
         return ctx.backward_function(gradient), None, None
 
 
-def _attach(tensor: torch.Tensor, output: torch.Tensor, backward: _Backward) -> torch.Tensor:
+def _attach(tensor: torch.Tensor, output: torch.Tensor, backward: _Mapping) -> torch.Tensor:
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return output
     # In a list, or autograd would take it for an input and forbid writing to the result.
@@ -40,37 +45,6 @@ def _attach(tensor: torch.Tensor, output: torch.Tensor, backward: _Backward) -> 
 
 def _backward_name(name: str | None) -> str | None:
     return name and f"{name}.backward"
-
-
-def _compress(tensor: Any, compression: Compressor) -> tuple[Any, Any]:
-    """A failure goes on to the call in the tensor's place, so that its refusal counts."""
-    try:
-        collectives.require_tensor(tensor)
-        check_compressor(compression)
-        return compression.compress(tensor)
-    except Exception as error:
-        return error, None
-
-
-def _attach_allreduce(
-    tensor: torch.Tensor,
-    output: torch.Tensor,
-    rule: Rule,
-    name: str | None,
-    scale: float,
-    process_set: ProcessSet,
-) -> torch.Tensor:
-    def backward(gradient: torch.Tensor) -> torch.Tensor:
-        _require_linear(rule)
-        return allreduce(
-            gradient,
-            name=_backward_name(name),
-            op=ReduceOp(rule),
-            postscale_factor=scale,
-            process_set=process_set,
-        )
-
-    return _attach(tensor, output, backward)
 
 
 def _require_linear(rule: Rule) -> None:
@@ -96,20 +70,80 @@ def _attach_allgather(
     return _attach(tensor, output, backward)
 
 
-def _attach_reducescatter(
-    tensor: torch.Tensor,
-    output: torch.Tensor,
-    rule: Rule,
-    name: str | None,
-    scale: float,
-    process_set: ProcessSet,
-) -> torch.Tensor:
-    def backward(gradient: torch.Tensor) -> torch.Tensor:
-        _require_linear(rule)
-        factor = scale * (process_set.group().size if rule == Rule.SUM else 1)
-        return allgather(gradient * factor, _backward_name(name), process_set)
+@dataclasses.dataclass(frozen=True)
+class _Reduction:
+    """What the calls that combine tensors, and that take a compression, have in common."""
 
-    return _attach(tensor, output, backward)
+    move: Callable[..., Handle[torch.Tensor]]
+    """collectives.push_pull or reducescatter."""
+    compression: Compressor
+    op: ReduceOp | None
+    average: bool | None = None
+    prescale: float = 1.0
+    postscale: float = 1.0
+    process_set: ProcessSet = global_process_set
+
+    def of_all(
+        self, tensors: Iterable[torch.Tensor], names: Iterable[str | None]
+    ) -> list[torch.Tensor]:
+        finishes: list[_Mapping] = []
+
+        def start(tensor: torch.Tensor, name: str | None) -> Handle[torch.Tensor]:
+            handle, finish = self._start(tensor, name)
+            finishes.append(finish)
+            return handle
+
+        pairs = zip(tensors, names, strict=False)
+        outputs = chain.start_all(functools.partial(start, *pair) for pair in pairs).wait()
+        return [finish(output) for finish, output in zip(finishes, outputs, strict=True)]
+
+    def of(self, tensor: torch.Tensor, name: str | None) -> torch.Tensor:
+        handle, finish = self._start(tensor, name)
+        return finish(handle.wait())
+
+    def _start(
+        self, tensor: torch.Tensor, name: str | None
+    ) -> tuple[Handle[torch.Tensor], _Mapping]:
+        """Also gives what makes the call's result of the handle's."""
+        group, compression = self.process_set.group(), self.compression
+        with collectives.checking(group, name):
+            rule = rule_of(self.op, self.average)
+            collectives.require_tensor(tensor)
+            check_compressor(compression)
+            if compression is not Compression.none:
+                check_movable(tensor)
+                collectives.wait_until_readable(tensor)
+            if is_scaled := half_range.applies(compression, tensor.dtype, rule):
+                compression = Compression.none
+            wire, context = compression.compress(tensor)
+        factors = {"prescale": self.prescale, "postscale": self.postscale}
+
+        def move(wire: torch.Tensor, name: str) -> Handle[torch.Tensor]:
+            return self.move(group, wire, rule, name)
+
+        def finish(output: torch.Tensor) -> torch.Tensor:
+            backward = functools.partial(self._backward, rule, name, is_scaled)
+            return compression.decompress(_attach(wire, output, backward), context)
+
+        if is_scaled:
+            return half_range.combine(group, wire, rule, name, move, **factors), finish
+        return self.move(group, wire, rule, name, **factors), finish
+
+    def _backward(
+        self, rule: Rule, name: str | None, is_scaled: bool, gradient: torch.Tensor
+    ) -> torch.Tensor:
+        _require_linear(rule)
+        name, scale = _backward_name(name), self.prescale * self.postscale
+        if self.move is collectives.reducescatter:
+            factor = scale * (self.process_set.group().size if rule == Rule.SUM else 1)
+            return allgather(gradient * factor, name, self.process_set)
+        compression = self.compression if is_scaled else Compression.none
+        return allreduce(
+            gradient, None, name, compression, ReduceOp(rule), 1, scale, self.process_set
+        )
+
+
+_allreduce = functools.partial(collectives.push_pull, toward_zero=True)
 
 
 def push_pull(
@@ -121,10 +155,10 @@ def push_pull(
     compression: Compressor = Compression.none,
 ) -> torch.Tensor:
     """Gives the mean of the ranks' tensors, or their sum."""
-    wire, context = _compress(tensor, compression)
-    output = synchronize(handles.push_pull_async(wire, average, name, version, priority))
-    output = _attach_allreduce(wire, output, rule_of(None, average), name, 1, global_process_set)
-    return compression.decompress(output, context)
+    with collectives.checking(global_process_set.group(), name):
+        check_integers(version=version)
+    move = functools.partial(collectives.push_pull, priority=priority)
+    return _Reduction(move, compression, None, average).of(tensor, name)
 
 
 def push_pull_inplace(
@@ -149,20 +183,11 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Combines the ranks' tensors by op, which is Average by default."""
+    factors = prescale_factor, postscale_factor
     if isinstance(tensor, torch.Tensor) and tensor.is_sparse:
-        rule = rule_of(op, average)
-        output = collectives.sparse_allreduce(process_set.group(), tensor, rule, name).wait()
-        return collectives.scaled(output, prescale_factor * postscale_factor)
-    wire, context = _compress(tensor, compression)
-    output = synchronize(
-        handles.allreduce_async(
-            wire, average, name, op, prescale_factor, postscale_factor, process_set
-        )
-    )
-    rule, scale = rule_of(op, average), prescale_factor * postscale_factor
-    return compression.decompress(
-        _attach_allreduce(wire, output, rule, name, scale, process_set), context
-    )
+        group, rule = process_set.group(), rule_of(op, average)
+        return sparse.allreduce(group, tensor, rule, name, 0, *factors).wait()
+    return _Reduction(_allreduce, compression, op, average, *factors, process_set).of(tensor, name)
 
 
 def allreduce_(
@@ -190,22 +215,9 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
-    compressed = [_compress(tensor, compression) for tensor in tensors]
-    wires = [wire for wire, _ in compressed]
-    outputs = synchronize(
-        handles.grouped_allreduce_async(
-            wires, average, name, op, prescale_factor, postscale_factor, process_set
-        )
-    )
-    rule, scale = rule_of(op, average), prescale_factor * postscale_factor
-    return [
-        compression.decompress(
-            _attach_allreduce(wire, output, rule, member, scale, process_set), context
-        )
-        for (wire, context), output, member in zip(
-            compressed, outputs, member_names(name), strict=False
-        )
-    ]
+    factors = prescale_factor, postscale_factor
+    reduction = _Reduction(_allreduce, compression, op, average, *factors, process_set)
+    return reduction.of_all(tensors, member_names(name))
 
 
 def grouped_allreduce_(
@@ -297,14 +309,9 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> torch.Tensor:
     """Combines the ranks' tensors, and gives each rank its slice of dimension 0."""
-    wire, context = _compress(tensor, compression)
-    output = synchronize(
-        handles.reducescatter_async(wire, name, op, process_set, prescale_factor, postscale_factor)
-    )
-    rule, scale = rule_of(op), prescale_factor * postscale_factor
-    return compression.decompress(
-        _attach_reducescatter(wire, output, rule, name, scale, process_set), context
-    )
+    factors = prescale_factor, postscale_factor
+    reduction = _Reduction(collectives.reducescatter, compression, op, None, *factors, process_set)
+    return reduction.of(tensor, name)
 
 
 def grouped_reducescatter(
@@ -316,19 +323,6 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[torch.Tensor]:
-    compressed = [_compress(tensor, compression) for tensor in tensors]
-    wires = [wire for wire, _ in compressed]
-    outputs = synchronize(
-        handles.grouped_reducescatter_async(
-            wires, name, op, process_set, prescale_factor, postscale_factor
-        )
-    )
-    rule, scale = rule_of(op), prescale_factor * postscale_factor
-    return [
-        compression.decompress(
-            _attach_reducescatter(wire, output, rule, member, scale, process_set), context
-        )
-        for (wire, context), output, member in zip(
-            compressed, outputs, member_names(name), strict=False
-        )
-    ]
+    factors = prescale_factor, postscale_factor
+    reduction = _Reduction(collectives.reducescatter, compression, op, None, *factors, process_set)
+    return reduction.of_all(tensors, member_names(name))

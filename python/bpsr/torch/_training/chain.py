@@ -2,13 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Generator, Hashable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from ..._job import Handle
+from ..._native import Error, Status
 from .. import _streams
 
 T = TypeVar("T")
@@ -19,6 +19,17 @@ def finished(result: T) -> Handle[T]:
     handle: Handle[T] = Handle()
     handle.set_result(result)
     return handle
+
+
+def dismiss(handle: Handle[Any]) -> None:
+    """For a part that has ended, of a whole whose own handle will tell the program of a failure.
+
+    A failure of the job stays unread, since reading one of its errors counts for all of them.
+    """
+    error = handle.failure
+    own_faults = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
+    if not isinstance(error, Error) or error.status in own_faults:
+        handle.exception()
 
 
 def start(stages: Stages[T]) -> Handle[T]:
@@ -32,13 +43,14 @@ def start(stages: Stages[T]) -> Handle[T]:
     # So does the current stream.
     stream = _streams.current()
 
-    def resume(awaited: Future[Any]) -> None:
+    def resume(awaited: Handle[Any]) -> None:
         results: list[T] = []
         try:
             with torch.inference_mode(inference), torch.no_grad(), _streams.entered(stream):
                 try:
                     while awaited.done():
-                        error = awaited.exception()
+                        error = awaited.failure
+                        dismiss(awaited)
                         awaited = stages.throw(error) if error else stages.send(awaited.result())
                 except StopIteration as end:
                     outcome._follow = None if stream is None else stream.mark()
@@ -65,7 +77,25 @@ def all_of(handles: Sequence[Handle[T]]) -> Stages[list[T]]:
     for handle in handles:
         with contextlib.suppress(Exception):
             yield handle
+    for handle in handles:
+        if handle.failure is not None:
+            raise handle.failure
     return [handle.result() for handle in handles]
+
+
+def start_all(starts: Iterable[Callable[[], Handle[T]]]) -> Handle[list[T]]:
+    """If one is refused, the rest are still made, or they would meet the peers' next calls."""
+    members, refusal = [], None
+    for each in starts:
+        try:
+            members.append(each())
+        except Exception as error:
+            refusal = refusal or error
+    if refusal is None:
+        return start(all_of(members))
+    for member in members:
+        member.add_done_callback(dismiss)
+    raise refusal
 
 
 _turns_lock = threading.RLock()

@@ -4,20 +4,25 @@ import contextlib
 import math
 import operator
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 
+from ... import _overlap
 from ..._compression import Coding
 from ..._frameworks.arguments import check_texts
 from ..._job import Group, Handle, block_counts
 from ..._layout import shape_tag
 from ..._native import Error, Rule
 from .. import _streams
-from .._memory import Memory
+from .._memory import Memory, check_writable, own_view, region_of
 from . import chain
 from .chain import Stages
 from .process_sets import place_of_root
+from .scaling import Form, form_of
+
+T = TypeVar("T")
 
 
 def full_name(name: str | None) -> str | None:
@@ -42,31 +47,43 @@ def checking(group: Group, name: str | None) -> Iterator[None]:
 
 
 def require_tensor(tensor: object) -> None:
-    """An exception stands for a tensor that could not be prepared."""
-    if isinstance(tensor, Exception):
-        raise tensor
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"a {type(tensor).__name__} was given; give a torch.Tensor")
 
 
-def scaled(tensor: torch.Tensor, factor: float) -> torch.Tensor:
-    if factor == 1:
-        return tensor
-    exact = tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
-    return (exact * factor).to(tensor.dtype)
+def wait_until_readable(tensor: torch.Tensor) -> None:
+    """For the calls in flight that write it, and raises their failure."""
+    turn: Handle[Any] = Handle()
+    uses = [_overlap.Deferred([region_of(own_view(tensor))])]
+    try:
+        if not _overlap.enter(None, turn, turn, uses, [], turn.set_result):
+            for writer in turn.wait():
+                writer.wait()
+    finally:
+        _overlap.release(None, turn)
 
 
-def _memory(tensor: torch.Tensor, rule: Rule | None = None) -> Memory:
-    require_tensor(tensor)
-    return Memory(tensor, rule)
-
-
-def _target(tensor: torch.Tensor, rule: Rule | None = None) -> Memory:
-    memory = _memory(tensor, rule)
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    if memory.count and any(size > 1 and step == 0 for size, step in steps):
-        raise ValueError("an expanded tensor can't be written in place; clone() it first")
+def _target(tensor: torch.Tensor, rule: Rule | None = None, **conversions: Any) -> Memory:
+    memory = Memory(tensor, rule, **conversions)
+    check_writable(memory.regions)
     return memory
+
+
+def _room_like(source: Memory, shape: Sequence[int], rule: Rule) -> Memory:
+    """In the type that the source travels in."""
+    return Memory(source.elements().new_empty(shape), rule)
+
+
+def _restoring(target: Memory, form: Form) -> Callable[[], torch.Tensor]:
+    restore = form.restore
+    return target.write_back if restore is None else lambda: restore(target.write_back())
+
+
+def _tag_with_form(tag: int, source: Memory, form: Form, rule: Rule) -> int:
+    """The library compares types and rules, but sees only those in which the tensor travels."""
+    if form.rule == rule and source.elements().dtype == source.dtype:
+        return tag
+    return zlib.crc32(repr((tag, source.dtype, rule.name)).encode())
 
 
 def _tag(shape: Sequence[int]) -> int:
@@ -91,32 +108,30 @@ def push_pull(
     gradient: Coding | None = None,
     prescale: float = 1.0,
     postscale: float = 1.0,
+    toward_zero: bool = False,
     tag: int | None = None,
 ) -> Handle[torch.Tensor]:
     """The ranks must agree on tag, or without one on the shape."""
     with checking(group, name):
-        priority, prescale, postscale = operator.index(priority), float(prescale), float(postscale)
-        source = (_target if in_place else _memory)(tensor, rule)
-        target = source if in_place else Memory(tensor.new_empty(tensor.shape), rule)
-        if prescale != 1:
-            source = Memory(scaled(tensor.detach(), prescale), rule)
-
-    def finish() -> torch.Tensor:
-        result = target.write_back()
-        if postscale != 1:
-            _streams.write(result.detach(), scaled(result.detach(), postscale))
-        return result
-
-    arguments = (source.address, target.address, source.count, source.type, rule)
+        require_tensor(tensor)
+        priority = operator.index(priority)
+        factors = float(prescale), float(postscale)
+        form = form_of(tensor.dtype, rule, group.size, *factors, toward_zero)
+        if in_place:
+            source = target = _target(tensor, form.rule, convert=form.convert, restore=form.restore)
+        else:
+            source = Memory(tensor, form.rule, convert=form.convert)
+            target = _room_like(source, tensor.shape, form.rule)
     return group.submit(
         "push_pull",
-        *arguments,
-        finish=finish,
-        keep=(source, target),
+        *(source.address, target.address, source.count, source.type, form.rule),
+        finish=target.write_back if in_place else _restoring(target, form),
+        reads=[source],
+        writes=[target],
         name=full_name(name),
         priority=priority,
         gradient=gradient is not None,
-        layout=shape_tag(tensor.shape) if tag is None else tag,
+        layout=_tag_with_form(shape_tag(tensor.shape) if tag is None else tag, source, form, rule),
         stream=_streams.of(tensor),
         **gradient or {},
     )
@@ -128,23 +143,33 @@ def broadcast(
     with checking(group, name):
         require_tensor(tensor)
         root = place_of_root(group, root_rank)
-        if not in_place:
-            tensor = tensor.detach().clone()
-        memory = _target(tensor)
-    arguments = (memory.address, memory.count, memory.type, root)
+        memory = _target(tensor) if in_place else Memory(tensor, convert=_row_major_copy)
     return group.submit(
         "broadcast",
-        *arguments,
-        finish=memory.write_back,
+        *(memory.address, memory.count, memory.type, root),
+        finish=memory.write_back if in_place else lambda: _as_tensor(memory),
         keep=memory,
+        reads=[memory] if group.rank == root else [],
+        writes=[memory] if in_place else [],
         name=full_name(name),
         layout=shape_tag(tensor.shape),
         stream=_streams.of(tensor),
     )
 
 
+def _row_major_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _as_tensor(memory: Memory) -> torch.Tensor:
+    """The run, laid out as a clone of the tensor would be."""
+    tensor = memory.tensor
+    run = memory.elements().view(tensor.shape).detach()
+    return run if tensor.is_contiguous() else torch.empty_like(tensor).copy_(run)
+
+
 def _exchange_rows(
-    group: Group, to_each: Sequence[int], like: torch.Tensor, name: str | None
+    group: Group, to_each: Sequence[int], source: Memory, name: str | None
 ) -> Handle[list[int]]:
     """Tells each rank how many rows are coming, and checks that rows are alike."""
     sent = Memory(torch.tensor(to_each, dtype=torch.int64, device="cpu"))
@@ -155,9 +180,17 @@ def _exchange_rows(
         *arguments,
         finish=received.tensor.tolist,
         keep=(sent, received),
+        reads=[_overlap.Deferred(source.regions)],
         name=full_name(name),
-        layout=_tag(like.shape[1:]),
+        layout=_tag(source.tensor.shape[1:]),
     )
+
+
+def _holding(source: Memory, stages: Stages[T]) -> Handle[T]:
+    """Keeps later calls from writing the source until the second stage has read it."""
+    handle = chain.start(stages)
+    _overlap.hold(handle, [_overlap.Deferred(source.regions)], [])
+    return handle
 
 
 def _room_for(rows: Sequence[int], source: Memory) -> tuple[Memory, list[int]]:
@@ -181,8 +214,9 @@ def allgather(
 
     def stages() -> Stages[tuple[torch.Tensor, list[int]]]:
         with chain.turn((group, name or None)) as earlier_calls:
-            rows = yield _exchange_rows(group, [len(source.tensor)] * group.size, tensor, name)
+            rows = yield _exchange_rows(group, [len(source.tensor)] * group.size, source, name)
             yield earlier_calls
+            source.prepare(was_held=True)
             target, counts = _room_for(rows, source)
             arguments = (source.address, target.address, source.count, block_counts(counts))
             data = group.submit(
@@ -191,13 +225,14 @@ def allgather(
                 source.type,
                 finish=target.write_back,
                 keep=(source, target),
+                is_later_stage=True,
                 name=_data_name(name),
                 priority=priority,
                 stream=_streams.of(tensor),
             )
         return (yield data), rows
 
-    return chain.start(stages())
+    return _holding(source, stages())
 
 
 def _checked_splits(splits: torch.Tensor | Sequence[int] | None, rows: int, size: int) -> list[int]:
@@ -219,14 +254,16 @@ def alltoall(
 ) -> Handle[tuple[torch.Tensor, list[int]]]:
     """Gives what the ranks sent to this one, and each one's rows."""
     with checking(group, name):
-        source = _memory(tensor)
+        require_tensor(tensor)
+        source = Memory(tensor)
         sent = _checked_splits(splits, _rows(tensor), group.size)
     sent_counts = [count * math.prod(tensor.shape[1:]) * source.parts for count in sent]
 
     def stages() -> Stages[tuple[torch.Tensor, list[int]]]:
         with chain.turn((group, name or None)) as earlier_calls:
-            rows = yield _exchange_rows(group, sent, tensor, name)
+            rows = yield _exchange_rows(group, sent, source, name)
             yield earlier_calls
+            source.prepare(was_held=True)
             target, counts = _room_for(rows, source)
             blocks = (block_counts(sent_counts), block_counts(counts))
             arguments = (source.address, target.address, 0, *blocks, source.type)
@@ -235,12 +272,13 @@ def alltoall(
                 *arguments,
                 finish=target.write_back,
                 keep=(source, target),
+                is_later_stage=True,
                 name=_data_name(name),
                 stream=_streams.of(tensor),
             )
         return (yield data), rows
 
-    return chain.start(stages())
+    return _holding(source, stages())
 
 
 def reducescatter(
@@ -248,57 +286,27 @@ def reducescatter(
     tensor: torch.Tensor,
     rule: Rule,
     name: str | None,
+    *,
     prescale: float = 1.0,
     postscale: float = 1.0,
 ) -> Handle[torch.Tensor]:
     """The first ranks get one more row each if the rows don't divide."""
     with checking(group, name):
         require_tensor(tensor)
-        postscale = float(postscale)
-        source = Memory(scaled(tensor.detach(), float(prescale)), rule)
+        factors = float(prescale), float(postscale)
+        form = form_of(tensor.dtype, rule, group.size, *factors, toward_zero=True)
+        source = Memory(tensor, form.rule, convert=form.convert)
         share, extra = divmod(_rows(tensor), group.size)
     rows = [share + (rank < extra) for rank in range(group.size)]
-    target = Memory(tensor.new_empty((rows[group.rank], *tensor.shape[1:])), rule)
+    target = _room_like(source, (rows[group.rank], *tensor.shape[1:]), form.rule)
     counts = block_counts([count * math.prod(tensor.shape[1:]) * source.parts for count in rows])
-    arguments = (source.address, target.address, target.count, counts, source.type, rule)
     return group.submit(
         "reduce_scatter",
-        *arguments,
-        finish=lambda: scaled(target.write_back(), postscale),
-        keep=(source, target),
+        *(source.address, target.address, target.count, counts, source.type, form.rule),
+        finish=_restoring(target, form),
+        reads=[source],
+        writes=[target],
         name=full_name(name),
-        layout=_tag(tensor.shape),
+        layout=_tag_with_form(_tag(tensor.shape), source, form, rule),
         stream=_streams.of(tensor),
     )
-
-
-def sparse_allreduce(
-    group: Group, tensor: torch.Tensor, rule: Rule, name: str | None, priority: int = 0
-) -> Handle[torch.Tensor]:
-    """Gathers indices and values, so the result holds every entry that some rank had."""
-    index_name, value_name = (part_name(name, part) for part in ("indices", "values"))
-    with checking(group, index_name), checking(group, value_name):
-        require_tensor(tensor)
-        if not tensor.is_sparse or tensor.device.type not in ("cpu", "cuda"):
-            raise ValueError(
-                "give a sparse COO tensor in host memory or on a GPU, or use allreduce"
-            )
-        if rule not in (Rule.SUM, Rule.AVG):
-            raise ValueError("sparse tensors take only op=Sum or op=Average; use to_dense()")
-        mine = tensor.detach().coalesce()
-    parts = [
-        allgather(group, mine.indices().t(), index_name, priority),
-        allgather(group, mine.values(), value_name, priority),
-    ]
-
-    def stages() -> Stages[torch.Tensor]:
-        (indices, _), (values, _) = yield from chain.all_of(parts)
-        # Checked, since a peer's tensor may have been larger.
-        total = torch.sparse_coo_tensor(indices.t(), values, mine.shape, check_invariants=True)
-        total = total.coalesce()
-        if rule == Rule.AVG:
-            whole = not (values.is_floating_point() or values.is_complex())
-            total.values().div_(group.size, rounding_mode="floor" if whole else None)
-        return total
-
-    return chain.start(stages())

@@ -26,11 +26,15 @@ def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype)
 
 
+class Float16(Cast):
+    """The calls know it by its class, and scale what they cast."""
+
+
 class Compression:
     """fp16 and bf16 cast floating-point tensors, and leave others alone."""
 
     __module__ = "byteps.torch.compression"
 
     none: Compressor = Unchanged()
-    fp16: Compressor = Cast(torch.float16, _is_floating, _cast)
+    fp16: Compressor = Float16(torch.float16, _is_floating, _cast)
     bf16: Compressor = Cast(torch.bfloat16, _is_floating, _cast)

@@ -1,7 +1,8 @@
 """CrossBarrier: the next forward pass starts while gradients are still on their way.
 
 step only promises the updates. Each is made when its parameter is next used, on the thread that
-uses it, so nothing races with the program.
+uses it, so nothing races with the program. A use through an alias would go unseen, so step makes
+the updates of the parameters that have one.
 """
 
 import collections
@@ -74,6 +75,14 @@ class _PromisedStep:
             while not needed.done() and arrived:
                 self._update([arrived.popleft()])
             self._update([id(parameter)])
+
+    def rule_out_stale_reads(self) -> None:
+        with self._lock:
+            for parameter in [each for each, _, _ in self._waiting.values()]:
+                if guard.has_alias(parameter):
+                    self._update_for_use(parameter)
+            for parameter, _, _ in self._waiting.values():
+                guard.seal(parameter)
 
     def finish(self) -> None:
         with self._lock:
@@ -199,6 +208,8 @@ class _CrossBarrier(Distributed):
         self._cleared = tuple(p for p in self._parameters_to_average() if p.grad is not None)
         for parameter in self._cleared:
             parameter.grad = None
+        if self._promised is not None:
+            self._promised.rule_out_stale_reads()
         return loss
 
 

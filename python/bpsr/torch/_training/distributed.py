@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -84,7 +85,7 @@ class Distributed(Optimizer):
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
         self._prepare_gradients()
-        if isinstance(self, torch.optim.LBFGS):
+        if isinstance(self, torch.optim.LBFGS) and not self._reducer.is_outside:
             # It decides by the loss how often to evaluate, and the ranks must decide alike.
             group, rule = self._reducer.process_set.group(), self._reducer.recipe.rule
             return collectives.push_pull(group, torch.as_tensor(loss), rule, "Loss").wait()
@@ -149,6 +150,8 @@ def convert(
     if not isinstance(optimizer, Optimizer):
         raise ValueError(f"a {type(optimizer).__name__} was given; give a torch.optim.Optimizer")
     names, passes = _names_by_id(named_parameters), _checked_passes(passes)
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        recipe = dataclasses.replace(recipe, keeps_sparse=True)
     plain: type = type(optimizer)
     if isinstance(optimizer, Distributed):
         plain = optimizer._plain_class

@@ -7,6 +7,7 @@ nothing, and keeps a gradient of None.
 
 import concurrent.futures
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +15,15 @@ import torch
 
 from ..._compression import Choice, Coding
 from ..._compression_state import GradientState
-from ..._frameworks.casts import check_compressor
+from ..._frameworks.casts import Unchanged, check_compressor
 from ..._job import Group, Handle
 from ..._native import MOST_URGENT, Error, Rule, Status
 from .. import _streams
 from .._loss_scale import Scaler
-from . import chain, collectives
+from . import chain, collectives, half_range, sparse
 from .chain import Stages
 from .compression import Compression, Compressor
+from .scaling import scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,9 +36,16 @@ class Recipe:
     sparse_as_dense: bool = False
     choice: Choice = Choice()
     scaler: Scaler | None = None
+    keeps_sparse: bool = False
+    """What sparse_as_dense has made dense arrives sparse again."""
 
     def __post_init__(self) -> None:
         check_compressor(self.compression)
+
+    def predivide_for(self, dtype: torch.dtype) -> float:
+        """An average can't overflow, so dividing first only helps to fit a narrower type."""
+        narrows = not isinstance(self.compression, Unchanged) or self.choice.has_effect
+        return self.predivide if narrows and dtype != torch.float16 else 1.0
 
 
 class Gradient(NamedTuple):
@@ -66,6 +75,7 @@ class _Transfer(NamedTuple):
     handle: Handle[torch.Tensor]
     context: Any = None
     is_dense: bool = True
+    is_compressed: bool = True
     momentum: float = 0
 
 
@@ -86,6 +96,8 @@ class Exchange:
         self._group = group
         self._recipe = recipe
         self._transfers: dict[str, _Transfer] = {}
+        self._touched: dict[str, Handle[torch.Tensor]] = {}
+        """For keeps_sparse: where some rank has an entry."""
         self._changed: set[str] = set()
         self._held: set[str] = set()
         self.started: Handle[None] = Handle()
@@ -138,8 +150,11 @@ class Exchange:
             return total
         if total.is_cuda:  # It was made in the hook's stream, and is about to be read in this one.
             total.record_stream(torch.cuda.current_stream(total.device))
-        total = self._recipe.compression.decompress(total, transfer.context)
-        return collectives.scaled(total, self._recipe.predivide)
+        if transfer.is_compressed:
+            total = self._recipe.compression.decompress(total, transfer.context)
+            total = scaled(total, self._recipe.predivide_for(total.dtype))
+        touched = self._touched.get(name)
+        return total if touched is None else sparse.from_dense(total, touched.wait())
 
     def momentum(self, name: str) -> float:
         """That the job has applied to a gradient."""
@@ -149,24 +164,47 @@ class Exchange:
     def release(self, name: str) -> None:
         """Frees a result that has been used."""
         self._transfers[name] = _Transfer(chain.finished(torch.empty(0)))
+        self._touched.pop(name, None)
 
     def _is_sparse(self, local: torch.Tensor) -> bool:
         return local.is_sparse and not self._recipe.sparse_as_dense
 
     def _count(self, gradient: Gradient) -> _Count:
         name, local = gradient.name, gradient.local
-        sparse = local is not None and self._is_sparse(local)
-        dimensions = local.sparse_dim() if local is not None and sparse else 0
+        is_sparse = local is not None and local.is_sparse
+        dimensions = local.sparse_dim() if local is not None and is_sparse else 0
         sent, changed = name in self._transfers, name in self._changed
-        return _Count(local is not None, sent, changed, sparse, dimensions)
+        return _Count(local is not None, sent, changed, is_sparse, dimensions)
+
+    def _move(self, gradient: Gradient, wire: torch.Tensor, name: str) -> Handle[torch.Tensor]:
+        if self._group.size == 1:
+            return chain.finished(wire)
+        return collectives.push_pull(
+            self._group,
+            wire,
+            self._recipe.rule,
+            name,
+            in_place=True,
+            priority=gradient.priority,
+            gradient=gradient.coding,
+        )
 
     def _send_dense(self, gradient: Gradient) -> _Transfer:
-        with collectives.checking(self._group, gradient.name):
+        recipe, name = self._recipe, gradient.name
+        with collectives.checking(self._group, name):
             if gradient.local is None:
                 local = torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
             else:
                 local = gradient.local.detach().to_dense()
-            wire = collectives.scaled(local, 1 / self._recipe.predivide)
+        # Error feedback could not follow a scale that changes with every step.
+        if gradient.state is None and half_range.applies(
+            recipe.compression, local.dtype, recipe.rule
+        ):
+            move = functools.partial(self._move, gradient)
+            handle = half_range.combine(self._group, local, recipe.rule, name, move)
+            return _Transfer(handle, is_compressed=False)
+        with collectives.checking(self._group, name):
+            wire = scaled(local, 1 / recipe.predivide_for(local.dtype))
             wire, context = self._recipe.compression.compress(wire)
             if wire.untyped_storage().data_ptr() == local.untyped_storage().data_ptr():
                 wire = wire.clone(memory_format=torch.contiguous_format)
@@ -174,30 +212,25 @@ class Exchange:
                 gradient.state.load(None)  # It would be stale by the time that the job grew again.
             elif gradient.state is not None:
                 gradient.state.attach(self._group, str(collectives.full_name(gradient.name)))
-        if self._group.size == 1:
-            return _Transfer(chain.finished(wire), context)
-        handle = collectives.push_pull(
-            self._group,
-            wire,
-            self._recipe.rule,
-            gradient.name,
-            in_place=True,
-            priority=gradient.priority,
-            gradient=gradient.coding,
-        )
-        return _Transfer(handle, context, momentum=gradient.coding.get("momentum", 0))
+        momentum = gradient.coding.get("momentum", 0) if self._group.size > 1 else 0
+        return _Transfer(self._move(gradient, wire, name), context, momentum=momentum)
 
     def _send_sparse(self, gradient: Gradient, dimensions: int) -> _Transfer:
         local = gradient.local
         if local is None:
-            indices = torch.empty(dimensions, 0, dtype=torch.int64)
-            values = torch.empty(0, *gradient.shape[dimensions:], dtype=gradient.dtype)
-            local = torch.sparse_coo_tensor(indices, values, gradient.shape, check_invariants=True)
-            local = local.to(gradient.device)
-        handle = collectives.sparse_allreduce(
+            local = sparse.empty(gradient.shape, dimensions, gradient.dtype, gradient.device)
+        handle = sparse.allreduce(
             self._group, local, self._recipe.rule, gradient.name, gradient.priority
         )
         return _Transfer(handle, is_dense=False)
+
+    def _send_touched(self, gradient: Gradient, dimensions: int) -> Handle[torch.Tensor]:
+        """A sparse optimizer updates a row that has an entry, even one of zeros."""
+        touched = torch.zeros(gradient.shape[:dimensions], dtype=torch.bool, device=gradient.device)
+        if gradient.local is not None:
+            touched[tuple(gradient.local._indices()) if gradient.local.is_sparse else ...] = True
+        name = f"{gradient.name} [touched]"
+        return collectives.push_pull(self._group, touched, Rule.SUM, name, in_place=True)
 
     def _complete(
         self, gradients: Sequence[Gradient], counted: Handle[torch.Tensor]
@@ -205,6 +238,8 @@ class Exchange:
         try:
             census = yield counted
         except Error as error:
+            for transfer in self._transfers.values():
+                transfer.handle.add_done_callback(chain.dismiss)
             if error.status != Status.MISMATCH:
                 raise
             raise Error(
@@ -225,7 +260,11 @@ class Exchange:
             elif not count.sent:
                 dimensions = count.sparse_dimensions // count.sparse
                 self._transfers[name] = self._send_sparse(gradient, dimensions)
+            if count.sent and count.sparse and self._recipe.keeps_sparse:
+                dimensions = count.sparse_dimensions // count.sparse
+                self._touched[name] = self._send_touched(gradient, dimensions)
 
     def _finish(self) -> Stages[None]:
         yield self.started
-        yield from chain.all_of([transfer.handle for transfer in self._transfers.values()])
+        handles = [transfer.handle for transfer in self._transfers.values()]
+        yield from chain.all_of([*handles, *self._touched.values()])

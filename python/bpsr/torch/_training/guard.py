@@ -6,6 +6,7 @@ hooks alone would miss tied weights, attention's output projection, checkpoints 
 
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,12 @@ _DESCRIPTIONS = frozenset(
     | {"is_floating_point", "is_complex", "is_contiguous", "__len__", "__hash__"}
 )
 _GRADIENT = frozenset({"grad", "_grad"})
+# Older versions of torch can't undo it.
+_CAN_SEAL = hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg")
+_UNSEEN_USE = (
+    "CrossBarrier has yet to update this parameter, and can't see this use of it; pass "
+    "parameter.clone() or parameter.data, or call the optimizer's synchronize() first"
+)
 
 
 class _Guard(NamedTuple):
@@ -28,6 +35,7 @@ class _Guard(NamedTuple):
 
 # By id, since a tensor's attributes would be pickled with it.
 _guards: dict[int, _Guard] = {}
+_sealed: dict[int, torch.UntypedStorage] = {}
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -42,6 +50,41 @@ def trigger(parameter: torch.Tensor, of_gradient: bool = False) -> None:
     guard = _guards.get(id(parameter))
     if guard is not None and guard.of_gradient == of_gradient:
         guard.action(parameter)
+
+
+def _holders(tensor: torch.Tensor) -> tuple[int, int]:
+    """Of its storage: tensors, and references in Python."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+@functools.cache
+def _holders_without_alias() -> tuple[int, int]:
+    return _holders(torch.empty(1, device="cpu"))
+
+
+def has_alias(parameter: torch.Tensor) -> bool:
+    """Whether its memory can be reached past its guard. Asking is not a use of it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        # A wrapper's memory is that of the tensors within it.
+        is_wrapper = parameter._python_dispatch  # type: ignore[attr-defined]
+        if is_wrapper or parameter.layout != torch.strided:
+            return True
+        # Memory that torch can't resize belongs to an array, a file or other processes.
+        if not parameter.untyped_storage().resizable():
+            return True
+        return _holders(parameter) != _holders_without_alias()
+
+
+def seal(parameter: torch.Tensor) -> None:
+    """Until its value's guard is lifted, a use that the guard can't see raises.
+
+    Those are C++ extensions', and a few constructors' that torch doesn't pass to subclasses.
+    """
+    if _CAN_SEAL:
+        with torch._C.DisableTorchFunctionSubclass():
+            storage = _sealed[id(parameter)] = parameter.untyped_storage()
+        torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, _UNSEEN_USE)
 
 
 def _settle(parameter: torch.Tensor) -> None:
@@ -92,3 +135,5 @@ def lift(parameter: torch.Tensor, *, of_gradient: bool) -> None:
     if guard is not None and guard.of_gradient == of_gradient:
         parameter.__class__ = guard.plain_class
         del _guards[id(parameter)]
+        if (storage := _sealed.pop(id(parameter), None)) is not None:
+            torch._C._clear_storage_data_ptr_access_error_msg(storage._cdata)

@@ -11,7 +11,7 @@ from ..._frameworks.arguments import check_integers
 from ..._frameworks.reduce_ops import Average, ReduceOp, rule_of
 from ..._job import Handle
 from ..._native import Rule
-from . import chain, collectives
+from . import chain, collectives, sparse
 from .chain import Stages
 from .process_sets import ProcessSet, global_process_set
 
@@ -59,16 +59,11 @@ def member_names(name: str | None) -> Iterator[str | None]:
 
 
 def _grouped(start: Callable[..., int], tensors: Iterable[torch.Tensor], name: str | None) -> int:
-    members, refusal = [], None
-    for tensor, member_name in zip(tensors, member_names(name), strict=False):
-        try:
-            members.append(_handles.pop(start(tensor, name=member_name)))
-        except Exception as error:
-            # The rest still count, or they would meet the peers' next call.
-            refusal = refusal or error
-    if refusal is not None:
-        raise refusal
-    return _number(chain.start(chain.all_of(members)))
+    def member(tensor: torch.Tensor, name: str | None) -> Handle[Any]:
+        return _handles.pop(start(tensor, name=name))
+
+    pairs = zip(tensors, member_names(name), strict=False)
+    return _number(chain.start_all(functools.partial(member, *pair) for pair in pairs))
 
 
 def _push_pull(
@@ -144,7 +139,13 @@ def allreduce_async(
     group, rule = process_set.group(), checked_rule(process_set, name, op, average)
     return _number(
         collectives.push_pull(
-            group, tensor, rule, name, prescale=prescale_factor, postscale=postscale_factor
+            group,
+            tensor,
+            rule,
+            name,
+            prescale=prescale_factor,
+            postscale=postscale_factor,
+            toward_zero=True,
         )
     )
 
@@ -168,6 +169,7 @@ def allreduce_async_(
             in_place=True,
             prescale=prescale_factor,
             postscale=postscale_factor,
+            toward_zero=True,
         )
     )
 
@@ -213,7 +215,7 @@ def sparse_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[], torch.Tensor]:
     """As in Horovod, its handle is a function that waits and gives the result."""
-    return collectives.sparse_allreduce(process_set.group(), tensor, rule_of(op), name).wait
+    return sparse.allreduce(process_set.group(), tensor, rule_of(op), name).wait
 
 
 def broadcast_async(
@@ -280,7 +282,9 @@ def reducescatter_async(
 ) -> int:
     group, rule = process_set.group(), checked_rule(process_set, name, op)
     return _number(
-        collectives.reducescatter(group, tensor, rule, name, prescale_factor, postscale_factor)
+        collectives.reducescatter(
+            group, tensor, rule, name, prescale=prescale_factor, postscale=postscale_factor
+        )
     )
 
 

@@ -38,8 +38,8 @@ class _MasterWeights(Distributed):
         if self._copied_at != self._reducer.exchanges:
             self._copied_at = self._reducer.exchanges
             for half, master in self._pairs():
-                gradient = half.grad
-                master.grad = None if gradient is None else gradient.float() / self.loss_scale
+                gradient = None if half.grad is None else half.grad.to(master.dtype)
+                master.grad = None if gradient is None else gradient / self.loss_scale
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)

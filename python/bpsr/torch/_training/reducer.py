@@ -105,6 +105,11 @@ class Reducer:
         if recipe.choice.takes_momentum:
             _momentum.watch_steps()
 
+    @property
+    def is_outside(self) -> bool:
+        """A rank that is not in the process set keeps its own gradients."""
+        return bool(self._members) and self.process_set.included() is False
+
     def track(self, parameters: Iterable[torch.Tensor], names: dict[int, str]) -> None:
         """Adds the parameters that are new. names goes by their ids."""
         for parameter in parameters:
@@ -121,7 +126,7 @@ class Reducer:
                 self._slots.append(slot)
                 # It may hold a gradient already, which the last exchange left out.
                 self._is_exchanged = False
-            if not slot.was_hooked and not torch.nn.parameter.is_lazy(parameter):
+            if not (slot.was_hooked or self.is_outside or torch.nn.parameter.is_lazy(parameter)):
                 self._hook(slot, parameter)
 
     def parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -152,7 +157,8 @@ class Reducer:
         return None if owner is self else owner
 
     def _is_due(self) -> bool:
-        return not self.is_paused and self._passes + 1 >= self.passes_per_exchange
+        is_idle = self.is_paused or self.is_outside
+        return not is_idle and self._passes + 1 >= self.passes_per_exchange
 
     def _on_gradient(self, slot: _Slot, parameter: torch.Tensor) -> None:
         if self.undelivered is not None and self.undelivered.momentum(slot.name):
@@ -273,6 +279,8 @@ class Reducer:
 
     def flush(self) -> None:
         """Starts an exchange if backward has not: after too few passes, or none on this rank."""
+        if self.is_outside:
+            return
         if not self._is_exchanged:
             backward_pass.forget(self)
             self._close(superseded_too=True)

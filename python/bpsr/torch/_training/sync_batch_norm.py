@@ -41,8 +41,10 @@ class SyncBatchNorm(_BatchNorm):
         assert self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
         weight = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.to(self.running_mean.dtype), weight)
-        self.running_var.lerp_(variance.to(self.running_var.dtype), weight)
+        # A batch's variance may be too large for a half type, while the running one is not.
+        for running, latest in ((self.running_mean, mean), (self.running_var, variance)):
+            wide = torch.promote_types(running.dtype, latest.dtype)
+            running.copy_(running.to(wide).lerp(latest.to(wide), weight))
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training or size() == 1:

@@ -1,0 +1,1 @@
+"""What the bindings have in common, under Horovod's names."""
