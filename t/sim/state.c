@@ -3,9 +3,10 @@
  *
  * - weights end as rank 0's, plus every rank's deltas;
  * - the results of a compressed gradient add up to its inputs, once zeros have flushed its
- *   residuals. */
+ *   residuals, although the ranks read its state and restore it on the way. */
 #include "scenario.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -103,6 +104,20 @@ void state_step(struct state *state) {
     update(state, new_tensor(state, step), state->node->scenario->state.staleness);
 }
 
+/* With push-pulls in flight, and each rank in its own time. */
+static void save_and_restore(struct state *state) {
+    bpsr_job *job = state->node->job;
+    const bpsr_options *options = BPSR_OPTIONS(.name = "gradient", .group = state->group);
+    void *saved;
+    size_t bytes;
+    bpsr_op *op;
+    if (note(state, bpsr_get_compression_state(job, &saved, &bytes, options, &op)) &&
+        note(state, bpsr_wait(op)) &&
+        note(state, bpsr_set_compression_state(job, saved, bytes, options, &op)))
+        note(state, bpsr_wait(op));
+    free(saved);
+}
+
 static bool wait_for_all(struct state *state) {
     for (int i = 0; i < state->op_count; i++)
         note(state, bpsr_wait(state->ops[i]));
@@ -140,6 +155,8 @@ void state_end(struct state *state) {
     int steps = state->node->scenario->state.steps;
     while (state->status == 0 && state->steps_made < steps)
         state_step(state);
+    if (state->status == 0)
+        save_and_restore(state);
     for (int step = steps; state->status == 0 && step < steps + FLUSHING_STEPS; step++)
         push_pull(state, step, new_tensor(state, NONE));
     if (wait_for_all(state))

@@ -112,11 +112,10 @@ static void invent_what_is_optional(struct random *random, struct bpsr_open *ope
     size_t plain_bytes = offsetof(struct bpsr_description, compressor);
     if (open->description.compressor.method == BPSR_METHOD_NONE || random_below(random, 2))
         memset((char *)&open->description + plain_bytes, 0, sizeof open->description - plain_bytes);
-    if (open->flags & BPSR_OPEN_ANCHORED) {
+    if (open->flags & BPSR_OPEN_ANCHORED)
         random_fill(random, &open->anchor, sizeof open->anchor);
-        open->draw.name = random_next(random);
-        open->draw.call = random_next(random);
-    }
+    if (open->flags & (BPSR_OPEN_ANCHORED | BPSR_OPEN_AGREES))
+        random_fill(random, &open->draw, sizeof open->draw);
 }
 
 static void invent(enum kind kind, struct random *random, union message *message) {

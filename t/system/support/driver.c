@@ -14,6 +14,9 @@
  *   wait count             Replies for each call: as submitted, or in the queue's order.
  *   flood count [fresh]    Makes so many small push-pulls, under one name or each under a new one.
  *   receive                Waits for a byte from any rank.
+ *   get_state name path    Compression's state, to that file if there is any.
+ *   set_state name path bytes
+ *   free_state name
  *   abort reason
  *   regroup step           Replies as init does.
  *   describe               Likewise, of the job as it is now.
@@ -232,11 +235,9 @@ static const char *find_damage(const struct call *call) {
     return "";
 }
 
-static void write_period(const struct call *call) {
-    const char *path = text(&call->command, "out");
+static void write_file(const char *path, const void *contents, size_t bytes) {
     FILE *file = path != NULL ? fopen(path, "wb") : NULL;
-    if (file == NULL || fwrite(call->out, 1, call->period_bytes, file) != call->period_bytes ||
-        fclose(file) != 0)
+    if (file == NULL || fwrite(contents, 1, bytes, file) != bytes || fclose(file) != 0)
         die("can't write", path);
 }
 
@@ -303,7 +304,7 @@ static void finish(struct call *call) {
     if (call->op != NULL)
         note_status(call, bpsr_wait(call->op));
     if (call->out != NULL && call->status == 0)
-        write_period(call);
+        write_file(text(&call->command, "out"), call->out, call->period_bytes);
     begin_reply("wait", call->status, call->error);
     printf(", \"index\": %zu, \"damage\": \"%s\"", call->index,
            call->out != NULL ? find_damage(call) : "");
@@ -371,6 +372,30 @@ static int receive(const struct driver *driver) {
     return status != 0 ? status : bpsr_wait(op);
 }
 
+static int act_on_state(const struct driver *driver, const struct command *command) {
+    const bpsr_options *options = BPSR_OPTIONS(.name = text(command, "name"));
+    struct call file = {0};
+    const char *path = text(command, "path");
+    void *state = NULL;
+    bpsr_op *op;
+    int status;
+    if (is(command, "get_state")) {
+        status = bpsr_get_compression_state(driver->job, &state, &file.period_bytes, options, &op);
+    } else if (is(command, "set_state")) {
+        file.bytes = (size_t)number(command, "bytes");
+        read_period(&file, path);
+        status = bpsr_set_compression_state(driver->job, file.period, file.bytes, options, &op);
+    } else {
+        status = bpsr_free_compression_state(driver->job, options, &op);
+    }
+    status = status != 0 ? status : bpsr_wait(op);
+    if (state != NULL)
+        write_file(path, state, file.period_bytes);
+    free(state);
+    free(file.period);
+    return status;
+}
+
 static void obey(struct driver *driver, const char *line) {
     struct command command;
     parse(&command, line);
@@ -388,6 +413,9 @@ static void obey(struct driver *driver, const char *line) {
         reply("flood", flood(driver, &command));
     } else if (is(&command, "receive")) {
         reply("receive", receive(driver));
+    } else if (is(&command, "get_state") || is(&command, "set_state") ||
+               is(&command, "free_state")) {
+        reply(command.fields[0], act_on_state(driver, &command));
     } else if (is(&command, "abort")) {
         reply("abort", bpsr_abort(driver->job, text(&command, "reason")));
     } else if (is(&command, "regroup")) {

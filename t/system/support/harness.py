@@ -282,6 +282,23 @@ class Worker(Node):
             path.unlink(missing_ok=True)
         return replies
 
+    def get_state(self, name):
+        """Compression's, as bytes."""
+        path = next(self._files)
+        self.send("get_state", name=name, path=path.name)
+        self.reply("get_state").check()
+        return path.read_bytes() if path.exists() else b""
+
+    def set_state(self, name, state):
+        path = next(self._files)
+        path.write_bytes(state)
+        self.send("set_state", name=name, path=path.name, bytes=len(state))
+        return self.reply("set_state")
+
+    def free_state(self, name):
+        self.send("free_state", name=name)
+        return self.reply("free_state")
+
     def shutdown(self):
         self.send("shutdown")
 
