@@ -42,3 +42,11 @@ def torch_python():
         return
     with _warm_torch() as program:
         yield program
+
+
+@pytest.fixture
+def cluster(bpsr_run):
+    from elastic_jobs.cluster import Cluster  # Here, so that other tests needn't import torch.
+
+    with contextlib.ExitStack() as stack:
+        yield Cluster(stack, bpsr_run.parent)

@@ -1,11 +1,7 @@
 """Training that outlives its workers and servers, and daemons that serve job after job."""
 
 import collections
-import contextlib
-import multiprocessing
-import os
 import pathlib
-import socket
 import subprocess
 import sys
 import time
@@ -17,11 +13,9 @@ import pytest
 import torch
 from bpsr.torch.elastic import TorchState
 from elastic_jobs import ranks
+from elastic_jobs.cluster import DEADLINE_SECONDS, FORKS
 
-DEADLINE_SECONDS = 120
 EXAMPLE = pathlib.Path(__file__).resolve().parents[2] / "examples" / "torch_elastic.py"
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.run", "byteps.torch"])
 
 
 def wait_until(condition):
@@ -29,68 +23,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-
-
-class Rank:
-    def __init__(self, function, variables, arguments):
-        self._pipe, theirs = FORKS.Pipe(duplex=False)
-        self.process = FORKS.Process(
-            target=ranks.enter, args=(function, variables, theirs, arguments)
-        )
-        self.process.start()
-        theirs.close()
-
-    def news(self):
-        assert self._pipe.poll(DEADLINE_SECONDS), "the rank is stuck"
-        return self._pipe.recv()
-
-    def exit_status(self):
-        self.process.join(DEADLINE_SECONDS)
-        return self.process.exitcode
-
-    def kill(self):
-        self.process.kill()
-        self.process.join()
-
-
-class Cluster:
-    """Processes on loopback, which end with the test."""
-
-    def __init__(self, stack, programs):
-        self._stack, self._programs = stack, programs
-        self.variables = os.environ | {
-            "DMLC_PS_ROOT_URI": "127.0.0.1",
-            "DMLC_PS_ROOT_PORT": str(self.reserve_port()),
-            "BPSR_PEER_TIMEOUT": "100",
-            "OMP_NUM_THREADS": "1",
-        }
-
-    def reserve_port(self):
-        holder = self._stack.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        return holder.getsockname()[1]
-
-    def start(self, program, *arguments, **options):
-        command = [self._programs / program, *arguments]
-        process = subprocess.Popen(command, env=self.variables, **options)
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
-        return process
-
-    def fork(self, function, *arguments, **variables):
-        rank = Rank(function, self.variables | {k: str(v) for k, v in variables.items()}, arguments)
-        self._stack.callback(rank.kill)
-        return rank
-
-    def fork_machine(self, function, machine, *arguments):
-        return self.fork(function, machine, *arguments, DMLC_WORKER_ID=machine)
-
-
-@pytest.fixture
-def cluster(bpsr_run):
-    with contextlib.ExitStack() as stack:
-        yield Cluster(stack, bpsr_run.parent)
 
 
 def replay(sizes):

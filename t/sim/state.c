@@ -6,7 +6,6 @@
  *   residuals, although the ranks read its state and restore it on the way. */
 #include "scenario.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -115,7 +114,7 @@ static void save_and_restore(struct state *state) {
         note(state, bpsr_wait(op)) &&
         note(state, bpsr_set_compression_state(job, saved, bytes, options, &op)))
         note(state, bpsr_wait(op));
-    free(saved);
+    sim_free(saved);
 }
 
 static bool wait_for_all(struct state *state) {

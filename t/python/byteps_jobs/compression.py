@@ -3,13 +3,12 @@
 Each rank is a machine, and BPSR_COMPRESSION is topk:0.01.
 """
 
-import contextlib
 import pathlib
 import sys
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import bpsr.elastic
 import bpsr.torch
 import byteps.torch as bps
 import numpy as np
@@ -24,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 SHAPES = [(128, 128), (7,), (130, 130), (128, 128)]
 LEAST_COMPRESSED = 65536 // 4
+NESTEROV = {"compressor": "topk", "k": 0.005, "ef": "vanilla", "momentum": "nesterov"}
 MOMENTUM, DECAY, STEPS = 0.8, 0.01, 6
 OVERFLOWING_STEP = 2
 
@@ -67,16 +67,6 @@ class TopK:
                 x = x + momentum * self.velocities[rank]
             sent.append(self._send(rank, x, factor))
         return self._send(SIZE, torch.stack(sent).mean(0), factor)
-
-
-@contextlib.contextmanager
-def momentum_warnings(*patterns: str) -> Iterator[None]:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    texts = [str(each.message) for each in caught if each.category is bpsr.MomentumWarning]
-    assert len(texts) == len(patterns), texts
-    assert all(pattern in text for pattern, text in zip(patterns, texts, strict=True)), texts
 
 
 def push_pull(x: Tensor, **options: Any) -> Tensor:
@@ -206,17 +196,15 @@ def train(model: nn.Module, optimizer: Any, scaler: Any = None, steps: int = STE
     return result.double()
 
 
-def expected(share: float = 0.01, moved_from: int = 0, is_scaled: bool = False) -> Tensor:
-    """Before step moved_from, momentum is the optimizer's. The rate is unknown only in step 0."""
+def expected(share: float = 0.01, is_moved: bool = False, is_scaled: bool = False) -> Tensor:
+    """is_moved puts the momentum in the compressor, which then follows the learning rate too."""
     finals = []
     for place, start in enumerate(Dictated().tensors):
         weight, average, velocity = start.detach().double(), TopK(share), 0
         for step in range(STEPS):
             scale = (64, 64, 128, 64, 64, 128)[step] if is_scaled else 1
-            gradients = gradients_at(step, is_scaled)[place] * scale
-            is_moved, rate = step >= moved_from, rate_at(step)
-            known_rate = 0 if (step, moved_from) == (0, 1) else rate
-            mean = average(gradients, MOMENTUM * is_moved, known_rate, scale) / scale
+            gradients, rate = gradients_at(step, is_scaled)[place] * scale, rate_at(step)
+            mean = average(gradients, MOMENTUM * is_moved, rate * is_moved, scale) / scale
             if is_scaled and step == OVERFLOWING_STEP:
                 continue
             if is_moved:
@@ -234,12 +222,18 @@ def hooked(model: nn.Module, state: object, hook: Callable[..., Any] = compressi
     return wrapper
 
 
-def check_the_hook_finds_the_optimizer_and_takes_its_momentum() -> None:
+def check_the_hook_leaves_the_optimizer_alone() -> None:
     for state, share in [(None, 0.01), (dist.group.WORLD, 0.01), ("Top-K:0.5%", 0.005)]:
         optimizer = sgd(model := Dictated())
-        with momentum_warnings():
-            close(train(hooked(model, state), optimizer), expected(share, moved_from=1))
-        assert optimizer.state_dict()["param_groups"][0]["momentum"] == MOMENTUM
+        close(train(hooked(model, state), optimizer), expected(share))
+        assert all("momentum_buffer" in optimizer.state[each] for each in model.parameters())
+
+
+def check_the_hook_takes_the_momentum_that_it_is_asked_to() -> None:
+    optimizer = sgd(model := Dictated())
+    result = train(hooked(model, NESTEROV), optimizer, new_scaler())
+    close(result, expected(0.005, is_moved=True, is_scaled=True))
+    assert optimizer.state_dict()["param_groups"][0]["momentum"] == MOMENTUM
 
 
 def check_the_hook_survives_a_bucket_rebuild_and_an_overflow() -> None:
@@ -251,8 +245,7 @@ def check_the_hook_survives_a_bucket_rebuild_and_an_overflow() -> None:
 
     optimizer, scaler = sgd(model := Dictated()), new_scaler()
     state = CompressionState(optimizer=optimizer, scaler=scaler)
-    with momentum_warnings():
-        close(train(hooked(model, state, watching), optimizer, scaler), expected(is_scaled=True))
+    close(train(hooked(model, state, watching), optimizer, scaler), expected(is_scaled=True))
     assert sizes[0] not in sizes[1:], sizes
 
 
@@ -264,33 +257,40 @@ def check_only_the_hook_compresses_for_torchs_ddp() -> None:
         close([parameter.grad for parameter in model.parameters()], means)
 
 
-def check_momentum_after_a_coarse_compressor_is_warned_of_once() -> None:
-    def adam(model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.Adam(model.parameters())
-
-    for make, state, patterns in [
-        (adam, "onebit", ["Adam applies momentum after onebit"]),
-        (adam, "int8", []),
-        (lambda model: sgd(model, momentum=0), "onebit", []),
-        (lambda model: sgd(model, dampening=0.5), None, ["no dampening"]),
-    ]:
-        model = Dictated()
-        with momentum_warnings(*patterns):
-            train(hooked(model, state), make(model), steps=3)
-    with momentum_warnings("Adam applies momentum after topk"):
-        train(model := Dictated(), bps.DistributedOptimizer(adam(model)), steps=2)
+def check_only_plain_sgd_gives_up_its_momentum() -> None:
+    for make in (lambda m: torch.optim.Adam(m.parameters()), lambda m: sgd(m, dampening=0.5)):
+        results = []
+        for params in (NESTEROV, "topk:0.005"):
+            model = Dictated()
+            results.append(train(hooked(model, params), make(model), steps=3))
+        same(*results)
 
 
-def check_exchanging_twice_in_a_step_gives_momentum_back() -> None:
-    optimizer = sgd(model := Dictated())
-    wrapper = hooked(model, CompressionState(optimizer=optimizer))
-    with momentum_warnings("no_sync"):
-        for _ in range(2):
-            optimizer.zero_grad()
-            for step in range(2):
-                backward(wrapper([each[RANK] for each in gradients_at(step)]))
-            optimizer.step()
-    assert all("momentum_buffer" in optimizer.state[each] for each in model.parameters())
+def check_momentum_in_the_compressor_refuses_two_exchanges_in_a_step() -> None:
+    model = Dictated()
+    bps.DistributedOptimizer(optimizer := sgd(model), compression_params=NESTEROV)
+    own = [each[RANK] for each in gradients_at(0)]
+    backward(model(own))
+    optimizer.zero_grad()
+    backward(model(own))
+    with raises(ValueError, "no_sync"):
+        backward(model(own))
+
+
+def check_a_rank_in_ddps_join_follows_the_others_schedule_and_scale() -> None:
+    for params in ("onebit", NESTEROV):
+        optimizer, scaler = sgd(model := Dictated(), lr=0.1), new_scaler()
+        wrapper = hooked(model, params)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        with wrapper.join():
+            for step in range(1 + 2 * RANK):
+                optimizer.zero_grad()
+                backward(scaler.scale(wrapper([each[RANK] for each in gradients_at(step)])))
+                scaler.step(optimizer)
+                scaler.update()
+                schedule.step()
+        assert weights(model).isfinite().all()
+        same(bps.allgather(weights(model)), weights(model).repeat(SIZE))
 
 
 def check_the_hook_refuses_what_it_cannot_use() -> None:
@@ -301,32 +301,138 @@ def check_the_hook_refuses_what_it_cannot_use() -> None:
 
 
 def check_compression_params() -> None:
-    params = {"compressor": "topk", "k": 0.005, "ef": "vanilla", "momentum": "nesterov"}
-    for given, share in [(None, 0.01), (params, 0.005), ("topk:0.005", 0.005)]:
+    for given, result in [
+        (None, expected()),
+        ("topk:0.005", expected(0.005)),
+        (NESTEROV, expected(0.005, is_moved=True)),
+        (NESTEROV | {"momentum": None}, expected(0.005)),
+    ]:
         optimizer = bps.DistributedOptimizer(sgd(model := Dictated()), compression_params=given)
-        with momentum_warnings():
-            close(train(model, optimizer), expected(share))
-    with momentum_warnings('"momentum": "nesterov"'):
-        kept = params | {"momentum": None}
-        optimizer = bps.DistributedOptimizer(sgd(model := Dictated()), compression_params=kept)
-        close(train(model, optimizer), expected(0.005, moved_from=STEPS))
+        close(train(model, optimizer), result)
 
 
 def check_the_optimizer_follows_a_scaler_through_an_overflow() -> None:
-    model, scaler = Dictated(), new_scaler()
-    optimizer = bps.DistributedOptimizer(sgd(model), scaler=scaler)
-    with momentum_warnings():
+    for is_told in (False, True):
+        model, scaler = Dictated(), new_scaler()
+        optimizer = bps.DistributedOptimizer(sgd(model), scaler=scaler if is_told else None)
         close(train(model, optimizer, scaler), expected(is_scaled=True))
 
 
 def check_the_other_wrappers_compress_alike() -> None:
-    options = {"compression_params": "topk:0.005"}
-    model = Dictated()
-    close(train(model, CrossBarrier(model, sgd(model), **options)), expected(0.005))
-    model = Dictated()
-    close(train(model, imagenet18.DistributedOptimizer(sgd(model), **options)), expected(0.005))
-    model = bps.parallel.DistributedDataParallel(Dictated(), **options)
-    close(train(model, sgd(model)), expected(0.005, moved_from=1))
+    for params in ("topk:0.005", NESTEROV):
+        options, result = {"compression_params": params}, expected(0.005, params is NESTEROV)
+        model = Dictated()
+        close(train(model, CrossBarrier(model, sgd(model), **options)), result)
+        model = Dictated()
+        close(train(model, imagenet18.DistributedOptimizer(sgd(model), **options)), result)
+        model = bps.parallel.DistributedDataParallel(Dictated(), **options)
+        close(train(model, sgd(model)), result)
+
+
+# ---- Checkpoints ----
+
+
+def trained(params: object = None, steps: int = 2) -> tuple[Dictated, Any]:
+    optimizer = bps.DistributedOptimizer(sgd(model := Dictated()), compression_params=params)
+    train(model, optimizer, steps=steps)
+    return model, optimizer
+
+
+def next_gradient(model: nn.Module, optimizer: Any) -> Tensor:
+    optimizer.zero_grad()
+    backward(model([each[RANK] for each in gradients_at(9)]))
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def check_a_checkpoint_of_release_0_1_starts_the_state_afresh() -> None:
+    model, optimizer = trained()
+    saved = optimizer.state_dict()
+    optimizer.load_state_dict({key: saved[key] for key in ("state", "param_groups")})
+    same(next_gradient(model, optimizer), next_gradient(*trained(steps=0)))
+
+
+def check_a_state_that_was_loaded_before_wrapping_survives_the_broadcast() -> None:
+    model, optimizer = trained(NESTEROV)
+    plain = sgd(resumed := Dictated())
+    plain.load_state_dict(optimizer.state_dict())
+    bps.DistributedOptimizer(plain, compression_params=NESTEROV)
+    bps.broadcast_optimizer_state(plain, 0)
+    same(next_gradient(resumed, plain), next_gradient(model, optimizer))
+
+
+def check_rank_0_alone_saves_and_loads_and_all_get_its_momentum() -> None:
+    params = {"compressor": "none", "momentum": "nesterov"}
+    model, optimizer = trained(params)
+    saved = optimizer.state_dict() if RANK == 0 else None
+    train(model, optimizer)
+    if saved is not None:
+        optimizer.load_state_dict(saved)
+    bps.broadcast_optimizer_state(optimizer, 0)
+    first, second, last = (torch.cat([g.flatten(1) for g in gradients_at(n)], 1) for n in (0, 1, 9))
+    velocity = MOMENTUM * (MOMENTUM * first[0] + second[0]) + last.mean(0)
+    close(next_gradient(model, optimizer), last.mean(0) + MOMENTUM * velocity)
+
+
+def check_a_run_without_compression_drops_a_state_that_it_has_loaded() -> None:
+    saved, optimizer = trained()[1].state_dict(), sgd(model := Dictated())
+    optimizer.load_state_dict(saved)
+    same(optimizer.state_dict()["bpsr_compression"], saved["bpsr_compression"])
+    backward(model([each[0] for each in gradients_at(0)]))
+    optimizer.step()
+    assert set(optimizer.state_dict()) == {"state", "param_groups"}
+
+
+def check_master_weights_keep_their_halves_state() -> None:
+    def build(saved: Any = None) -> tuple[nn.Module, Any]:
+        masters, model = Dictated(), Dictated()
+        optimizer = sgd(masters)
+        if saved is not None:
+            optimizer.load_state_dict(saved)
+        lists = {"fp16_params": model.parameters(), "fp32_params": masters.parameters()}
+        return model, imagenet18.DistributedOptimizer(
+            optimizer, half=True, loss_scale=1, compression_params=NESTEROV, **lists
+        )
+
+    model, optimizer = build()
+    close(train(model, optimizer), expected(0.005, is_moved=True))
+    same(next_gradient(*build(optimizer.state_dict())), next_gradient(model, optimizer))
+
+
+def check_state_dies_with_its_optimizer_and_its_group() -> None:
+    model, optimizer = trained()
+    name = next(f"byteps.{name}" for name, _ in optimizer._reducer.parameters())
+    assert bpsr.get_compression_state(name) is not None
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer = bps.DistributedOptimizer(sgd(model))
+    same(next_gradient(model, optimizer), next_gradient(*trained(steps=0)))
+    assert bpsr.get_compression_state(name) is None
+    x = values(RANK, LEAST_COMPRESSED)
+    results = [
+        push_pull(x, name="w", compression="onebit", group=bpsr.new_group(range(SIZE), "brief"))
+        for _ in range(2)
+    ]
+    same(*results)
+
+
+def check_numpys_calls_and_its_elastic_state_restore_a_names_state() -> None:
+    def mean(step: int) -> Tensor:
+        x = values((step, RANK), LEAST_COMPRESSED)
+        return push_pull(x, name="restored", compression="onebit", momentum=0.5)
+
+    state = bpsr.elastic.State()
+    first = mean(0)
+    saved = bpsr.get_compression_state("restored")
+    state.save()
+    second = mean(1)
+    assert not torch.equal(mean(1), second)
+    state.restore()
+    same(mean(1), second)
+    bpsr.set_compression_state(saved.tobytes(), "restored")
+    same(mean(1), second)
+    bpsr.free_compression_state("restored")
+    same(mean(0), first)
+    with raises(bpsr.Error, "give the saved bytes"):
+        bpsr.set_compression_state(np.ones(200), "restored")
 
 
 def check_bad_compression_params() -> None:

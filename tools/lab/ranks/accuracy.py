@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from lab.processes import free_port
 from lab.ranks import images
 from lab.ranks.images import BATCH, LEARNING_RATE, MOMENTUM, STEPS, WIDTHS, Bytes
-from lab.scenarios.compression import COARSE, MOMENTUM_AFTER, WORKERS
+from lab.scenarios.compression import MOMENTUM_FIRST, WORKERS
 
 Floats = NDArray[np.float32]
 
@@ -62,15 +62,16 @@ class Network:
 
 
 def average(jobs: Sequence[bpsr.Job], gradients: Sequence[Floats], run: str, rate: float) -> None:
+    is_first = run.endswith(MOMENTUM_FIRST)
     handles = [
         bpsr.push_pull_async(
             own,
             name=f"{run}: parameter {number}",
             out=own,
             group=job.world,
-            compression=run.removesuffix(MOMENTUM_AFTER),
-            momentum=MOMENTUM if run in COARSE else 0,
-            learning_rate=rate,
+            compression=run.removesuffix(MOMENTUM_FIRST),
+            momentum=MOMENTUM if is_first else 0,
+            learning_rate=rate if is_first else 0,
         )
         for number, gradient in enumerate(gradients)
         for job, own in zip(jobs, gradient, strict=True)
@@ -82,7 +83,7 @@ def average(jobs: Sequence[bpsr.Job], gradients: Sequence[Floats], run: str, rat
 
 
 def train(jobs: Sequence[bpsr.Job], run: str, seed: int, pixels: Bytes, labels: Bytes) -> Network:
-    """SGD with Nesterov's momentum, which bpsr applies for the coarse methods, and cosine decay."""
+    """SGD with Nesterov's momentum and cosine decay, given to bpsr as the bindings give them."""
     generator = np.random.default_rng(seed)
     network = Network(generator)
     velocities = [np.zeros_like(parameter) for parameter in network.parameters]
@@ -93,7 +94,7 @@ def train(jobs: Sequence[bpsr.Job], run: str, seed: int, pixels: Bytes, labels: 
         network.backward(pixels[chosen], labels[chosen])
         average(jobs, network.gradients, run, rate)
         for number, (mean, *_) in enumerate(network.gradients):
-            if run not in COARSE:
+            if not run.endswith(MOMENTUM_FIRST):
                 velocities[number] *= MOMENTUM
                 velocities[number] += mean
                 mean += MOMENTUM * velocities[number]

@@ -29,7 +29,6 @@ class Training:
         self._model = torch.nn.parallel.DistributedDataParallel(
             fashion.network(SEED), process_group=group, gradient_as_bucket_view=True
         )
-        # Nesterov's for all, since that is the kind that goes before a compressor.
         self._optimizer = torch.optim.SGD(
             self._model.parameters(),
             lr=images.LEARNING_RATE,
@@ -44,8 +43,7 @@ class Training:
             )
             self._model.register_comm_hook(low_rank, powerSGD_hook.powerSGD_hook)
         elif method != GLOO:
-            state = bpsr.torch.CompressionState(method, optimizer=self._optimizer)
-            self._model.register_comm_hook(state, bpsr.torch.compression_hook)
+            self._model.register_comm_hook(method, bpsr.torch.compression_hook)
 
     def step(self) -> None:
         start = time.perf_counter()

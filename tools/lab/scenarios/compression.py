@@ -24,8 +24,7 @@ RATIOS = {
 FAST = ("bf16", "fp16", "int8", "onebit")
 ACCURATE = (*FAST, "topk:0.01")
 RACERS = ("onebit", "topk:0.01")
-COARSE = (*RACERS, "randomk:0.01")
-MOMENTUM_AFTER = ", momentum after"
+MOMENTUM_FIRST = ", momentum first"
 POWER_SGD, POWER_SGD_RANK = "PowerSGD", 2
 WORKERS = 4
 GOAL_PERCENT = 85
@@ -76,7 +75,7 @@ def link_bytes(setup: Setup) -> Outcome:
 
 def accuracy(setup: Setup) -> Outcome:
     """The bits don't depend on links or servers, so this runs on loopback, with none."""
-    runs = ["none", *RATIOS, *(method + MOMENTUM_AFTER for method in RACERS)]
+    runs = ["none", *RATIOS, *(each + MOMENTUM_FIRST for each in (*RACERS, "randomk:0.01"))]
     variables = {**setup.settings, **torch_variables()}
     with Processes(None, setup.timeout_seconds * len(runs) * setup.iterations) as job:
         for seed in range(1, setup.iterations + 1):
