@@ -1,5 +1,5 @@
 /* Reads a compressor as people type it: METHOD[:K][,OPTION=VALUE]... */
-#include <strings.h>
+#include <string.h>
 
 #include "base/parse.h"
 #include "base/text.h"
@@ -72,47 +72,32 @@ struct reading {
 #define COMPLAIN(reading, ...)                                                                     \
     (bpsr_text_append((reading)->problem, sizeof((reading)->problem), __VA_ARGS__), false)
 
-/* "4", "0.01", "1e-2" or "1%". Not strtod: its decimal point follows the host program's locale. */
-static bool read_number(const char *text, double *number) {
-    int64_t digits = 0, exponent = 0, written;
-    *number = 0;
-    for (bool fraction = false;; text++) {
-        if (*text >= '0' && *text <= '9') {
-            *number = *number * 10 + (*text - '0');
-            exponent -= fraction;
-            digits++;
-        } else if (*text == '.' && !fraction) {
-            fraction = true;
-        } else {
-            break;
-        }
-    }
-    bool is_percent = strcmp(text + strspn(text, " "), "%") == 0;
-    if ((*text == 'e' || *text == 'E') && bpsr_parse_integer(text + 1, &written))
-        exponent += bpsr_clamp(written, -99, 99);
-    else if (is_percent)
-        exponent -= 2;
-    else if (*text != '\0')
-        return false;
-    double power = 1;
-    for (int64_t i = bpsr_max(exponent, -exponent); i > 0; i--)
-        power *= 10;
-    *number = exponent < 0 ? *number / power : *number * power;
-    /* 100% would turn into a count of 1. */
-    return digits > 0 && !(is_percent && *number >= 1);
+/* "4", "0.01", "1e-2" or "1%". */
+static bool read_k(struct reading *reading, const char *text) {
+    double *k = &reading->compression.k;
+    const char *rest;
+    bool is_read = bpsr_parse_real(text, k, &rest) && *k >= 0;
+    bool is_percent = strcmp(rest + strspn(rest, " "), "%") == 0;
+    if (!is_read || (*rest != '\0' && !is_percent) || (is_percent && *k > 100))
+        return COMPLAIN(reading, "k must be %s", options[OPTION_K].values);
+    *k /= is_percent ? 100 : 1;
+    /* As a share it is everything, and as BytePS's count next to nothing. */
+    if (*k == 1 && (is_percent || (reading->compression.method != BPSR_METHOD_DITHERING &&
+                                   strpbrk(text, ".eE") != NULL)))
+        return COMPLAIN(reading, "a share must be below 1, or 100%%; to keep every element use "
+                                 "none, and for a count of one write 1");
+    return true;
 }
 
 static bool read_value(struct bpsr_compression *compression, enum option option, const char *text) {
     int64_t value;
-    if (option == OPTION_K)
-        return read_number(text, &compression->k);
     if (option == OPTION_SEED) {
         bool is_read = bpsr_parse_integer(text, &value) && value >= 0 && value <= UINT32_MAX;
         compression->seed = (uint32_t)value;
         return is_read;
     }
-    if (strcasecmp(text, options[option].on) == 0 || strcasecmp(text, options[option].off) == 0)
-        value = strcasecmp(text, options[option].on) == 0;
+    if (bpsr_text_same(text, options[option].on) || bpsr_text_same(text, options[option].off))
+        value = bpsr_text_same(text, options[option].on);
     else if (bpsr_parse_integer(text, &value) ? value != 0 && value != 1
                                               : !bpsr_parse_boolean(text, &value))
         return false;
@@ -124,7 +109,7 @@ static bool read_value(struct bpsr_compression *compression, enum option option,
 
 static bool read_option(struct reading *reading, const char *name, const char *value) {
     for (enum option option = 0; option < BPSR_COUNT(options); option++) {
-        if (strcasecmp(name, options[option].name) != 0)
+        if (!bpsr_text_same(name, options[option].name))
             continue;
         name = options[option].name;
         if (!(options[option].methods & (1U << reading->compression.method)))
@@ -132,10 +117,12 @@ static bool read_option(struct reading *reading, const char *name, const char *v
         if (reading->given & (1U << option))
             return COMPLAIN(reading, "it gives %s twice", name);
         reading->given |= 1U << option;
+        if (option == OPTION_K)
+            return read_k(reading, value);
         return read_value(&reading->compression, option, value) ||
                COMPLAIN(reading, "%s must be %s", name, options[option].values);
     }
-    if (strcasecmp(name, "momentum") == 0)
+    if (bpsr_text_same(name, "momentum"))
         return COMPLAIN(reading, "momentum is an option of the call, not of the compressor");
     if (*name >= '0' && *name <= '9')
         return COMPLAIN(reading, "k follows a colon and has a decimal point, as in topk:0.01");
@@ -150,7 +137,7 @@ static bool read_method(struct reading *reading, char *name) {
             *end++ = *from;
     *end = '\0';
     for (size_t i = 0; i < BPSR_COUNT(names); i++) {
-        if (strcasecmp(name, names[i].name) == 0) {
+        if (bpsr_text_same(name, names[i].name)) {
             reading->compression.method = names[i].method;
             if (BIASED & (1U << names[i].method))
                 reading->compression.flags = BPSR_COMPRESSOR_FEEDBACK;

@@ -6,7 +6,6 @@
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/text.h"
 
@@ -115,7 +114,7 @@ static bool is_listed(const char *provider, const char *list) {
     size_t length = strcspn(provider, ";");
     while (*list != '\0') {
         size_t listed = strcspn(list, ",;");
-        if (listed == length && strncasecmp(list, provider, length) == 0)
+        if (listed == length && bpsr_text_same_start(list, provider, length))
             return true;
         list += listed + (list[listed] != '\0');
     }

@@ -30,15 +30,15 @@ static struct shown show(bpsr_type type, const uint8_t *element) {
     if (type == BPSR_BFLOAT16)
         value.bits <<= 16;
     if (type == BPSR_FLOAT64)
-        snprintf(shown.text, sizeof shown.text, "%.17g", value.twice);
+        bpsr_text_format(shown.text, sizeof shown.text, "%.17g", value.twice);
     else if (type == BPSR_FLOAT32 || type == BPSR_BFLOAT16 || type == BPSR_FLOAT16)
-        snprintf(shown.text, sizeof shown.text, "%.9g",
-                 type == BPSR_FLOAT16 ? float16_value((uint16_t)value.bits) : value.single);
+        bpsr_text_format(shown.text, sizeof shown.text, "%.9g",
+                         type == BPSR_FLOAT16 ? float16_value((uint16_t)value.bits) : value.single);
     else if (type == BPSR_UINT8 || type == BPSR_BOOL)
-        snprintf(shown.text, sizeof shown.text, "%" PRIu64, value.bits);
+        bpsr_text_format(shown.text, sizeof shown.text, "%" PRIu64, value.bits);
     else
-        snprintf(shown.text, sizeof shown.text, "%" PRId64,
-                 (int64_t)(value.bits << (64 - 8 * bytes)) >> (64 - 8 * bytes));
+        bpsr_text_format(shown.text, sizeof shown.text, "%" PRId64,
+                         (int64_t)(value.bits << (64 - 8 * bytes)) >> (64 - 8 * bytes));
     return shown;
 }
 

@@ -273,7 +273,10 @@ SPELLINGS = {
     "unscaled onebit": ["onebit,scaling=0,ef=0", "onebit, ef=no, scaling=false"],
     "topk (170 in 17000) with error feedback": [
         *("topk:0.01", " Top-K : .01 ", "top_k=1e-2", "topk:1%", "topk,k=0.01", "topk:10000"),
+        *("topk:1e4", "topk:1.0 %"),
     ],
+    "topk (1 in 65536) with error feedback": ["topk:1", "topk:+1"],
+    "dithering:1": ["dithering:1", "dithering:1.0"],
     "randomk (256 in 25600) from seed 4294967295": ["randomk:0.01,seed=4294967295,ef=0"],
     "dithering:4": ["dithering:4", "dithering:4.0,partition=linear,normalize=0"],
     "natural l2 dithering:4": ["dithering:4,partition=natural,normalize=L2"],
@@ -281,7 +284,11 @@ SPELLINGS = {
 REFUSALS = {
     "the compressors are none, bf16": ["zip", "topk 0.01", ":4", ",ef=1", "float32"],
     "share between 0 and 1 or a whole count": ["topk", "topk:0", "topk:1.5", "randomk:1e99"],
-    "k must be a number": ["topk:", "topk:-1", "topk:nan", "topk:100%", "topk:0.1.2", "topk:1e"],
+    "k must be a number": ["topk:", "topk:-1", "topk:nan", "topk:200%", "topk:0.1.2", "topk:1e"],
+    "to keep every element use none": [
+        *("topk:1.0", "randomk:1.0", "topk:1.", "topk:1e0", "topk,k=10E-1", "topk:100%"),
+        *("randomk:100.0 %", "topk:0.99999999999999999999"),
+    ],
     "has a decimal point": ["topk:0,01", "topk,0.01"],
     "from 1 to 32767 levels": ["dithering", "dithering:0.5", "dithering:32768"],
     "from 1 to 127 levels": ["dithering:128,partition=natural"],
