@@ -15,6 +15,7 @@ enum {
     STREAMING_BODY_BYTES = 96 * 1024, /* Only fast links carry runs this long. */
     WIDE_STAGING_BYTES = 128 * 1024,
     BLOCK_SHIFT = 16,
+    REVIEW_BYTES = 8 * 1024, /* So that heartbeats alone cost no further system calls. */
 };
 
 #define LONGEST_PULSE_NS (500 * BPSR_MILLISECOND)
@@ -61,7 +62,7 @@ void bpsr_link_break(struct bpsr_link *link, int status, const char *format, ...
     if (link->state == BPSR_LINK_OPEN) {
         va_list arguments;
         va_start(arguments, format);
-        vsnprintf(link->reason, sizeof link->reason, format, arguments);
+        bpsr_text_vformat(link->reason, sizeof link->reason, format, arguments);
         va_end(arguments);
         link->status = status;
     }
@@ -191,6 +192,7 @@ static struct msghdr *gather(struct bpsr_link *link) {
 
 static void drop_sent(struct bpsr_link *link, size_t sent_bytes) {
     link->first_sent_bytes += sent_bytes;
+    link->unreviewed_bytes += sent_bytes;
     while (!bpsr_list_empty(&link->queue)) {
         struct outgoing *out = BPSR_CONTAINER(link->queue.next, struct outgoing, node);
         size_t bytes = (size_t)out->own_bytes + out->lent_bytes;
@@ -434,6 +436,20 @@ static void schedule_pulse(struct bpsr_link *link) {
                      pulse);
 }
 
+static void review_congestion(struct bpsr_link *link) {
+    struct bpsr_congestion *congestion = &link->congestion;
+    /* The kernel may take many pulses over what it was handed, if that keeps being lost. */
+    if (link->unreviewed_bytes < REVIEW_BYTES && !bpsr_io_busy(&link->send))
+        return;
+    link->unreviewed_bytes = 0;
+    if (bpsr_congestion_review(congestion, link->send.fd))
+        bpsr_log(&link->core->reactor->log, BPSR_LOG_INFO, "link %d now uses %s, as its path %s",
+                 link->number, congestion->uses_reno ? "reno" : congestion->bbr,
+                 congestion->uses_reno  ? "is short and clean"
+                 : congestion->is_lossy ? "loses packets"
+                                        : "is long");
+}
+
 /* Silence is counted in pulses, not by the clock: time that this process spent stopped, or
  * starved of its processor, is no evidence against the peer. */
 static void pulse(struct bpsr_timer *timer) {
@@ -451,6 +467,7 @@ static void pulse(struct bpsr_timer *timer) {
     link->unheard_ns += link->pulse_ns;
     link->unspoken_ns += link->pulse_ns;
     schedule_pulse(link);
+    review_congestion(link);
     if (link->unspoken_ns >= link->ping_ns && bpsr_list_empty(&link->queue))
         bpsr_link_send(link, &(struct bpsr_frame){.kind = BPSR_FRAME_PING}, NULL);
 }
@@ -463,7 +480,9 @@ void bpsr_connection_tune(struct bpsr_connection *connection,
         return;
     }
     connection->rdma_device = settings->rdma ? settings->rdma_device : NULL;
-    bpsr_socket_tune(connection->fd, settings->congestion);
+    bpsr_socket_limit_unsent(connection->fd);
+    if (!settings->rdma)
+        bpsr_congestion_start(&connection->congestion, connection->fd, settings->congestion);
     /* A handshake also waits for processors, which a larger window would only keep busier. */
     int64_t path_ns = bpsr_socket_round_trip_ns(connection->fd);
     if (path_ns > 0)
@@ -491,6 +510,7 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->core = core;
     link->handler = handler;
     link->number = connection->fd;
+    link->congestion = connection->congestion;
     link->staging = link->own_staging;
     link->send = (struct bpsr_io){.kind = BPSR_IO_SEND, .fd = connection->fd, .done = sent};
     link->receive =

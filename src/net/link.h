@@ -2,6 +2,7 @@
  *
  * Frames queued in one turn share a sendmsg, and tensors' bytes go between the socket and their
  * owners' memory with no copy in between. With RDMA they are copied, and cross a channel.
+ * Sends are not zero-copy, which costs more than it saves on a virtual link.
  * No handler runs inside a call to the link. */
 #ifndef BPSR_NET_LINK_H
 #define BPSR_NET_LINK_H
@@ -9,6 +10,7 @@
 #include <sys/uio.h>
 
 #include "net/wire.h"
+#include "reactor/congestion.h"
 #include "reactor/reactor.h"
 
 /* In a link's reason: what an end sees when the other has closed, for whatever cause. */
@@ -21,6 +23,7 @@ struct bpsr_connection {
     int64_t round_trip_ns;   /* As the handshake saw it. */
     bool shares_memory;      /* It takes effect only if both ends set it. */
     const char *rdma_device; /* BPSR_RDMA_DEVICE if both ends use RDMA; else NULL. */
+    struct bpsr_congestion congestion;
 };
 
 /* Prepares a connection for tensors. settings must last until its link has opened. */
@@ -77,6 +80,8 @@ struct bpsr_link {
     struct bpsr_io send;
     struct bpsr_list queue;
     size_t first_sent_bytes;
+    struct bpsr_congestion congestion;
+    size_t unreviewed_bytes; /* Sent since congestion was last reviewed. */
     struct bpsr_task settle;
     struct iovec send_vectors[BPSR_LINK_VECTORS];
 

@@ -12,7 +12,8 @@
 
 enum {
     BACKLOG = 4096,
-    /* Bytes that wait in the kernel can't be overtaken by a more urgent tensor's. */
+    /* Bytes that wait in the kernel can't be overtaken by a more urgent tensor's. A quarter of this
+     * starves the socket, and more gains no speed. */
     UNSENT_BYTES = 256 * 1024,
 };
 
@@ -109,33 +110,8 @@ bool bpsr_socket_same_user(int fd) {
             peer.uid == geteuid());
 }
 
-static bool set_congestion(int fd, const char *name) {
-    return setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, strlen(name)) == 0;
-}
-
-static bool names_algorithm(const char *congestion) {
-    return strcmp(congestion, "auto") != 0 && strcmp(congestion, "system") != 0;
-}
-
-bool bpsr_socket_has_congestion(const char *congestion) {
-    int fd = names_algorithm(congestion) ? socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0) : -1;
-    if (fd < 0)
-        return true;
-    bool allowed = set_congestion(fd, congestion);
-    close(fd);
-    return allowed;
-}
-
-void bpsr_socket_tune(int fd, const char *congestion) {
+void bpsr_socket_limit_unsent(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
-    char current[16] = "";
-    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, current, &(socklen_t){sizeof current - 1});
-    /* Credit already bounds what is in flight. BBR's pacing and probing only add gaps, in which
-     * every other rank waits for this one. Reno is the one algorithm that is always allowed. */
-    if (strcmp(congestion, "auto") == 0 && strncmp(current, "bbr", 3) == 0)
-        set_congestion(fd, "reno");
-    else if (names_algorithm(congestion))
-        set_congestion(fd, congestion);
 }
 
 int64_t bpsr_socket_round_trip_ns(int fd) {

@@ -46,9 +46,8 @@ bool bpsr_socket_is_abstract(int fd);
 /* False only for an abstract socket whose other end is another user's. */
 bool bpsr_socket_same_user(int fd);
 
-/* Prepares a socket for tensors. congestion is BPSR_TCP_CONGESTION, which the second checks. */
-void bpsr_socket_tune(int fd, const char *congestion);
-bool bpsr_socket_has_congestion(const char *congestion);
+/* For a socket that carries tensors. */
+void bpsr_socket_limit_unsent(int fd);
 
 /* The shortest that the kernel has seen; 0 if it keeps no account. */
 int64_t bpsr_socket_round_trip_ns(int fd);

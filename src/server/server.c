@@ -23,7 +23,7 @@ int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr
                          "BPSR_KERNELS is \"%s\", but it must be auto or, if this processor has "
                          "it, one of scalar, avx2, avx512 and neon (auto gives %s)",
                          settings->kernels, bpsr_kernels_name(bpsr_kernels_find("auto")));
-    if (!bpsr_socket_has_congestion(settings->congestion))
+    if (!bpsr_congestion_is_allowed(settings->congestion))
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "BPSR_TCP_CONGESTION is \"%s\", but it must be auto, system, or a name "
                          "from the sysctl net.ipv4.tcp_allowed_congestion_control",

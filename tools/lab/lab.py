@@ -66,17 +66,25 @@ def _run(line: str) -> str:
 class Lab:
     """A context manager that builds the lab and always removes it. Hosts count from 0.
 
-    With no rate, the links are as fast as the processor. Whoever starts a process on a host ends
-    it, before the lab is left.
+    With no rate, the links are as fast as the processor. The loss is random, from host to host.
+    Whoever starts a process on a host ends it, before the lab is left.
     """
 
-    def __init__(self, hosts: int, rate: str | None = "1gbit", round_trip_ms: float = 0) -> None:
+    def __init__(
+        self,
+        hosts: int,
+        rate: str | None = "1gbit",
+        round_trip_ms: float = 0,
+        loss_percent: float | None = None,
+    ) -> None:
         if not 1 <= hosts <= MAX_HOSTS:
             raise LabError(f"a lab can't have {hosts} hosts; ask for 1 to {MAX_HOSTS}")
         self.hosts = hosts
         self._rate = rate
         # A round trip crosses two links, twice.
         self._delay_ms = round_trip_ms / 4
+        self._loss_percent = loss_percent or 0
+        self._has_wires = round_trip_ms > 0 or loss_percent is not None
         self._has_netem = False
         self._wires: list[subprocess.Popen[bytes]] = []
         self._name = f"bpsr-{os.getpid()}-{secrets.token_hex(3)}"
@@ -98,7 +106,7 @@ class Lab:
         try:
             self._add_namespace(self._switch)
             _run(f"ip -n {self._switch} link add bridge0 up type bridge")
-            self._has_netem = self._delay_ms > 0 and self._probe_netem()
+            self._has_netem = self._has_wires and self._probe_netem()
             for host in range(self.hosts):
                 self._add_host(host)
         except BaseException:
@@ -123,6 +131,16 @@ class Lab:
         bucket = f"tbf rate {bits_per_second(rate):.0f}bit burst 256kb latency 20ms"
         for namespace, device in self._ends(host):
             _run(f"tc -n {namespace} qdisc replace dev {device} root {bucket}")
+
+    def set_loss(self, percent: float) -> None:
+        """Changes the loss of a lab that was given a round trip or a loss, even one of 0."""
+        self._loss_percent = percent
+        for wire in self._wires:
+            assert wire.stdin is not None
+            wire.stdin.write(f"loss {percent / 2:f}\n".encode())
+            wire.stdin.flush()
+        for host in range(self.hosts * self._has_netem):
+            self._set_netem(host)
 
     def set_congestion(self, algorithm: str) -> None:
         """Sets every host's default for new connections. Any kernel allows reno."""
@@ -163,7 +181,7 @@ class Lab:
     def _add_host(self, host: int) -> None:
         name = self.namespace(host)
         self._add_namespace(name)
-        if self._delay_ms == 0:
+        if not self._has_wires:
             _run(f"ip -n {self._switch} link add port{host} type veth peer name eth0 netns {name}")
         elif self._has_netem:
             self._add_netem_wire(host)
@@ -189,9 +207,13 @@ class Lab:
         _run(f"{add} wire{host} up type bridge")
         _run(f"{add} near{host} up master wire{host} type veth peer name eth0 netns {name}")
         _run(f"{add} far{host} up master wire{host} type veth peer name port{host}")
-        delay = f"netem delay {self._delay_ms:f}ms limit 100000"
+        self._set_netem(host)
+
+    def _set_netem(self, host: int) -> None:
+        # A packet crosses two links.
+        netem = f"netem delay {self._delay_ms:f}ms loss {self._loss_percent / 2:f}% limit 100000"
         for device in (f"near{host}", f"far{host}"):
-            _run(f"tc -n {self._switch} qdisc add dev {device} root {delay}")
+            _run(f"tc -n {self._switch} qdisc replace dev {device} root {netem}")
 
     def _add_filtered_wire(self, host: int) -> None:
         """Two tap devices, with wirefilter carrying the packets between them."""
@@ -200,6 +222,7 @@ class Lab:
             Path(plug.name).write_text(f"tap://near{host}\n")
             command = [_find_tool("ip"), "netns", "exec", self._switch, _find_tool("wirefilter")]
             command += ["-v", f"{plug.name}:tap://port{host}", "-d", f"{self._delay_ms:f}"]
+            command += ["-l", f"{self._loss_percent / 2:f}"]
             with uninterrupted():
                 # Its input is a console, which has to stay open.
                 wire = subprocess.Popen(

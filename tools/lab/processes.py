@@ -23,6 +23,7 @@ from lab.lab import Lab
 # Anything inherited that bpsr reads would make the settings no longer the defaults.
 SETTING_NAMES = re.compile(
     r"(BPSR|BYTEPS|DMLC|PS|OMPI|PMIX?|MPI|SLURM|MASTER|TORCHELASTIC)_.*"
+    r"|(HOROVOD|MV2|JSM|FLUX|PALS|ALPS|SM|AWS_BATCH)_.*|TF_CONFIG"
     r"|(LOCAL_)?(RANK|WORLD_SIZE)"
 )
 POLL_SECONDS = 0.1

@@ -29,13 +29,14 @@ class Cluster:
     ranks_each: int = 1
     rate: str | None = None
     round_trip_ms: float = 0
+    loss_percent: float | None = None
 
     @property
     def ranks(self) -> int:
         return self.machines * self.ranks_each
 
     def lab(self) -> Lab:
-        return Lab(self.machines + self.servers, self.rate, self.round_trip_ms)
+        return Lab(self.machines + self.servers, self.rate, self.round_trip_ms, self.loss_percent)
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,7 @@ TUNINGS = {
         "reduce-scatter": _GLOO_WHOLE,
         "all-to-all": _GLOO_WHOLE,
         "delay": [_gloo(devices=2, pieces=4), _system_tcp(_gloo(devices=2, pieces=4)), _gloo()],
+        "loss": [_system_tcp(_gloo(devices=2, pieces=4)), _system_tcp(_gloo()), _gloo()],
         "local": _GLOO_BULK,
         "latency": [_gloo()],
         "unshaped": _GLOO_BULK,

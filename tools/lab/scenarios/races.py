@@ -86,7 +86,13 @@ def run(setup: Setup, race: Race) -> Outcome:
     return Outcome(figures, own.bench, timings, limit, "\n".join(errors) or None)
 
 
-def _scenario(summary: str, race: Race, size: int = 64 * MIB, iterations: int = 5) -> Scenario:
+def _scenario(
+    summary: str,
+    race: Race,
+    size: int = 64 * MIB,
+    iterations: int = 5,
+    peers: Sequence[str] = PEERS,
+) -> Scenario:
     return Scenario(
         summary,
         partial(run, race=race),
@@ -95,7 +101,7 @@ def _scenario(summary: str, race: Race, size: int = 64 * MIB, iterations: int = 
         iterations,
         # Iterations of several seconds need none: the median leaves a slow first one out.
         warm_up=int(iterations > FEW_ITERATIONS),
-        peers=PEERS,
+        peers=peers,
         packages=["vde-wirefilter"] if race.cluster.round_trip_ms else [],
     )
 
@@ -125,6 +131,12 @@ def _local(ranks: int) -> Scenario:
     targets = {GLOO: 2, OPEN_MPI: 1.3}
     race = Race(Cluster(1, ranks_each=ranks), "local", least_speed=targets)
     return _scenario(f"one machine, {ranks} ranks, 64 MiB", race, iterations=15)
+
+
+def _lossy(percent: float) -> Scenario:
+    cluster = Cluster(2, rate="100mbit", round_trip_ms=50, loss_percent=percent)
+    summary = f"2+0, 32 MiB, 100 Mbit/s, 50 ms round trip, {percent:g}% loss"
+    return _scenario(summary, Race(cluster, "loss", least_speed={GLOO: 1}), 32 * MIB, peers=[GLOO])
 
 
 RACES = {
@@ -185,6 +197,8 @@ RACES = {
 }
 
 EXTRA_RACES = {
+    "loss-0.1": _lossy(0.1),
+    "loss-1": _lossy(1),
     "tiny": _list_scenario(
         "as small, with sizes in equal ratios and not equal steps",
         Race(_gigabit(4, 4), "small", against_one_tensor=True),
