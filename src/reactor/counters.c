@@ -3,6 +3,10 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <unistd.h>
+
+#include "reactor/output.h"
+#include "reactor/random.h"
 
 static void print_core(FILE *file, const struct bpsr_core *core) {
     fprintf(file, "%s\n  {\"io\": \"%s\"", core->index > 0 ? "," : "", core->backend->name);
@@ -12,12 +16,27 @@ static void print_core(FILE *file, const struct bpsr_core *core) {
     fputc('}', file);
 }
 
+static bool knows_run(const struct bpsr_reactor *reactor) {
+    return !bpsr_id_equal(reactor->run, (struct bpsr_id){0, 0});
+}
+
+void bpsr_reactor_note_run(struct bpsr_reactor *reactor, struct bpsr_id job) {
+    if (!knows_run(reactor))
+        reactor->run = job;
+}
+
 void bpsr_reactor_write_counters(const struct bpsr_reactor *reactor, const char *directory,
                                  const char *role, uint32_t number, const struct bpsr_log *log) {
     if (directory[0] == '\0')
         return;
-    char path[BPSR_PATH_BYTES + 64];
+    char path[PATH_MAX + 64];
     snprintf(path, sizeof path, "%s/%s-%u.json", directory, role, number);
+    /* A daemon that has served no job takes the folder from none, and at most a free place in it.
+     */
+    struct bpsr_id run = reactor->run;
+    if (knows_run(reactor) || (access(path, F_OK) == 0 && bpsr_random(&run, sizeof run) == 0))
+        snprintf(path, sizeof path, "%s/%s-%u.json",
+                 bpsr_output_of_run(directory, "counters", run).path, role, number);
     FILE *file = fopen(path, "we");
     if (file != NULL) {
         fputs("{\"cores\": [", file);

@@ -5,6 +5,7 @@
 
 #include "base/counters.h"
 #include "base/heap.h"
+#include "base/id.h"
 #include "base/list.h"
 #include "base/log.h"
 #include "base/settings.h"
@@ -46,6 +47,7 @@ struct bpsr_reactor {
     enum bpsr_io_choice io;
     int uring_error; /* Why io_uring wasn't used, as an errno value. */
     struct bpsr_log log;
+    struct bpsr_id run; /* Zero until bpsr_reactor_note_run. */
     atomic_bool said_no_sharing;
     bool may_poll; /* The owner may set it before any link opens, if each core has a processor. */
 };
@@ -63,7 +65,11 @@ int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, const 
 void bpsr_reactor_stop(struct bpsr_reactor *reactor);
 void bpsr_reactor_destroy(struct bpsr_reactor *reactor);
 
-/* After stopping: writes DIRECTORY/ROLE-NUMBER.json, or logs why not, unless directory is empty. */
+/* On core 0: the counters belong to this job, unless they already belong to an earlier one. */
+void bpsr_reactor_note_run(struct bpsr_reactor *reactor, struct bpsr_id job);
+
+/* After stopping: writes ROLE-NUMBER.json in the run's folder within directory, or logs why not.
+ * An empty directory asks for nothing. */
 void bpsr_reactor_write_counters(const struct bpsr_reactor *reactor, const char *directory,
                                  const char *role, uint32_t number, const struct bpsr_log *log);
 

@@ -42,6 +42,7 @@ static bool enrol(struct daemon *daemon, struct bpsr_codec *body) {
     bpsr_code_roster(body, &roster);
     if (!body->bad) {
         daemon->enrolled = true;
+        bpsr_reactor_note_run(&daemon->reactor, roster.job);
         daemon->number = roster.node - roster.size;
         bpsr_server_serve(&daemon->server, &roster);
         bpsr_log(&daemon->log, BPSR_LOG_INFO, "server %u sums for %u ranks on %s, with %u reactors",

@@ -72,6 +72,7 @@ void bpsr_journal_job_failed(bpsr_job *job) {
 }
 
 void bpsr_journal_job_left(bpsr_job *job) {
+    bpsr_reactor_note_run(&job->reactor, job->roster.job);
     end_timeline(job);
     bpsr_timeline_wait(&job->journal.timeline);
 }

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "reactor/output.h"
 #include "worker/objects/group.h"
 
 enum {
@@ -232,17 +233,32 @@ static const char *remark(const struct bpsr_timeline *timeline) {
     return timeline->is_cut_short ? "; it was too long, and lacks its end" : "";
 }
 
-/* Through drafts of this rank's own, since machines that share the folder share paths in it. */
+/* BytePS's LOCAL-RANK/comm.json is one path for all machines that share the folder. So it is
+ * machine 0's, and the others have folders of their own, to which they link from there if it is
+ * free, as it stays on a disk of their own. */
+static struct bpsr_folder folder_for_byteps(const struct bpsr_timeline *timeline, const char *run) {
+    char local_rank[16], machine[32], path[PATH_BYTES], target[96];
+    snprintf(local_rank, sizeof local_rank, "%u", timeline->local_rank);
+    struct bpsr_folder usual = bpsr_output_within(run, local_rank);
+    if (timeline->machine == 0)
+        return usual;
+    snprintf(machine, sizeof machine, "machine-%u", timeline->machine);
+    snprintf(path, sizeof path, "%s/comm.json", usual.path);
+    snprintf(target, sizeof target, "../%s/%s/comm.json", machine, local_rank);
+    (void)!symlink(target, path);
+    return bpsr_output_within(bpsr_output_within(run, machine).path, local_rank);
+}
+
+/* Through drafts, so that a reader never sees half a file. */
 static void *write_files(void *argument) {
     const struct bpsr_timeline *timeline = argument;
     char paths[2][PATH_BYTES], drafts[2][PATH_BYTES];
     int fds[2], error = 0;
-    snprintf(paths[0], PATH_BYTES, "%s/rank-%u.json", timeline->folder, timeline->rank);
-    snprintf(paths[1], PATH_BYTES, "%s/%u", timeline->folder, timeline->local_rank);
-    mkdir(paths[1], 0777);
-    bpsr_text_append(paths[1], PATH_BYTES, "/comm.json");
+    struct bpsr_folder run = bpsr_output_of_run(timeline->folder, "timeline", timeline->run);
+    snprintf(paths[0], PATH_BYTES, "%s/rank-%u.json", run.path, timeline->rank);
+    snprintf(paths[1], PATH_BYTES, "%s/comm.json", folder_for_byteps(timeline, run.path).path);
     for (int i = 0; i < 2; i++) {
-        snprintf(drafts[i], PATH_BYTES, "%s/.rank-%u.%d", timeline->folder, timeline->rank, i);
+        snprintf(drafts[i], PATH_BYTES, "%s/.rank-%u.%d", run.path, timeline->rank, i);
         if ((fds[i] = open(drafts[i], O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) < 0)
             error = errno;
     }
@@ -270,6 +286,8 @@ void bpsr_timeline_write(struct bpsr_timeline *timeline, const struct bpsr_roste
         return;
     bpsr_timeline_wait(timeline);
     timeline->events_written = timeline->event_count;
+    timeline->run = roster->job;
+    timeline->machine = roster->machine_of[roster->node];
     timeline->rank = roster->node;
     timeline->local_rank = roster->local_rank;
     timeline->log = log;

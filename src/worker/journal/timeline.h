@@ -17,7 +17,8 @@ struct bpsr_timeline {
     size_t event_count, event_capacity, events_written;
 
     /* While there is a writer, all of the above is only read. */
-    uint32_t rank, local_rank;
+    struct bpsr_id run;
+    uint32_t machine, rank, local_rank;
     const struct bpsr_log *log;
     bool has_writer;
     pthread_t writer;

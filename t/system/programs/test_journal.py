@@ -61,6 +61,64 @@ def test_calls_that_overlap_get_tracks_and_a_short_run_is_written_at_shutdown(jo
     ]
 
 
+def files_under(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.json")}
+
+
+@pytest.mark.parametrize("marker_is_lost", [False, True])
+def test_no_run_replaces_or_joins_the_files_of_another(new_job, tmp_path, marker_is_lost):
+    trace, counters = tmp_path / "traces", tmp_path / "counters"
+    counters.mkdir()
+
+    def run(machines):
+        job = new_job()
+        folders = {"BYTEPS_TRACE_DIR": trace, "BPSR_COUNTERS_DIR": counters}
+        job.start(machines, servers=1, **TRACING, **folders)
+        for _ in range(3):
+            job.check(job.make.push_pull(9))
+        job.shut_down()
+        assert [node.exit_status() for node in job.nodes] == [0] * len(job.nodes)
+        return files_under(trace), files_under(counters)
+
+    first = run([0, 0])
+    assert set(first[0]) == {"rank-0.json", "rank-1.json", "0/comm.json", "1/comm.json"}
+    assert set(first[1]) == {"rank-0.json", "rank-1.json", "server-0.json", "scheduler-0.json"}
+    for folder in (trace, counters) * marker_is_lost:
+        (folder / "run.txt").unlink()
+    for before, after in zip(first, run([0, 1, 1]), strict=True):
+        assert before.items() < after.items()
+        (home,) = {name.split("/")[0] for name in after.keys() - before if "scheduler" not in name}
+        assert {f"{home}/rank-{rank}.json" for rank in range(3)} < after.keys()
+    # Both machines have a local rank 0.
+    (later,) = trace.glob("timeline-*")
+    for rank, name in enumerate(["0", "machine-1/0", "machine-1/1"]):
+        assert (later / name / "comm.json").read_text() == (later / f"rank-{rank}.json").read_text()
+
+
+def test_machines_with_their_own_disks_each_have_the_paths_of_byteps(job):
+    job.settings |= TRACING
+    job.use_scheduler(2, 0)
+    job.add_scheduler()
+    for machine in range(2):
+        job.add_worker(DMLC_WORKER_ID=machine, BYTEPS_TRACE_DIR=f"disk-{machine}")
+    job.assemble()
+    for _ in range(3):
+        job.check(job.make.push_pull(9))
+    job.finish()
+    for rank in range(2):
+        disk = job.folder / f"disk-{rank}"
+        assert (disk / "0/comm.json").read_text() == (disk / f"rank-{rank}.json").read_text()
+
+
+def test_counters_and_a_timeline_may_be_given_one_folder(job):
+    job.start(2, **TRACING, BYTEPS_TRACE_DIR=job.folder)
+    for _ in range(3):
+        job.check(job.make.push_pull(9))
+    job.shut_down()
+    keys = [list(json.loads(path.read_text()))[-1] for path in job.folder.rglob("rank-*.json")]
+    assert sorted(keys) == ["cores", "cores", "traceEvents", "traceEvents"]
+
+
 def test_names_that_come_late_are_added_to_a_long_timeline(job):
     job.start(2, **TRACING, BYTEPS_PARTITION_BYTES=1024)
     for name in ("early", "late"):
