@@ -27,6 +27,7 @@ from support import (
     weights,
 )
 from torch import nn, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def against_the_plain_loop(
@@ -80,6 +81,22 @@ def check_rmsprop() -> None:
 
 def check_adagrad() -> None:
     with_a_schedule(optim.Adagrad, lr_decay=0.1)
+
+
+def check_optimizers_and_hooks_that_need_a_whole_step() -> None:
+    class Normalized(optim.SGD):
+        def step(self) -> None:
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01)
+            super().step()
+
+    def loop(model: Any, optimizer: Any) -> None:
+        train(model, optimizer, [RANK])
+
+    against_the_plain_loop(loop, make=lambda model: Normalized(model.parameters(), lr=1))
+    with register_optimizer_step_post_hook(
+        lambda optimizer, *_: optimizer.param_groups[0]["params"][0].data.mul_(0.5)
+    ):
+        against_the_plain_loop(loop)
 
 
 def check_backward_and_step_do_not_wait_for_other_ranks() -> None:

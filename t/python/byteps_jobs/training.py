@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -307,6 +308,15 @@ def check_a_backward_pass_that_raises() -> None:
         train(model, optimizer, ranks)
 
     against_one_process(loop)
+
+
+def check_a_pickled_optimizer_does_not_train_alone_in_silence() -> None:
+    saved = pickle.dumps(bps.DistributedOptimizer(sgd(network())))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        bps.DistributedOptimizer(pickle.loads(saved)).step()
+        with raises(UserWarning, "averages nothing"):
+            pickle.loads(saved).step()
 
 
 def check_sparse_gradients() -> None:

@@ -9,7 +9,7 @@ from ..._frameworks.basics import local_rank as local_rank
 from ..._frameworks.basics import local_size as local_size
 from ..._frameworks.basics import rank as rank
 from ..._frameworks.basics import size as size
-from . import exchange, reducer
+from . import copies, exchange, reducer
 from . import process_sets as sets
 from .process_sets import ProcessSet, current_job, global_process_set
 
@@ -34,6 +34,7 @@ def init(
         raise ValueError('process_sets must be a list of ProcessSet objects, or "dynamic"')
     _current.acquire(_USER)
     _is_initialized = True
+    copies.watch()
     if not isinstance(process_sets, str | None):
         for each in process_sets:
             if each.process_set_id is None:

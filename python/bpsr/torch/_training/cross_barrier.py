@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ..._frameworks.compression_params import Params, choose
 from .. import _momentum
@@ -126,6 +127,20 @@ def _snapshot(value: Any) -> Any:
     return copy.deepcopy(value) if isinstance(value, torch.Tensor | tuple) else value
 
 
+def _can_divide(optimizer: Distributed) -> bool:
+    """Whether steps on one parameter at a time add up to its step.
+
+    torch's own treat each alone. Another may keep a norm or a count for a whole group, and hooks
+    expect a whole step.
+    """
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+    if not all(getattr(hook, "__module__", "").startswith("bpsr.") for hook in hooks):
+        return False
+    return optimizer._plain_class.step.__module__.startswith("torch.optim.")
+
+
 class _CrossBarrier(Distributed):
     _steps_left: int
     _promised: _PromisedStep | None = None
@@ -198,8 +213,7 @@ class _CrossBarrier(Distributed):
         if not self._is_skipping:
             self._reducer.flush()
         self._steps_left -= 1
-        is_watched = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        if self._reducer.undelivered is None or self._steps_left == 0 or is_watched:
+        if self._reducer.undelivered is None or self._steps_left == 0 or not _can_divide(self):
             self._reducer.deliver()
             self._plain_class.step(self, **options)
         else:
@@ -236,8 +250,8 @@ def CrossBarrier(
 ) -> Distributed:
     """As DistributedOptimizer, but neither backward nor step waits for the gradients.
 
-    The optimizer must update each parameter from that parameter's gradient and state alone. step
-    clears the gradients, and step number num_steps waits.
+    step clears the gradients. It does wait if it is number num_steps, or if the optimizer has
+    step hooks or is not one of torch's own.
     """
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("LBFGS needs all gradients at once; use DistributedOptimizer")

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..._compression_state import GradientState
 from .. import _momentum
-from . import collectives
+from . import collectives, copies
 from .exchange import Recipe
 from .process_sets import ProcessSet, global_process_set
 from .reducer import Reducer
@@ -104,7 +104,7 @@ class Distributed(Optimizer):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy is a plain optimizer, since it may be loaded where there is no job."""
-        return object.__new__, (self._plain_class,), self.__getstate__()
+        return object.__new__, (self._plain_class,), self.__getstate__() | {copies.MARK: True}
 
 
 D = TypeVar("D", bound=Distributed)
@@ -157,6 +157,7 @@ def convert(
         plain = optimizer._plain_class
     # A scheduler may have pinned the plain class's step here.
     vars(optimizer).pop("step", None)
+    vars(optimizer).pop(copies.MARK, None)
     optimizer.__class__ = _combined(cast(type, role), plain)
     converted = cast(D, optimizer)
     vars(converted).update(attributes, _names=names, _reducer=Reducer(recipe, process_set))
