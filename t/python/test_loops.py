@@ -5,9 +5,13 @@ gradients that the compressor carries exactly, the weights must be one plain pro
 ones, they must have the bits of a run that nothing interrupted. TEST_LOOPS=40-999 runs other seeds.
 """
 
+import os
+
+import pytest
 from elastic_jobs import loops
 
 
+@pytest.mark.timeout(0)  # Each loop has a deadline of its own.
 def test_drawn_loops(cluster, tmp_path):
     cluster.variables |= {
         "BPSR_MIN_SIZE": "4",
@@ -16,10 +20,13 @@ def test_drawn_loops(cluster, tmp_path):
     }
     cluster.start("bpsr-sched", "--workers=2", "--servers=1")
     cluster.start("bpsr-server")
+    first, _, last = os.environ.get("TEST_LOOPS", "0-39").partition("-")
+    seeds = range(int(first), int(last or first) + 1)
     ranks = [
-        cluster.fork(loops.run, tmp_path, DMLC_WORKER_ID=rank // 2, BYTEPS_LOCAL_RANK=rank % 2)
-        for rank in range(4)
+        cluster.fork(loops.run, tmp_path, seeds, DMLC_WORKER_ID=n // 2, BYTEPS_LOCAL_RANK=n % 2)
+        for n in range(4)
     ]
-    failures = [failure for rank in ranks if (failure := rank.news()) is not None]
-    assert not failures, "\n".join(failures)
+    for _ in seeds:
+        failures = [failure for rank in ranks if (failure := rank.news()) is not None]
+        assert not failures, "\n".join(failures)
     assert [rank.exit_status() for rank in ranks] == [0] * 4

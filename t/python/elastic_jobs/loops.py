@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
-import os
 import random
 import traceback
 import zlib
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from byteps.torch.cross_barrier import CrossBarrier
 
-SHAPES = [(128, 128), (8,), (512, 600)]
+SHAPES = [(128, 128), (8,), (80, 256)]
 STEPS = 8
 # What loses something of random gradients, and what carries a pattern exactly.
 METHODS = {
@@ -77,13 +77,16 @@ def noise(loop, rank, *when):
     return [torch.randn(shape, generator=generator(loop.seed, rank, when)) for shape in SHAPES]
 
 
+@functools.cache
+def signs(shape, spacing):
+    dense = torch.randint(2, shape, generator=generator(shape)) * 2.0 - 1
+    return dense * (torch.arange(dense.numel()) % spacing == 0).view(shape)
+
+
 def pattern(loop, rank, *when):
     """A whole number times the same signs, of which topk gets one in 400."""
     factor = random.Random(repr((loop.seed, rank, when))).randint(-8, 8)
-    signs = [torch.randint(2, shape, generator=generator(shape)) * 2.0 - 1 for shape in SHAPES]
-    if "topk" in loop.method:
-        signs = [each * (torch.arange(each.numel()) % 400 == 0).view_as(each) for each in signs]
-    return [factor * each for each in signs]
+    return [factor * signs(shape, 400 if "topk" in loop.method else 1) for shape in SHAPES]
 
 
 def mean_pattern(loop, _, *when):
@@ -251,11 +254,11 @@ def check(loop, groups):
     assert whole.isfinite().all()
 
 
-def run(tell, folder):
-    first, _, last = os.environ.get("TEST_LOOPS", "0-39").partition("-")
+def run(tell, folder, seeds):
+    """Tells None for each loop that holds."""
     bps.init()
     groups = Groups(folder)
-    for loop in map(draw, range(int(first), int(last or first) + 1)):
+    for loop in map(draw, seeds):
         try:
             if "hook" in loop.wrapper:
                 groups.open()
@@ -265,5 +268,5 @@ def run(tell, folder):
         except Exception:
             tell(f"{loop}\n{traceback.format_exc()}")
             raise
-    tell(None)
+        tell(None)
     bps.shutdown()
