@@ -17,7 +17,6 @@ from ._blocks import (
     scatter,
     scatter_async,
 )
-from ._compression import MomentumWarning
 from ._compression_state import (
     free_compression_state,
     get_compression_state,
@@ -65,7 +64,6 @@ __all__ = [
     "Handle",
     "Info",
     "Job",
-    "MomentumWarning",
     "Rule",
     "Status",
     "abort",

@@ -3,12 +3,9 @@
 import ctypes
 import dataclasses
 import functools
-import warnings
 from typing import TypedDict
 
 from . import _current, _native
-
-_COARSE = ("onebit", "topk", "randomk")
 
 
 @functools.lru_cache
@@ -18,12 +15,6 @@ def describe(text: str) -> _native.CompressionInfo:
     if (status := _native.call["describe_compression"](_native.encode(text), info)) != 0:
         raise ValueError(str(_native.last_error(status)))
     return info
-
-
-class MomentumWarning(UserWarning):
-    """Momentum is applied after a compressor that loses accuracy unless it comes before."""
-
-    __module__ = "bpsr"
 
 
 class Coding(TypedDict, total=False):
@@ -62,38 +53,8 @@ class Choice:
         return bool(self._info.feedback)
 
     @property
-    def needs_momentum_moved(self) -> bool:
-        return self.method in _COARSE
-
-    @property
-    def moves_momentum(self) -> bool:
-        return self.takes_momentum
-
-    @property
-    def move_momentum(self) -> bool:
-        return self.takes_momentum
-
-    @property
     def has_effect(self) -> bool:
         return self.compresses or self.takes_momentum
-
-    def warn_of_momentum(self, optimizer: str | None, remedy: str | None = None) -> None:
-        """For an optimizer that has kept its momentum, or None for one that is out of sight.
-
-        Silent if the method can bear that.
-        """
-        if not self.needs_momentum_moved:
-            return
-        if remedy is None and not self.moves_momentum:
-            remedy = 'give "momentum": "nesterov" in compression_params'
-        subject = f"{optimizer} applies momentum" if optimizer else "any momentum is applied"
-        warnings.warn(
-            f"{subject} after {self.method} compression, which costs accuracy; "
-            f"{remedy or 'use SGD, whose momentum bpsr applies before compressing'}, or compress "
-            "with int8 or bf16",
-            MomentumWarning,
-            stacklevel=2,
-        )
 
 
 def decay_without_momentum(weight_decay: float, momentum: float) -> float:
