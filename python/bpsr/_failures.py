@@ -7,7 +7,7 @@ What a binding has to do:
   it. Passing it on to another Handle notes it again. To look at it without telling the program, as
   for cleaning up, use Handle.failure and concurrent.futures.wait.
 - note a failure that it has caught and holds for later, or hands to a framework that may drop it,
-  and read it when the program gets it.
+  and read it when the program gets it. dismiss one that it drops in favour of another.
 - Wait for its own work at exit with _ending.finish_at_exit, and skip such waits in its shutdown
   while _ending.is_failing().
 - Leave by _current.release, which raises a failed job's error.
@@ -65,6 +65,13 @@ def read(error: BaseException) -> None:
     cause, token = _cause_of(error)
     cause._read.add(token)
     _unread.pop(id(error), None)
+
+
+def dismiss(error: BaseException | None) -> None:
+    """Another error stands for this one. Unlike reading, that tells the program of no Cause."""
+    if error is not None:
+        note(error)
+        _unread.pop(id(error), None)
 
 
 def presume_read(error: BaseException, *, unless: Callable[[], bool]) -> None:

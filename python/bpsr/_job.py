@@ -5,7 +5,6 @@ handles, so buffers are released even if nobody waits.
 """
 
 import collections
-import concurrent.futures
 import contextlib
 import ctypes
 import dataclasses
@@ -22,6 +21,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from . import _ending, _failures, _native, _overlap
+from ._handle import Handle as Handle
+from ._handle import JobThread
 from ._native import Error, Status, call, check, encode
 
 T = TypeVar("T")
@@ -36,10 +37,6 @@ _MESSAGES = ("send", "receive")
 _UNWANTED = _failures.Cause(is_excused=True)
 
 
-class _JobThread(threading.Thread):
-    """Completes a job's handles, and so runs their callbacks."""
-
-
 class Stream(Protocol):
     """A framework's CUDA stream."""
 
@@ -51,78 +48,6 @@ class Stream(Protocol):
 
     def mark(self) -> Callable[[], None]:
         """Gives a function that makes its caller's current stream wait for what this now holds."""
-
-
-class Handle(concurrent.futures.Future[T]):
-    """An operation in flight. It can't be cancelled, since its peers count on it.
-
-    Callbacks run on the job's own thread, so they must not wait for another operation.
-    """
-
-    __module__ = "bpsr"
-
-    peer: int | None = None
-    """Once it has succeeded: a receive's source, a send's destination or the last rank to join."""
-
-    _follow: Callable[[], None] | None = None
-    """If the result is still being written on a GPU: orders the caller's stream after that."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.set_running_or_notify_cancel()
-        self._process = os.getpid()
-
-    def wait(self, timeout: float | None = None) -> T:
-        """Gives the result, or raises bpsr.Error. Other threads run, and Ctrl-C interrupts."""
-        return self.result(timeout)
-
-    def result(self, timeout: float | None = None) -> T:
-        self._refuse_endless_wait()
-        try:
-            result = super().result(timeout)
-        except BaseException as error:
-            if error is self.failure:
-                _failures.read(error)
-            raise
-        if self._follow is not None:
-            self._follow()
-        return result
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._refuse_endless_wait()
-        if (error := super().exception(timeout)) is not None:
-            _failures.read(error)
-        return error
-
-    @property
-    def failure(self) -> BaseException | None:
-        """For bindings: the error, if there is one yet, which still counts as unread."""
-        return super().exception() if self.done() else None
-
-    def set_exception(self, exception: BaseException | None) -> None:
-        if exception is not None:
-            _failures.note(exception)
-        super().set_exception(exception)
-
-    def add_done_callback(self, fn: Callable[["Handle[T]"], object]) -> None:
-        def guarded(done: Any) -> None:
-            try:
-                fn(done)
-            except Error as error:
-                # Future only logs it.
-                _failures.note(error)
-                raise
-
-        super().add_done_callback(guarded)
-
-    def _refuse_endless_wait(self) -> None:
-        if self._process != os.getpid():
-            raise Error("the operation belongs to the process that this one was forked from")
-        if isinstance(threading.current_thread(), _JobThread) and not self.done():
-            raise Error(
-                "a callback can't wait for an operation, since its thread is the one that would "
-                "finish it; use an _async call and add_done_callback"
-            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -232,11 +157,13 @@ class Group:
             yield
         except Exception:
             operation, arguments = _stand_in(operation, peer, tag)
-            with contextlib.suppress(Error, ctypes.ArgumentError):
-                text = name if isinstance(name, str) else None
-                handle = self.submit(operation, *arguments, finish=lambda: None, name=text)
-                # It was held back, and its refusal will be no news.
-                handle.add_done_callback(Handle.exception)
+            text = name if isinstance(name, str) else None
+            try:
+                held = self.submit(operation, *arguments, finish=lambda: None, name=text)
+            except (Error, ctypes.ArgumentError) as refusal:
+                _failures.dismiss(refusal)
+            else:
+                held.add_done_callback(lambda done: _failures.dismiss(done.failure))
             raise
 
 
@@ -346,7 +273,7 @@ class Job:
         self.world = Group(self, range(self.size), None)
         self._closing_signal = os.eventfd(0)
         self._ended = threading.Event()
-        self._thread = _JobThread(target=self._serve, name="bpsr", daemon=True)
+        self._thread = JobThread(target=self._serve, name="bpsr", daemon=True)
         self._thread.start()
         _ending.enrol(self)
 
@@ -530,7 +457,7 @@ class Job:
         start_later = functools.partial(self._start_held, entry)
         is_join = entry.operation == "join"
         uses = ((), ()) if is_later_stage else (entry.reads, entry.writes)
-        if _overlap.enter(self, entry.series(), handle, *uses, start_later, after_all_held=is_join):
+        if _overlap.enter(self, entry.series(), handle, *uses, start_later, is_join=is_join):
             try:
                 self._start(entry, was_held=False)
             except Exception as error:
@@ -578,12 +505,15 @@ class Job:
     def _submit(self, entry: _Call) -> None:
         entry.options.user = number = next(self._numbers)
         entry.options.queue = self._queue
-        with self._in_use():
+        with self._lock:
+            self._check_open()
             self._in_flight[number] = entry
             try:
                 check(call[entry.operation](self._pointer, *entry.arguments, entry.options, None))
-            except (Error, ctypes.ArgumentError):
+            except (Error, ctypes.ArgumentError) as error:
                 del self._in_flight[number]
+                if isinstance(error, Error):
+                    self._attribute(error, entry.operation)
                 raise
 
     def _complete(self, op: int | None) -> None:

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
+from ._handle import Handle
 from ._regions import Region
 
 
@@ -41,11 +42,7 @@ class Deferred:
         pass
 
 
-class Outcome(Protocol):
-    """A Handle."""
-
-    def done(self) -> bool: ...
-    def add_done_callback(self, fn: Callable[[Any], object]) -> None: ...
+Outcome = Handle[Any]
 
 
 @dataclasses.dataclass
@@ -53,7 +50,7 @@ class _Held:
     outcome: Outcome
     awaited: dict[Outcome, bool]
     """Each with whether it writes this call's input."""
-    start: Callable[[Any], None]
+    start: Callable[[dict[Outcome, bool]], None]
 
 
 _Claims = dict[Outcome, list[tuple[Region, bool]]]
@@ -63,6 +60,7 @@ _lock = threading.RLock()
 # By the job that has them as buffers, or else under None.
 _claims: dict[object, _Claims] = {}
 _held: dict[Hashable, collections.deque[_Held]] = {}
+_of_several_stages: set[Outcome] = set()
 _is_starting = False
 
 
@@ -71,6 +69,7 @@ def _forget() -> None:
     _lock, _is_starting = threading.RLock(), False
     _claims.clear()
     _held.clear()
+    _of_several_stages.clear()
 
 
 os.register_at_fork(after_in_child=_forget)
@@ -105,6 +104,7 @@ def hold(outcome: Outcome, reads: Sequence[Buffer], writes: Sequence[Buffer]) ->
     """For a call of several stages, whose first was submitted with these: keeps later calls off
     them until outcome is done. The other stages must not claim them again."""
     with _lock:
+        _of_several_stages.add(outcome)
         for buffers, is_written in ((reads, False), (writes, True)):
             for buffer in buffers:
                 _claim(None, outcome, buffer, is_written)
@@ -117,9 +117,9 @@ def enter(
     outcome: Outcome,
     reads: Sequence[Buffer],
     writes: Sequence[Buffer],
-    start: Callable[[Any], None],
+    start: Callable[[dict[Outcome, bool]], None],
     *,
-    after_all_held: bool = False,
+    is_join: bool = False,
 ) -> bool:
     """True if the caller may start the call now. Otherwise start runs later, on any thread, with
     the outcomes that it has waited for, each mapped to whether that call was to write its input.
@@ -134,8 +134,10 @@ def enter(
             for region in buffer.regions:
                 for other, wrote in _conflicts(region, is_written, orderer):
                     awaited[other] = awaited.get(other, False) or (wrote and not is_written)
-        for queue in _held.values() if after_all_held else ():
-            awaited.update((each.outcome, False) for each in queue)
+        if is_join:
+            # A rank that has joined can start nothing.
+            awaited.update((each.outcome, False) for queue in _held.values() for each in queue)
+            awaited.update((each, False) for each in _of_several_stages if not each.done())
         is_held = bool(awaited) or series in _held
         for buffer, is_written in uses:
             if is_held or (buffer.is_staged and is_written):
@@ -150,6 +152,7 @@ def enter(
 def release(job: object, outcome: Outcome) -> None:
     global _is_starting
     with _lock:
+        _of_several_stages.discard(outcome)
         for key in (job, None):
             if (claims := _claims.get(key)) is not None:
                 claims.pop(outcome, None)

@@ -528,6 +528,9 @@ def joining(rank):
         assert_allclose(bpsr.push_pull(xs[rank]), sum(xs[step:]) / SIZE, 1e-6)
     assert bpsr.join() == 2
     assert bpsr.allgather_object(rank) == [0, 1, 2]
+    gathering = bpsr.all_gather_async([rank] * (rank + 1))
+    bpsr.join()
+    assert gathering.wait().tolist() == [0, 1, 1, 2, 2, 2]
 
 
 @pytest.fixture(scope="module")

@@ -154,6 +154,7 @@ def test_only_exit_counts_an_unmatched_call_as_a_failure(start):
     [
         ("", 1, True),
         ("atexit.register(bpsr.shutdown)", 1, True),
+        ("failure(lambda: bpsr.push_pull(object()))", 1, True),
         ("assert 'bad data' in str(failure(bpsr.shutdown))", 0, False),
         ("failure(handles[0].wait); failure(bpsr.shutdown); bpsr.shutdown()", 0, False),
         ("failure(handles[1].wait)", 0, False),
@@ -168,6 +169,17 @@ def test_a_failed_job_is_one_failure_which_shutdown_raises(start, code, status, 
     output = ends(survivor, status)
     assert output.count(UNREAD) == unread and "Traceback" not in output
     ends(culprit, 0)
+
+
+def test_a_call_that_was_held_back_does_not_hide_the_jobs_failure(start):
+    code = """
+        x = np.ones(8)
+        handles = [bpsr.push_pull_async(x[::2], out=x[::2], name="never") for _ in range(3)]
+        bpsr.barrier_async()
+        concurrent.futures.wait(handles)
+    """
+    survivor, _ = start(code, "bpsr.barrier(); bpsr.abort('bad data')")
+    assert ends(survivor, 1).count(UNREAD) == 1
 
 
 def test_a_job_that_fails_after_a_ranks_last_call_fails_that_rank(start):

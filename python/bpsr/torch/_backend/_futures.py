@@ -3,6 +3,7 @@
 Such a future keeps only its error's text, and may hand it on to others, so every future is watched.
 """
 
+import concurrent.futures
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -18,11 +19,21 @@ from . import _threads
 T = TypeVar("T")
 
 
+def _first_failure(handles: Sequence[Handle[Any]]) -> BaseException | None:
+    """Of handles that are done. It stands for the others', and is not read."""
+    failures = [failure for handle in handles if (failure := handle.failure) is not None]
+    for failure in failures[1:]:
+        _failures.dismiss(failure)
+    return failures[0] if failures else None
+
+
 def outcome(handles: Sequence[Handle[Any]], result: T) -> T:
-    """Waits for all, so that every tensor has been let go of. The first failure stands for all."""
-    for error in [handle.exception() for handle in handles]:
-        if error is not None:
-            raise error
+    """Waits for all before it raises, so that every tensor has been let go of."""
+    if len(handles) > 1:
+        for handle in handles:
+            handle._refuse_endless_wait()
+        concurrent.futures.wait(handles)
+        _first_failure(handles)
     for handle in handles:
         handle.wait()
     return result
@@ -99,14 +110,12 @@ def future_of(
     backward_succeeded = _watch_backward()
 
     def settle(_: object) -> T:
-        try:
+        if (error := _first_failure(handles)) is None:
             return outcome(handles, result)
-        except Exception as error:
-            _failures.note(error)
-            # DDP reads its futures in C++, and raises from the backward pass.
-            if backward_succeeded is not None:
-                _failures.presume_read(error, unless=backward_succeeded.is_set)
-            raise
+        # DDP reads its futures in C++, and raises from the backward pass.
+        if backward_succeeded is not None:
+            _failures.presume_read(error, unless=backward_succeeded.is_set)
+        raise RuntimeError(str(error))
 
     # Only a future that knows its GPUs orders streams: the child's callback follows the result
     # in one of torch's, and whoever uses the child follows that.

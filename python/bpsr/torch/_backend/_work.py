@@ -1,7 +1,6 @@
 """torch's view of operations in flight."""
 
 import concurrent.futures
-import contextlib
 import datetime
 import threading
 from collections.abc import Sequence
@@ -40,10 +39,6 @@ class Work(dist.Work):
                 "tensors, so wait again or destroy the process group",
                 Status.TIMEOUT,
             )
-        if self._future is not None and any(handle.exception() for handle in self.handles):
-            # Or it might take the failure over after this has read it.
-            with contextlib.suppress(RuntimeError):
-                self._future.wait()
         outcome(self.handles, self.tensors)
         if self._future is not None:
             self._future.wait()
