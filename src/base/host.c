@@ -1,6 +1,7 @@
 #include "base/host.h"
 
 #include <errno.h>
+#include <ifaddrs.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -117,4 +118,23 @@ struct bpsr_id bpsr_host_id(void) {
 void bpsr_host_name(char *out, size_t capacity) {
     struct utsname names;
     bpsr_text_copy(out, capacity, uname(&names) == 0 ? names.nodename : "unknown");
+}
+
+uint32_t bpsr_host_addresses(struct bpsr_ip *addresses, uint32_t capacity) {
+    static const int families[] = {AF_INET, AF_INET6};
+    struct ifaddrs *interfaces;
+    uint32_t count = 0;
+    if (getifaddrs(&interfaces) != 0)
+        return 0;
+    for (size_t i = 0; i < BPSR_COUNT(families); i++) {
+        for (const struct ifaddrs *each = interfaces; each != NULL; each = each->ifa_next) {
+            if (each->ifa_addr == NULL || each->ifa_addr->sa_family != families[i])
+                continue;
+            struct bpsr_ip ip = bpsr_ip_of(each->ifa_addr);
+            if (count < capacity && !bpsr_ip_is_local(&ip) && !IN6_IS_ADDR_LINKLOCAL(&ip.bits))
+                addresses[count++] = ip;
+        }
+    }
+    freeifaddrs(interfaces);
+    return count;
 }

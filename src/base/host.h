@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "base/id.h"
+#include "base/ip.h"
 
 /* This thread's part of the processors, when so many processes share its cgroup: an equal part of
  * the cpuset and the quota, or its affinity mask if that is smaller. At least 1. */
@@ -24,5 +25,8 @@ int64_t bpsr_server_reactors_for(int64_t cpus);
 struct bpsr_id bpsr_host_id(void);
 
 void bpsr_host_name(char *out, size_t capacity);
+
+/* Those by which other machines may know this one, with IPv4 first. Returns how many. */
+uint32_t bpsr_host_addresses(struct bpsr_ip *addresses, uint32_t capacity);
 
 #endif

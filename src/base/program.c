@@ -136,8 +136,11 @@ static _Noreturn void refuse_setting(const struct bpsr_program *program, char **
 static void apply(const struct bpsr_program *program, char **assignments,
                   struct bpsr_settings *settings) {
     struct bpsr_fault fault;
-    if (bpsr_settings_load(settings, (const char *const *)environ, (const char *const *)assignments,
-                           &fault) != 0)
+    unsigned readers = program->readers != 0 ? program->readers
+                                             : BPSR_READ_BY_BENCH | BPSR_READ_BY_WORKER |
+                                                   BPSR_READ_BY_SERVER | BPSR_READ_BY_SCHEDULER;
+    if (bpsr_settings_load_for(readers, settings, (const char *const *)environ,
+                               (const char *const *)assignments, &fault) != 0)
         refuse_setting(program, assignments, &fault);
     for (; *assignments != NULL; assignments++) {
         char *name = *assignments, *value = strchr(name, '=');
@@ -154,6 +157,12 @@ static void apply(const struct bpsr_program *program, char **assignments,
         }
         free(name);
     }
+}
+
+/* What a script with DOS line ends, or a value read from a file, leaves behind a number. */
+static void drop_line_end(char *value) {
+    for (size_t length = strlen(value); length > 0 && strchr(" \t\r\n", value[length - 1]) != NULL;)
+        value[--length] = '\0';
 }
 
 int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv,
@@ -179,6 +188,8 @@ int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv
             print_version(program);
             exit(EXIT_SUCCESS);
         } else if (flag->variable == NULL) {
+            if (value != NULL)
+                drop_line_end(optarg);
             if (program->on_flag(program->context, flag, value, &fault) != 0)
                 bpsr_program_refuse(program, "%s", fault.text);
         } else if (value != NULL && bpsr_parse_trim(value, (char[1]){0}, 1)) {

@@ -40,6 +40,7 @@ struct bpsr_program {
     int (*on_flag)(void *context, const struct bpsr_flag *flag, const char *value,
                    struct bpsr_fault *fault);
     void *context;
+    unsigned readers; /* Bits of bpsr_reader. 0 is bpsr-bench, which plays every role. */
 };
 
 /* Parses the flags up to the first operand, whose index it returns, and loads settings.

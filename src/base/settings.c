@@ -88,6 +88,16 @@ static int refuse(const struct bpsr_variable *variable, const char *name, const 
     return fault->status;
 }
 
+static int refuse_length(const struct bpsr_variable *variable, const char *name, const char *text,
+                         size_t capacity, struct bpsr_fault *fault) {
+    bpsr_fail(fault, BPSR_ERR_CONFIG, "%s is too long: it may have %zu bytes", name, capacity - 1);
+    if (variable->kind != BPSR_VARIABLE_SECRET)
+        bpsr_text_append(fault->text, sizeof fault->text, ", and \"%.40s...\" has %zu", text,
+                         strlen(text));
+    bpsr_text_tame(fault->text);
+    return fault->status;
+}
+
 /* name is the spelling that the user chose. */
 static int assign(struct bpsr_settings *settings, const struct bpsr_variable *variable,
                   const char *name, const char *given, struct bpsr_fault *fault) {
@@ -99,8 +109,7 @@ static int assign(struct bpsr_settings *settings, const struct bpsr_variable *va
     size_t capacity = holds_text(variable) ? variable->bytes : sizeof text;
     if (!bpsr_parse_trim(given, text, capacity)) {
         if (variable->kind != BPSR_VARIABLE_LABEL)
-            return bpsr_fail(fault, BPSR_ERR_CONFIG, "%s is too long: it may have %zu characters",
-                             name, capacity - 1);
+            return refuse_length(variable, name, given, capacity, fault);
         bpsr_text_copy(text, capacity, given);
     }
     if (holds_text(variable)) {
@@ -125,15 +134,25 @@ static const char *look_up(const char *const *entries, const char *name) {
     return value == NULL || bpsr_parse_trim(value, nothing, sizeof nothing) ? NULL : value;
 }
 
-static int load_variable(struct bpsr_settings *settings, size_t row, const char *const *environment,
-                         const char *const *overrides, struct bpsr_fault *fault) {
+static int load_variable(struct bpsr_settings *settings, size_t row, unsigned readers,
+                         const char *const *environment, const char *const *overrides,
+                         struct bpsr_fault *fault) {
     const struct bpsr_variable *variable = &bpsr_variables[row];
+    bool is_read = variable->readers == 0 || (variable->readers & readers) != 0;
     for (int attempt = 0; attempt < 4; attempt++) {
+        bool is_callers = attempt < 2;
         const char *name = attempt % 2 == 0 ? variable->name : variable->alias;
-        const char *given = look_up(attempt < 2 ? overrides : environment, name);
-        if (given != NULL) {
-            settings->sources[row] = attempt < 2 ? BPSR_FROM_CALLER : BPSR_FROM_ENVIRONMENT;
-            return assign(settings, variable, name, given, fault);
+        const char *given = look_up(is_callers ? overrides : environment, name);
+        if (given == NULL)
+            continue;
+        struct bpsr_fault refusal;
+        if (assign(settings, variable, name, given, &refusal) == 0) {
+            settings->sources[row] = is_callers ? BPSR_FROM_CALLER : BPSR_FROM_ENVIRONMENT;
+            return 0;
+        }
+        if (is_read || is_callers) {
+            *fault = refusal;
+            return fault->status;
         }
     }
     if (variable->initial != NULL)
@@ -143,7 +162,7 @@ static int load_variable(struct bpsr_settings *settings, size_t row, const char 
     return 0;
 }
 
-static enum bpsr_source source_of(const struct bpsr_settings *settings, const char *name) {
+enum bpsr_source bpsr_settings_source(const struct bpsr_settings *settings, const char *name) {
     return settings->sources[bpsr_variable_find(name, strlen(name)) - bpsr_variables];
 }
 
@@ -158,8 +177,8 @@ static int split_root_address(struct bpsr_settings *settings, struct bpsr_fault 
                          "port from 1 to 65535, "
                          "such as node1, 192.0.2.1:9000 or [2001:db8::1]:9000",
                          given);
-    enum bpsr_source host_source = source_of(settings, "DMLC_PS_ROOT_URI");
-    enum bpsr_source port_source = source_of(settings, "DMLC_PS_ROOT_PORT");
+    enum bpsr_source host_source = bpsr_settings_source(settings, "DMLC_PS_ROOT_URI");
+    enum bpsr_source port_source = bpsr_settings_source(settings, "DMLC_PS_ROOT_PORT");
     if (port == BPSR_UNSET || port == settings->root_port || port_source > host_source)
         return 0;
     if (port_source == host_source)
@@ -208,10 +227,14 @@ static int read_token_file(struct bpsr_settings *settings, struct bpsr_fault *fa
     return 0;
 }
 
-int bpsr_settings_load(struct bpsr_settings *settings, const char *const *environment,
-                       const char *const *overrides, struct bpsr_fault *fault) {
+int bpsr_settings_load_for(unsigned readers, struct bpsr_settings *settings,
+                           const char *const *environment, const char *const *overrides,
+                           struct bpsr_fault *fault) {
     memset(settings, 0, sizeof *settings);
-    settings->byteps.size = settings->slurm.local_size = settings->published_port = BPSR_UNSET;
+    settings->byteps.size = settings->published_port = BPSR_UNSET;
+    for (size_t i = 0; i < BPSR_LAUNCHERS; i++)
+        settings->launchers[i] =
+            (struct bpsr_launcher_view){BPSR_UNSET, BPSR_UNSET, BPSR_UNSET, BPSR_UNSET};
     for (const char *const *entry = overrides; entry != NULL && *entry != NULL; entry++) {
         size_t length = strcspn(*entry, "=");
         if ((*entry)[length] != '=' || bpsr_variable_find(*entry, length) == NULL)
@@ -220,15 +243,22 @@ int bpsr_settings_load(struct bpsr_settings *settings, const char *const *enviro
                              (int)length, *entry);
     }
     for (size_t row = 0; row < bpsr_variable_count; row++) {
-        if (load_variable(settings, row, environment, overrides, fault) != 0)
+        if (load_variable(settings, row, readers, environment, overrides, fault) != 0)
             return fault->status;
     }
     settings->rdma |= settings->ucx;
     if (settings->root_host[0] != '\0' && split_root_address(settings, fault) != 0)
         return fault->status;
-    if (settings->node_host[0] != '\0' && split_node_address(settings, fault) != 0)
+    bool may_serve = (readers & (BPSR_READ_BY_WORKER | BPSR_READ_BY_SERVER)) != 0;
+    if (may_serve && settings->node_host[0] != '\0' && split_node_address(settings, fault) != 0)
         return fault->status;
-    if (source_of(settings, "BPSR_TOKEN_FILE") > source_of(settings, "BPSR_TOKEN"))
+    if (bpsr_settings_source(settings, "BPSR_TOKEN_FILE") >
+        bpsr_settings_source(settings, "BPSR_TOKEN"))
         return read_token_file(settings, fault);
     return 0;
+}
+
+int bpsr_settings_load(struct bpsr_settings *settings, const char *const *environment,
+                       const char *const *overrides, struct bpsr_fault *fault) {
+    return bpsr_settings_load_for(BPSR_READ_BY_WORKER, settings, environment, overrides, fault);
 }

@@ -17,7 +17,7 @@ enum {
     BPSR_MAX_RANKS = 16384,
     BPSR_MAX_SERVERS = 4096,
     BPSR_LARGEST_SHARE = 10000,
-    BPSR_MAX_VARIABLES = 192,
+    BPSR_MAX_VARIABLES = 224,
 };
 
 enum bpsr_role {
@@ -38,6 +38,31 @@ enum bpsr_source {
     BPSR_FROM_CALLER, /* A flag, or bpsr_config. */
 };
 
+/* Those who load the settings, as bits. */
+enum bpsr_reader {
+    BPSR_READ_BY_WORKER = 1 << 0, /* libbpsr. */
+    BPSR_READ_BY_SERVER = 1 << 1,
+    BPSR_READ_BY_SCHEDULER = 1 << 2,
+    BPSR_READ_BY_LAUNCHER = 1 << 3,
+    BPSR_READ_BY_BENCH = 1 << 4,
+    BPSR_READ_BY_STATUS = 1 << 5,
+};
+
+/* Other people's launchers, in order of precedence. */
+enum bpsr_launcher {
+    BPSR_TORCHRUN,
+    BPSR_HOROVOD,
+    BPSR_OPEN_MPI,
+    BPSR_MVAPICH,
+    BPSR_PMI,
+    BPSR_JSRUN,
+    BPSR_FLUX,
+    BPSR_SLURM,
+    BPSR_PALS,
+    BPSR_PMIX,
+    BPSR_LAUNCHERS,
+};
+
 /* What one kind of launcher says about this process. */
 struct bpsr_launcher_view {
     int64_t rank, size, local_rank, local_size;
@@ -54,6 +79,7 @@ struct bpsr_settings {
     int64_t force_distributed;
     int64_t min_size, persist;
     char job_id[BPSR_TEXT_BYTES];
+    char job_nonce[BPSR_TEXT_BYTES];
     char launch_id[BPSR_TEXT_BYTES];
     char token[BPSR_TEXT_BYTES]; /* From BPSR_TOKEN, or read from token_file. */
     char token_file[BPSR_PATH_BYTES];
@@ -87,14 +113,22 @@ struct bpsr_settings {
     char trace_dir[BPSR_PATH_BYTES];
 
     /* Launchers. */
-    struct bpsr_launcher_view byteps, torchrun, open_mpi, pmi, slurm;
+    struct bpsr_launcher_view byteps, launchers[BPSR_LAUNCHERS];
     char master_host[BPSR_TEXT_BYTES];
     int64_t master_port;
     char torchrun_id[BPSR_TEXT_BYTES];
+    int64_t torchrun_restarts;
+    char horovod_host[BPSR_TEXT_BYTES], horovod_port[BPSR_TEXT_BYTES];
     char pmix_namespace[BPSR_TEXT_BYTES];
     char pmi_job[BPSR_TEXT_BYTES];
-    int64_t slurm_job, slurm_step, slurm_node_count;
-    char slurm_nodes[BPSR_TEXT_BYTES];
+    int64_t pmi_fd;
+    char pals_job[BPSR_TEXT_BYTES];
+    char flux_job[BPSR_TEXT_BYTES];
+    int64_t flux_node_count;
+    int64_t slurm_job, slurm_step, slurm_restarts, slurm_node_count;
+    char slurm_nodes[BPSR_TEXT_BYTES], slurm_terminal[BPSR_TEXT_BYTES];
+    char tf_config[BPSR_PATH_BYTES], sagemaker_hosts[BPSR_TEXT_BYTES];
+    int64_t batch_node_count;
 
     /* bpslaunch. */
     char visible_devices[BPSR_PATH_BYTES];
@@ -111,9 +145,20 @@ struct bpsr_settings {
 };
 
 /* Parses environment, then overrides. Each is a NULL-ended array of "NAME=value", or NULL.
- * An empty value counts as unset. Returns 0 or BPSR_ERR_CONFIG. */
+ * An empty value counts as unset, and so does a bad one in the environment, if none of readers has
+ * a use for its variable. Returns 0 or BPSR_ERR_CONFIG. */
+int bpsr_settings_load_for(unsigned readers, struct bpsr_settings *settings,
+                           const char *const *environment, const char *const *overrides,
+                           struct bpsr_fault *fault);
+
+/* The same for BPSR_READ_BY_WORKER. */
 int bpsr_settings_load(struct bpsr_settings *settings, const char *const *environment,
                        const char *const *overrides, struct bpsr_fault *fault);
+
+/* These two take a name of the table. The text is empty if the variable has no value. */
+enum bpsr_source bpsr_settings_source(const struct bpsr_settings *settings, const char *name);
+void bpsr_settings_text(const struct bpsr_settings *settings, const char *name, char *out,
+                        size_t capacity);
 
 /* Writes one "NAME=value" line for each variable, with its source and help. Hides the token. */
 void bpsr_settings_print(const struct bpsr_settings *settings, FILE *out);

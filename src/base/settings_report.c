@@ -23,7 +23,6 @@ static void format_value(const struct bpsr_settings *settings, const struct bpsr
     case BPSR_VARIABLE_TEXT:
     case BPSR_VARIABLE_LABEL:
         bpsr_text_copy(out, capacity, field);
-        bpsr_text_tame(out);
         if (field == settings->node_host && settings->published_port != BPSR_UNSET)
             snprintf(out, capacity, strchr(field, ':') != NULL ? "[%s]:%" PRId64 : "%s:%" PRId64,
                      field, settings->published_port);
@@ -47,12 +46,18 @@ static void format_value(const struct bpsr_settings *settings, const struct bpsr
     }
 }
 
+void bpsr_settings_text(const struct bpsr_settings *settings, const char *name, char *out,
+                        size_t capacity) {
+    format_value(settings, bpsr_variable_find(name, strlen(name)), out, capacity);
+}
+
 void bpsr_settings_print(const struct bpsr_settings *settings, FILE *out) {
     static const char *const sources[] = {"default", "environment", "flag"};
     for (size_t row = 0; row < bpsr_variable_count; row++) {
         const struct bpsr_variable *variable = &bpsr_variables[row];
         char value[BPSR_PATH_BYTES];
         format_value(settings, variable, value, sizeof value);
+        bpsr_text_tame(value);
         int width = fprintf(out, "%s=%s", variable->name, value);
         fprintf(out, "%*s # %s: %s", width < 36 ? 36 - width : 0, "",
                 sources[settings->sources[row]], variable->help);

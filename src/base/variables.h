@@ -26,6 +26,7 @@ struct bpsr_variable {
     const char *choices;   /* Separated by "|". A BOOLEAN may have some, which mean "on". */
     const char *off_words; /* Such a BOOLEAN's other words. */
     const char *initial;   /* Parsed like a given value; NULL or "auto" leaves it unset. */
+    unsigned readers;      /* Bits of bpsr_reader; 0 is all. A bad value stops only those. */
     const char *help;
 };
 

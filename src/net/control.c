@@ -25,6 +25,7 @@ void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
                                                  : (int32_t)settings->asynchronous,
         .share = (int32_t)settings->server_share,
         .host = bpsr_host_id(),
+        .name.id = bpsr_name_part(settings->job_id),
     };
     bpsr_host_name(join->host_name, sizeof join->host_name);
 }
@@ -53,6 +54,8 @@ void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
     BPSR_CODE(codec, join->host);
     BPSR_CODE_TEXT(codec, join->host_name);
     BPSR_CODE(codec, join->rdma);
+    bpsr_code_job_name(codec, &join->name);
+    BPSR_CODE_TEXT(codec, join->source);
 }
 
 void bpsr_code_ticket(struct bpsr_codec *codec, struct bpsr_ticket *ticket) {

@@ -3,7 +3,7 @@
 #ifndef BPSR_NET_CONTROL_H
 #define BPSR_NET_CONTROL_H
 
-#include "net/endpoint.h"
+#include "net/name.h"
 #include "net/wire.h"
 
 #define BPSR_NO_NODE UINT32_MAX
@@ -28,6 +28,14 @@ struct bpsr_join {
     struct bpsr_id machine; /* Equal for the ranks of one machine. */
     struct bpsr_id host;    /* Equal for the nodes of one kernel and network namespace. */
     char host_name[BPSR_HOST_NAME_BYTES];
+    struct bpsr_job_name name; /* A daemon's has only the id. */
+    char source[96];           /* A worker's: where its rank and size come from. */
+};
+
+/* The index of a WAITING or an ABORT from the scheduler. */
+enum {
+    BPSR_WAITING_ITS_TURN = 1, /* The job has all its workers, and another is being served. */
+    BPSR_ABORT_FOR_GOOD = 1,   /* This node doesn't belong here, whichever job comes next. */
 };
 
 /* Fills in what every role says. Not on a reactor. */

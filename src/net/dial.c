@@ -53,7 +53,7 @@ static void start_deadline(struct bpsr_dial *dial) {
 static void connected(struct bpsr_io *io, int result);
 
 static void try_next_address(struct bpsr_dial *dial) {
-    while (dial->tried < dial->lookup.count && !dial->cancelled) {
+    while (dial->credentials != NULL && dial->tried < dial->lookup.count && !dial->cancelled) {
         int fd = bpsr_socket_connect(&dial->lookup.addresses[dial->tried++]);
         if (fd >= 0) {
             dial->io = (struct bpsr_io){.kind = BPSR_IO_WRITABLE, .fd = fd, .done = connected};
@@ -140,6 +140,11 @@ void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
     bpsr_io_submit(core, &dial->io);
     /* A resolver may spend seconds on each of several name servers. */
     bpsr_timer_start(core, &dial->deadline, 60 * BPSR_SECOND, deadline_passed);
+}
+
+void bpsr_dial_look_up(struct bpsr_dial *dial, struct bpsr_core *core,
+                       const struct bpsr_endpoint *endpoint, void (*done)(struct bpsr_dial *dial)) {
+    bpsr_dial_start(dial, core, endpoint, NULL, (struct bpsr_lane_claim){0}, done);
 }
 
 void bpsr_dial_cancel(struct bpsr_dial *dial) {

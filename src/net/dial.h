@@ -35,6 +35,10 @@ void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
                      const struct bpsr_credentials *credentials, struct bpsr_lane_claim claim,
                      void (*done)(struct bpsr_dial *dial));
 
+/* Only the first step. Its result is lookup. */
+void bpsr_dial_look_up(struct bpsr_dial *dial, struct bpsr_core *core,
+                       const struct bpsr_endpoint *endpoint, void (*done)(struct bpsr_dial *dial));
+
 /* Makes done run soon, with BPSR_ERR_CANCELLED. Harmless unless the dial is running. */
 void bpsr_dial_cancel(struct bpsr_dial *dial);
 

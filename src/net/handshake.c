@@ -32,8 +32,7 @@ enum {
 
 int bpsr_credentials_init(struct bpsr_credentials *credentials,
                           const struct bpsr_settings *settings, struct bpsr_fault *fault) {
-    *credentials = (struct bpsr_credentials){.job = bpsr_id_of_text(settings->job_id),
-                                             .has_token = settings->token[0] != '\0',
+    *credentials = (struct bpsr_credentials){.has_token = settings->token[0] != '\0',
                                              .timeout_ns = settings->peer_timeout_ns};
     if (sodium_init() < 0)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "libsodium failed to start");
@@ -84,7 +83,7 @@ static void check_greeting(struct bpsr_handshake *handshake) {
     const struct bpsr_greeting *ours = &handshake->ours, *theirs = &handshake->theirs;
     if (!bpsr_id_equal(ours->job, theirs->job))
         refuse(handshake, BPSR_ERR_CONFIG,
-               "it belongs to another job; check the port, and BPSR_JOB_ID on every node");
+               "it belongs to another job, or has another role; check the address and the port");
     else if (ours->has_token != theirs->has_token)
         refuse(handshake, BPSR_ERR_CONFIG,
                ours->has_token

@@ -11,13 +11,13 @@ enum {
 
 /* What a node proves. It never changes, so cores may share it. */
 struct bpsr_credentials {
-    struct bpsr_id job;
+    struct bpsr_id job; /* The roster's, on a lane. Zero at a scheduler, which goes by names. */
     bool has_token;
     uint8_t key[BPSR_KEY_BYTES];
     int64_t timeout_ns; /* BPSR_PEER_TIMEOUT. */
 };
 
-/* For the scheduler's port; lanes replace job with the roster's. Not on a reactor. */
+/* For the scheduler's port. Not on a reactor. */
 int bpsr_credentials_init(struct bpsr_credentials *credentials,
                           const struct bpsr_settings *settings, struct bpsr_fault *fault);
 

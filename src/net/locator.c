@@ -10,11 +10,10 @@
 
 #include "reactor/descriptors.h"
 
-#define NAME "bpsr-locator-1"
+#define NAME "bpsr-locator-2"
 
 static void code_locator(struct bpsr_codec *codec, struct bpsr_locator *locator) {
     uint8_t has_token = locator->credentials.has_token;
-    BPSR_CODE(codec, locator->credentials.job);
     BPSR_CODE(codec, has_token);
     BPSR_CODE(codec, locator->credentials.key);
     BPSR_CODE(codec, locator->scheduler.port);
@@ -62,12 +61,13 @@ static bool read_locator(int folder, const char *name, struct bpsr_locator *loca
     return !codec.bad;
 }
 
-/* Nodes may know their scheduler by different names, so its host doesn't tell jobs apart. */
+/* Nodes may know their scheduler by different names, so only an abstract socket's counts. */
 static bool is_among(const struct bpsr_locator *locator, const struct bpsr_locator *found,
                      size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (found[i].scheduler.port == locator->scheduler.port &&
-            bpsr_id_equal(found[i].credentials.job, locator->credentials.job) &&
+            (!bpsr_endpoint_is_abstract(&locator->scheduler) ||
+             strcmp(found[i].scheduler.host, locator->scheduler.host) == 0) &&
             memcmp(found[i].credentials.key, locator->credentials.key, BPSR_KEY_BYTES) == 0)
             return true;
     }

@@ -148,6 +148,16 @@ static bool on_elastic_frame(struct bpsr_member *member, const struct bpsr_frame
     return !body->bad;
 }
 
+static void on_waiting(struct bpsr_member *member, const struct bpsr_frame *frame,
+                       const struct bpsr_fault *notice) {
+    if (notice->text[0] != '\0')
+        bpsr_log(member->log, BPSR_LOG_WARNING, "%s", notice->text);
+    /* The job ahead may train for days, and the default is meant for ranks that never come. */
+    if (frame->index == BPSR_WAITING_ITS_TURN &&
+        bpsr_settings_source(member->settings, "BPSR_JOIN_TIMEOUT") == BPSR_FROM_DEFAULT)
+        bpsr_timer_stop(member->core, &member->join_deadline);
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
@@ -160,12 +170,14 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     if (frame->kind == BPSR_FRAME_ABORT || frame->kind == BPSR_FRAME_WAITING) {
         struct bpsr_fault fault;
         bpsr_code_fault(&codec, &fault);
-        if (codec.bad)
+        if (codec.bad) {
             bpsr_link_reject(link, frame);
-        else if (frame->kind == BPSR_FRAME_ABORT)
+        } else if (frame->kind == BPSR_FRAME_ABORT) {
+            member->blames_itself |= frame->index == BPSR_ABORT_FOR_GOOD;
             on_abort(member, &fault);
-        else if (fault.text[0] != '\0')
-            bpsr_log(member->log, BPSR_LOG_WARNING, "%s", fault.text);
+        } else {
+            on_waiting(member, frame, &fault);
+        }
         return;
     }
     if (frame->kind == BPSR_FRAME_PROBE) {
@@ -319,12 +331,37 @@ static void join_late(struct bpsr_timer *timer) {
     bpsr_member_report(member, BPSR_NO_NODE, &fault);
 }
 
+static void introduce(struct bpsr_member *member) {
+    const struct bpsr_join *join = &member->join;
+    if (join->role == BPSR_ROLE_WORKER)
+        bpsr_log(member->log, BPSR_LOG_INFO, "joining %s, with rank and size from %s",
+                 bpsr_job_label(&join->name).text, join->source);
+    bpsr_text_copy(member->unreached, sizeof member->unreached, "it doesn't answer");
+    dial_scheduler(&member->retry);
+}
+
+static void master_looked_up(struct bpsr_dial *dial) {
+    struct bpsr_member *member = BPSR_CONTAINER(dial, struct bpsr_member, dial);
+    if (member->closing) {
+        bpsr_task_schedule(member->core, &member->settle, settle);
+        return;
+    }
+    bpsr_master_locate(&member->join.name.master, &dial->lookup);
+    introduce(member);
+}
+
 void bpsr_member_start(struct bpsr_member *member) {
     member->retry_ns = FIRST_RETRY_NS;
     member->complained_ns = member->core->now_ns - COMPLAINT_PERIOD_NS + 3 * BPSR_SECOND;
-    bpsr_text_copy(member->unreached, sizeof member->unreached, "it doesn't answer");
     if (!member->is_patient)
         bpsr_timer_start(member->core, &member->join_deadline, member->settings->join_timeout_ns,
                          join_late);
-    dial_scheduler(&member->retry);
+    const struct bpsr_endpoint *master = &member->join.name.master.endpoint;
+    if (master->host[0] == '\0') {
+        introduce(member);
+        return;
+    }
+    bpsr_text_copy(member->unreached, sizeof member->unreached,
+                   "MASTER_ADDR is still being looked up");
+    bpsr_dial_look_up(&member->dial, member->core, master, master_looked_up);
 }

@@ -85,7 +85,18 @@ void bpsr_code_report(struct bpsr_codec *codec, struct bpsr_report *report) {
     }
 }
 
+static void code_listed_job(struct bpsr_codec *codec, struct bpsr_listed_job *job) {
+    BPSR_CODE(codec, job->id);
+    BPSR_CODE(codec, job->workers);
+    BPSR_CODE_TEXT(codec, job->name.text);
+    BPSR_CODE_TEXT(codec, job->awaited);
+}
+
 void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview) {
+    code_listed_job(codec, &overview->job);
+    BPSR_CODE(codec, overview->waiting_count);
+    for (uint32_t i = 0; i < overview->waiting_count && i < BPSR_MOST_REPORTED; i++)
+        code_listed_job(codec, &overview->waiting[i]);
     BPSR_CODE(codec, overview->is_running);
     BPSR_CODE_TEXT(codec, overview->awaited);
     code_count(codec, &overview->node_count, BPSR_MAX_RANKS + BPSR_MAX_SERVERS);

@@ -55,7 +55,18 @@ struct bpsr_listed_node {
     char host_name[64], address[64];
 };
 
+/* A job that the scheduler serves, or that waits for it. */
+struct bpsr_listed_job {
+    struct bpsr_id id; /* Of its BPSR_JOB_ID. */
+    uint32_t workers;  /* That have come. */
+    struct bpsr_job_label name;
+    char awaited[192]; /* If it waits: who is missing. Empty if it only waits its turn. */
+};
+
 struct bpsr_overview {
+    struct bpsr_listed_job job; /* The one that is served; it has no workers if none is. */
+    uint32_t waiting_count;     /* Of the others, the first are listed. */
+    struct bpsr_listed_job waiting[BPSR_MOST_REPORTED];
     uint32_t is_running;
     char awaited[384];              /* Until then, who is missing. */
     uint32_t node_count;            /* Once it runs, they come by number. */

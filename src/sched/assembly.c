@@ -86,6 +86,7 @@ static int check_machines(const struct bpsr_assembly *assembly,
 static int admit_worker(struct bpsr_assembly *assembly, struct bpsr_applicant *applicant,
                         struct bpsr_fault *fault) {
     struct bpsr_applicant *first = applicant;
+    applicant->ranks_here = 0;
     BPSR_LIST_EACH (node, &assembly->workers) {
         struct bpsr_applicant *other = applicant_of(node);
         if (check_pair(other, applicant, fault) != 0)
@@ -127,6 +128,13 @@ int bpsr_assembly_admit(struct bpsr_assembly *assembly, struct bpsr_applicant *a
             0 ||
         bpsr_assembly_check_terms(assembly, applicant, fault) != 0)
         return fault->status;
+    if (assembly->size.value != BPSR_UNSET && assembly->size.value < assembly->machine_count.value)
+        return bpsr_fail(
+            fault, BPSR_ERR_CONFIG,
+            "the number of ranks is %d (%s), but DMLC_NUM_WORKER is %d (%s); unset the "
+            "variables that describe another job",
+            assembly->size.value, assembly->size.origin, assembly->machine_count.value,
+            assembly->machine_count.origin);
     if (join->role == BPSR_ROLE_WORKER && assembly->default_share == BPSR_UNSET)
         assembly->default_share = join->share;
     if (join->role == BPSR_ROLE_WORKER)
@@ -140,7 +148,7 @@ int bpsr_assembly_admit(struct bpsr_assembly *assembly, struct bpsr_applicant *a
 
 /* ---- Who is missing ---- */
 
-static bool has_all_workers(const struct bpsr_assembly *assembly) {
+bool bpsr_assembly_has_all_workers(const struct bpsr_assembly *assembly) {
     if (assembly->size.value != BPSR_UNSET)
         return (int32_t)assembly->worker_total >= assembly->size.value;
     return (int32_t)assembly->full_machine_total == assembly->machine_count.value;
@@ -151,7 +159,7 @@ static bool has_all_servers(const struct bpsr_assembly *assembly) {
 }
 
 bool bpsr_assembly_is_complete(const struct bpsr_assembly *assembly) {
-    return has_all_workers(assembly) && has_all_servers(assembly);
+    return bpsr_assembly_has_all_workers(assembly) && has_all_servers(assembly);
 }
 
 static bool lacks_rank(const void *context, uint32_t rank) {
@@ -190,16 +198,21 @@ static void describe_missing_workers(const struct bpsr_assembly *assembly, char 
     }
 }
 
+void bpsr_assembly_describe_missing_with(const struct bpsr_assembly *assembly, uint32_t servers,
+                                         char *out, size_t capacity) {
+    int32_t wanted = assembly->server_count.value;
+    out[0] = '\0';
+    if (!bpsr_assembly_has_all_workers(assembly))
+        describe_missing_workers(assembly, out, capacity);
+    if ((int32_t)servers < wanted)
+        bpsr_text_append(out, capacity, "%s%u of %d server%s (start bpsr-server)",
+                         out[0] != '\0' ? " and " : "", wanted - servers, wanted,
+                         bpsr_plural(wanted));
+}
+
 void bpsr_assembly_describe_missing(const struct bpsr_assembly *assembly, char *out,
                                     size_t capacity) {
-    int32_t servers = assembly->server_count.value;
-    out[0] = '\0';
-    if (!has_all_workers(assembly))
-        describe_missing_workers(assembly, out, capacity);
-    if (!has_all_servers(assembly))
-        bpsr_text_append(out, capacity, "%s%u of %d server%s (start bpsr-server)",
-                         out[0] != '\0' ? " and " : "", servers - assembly->server_total, servers,
-                         bpsr_plural(servers));
+    bpsr_assembly_describe_missing_with(assembly, assembly->server_total, out, capacity);
 }
 
 /* ---- Seating ---- */

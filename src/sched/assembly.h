@@ -47,11 +47,14 @@ int bpsr_assembly_check_terms(struct bpsr_assembly *assembly,
 /* Only before the seating. server must still outlive the assembly's use. */
 void bpsr_assembly_remove_server(struct bpsr_assembly *assembly, struct bpsr_applicant *server);
 
+bool bpsr_assembly_has_all_workers(const struct bpsr_assembly *assembly);
 bool bpsr_assembly_is_complete(const struct bpsr_assembly *assembly);
 
-/* Such as "ranks 2, 3 and 1 of 2 servers". */
+/* Such as "ranks 2, 3 and 1 of 2 servers". The second supposes that so many servers are there. */
 void bpsr_assembly_describe_missing(const struct bpsr_assembly *assembly, char *out,
                                     size_t capacity);
+void bpsr_assembly_describe_missing_with(const struct bpsr_assembly *assembly, uint32_t servers,
+                                         char *out, size_t capacity);
 
 /* Numbers a complete job's nodes. seats gets them by number, and machine_of each rank's machine,
  * counted in the order of their lowest ranks. */

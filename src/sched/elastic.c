@@ -2,10 +2,7 @@
 #include "sched/elastic.h"
 
 #include "sched/epochs.h"
-
-/* Servers hang up and dial again, which takes milliseconds. One that is later joins the running
- * generation. */
-#define SERVER_GRACE_NS (500 * BPSR_MILLISECOND)
+#include "sched/jobs.h"
 
 /* ---- Ending a generation ---- */
 
@@ -73,10 +70,6 @@ bool bpsr_elastic_hold(struct bpsr_node *node) {
     return true;
 }
 
-static void review_after_grace(struct bpsr_timer *timer) {
-    bpsr_lobby_review_soon(BPSR_CONTAINER(timer, struct bpsr_sched, lobby.server_grace));
-}
-
 static void dismiss_laggards(struct bpsr_timer *timer) {
     struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, lobby.deadline);
     BPSR_LIST_EACH (each, &sched->nodes) {
@@ -99,13 +92,6 @@ static void await_survivors(struct bpsr_sched *sched) {
              sched->fault.text);
     lobby->lineage.cause = sched->fault;
     lobby->lineage.has_leavers = sched->ranks_left > 0;
-    lobby->lineage.servers_due = 0;
-    BPSR_LIST_EACH (each, &sched->nodes) {
-        const struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
-        lobby->lineage.servers_due += (node->admitted || node->guest.waits) &&
-                                      bpsr_node_is_open(node) && !bpsr_node_is_worker(node);
-    }
-    bpsr_timer_start(sched->core, &lobby->server_grace, SERVER_GRACE_NS, review_after_grace);
     bpsr_timer_start(sched->core, &lobby->deadline, sched->settings->op_timeout_ns,
                      dismiss_laggards);
 }
@@ -120,9 +106,9 @@ void bpsr_elastic_job_ends(struct bpsr_sched *sched) {
     }
     BPSR_LIST_EACH (each, &lobby->guests) {
         struct bpsr_node *guest = bpsr_guest_at(each);
-        /* If no generation began, this is the job that it came early for. */
-        if (lobby->persists && guest->guest.is_early && guest->guest.ticket.generation == 0 &&
-            lobby->lineage.seal.number > 0)
+        if (!bpsr_guest_is_for(guest, lobby->elastic_job))
+            continue;
+        if (lobby->persists && guest->guest.is_early && guest->guest.ticket.generation == 0)
             continue;
         if (sched->fault.status != 0 || bpsr_node_is_worker(guest)) {
             bpsr_lobby_dismiss(guest, sched->fault.status != 0 ? &sched->fault : &too_late);
@@ -132,7 +118,6 @@ void bpsr_elastic_job_ends(struct bpsr_sched *sched) {
         }
     }
     lobby->lineage = (struct bpsr_lineage){0};
-    bpsr_timer_stop(sched->core, &lobby->server_grace);
     bpsr_timer_stop(sched->core, &lobby->deadline);
 }
 
@@ -142,7 +127,8 @@ void bpsr_elastic_job_ends(struct bpsr_sched *sched) {
 static struct bpsr_node *find_place(const struct bpsr_node *guest) {
     const struct bpsr_sched *sched = guest->sched;
     const struct bpsr_ticket *ticket = &guest->guest.ticket;
-    if (ticket->generation != sched->lobby.lineage.seal.number || sched->seats == NULL ||
+    if (guest->guest.job != sched->lobby.elastic_job ||
+        ticket->generation != sched->lobby.lineage.seal.number || sched->seats == NULL ||
         ticket->rank >= sched->assembly.worker_total)
         return NULL;
     struct bpsr_node *place = bpsr_node_at(sched, ticket->rank);
@@ -191,26 +177,35 @@ static void append_shortfall(char *out, size_t capacity, uint32_t wanted, uint32
                          wanted - present, wanted, noun, bpsr_plural(wanted));
 }
 
-/* Leaves out empty if a generation may begin. Only the first waits for more than the minimum. */
+/* Only the first generation waits for more than the minimum. */
+static bool wants_all(const struct bpsr_lobby *lobby) {
+    return lobby->lineage.seal.number == 0 && !lobby->lineage.is_overdue;
+}
+
 static void describe_missing(const struct bpsr_lobby *lobby, const struct bpsr_turnout *turnout,
-                             char *out, size_t capacity) {
+                             bool all, char *out, size_t capacity) {
     uint32_t ranks = turnout->survivors + turnout->newcomers;
-    bool wants_all = lobby->lineage.seal.number == 0 && !lobby->lineage.is_overdue;
     out[0] = '\0';
-    if (wants_all && turnout->full_size > lobby->min_size) {
+    if (all && turnout->full_size > lobby->min_size) {
         append_shortfall(out, capacity, turnout->full_size, ranks, "rank");
-    } else if (wants_all && turnout->full_machines > turnout->machines) {
+    } else if (all && turnout->full_machines > turnout->machines) {
         append_shortfall(out, capacity, turnout->full_machines, turnout->machines,
                          "worker machine");
-    } else if (wants_all && ranks == 0) {
+    } else if (all && ranks == 0) {
         bpsr_text_append(out, capacity, "all the workers");
     } else if (ranks < lobby->min_size) {
         append_shortfall(out, capacity, lobby->min_size, ranks, "rank");
         bpsr_text_append(out, capacity, " (BPSR_MIN_SIZE)");
     }
-    uint32_t servers = wants_all ? turnout->full_servers : 0;
+    uint32_t servers = all ? turnout->full_servers : 0;
     append_shortfall(out, capacity, servers > 0 ? servers : ranks > 0 && !turnout->can_sum,
                      turnout->servers, "server");
+}
+
+void bpsr_elastic_describe_missing(const struct bpsr_sched *sched, const struct bpsr_sched_job *job,
+                                   bool all, char *out, size_t capacity) {
+    struct bpsr_turnout turnout = bpsr_muster_count(sched, job);
+    describe_missing(&sched->lobby, &turnout, all, out, capacity);
 }
 
 void bpsr_elastic_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity) {
@@ -220,24 +215,29 @@ void bpsr_elastic_describe_awaited(const struct bpsr_sched *sched, char *out, si
                              sched);
         bpsr_text_append(out, capacity, " to regroup");
     } else {
-        struct bpsr_turnout turnout = bpsr_muster_count(sched);
-        describe_missing(&sched->lobby, &turnout, out, capacity);
+        bpsr_elastic_describe_missing(sched, sched->lobby.elastic_job, wants_all(&sched->lobby),
+                                      out, capacity);
         if (out[0] == '\0')
             snprintf(out, capacity, "its servers to come back");
     }
 }
 
-void bpsr_elastic_remind(struct bpsr_sched *sched, struct bpsr_fault *notice) {
-    if (!bpsr_timer_running(&sched->lobby.deadline)) {
-        bpsr_fail(notice, BPSR_ERR_TIMEOUT,
-                  "still waiting to be admitted, which takes the job's next commit (bpsr_admit) "
-                  "and all of this machine's ranks");
-        return;
+void bpsr_elastic_remind(struct bpsr_sched *sched) {
+    struct bpsr_fault notice = {BPSR_ERR_TIMEOUT,
+                                "still waiting to be admitted, which takes the job's next commit "
+                                "(bpsr_admit) and all of this machine's ranks"};
+    if (bpsr_timer_running(&sched->lobby.deadline)) {
+        char awaited[384];
+        bpsr_elastic_describe_awaited(sched, awaited, sizeof awaited);
+        bpsr_fail(&notice, BPSR_ERR_TIMEOUT, "the job is still waiting for %s", awaited);
+        bpsr_log(sched->log, BPSR_LOG_WARNING, "%s", notice.text);
     }
-    char awaited[384];
-    bpsr_elastic_describe_awaited(sched, awaited, sizeof awaited);
-    bpsr_fail(notice, BPSR_ERR_TIMEOUT, "the job is still waiting for %s", awaited);
-    bpsr_log(sched->log, BPSR_LOG_WARNING, "%s", notice->text);
+    BPSR_LIST_EACH (each, &sched->lobby.guests) {
+        struct bpsr_node *guest = bpsr_guest_at(each);
+        if (bpsr_node_is_worker(guest) && bpsr_guest_is_for(guest, sched->lobby.elastic_job))
+            bpsr_link_send_fault(&guest->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING},
+                                 &notice);
+    }
 }
 
 static void tell_of_newcomers(struct bpsr_sched *sched, uint32_t count) {
@@ -280,8 +280,7 @@ static void await_quorum(struct bpsr_sched *sched, const struct bpsr_turnout *tu
     struct bpsr_lobby *lobby = &sched->lobby;
     struct bpsr_fault fault;
     char missing[384];
-    describe_missing(lobby, turnout, missing, sizeof missing);
-    bool is_idle = lobby->persists && turnout->survivors + turnout->newcomers == 0;
+    describe_missing(lobby, turnout, wants_all(lobby), missing, sizeof missing);
     if (check_lineage(lobby, turnout, &fault) != 0) {
         bpsr_sched_fail(sched, &fault);
     } else if (missing[0] == '\0') {
@@ -293,9 +292,8 @@ static void await_quorum(struct bpsr_sched *sched, const struct bpsr_turnout *tu
                   "the job didn't %s within %g s (BPSR_JOIN_TIMEOUT): it was still waiting for %s",
                   lobby->lineage.seal.number > 0 ? "regroup" : "assemble",
                   bpsr_seconds(sched->settings->join_timeout_ns), missing);
+        bpsr_jobs_append_turned_away(sched, &fault);
         bpsr_sched_fail(sched, &fault);
-    } else if (is_idle) {
-        bpsr_timer_stop(sched->core, &lobby->deadline);
     } else if (!bpsr_timer_running(&lobby->deadline) || lobby->deadline.fire != time_is_up) {
         bpsr_timer_start(sched->core, &lobby->deadline, sched->settings->join_timeout_ns,
                          time_is_up);
@@ -306,10 +304,9 @@ void bpsr_elastic_review(struct bpsr_sched *sched) {
     const struct bpsr_lobby *lobby = &sched->lobby;
     if (sched->phase == BPSR_SCHED_ENDING)
         return;
-    struct bpsr_turnout turnout = bpsr_muster_count(sched);
+    struct bpsr_turnout turnout = bpsr_muster_count(sched, lobby->elastic_job);
     if (sched->phase != BPSR_SCHED_ASSEMBLING)
         tell_of_newcomers(sched, turnout.newcomers);
-    else if (turnout.servers >= lobby->lineage.servers_due ||
-             !bpsr_timer_running(&lobby->server_grace))
+    else if (!bpsr_lobby_awaits_servers(lobby, turnout.servers))
         await_quorum(sched, &turnout);
 }

@@ -9,6 +9,12 @@ static inline struct bpsr_node *bpsr_guest_at(const struct bpsr_list *in_lobby) 
     return BPSR_CONTAINER(in_lobby, struct bpsr_node, guest.in_lobby);
 }
 
+/* Servers are for any job. */
+static inline bool bpsr_guest_is_for(const struct bpsr_node *guest,
+                                     const struct bpsr_sched_job *job) {
+    return !bpsr_node_is_worker(guest) || guest->guest.job == job;
+}
+
 /* A generation has ended, and some of its links are still open. */
 static inline bool bpsr_is_regrouping(const struct bpsr_sched *sched) {
     return sched->lobby.min_size > 0 && sched->fault.status == BPSR_ERR_REGROUP;
@@ -34,14 +40,19 @@ bool bpsr_elastic_hold(struct bpsr_node *node);
 void bpsr_elastic_receive(struct bpsr_node *guest);
 void bpsr_elastic_job_ends(struct bpsr_sched *sched);
 void bpsr_elastic_review(struct bpsr_sched *sched);
-void bpsr_elastic_remind(struct bpsr_sched *sched, struct bpsr_fault *notice);
+void bpsr_elastic_remind(struct bpsr_sched *sched);
+
+/* Leaves out empty if a generation of job may begin: with all that its launchers expect, or else
+ * with the minimum. */
+void bpsr_elastic_describe_missing(const struct bpsr_sched *sched, const struct bpsr_sched_job *job,
+                                   bool all, char *out, size_t capacity);
 
 /* Between generations. Such as "1 more rank (BPSR_MIN_SIZE is 3)". */
 void bpsr_elastic_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity);
 
 /* ---- muster.c ---- */
 
-/* The lobby's guests, counted. */
+/* The guests that are for one job, counted. */
 struct bpsr_turnout {
     uint32_t survivors, newcomers; /* Workers; of the newcomers, those that are ready. */
     uint32_t machines, servers;
@@ -51,7 +62,8 @@ struct bpsr_turnout {
     uint32_t full_size, full_machines, full_servers;
 };
 
-struct bpsr_turnout bpsr_muster_count(const struct bpsr_sched *sched);
+struct bpsr_turnout bpsr_muster_count(const struct bpsr_sched *sched,
+                                      const struct bpsr_sched_job *job);
 
 /* Marks a new guest as ready, with the rest of its machine, once that has all its ranks. */
 void bpsr_muster_note(struct bpsr_node *guest);

@@ -1,7 +1,12 @@
 /* Keeps guests, and admits them to one job after another. */
 #include "sched/elastic.h"
+#include "sched/jobs.h"
 
 #define REMINDER_PERIOD_NS (10 * BPSR_SECOND)
+
+/* Servers hang up and dial again, which takes milliseconds. One that is later joins the running
+ * job. */
+#define SERVER_GRACE_NS (500 * BPSR_MILLISECOND)
 
 /* ---- Guests ---- */
 
@@ -64,10 +69,17 @@ bool bpsr_lobby_receive(struct bpsr_node *node) {
         sched->ranks_left > 0 || (sched->phase == BPSR_SCHED_ENDING && !bpsr_is_regrouping(sched));
     bpsr_list_append(&lobby->guests, &node->guest.in_lobby);
     bpsr_node_welcome(node);
-    if (lobby->min_size > 0)
+    if (lobby->persists && bpsr_node_is_worker(node))
+        bpsr_jobs_enter(node);
+    if (lobby->min_size > 0 && node->guest.waits)
         bpsr_elastic_receive(node);
     bpsr_lobby_review_soon(sched);
     return true;
+}
+
+/* Such a job can't do without any of its workers. */
+static bool is_of_plain_job(const struct bpsr_node *node) {
+    return node->guest.job != NULL && node->sched->lobby.min_size == 0;
 }
 
 bool bpsr_lobby_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
@@ -89,35 +101,35 @@ bool bpsr_lobby_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
     bpsr_code_fault(body, &fault);
     if (body->bad)
         return false;
-    bool is_of_the_job = node->guest.is_held || node->guest.ticket.generation > 0;
-    if (is_of_the_job) {
+    bool is_of_the_job = node->guest.is_held ||
+                         (node->guest.ticket.generation > 0 && node->sched->lobby.min_size > 0);
+    if (is_of_the_job)
         bpsr_verdict_confess(node, &fault, frame->index != 0);
-        return true;
-    }
-    if (fault.status == BPSR_ERR_TIMEOUT)
-        bpsr_text_append(fault.text, sizeof fault.text,
-                         ": the scheduler was still serving another job");
-    bpsr_lobby_dismiss(node, &fault);
+    else if (is_of_plain_job(node))
+        bpsr_jobs_hear_fault(node, &fault);
+    else
+        bpsr_lobby_dismiss(node, &fault);
     return true;
 }
 
 void bpsr_lobby_forget(struct bpsr_node *node) {
-    if (node->guest.waits)
+    if (node->guest.waits) {
         bpsr_lobby_call(node);
+        if (is_of_plain_job(node))
+            bpsr_jobs_lose(node);
+    }
     bpsr_lobby_review_soon(node->sched);
+}
+
+static bool is_serving_elastic_job(const struct bpsr_sched *sched) {
+    return sched->lobby.min_size > 0 && (!sched->lobby.persists || sched->has_job);
 }
 
 static void remind(struct bpsr_timer *timer) {
     struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, lobby.reminder);
-    struct bpsr_fault notice = {BPSR_ERR_TIMEOUT,
-                                "still waiting, as the scheduler is serving another job"};
-    if (sched->lobby.min_size > 0)
-        bpsr_elastic_remind(sched, &notice);
-    BPSR_LIST_EACH (each, &sched->lobby.guests) {
-        if (bpsr_node_is_worker(bpsr_guest_at(each)))
-            bpsr_link_send_fault(&bpsr_guest_at(each)->link,
-                                 (struct bpsr_frame){.kind = BPSR_FRAME_WAITING}, &notice);
-    }
+    if (is_serving_elastic_job(sched))
+        bpsr_elastic_remind(sched);
+    bpsr_jobs_remind(sched);
     bpsr_timer_start(sched->core, timer, REMINDER_PERIOD_NS, remind);
 }
 
@@ -132,15 +144,13 @@ static bool has_members(const struct bpsr_sched *sched) {
     return false;
 }
 
-static void admit_guests(struct bpsr_sched *sched, enum bpsr_role role) {
+static void admit_servers(struct bpsr_sched *sched) {
     BPSR_LIST_EACH (each, &sched->lobby.guests) {
         struct bpsr_node *guest = bpsr_guest_at(each);
-        if (sched->phase != BPSR_SCHED_ASSEMBLING || guest->applicant.join.role != (int32_t)role)
-            continue;
-        if (role == BPSR_ROLE_WORKER && sched->assembly.worker_total == 0)
-            bpsr_sched_start_clock(sched);
-        bpsr_lobby_call(guest);
-        bpsr_sched_admit(guest);
+        if (sched->phase == BPSR_SCHED_ASSEMBLING && !bpsr_node_is_worker(guest)) {
+            bpsr_lobby_call(guest);
+            bpsr_sched_admit(guest);
+        }
     }
 }
 
@@ -148,12 +158,11 @@ static void review(struct bpsr_task *task) {
     struct bpsr_sched *sched = BPSR_CONTAINER(task, struct bpsr_sched, lobby.review);
     if (sched->phase == BPSR_SCHED_ENDING && !has_members(sched))
         bpsr_sched_begin_job(sched, &sched->lobby.terms);
-    if (sched->lobby.min_size > 0) {
+    if (is_serving_elastic_job(sched))
         bpsr_elastic_review(sched);
-        return;
-    }
-    admit_guests(sched, BPSR_ROLE_SERVER);
-    admit_guests(sched, BPSR_ROLE_WORKER);
+    else if (sched->lobby.min_size == 0)
+        admit_servers(sched);
+    bpsr_jobs_review(sched);
 }
 
 void bpsr_lobby_review_soon(struct bpsr_sched *sched) {
@@ -161,17 +170,36 @@ void bpsr_lobby_review_soon(struct bpsr_sched *sched) {
         bpsr_task_schedule(sched->core, &sched->lobby.review, review);
 }
 
+static void review_after_grace(struct bpsr_timer *timer) {
+    bpsr_lobby_review_soon(BPSR_CONTAINER(timer, struct bpsr_sched, lobby.server_grace));
+}
+
+static void expect_servers_back(struct bpsr_sched *sched) {
+    struct bpsr_lobby *lobby = &sched->lobby;
+    lobby->servers_due = 0;
+    BPSR_LIST_EACH (each, &sched->nodes) {
+        const struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
+        lobby->servers_due += (node->admitted || node->guest.waits) && bpsr_node_is_open(node) &&
+                              !bpsr_node_is_worker(node);
+    }
+    bpsr_timer_start(sched->core, &lobby->server_grace, SERVER_GRACE_NS, review_after_grace);
+}
+
 bool bpsr_lobby_outlives_job(struct bpsr_sched *sched) {
     struct bpsr_lobby *lobby = &sched->lobby;
     if (!bpsr_lobby_is_open(lobby) || !sched->listener.bound)
         return false;
+    expect_servers_back(sched);
     if (lobby->min_size > 0)
         bpsr_elastic_job_ends(sched);
     if (!lobby->persists && !bpsr_is_regrouping(sched)) {
         bpsr_task_cancel(&lobby->review);
         bpsr_timer_stop(sched->core, &lobby->reminder);
+        bpsr_timer_stop(sched->core, &lobby->server_grace);
         return false;
     }
+    if (!bpsr_is_regrouping(sched))
+        bpsr_jobs_end_turn(sched);
     if (sched->fault.status == 0)
         bpsr_log(sched->log, BPSR_LOG_NOTICE, "the job has ended; waiting for the next");
     else if (!bpsr_is_regrouping(sched))
@@ -187,6 +215,7 @@ void bpsr_lobby_start(struct bpsr_sched *sched, const struct bpsr_join *own) {
     lobby->own = lobby->terms = *own;
     lobby->terms.machine_count = lobby->terms.server_count = BPSR_UNSET;
     bpsr_list_init(&lobby->guests);
+    bpsr_list_init(&lobby->jobs);
     bpsr_sched_begin_job(sched, &lobby->terms);
     bpsr_timer_start(sched->core, &lobby->reminder, REMINDER_PERIOD_NS, remind);
     bpsr_lobby_review_soon(sched);

@@ -20,6 +20,7 @@ int main(int argc, char **argv) {
             "Brings the workers and servers of one training job together, watches them, and\n"
             "exits when the job ends.",
         .flags = flags,
+        .readers = BPSR_READ_BY_SCHEDULER,
     };
     struct bpsr_settings settings;
     bpsr_program_start_daemon(&program, argc, argv, &settings);

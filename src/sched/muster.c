@@ -10,7 +10,7 @@ static bool is_survivor(const struct bpsr_node *guest) {
 /* ---- Counting ---- */
 
 static bool shares_machine(const struct bpsr_node *node, const struct bpsr_node *guest) {
-    return bpsr_node_is_worker(node) &&
+    return bpsr_node_is_worker(node) && node->guest.job == guest->guest.job &&
            bpsr_id_equal(node->applicant.join.machine, guest->applicant.join.machine);
 }
 
@@ -31,11 +31,14 @@ void bpsr_muster_note(struct bpsr_node *guest) {
     }
 }
 
-struct bpsr_turnout bpsr_muster_count(const struct bpsr_sched *sched) {
+struct bpsr_turnout bpsr_muster_count(const struct bpsr_sched *sched,
+                                      const struct bpsr_sched_job *job) {
     struct bpsr_turnout turnout = {.step = BPSR_NO_STEP};
     BPSR_LIST_EACH (each, &sched->lobby.guests) {
         const struct bpsr_node *guest = bpsr_guest_at(each);
         const struct bpsr_join *join = &guest->applicant.join;
+        if (!bpsr_guest_is_for(guest, job))
+            continue;
         if (!bpsr_node_is_worker(guest)) {
             turnout.servers++;
             continue;
@@ -117,7 +120,6 @@ static void unseat(struct bpsr_sched *sched, const struct seat *seats, uint32_t 
     bpsr_assembly_init(&sched->assembly, &sched->lobby.terms);
     for (uint32_t number = 0; number < count; number++) {
         seats[number].guest->applicant.join = seats[number].join;
-        seats[number].guest->applicant.ranks_here = 0;
     }
 }
 
@@ -183,7 +185,8 @@ static void begin_generation(struct bpsr_sched *sched, const struct seat *seats,
 }
 
 void bpsr_muster(struct bpsr_sched *sched) {
-    struct bpsr_turnout turnout = bpsr_muster_count(sched);
+    const struct bpsr_sched_job *job = sched->lobby.elastic_job;
+    struct bpsr_turnout turnout = bpsr_muster_count(sched, job);
     uint32_t size = turnout.survivors + turnout.newcomers, count = 0;
     struct seat *seats = calloc(bpsr_max(size + turnout.servers, 1), sizeof *seats);
     if (seats == NULL) {
@@ -192,7 +195,7 @@ void bpsr_muster(struct bpsr_sched *sched) {
     }
     BPSR_LIST_EACH (each, &sched->lobby.guests) {
         struct bpsr_node *guest = bpsr_guest_at(each);
-        if (guest->guest.is_ready || !bpsr_node_is_worker(guest)) {
+        if ((guest->guest.is_ready && guest->guest.job == job) || !bpsr_node_is_worker(guest)) {
             seats[count] = make_seat(guest, count);
             count++;
         }

@@ -74,8 +74,9 @@ void bpsr_sched_fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fa
 
 void bpsr_sched_fail_for_memory(struct bpsr_sched *sched);
 
-/* Sends fault, and hangs up. */
+/* Each sends fault, and hangs up. After the second, even a server that persists gives up. */
 void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *fault);
+void bpsr_node_refuse(struct bpsr_node *node, const struct bpsr_fault *fault);
 
 /* Sends END, and hangs up. */
 void bpsr_node_release(struct bpsr_node *node);

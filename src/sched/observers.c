@@ -1,10 +1,8 @@
 /* Those who ask how the job is doing. Each gets one overview and the nodes' next reports, so that
  * however many ask, a node owes at most one report, and the scheduler keeps none. */
-#include "sched/node.h"
+#include "sched/jobs.h"
 
 #include <stdlib.h>
-
-#include "net/report.h"
 
 #define OBSERVATION_NS (5 * BPSR_SECOND)
 
@@ -29,11 +27,12 @@ static void send_overview(struct bpsr_node *observer) {
     struct bpsr_overview overview = {
         .is_running = sched->phase == BPSR_SCHED_RUNNING,
         .nodes = calloc(bpsr_node_count(sched) + 1, sizeof *overview.nodes)};
-    size_t capacity = sizeof overview + bpsr_node_count(sched) * sizeof *overview.nodes + 8;
+    size_t capacity = sizeof overview + bpsr_node_count(sched) * sizeof *overview.nodes + 64;
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
     if (overview.nodes == NULL || codec.bytes == NULL) {
         bpsr_link_close(&observer->link);
     } else {
+        bpsr_jobs_list(sched, &overview);
         if (!overview.is_running)
             bpsr_sched_describe_awaited(sched, overview.awaited, sizeof overview.awaited);
         for (; overview.is_running && overview.node_count < bpsr_node_count(sched);

@@ -1,6 +1,7 @@
 /* Membership: nodes joining, leaving and failing. */
 #include "sched/elastic.h"
 #include "sched/epochs.h"
+#include "sched/jobs.h"
 
 #include <stdlib.h>
 
@@ -63,6 +64,13 @@ void bpsr_node_release(struct bpsr_node *node) {
 
 void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *fault) {
     bpsr_link_send_fault(&node->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT}, fault);
+    bpsr_link_finish(&node->link, LINGER_NS);
+}
+
+void bpsr_node_refuse(struct bpsr_node *node, const struct bpsr_fault *fault) {
+    bpsr_link_send_fault(
+        &node->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT, .index = BPSR_ABORT_FOR_GOOD},
+        fault);
     bpsr_link_finish(&node->link, LINGER_NS);
 }
 
@@ -131,6 +139,7 @@ static void remind(struct bpsr_timer *timer) {
     struct bpsr_fault notice;
     bpsr_sched_describe_awaited(sched, awaited, sizeof awaited);
     bpsr_fail(&notice, BPSR_ERR_TIMEOUT, "the job is still waiting for %s", awaited);
+    bpsr_jobs_append_turned_away(sched, &notice);
     if (!sched->embedded)
         bpsr_log(sched->log, BPSR_LOG_WARNING, "%s", notice.text);
     BPSR_LIST_EACH (each, &sched->nodes) {
@@ -146,6 +155,7 @@ void bpsr_sched_fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fa
     char awaited[384];
     bpsr_sched_describe_awaited(sched, awaited, sizeof awaited);
     bpsr_text_append(fault->text, sizeof fault->text, ": it was still waiting for %s", awaited);
+    bpsr_jobs_append_turned_away(sched, fault);
     bpsr_sched_fail(sched, fault);
 }
 
@@ -165,16 +175,20 @@ void bpsr_sched_start_clock(struct bpsr_sched *sched) {
 
 /* ---- Frames ---- */
 
+/* A node that comes as the job is ending probably wants the next one, and will dial again. */
+static bool hang_up_if_early(struct bpsr_node *node) {
+    if (node->sched->ranks_left > 0)
+        bpsr_link_close(&node->link);
+    return node->sched->ranks_left > 0;
+}
+
 /* Turns away a node that the job has no place for, and lets the job go on. */
 static bool turn_away(struct bpsr_node *node) {
     struct bpsr_sched *sched = node->sched;
     const struct bpsr_assembly *assembly = &sched->assembly;
     struct bpsr_fault fault;
-    if (sched->ranks_left > 0) {
-        /* It is probably here early for the next job, and will dial again. */
-        bpsr_link_close(&node->link);
+    if (hang_up_if_early(node))
         return true;
-    }
     if (sched->phase == BPSR_SCHED_ASSEMBLING ||
         (!bpsr_node_is_worker(node) && !sched->embedded && sched->phase != BPSR_SCHED_ENDING))
         return false;
@@ -228,7 +242,9 @@ static bool on_join(struct bpsr_node *node, bool has_ticket, struct bpsr_codec *
         return false;
     snprintf(applicant->origin, sizeof applicant->origin, "%s, %s, pid %d",
              applicant->join.host_name, node->address, applicant->join.process);
-    if (!bpsr_lobby_receive(node))
+    if (!bpsr_lobby_is_open(&node->sched->lobby) && hang_up_if_early(node))
+        return true;
+    if (!bpsr_jobs_turn_away(node) && !bpsr_lobby_receive(node))
         bpsr_sched_admit(node);
     return true;
 }
@@ -419,6 +435,9 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
     struct bpsr_fault fault;
     bpsr_list_init(&sched->nodes);
     bpsr_list_init(&sched->observers);
+    sched->own_id = own->name.id;
+    sched->name = own->name;
+    sched->has_job = sched->embedded;
     bpsr_assembly_init(&sched->assembly, own);
     sched->listener = (struct bpsr_listener){.core = sched->core,
                                              .log = sched->log,

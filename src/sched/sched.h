@@ -30,6 +30,11 @@ struct bpsr_sched {
     void (*finished)(struct bpsr_sched *sched);
     struct bpsr_lobby lobby;
 
+    struct bpsr_name_part own_id; /* Its BPSR_JOB_ID, which binds every node if it is set. */
+    bool has_job;
+    struct bpsr_job_name name;         /* Of that job, or else of the last. */
+    struct bpsr_job_label turned_away; /* The latest other job that came, if it serves only one. */
+
     struct bpsr_listener listener;
     bool listener_closed;
     struct bpsr_list nodes;

@@ -27,6 +27,7 @@ int main(int argc, char **argv) {
         .usage = "[FLAG]...",
         .summary = "Sums tensors for one training job, and exits when the job ends.",
         .flags = flags,
+        .readers = BPSR_READ_BY_SERVER,
     };
     struct bpsr_settings settings;
     /* A notice that comes this early must drain too. */

@@ -184,7 +184,7 @@ def test_the_example_trains(cluster, torch_python):
 def test_suspend_and_resume_with_fewer_workers(cluster):
     jobs = [[0, 1, 2], [0, 2], [0, 2]]
     daemons = [cluster.start(program, "--persist") for program in ("bpsr-sched", "bpsr-server")]
-    cluster.variables |= {"DMLC_NUM_WORKER": "3", "DMLC_NUM_SERVER": "1"}
+    cluster.variables |= {"DMLC_NUM_WORKER": "3", "DMLC_NUM_SERVER": "1", "BPSR_JOB_ID": "resumed"}
     workers = [cluster.fork_machine(ranks.suspend_and_resume, n, jobs) for n in range(3)]
     learner, data = ranks.learner(seed=0), ranks.dataset()
     for machines in jobs:

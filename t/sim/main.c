@@ -1,5 +1,6 @@
 /* Runs seeds, and stops at the first that breaks a promise. t/sim/run builds and starts it. */
 #include "elastic.h"
+#include "jobs.h"
 
 #include <getopt.h>
 #include <inttypes.h>
@@ -19,7 +20,7 @@ enum {
 struct options {
     uint64_t first, last;
     int size;
-    bool verbose, twice, gentle, elastic;
+    bool verbose, twice, gentle, elastic, jobs;
 };
 
 static char epitaph[128];
@@ -54,6 +55,10 @@ static uint64_t run_seed(uint64_t seed, const struct options *options, struct ta
         elastic_run(scenario.dice, &tally->elastic);
         return sim_end();
     }
+    if (options->jobs) {
+        jobs_run(scenario.dice, &tally->jobs);
+        return sim_end();
+    }
     layout_make(&scenario, options->size);
     program_make(&scenario);
     state_make(&scenario);
@@ -81,10 +86,13 @@ static bool parse_number(const char *text, char **rest, uint64_t *number) {
 }
 
 static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {
-        {"verbose", no_argument, NULL, 'v'},     {"twice", no_argument, NULL, 't'},
-        {"gentle", no_argument, NULL, 'g'},      {"elastic", no_argument, NULL, 'e'},
-        {"ranks", required_argument, NULL, 'r'}, {0}};
+    static const struct option known[] = {{"verbose", no_argument, NULL, 'v'},
+                                          {"twice", no_argument, NULL, 't'},
+                                          {"gentle", no_argument, NULL, 'g'},
+                                          {"elastic", no_argument, NULL, 'e'},
+                                          {"jobs", no_argument, NULL, 'j'},
+                                          {"ranks", required_argument, NULL, 'r'},
+                                          {0}};
     char *rest;
     uint64_t size;
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -92,12 +100,13 @@ static bool parse_options(int argc, char **argv, struct options *options) {
         options->twice |= option == 't';
         options->gentle |= option == 'g';
         options->elastic |= option == 'e';
+        options->jobs |= option == 'j';
         if (option == 'r' && parse_number(optarg, &rest, &size) && *rest == '\0' && size <= 512)
             options->size = (int)size;
         else if (option == 'r' || option == '?')
             return false;
     }
-    if (options->elastic && (options->gentle || options->size > 0))
+    if (options->elastic + options->jobs + (options->gentle || options->size > 0) > 1)
         return false;
     if (optind != argc - 1 || !parse_number(argv[optind], &rest, &options->first))
         return false;
@@ -124,10 +133,11 @@ static void prepare_process(void) {
 int main(int argc, char **argv) {
     struct options options = {0};
     if (!parse_options(argc, argv, &options)) {
-        fprintf(stderr,
-                "usage: %s [--verbose] [--twice] [--elastic | [--gentle] [--ranks 1..512]] "
-                "SEED[-LAST]\n",
-                argv[0]);
+        fprintf(
+            stderr,
+            "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--ranks 1..512]] "
+            "SEED[-LAST]\n",
+            argv[0]);
         return EXIT_USAGE;
     }
     prepare_process();
@@ -137,6 +147,7 @@ int main(int argc, char **argv) {
         snprintf(epitaph, sizeof epitaph,
                  "seed %" PRIu64 " FAILED; replay: t/sim/run --verbose%s%s%.0d %" PRIu64 "\n", seed,
                  options.elastic  ? " --elastic"
+                 : options.jobs   ? " --jobs"
                  : options.gentle ? " --gentle"
                                   : "",
                  options.size > 0 ? " --ranks " : "", options.size, seed);
@@ -148,6 +159,10 @@ int main(int argc, char **argv) {
     }
     if (options.elastic) {
         elastic_print(&tally.elastic, all_traces);
+        return 0;
+    }
+    if (options.jobs) {
+        jobs_print(&tally.jobs, all_traces);
         return 0;
     }
     printf("%" PRIu64 " seeds passed (%" PRIu64 " with faults), %" PRIu64 " ranks; calls: %" PRIu64

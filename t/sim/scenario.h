@@ -149,6 +149,9 @@ struct tally {
     struct elastic_tally {
         uint64_t seeds, finished, generations, losses, newcomers, exact_steps;
     } elastic;
+    struct jobs_tally {
+        uint64_t seeds, jobs, exact_sums, long_waits, failed_joins;
+    } jobs;
 };
 
 struct scenario {

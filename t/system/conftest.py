@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
 def build():
     """The build directory under test, with no job's variables left in the environment."""
     for name in list(os.environ):
-        if name.startswith(("DMLC_", "BYTEPS_", "BPSR_", "SLURM_", "OMPI_", "PMI_")):
+        if name.startswith(("DMLC_", "BYTEPS_", "BPSR_", "SLURM_", "OMPI_", "PMI")):
             del os.environ[name]
     return pathlib.Path(os.environ.get("TEST_BUILD_DIR", SOURCE / "build/release")).resolve()
 

@@ -30,6 +30,7 @@ static struct bpsr_identity find_with(const bpsr_config *config, const char *for
     struct bpsr_identity identity;
     if (try_to_find(&identity, config, words) != 0)
         give_up(__FILE__, __LINE__, "with %s: %s", words, fault.text);
+    bpsr_master_locate(&identity.join.name.master, &(struct bpsr_lookup){0});
     return identity;
 }
 
@@ -48,8 +49,8 @@ static bool is_local(struct bpsr_identity identity) {
 }
 
 static bool meet(struct bpsr_identity a, struct bpsr_identity b) {
-    return bpsr_id_equal(a.job, b.job) && strcmp(a.scheduler.host, b.scheduler.host) == 0 &&
-           a.scheduler.port == b.scheduler.port;
+    return bpsr_job_names_match(&a.join.name, &b.join.name, true) &&
+           strcmp(a.scheduler.host, b.scheduler.host) == 0 && a.scheduler.port == b.scheduler.port;
 }
 
 static void test_the_first_launcher_in_the_order_gives_the_rank(void **state) {
@@ -67,11 +68,11 @@ static void test_the_first_launcher_in_the_order_gives_the_rank(void **state) {
     static const char *const words[SOURCES] = {
         [CALLER] = "",
         [BYTEPS] = " DMLC_WORKER_ID=1 BYTEPS_LOCAL_RANK=1 BYTEPS_LOCAL_SIZE=2",
-        [TORCHRUN] = " RANK=2 WORLD_SIZE=12",
+        [TORCHRUN] = " RANK=2 WORLD_SIZE=10",
         [WORKER_ID] = " DMLC_WORKER_ID=1",
-        [OPEN_MPI] = " OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=14",
-        [PMI] = " PMI_RANK=5 PMI_SIZE=15",
-        [SLURM] = " SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=16",
+        [OPEN_MPI] = " OMPI_COMM_WORLD_RANK=4 OMPI_COMM_WORLD_SIZE=10",
+        [PMI] = " PMI_RANK=5 PMI_SIZE=10",
+        [SLURM] = " SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=10",
     };
     for (unsigned present = 1; present < 1 << SOURCES; present++) {
         char all[512] = "DMLC_PS_ROOT_URI=scheduler";
@@ -82,7 +83,7 @@ static void test_the_first_launcher_in_the_order_gives_the_rank(void **state) {
             find_with(BPSR_CONFIG(.size = first == CALLER ? 10 : 0), "%s", all).join;
         bool counted = first == BYTEPS || first == WORKER_ID;
         assert_int_equal(join.rank, counted ? BPSR_UNSET : first);
-        assert_int_equal(join.size, counted ? BPSR_UNSET : 10 + first);
+        assert_int_equal(join.size, counted ? BPSR_UNSET : 10);
         assert_true(!counted || (join.machine_id == 1 && join.local_rank == (first == BYTEPS)));
     }
 }
@@ -145,7 +146,7 @@ static void test_rank_0_hosts_clear_of_torchs_ports(void **state) {
         assert_in_range(first.scheduler.port, 1024, 32767);
         assert_true(abs(first.scheduler.port - port) > 10);
         assert_int_not_equal(first.scheduler.port, next.scheduler.port);
-        assert_false(bpsr_id_equal(first.job, next.job));
+        assert_false(bpsr_job_names_match(&first.join.name, &next.join.name, false));
     }
     assert_int_equal(FIND("%s RANK=1 BPSR_PORT=4321", torchrun).scheduler.port, 4321);
 }
@@ -192,6 +193,146 @@ static void test_contradictions_name_the_variable(void **state) {
     refuses(BPSR_CONFIG(.size = 2, .external_scheduler = 1), "", "address");
 }
 
+#define DAEMON "DMLC_PS_ROOT_URI=a "
+#define MPI_4 " OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 PMIX_RANK=3"
+#define STEP_2 " SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2"
+#define STEP_1 " SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1"
+
+static void test_each_launcher_gives_a_place_and_a_name(void **state) {
+    (void)state;
+    static const char *const launchers[][3] = {
+        {"RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
+        {"RANK", "WORLD_SIZE", "MASTER_ADDR"},
+        {"HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_GLOO_RENDEZVOUS_PORT"},
+        {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_MCA_ess_base_jobid"},
+        {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "PMI_JOBID"},
+        {"PMI_RANK", "PMI_SIZE", "PALS_APID"},
+        {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "PMIX_NAMESPACE"},
+        {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_JOB_ID"},
+        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_RESTART_COUNT"},
+        {"PALS_RANKID", "WORLD_SIZE", "PALS_APID"},
+        {"PMIX_RANK", "WORLD_SIZE", "PMIX_NAMESPACE"},
+    };
+    for (size_t i = 0; i < BPSR_COUNT(launchers); i++) {
+        const char *rank = launchers[i][0], *size = launchers[i][1], *name = launchers[i][2];
+        struct bpsr_identity one = FIND(DAEMON "%s=1 %s=3 %s=7", rank, size, name);
+        assert_true(one.join.rank == 1 && one.join.size == 3);
+        REQUIRE_MENTION(one.join.source, rank);
+        REQUIRE_MENTION(bpsr_job_label(&one.join.name).text, "=7");
+        assert_true(meet(one, FIND(DAEMON "%s=0 %s=3 %s=7", rank, size, name)));
+        assert_false(meet(one, FIND(DAEMON "%s=0 %s=3 %s=8", rank, size, name)));
+        assert_false(meet(one, FIND(DAEMON "%s=0 %s=3 %s=7 BPSR_JOB_ID=x", rank, size, name)));
+    }
+}
+
+static void test_launchers_nest(void **state) {
+    (void)state;
+    static const struct {
+        const char *words;
+        int rank, size;
+    } cases[] = {
+        {"RANK=5 WORLD_SIZE=7 TORCHELASTIC_RUN_ID=none" STEP_2, 5, 7},
+        {"RANK=5 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2" MPI_4, 5, 8},
+        {"RANK=5 WORLD_SIZE=8 LOCAL_RANK=1" STEP_2, 5, 8},
+        {"RANK=2 WORLD_SIZE=3" STEP_1, 2, 3},
+        {"HOME=/" MPI_4 STEP_2, 3, 4},
+        {"PMI_RANK=2 PMI_SIZE=5" STEP_2, 2, 5},
+        {"DMLC_NUM_WORKER=2" STEP_1, BPSR_UNSET, BPSR_UNSET},
+        {"SLURM_PTY_PORT=1" STEP_1, BPSR_UNSET, BPSR_UNSET},
+        {"DMLC_NUM_WORKER=3 DMLC_WORKER_ID=2" MPI_4, BPSR_UNSET, BPSR_UNSET},
+    };
+    for (size_t i = 0; i < BPSR_COUNT(cases); i++) {
+        struct bpsr_identity identity = FIND(DAEMON "%s", cases[i].words);
+        assert_true(identity.join.rank == cases[i].rank && identity.join.size == cases[i].size);
+        assert_false(identity.scheduler_is_embedded);
+    }
+    struct bpsr_join join = FIND(DAEMON "DMLC_NUM_WORKER=4 BPSR_LAUNCH_ID=x BYTEPS_LOCAL_RANK=1 "
+                                        "BYTEPS_LOCAL_SIZE=2 PMIX_NAMESPACE=9" MPI_4)
+                                .join;
+    assert_true(join.size == BPSR_UNSET && join.machine_id == 3 && join.local_rank == 1);
+    assert_string_equal(bpsr_job_name_text(&join.name).text, "PMIX_NAMESPACE=9");
+}
+
+static void test_a_name_holds_only_what_all_ranks_share(void **state) {
+    (void)state;
+    const char *torchrun = DAEMON "WORLD_SIZE=2 TORCHELASTIC_RUN_ID=x TORCHELASTIC_RESTART_COUNT";
+    assert_true(meet(FIND("%s=0 RANK=0 SLURM_JOB_ID=1" STEP_2, torchrun),
+                     FIND("%s=1 RANK=1 SLURM_JOB_ID=2" STEP_1, torchrun)));
+    assert_false(meet(FIND("%s=0 RANK=0 LOCAL_WORLD_SIZE=2", torchrun),
+                      FIND("%s=1 RANK=1 LOCAL_WORLD_SIZE=2", torchrun)));
+    struct bpsr_identity byteps = FIND(DAEMON "DMLC_NUM_WORKER=2 SLURM_JOB_ID=1" STEP_1);
+    assert_true(bpsr_job_name_is_empty(&byteps.join.name));
+    assert_false(meet(FIND(DAEMON "BPSR_JOB_ID=%0200d", 1), FIND(DAEMON "BPSR_JOB_ID=%0200d", 2)));
+}
+
+/* As a rank on the machine with the address own sees it. */
+static struct bpsr_job_name mastered(const char *spelling, const char *address, const char *own) {
+    struct bpsr_job_name name = {.master = {.machine = bpsr_id_of_text(own), .address_count = 2}};
+    struct bpsr_lookup lookup = {0};
+    const char *interfaces[] = {own, "172.17.0.1"};
+    for (size_t i = 0; i < BPSR_COUNT(interfaces); i++) {
+        REQUIRE(bpsr_address_parse(lookup.addresses, interfaces[i], 0));
+        name.master.addresses[i] = bpsr_ip_of((struct sockaddr *)&lookup.addresses->storage);
+    }
+    bpsr_text_copy(name.master.endpoint.host, BPSR_TEXT_BYTES, spelling);
+    lookup.count = bpsr_address_parse(lookup.addresses, address, 0);
+    bpsr_master_locate(&name.master, &lookup);
+    return name;
+}
+
+static bool alike(struct bpsr_job_name a, struct bpsr_job_name b, bool expects_others) {
+    bool match = bpsr_job_names_match(&a, &b, expects_others);
+    REQUIRE(match == bpsr_job_names_match(&b, &a, expects_others));
+    return match;
+}
+
+static void test_masters_are_compared_by_what_they_resolve_to(void **state) {
+    (void)state;
+    const char *one = "192.0.2.1", *two = "192.0.2.2", *three = "192.0.2.3";
+    struct bpsr_job_name master = mastered("localhost", "::1", one);
+    assert_true(alike(master, mastered("head", one, two), true));
+    assert_true(alike(master, mastered("head", "127.0.1.1", one), true));
+    assert_true(alike(mastered(one, one, three), mastered("head.example", one, two), true));
+    assert_true(alike(mastered("HEAD", "", three), mastered("head", one, two), true));
+    assert_false(alike(mastered("head.example", "", three), mastered("head", one, two), false));
+    assert_false(alike(master, mastered("head", three, two), false));
+    assert_false(alike(mastered("head", one, two), mastered("head", three, two), true));
+    assert_false(alike(master, mastered("localhost", "::1", two), true));
+    assert_true(alike(master, mastered("localhost", "::1", two), false));
+    master.master.has_all_ranks = true;
+    assert_false(alike(master, mastered("localhost", "::1", two), false));
+}
+
+static void test_no_rank_trains_alone_by_mistake(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {"RANK=0 WORLD_SIZE=1" MPI_4, "WORLD_SIZE is 1 but OMPI_COMM_WORLD_SIZE is 4"},
+        {"RANK=0 WORLD_SIZE=3" MPI_4, "WORLD_SIZE is 3 but OMPI_COMM_WORLD_SIZE is 4"},
+        {"RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=x" STEP_2, "but SLURM_STEP_NUM_TASKS is 2"},
+        {"RANK=0 WORLD_SIZE=1 PMIX_RANK=0", "WORLD_SIZE is 1 but PMIX_RANK is 0"},
+        {"RANK=0 WORLD_SIZE=1 DMLC_NUM_WORKER=2", "DMLC_NUM_WORKER is 2 but WORLD_SIZE is 1"},
+        {"HOROVOD_RANK=0 HOROVOD_SIZE=1" STEP_2, "HOROVOD_SIZE is 1 but SLURM_STEP_NUM_TASKS"},
+        {"DMLC_WORKER_ID=0 DMLC_NUM_WORKER=1" MPI_4, "DMLC_NUM_WORKER is 1 but OMPI_COMM"},
+        {"DMLC_NUM_WORKER=1 BPSR_LAUNCH_ID=x BYTEPS_LOCAL_RANK=0 BYTEPS_LOCAL_SIZE=2" STEP_2,
+         "DMLC_NUM_WORKER is 1 but SLURM_STEP_NUM_TASKS is 2"},
+        {"PMIX_RANK=0 PMIX_NAMESPACE=x", "PMIX_RANK is set without WORLD_SIZE"},
+        {"PALS_RANKID=0", "PALS_RANKID is set without WORLD_SIZE"},
+        {"SLURM_PROCID=1 SLURM_NTASKS=2", "SLURM_PROCID is set without"},
+        {"HOROVOD_SIZE=2", "HOROVOD_SIZE is set without HOROVOD_RANK"},
+        {"WORLD_SIZE=2" STEP_1, "WORLD_SIZE is set without RANK"},
+        {"LOCAL_RANK=1", "LOCAL_RANK is set without RANK"},
+        {"TF_CONFIG={\"cluster\":{\"worker\":[\"a:1\",\"b:2\"]},\"task\":{\"index\":0}}",
+         "TF_CONFIG shows"},
+        {"SM_HOSTS=[\"algo-1\",\"algo-2\"]", "SM_HOSTS shows"},
+        {"AWS_BATCH_JOB_NUM_NODES=2" STEP_1, "AWS_BATCH_JOB_NUM_NODES shows"},
+    };
+    for (size_t i = 0; i < BPSR_COUNT(cases); i++)
+        refuses(&defaults, cases[i][0], cases[i][1]);
+    refuses(BPSR_CONFIG(.size = 1), "BPSR_JOB_NONCE=x RANK=0 WORLD_SIZE=1" MPI_4, "OMPI_COMM");
+    assert_true(is_local(find_with(BPSR_CONFIG(.size = 1), "HOME=/" MPI_4)));
+    assert_true(is_local(FIND("SM_HOSTS=[\"a\"] TF_CONFIG={\"worker\":[\"a:1\"],\"index\":0}")));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_first_launcher_in_the_order_gives_the_rank),
@@ -202,6 +343,11 @@ int main(void) {
         cmocka_unit_test(test_a_slurm_step_meets_at_its_first_host),
         cmocka_unit_test(test_the_callers_address_beats_the_environment),
         cmocka_unit_test(test_contradictions_name_the_variable),
+        cmocka_unit_test(test_each_launcher_gives_a_place_and_a_name),
+        cmocka_unit_test(test_launchers_nest),
+        cmocka_unit_test(test_a_name_holds_only_what_all_ranks_share),
+        cmocka_unit_test(test_masters_are_compared_by_what_they_resolve_to),
+        cmocka_unit_test(test_no_rank_trains_alone_by_mistake),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

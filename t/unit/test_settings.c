@@ -52,7 +52,7 @@ static void test_values_as_people_type_them(void **state) {
     assert_int_equal(settings.root_port, 1234);
     assert_int_equal(settings.server_count, BPSR_UNSET);
     assert_int_equal(settings.op_timeout_ns, 1800 * BPSR_SECOND);
-    assert_int_equal(settings.torchrun.local_rank, BPSR_UNSET);
+    assert_int_equal(settings.launchers[BPSR_TORCHRUN].local_rank, BPSR_UNSET);
 }
 
 static void test_the_caller_beats_the_environment_and_a_name_its_alias(void **state) {
@@ -111,7 +111,7 @@ static void test_long_text_is_refused_unless_it_is_another_programs(void **state
 static int load_number(const struct bpsr_variable *variable, int64_t number) {
     char entry[128];
     snprintf(entry, sizeof entry, "%s=%" PRId64, variable->name, number);
-    int status = bpsr_settings_load(&settings, STRINGS(entry), NULL, &fault);
+    int status = bpsr_settings_load_for(~0U, &settings, STRINGS(entry), NULL, &fault);
     if (status == 0)
         assert_memory_equal((char *)&settings + variable->offset, &number, sizeof number);
     else

@@ -119,6 +119,10 @@ static void describe_job(struct findings *findings, const struct bpsr_settings *
                          const struct bpsr_identity *identity) {
     if (identity->warning != NULL)
         findings_add(findings, LEVEL_WARNING, check, "%s", identity->warning);
+    if (!environment_is_alone(identity))
+        findings_add(findings, LEVEL_OK, check,
+                     "the variables describe %s, with rank and size from %s",
+                     bpsr_job_label(&identity->join.name).text, identity->join.source);
     if (bpsr_endpoint_is_abstract(&identity->scheduler)) {
         findings_add(findings, LEVEL_OK, check, "a trainer here would %s",
                      environment_is_alone(identity) ? "be a job of one rank"

@@ -88,14 +88,13 @@ static void check_memlock(struct findings *findings) {
 
 /* As far as the variables show the job, and if the other nodes are like this one. */
 static int64_t estimate_descriptors(const struct bpsr_settings *settings) {
-    const struct bpsr_launcher_view *views[] = {&settings->torchrun, &settings->open_mpi,
-                                                &settings->pmi, &settings->slurm};
     int64_t machines = bpsr_max(settings->machine_count, settings->slurm_node_count);
     int64_t ranks = bpsr_max(machines, 1) * bpsr_max(settings->byteps.local_size, 1);
-    for (size_t i = 0; i < BPSR_COUNT(views); i++) {
-        ranks = bpsr_max(ranks, views[i]->size);
-        if (views[i]->local_size > 0)
-            machines = bpsr_max(machines, views[i]->size / views[i]->local_size);
+    for (size_t i = 0; i < BPSR_LAUNCHERS; i++) {
+        const struct bpsr_launcher_view *view = &settings->launchers[i];
+        ranks = bpsr_max(ranks, view->size);
+        if (view->local_size > 0)
+            machines = bpsr_max(machines, view->size / view->local_size);
     }
     machines = bpsr_max(machines, 1);
     int64_t cores = settings->cores != BPSR_UNSET

@@ -50,7 +50,8 @@ static void parse(struct options *options, struct bpsr_settings *settings,
         "predicts what more servers would gain.",
         flags,
         on_flag,
-        options};
+        options,
+        BPSR_READ_BY_WORKER};
     /* --print-config must refuse a bad variable, and not show a default in its place. */
     bool prints_config = false;
     for (int i = 1; i < argc; i++)

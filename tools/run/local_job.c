@@ -14,7 +14,7 @@
 
 /* Inherited from a shell or an outer launcher, these would describe some other job. */
 static const char *const foreign_variables[] = {
-    "BPSR_LAUNCH_ID",      "BPSR_PORT",
+    "BPSR_JOB_NONCE",      "BPSR_PORT",
     "BPSR_TOKEN_FILE",     "BYTEPS_FORCE_DISTRIBUTED",
     "BYTEPS_GLOBAL_RANK",  "BYTEPS_JOB_ID",
     "BYTEPS_LOCAL_RANK",   "BYTEPS_LOCAL_SIZE",
@@ -63,6 +63,8 @@ void plan_local_job(struct plan *plan, int rank_count, int server_count, char *c
     struct random_text token = random_text(), job_id = random_text();
     export_text("BPSR_TOKEN", token.text);
     export_text("BPSR_JOB_ID", job_id.text);
+    /* That the two are equal tells a rank that no outer launcher has a say in its size. */
+    export_text("BPSR_LAUNCH_ID", job_id.text);
     export_number("DMLC_NUM_WORKER", rank_count / local_size);
     export_number("PYTHONUNBUFFERED", 1);
     /* Each rank's framework would start a thread for every processor, and they would all spin. */

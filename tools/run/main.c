@@ -92,6 +92,11 @@ static void check_local_job(const struct bpsr_program *program,
                                      "of its own; add -s 0, or unset it");
     if (settings->root_host[0] == '\0' && settings->machine_count <= 1)
         return;
+    if (options->rank_count == BPSR_UNSET && settings->machine_count > 1)
+        bpsr_program_refuse(program,
+                            "DMLC_NUM_WORKER is %d, but DMLC_ROLE is not set; set it to worker to "
+                            "join the other machines, or give -n for a job on this one alone",
+                            (int)settings->machine_count);
     struct bpsr_log log = bpsr_log_for(settings, program->name);
     log.show_time = false;
     bpsr_log(&log, BPSR_LOG_WARNING,
@@ -158,6 +163,7 @@ int main(int argc, char **argv) {
         .flags = flags,
         .on_flag = on_flag,
         .context = &options,
+        .readers = BPSR_READ_BY_LAUNCHER,
     };
     struct bpsr_settings settings;
     struct plan plan;

@@ -58,10 +58,20 @@ static void print_awaited(const struct bpsr_awaited *awaited) {
     printf("]}");
 }
 
+static void print_waiting_job(const struct bpsr_listed_job *job) {
+    putchar('{');
+    print_text("name", job->name.text);
+    printf(", \"workers\": %u, ", job->workers);
+    print_text("missing", job->awaited);
+    putchar('}');
+}
+
 void view_print_json(const struct view *view) {
     const struct bpsr_survey *survey = &view->now;
     putchar('{');
     print_text("scheduler", bpsr_endpoint_text(&view->job.scheduler).text);
+    printf(", ");
+    print_text("name", survey->overview.job.name.text);
     printf(", \"running\": %s, ", survey->overview.is_running ? "true" : "false");
     print_text("missing", survey->overview.awaited);
     printf(", \"nodes\": [");
@@ -73,6 +83,11 @@ void view_print_json(const struct view *view) {
     for (uint32_t i = 0; i < survey->awaited_count; i++) {
         fputs(i > 0 ? ", " : "", stdout);
         print_awaited(&survey->awaited[i]);
+    }
+    printf("], \"waiting_count\": %u, \"waiting\": [", survey->overview.waiting_count);
+    for (int64_t i = 0; i < bpsr_min(survey->overview.waiting_count, BPSR_MOST_REPORTED); i++) {
+        fputs(i > 0 ? ", " : "", stdout);
+        print_waiting_job(&survey->overview.waiting[i]);
     }
     printf("]}\n");
 }

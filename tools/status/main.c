@@ -12,6 +12,7 @@ enum {
 struct options {
     bool watch, json;
     int64_t interval_ns, process;
+    struct bpsr_name_part id;
 };
 
 static int on_flag(void *context, const struct bpsr_flag *flag, const char *value,
@@ -32,9 +33,10 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
 }
 
 /* Returns how many, or a status. */
-static int find_jobs(const struct options *options, const struct bpsr_settings *settings,
+static int find_jobs(struct options *options, const struct bpsr_settings *settings,
                      struct bpsr_locator *jobs, struct bpsr_fault *fault) {
     if (options->process == 0 && settings->root_host[0] != '\0') {
+        options->id = bpsr_name_part(settings->job_id);
         jobs->scheduler.port = (uint16_t)settings->root_port;
         bpsr_text_copy(jobs->scheduler.host, sizeof jobs->scheduler.host, settings->root_host);
         return bpsr_credentials_init(&jobs->credentials, settings, fault) == 0 ? 1 : fault->status;
@@ -59,6 +61,21 @@ static const char *advice_for(const struct view *view, bool may_live) {
                : "check that the job is running, and its address, token and BPSR_JOB_ID";
 }
 
+static int check_id(const struct view *view, struct bpsr_fault *fault) {
+    const struct bpsr_overview *overview = &view->now.overview;
+    bool may_have_it = !bpsr_name_part_is_set(&view->id) || overview->job.workers == 0 ||
+                       bpsr_id_equal(overview->job.id, view->id.hash) ||
+                       overview->waiting_count > BPSR_MOST_REPORTED;
+    for (uint32_t i = 0; !may_have_it && i < overview->waiting_count; i++)
+        may_have_it = bpsr_id_equal(overview->waiting[i].id, view->id.hash);
+    if (may_have_it)
+        return 0;
+    return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                     "the scheduler at %s serves \"%s\", and has no job with the id \"%s\"",
+                     bpsr_endpoint_text(&view->job.scheduler).text, overview->job.name.text,
+                     view->id.text);
+}
+
 /* Keeps the views of the jobs that answer, and with patience those that may later. */
 static int survey_all(struct view *views, int count, bool is_patient, struct bpsr_core *core,
                       const struct bpsr_log *log) {
@@ -68,6 +85,8 @@ static int survey_all(struct view *views, int count, bool is_patient, struct bps
         bpsr_survey_destroy(&view->before);
         view->before = view->now;
         int status = bpsr_survey_take(&view->now, core, &view->job, &fault);
+        if (status == 0)
+            status = check_id(view, &fault);
         bool may_live = status == BPSR_ERR_TIMEOUT || status == BPSR_ERR_RESOURCE;
         if (status == BPSR_ERR_PEER && is_patient && view->before.reports != NULL)
             bpsr_log(log, BPSR_LOG_NOTICE, "the job at %s has ended",
@@ -103,8 +122,10 @@ static bool show(const struct bpsr_locator *jobs, int count, const struct option
                  struct bpsr_core *core, const struct bpsr_log *log) {
     static struct view views[MOST_JOBS];
     bool shown = false, written = true;
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         views[i].job = jobs[i];
+        views[i].id = options->id;
+    }
     count = survey_all(views, count, options->watch, core, log);
     while (count > 0 && written && (options->watch || !shown)) {
         nanosleep(&(struct timespec){options->interval_ns / BPSR_SECOND,
@@ -125,7 +146,7 @@ int main(int argc, char **argv) {
     static const struct bpsr_flag flags[] = {
         {"scheduler", 'S', "HOST[:PORT]", "DMLC_PS_ROOT_URI", "a bpsr-sched, for a job elsewhere"},
         {"token-file", 't', "FILE", "BPSR_TOKEN_FILE", "that job's secret"},
-        {"job-id", 0, "NAME", "BPSR_JOB_ID", "that job's name"},
+        {"job-id", 0, "NAME", "BPSR_JOB_ID", "fail if it has only jobs with other ids"},
         {"pid", 'p', "PID", NULL, "only the job that this process is in"},
         {"watch", 'w', NULL, NULL, "go on until the job ends"},
         {"interval", 'i', "TIME", NULL, "over which rates are taken (default: 1s)"},
@@ -142,6 +163,7 @@ int main(int argc, char **argv) {
         .flags = flags,
         .on_flag = on_flag,
         .context = &options,
+        .readers = BPSR_READ_BY_STATUS,
     };
     struct bpsr_settings settings;
     int operand = bpsr_program_start(&program, argc, argv, &settings);

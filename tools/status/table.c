@@ -39,6 +39,18 @@ static void print_awaited(const struct bpsr_survey *survey, const struct bpsr_aw
     putchar('\n');
 }
 
+static void print_waiting_jobs(const struct bpsr_overview *overview) {
+    if (overview->waiting_count > 0)
+        printf("\nJobs that wait for the scheduler:\n");
+    for (int64_t i = 0; i < bpsr_min(overview->waiting_count, BPSR_MOST_REPORTED); i++) {
+        const struct bpsr_listed_job *job = &overview->waiting[i];
+        printf("  \"%s\" has %u worker%s, and is waiting for %s\n", job->name.text, job->workers,
+               bpsr_plural(job->workers), job->awaited[0] != '\0' ? job->awaited : "its turn");
+    }
+    if (overview->waiting_count > BPSR_MOST_REPORTED)
+        printf("  and %u more\n", overview->waiting_count - BPSR_MOST_REPORTED);
+}
+
 void view_print_table(const struct view *view) {
     const struct bpsr_survey *survey = &view->now;
     uint32_t ranks = survey->rank_count, servers = survey->overview.node_count - ranks;
@@ -54,6 +66,8 @@ void view_print_table(const struct view *view) {
         printf(", and moves %.1f MB of tensors a second.\n", fastest / 1e6);
     else
         printf(", and is waiting for %s.\n", survey->overview.awaited);
+    if (survey->overview.job.name.text[0] != '\0')
+        printf("Its name is \"%s\".\n", survey->overview.job.name.text);
     if (survey->overview.node_count > 0)
         printf("\n%-11s %-8s %9s %8s %9s %9s %9s %5s %7s  %s\n", "NODE", "STATE", "IN-FLIGHT",
                "OPS/S", "PUSH-MB/S", "PULL-MB/S", "SUM-MB/S", "LOAD", "HELD-MB", "WHERE");
@@ -63,4 +77,5 @@ void view_print_table(const struct view *view) {
         printf("\nThe oldest unfinished operations:\n");
     for (uint32_t i = 0; i < survey->awaited_count; i++)
         print_awaited(survey, &survey->awaited[i]);
+    print_waiting_jobs(&survey->overview);
 }

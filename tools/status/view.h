@@ -6,6 +6,7 @@
 
 struct view {
     struct bpsr_locator job;
+    struct bpsr_name_part id; /* If it is set, the scheduler should have a job with it. */
     struct bpsr_survey before, now;
 };
 

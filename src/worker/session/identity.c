@@ -9,83 +9,10 @@
 #include "net/member.h"
 #include "reactor/random.h"
 #include "reactor/socket.h"
-
-/* Whoever gave this process its place. */
-struct launcher {
-    const char *rank_name, *size_name;
-    struct bpsr_launcher_view view;
-    struct bpsr_id job; /* What its ranks share, and other jobs' don't. */
-    bool is_slurm;
-};
+#include "worker/session/launchers.h"
 
 static bool given(int64_t value) {
     return value != BPSR_UNSET;
-}
-
-static struct launcher find_launcher(const bpsr_config *config,
-                                     const struct bpsr_settings *settings) {
-    struct bpsr_id job = bpsr_id_of_text(settings->job_id);
-    struct bpsr_launcher_view byteps = settings->byteps;
-    bool has_machine_id = given(settings->machine_id);
-    if (config->size != 0)
-        return (struct launcher){"bpsr_config.rank",
-                                 "bpsr_config.size",
-                                 {config->rank, config->size, BPSR_UNSET, BPSR_UNSET},
-                                 job,
-                                 false};
-    bool byteps_first =
-        has_machine_id && (given(byteps.local_rank) || !given(settings->torchrun.rank));
-    if (!byteps_first && given(settings->torchrun.rank))
-        return (struct launcher){"RANK", "WORLD_SIZE", settings->torchrun,
-                                 bpsr_id_with_text(job, settings->torchrun_id), false};
-    if (!byteps_first && given(settings->open_mpi.rank))
-        return (struct launcher){"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", settings->open_mpi,
-                                 bpsr_id_with_text(job, settings->pmix_namespace), false};
-    /* srun sets PMI's variables too, and only its own say where the ranks are. A batch script has
-     * SLURM_PROCID without being a step. */
-    bool in_step = given(settings->slurm.rank) && given(settings->slurm.size);
-    struct bpsr_id step =
-        bpsr_id_with_number(bpsr_id_with_number(job, settings->slurm_job), settings->slurm_step);
-    if (!byteps_first && given(settings->pmi.rank))
-        return (struct launcher){"PMI_RANK", "PMI_SIZE", settings->pmi,
-                                 bpsr_id_with_text(in_step ? step : job, settings->pmi_job),
-                                 in_step};
-    /* Under bpslaunch, a task of the step is a machine of several ranks. */
-    if (!byteps_first && in_step && !given(byteps.local_rank))
-        return (struct launcher){"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", settings->slurm, step,
-                                 true};
-    return (struct launcher){NULL, NULL, byteps, job, false};
-}
-
-static int check_launcher(struct launcher *launcher, struct bpsr_fault *fault) {
-    struct bpsr_launcher_view *view = &launcher->view;
-    if (launcher->rank_name == NULL) {
-        if (view->local_size > 1 && !given(view->local_rank))
-            return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                             "BYTEPS_LOCAL_SIZE is %" PRId64 ", but BYTEPS_LOCAL_RANK is not set; "
-                             "start the ranks with bpslaunch",
-                             view->local_size);
-        view->local_size = bpsr_max(view->local_size, 1);
-        if (view->local_rank >= view->local_size)
-            return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                             "BYTEPS_LOCAL_RANK is %" PRId64 ", so BYTEPS_LOCAL_SIZE must be set, "
-                             "and larger",
-                             view->local_rank);
-        return 0;
-    }
-    if (!given(view->size))
-        return bpsr_fail(fault, BPSR_ERR_CONFIG, "%s is set without %s; set both, or neither",
-                         launcher->rank_name, launcher->size_name);
-    if (view->rank < 0 || view->size <= view->rank || view->size > BPSR_MAX_RANKS)
-        return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "%s is %" PRId64 " and %s is %" PRId64 ", but a job has 1 "
-                         "to %d ranks, which count from 0",
-                         launcher->rank_name, view->rank, launcher->size_name, view->size,
-                         BPSR_MAX_RANKS);
-    if (view->local_size < 1 || view->local_size > view->size ||
-        view->local_rank >= view->local_size)
-        view->local_rank = view->local_size = BPSR_UNSET;
-    return 0;
 }
 
 static struct bpsr_id random_id(void) {
@@ -94,70 +21,83 @@ static struct bpsr_id random_id(void) {
     return id;
 }
 
-static void fill_join(struct bpsr_join *join, const struct launcher *launcher,
+static void fill_join(struct bpsr_join *join, const struct bpsr_launch *launch,
                       const struct bpsr_settings *settings) {
-    const struct bpsr_launcher_view *view = &launcher->view;
+    const struct bpsr_launcher_view *view = &launch->view;
     bpsr_join_init(join, BPSR_ROLE_WORKER, settings);
     join->rank = (int32_t)view->rank;
     join->size = (int32_t)view->size;
     join->local_rank =
         (int32_t)(given(view->size) ? view->local_rank : bpsr_max(view->local_rank, 0));
     join->local_size = (int32_t)view->local_size;
-    join->machine_id = (int32_t)settings->machine_id;
+    join->machine_id = (int32_t)launch->machine_id;
+    bpsr_text_copy(join->source, sizeof join->source, launch->source);
     join->may_serve = settings->embed_server != 0;
-    if (given(settings->machine_id))
-        join->machine = bpsr_id_with_number(bpsr_id_of_text("machine"), settings->machine_id);
+    if (given(launch->machine_id))
+        join->machine = bpsr_id_with_number(bpsr_id_of_text("machine"), launch->machine_id);
     else if (!given(view->size) && view->local_size == 1)
         join->machine = random_id(); /* One of DMLC_NUM_WORKER, even if another shares its host. */
     else
         join->machine = bpsr_id_with_text(bpsr_host_id(), settings->launch_id);
 }
 
-/* Half of a launcher's variables must not make a rank train alone, with every sum succeeding. */
-static int check_size_is_known(const struct launcher *launcher,
-                               const struct bpsr_settings *settings, struct bpsr_fault *fault) {
-    if (given(launcher->view.size) || given(settings->machine_count))
-        return 0;
-    if (given(settings->machine_id))
-        return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "DMLC_WORKER_ID is set, but nothing says how many machines there are; set "
-                         "DMLC_NUM_WORKER");
-    const char *half = NULL;
-    if (settings->torchrun.size > launcher->view.local_size)
-        half = "WORLD_SIZE is set without RANK";
-    else if (settings->open_mpi.size > launcher->view.local_size)
-        half = "OMPI_COMM_WORLD_SIZE is set without OMPI_COMM_WORLD_RANK";
-    else if (settings->pmi.size > launcher->view.local_size)
-        half = "PMI_SIZE is set without PMI_RANK";
-    return half != NULL ? bpsr_fail(fault, BPSR_ERR_CONFIG, "%s; set both, or neither", half) : 0;
-}
-
-static bool shows_one_machine(const struct launcher *launcher,
+static bool shows_one_machine(const struct bpsr_launch *launch,
                               const struct bpsr_settings *settings) {
-    const struct bpsr_launcher_view *view = &launcher->view;
+    const struct bpsr_launcher_view *view = &launch->view;
     if (view->size == 1)
         return true;
-    if (settings->machine_count > 1 || settings->machine_id > 0)
+    if (settings->machine_count > 1 || launch->machine_id > 0)
         return false;
     if (given(view->size) && given(view->local_size))
         return view->size == view->local_size;
-    if (launcher->is_slurm && given(settings->slurm_node_count))
-        return settings->slurm_node_count == 1;
+    if (given(launch->node_count))
+        return launch->node_count == 1;
     /* With no word of a job anywhere, this machine's ranks are all of it. */
     return settings->machine_count == 1 || (!given(view->size) && settings->root_host[0] == '\0');
 }
 
-static void embed_locally(struct bpsr_identity *identity, const struct launcher *launcher,
-                          const struct bpsr_settings *settings) {
+static void name_job(struct bpsr_job_name *name, const struct bpsr_launch *launch,
+                     const struct bpsr_settings *settings) {
+    name->nonce = bpsr_name_part(settings->job_nonce);
+    /* The ranks have agreed on a nonce, so it needs no help from what they might see differently.
+     */
+    if (bpsr_name_part_is_set(&name->nonce))
+        return;
+    name->launch = bpsr_name_part(launch->name);
+    if (launch->has_master && given(settings->master_port))
+        name->master.endpoint.port = (uint16_t)settings->master_port;
+}
+
+/* Only a bpsr-sched needs this. Ranks that reach an embedded scheduler have one master. */
+static void name_master(struct bpsr_job_name *name, const struct bpsr_launch *launch,
+                        const struct bpsr_settings *settings) {
+    struct bpsr_master *master = &name->master;
+    int64_t ignored_port;
+    if (!launch->has_master || bpsr_name_part_is_set(&name->nonce) ||
+        settings->master_host[0] == '\0')
+        return;
+    if (!bpsr_parse_endpoint(settings->master_host, master->endpoint.host,
+                             sizeof master->endpoint.host, &ignored_port))
+        bpsr_text_copy(master->endpoint.host, sizeof master->endpoint.host, "invalid");
+    master->has_all_ranks =
+        given(launch->view.size) && launch->view.size == launch->view.local_size;
+    bpsr_master_presume_here(master);
+}
+
+static struct bpsr_id hash_name(const struct bpsr_job_name *name) {
+    return bpsr_id_with_id(bpsr_id_with_id(name->id.hash, name->nonce.hash), name->launch.hash);
+}
+
+static void embed_locally(struct bpsr_identity *identity, const struct bpsr_settings *settings) {
     struct bpsr_join *join = &identity->join;
-    struct bpsr_id id = bpsr_id_with_text(launcher->job, settings->launch_id);
+    struct bpsr_id id = bpsr_id_with_text(hash_name(&join->name), settings->launch_id);
     id = bpsr_id_with_number(bpsr_id_with_number(id, settings->master_port), settings->root_port);
     bool alone = given(join->size) ? join->size == 1 : join->local_size == 1;
-    identity->job = alone ? random_id() : bpsr_id_with_number(id, geteuid());
+    id = alone ? random_id() : bpsr_id_with_number(id, geteuid());
     snprintf(identity->scheduler.host, sizeof identity->scheduler.host, "@bpsr-%016" PRIx64,
-             identity->job.low);
+             id.low);
     identity->hosts_scheduler = (given(join->size) ? join->rank : join->local_rank) == 0;
-    join->machine = identity->job;
+    join->machine = id;
     join->machine_count = 1;
     join->machine_id = join->server_count = 0;
     join->may_serve = true;
@@ -182,11 +122,11 @@ static uint16_t derive_port(uint64_t number, int64_t avoided) {
     return (uint16_t)(llabs(port - avoided) <= 100 ? port + 10000 : port);
 }
 
-static int embed_in_rank_0(struct bpsr_identity *identity, const struct launcher *launcher,
+static int embed_in_rank_0(struct bpsr_identity *identity, const struct bpsr_launch *launch,
                            const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     struct bpsr_endpoint *endpoint = &identity->scheduler;
     int64_t ignored_port;
-    if (settings->master_host[0] == '\0' && launcher->is_slurm)
+    if (settings->master_host[0] == '\0' && launch->is_slurm_step)
         first_slurm_host(settings->slurm_nodes, endpoint->host, sizeof endpoint->host);
     else if (!bpsr_parse_endpoint(settings->master_host, endpoint->host, sizeof endpoint->host,
                                   &ignored_port))
@@ -195,12 +135,13 @@ static int embed_in_rank_0(struct bpsr_identity *identity, const struct launcher
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "the job may span machines, but nothing says where they meet: set "
                          "MASTER_ADDR to rank 0's host, or DMLC_PS_ROOT_URI to a bpsr-sched's");
-    identity->job = bpsr_id_with_number(launcher->job, settings->master_port);
-    uint64_t number = launcher->job.low;
-    if (given(settings->master_port))
+    uint64_t number = hash_name(&identity->join.name).low;
+    if (given(settings->master_port)) {
         number = settings->master_port;
-    else if (launcher->is_slurm)
+        identity->join.name.master.endpoint.port = (uint16_t)number;
+    } else if (launch->is_slurm_step) {
         number = settings->slurm_job * 101 + settings->slurm_step;
+    }
     endpoint->port = given(settings->embedded_port) ? (uint16_t)settings->embedded_port
                                                     : derive_port(number, settings->master_port);
     identity->join.server_count = 0;
@@ -252,22 +193,22 @@ static int refuse_elastic(struct bpsr_fault *fault) {
 
 int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config,
                        const struct bpsr_settings *settings, struct bpsr_fault *fault) {
-    struct launcher launcher = find_launcher(config, settings);
-    if (check_launcher(&launcher, fault) != 0)
+    struct bpsr_launch launch;
+    if (bpsr_launch_find(&launch, config, settings, fault) != 0)
         return fault->status;
-    *identity = (struct bpsr_identity){.job = bpsr_id_of_text(settings->job_id),
-                                       .scheduler_is_embedded = true};
-    fill_join(&identity->join, &launcher, settings);
+    *identity = (struct bpsr_identity){.scheduler_is_embedded = true};
+    fill_join(&identity->join, &launch, settings);
+    name_job(&identity->join.name, &launch, settings);
     bool is_elastic = given(settings->min_size);
     /* Otherwise the id only names a machine, which a smaller job may have kept. */
-    bool counts_from_id = !given(launcher.view.size) && !given(launcher.view.rank) && !is_elastic;
+    bool counts_from_id = !given(launch.view.size) && !given(launch.view.rank) && !is_elastic;
     if (counts_from_id && given(settings->machine_count) &&
-        settings->machine_id >= settings->machine_count)
+        launch.machine_id >= settings->machine_count)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "DMLC_WORKER_ID is %" PRId64 ", but DMLC_NUM_WORKER is %" PRId64
                          " and ids count from 0",
-                         settings->machine_id, settings->machine_count);
-    bool one_machine = shows_one_machine(&launcher, settings);
+                         launch.machine_id, settings->machine_count);
+    bool one_machine = shows_one_machine(&launch, settings);
     bool forced = settings->force_distributed || config->external_scheduler || is_elastic;
     int status = 0;
     if (config->address != NULL && config->address[0] != '\0') {
@@ -281,17 +222,21 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
                            "bpsr_config.external_scheduler is set, but no address is given");
     } else if (is_elastic) {
         status = refuse_elastic(fault);
-    } else if (check_size_is_known(&launcher, settings, fault) != 0) {
+    } else if (config->size == 0 && bpsr_launch_check_alone(&launch, settings, fault) != 0) {
         status = fault->status;
     } else if (one_machine) {
         identity->warning = explain_unused_daemons(settings);
-        embed_locally(identity, &launcher, settings);
+        embed_locally(identity, settings);
         return 0;
     } else {
         identity->warning = explain_unused_daemons(settings);
-        status = embed_in_rank_0(identity, &launcher, settings, fault);
+        status = embed_in_rank_0(identity, &launch, settings, fault);
     }
-    if (status != 0 || !identity->scheduler_is_embedded)
+    if (status != 0)
         return status;
+    if (!identity->scheduler_is_embedded) {
+        name_master(&identity->join.name, &launch, settings);
+        return 0;
+    }
     return is_elastic ? refuse_elastic(fault) : choose_host_of_scheduler(identity, fault);
 }

@@ -1,10 +1,12 @@
 /* What a process would learn from its machine: the time, its identity and random bytes. */
 #include "internal.h"
 
+#include <arpa/inet.h>
 #include <stdio.h>
 #include <sys/resource.h>
 #include <time.h>
 
+#include "base/ancestry.h"
 #include "base/host.h"
 #include "worker/objects/process.h"
 
@@ -40,6 +42,24 @@ struct bpsr_id bpsr_host_id(void) {
 
 void bpsr_host_name(char *out, size_t capacity) {
     snprintf(out, capacity, "host%d", sim_current_process()->host);
+}
+
+uint32_t bpsr_host_addresses(struct bpsr_ip *addresses, uint32_t capacity) {
+    (void)capacity;
+    struct sockaddr_in own = {.sin_family = AF_INET};
+    inet_pton(AF_INET, sim_host_address(sim_current_process()->host).text, &own.sin_addr);
+    *addresses = bpsr_ip_of((struct sockaddr *)&own);
+    return 1;
+}
+
+int bpsr_ancestor_who_set(const char *name) {
+    (void)name;
+    return BPSR_UNKNOWN_ANCESTOR;
+}
+
+int bpsr_ancestor_behind(int fd) {
+    (void)fd;
+    return 0;
 }
 
 /* The exit hook and its list belong to the real process. */

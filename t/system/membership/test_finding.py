@@ -1,5 +1,8 @@
 """The ways in which a worker finds its place and its job, and which of them wins."""
 
+import shutil
+import subprocess
+
 import pytest
 
 # How each launcher tells a process its rank, the size, its local rank and the local size.
@@ -237,6 +240,60 @@ def test_each_source_of_ranks_beats_all_later_ones(job, winner):
         config = {"rank": rank, "size": 2} if winner == "caller" else None
         job.add_worker(config=config, **variables)
     check_runs_as_started(job, [0, 1] if "worker-id" in present else [0, 0])
+
+
+def through(**variables):
+    """A prefix that stands for a launcher: a process that gives its child the variables."""
+    assignments = " ".join(f"{name}={value}" for name, value in variables.items())
+    return ["sh", "-c", f'{assignments} "$@"; exit $?', "sh"]
+
+
+def test_of_two_launchers_that_disagree_the_inner_one_counts_if_that_is_certain(new_job):
+    alone = launched("torchrun", 0, 1, 0, 1)
+    job = new_job()
+    for rank in range(2):
+        job.add_worker(through(**launched("open-mpi", rank, 2, rank, 2)), **alone)
+    check_runs_as_started(job, [0, 0])
+
+    sweep, step = new_job(), launched("slurm", 1, 4, 1)
+    sweep.add_worker(through(**alone, TORCHELASTIC_RUN_ID="own"), **step)
+    check_runs_as_started(sweep)
+
+    for unsure in (job.add_worker(through(**alone), **step), job.add_worker(**alone, **step)):
+        unsure.joined().check_failed("CONFIG", "WORLD_SIZE is 1 but SLURM_STEP_NUM_TASKS is 4")
+        assert unsure.exit_status() == 0
+
+
+def test_bpsr_run_makes_its_own_job_inside_any_launcher(job):
+    outer = launched("slurm", 1, 4, 1) | launched("open-mpi", 2, 3, 0, 1)
+    job.add_worker([job.build / "bpsr-run", "--no-prefix", "-n", "1"], **outer)
+    assert job.workers[0].joined().facts["size"] == 1
+    job.shut_down()
+
+
+def test_values_are_read_alike_in_any_locale(job):
+    """Turkish has a decimal comma, and its capital of i is not I."""
+    if shutil.which("localedef") is None:
+        pytest.skip("needs localedef")
+    command = ["localedef", "-i", "tr_TR", "-f", "ISO-8859-9", job.folder / "tr_TR"]
+    if subprocess.run(command, capture_output=True).returncode != 0:
+        pytest.skip("needs the sources of the locales")
+    job.settings |= {"LOCPATH": job.folder, "LC_ALL": "tr_TR", "BPSR_IO": "LIBEVENT"}
+    job.add_worker(BYTEPS_LOG_LEVEL="INFO", BYTEPS_PARTITION_BYTES="0.5MIB")
+    job.add_worker(BPSR_PEER_TIMEOUT="0,5")
+    job.workers.pop().joined().check_failed("CONFIG", r'"0,5", but it must be 0\.1 to')
+    check_runs_as_started(job)
+
+
+def test_a_variable_that_only_one_program_reads_stops_no_other(job):
+    job.settings |= {"TOTAL_DURATION": "2h", "DMLC_ROLE": "joint", "BYTEPS_NUMA_ON": "maybe"}
+    job.use_scheduler(machines=2, servers=1)
+    workers_own = {"WORLD_SIZE": "large", "BPSR_STALENESS": "-", "MASTER_PORT": "tcp://a:1"}
+    job.add_scheduler(**workers_own, BPSR_SHM="maybe")
+    job.add_server(**workers_own, BPSR_MIN_SIZE="few")
+    for machine in range(2):
+        job.add_worker(DMLC_WORKER_ID=machine, BPSR_PERSIST="-", BYTEPS_SERVER_ENGINE_THREAD=0)
+    check_runs_as_started(job)
 
 
 def test_a_slurm_batch_script_is_not_a_step(job):

@@ -125,7 +125,7 @@ def test_a_killed_scheduler_can_restart_on_its_port_at_once(new_job, io):
         ({"BPSR_TOKEN": "right"}, {"BPSR_TOKEN": "wrong"}, "its token differs"),
         ({"BPSR_TOKEN": "right"}, {"BPSR_TOKEN": None}, "it has a token but this node hasn't"),
         ({}, {"BPSR_TOKEN": "needless"}, "it has no token but this node has"),
-        ({}, {"BPSR_JOB_ID": "another"}, "another job.*BPSR_JOB_ID"),
+        ({}, {"BPSR_JOB_ID": "another"}, 'another job.*BPSR_JOB_ID.*"another"'),
     ],
     ids=["wrong-token", "missing-token", "needless-token", "wrong-job-id"],
 )
@@ -141,7 +141,8 @@ def test_nodes_of_another_job_are_refused_and_this_one_still_runs(base, ours, th
         base.add_worker(DMLC_WORKER_ID=machine)
     base.assemble()
     base.check_it_works()
-    assert base.total("scheduler-0", "connections_dropped") == 2
+    assert base.scheduler.said().count("turned a node away") == 2 * ("BPSR_JOB_ID" in theirs)
+    assert base.total("scheduler-0", "connections_dropped") == 2 * ("BPSR_TOKEN" in theirs)
     assert not any("right" in node.said().split() for node in base.nodes)
 
 

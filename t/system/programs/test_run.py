@@ -106,6 +106,13 @@ class TestEnvironment:
         assert not stale.keys() & env.keys()
         assert env["MINE"] == "kept"
 
+    def test_without_a_count_or_a_role_it_doesnt_train_apart_from_other_machines(self, launcher):
+        env = {"DMLC_NUM_WORKER": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
+        assert "DMLC_NUM_WORKER is 2" in launcher.run("true", env=env, status=2).stderr
+
+    def test_a_count_may_end_as_a_line_of_dos_does(self, launcher):
+        assert len(launcher.environments("-n", "2\r")) == 2
+
     def test_the_schedulers_port_is_held_for_it(self, launcher):
         launcher.stand_in_daemons(scheduler="", server="")
         launcher.start("-n", "1", "-s", "0", *shell("mark port $DMLC_PS_ROOT_PORT; sleep 600"))

@@ -27,6 +27,7 @@
  *
  * A file "in" that is shorter than its tensor is repeated to fill it. The result then has to repeat
  * likewise, and "out" gets one period. At the end of its input it just returns from main. */
+#include <locale.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -438,6 +439,7 @@ static void obey(struct driver *driver, const char *line) {
 
 int main(void) {
     static struct driver driver;
+    setlocale(LC_ALL, ""); /* As Python does. */
     char line[sizeof((struct command *)0)->line];
     while (fgets(line, sizeof line, stdin) != NULL)
         obey(&driver, line);

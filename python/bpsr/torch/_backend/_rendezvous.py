@@ -2,7 +2,7 @@
 
 The store may hold keys from before a restart or an earlier init, even of a meeting that broke
 off. So each rank greets under a fresh nonce and reads only the answer to that nonce, and rank 0
-believes only replies that quote its own.
+believes only replies that quote its own. That one also names the job at its scheduler.
 """
 
 import contextlib
@@ -87,20 +87,24 @@ def _tcp_store(store: Store) -> TCPStore | None:
     return store if isinstance(store, TCPStore) else None
 
 
+def _setting(name: str) -> str:
+    """Trimmed as the library trims it."""
+    return os.environ.get(name, "").strip().strip("\"'")
+
+
 def _claims_other_machines() -> bool:
     """Whether this rank's launcher counts several machines, even if they share a host."""
-    get = os.environ.get
     return (
-        (get("DMLC_NUM_WORKER") or "1") != "1"
-        or (get("DMLC_WORKER_ID") or "0") != "0"
-        or get("LOCAL_WORLD_SIZE", get("WORLD_SIZE")) != get("WORLD_SIZE")
+        _setting("DMLC_NUM_WORKER") not in ("", "1")
+        or _setting("DMLC_WORKER_ID") not in ("", "0")
+        or _setting("LOCAL_WORLD_SIZE") not in ("", _setting("WORLD_SIZE"))
     )
 
 
 def _uses_daemons(views: list[dict[str, Any]]) -> bool:
-    if not os.environ.get("DMLC_PS_ROOT_URI"):
+    if not _setting("DMLC_PS_ROOT_URI"):
         return False
-    forced = os.environ.get("BYTEPS_FORCE_DISTRIBUTED", "").lower()
+    forced = _setting("BYTEPS_FORCE_DISTRIBUTED").lower()
     if forced not in ("", "0", "false", "no", "n", "off"):
         return True
     if len(views) > 1 and any(v["claims_others"] or v["host"] != views[0]["host"] for v in views):
@@ -122,7 +126,7 @@ def _scheduler_host(views: list[dict[str, Any]], store_host: str | None) -> str:
 
 def _unless_given(token: str | None) -> str | None:
     """Anyone who reaches the store can write to it, so its token never replaces the user's."""
-    return None if os.environ.get("BPSR_TOKEN") or os.environ.get("BPSR_TOKEN_FILE") else token
+    return None if _setting("BPSR_TOKEN") or _setting("BPSR_TOKEN_FILE") else token
 
 
 def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons: bool) -> Job:
@@ -138,7 +142,8 @@ def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons:
     with contextlib.ExitStack() as reservation:
         plan: dict[str, Any]
         if rank != 0:
-            plan = meeting.take(f"{meeting.reply(rank, view)}/plan")
+            nonce = meeting.reply(rank, view)
+            plan = meeting.take(f"{nonce}/plan")
         else:
             nonce = secrets.token_hex(16)
             views = [view, *meeting.collect(nonce, size)]
@@ -149,12 +154,13 @@ def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons:
                 plan = {"address": address, "token": _unless_given(secrets.token_hex(32))}
             meeting.put(f"{nonce}/plan", plan)
         _last_tcp_store = tcp_store
+        name = {"BPSR_JOB_NONCE": f"torch-{nonce}"}
         if "address" not in plan:
-            return Job(rank=rank, size=size, external_scheduler=True)
+            return Job(rank=rank, size=size, external_scheduler=True, settings=name)
         return Job(
             rank=rank,
             size=size,
             address=plan["address"],
             token=_unless_given(plan["token"]),
-            settings={"DMLC_NUM_SERVER": 0},
+            settings={"DMLC_NUM_SERVER": 0, **name},
         )
