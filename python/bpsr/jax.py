@@ -4,11 +4,13 @@ Each call is an ordered callback to the host, so ranks must make their calls in 
 Join the job with bpsr.init(), which is also here, with rank() and the like.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import jax
@@ -17,22 +19,27 @@ import numpy as np
 from jax.experimental import io_callback
 
 from . import _current, _ending, _failures, _membership
+from ._arrays import Array
 from ._call import choose_rule, integer
 from ._compression import Coding
 from ._frameworks import lists
 from ._frameworks.compression_params import Params, choose
 from ._frameworks.momentum import stated
+from ._frameworks.states import State, States
 from ._membership import init, local_rank, local_size, rank, size
 from ._native import Error, Rule
 
 __all__ = [
     "broadcast",
+    "free_compression_state",
+    "get_compression_state",
     "init",
     "local_rank",
     "local_size",
     "push_pull",
     "push_pull_gradients",
     "rank",
+    "set_compression_state",
     "shutdown",
     "size",
 ]
@@ -42,15 +49,16 @@ Tree = TypeVar("Tree")
 # JAX runs the callbacks on a thread of its own, in no order with the program's unnamed calls.
 _CENSUS = "bpsr.jax"
 _BUFFER_CALLBACK = "jax.experimental.buffer_callback"
+_GRADIENT = "Gradient"
+
+_states: dict[str, States] = collections.defaultdict(States)
 
 
-class _Model:
-    """Owns gradients' state, so that trees of different forms never share any."""
-
-
-@functools.cache
-def _model(*form: object) -> _Model:
-    return _Model()
+def _states_of(name: str, paths: list[str], leaves: list[Any]) -> list[State]:
+    """Trees of different forms never share any."""
+    form = repr([paths, [(tuple(leaf.shape), str(leaf.dtype)) for leaf in leaves]])
+    digest = hashlib.blake2b(form.encode(), digest_size=6).hexdigest()
+    return [_states[name].of(f"{digest}.{place}") for place in range(len(leaves))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +71,11 @@ class _Operation:
     is_gradient: bool = False
     compression: str | None = None
 
-    def _entry(self, model: object, path: str, leaf: Any, out: Any) -> lists.Entry:
+    def _entry(self, path: str, leaf: Any, out: Any, state: State | None) -> lists.Entry:
         array = np.asarray(leaf)
         loan = array, None if out is None else np.asarray(out)
         form = lists.describe(array.dtype, array.shape)
-        return lists.Entry(self.name + path, form, lambda: loan, model, self.is_gradient)
+        return lists.Entry(self.name + path, form, lambda: loan, state, self.is_gradient, state)
 
     def run(self, paths: list[str], outs: list[Any], factors: Any, leaves: list[Any]) -> list[Any]:
         """Each result is written to its out, or to a new array if that is None."""
@@ -80,18 +88,15 @@ class _Operation:
     def _exchange(
         self, paths: list[str], outs: list[Any], factors: Any, leaves: list[Any]
     ) -> list[Any]:
-        model = None
-        if self.is_gradient:
-            forms = ((tuple(leaf.shape), str(leaf.dtype)) for leaf in leaves)
-            model = _model(self.name, *zip(paths, forms, strict=True))
-        entries = list(map(functools.partial(self._entry, model), paths, leaves, outs))
+        states = _states_of(self.name, paths, leaves) if self.is_gradient else [None] * len(leaves)
+        entries = list(map(self._entry, paths, leaves, outs, states))
         if self.rule is None:
             return lists.broadcast(_CENSUS, entries, self.root).results
         momentum, rate, scale = np.asarray(factors).tolist()
         coding = Coding(
             compression=self.compression, momentum=momentum, learning_rate=rate, loss_scale=scale
         )
-        return lists.push_pull(_CENSUS, entries, self.rule, coding).results
+        return lists.push_pull(_CENSUS, entries, self.rule, coding, bool(scale)).results
 
 
 def _like(leaf: Any) -> Any:
@@ -204,9 +209,7 @@ def push_pull_gradients(
     """
     choice = choose(compression)
     rule = choose_rule(average, None)
-    operation = _Operation(
-        _label(name, "Gradient"), rule, is_gradient=True, compression=choice.text
-    )
+    operation = _Operation(_label(name, _GRADIENT), rule, is_gradient=True, compression=choice.text)
     return _start(operation, tree, (stated(momentum), learning_rate, loss_scale))
 
 
@@ -228,6 +231,26 @@ def shutdown() -> None:
             _finish_calls()
     finally:
         _membership.shutdown()
+
+
+def get_compression_state(name: str | None = None) -> dict[str, Array]:
+    """What the compressor holds on this rank for push_pull_gradients's name, as a pytree of bytes.
+
+    It waits for this thread's calls, but otherwise for no other rank.
+    """
+    _finish_calls()
+    return _states[_label(name, _GRADIENT)].save()
+
+
+def set_compression_state(state: Mapping[str, Any] | None, name: str | None = None) -> None:
+    """Replaces it, for the calls that this thread makes from now on. None frees it."""
+    _finish_calls()
+    _states[_label(name, _GRADIENT)].load(state)
+
+
+def free_compression_state(name: str | None = None) -> None:
+    """The name's next push-pull starts afresh."""
+    set_compression_state(None, name)
 
 
 _JaxError = cast(Any, jax).errors.JaxRuntimeError

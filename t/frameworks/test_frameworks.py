@@ -12,8 +12,8 @@ import pytest
 HERE = pathlib.Path(__file__).resolve().parent
 RANKS = 2
 MODULES = {
-    "tensorflow": ("of_tensorflow", "of_keras", "of_strategy", "of_jax"),
-    "mxnet": ("of_mxnet",),
+    "tensorflow": ("of_tensorflow", "of_keras", "of_strategy", "of_tensorflow_state", "of_jax"),
+    "mxnet": ("of_mxnet", "of_mxnet_state"),
 }
 CHECKS = [
     (venv, f"{module}.{name}")

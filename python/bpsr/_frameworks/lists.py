@@ -19,12 +19,13 @@ import numpy as np
 
 from .. import _blocks, _elementwise
 from .._arrays import Array
-from .._compression import Coding
+from .._compression import Choice, Coding
 from .._job import Handle
 from .._native import MOST_URGENT, Error, Rule, Status
 from .._objects import allgather_object
 from .basics import current_job
 from .names import current_names
+from .states import State, share_loads
 
 ABSENT = "None"
 """The form of a place that has no tensor."""
@@ -58,6 +59,8 @@ class Entry:
     owner: object = None
     """With label, it gives the operation a name that lasts from step to step."""
     is_gradient: bool = False
+    state: State | None = None
+    """What the compressor keeps for the gradient."""
 
 
 def describe(dtype: Any, shape: Sequence[int]) -> str:
@@ -129,6 +132,13 @@ def explaining_timeouts(purpose: str) -> Iterator[None]:
 
 def census(name: str | None, purpose: str, entries: Sequence[Entry]) -> int:
     """Gives a ticket, or raises on every rank."""
+    return _census(name, purpose, entries, (False, False))[0]
+
+
+def _census(
+    name: str | None, purpose: str, entries: Sequence[Entry], flags: tuple[bool, bool]
+) -> list[int]:
+    """After the ticket, gives whether any rank has set each flag."""
     names = current_names()
     call = _Call(
         purpose,
@@ -137,17 +147,17 @@ def census(name: str | None, purpose: str, entries: Sequence[Entry]) -> int:
         any(each.is_gradient for each in entries),
     )
     digest = int.from_bytes(hashlib.blake2b(repr(call).encode(), digest_size=7).digest(), "little")
-    own = np.array([digest, -digest, next(_tickets) if current_job().rank == 0 else 0], np.int64)
+    own = [digest, -digest, next(_tickets) if current_job().rank == 0 else 0, *flags]
     with explaining_timeouts(STEP if call.has_gradients else purpose):
-        most, minus_least, ticket = _elementwise.push_pull(
-            own, rule=Rule.MAX, name=name, priority=MOST_URGENT
+        most, minus_least, *agreed = _elementwise.push_pull(
+            np.array(own, np.int64), rule=Rule.MAX, name=name, priority=MOST_URGENT
         )
     if most != -minus_least:
         calls = allgather_object(call, name=name)
         rank = next(rank for rank, each in enumerate(calls) if each != calls[0])
         difference = _difference(calls[0], calls[rank], rank)
         raise Error(f"the ranks' calls differ: {difference}", Status.MISMATCH)
-    return int(ticket)
+    return list(map(int, agreed))
 
 
 def run_all(entries: Sequence[Entry], start: _Start) -> list[Any]:
@@ -204,21 +214,51 @@ def _gather_rows(rows: Rows, name: str, rule: Rule) -> tuple[list[Handle[Any]], 
     return [values, indices], finish
 
 
+def _has_overflowed(name: str | None, entries: Sequence[Entry]) -> bool:
+    with current_job().world.counting_refusals("push_pull", name):
+        loans = (each.lend() for each in entries if each.is_gradient and each.lend)
+        return not all(np.isfinite(loan[0]).all() for loan in loans)
+
+
 def push_pull(
-    name: str | None, entries: Sequence[Entry], rule: Rule, coding: Coding | None = None
+    name: str | None,
+    entries: Sequence[Entry],
+    rule: Rule,
+    coding: Coding | None = None,
+    skips_overflows: bool = False,
 ) -> Outcome:
-    """coding applies to the dense entries that are gradients."""
+    """coding applies to the dense entries that are gradients.
+
+    skips_overflows says that the optimizer will skip a step that isn't finite. The compressor's
+    state must take nothing from that step, so none of it is sent, and the results are NaN.
+    """
+    coding = coding or {}
+    choice = Choice(coding.get("compression"), bool(coding.get("momentum")))
+    has_gradients = any(each.is_gradient for each in entries)
+    is_coded = has_gradients and choice.has_effect
+    is_guarded = is_coded and skips_overflows and (choice.takes_momentum or choice.keeps_residuals)
+    states = [each.state for each in entries]
+    flags = is_guarded and _has_overflowed(name, entries), any(s and s.is_loaded for s in states)
+    ticket, is_skipped, has_loads = _census(name, f"a push-pull by {rule.name}", entries, flags)
+    if has_loads:
+        share_loads(states, name)
 
     def start(entry: Entry, name: str, loan: Loan) -> tuple[list[Handle[Any]], _Finish]:
+        if entry.state is not None:
+            with current_job().world.counting_refusals("push_pull", name):
+                entry.state.prepare(name, is_coded and not isinstance(loan, Rows))
         if isinstance(loan, Rows):
             return _gather_rows(loan, name, rule)
-        options: Coding = coding if coding and entry.is_gradient else {}
+        if is_skipped and entry.is_gradient and loan[0].dtype.kind not in "iub":
+            out = np.empty_like(loan[0]) if loan[1] is None else loan[1]
+            out[...] = np.nan
+            return [], lambda: out
+        options: Coding = coding if entry.is_gradient else {}
         handle = _elementwise.push_pull_async(
             loan[0], name=name, out=loan[1], rule=rule, gradient=entry.is_gradient, **options
         )
         return [handle], handle.wait
 
-    ticket = census(name, f"a push-pull by {rule.name}", entries)
     return Outcome(run_all(entries, start), ticket)
 
 

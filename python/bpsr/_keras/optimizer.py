@@ -12,12 +12,16 @@ import keras
 import tensorflow as tf
 
 from .. import _current
+from .._compression import Choice
 from .._frameworks import momentum, weights
 from .._frameworks.basics import is_asynchronous
+from .._frameworks.states import State
 from .._frameworks.tf_keras import refuse_keras_2
 from .._native import Rule
+from .._tensorflow import loss_scales
 from .._tensorflow.asynchronous import pull_weights, snapshot, trade_weights
 from .._tensorflow.gradients import Recipe
+from .._tensorflow.states import CHILD, CheckpointsStates
 from .._tensorflow.strategy import MirroredStrategy
 from . import saving
 
@@ -68,7 +72,7 @@ def _under_our_strategy() -> bool:
     return isinstance(tf.distribute.get_strategy(), MirroredStrategy)
 
 
-class _Distributed:
+class _Distributed(CheckpointsStates):
     """Comes before the optimizer's own class."""
 
     _bpsr: _State
@@ -80,6 +84,10 @@ class _Distributed:
         super().__init__(*arguments, **options)
         distribute(self, *self._bpsr_arguments)
 
+    @property
+    def _bpsr_choice(self) -> Choice:  # type: ignore[override]
+        return self._bpsr.recipe.choice
+
     def apply(self: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
         own_apply = super().apply  # type: ignore[misc]
         return self._bpsr_apply(own_apply, grads, trainable_variables)
@@ -87,6 +95,12 @@ class _Distributed:
     def pull_weights(self) -> None:
         """In asynchronous training, takes the servers' weights without a step."""
         pull_weights(self._bpsr.traded.values())
+
+    def set_weights(self, weights: Any) -> None:
+        """They hold none of the compressor's state, which thus starts afresh."""
+        super().set_weights(weights)  # type: ignore[misc]
+        for each in _parts(self):
+            saving.states_of(each).load(None)
 
     def save_assets(self, dir_path: str) -> None:
         if hasattr(super(), "save_assets"):
@@ -125,7 +139,21 @@ class _Distributed:
         if _under_our_strategy():  # Keras has divided the loss by the number of ranks.
             recipe = dataclasses.replace(recipe, rule=Rule.SUM)
         rate = inner.learning_rate if state.taken_momentum else 0.0
-        return recipe.exchange(grads, variables, state.taken_momentum, rate, self.scale_loss(1.0))
+        if not self.built:  # As apply would, since states go by the variables' places in it.
+            with keras.name_scope(self.name, caller=self):
+                self.build(variables)
+            self.built = True
+        factors = state.taken_momentum, rate, self.scale_loss(1.0)
+        is_scaled = isinstance(self, _LossScale)
+        return recipe.exchange(grads, variables, self._bpsr_state_of, *factors, is_scaled)
+
+    def _bpsr_state_of(self: Any, variable: Any) -> State:
+        """The innermost optimizer holds it, whose place stays as others are put around it."""
+        key, parts = self._var_key(variable), _parts(self)
+        for each in reversed(parts):
+            if key in each._trainable_variables_indices:
+                return saving.states_of(each).for_call(each._trainable_variables_indices[key])
+        return State()  # The optimizer is about to refuse it.
 
     def _all_reduce_sum_gradients(self, grads_and_vars: Any) -> Any:
         if _under_our_strategy():
@@ -162,12 +190,15 @@ def distribute(optimizer: Any, recipe: Recipe, needs_job: bool = True) -> Any:
     state.recipe, state.needs_job = recipe, needs_job
     for each in _parts(optimizer):
         plain: type = each._bpsr_base if isinstance(each, _Distributed) else type(each)
+        each._handle_deferred_dependencies(CHILD, saving.states_of(each))
         object.__setattr__(each, "__class__", _distributed_class(plain, (recipe, needs_job)))
         each._bpsr = state
     return optimizer
 
 
 _apply_scaled = _LossScale.apply
+_scale_loss = _LossScale.scale_loss
+_load_own_variables = keras.optimizers.Optimizer.load_own_variables
 _resolve_jit_compile = keras.Model._resolve_auto_jit_compile
 _make_train_function = keras.Model.make_train_function
 _compile_from_config = keras.Model.compile_from_config
@@ -182,6 +213,19 @@ def _apply_distributed(self: Any, grads: Sequence[Any], trainable_variables: Any
         return own_apply(grads, trainable_variables)
     distribute(self, *((state.recipe, state.needs_job) if state else (Recipe(Rule.SUM),)))
     return self._bpsr_apply(own_apply, grads, trainable_variables)
+
+
+@functools.wraps(_scale_loss)
+def _scale_loss_for_tapes(self: Any, loss: Any) -> Any:
+    loss_scales.note(self)
+    return _scale_loss(self, loss)
+
+
+@functools.wraps(_load_own_variables)
+def _load_with_states(self: Any, store: Any) -> None:
+    """Keras loads them next, and the optimizer may be distributed only later."""
+    _load_own_variables(self, store)
+    saving.states_of(self)
 
 
 def _resolve_distributed_jit_compile(self: Any) -> bool:
@@ -212,6 +256,8 @@ def _load_recipe(self: Any, dir_path: str | None) -> None:
 
 
 _LossScale.apply = _apply_distributed
+_LossScale.scale_loss = _scale_loss_for_tapes
+keras.optimizers.Optimizer.load_own_variables = _load_with_states
 keras.optimizers.Optimizer.load_assets = _load_recipe
 keras.Model._resolve_auto_jit_compile = _resolve_distributed_jit_compile
 keras.Model.make_train_function = _make_current_train_function

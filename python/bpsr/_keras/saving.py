@@ -1,19 +1,44 @@
-"""Keeps an optimizer distributed from a saved model to the loaded one.
+# mypy: allow-subclassing-any
+"""What Keras's files hold of a distributed optimizer: its recipe, and the compressor's state.
 
-The recipe is an asset of the optimizer's. In its configuration, Keras without bpsr would refuse it.
+The recipe is an asset, and the state an object inside the optimizer. Keras without bpsr ignores
+both, whereas it would refuse more keys in the configuration, or more variables.
 """
 
 import json
 import pathlib
 from typing import Any
 
+from keras.src.saving.keras_saveable import KerasSaveable
+
 from .._compression import Choice
 from .._native import Rule
 from .._tensorflow.compression import Compression
 from .._tensorflow.gradients import Recipe
+from .._tensorflow.states import CHILD, OwnedStates
 
 _FILE = "bpsr-compression.json"
 _CASTS = {"none": Compression.none, "fp16": Compression.fp16, "bf16": Compression.bf16}
+
+
+class _SavedStates(OwnedStates, KerasSaveable):
+    def _obj_type(self) -> str:
+        """Keras takes only its own types, to know which attributes not to search."""
+        return "Loss"
+
+    def save_own_variables(self, store: Any) -> None:
+        for key, saved in self.save().items():
+            store[key] = saved
+
+    def load_own_variables(self, store: Any) -> None:
+        self.load({key: store[key] for key in store.keys()})  # noqa: SIM118
+
+
+def states_of(optimizer: Any) -> OwnedStates:
+    """Past the optimizer's own tracking, which would put them in every tf.train.Checkpoint."""
+    states: OwnedStates = vars(optimizer).get(CHILD) or _SavedStates()
+    vars(optimizer)[CHILD] = states
+    return states
 
 
 def write_recipe(recipe: Recipe, folder: str) -> None:

@@ -45,8 +45,6 @@ def in_place(
     arrays: Sequence[Any],
     labels: Sequence[str],
     operate: Callable[[list[lists.Entry]], object],
-    owner: object = None,
-    are_gradients: bool = False,
 ) -> None:
     """operate gets an entry for each array, whose result then is the array's value."""
 
@@ -56,7 +54,7 @@ def in_place(
             return memory, memory
 
         form = lists.describe(host.dtype, host.shape)
-        return lists.Entry(label, form, lend, owner, are_gradients)
+        return lists.Entry(label, form, lend)
 
     hosts = [on_host(array) for array in arrays]
     operate(list(map(entry, hosts, labels)))

@@ -7,8 +7,10 @@ from typing import Any
 
 import mxnet as mx
 
+from .._compression import Choice
 from .._frameworks.basics import is_asynchronous
 from .._frameworks.compression_params import Params, choose
+from .._frameworks.states import States
 from . import steps
 
 
@@ -20,8 +22,11 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
     # MXNet's updater then passes all gradients in one call, and they travel together.
     aggregate_num = sys.maxsize
 
+    _states: States
+
     def __init__(self, optimizer: Any, *, compression_params: Params = None) -> None:
-        self.__dict__.update(_optimizer=optimizer, _choice=choose(compression_params), _traded={})
+        choice = choose(compression_params)
+        self.__dict__.update(_optimizer=optimizer, _choice=choice, _traded={}, _states=States())
 
     def __getattr__(self, name: str) -> Any:
         if "_optimizer" not in self.__dict__:  # While it is being unpickled.
@@ -32,10 +37,16 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         setattr(self._optimizer, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_traded": {}}
+        return self.__dict__ | {"_traded": {}, "_states": self._states.save()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        """Release 0.1's pickles have no states, and call takes_momentum move_momentum."""
+        saved = vars(state["_choice"])
+        choice = Choice(
+            saved["text"], bool(saved.get("takes_momentum", saved.get("move_momentum")))
+        )
+        self.__dict__.update(state, _choice=choice, _states=States())
+        self._states.load(state.get("_states"))
 
     def create_state(self, index: Any, weight: Any) -> Any:
         return self._optimizer.create_state(index, weight)
@@ -74,7 +85,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
             rescale = own
         else:
             rescale = steps.common_rescale(gradients, own)
-            steps.exchange(self, dict(zip(indices, gradients, strict=True)), inner, choice, rescale)
+            by_index = dict(zip(indices, gradients, strict=True))
+            steps.exchange(self._states, by_index, inner, choice, rescale)
             around = steps.without_taken_momentum(inner, choice)
         most, inner.rescale_grad = inner.aggregate_num, rescale
         try:

@@ -1,6 +1,7 @@
 """The parts of a step that the trainer and the optimizer share."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from .._compression import Choice, Coding, decay_without_momentum
 from .._elementwise import push_pull
 from .._frameworks import lists, momentum, weights
+from .._frameworks.states import States
 from .._native import Rule
 from . import memory
 
@@ -60,7 +62,12 @@ def common_rescale(gradients: Iterable[Any], own: float) -> float:
 
 
 def exchange(
-    owner: object, gradients: Mapping[Any, Any], optimizer: Any, choice: Choice, rescale: float
+    states: States,
+    gradients: Mapping[Any, Any],
+    optimizer: Any,
+    choice: Choice,
+    rescale: float,
+    skips_overflows: bool = False,
 ) -> None:
     """Averages in place. Each gradient leaves once the backward pass has written it.
 
@@ -73,13 +80,16 @@ def exchange(
         learning_rate=float(optimizer.learning_rate) if taken else 0.0,
         loss_scale=abs(1 / rescale) if rescale else 0.0,
     )
-    memory.in_place(
-        list(gradients.values()),
-        [f"gradient_{index}" for index in gradients],
-        lambda entries: lists.push_pull(None, entries, Rule.AVG, coding),
-        owner,
-        are_gradients=True,
-    )
+
+    def operate(entries: list[lists.Entry]) -> None:
+        entries = [
+            dataclasses.replace(entry, owner=states, is_gradient=True, state=states.of(index))
+            for entry, index in zip(entries, gradients, strict=True)
+        ]
+        lists.push_pull(None, entries, Rule.AVG, coding, skips_overflows)
+
+    labels = [f"gradient_{index}" for index in gradients]
+    memory.in_place(list(gradients.values()), labels, operate)
 
 
 @contextlib.contextmanager

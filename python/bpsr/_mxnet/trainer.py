@@ -3,21 +3,37 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
 from .. import _current
+from .._arrays import Array
 from .._elementwise import push_pull
 from .._frameworks import lists
 from .._frameworks.basics import is_asynchronous
 from .._frameworks.compression_params import Params, choose
+from .._frameworks.states import States
 from .._native import Rule
-from . import steps
+from . import steps, updaters
 from .optimizer import DistributedOptimizer
 from .parameters import Broadcast, spread
+
+
+class _States(States):
+    batch_size = 0.0
+    """Of the first step. Other sizes count relative to it, since allreduce_grads() is told none."""
+
+    def save(self) -> dict[str, Array]:
+        saved = super().save()
+        return saved and saved | {"batch_size": np.array(self.batch_size)}
+
+    def load(self, saved: Mapping[str, Array] | None) -> None:
+        rest = dict(saved or {})
+        self.batch_size = float(rest.pop("batch_size", 0.0))
+        super().load(rest)
 
 
 class DistributedTrainer(mx.gluon.Trainer):
@@ -44,9 +60,8 @@ class DistributedTrainer(mx.gluon.Trainer):
             self._choice = self._choice if compression_params else optimizer._choice
             optimizer = optimizer._optimizer
         self.root_rank = root_rank
-        self._first_batch_size = 0.0
-        """The unit of the compressor's state, since allreduce_grads() is told no batch size."""
         super().__init__(params, optimizer, optimizer_params, kvstore=None)
+        self._states = self._updaters[0].bpsr_states = _States()
         # Or save_states would broadcast, though one rank may call it alone.
         self._params_to_init: list[Any] = []
         self._broadcast = Broadcast(self._params, root_rank, for_training=True)
@@ -55,16 +70,18 @@ class DistributedTrainer(mx.gluon.Trainer):
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """batch_size is this rank's. Each rank's gradients count as divided by it, and averaged."""
-        rescale = float(self._scale / batch_size)
         gradients = self._gather_local()
+        rescale = float(self._scale / batch_size)
         if not is_asynchronous():
             if steps.gives_signs(self._choice):  # They must be the step as it is, as in BytePS.
                 steps.multiply(gradients.values(), rescale)
-                rescale = 1.0
-            rescale = steps.common_rescale(gradients.values(), rescale)
-            if not self._first_batch_size:
-                self._first_batch_size = steps.extremes(batch_size)[1]
-            self._exchange(gradients, rescale * self._first_batch_size)
+                rescale, unit = 1.0, 1.0
+            else:
+                rescale = steps.common_rescale(gradients.values(), rescale)
+                if rescale and not self._states.batch_size:
+                    self._states.batch_size = self._scale / rescale
+                unit = self._states.batch_size
+            self._exchange(gradients, rescale * unit)
         self._check_and_rescale_grad(rescale)
         self._update(ignore_stale_grad)
 
@@ -91,13 +108,26 @@ class DistributedTrainer(mx.gluon.Trainer):
         """Gives each of this rank's devices their sum, and returns the gradients to exchange."""
         self._init_params()
         trained = self._trained()
-        reached = {} if is_asynchronous() else self._reached_anywhere(trained)
+        reached = {}
+        if not is_asynchronous():
+            self._share_loaded_states()
+            reached = self._reached_anywhere(trained)
         for param in reversed(trained.values()):
             first, *others = gradients = param.list_grad()
             for other in others:
                 first += other.as_in_context(first.context)
             spread(gradients)
         return {index: param.list_grad()[0] for index, param in reached.items()}
+
+    def _share_loaded_states(self) -> None:
+        """So that one rank alone may call load_states, whose work this repeats."""
+        first = self._updaters[0]
+        if (states := updaters.loaded_elsewhere(first)) is not None:
+            for updater in self._updaters:
+                updater.set_states(states)
+                updater.optimizer = self._optimizer = first.optimizer
+            self._optimizer.param_dict = dict(enumerate(self._params))
+        updaters.note_step(first)
 
     def _reached_anywhere(self, trained: dict[int, Any]) -> dict[int, Any]:
         """A rank whose backward pass did not reach one of them counts as zeros."""
@@ -121,7 +151,8 @@ class DistributedTrainer(mx.gluon.Trainer):
             self._exchange(gradients, self._scale)
 
     def _exchange(self, gradients: dict[int, Any], rescale: float) -> None:
-        steps.exchange(self, gradients, self._optimizer, self._choice, rescale)
+        is_scaled = getattr(self, "_amp_loss_scaler", None) is not None
+        steps.exchange(self._states, gradients, self._optimizer, self._choice, rescale, is_scaled)
         for index in gradients:
             spread(self._params[index].list_grad())
 

@@ -1,6 +1,7 @@
 """A list of tensors, dense, sparse or None, combined across ranks in one differentiable step."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._compression import Coding
 from .._frameworks import lists
 from .._frameworks.basics import rank
 from .._frameworks.names import current_names
+from .._frameworks.states import State
 from .._native import Rule
 from . import host
 
@@ -22,9 +24,10 @@ class Operation:
     rule: Rule | None = None
     root: int = 0
     name: str | None = None
-    variables: Sequence[Any] = ()
-    """For each tensor, the variable whose gradient it is, or None."""
+    states: Sequence[weakref.ref[State] | None] = ()
+    """For each tensor that is a variable's gradient. TensorFlow never frees a traced operation."""
     coding: Coding = dataclasses.field(default_factory=lambda: Coding())
+    skips_overflows: bool = False
 
 
 def _entry(label: str, parts: Sequence[Any], height: int, outputs: list[Any]) -> lists.Entry:
@@ -47,13 +50,13 @@ def _entry(label: str, parts: Sequence[Any], height: int, outputs: list[Any]) ->
     return lists.Entry(label, form, lend)
 
 
-def _as_gradient(entry: lists.Entry, variable: Any, graph: Any) -> lists.Entry:
+def _as_gradient(entry: lists.Entry, state: State | None, graph: Any) -> lists.Entry:
     """A Session runs its calls at once, in another order on each rank, so there the call gives the
     name. One from the variable could pair its gradient in one call with that in another."""
-    if graph is None:
-        return dataclasses.replace(entry, label="Gradient", owner=variable, is_gradient=True)
-    label = current_names().take(f"Gradient.{entry.label}", graph)
-    return dataclasses.replace(entry, label=label, is_gradient=True)
+    entry = dataclasses.replace(entry, is_gradient=True, state=state)
+    if graph is None and state is not None:
+        return dataclasses.replace(entry, label="Gradient", owner=state)
+    return dataclasses.replace(entry, label=current_names().take(f"Gradient.{entry.label}", graph))
 
 
 def _cut(flat: Sequence[Any], widths: Sequence[int]) -> list[Sequence[Any]]:
@@ -69,15 +72,17 @@ def _work(
         outputs: list[Any] = []
         entries, dense_rows = [], np.asarray(heights).tolist()
         for place, parts in enumerate(_cut(flat, widths)):
-            variable = operation.variables[place] if operation.variables else None
+            state = operation.states[place] if operation.states else None
             entry = _entry(f"{name or 'unnamed'}.{place}", parts, dense_rows[place], outputs)
-            entries.append(entry if variable is None else _as_gradient(entry, variable, graph))
+            entries.append(entry if state is None else _as_gradient(entry, state(), graph))
         if operation.rule is None:
             outcome = lists.broadcast(name, entries, operation.root)
         else:
             coding = operation.coding.copy()
             coding["learning_rate"], coding["loss_scale"] = np.asarray(factors).tolist()
-            outcome = lists.push_pull(name, entries, operation.rule, coding)
+            outcome = lists.push_pull(
+                name, entries, operation.rule, coding, operation.skips_overflows
+            )
         filled = [
             each
             for result, own in zip(outcome.results, _cut(outputs, widths), strict=True)

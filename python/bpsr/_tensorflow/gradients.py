@@ -1,7 +1,8 @@
 """How tapes and optimizers exchange gradients."""
 
 import dataclasses
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from .._compression import Choice, Coding
 from .._frameworks.arguments import check_flags
 from .._frameworks.casts import Compressor, check_compressor
+from .._frameworks.states import State
 from .._native import Rule
 from . import host
 from .compression import Compression, compressed
@@ -31,18 +33,24 @@ class Recipe:
         self,
         gradients: Sequence[Any],
         sources: Sequence[Any],
+        state_of: Callable[[Any], State],
         momentum: float,
         learning_rate: Any = 0.0,
         loss_scale: Any = 0.0,
+        skips_overflows: bool = False,
     ) -> list[Any]:
+        """state_of is asked for each source that is a variable."""
         # Momentum moves every row, and sparse tensors don't pass through the compressor.
         if self.sparse_as_dense or momentum:
             gradients = [None if each is None else tf.convert_to_tensor(each) for each in gradients]
-        variables = [source if _is_trained(source) else None for source in sources]
+        variables = [source if is_trained(source) else None for source in sources]
         if momentum or self.choice.keeps_residuals:
             host.refuse_arguments(variables, "a compressor's residual and momentum")
         coding = Coding(compression=self.choice.text, momentum=momentum)
-        operation = Operation(self.rule, variables=variables, coding=coding)
+        states = [None if each is None else weakref.ref(state_of(each)) for each in variables]
+        operation = Operation(
+            self.rule, states=states, coding=coding, skips_overflows=skips_overflows
+        )
         return compressed(
             self.compression,
             gradients,
@@ -59,7 +67,7 @@ def check_one_pass(backward_passes_per_step: int) -> None:
         )
 
 
-def _is_trained(source: Any) -> bool:
+def is_trained(source: Any) -> bool:
     """A watched tensor is another one at each step, so there is no state to keep for it. Keras's
     float8 layers pass their new scales as gradients, which momentum would multiply."""
     return hasattr(source, "assign") and not getattr(source, "overwrite_with_gradient", False)

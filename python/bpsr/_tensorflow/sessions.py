@@ -2,6 +2,7 @@
 """The optimizer and the hook of TensorFlow 1."""
 
 import collections
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,10 +10,14 @@ import tensorflow as tf
 
 from .._frameworks import momentum, weights
 from .._frameworks.basics import is_asynchronous
+from .._frameworks.states import State
 from .._native import Rule
 from .asynchronous import pull_weights, snapshot, trade_weights
 from .collectives import broadcast_global_variables
 from .gradients import Recipe
+from .states import CheckpointsStates, OwnedStates
+
+_states_of_graphs: weakref.WeakKeyDictionary[Any, list[State]] = weakref.WeakKeyDictionary()
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
@@ -31,7 +36,36 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
         session.run(self._broadcast)
 
 
-class Optimizer(tf.compat.v1.train.Optimizer):
+class _Wrapper(tf.compat.v1.train.Optimizer):
+    """Its variables, and so its checkpoints, are those of the optimizer that it wraps."""
+
+    _optimizer: Any
+
+    def get_slot(self, *arguments: Any, **options: Any) -> Any:
+        return self._optimizer.get_slot(*arguments, **options)
+
+    def get_slot_names(self) -> Any:
+        return self._optimizer.get_slot_names()
+
+    def variables(self) -> Any:
+        return self._optimizer.variables()
+
+    def _trackable_children(self, *arguments: Any, **options: Any) -> Any:
+        return self._optimizer._trackable_children(*arguments, **options)
+
+    def _lookup_dependency(self, *arguments: Any, **options: Any) -> Any:
+        return self._optimizer._lookup_dependency(*arguments, **options)
+
+    def _create_or_restore_slot_variable(self, *arguments: Any, **options: Any) -> None:
+        self._optimizer._create_or_restore_slot_variable(*arguments, **options)
+
+    @property
+    def _deferred_dependencies(self) -> Any:
+        self._optimizer._maybe_initialize_trackable()
+        return self._optimizer._deferred_dependencies
+
+
+class Optimizer(CheckpointsStates, _Wrapper):
     """Averages in compute_gradients, or in apply_gradients those that came from elsewhere.
 
     In asynchronous training, it trades steps in apply_gradients.
@@ -45,6 +79,21 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         self._unapplied: collections.Counter[int] = collections.Counter()
         """By a variable's id, the averaged gradients that apply_gradients has yet to be given."""
         self._traded: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}
+        """By a variable's id, its place in the order in which they came."""
+        self.bpsr_compression, self._bpsr_choice = OwnedStates(), recipe.choice
+
+    @property
+    def compression_state(self) -> OwnedStates:
+        """Its save and load are for scripts that use a Saver, which knows only variables."""
+        return self.bpsr_compression
+
+    def _state_of(self, variable: Any) -> State:
+        number = self._numbers.setdefault(id(variable), len(self._numbers))
+        state = self.bpsr_compression.for_call(number)
+        if not tf.executing_eagerly():  # Scripts keep the step's operation, and drop the optimizer.
+            _states_of_graphs.setdefault(tf.compat.v1.get_default_graph(), []).append(state)
+        return state
 
     def _take_momentum(self) -> tuple[float, Any]:
         """Gives it, and the learning rate that error feedback then follows."""
@@ -72,7 +121,8 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         if is_asynchronous() or not pairs:
             return pairs
         gradients, variables = zip(*pairs, strict=True)
-        combined = self._recipe.exchange(gradients, variables, *self._take_momentum())
+        taken, rate = self._take_momentum()
+        combined = self._recipe.exchange(gradients, variables, self._state_of, taken, rate)
         return list(zip(combined, variables, strict=True))
 
     def apply_gradients(
@@ -97,12 +147,3 @@ class Optimizer(tf.compat.v1.train.Optimizer):
         """In asynchronous training, takes the servers' weights without a step. For a Session,
         returns the operation to run."""
         return pull_weights(self._traded.values())
-
-    def get_slot(self, *arguments: Any, **options: Any) -> Any:
-        return self._optimizer.get_slot(*arguments, **options)
-
-    def get_slot_names(self) -> Any:
-        return self._optimizer.get_slot_names()
-
-    def variables(self) -> Any:
-        return self._optimizer.variables()

@@ -9,8 +9,9 @@ from .._frameworks.casts import Compressor
 from .._frameworks.compression_params import Params, choose
 from .._frameworks.momentum import stated
 from .._frameworks.reduce_ops import Average, ReduceOp, rule_of
+from . import loss_scales, states
 from .compression import Compression
-from .gradients import Recipe
+from .gradients import Recipe, is_trained
 
 
 class DistributedGradientTape:
@@ -18,7 +19,8 @@ class DistributedGradientTape:
     jacobian() and batch_jacobian() give this rank's.
 
     momentum is Nesterov's, applied before compression in the optimizer's place. learning_rate is
-    this step's, for error feedback to follow.
+    this step's, for error feedback to follow, and so is loss_scale, which is by default that of
+    the variables' LossScaleOptimizer.
     """
 
     __module__ = "byteps.tensorflow"
@@ -35,13 +37,13 @@ class DistributedGradientTape:
         compression_params: Params = None,
         momentum: float | None = None,
         learning_rate: Any = 0.0,
-        loss_scale: Any = 0.0,
+        loss_scale: Any = None,
     ) -> None:
         check_devices(device_dense=device_dense, device_sparse=device_sparse)
         self._tape = gradtape
         self._recipe = Recipe(rule_of(op), compression, sparse_as_dense, choose(compression_params))
         self._momentum = stated(momentum)
-        self._factors = (learning_rate, loss_scale)
+        self._learning_rate, self._loss_scale = learning_rate, loss_scale
 
     def __getattr__(self, name: str) -> Any:
         if name == "_tape":  # While it is being copied.
@@ -59,7 +61,16 @@ class DistributedGradientTape:
         self, target: Any, sources: Any, output_gradients: Any = None, *more: Any, **options: Any
     ) -> Any:
         local = self._tape.gradient(target, sources, output_gradients, *more, **options)
+        sources, scale = tf.nest.flatten(sources), self._loss_scale
+        if scale is None:
+            scale = loss_scales.of(list(filter(is_trained, sources)))
         combined = self._recipe.exchange(
-            tf.nest.flatten(local), tf.nest.flatten(sources), self._momentum, *self._factors
+            tf.nest.flatten(local),
+            sources,
+            lambda variable: states.of_variable(variable).for_call(0),
+            self._momentum,
+            self._learning_rate,
+            0.0 if scale is None else scale,
+            skips_overflows=scale is not None,
         )
         return tf.nest.pack_sequence_as(local, combined)

@@ -23,6 +23,7 @@ from bpsr._tensorflow.collectives import (
 from bpsr._tensorflow.compression import Compression
 from bpsr._tensorflow.optimizer import DistributedOptimizer
 from bpsr._tensorflow.sessions import BroadcastGlobalVariablesHook
+from bpsr._tensorflow.states import CompressionState
 from bpsr._tensorflow.tape import DistributedGradientTape
 
 from . import compression, distribute
@@ -32,6 +33,7 @@ __all__ = [
     "Average",
     "BroadcastGlobalVariablesHook",
     "Compression",
+    "CompressionState",
     "DistributedGradientTape",
     "DistributedOptimizer",
     "Max",

@@ -2,12 +2,14 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import pathlib
 import time
 from unittest import mock
 
 import bpsr
 import bpsr.jax as bj
+import compressed_runs as runs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ import support
 from bpsr._frameworks import basics
 from support import RANK, RANKS, agree, batch, close, everyones, raises, same
 
+NUMBERS = itertools.count()
 MODES = (lambda function: function, jax.jit)
 
 
@@ -134,6 +137,47 @@ def check_trees_of_different_forms_share_no_state():
     for factor in (1.5, 1.75):
         for tree in trees:
             close(bj.push_pull_gradients(tree, momentum=0.5)[0], factor * data.mean(0))
+
+
+class Run:
+    def __init__(self, params, is_scaled=False):
+        self.name, self.scale = f"run {next(NUMBERS)}", 8.0 if is_scaled else None
+        self.own = np.zeros(support.LARGE, np.float32)
+        self.options = {"compression": params, "momentum": 0.5 * (params is runs.NESTEROV)}
+
+    def step(self, gradient):
+        scale = self.scale or 1.0
+        mean = gradient * scale
+        if self.options["compression"] is not None:
+            options = self.options | {"name": self.name, "loss_scale": self.scale or 0.0}
+            mean = np.asarray(bj.push_pull_gradients({"w": mean}, **options)["w"])
+        if is_finite := np.isfinite(mean).all():
+            self.own = self.own - mean / scale
+        self.scale = self.scale and scale * (2 if is_finite else 0.25)
+
+    def weights(self):
+        return self.own
+
+    def save(self, path):
+        np.savez(path, weights=self.own, **bj.get_compression_state(self.name))
+
+    def load(self, path):
+        saved = dict(np.load(f"{path}.npz"))
+        self.own = saved.pop("weights")
+        bj.set_compression_state(jax.tree.map(jnp.asarray, saved), self.name)
+
+
+def check_compressions_state_is_saved_and_restored():
+    def broadcast(run):
+        run.own = np.asarray(bj.broadcast(run.own))
+
+    runs.resumes_bit_for_bit(Run)
+    runs.rank_0_alone_saves_and_loads(Run, broadcast)
+    runs.follows_the_loss_scale(Run, is_scaled=True)
+    runs.trained(run := Run("onebit"), range(1))
+    assert bj.get_compression_state(run.name)
+    bj.free_compression_state(run.name)
+    assert not bj.get_compression_state(run.name)
 
 
 def check_the_example():
