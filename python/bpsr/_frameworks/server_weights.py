@@ -41,6 +41,12 @@ class Step(NamedTuple):
 
     before: Array
     after: Array
+    was_written: bool = False
+    """The program has assigned to it, perhaps the values that it had.
+
+    A rank that loads its own checkpoint changes nothing, but the others that load it must hear
+    that it is no change of theirs alone.
+    """
 
 
 @dataclasses.dataclass
@@ -137,7 +143,7 @@ class ServerWeights:
                         "optimizer for it, on every rank"
                     )
                 before, pulled = _vector(step.before), self._held[name].pulled
-                if differing(before, pulled).any():
+                if step.was_written or differing(before, pulled).any():
                     changes[name] = Change(pulled, before)
                 deltas[name] = widened(_vector(step.after)) - widened(before)
             self._has_pulled_last = not any(delta.any() for delta in deltas.values())

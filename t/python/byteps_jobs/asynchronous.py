@@ -1,6 +1,7 @@
 """DistributedOptimizer in a job with BYTEPS_ENABLE_ASYNC=1, where each rank is a machine."""
 
 import copy
+import itertools
 import time
 import warnings
 from typing import Any
@@ -190,6 +191,27 @@ def check_a_checkpoint_that_every_rank_loads_counts_once() -> None:
         settle(optimizer)
         same(parameter.detach(), checkpoint + 2 * SIZE)
         bps.join()
+
+
+def check_taking_the_newest_ranks_weights_repeats_no_step() -> None:
+    """In a pair, only one rank's weights change by that."""
+    pairs = [bps.add_process_set(ranks) for ranks in ([0, 1], [2, 3])]
+    pair, root = pairs[RANK // 2], RANK // 2 * 2
+    for is_broadcast, first in itertools.product((False, True), (0, 1)):
+        parameter, optimizer, climb = climbing(process_set=pair)
+        climb(1)
+        bps.barrier()
+        climb(5 * (root == RANK))
+        if is_broadcast:
+            bps.broadcast_parameters([parameter], root, process_set=pair)
+        else:
+            parameter.detach().copy_(bps.broadcast(parameter.detach(), root, process_set=pair))
+        for turn in (first, 1 - first):
+            climb(turn == RANK % 2)
+            bps.barrier()
+        optimizer.pull_weights()
+        assert parameter.tolist() == [2 + 5 + 2] * 6
+    assert all(map(bps.remove_process_set, pairs))
 
 
 def check_a_checkpoint_replaces_weights_that_have_blown_up() -> None:

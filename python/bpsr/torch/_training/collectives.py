@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -23,6 +24,9 @@ from .process_sets import place_of_root
 from .scaling import Form, form_of
 
 T = TypeVar("T")
+
+overwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+"""The memory of broadcasts in place, which leave a tensor's version as it is."""
 
 
 def full_name(name: str | None) -> str | None:
@@ -144,6 +148,8 @@ def broadcast(
         require_tensor(tensor)
         root = place_of_root(group, root_rank)
         memory = _target(tensor) if in_place else Memory(tensor, convert=_row_major_copy)
+        if in_place:
+            overwritten.add(own_view(tensor).untyped_storage())
     return group.submit(
         "broadcast",
         *(memory.address, memory.count, memory.type, root),

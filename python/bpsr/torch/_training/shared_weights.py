@@ -16,6 +16,8 @@ from . import collectives
 
 _names: Any = WeakIdKeyDictionary()
 """The servers have one copy of a parameter, however many optimizers step it."""
+_versions: Any = WeakIdKeyDictionary()
+"""Each parameter's, when it last took the servers' value."""
 
 
 class SharedWeights:
@@ -64,8 +66,12 @@ class SharedWeights:
             if parameter.requires_grad or parameter.grad is not None
         }
         before = {name: _on_host(parameter, copy=True) for name, parameter in thawed.items()}
+        written = {name: _was_written(parameter) for name, parameter in thawed.items()}
         yield
-        steps = {name: Step(before[name], _on_host(each)) for name, each in thawed.items()}
+        steps = {
+            name: Step(before[name], _on_host(parameter), written[name])
+            for name, parameter in thawed.items()
+        }
         _write(thawed, server_weights.of(self._group).trade(steps, self._staleness))
 
 
@@ -82,6 +88,15 @@ def _write(parameters: Mapping[str, torch.Tensor], vectors: Mapping[str, Array])
         parameter = parameters[name].detach()
         if parameter.numel():
             parameter.copy_(torch.from_numpy(vector).view(parameter.dtype).view(parameter.shape))
+    # Afterwards, since views of one buffer share a version.
+    for name in vectors:
+        _versions[parameters[name]] = parameters[name]._version
+        collectives.overwritten.discard(parameters[name].untyped_storage())
+
+
+def _was_written(parameter: torch.Tensor) -> bool:
+    is_broadcast = parameter.untyped_storage() in collectives.overwritten
+    return is_broadcast or parameter._version != _versions.get(parameter)
 
 
 def _can_be_trained(parameter: torch.Tensor) -> bool:
