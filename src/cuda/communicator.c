@@ -168,14 +168,11 @@ static void make_partial_averages(struct bpsr_communicator *self, uint32_t seat_
     int halvings = 0;
     while (1u << halvings < seat_count)
         halvings++;
-    uint16_t half = (uint16_t)((15 - halvings) << 10), brain = (uint16_t)((127 - halvings) << 7);
+    uint16_t brain = (uint16_t)((127 - halvings) << 7);
     float single = ldexpf(1, -halvings);
     double twice = single;
-    void *factors[] = {[BPSR_FLOAT16] = &half,
-                       [BPSR_BFLOAT16] = &brain,
-                       [BPSR_FLOAT32] = &single,
-                       [BPSR_FLOAT64] = &twice};
-    for (bpsr_type type = BPSR_FLOAT16; type <= BPSR_FLOAT64; type++) {
+    void *factors[] = {[BPSR_BFLOAT16] = &brain, [BPSR_FLOAT32] = &single, [BPSR_FLOAT64] = &twice};
+    for (bpsr_type type = BPSR_BFLOAT16; type <= BPSR_FLOAT64; type++) {
         if (!CALL(ncclRedOpCreatePreMulSum, &self->partial_average[type], factors[type],
                   type_of(type), ncclScalarHostImmediate, self->handle))
             return;

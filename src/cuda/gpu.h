@@ -116,6 +116,9 @@ static inline bool bpsr_nccl_can_combine(bpsr_rule rule, bpsr_type type) {
         return true;
     if (type == BPSR_INT16 || type == BPSR_BOOL)
         return false;
+    /* NCCL averages by scaling its inputs, and small float16 gradients would vanish. */
+    if (type == BPSR_FLOAT16 && rule == BPSR_AVG)
+        return false;
     /* NCCL's minimum and maximum drop a NaN, and its integer average neither widens nor floors. */
     return rule == BPSR_SUM || rule == BPSR_PROD ||
            (is_float ? rule == BPSR_AVG : rule == BPSR_MIN || rule == BPSR_MAX);

@@ -211,13 +211,13 @@ void try_extremes(struct trial *trial) {
     const struct call halves = {
         .type = BPSR_FLOAT16, .rule = BPSR_AVG, .rank = 0, .count = 2 * count};
     for (size_t i = 0; i < halves.count; i++)
-        store_float(tensor.host, i, BPSR_FLOAT16, 60000);
+        store_float(tensor.host, i, BPSR_FLOAT16, i % 2 ? 60000 : 0x1p-24);
     tensor_upload(trial, tensor, trial->stream);
     run(trial, &halves, tensor.gpu, tensor.gpu, true);
     tensor_download(trial, tensor, trial->stream);
     CUDA(cuStreamSynchronize, trial->stream);
     for (size_t i = 0; i < halves.count; i++)
-        REQUIRE(fabs(load_float(tensor.host, i, BPSR_FLOAT16) - 60000) <= 32 * trial->size);
+        REQUIRE(load_float(tensor.host, i, BPSR_FLOAT16) == (i % 2 ? 60000 : 0x1p-24));
 
     float *floats = (float *)tensor.host;
     for (size_t i = 0; i < count; i++)
