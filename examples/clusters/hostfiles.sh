@@ -7,26 +7,26 @@ if (($# < 3)); then
     exit 2
 fi
 
-# Prints the file as Open MPI's. A host counts once: one server uses all of its machine.
-convert() {
-    sed '1s/^\xef\xbb\xbf//; s/#.*//; s/\r/\n/g' "$1" >"$folder/lines"
-    awk -F: '{ gsub(/[ \t]/, "") } $1 && !seen[$1]++ { print $1, "slots=1", $2 ? "port=" $2 : "" }' \
-        "$folder/lines"
-}
-
+here=$(dirname "$(readlink -f "$0")")
 folder=$(mktemp -d)
 trap 'jobs -pr | xargs -r kill || true; wait; rm -r "$folder"' EXIT
-convert "$1" >"$folder/workers"
-convert "$2" >"$folder/servers"
-if [[ ! -s $folder/workers ]]; then
+"$here/read-hosts.sh" port "$1" >"$folder/listed"
+"$here/read-hosts.sh" port "$2" >"$folder/servers"
+if [[ ! -s $folder/listed ]]; then
     echo "$0: $1 names no host; list the workers there, one on each line" >&2
     exit 2
 fi
 shift 2
 
+# mpirun starts one bpslaunch on each machine, which starts a rank for each GPU that is listed.
+sed -E 's/ (max_)?slots=[0-9]+//g; s/$/ slots=1/' "$folder/listed" >"$folder/workers"
+slots=$(sed -E 's/.* slots=([0-9]+).*/\1/; t; s/.*//' "$folder/listed" | paste -sd,),
+# shellcheck disable=SC2016 # Each worker's shell expands it.
+worker='slots=$(echo "$1" | cut -d, -f$((OMPI_COMM_WORLD_RANK + 1))) && shift
+[ -z "$slots" ] || export NVIDIA_VISIBLE_DEVICES="$(seq -s, 0 $((slots - 1)))"
+DMLC_ROLE=worker DMLC_WORKER_ID=$OMPI_COMM_WORLD_RANK exec "$@"'
+
 DMLC_NUM_WORKER=$(wc -l <"$folder/workers")
 export DMLC_NUM_WORKER
-# shellcheck disable=SC2016 # Each worker's shell expands it.
-"$(dirname "$0")/mpirun.sh" "$folder/workers" "$folder/servers" \
-    sh -c 'DMLC_ROLE=worker DMLC_WORKER_ID=$OMPI_COMM_WORLD_RANK exec "$@"' sh "$@" &
+"$here/mpirun.sh" "$folder/workers" "$folder/servers" sh -c "$worker" sh "$slots" "$@" &
 wait $!

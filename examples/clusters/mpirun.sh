@@ -6,11 +6,21 @@ if (($# < 3)); then
     echo "usage: $0 WORKER-HOSTFILE SERVER-HOSTFILE [MPIRUN-FLAG...] COMMAND [ARGUMENT...]" >&2
     exit 2
 fi
-workers=$1 servers=$2
+
+here=$(dirname "$(readlink -f "$0")")
+folder=$(mktemp -d)
+trap 'jobs -pr | xargs -r kill || true; wait; rm -r "$folder"' EXIT
+workers=$folder/workers servers=$folder/servers
+"$here/read-hosts.sh" slots "$1" >"$workers"
+"$here/read-hosts.sh" slots "$2" >"$servers"
+if [[ ! -s $workers ]]; then
+    echo "$0: $1 names no host; list the workers there, one on each line" >&2
+    exit 2
+fi
 shift 2
 
 : "${DMLC_PS_ROOT_URI:=$HOSTNAME}" "${DMLC_PS_ROOT_PORT:=9000}"
-DMLC_NUM_SERVER=$(awk '{ sub(/#.*/, "") } NF && !seen[$1]++ { n++ } END { print n + 0 }' "$servers")
+DMLC_NUM_SERVER=$(wc -l <"$servers")
 BPSR_TOKEN=$(head -c 32 /dev/urandom | base64)
 export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT DMLC_NUM_SERVER BPSR_TOKEN
 
@@ -20,7 +30,6 @@ for name in "${!DMLC_@}" "${!BYTEPS_@}" "${!BPSR_@}" "${!FI_@}"; do
     flags+=(-x "$name")
 done
 
-trap 'jobs -pr | xargs -r kill || true; wait' EXIT
 bpsr-sched &
 # A run of their own, since every process of the other one counts as a rank.
 if ((DMLC_NUM_SERVER > 0)); then
