@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LIBRARY = "libbpsr.so"
 
 _TOP_FILES = (
-    *(".clang-format", ".clang-tidy", "LICENSE", "README.md"),
+    *(".clang-format", ".clang-tidy", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "README.md"),
     *("Makefile.am", "configure.ac", "pyproject.toml"),
 )
 _FOLDERS = (".ci", "docs", "examples", "man", "python", "src", "t", "tools")

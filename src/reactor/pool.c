@@ -43,7 +43,8 @@ static bool add_slab(struct bpsr_pool *pool, struct bpsr_pool_class *class) {
         free(slab);
         return false;
     }
-    /* Otherwise the kernel may back neighbouring slabs, barely used, with a huge page. */
+    /* Otherwise the kernel may back neighbouring slabs, barely used, with a huge page, which makes
+     * nothing faster. */
     madvise(slab->memory, SLAB_BYTES, MADV_NOHUGEPAGE);
     slab->next = pool->slabs;
     pool->slabs = slab;

@@ -81,7 +81,8 @@ bool bpsr_core_is_current(const struct bpsr_core *core);
 void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fault);
 
 /* Data is streaming in, so more is microseconds away. Two reactors that slept and woke each other
- * at that pace would be taken by the kernel for one task, and be left on one processor. */
+ * at that pace would be taken by the kernel for one task, and be left on one processor.
+ * Spinning at other times does nothing for latency, and slows a crowded machine. */
 static inline void bpsr_core_expect_more(struct bpsr_core *core) {
     core->polls_left = core->reactor->may_poll ? 32 : 0;
 }

@@ -18,11 +18,11 @@ from lab.processes import SETTING_NAMES
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
-WORKERS, SERVERS = (0, 1), (2, 3)
+WORKERS, SERVERS = (0, 1, 2), (3, 4, 5)
 HOSTS_BY_COMMENT = {
     "on node0": WORKERS[:1],
-    "on each of 2 spare machines": SERVERS,
-    "on each of 2 workers": WORKERS,
+    "on each of 3 spare machines": SERVERS,
+    "on each of 3 workers": WORKERS,
 }
 ONCE = "once; copy it to every machine"
 EXAMPLE_STEPS, EXAMPLE_GRADIENT_BYTES = 101, 4 * (17 * 64 + 65 * 2)

@@ -175,6 +175,7 @@ def test_the_sdist_holds_sources_only(tmp_path):
     with tarfile.open(tmp_path / hook(SOURCE, "build_sdist", tmp_path).stdout.strip()) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert {"PKG-INFO", "configure.ac", "t/python/conftest.py", "docs/python.md"} <= names
+    assert {"CHANGELOG.md", "CONTRIBUTING.md"} <= names
     assert [name for name in names if "_built" in name or name.endswith((".o", ".pyc"))] == []
 
 

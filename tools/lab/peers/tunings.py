@@ -1,7 +1,7 @@
 """The settings that each peer is tried with, for each kind of work.
 
-The first of each list was the fastest in short trials on two cores. A run measures that one, and
-where the processor sets the pace the second too. tools/benchmark --search measures them all.
+The first of each list is the fastest on two cores. A run measures that one, and where the
+processor sets the pace the second too. tools/benchmark --search measures them all.
 """
 
 from collections.abc import Mapping
