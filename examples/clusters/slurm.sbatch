@@ -1,9 +1,9 @@
 #!/bin/bash
 # Usage: sbatch slurm.sbatch COMMAND [ARGUMENT...]
 # The first part of the job is the workers, with a task for each rank. The second is the servers.
-#SBATCH --partition=gpu --nodes=2 --ntasks-per-node=2
+#SBATCH --partition=gpu --nodes=3 --ntasks-per-node=2
 #SBATCH hetjob
-#SBATCH --partition=cpu --nodes=2 --ntasks-per-node=1 --exclusive
+#SBATCH --partition=cpu --nodes=3 --ntasks-per-node=1 --exclusive
 set -eu
 
 # This script runs on rank 0's node. The ports keep apart the jobs that share it.

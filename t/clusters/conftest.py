@@ -19,7 +19,7 @@ def build():
 
 @pytest.fixture
 def machines(build, tmp_path_factory):
-    """Two for workers and two for servers. ./train and train.py check every result they get."""
+    """Three for workers and three for servers. ./train and train.py check every result."""
     from lab import Lab
     from machines import NAMES, Machines
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[2]
 EXAMPLES = SOURCE / "examples/clusters"
-WORKERS, SERVERS = ("node0", "node1"), ("cpu0", "cpu1")
+WORKERS, SERVERS = ("node0", "node1", "node2"), ("cpu0", "cpu1", "cpu2")
 NAMES = WORKERS + SERVERS
 DEADLINE_SECONDS = 90
 
@@ -41,7 +41,7 @@ def part(rank):
     return torch.randint(1 << 40, (1 << 20,), generator=torch.Generator().manual_seed(rank))
 total = part(torch.distributed.get_rank())
 torch.distributed.all_reduce(total)
-assert torch.equal(total, sum(map(part, range(4))))
+assert torch.equal(total, sum(map(part, range(6))))
 torch.distributed.destroy_process_group()
 """
 
@@ -144,7 +144,8 @@ class Machines:
 
     def check_servers_summed(self, ranks):
         """The ranks have checked their results. They made none, and each server sent some."""
-        counters = [json.loads(path.read_text()) for path in self.folder.glob("rank-*.json")]
+        paths = [*self.folder.glob("rank-*.json"), *self.folder.glob("counters-*/rank-*.json")]
+        counters = [json.loads(path.read_text()) for path in paths]
         summed = [sum(core["summed_bytes"] for core in each["cores"]) for each in counters]
         assert summed == [0] * ranks
         for name in SERVERS:

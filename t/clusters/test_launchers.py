@@ -21,9 +21,9 @@ StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdSpoolDir={folder}/%n
 SlurmdPidFile={folder}/%n/slurmd.pid
-NodeName=node[0-1],cpu[0-1] CPUs=2
-PartitionName=gpu Nodes=node[0-1] Default=YES
-PartitionName=cpu Nodes=cpu[0-1]
+NodeName=node[0-2],cpu[0-2] CPUs=2
+PartitionName=gpu Nodes=node[0-2] Default=YES
+PartitionName=cpu Nodes=cpu[0-2]
 """
 
 
@@ -35,7 +35,7 @@ def test_torchrun(machines):
     wait_for_success(
         [machines.start(name, line) for line in lines for name in places[line.split("# ")[-1]]]
     )
-    machines.check_servers_summed(ranks=4)
+    machines.check_servers_summed(ranks=6)
 
 
 @pytest.fixture
@@ -48,8 +48,8 @@ def host_files(machines):
 
 def test_mpirun(machines, host_files):
     output = machines.run("node0", f"{host_files} 2>&1")
-    assert "2 machines, 4 ranks, 2 servers" in output
-    machines.check_servers_summed(ranks=4)
+    assert "3 machines, 6 ranks, 3 servers" in output
+    machines.check_servers_summed(ranks=6)
 
 
 def test_mpirun_gives_a_failed_trainers_status_and_ends_the_daemons(machines, host_files):
@@ -65,11 +65,11 @@ def test_mpirun_gives_a_failed_trainers_status_and_ends_the_daemons(machines, ho
 
 
 def test_the_host_files_of_dist_launcher(machines):
-    (machines.home / "workers.txt").write_bytes(b"\xef\xbb\xbfnode0\r\n\r\n node1:2222 \r\n")
-    (machines.home / "servers.txt").write_bytes(b"# spare\ncpu0\ncpu0\ncpu1:22")
+    (machines.home / "workers.txt").write_bytes(b"\xef\xbb\xbfnode0\r\n\r\n node1:2222 \r\nnode2")
+    (machines.home / "servers.txt").write_bytes(b"# spare\ncpu0\ncpu0\ncpu1:22\ncpu2")
     (command,) = recipe("BytePS's host files")
-    assert "2 machines, 4 ranks, 2 servers" in machines.run("node0", f"{command} 2>&1")
-    machines.check_servers_summed(ranks=4)
+    assert "3 machines, 6 ranks, 3 servers" in machines.run("node0", f"{command} 2>&1")
+    machines.check_servers_summed(ranks=6)
     assert "node1:2222" in (machines.folder / "logins").read_text().split()
 
 
@@ -93,5 +93,5 @@ def test_slurm(machines):
     states = wait_until(ending, "the job")
     output = (machines.home / f"slurm-{number}.out").read_text()
     assert states == ["COMPLETED"] * 2, output
-    assert "2 machines, 4 ranks, 2 servers" in output
-    machines.check_servers_summed(ranks=4)
+    assert "3 machines, 6 ranks, 3 servers" in output
+    machines.check_servers_summed(ranks=6)

@@ -6,6 +6,7 @@ import secrets
 import shlex
 import shutil
 import subprocess
+import uuid
 
 import pytest
 import yaml
@@ -27,7 +28,7 @@ def with_variables(variables, words):
 
 def stop(sched, *servers):
     """As either manager would. They have outlived the job, and the servers end in good order."""
-    assert [each.poll() for each in (sched, *servers)] == [None] * 3
+    assert [each.poll() for each in (sched, *servers)] == [None] * (1 + len(SERVERS))
     for server in servers:
         server.terminate()
     wait_for_success(servers)
@@ -62,12 +63,13 @@ def test_the_units_commands_serve_one_job_after_another(machines):
         return machines.start(machine, with_variables(variables, words))
 
     daemons = [start("node0", UNITS[0]), *(start(name, UNITS[1]) for name in SERVERS)]
-    job = {"DMLC_PS_ROOT_URI": "node0", "BPSR_TOKEN_FILE": "token", "DMLC_NUM_WORKER": 2}
+    job = {"DMLC_PS_ROOT_URI": "node0", "BPSR_TOKEN_FILE": "token", "DMLC_NUM_WORKER": 3}
     job["DMLC_NUM_SERVER"] = len(SERVERS)
-    for _ in range(2):
+    for name in ("first", "second"):
+        job["BPSR_JOB_ID"] = name
         wait_for_success([machines.start(n, with_variables(job, ["./train"])) for n in WORKERS])
     stop(*daemons)
-    machines.check_servers_summed(ranks=2)
+    machines.check_servers_summed(ranks=2 * len(WORKERS))
 
 
 @pytest.mark.parametrize("version", ["1.30", "1.37"])
@@ -83,10 +85,11 @@ def test_the_manifests_fit_the_schema(version):
 
 def test_the_manifests_commands_run_a_job(machines):
     objects, secret = manifests(), {("bpsr", "token"): secrets.token_hex()}
+    fields = {"metadata.labels['batch.kubernetes.io/controller-uid']": str(uuid.uuid4())}
     sched, server = (objects["Deployment", name]["spec"] for name in ("bpsr-sched", "bpsr-server"))
     job = objects["Job", "train"]["spec"]
     assert job["completionMode"] == "Indexed"
-    assert (job["completions"], job["parallelism"], server["replicas"]) == (2, 2, 2)
+    assert (job["completions"], job["parallelism"], server["replicas"]) == (3, 3, 3)
 
     # The names that the Services would give.
     subdomain = job["template"]["spec"]["subdomain"]
@@ -97,12 +100,17 @@ def test_the_manifests_commands_run_a_job(machines):
     for index, name in enumerate(WORKERS):
         machines.add_name(f"train-{index}.{subdomain}", name)
 
+    def value_of(variable):
+        if "value" in variable:
+            return variable["value"]
+        if source := variable["valueFrom"].get("secretKeyRef"):
+            return secret[source["name"], source["key"]]
+        return fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+
     def start(machine, pods, **variables):
         (container,) = pods["template"]["spec"]["containers"]
         for each in container["env"]:
-            source = each.get("valueFrom", {}).get("secretKeyRef")
-            value = secret[source["name"], source["key"]] if source else each["value"]
-            variables[each["name"]] = value
+            variables[each["name"]] = value_of(each)
         line = shlex.join(container["command"])
         words = shlex.split(re.sub(r"\$\((\w+)\)", lambda found: str(variables[found[1]]), line))
         return machines.start(machine, with_variables(variables, words))
@@ -110,4 +118,4 @@ def test_the_manifests_commands_run_a_job(machines):
     daemons = [start("node1", sched), *(start(name, server) for name in SERVERS)]
     wait_for_success([start(name, job, JOB_COMPLETION_INDEX=i) for i, name in enumerate(WORKERS)])
     stop(*daemons)
-    machines.check_servers_summed(ranks=4)
+    machines.check_servers_summed(ranks=6)

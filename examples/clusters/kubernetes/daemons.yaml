@@ -38,7 +38,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: bpsr-server}
 spec:
-  replicas: 2
+  replicas: 3
   selector:
     matchLabels: {app: bpsr-server}
   template:

@@ -13,8 +13,8 @@ kind: Job
 metadata: {name: train}
 spec:
   completionMode: Indexed
-  completions: 2
-  parallelism: 2
+  completions: 3
+  parallelism: 3
   backoffLimit: 0
   template:
     metadata:
@@ -28,14 +28,18 @@ spec:
           image: registry.example/your-trainer
           command:
             - torchrun
-            - --nnodes=2
+            - --nnodes=3
             - --nproc-per-node=2
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --master-addr=train-0.train
             - train.py
           env:
             - {name: DMLC_PS_ROOT_URI, value: bpsr-sched}
-            - {name: DMLC_NUM_SERVER, value: "2"}
+            - {name: DMLC_NUM_SERVER, value: "3"}
+            # A Job that replaces this one has another, so their pods never meet.
+            - name: BPSR_JOB_ID
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
             - name: BPSR_TOKEN
               valueFrom:
                 secretKeyRef: {name: bpsr, key: token}
