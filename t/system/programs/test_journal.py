@@ -110,6 +110,34 @@ def test_machines_with_their_own_disks_each_have_the_paths_of_byteps(job):
         assert (disk / "0/comm.json").read_text() == (disk / f"rank-{rank}.json").read_text()
 
 
+def test_each_generation_has_its_own_files(job):
+    job.use_scheduler(3, 0)
+    job.settings |= {**TRACING, "BPSR_MIN_SIZE": 2}
+    job.add_scheduler()
+    for machine in range(3):
+        job.add_worker(DMLC_WORKER_ID=machine)
+    job.assemble()
+    for _ in range(4):
+        job.check(job.make.push_pull(9, name="before"))
+    job.workers.pop().kill()
+    for worker in job.workers:
+        worker.start([job.make.push_pull(9)[0]])
+        worker.started()
+        worker.results()[0].check_failed("REGROUP")
+        worker.send("regroup", step=1)
+    job.assemble()
+    for _ in range(3):
+        job.check(job.make.push_pull(9, name="after"))
+    job.shut_down()
+    (later,) = job.folder.glob("trace/timeline-*")
+    for rank in range(2):
+        names = {event["pid"] for event in events_of(job, rank)}
+        assert "Comm.before" in names and "Comm.after" not in names
+        events = json.loads((later / f"rank-{rank}.json").read_bytes())["traceEvents"]
+        assert {event["pid"] for event in events} == {"Comm.after"}
+    assert len(list(job.folder.rglob("counters-*/rank-*.json"))) == 2
+
+
 def test_counters_and_a_timeline_may_be_given_one_folder(job):
     job.start(2, **TRACING, BYTEPS_TRACE_DIR=job.folder)
     for _ in range(3):
