@@ -227,6 +227,10 @@ static void test_the_order_holds_through_a_change_of_servers(void **state) {
 
 /* ---- Particular cases, on two ranks ---- */
 
+enum {
+    COMPRESSED_COUNT = 1 << 15 /* Smaller tensors go as they are. */
+};
+
 /* Returns when core 0 has taken this thread's calls so far. */
 static void let_arrive(bpsr_job *job) {
     bpsr_group *alone;
@@ -281,19 +285,21 @@ static void test_opposite_orders_are_named_as_the_cause(void **state) {
 static void test_a_failure_reaches_the_calls_that_it_was_to_feed(void **state) {
     struct cluster cluster;
     cluster_open(&cluster, state, 2);
-    float chain[4] = {0}, apart[8] = {0}, fresh[2] = {1, 2};
+    static float chain[4][COMPRESSED_COUNT], apart[8][COMPRESSED_COUNT];
+    float fresh[2] = {1, 2};
     bpsr_op *ops[2][4];
     for (int rank = 0; rank < 2; rank++) {
         bpsr_job *job = cluster.jobs[rank];
         for (size_t i = 0; i < 3; i++) {
-            float *in = rank == 0 ? &chain[i] : &apart[2 * i];
+            float *in = rank == 0 ? chain[i] : apart[2 * i];
+            float *out = rank == 0 ? chain[i + 1] : apart[2 * i + 1];
             const bpsr_options *options =
                 BPSR_OPTIONS(.name = "x", .compression = i == 1 ? "onebit" : "none");
-            REQUIRE_OK(bpsr_push_pull(job, in, in + 1, 1, BPSR_FLOAT32,
+            REQUIRE_OK(bpsr_push_pull(job, in, out, COMPRESSED_COUNT, BPSR_FLOAT32,
                                       i == 0 && rank == 0 ? BPSR_MAX : BPSR_SUM, options,
                                       &ops[rank][i]));
         }
-        REQUIRE_OK(bpsr_push_pull(job, &fresh[rank], rank == 0 ? &chain[1] : &apart[7], 1,
+        REQUIRE_OK(bpsr_push_pull(job, &fresh[rank], rank == 0 ? chain[1] : apart[7], 1,
                                   BPSR_FLOAT32, BPSR_SUM, NULL, &ops[rank][3]));
         let_arrive(job);
     }
@@ -304,7 +310,7 @@ static void test_a_failure_reaches_the_calls_that_it_was_to_feed(void **state) {
         }
         REQUIRE_OK(finish(ops[rank][3]));
     }
-    REQUIRE(chain[1] == 3 && apart[7] == 3);
+    REQUIRE(chain[1][0] == 3 && apart[7][0] == 3);
     cluster_close(&cluster);
 }
 
@@ -332,6 +338,35 @@ static void test_an_update_waits_for_its_delta_and_fails_with_it(void **state) {
         REQUIRE(weights[0] == (fails ? 100 : 103));
     }
     REQUIRE(finish(shares[0]) == 0 && finish(shares[1]) == 0);
+    cluster_close(&cluster);
+}
+
+static void test_a_state_is_restored_from_what_an_earlier_call_leaves(void **state) {
+    struct cluster cluster;
+    cluster_open(&cluster, state, 2);
+    bpsr_job *job = cluster.jobs[0];
+    const bpsr_options *named = BPSR_OPTIONS(.name = "g", .compression = "onebit");
+    static float gradients[2][COMPRESSED_COUNT] = {{1}, {2}};
+    bpsr_op *ops[3];
+    for (int rank = 0; rank < 2; rank++)
+        REQUIRE_OK(bpsr_push_pull(cluster.jobs[rank], gradients[rank], gradients[rank],
+                                  COMPRESSED_COUNT, BPSR_FLOAT32, BPSR_SUM, named, &ops[rank]));
+    REQUIRE(finish(ops[0]) == 0 && finish(ops[1]) == 0);
+    void *saved;
+    size_t bytes;
+    named = BPSR_OPTIONS(.name = "g");
+    REQUIRE_OK(bpsr_get_compression_state(job, &saved, &bytes, named, &ops[0]));
+    REQUIRE_OK(finish(ops[0]));
+    REQUIRE(bytes > 0);
+    void *zeros = allocate(bytes);
+    REQUIRE_OK(bpsr_receive(job, saved, bytes, BPSR_UINT8, 1, 0, NULL, &ops[0]));
+    REQUIRE_OK(bpsr_set_compression_state(job, saved, bytes, named, &ops[1]));
+    REQUIRE_OK(bpsr_send(cluster.jobs[1], zeros, bytes, BPSR_UINT8, 0, 0, NULL, &ops[2]));
+    REQUIRE(finish(ops[0]) == 0 && finish(ops[2]) == 0);
+    REQUIRE_STATUS(finish(ops[1]), BPSR_ERR_ARGUMENT);
+    REQUIRE_MENTION(bpsr_error(), "not a state of compression");
+    free(zeros);
+    free(saved);
     cluster_close(&cluster);
 }
 
@@ -414,6 +449,7 @@ int main(void) {
         ON_LIBEVENT(test_opposite_orders_are_named_as_the_cause),
         ON_LIBEVENT(test_a_failure_reaches_the_calls_that_it_was_to_feed),
         ON_LIBEVENT(test_an_update_waits_for_its_delta_and_fails_with_it),
+        ON_LIBEVENT(test_a_state_is_restored_from_what_an_earlier_call_leaves),
         ON_LIBEVENT(test_a_join_follows_the_calls_that_wait),
         ON_LIBEVENT(test_a_shutdown_cancels_the_calls_that_wait),
         ON_LIBEVENT(test_very_many_calls_may_wait_for_very_many),

@@ -1,6 +1,7 @@
 #include "worker/pipeline/overlap.h"
 
 #include "worker/job.h"
+#include "worker/pipeline/saved.h"
 
 #define WARNING_PERIOD_NS (60 * BPSR_SECOND)
 #define REMEDY "every rank must make calls that share memory in the same order"
@@ -123,10 +124,20 @@ static void deprive_readers(const struct bpsr_op *failed) {
     }
 }
 
-bool bpsr_overlap_check_input(struct bpsr_op *op) {
-    if (!op->claim.lacks_input)
+/* The caller's thread has checked it, but an earlier call may have written it since. */
+static bool still_holds_state(struct bpsr_op *op) {
+    struct bpsr_fault fault;
+    if (bpsr_saved_check(op->in, op->bytes, &fault) == 0)
         return true;
-    if (op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS) {
+    bpsr_op_fail(op, fault.status, fault.text);
+    return false;
+}
+
+bool bpsr_overlap_check_input(struct bpsr_op *op) {
+    bool restores = op->description.collective == BPSR_COLLECTIVE_SET_STATE;
+    if (!op->claim.lacks_input)
+        return !restores || still_holds_state(op);
+    if (restores || op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS) {
         bpsr_op_fail(op, BPSR_ERR_MISMATCH, op->refusal != NULL ? op->refusal : "it has no input");
         return false;
     }
