@@ -4,7 +4,6 @@ bpsr_get_compression_state(3) has the rules. No call here waits for another rank
 """
 
 import concurrent.futures
-import contextlib
 import ctypes
 import dataclasses
 import struct
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from . import _job
+from . import _failures, _job
 from ._arrays import address, readable
 from ._call import Call, choose_group
 from ._job import Group, Handle, Job
@@ -45,7 +44,7 @@ def _start_getting(name: str, group: Group | None) -> Handle[Saved | None]:
             return None
         memory = (ctypes.c_uint8 * size.value).from_address(pointer.value)
         weakref.finalize(memory, _free, pointer.value).atexit = False
-        return np.frombuffer(memory, np.uint8)
+        return np.frombuffer(memoryview(memory), np.uint8)
 
     return _call(name, group).submit("get_compression_state", pointer, size, finish=finish)
 
@@ -92,8 +91,10 @@ class _Place:
     def vacate(self) -> None:
         group, self.group = self.open_group(), None
         if group is not None:
-            with contextlib.suppress(Error):
+            try:
                 _start_setting(None, self.name, group)
+            except Error as error:
+                _failures.dismiss(error)
 
 
 class GradientState:
@@ -116,7 +117,7 @@ class GradientState:
         self._place.vacate()
         if (loaded := self._loaded) is not None:
             if self._is_own and _rank_of(loaded) != _NOBODY:
-                _RANK.pack_into(loaded, _RANK_OFFSET, group.rank)
+                _RANK.pack_into(loaded.data, _RANK_OFFSET, group.rank)
             _start_setting(loaded, name, group)
         self._place.group, self._place.name, self._loaded = weakref.ref(group), name, None
         _attached.add(self)
@@ -153,12 +154,12 @@ _attached: weakref.WeakSet[GradientState] = weakref.WeakSet()
 
 def _rank_of(saved: Saved) -> int:
     is_whole = saved.size >= _DRAW.stop
-    return int(_RANK.unpack_from(saved, _RANK_OFFSET)[0]) if is_whole else _NOBODY
+    return int(_RANK.unpack_from(saved.data, _RANK_OFFSET)[0]) if is_whole else _NOBODY
 
 
 def _disowned(saved: Saved) -> Saved:
     saved = saved.copy()
-    _RANK.pack_into(saved, _RANK_OFFSET, _NOBODY)
+    _RANK.pack_into(saved.data, _RANK_OFFSET, _NOBODY)
     return saved
 
 

@@ -1,6 +1,5 @@
 """Training that outlives its workers and servers, and daemons that serve job after job."""
 
-import collections
 import pathlib
 import subprocess
 import sys
@@ -76,19 +75,25 @@ def test_asynchronous_and_compressed_training_lose_no_committed_step(cluster):
     assert scheduler.wait(DEADLINE_SECONDS) == 0
 
     steps = [(1, 2)] * 2 + [(2, 1)] * 8 + [(3, 2)] * 4
-    shared, compressed = (ranks.target(0, 0).astype(float) for _ in range(2))
-    velocities = collections.defaultdict(float)  # Each generation's starts from zero.
-    for step, (generation, size) in enumerate(steps):
-        total = sum(ranks.target(rank, step) for rank in range(size))
-        shared -= ranks.RATE * total
-        gradient = (compressed - total / size)[:: ranks.SPARSITY]
-        velocity = velocities[generation] = ranks.MOMENTUM * velocities[generation] + gradient
-        compressed[:: ranks.SPARSITY] -= ranks.RATE * (gradient + ranks.MOMENTUM * velocity)
+    shared, compressed, hastened = (ranks.target(0, 0).astype(float) for _ in range(3))
+    kept, momentum = slice(None, None, ranks.SPARSITY), ranks.MOMENTUM
+    velocity, own_velocities = 0, [0]
+    for step, (_, size) in enumerate(steps):
+        targets = np.array([ranks.target(rank, step) for rank in range(size)])
+        shared -= ranks.RATE * targets.sum(0)
+        gradient = (compressed - targets.mean(0))[kept]
+        velocity = momentum * velocity + gradient
+        compressed[kept] -= ranks.RATE * (gradient + momentum * velocity)
+        # In the compressor each rank has its own, and a newcomer takes the veteran's.
+        gradients = (hastened - targets)[:, kept]
+        own_velocities = momentum * np.array(own_velocities[:size]) + gradients
+        hastened[kept] -= ranks.RATE * (gradients + momentum * own_velocities).mean(0)
     for result in results:
         assert result[0] == steps
         np.testing.assert_array_equal(result[1], shared)
-        np.testing.assert_allclose(result[2], compressed, atol=1e-2, rtol=0)
-        assert result[2].tobytes() == results[0][2].tobytes()
+        for place, expected in ((2, compressed), (3, hastened)):
+            np.testing.assert_allclose(result[place], expected, atol=1e-2, rtol=0)
+            assert result[place].tobytes() == results[0][place].tobytes()
 
 
 def test_a_state_refuses_a_list_of_models():

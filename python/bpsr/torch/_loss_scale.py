@@ -4,6 +4,7 @@ import functools
 from typing import Any, Protocol
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.amp import GradScaler
 
 
@@ -44,7 +45,7 @@ def current(given: Scaler | None) -> float:
     return 1.0 if given is None else given.get_scale()
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _watch(scaler: GradScaler, scaled: object) -> None:
     for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
         if isinstance(loss, torch.Tensor) and loss.grad_fn is not None:

@@ -121,11 +121,16 @@ def train_with_state_in_the_job(tell, machine):
     Machine 1 is slow, and dies one step after a commit, with the others' gradients unscaled."""
     warnings.filterwarnings("error", "weights were changed")
     bps.init()
-    model = torch.nn.ParameterList(torch.tensor(target(machine, 0)) for _ in range(2))
-    shared, compressed = model
+    model = torch.nn.ParameterList(torch.tensor(target(machine, 0)) for _ in range(3))
+    shared, compressed, hastened = model
     adding = bps.DistributedOptimizer(torch.optim.SGD([shared], RATE))
     sgd = torch.optim.SGD([compressed], RATE, MOMENTUM, nesterov=True)
     averaging = bps.DistributedOptimizer(sgd, asynchronous=False)
+    hastening = bps.DistributedOptimizer(
+        torch.optim.SGD([hastened], RATE, MOMENTUM),
+        asynchronous=False,
+        compression_params={"momentum": "nesterov"},
+    )
     scaler = torch.amp.GradScaler("cpu")
 
     @bps.elastic.run
@@ -136,8 +141,9 @@ def train_with_state_in_the_job(tell, machine):
                 commit_until(state, lambda: False)
             own = torch.tensor(target(bps.rank(), step))
             model.zero_grad()
-            ((compressed - own)[::SPARSITY].square().sum() / 2).backward()
-            averaging.step()
+            for parameter, optimizer in ((compressed, averaging), (hastened, hastening)):
+                ((parameter - own)[::SPARSITY].square().sum() / 2).backward()
+                optimizer.step()
             scaler.scale(shared @ own).backward()
             scaler.unscale_(adding)
             if step == DEATH_STEP and bps.size() == 2:
@@ -149,9 +155,11 @@ def train_with_state_in_the_job(tell, machine):
             if step % 2:
                 state.commit()
 
-    state = bps.elastic.TorchState(model, adding, averaging=averaging, scaler=scaler, steps=[])
+    state = bps.elastic.TorchState(
+        model, adding, averaging=averaging, hastening=hastening, scaler=scaler, steps=[]
+    )
     run(state)
-    tell((state.steps, shared.detach().numpy(), compressed.detach().numpy()))
+    tell((state.steps, *(each.detach().numpy() for each in model)))
     bps.shutdown()
 
 

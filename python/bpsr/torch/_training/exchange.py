@@ -176,8 +176,11 @@ class Exchange:
         sent, changed = name in self._transfers, name in self._changed
         return _Count(local is not None, sent, changed, is_sparse, dimensions)
 
+    def _stays_here(self, gradient: Gradient) -> bool:
+        return self._group.size == 1 and not gradient.coding.get("momentum")
+
     def _move(self, gradient: Gradient, wire: torch.Tensor, name: str) -> Handle[torch.Tensor]:
-        if self._group.size == 1:
+        if self._stays_here(gradient):
             return chain.finished(wire)
         return collectives.push_pull(
             self._group,
@@ -208,11 +211,11 @@ class Exchange:
             wire, context = self._recipe.compression.compress(wire)
             if wire.untyped_storage().data_ptr() == local.untyped_storage().data_ptr():
                 wire = wire.clone(memory_format=torch.contiguous_format)
-            if gradient.state is not None and self._group.size == 1:
+            if gradient.state is not None and self._stays_here(gradient):
                 gradient.state.load(None)  # It would be stale by the time that the job grew again.
             elif gradient.state is not None:
                 gradient.state.attach(self._group, str(collectives.full_name(gradient.name)))
-        momentum = gradient.coding.get("momentum", 0) if self._group.size > 1 else 0
+        momentum = gradient.coding.get("momentum", 0)
         return _Transfer(self._move(gradient, wire, name), context, momentum=momentum)
 
     def _send_sparse(self, gradient: Gradient, dimensions: int) -> _Transfer:

@@ -1,5 +1,6 @@
 """Makes the ranks' parameters, optimizers and objects the same."""
 
+import concurrent.futures
 import io
 import pickle
 from collections.abc import Iterable, Mapping
@@ -7,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ... import _objects
+from ... import _failures, _objects
 from ..._compression_state import following, read
 from .._checkpoints import states_of
 from . import chain, collectives
@@ -63,7 +64,8 @@ def broadcast_parameters(
             refusal = refusal or ValueError(f"{key} can't be broadcast: {error}")
     everything = chain.start(chain.all_of(handles))
     if refusal is not None:
-        everything.exception()
+        concurrent.futures.wait([everything])
+        _failures.dismiss(everything.failure)
         raise refusal
     everything.wait()
 
