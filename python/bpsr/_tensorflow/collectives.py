@@ -14,7 +14,7 @@ from .._frameworks.reduce_ops import ReduceOp, rule_of
 from .._native import Rule
 from . import host
 from .asynchronous import note_broadcast
-from .compression import Compression, compressed
+from .compression import Compression, combine_compressed
 from .exchange import Operation, combine
 
 
@@ -81,7 +81,7 @@ def _push_pull_all(
         check_compressor(compression)
         rule, inputs = rule_of(op, average), [_as_tensor(tensor) for tensor in _listed(tensors)]
     operation = Operation(Rule.SUM if enable_async and rule is Rule.AVG else rule, name=name)
-    return compressed(compression, inputs, lambda narrow: combine(narrow, operation))
+    return combine_compressed(compression, inputs, operation)
 
 
 def push_pull(

@@ -1,6 +1,7 @@
 """A list of tensors, dense, sparse or None, combined across ranks in one differentiable step."""
 
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from .._frameworks.basics import rank
 from .._frameworks.names import current_names
 from .._frameworks.states import State
 from .._native import Rule
-from . import host
+from . import half_range, host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Operation:
     """For each tensor that is a variable's gradient. TensorFlow never frees a traced operation."""
     coding: Coding = dataclasses.field(default_factory=lambda: Coding())
     skips_overflows: bool = False
+    is_halved: bool = False
+    """Wider floats travel as float16, scaled into its range."""
 
 
 def _entry(label: str, parts: Sequence[Any], height: int, outputs: list[Any]) -> lists.Entry:
@@ -69,6 +72,19 @@ def _work(
 ) -> Callable[..., list[Any]]:
     def work(factors: Any, ticket: Any, heights: Any, *flat: Any) -> list[Any]:
         name = f"{operation.name} [{int(ticket)}]" if has_ticket else operation.name
+        if not (operation.is_halved and operation.rule):
+            return send(name, factors, heights, flat)
+        firsts = zip(itertools.accumulate(widths, initial=0), widths, strict=False)
+        wide = {i: (flat[i], n == 2) for i, n in firsts if n and half_range.applies(flat[i].dtype)}
+        scales, halves = half_range.agree_on_scales(name, operation.rule, wide), list(flat)
+        for place, scale in scales.items():
+            halves[place] = half_range.narrowed(flat[place], scale)
+        own_ticket, *results = send(name, factors, heights, halves)
+        for place, scale in scales.items():
+            results[place] = half_range.widened(results[place], scale, flat[place].dtype)
+        return [own_ticket, *results]
+
+    def send(name: str | None, factors: Any, heights: Any, flat: Sequence[Any]) -> list[Any]:
         outputs: list[Any] = []
         entries, dense_rows = [], np.asarray(heights).tolist()
         for place, parts in enumerate(_cut(flat, widths)):
@@ -99,7 +115,8 @@ def _backward(operation: Operation, upstream: Sequence[Any], ticket: Any) -> lis
         raise NotImplementedError("only sums and averages have gradients; use tf.stop_gradient")
     name = f"gradient of {operation.name or 'unnamed'}"
     dense = [None if each is None else tf.convert_to_tensor(each) for each in upstream]
-    combined = combine(dense, Operation(operation.rule or Rule.SUM, name=name), ticket=ticket)
+    reverse = Operation(operation.rule or Rule.SUM, name=name, is_halved=operation.is_halved)
+    combined = combine(dense, reverse, ticket=ticket)
     if operation.rule is None and rank() != operation.root:
         return [None if each is None else _zeros_after(each) for each in combined]
     return combined

@@ -13,8 +13,8 @@ from .._frameworks.casts import Compressor, check_compressor
 from .._frameworks.states import State
 from .._native import Rule
 from . import host
-from .compression import Compression, compressed
-from .exchange import Operation, combine
+from .compression import Compression, combine_compressed
+from .exchange import Operation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +51,9 @@ class Recipe:
         operation = Operation(
             self.rule, states=states, coding=coding, skips_overflows=skips_overflows
         )
-        return compressed(
-            self.compression,
-            gradients,
-            lambda narrow: combine(
-                narrow, operation, learning_rate=learning_rate, loss_scale=loss_scale
-            ),
-        )
+        is_coded = bool(momentum) or self.choice.compresses
+        factors = {"learning_rate": learning_rate, "loss_scale": loss_scale}
+        return combine_compressed(self.compression, gradients, operation, is_coded, **factors)
 
 
 def check_one_pass(backward_passes_per_step: int) -> None:

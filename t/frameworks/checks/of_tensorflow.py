@@ -186,11 +186,35 @@ def check_sparse_averages_stay_within_float16():
     least = float(np.finfo(np.float16).smallest_subnormal)
     rows = [[0, 1, 2, 2, 3, 3], [1, 0, 3]][RANK]
     own = [[least, 6e4, 6e4, 6e4, 6e4, 6e4], [6e4, least, -6e4]][RANK]
-    for dtype, cast in [(tf.float16, bps.Compression.none), (tf.float32, bps.Compression.fp16)]:
-        sparse = tf.IndexedSlices(tf.constant(own, dtype), tf.constant(rows), tf.constant([5]))
-        mean = bps.push_pull(sparse, compression=cast)
-        assert isinstance(mean, tf.IndexedSlices)
-        same(tf.convert_to_tensor(mean), np.array([least, 6e4, 6e4, 3e4, 0], dtype.as_numpy_dtype))
+    sparse = tf.IndexedSlices(tf.constant(own, tf.float16), tf.constant(rows), tf.constant([5]))
+    mean = bps.push_pull(sparse)
+    assert isinstance(mean, tf.IndexedSlices)
+    same(tf.convert_to_tensor(mean), np.array([least, 6e4, 6e4, 3e4, 0], np.float16))
+
+
+def check_a_cast_to_float16_keeps_any_magnitude():
+    data, fp16 = 1 + np.abs(everyones("cast", 4)), bps.Compression.fp16
+    sizes = [1e-30, 1e-9, 4e4, 1e30]
+
+    def combined(own, op):
+        tensors = [own * size for size in sizes]
+        repeated = tf.IndexedSlices(tensors[0], tf.zeros([4], tf.int32), tf.constant([1]))
+        spoilt = tf.concat([tensors[1], [np.inf]], 0)
+        given = [None, repeated, tf.constant([3]), tf.zeros([0]), spoilt, *tensors]
+        return bps.grouped_push_pull(given, op=op, compression=fp16)
+
+    for mode, op, ranks in [(MODES[0], bps.Sum, 1), (MODES[1], bps.Average, SIZE)]:
+        absent, rows, count, _, spoilt, *found = mode(combined)(tf.constant(data[RANK]), op)
+        expected = data.sum(0) / ranks
+        close(np.array(found) / np.array(sizes)[:, None], [expected] * len(sizes), 1e-3)
+        close(tf.convert_to_tensor(rows) / sizes[0], [expected.sum()], 1e-3)
+        close(spoilt / sizes[1], [*expected, np.inf], 1e-3)
+        assert absent is None and count.numpy() == [3 * SIZE // ranks]
+    x = tf.constant(data[RANK])
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = bps.push_pull(x, compression=fp16) * data[RANK] * 1e-9
+    close(tape.gradient(y, x) * 1e9, data.mean(0), 1e-3)
 
 
 def check_allgather_and_alltoall():
