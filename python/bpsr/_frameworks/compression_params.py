@@ -68,7 +68,9 @@ def _text(given: Mapping[str, Any], method: str) -> str:
     parts, feedback = [method], _switch(given, "ef", "vanilla")
     if method in _WITH_K:
         wanted = "a number of levels" if method == "dithering" else "a fraction or a count"
-        parts = [f"{method}:{_number(given, 'k', wanted):.15g}"]
+        _number(given, "k", wanted)
+        # As it was written, since the library refuses 1.0, which may be a share or a count.
+        parts = [f"{method}:{_word(given['k'])}"]
     if method == "onebit" and not _switch(given, "scaling"):
         parts.append("scaling=0")
         feedback = bool(feedback)  # Without it, this is BytePS's majority vote.

@@ -443,6 +443,7 @@ def check_bad_compression_params() -> None:
         ("onebit,seed=1", "seed is only for"),
         ("topk:0.01," * 200, "too long"),
         ({"compressor": "randomk", "k": 1.5}, "a whole count"),
+        ({"compressor": "topk", "k": 1.0}, "to keep every element use none"),
         ({"compressor": "dithering", "k": 4, "normalize": "l2", "ef": "vanilla"}, "diverges"),
         ({"compresor": "topk"}, "its keys are"),
         ({"compressor": "onebit", "momentum_mu": 0.9}, "its keys are"),
