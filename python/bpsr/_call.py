@@ -36,6 +36,10 @@ def real(value: Any, what: str) -> float:
     return float(value)
 
 
+UNCOUNTED = 2**32 - 1
+"""As a staleness: the update neither waits for other ranks, nor counts towards a bound."""
+
+
 def choose_staleness(staleness: int | None) -> int:
     """The library takes 0 for BPSR_STALENESS, but a caller who gave 0 would mean lockstep."""
     return 0 if staleness is None else integer(staleness, "staleness", 1, 2**32 - 1)

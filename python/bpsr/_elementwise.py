@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from . import _unpulled
 from ._arrays import Array, Input, Order, Output, address, dense_order, element_type, readable
 from ._call import Call, blocking, choose_group, choose_rule, choose_staleness, real
 from ._compression_state import named
@@ -140,7 +141,8 @@ def share_weights_async(
         output = Output(out, array.shape, array.dtype)
         source = output.start_from(array) if call.group.rank == 0 else None
     arguments = (address(output.run), array.size * parts, kind)
-    return call.submit("share_weights", *arguments, reads=source, writes=output)
+    finish = _unpulled.noting(call.group, name, output)
+    return call.submit("share_weights", *arguments, reads=source, writes=output, finish=finish)
 
 
 def update_weights_async(
@@ -165,7 +167,10 @@ def update_weights_async(
     output = Output(out, array.shape, array.dtype)
     source = _input_for(output, array, range(array.ndim))
     arguments = (address(source.run), address(output.run), array.size * parts, kind)
-    return call.submit("update_weights", *arguments, reads=source, writes=output, staleness=bound)
+    finish = _unpulled.noting(call.group, name, output)
+    return call.submit(
+        "update_weights", *arguments, reads=source, writes=output, finish=finish, staleness=bound
+    )
 
 
 push_pull = blocking(push_pull_async)

@@ -1,6 +1,7 @@
 """What byteps.torch's ranks say as they end, and their status."""
 
 import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -66,3 +67,21 @@ def test_exiting_warns_of_steps_that_were_never_pulled(run):
             optimizer.step()
     """)
     assert ended.returncode == 0 and ended.stderr.count("never pulled") == 1, ended.stderr
+
+
+@pytest.mark.parametrize("ending", ["bpsr.shutdown()", "pass"])
+def test_rank_0_warns_of_updates_to_arrays_that_it_never_pulled(bpsr_run, ending):
+    code = f"""if True:
+        import bpsr, numpy as np
+        bpsr.init()
+        for name in ("pulled", "lost"):
+            bpsr.share_weights(np.zeros(5, "f"), name)
+            if bpsr.rank():
+                bpsr.update_weights(np.arange(5, dtype="f"), name)
+        bpsr.barrier()
+        bpsr.update_weights(np.zeros(5, "f"), "pulled")[:] = 7
+        {ending}
+    """
+    command = [bpsr_run, "-n", "2", "--peer-timeout=60", sys.executable, "-c", code]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0 and "'lost' has updates" in ended.stderr, ended.stderr

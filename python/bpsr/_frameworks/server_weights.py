@@ -18,13 +18,11 @@ import numpy as np
 
 from .. import _ending, _failures
 from .._arrays import Array, address, element_type
+from .._call import UNCOUNTED
 from .._job import Group, Handle
 from .._native import MOST_URGENT, Error, Type
 from . import basics
 from .changes import Change, differing, digest, narrowed, widened
-
-_UNCOUNTED = 2**32 - 1
-"""As a staleness: the update neither waits for other ranks, nor counts towards a bound."""
 
 _LOCK = "asynchronous weights [lock]"
 """How many ranks hold or try for the lock, and how many changes have been made."""
@@ -86,7 +84,7 @@ class ServerWeights:
         counters = {_LOCK: np.zeros(2), _LEAVERS: np.zeros(1 + group.size)}
         _answers({name: self._start(name, each, None) for name, each in counters.items()})
 
-    def _start(self, name: str, vector: Array, staleness: int | None = _UNCOUNTED) -> Handle[Array]:
+    def _start(self, name: str, vector: Array, staleness: int | None = UNCOUNTED) -> Handle[Array]:
         """Adds vector, or with a staleness of None shares it. The answer is written over it."""
         kind = Type.BFLOAT16 if vector.dtype == np.uint16 else element_type(vector.dtype)[0]
         return self.group.submit(
@@ -99,7 +97,7 @@ class ServerWeights:
             staleness=staleness or 0,
         )
 
-    def _add(self, vectors: Mapping[str, Array], staleness: int = _UNCOUNTED) -> dict[str, Array]:
+    def _add(self, vectors: Mapping[str, Array], staleness: int = UNCOUNTED) -> dict[str, Array]:
         return _answers({name: self._start(name, v, staleness) for name, v in vectors.items()})
 
     def _count(self, holders: int = 0, changes: int = 0) -> Array:
