@@ -150,10 +150,11 @@ typedef struct bpsr_info {
     uint64_t operation_bytes; /* The sizes of their tensors. */
     int32_t asynchronous;     /* BYTEPS_ENABLE_ASYNC, on which all nodes agree. */
     uint32_t epoch;           /* Grows whenever the servers or their shares change. */
+    int64_t machine;          /* This rank's, from 0. */
 } bpsr_info;
 
 #define BPSR_INFO_INIT                                                                             \
-    { sizeof(bpsr_info), 0, 0, 0, 0, NULL, 0, 0, 0, 0 }
+    { sizeof(bpsr_info), 0, 0, 0, 0, NULL, 0, 0, 0, 0, 0 }
 
 int bpsr_get_info(const bpsr_job *job, bpsr_info *info);
 

@@ -65,6 +65,7 @@ class Info:
     operation_bytes: int
     asynchronous: bool
     epoch: int
+    machine: int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -117,6 +117,7 @@ class Info(ctypes.Structure):
         ("operation_bytes", c_uint64),
         ("asynchronous", c_int32),
         ("epoch", c_uint32),
+        ("machine", ctypes.c_int64),
     )
 
 

@@ -47,6 +47,39 @@ def test_the_example_trains_through_a_scheduler_and_a_server(
     assert outputs[2:] == ["False\n"] * 2
 
 
+def test_cross_rank_on_machines_with_different_numbers_of_ranks(bpsr_run, torch_python, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import byteps.torch as b; b.init()\n"
+        "print('place', b.rank(), b.cross_rank(), b.cross_size())"
+    )
+    with contextlib.ExitStack() as stack:
+        reserved = stack.enter_context(socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        common = os.environ | {
+            "DMLC_PS_ROOT_URI": "127.0.0.1",
+            "DMLC_PS_ROOT_PORT": str(reserved.getsockname()[1]),
+            "DMLC_NUM_WORKER": "2",
+            "DMLC_NUM_SERVER": "0",
+            "BPSR_PEER_TIMEOUT": "60",
+        }
+        train = [bpsr_run, torch_python, script]
+        worker = {"DMLC_ROLE": "worker"}
+        processes = []
+        for command, variables in [
+            (SERVE, {"DMLC_ROLE": "scheduler"}),
+            (train, worker | {"DMLC_WORKER_ID": "0", "NVIDIA_VISIBLE_DEVICES": "0,1"}),
+            (train, worker | {"DMLC_WORKER_ID": "1", "NVIDIA_VISIBLE_DEVICES": "0"}),
+        ]:
+            process = subprocess.Popen(
+                command, env=common | variables, stdout=subprocess.PIPE, text=True
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        output = "".join(process.communicate(timeout=150)[0] for process in processes)
+    assert sorted(re.findall(r"place (.*)", output)) == ["0 0 2", "1 0 2", "2 1 2"]
+
+
 def test_importing_the_server_without_its_role_says_what_to_set() -> None:
     result = subprocess.run(SERVE, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1

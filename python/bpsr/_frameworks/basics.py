@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .. import _current, _ending
 from .._call import integer
-from .._job import Job
+from .._job import Info, Job
 from .._native import Error
 
 _USER = "byteps frameworks"
@@ -81,15 +81,15 @@ class Place(NamedTuple):
     local_size: int
 
 
-_suspended: tuple[Place, int] | None = None
-"""The place in the job that was suspended, and its number of machines."""
+_suspended: tuple[Place, Info] | None = None
+"""The place in the job that was suspended, and its last info."""
 
 
 def remember_place() -> None:
     """Just before a binding suspends. Until the next job, rank and its kin describe this one."""
     global _suspended
     if _current.peek() is not None:
-        _suspended = place(), machines()
+        _suspended = place(), info()
 
 
 def forget_place() -> None:
@@ -104,10 +104,10 @@ def place() -> Place:
     return Place(job.rank, job.size, job.local_rank, job.local_size)
 
 
-def machines() -> int:
+def info() -> Info:
     if _suspended is not None and _current.peek() is None:
         return _suspended[1]
-    return current_job().info().machines
+    return current_job().info()
 
 
 def rank() -> int:

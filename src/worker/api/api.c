@@ -305,6 +305,7 @@ int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
         .operation_bytes = atomic_load(&job->operation_bytes),
         .asynchronous = job->settings.asynchronous == 1,
         .epoch = job->epoch.count,
+        .machine = job->roster.machine_of[job->roster.node],
     };
     bpsr_abi_write(info, &ours, sizeof ours);
     return 0;

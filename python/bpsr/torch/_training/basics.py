@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ... import _current, _ending
 from ..._frameworks import server_weights
-from ..._frameworks.basics import forget_place, machines, prepare_resume, remember_place
+from ..._frameworks.basics import forget_place, info, prepare_resume, remember_place
 from ..._frameworks.basics import local_rank as local_rank
 from ..._frameworks.basics import local_size as local_size
 from ..._frameworks.basics import rank as rank
@@ -93,7 +93,7 @@ def is_initialized() -> bool:
 
 def cross_size() -> int:
     """The number of worker machines."""
-    return machines()
+    return info().machines
 
 
 def is_homogeneous() -> bool:
@@ -102,8 +102,8 @@ def is_homogeneous() -> bool:
 
 
 def cross_rank() -> int:
-    """This machine's number, where each has equally many ranks and they are consecutive."""
-    return rank() // local_size()
+    """This machine's number."""
+    return info().machine
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
