@@ -21,12 +21,12 @@ struct bpsr_variable {
     const char *name;
     const char *alias; /* Read when name is unset; may be NULL. */
     enum bpsr_variable_kind kind;
+    unsigned readers;     /* Bits of bpsr_reader; 0 is all. A bad value stops only those. */
     size_t offset, bytes; /* Of its field in bpsr_settings. */
     int64_t least, most;
     const char *choices;   /* Separated by "|". A BOOLEAN may have some, which mean "on". */
     const char *off_words; /* Such a BOOLEAN's other words. */
     const char *initial;   /* Parsed like a given value; NULL or "auto" leaves it unset. */
-    unsigned readers;      /* Bits of bpsr_reader; 0 is all. A bad value stops only those. */
     const char *help;
 };
 

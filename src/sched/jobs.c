@@ -326,6 +326,7 @@ void bpsr_jobs_enter(struct bpsr_node *guest) {
 static void begin_turn(struct bpsr_sched_job *job) {
     struct bpsr_sched *sched = job->sched;
     sched->name = job->name;
+    bpsr_lobby_review_soon(sched); /* For those that it has overtaken. */
     bpsr_log(sched->log, BPSR_LOG_NOTICE, "serving %s", bpsr_job_label(&job->name).text);
     if (is_elastic(sched)) {
         sched->lobby.elastic_job = job;
@@ -357,11 +358,7 @@ void bpsr_jobs_review(struct bpsr_sched *sched) {
             forget(job);
         else if (!is_busy(sched) && lacks_nobody(job))
             begin_turn(job);
-    }
-    BPSR_LIST_EACH (each, &sched->lobby.jobs) {
-        struct bpsr_sched_job *job = job_at(each);
-        if (sched->has_job && job != sched->lobby.elastic_job && !job->knows_it_waits &&
-            lacks_nobody(job))
+        else if (sched->has_job && !job->knows_it_waits && lacks_nobody(job))
             tell_to_wait(job);
     }
 }

@@ -30,13 +30,12 @@ struct bpsr_sched {
     void (*finished)(struct bpsr_sched *sched);
     struct bpsr_lobby lobby;
 
-    struct bpsr_name_part own_id; /* Its BPSR_JOB_ID, which binds every node if it is set. */
-    bool has_job;
-    struct bpsr_job_name name;         /* Of that job, or else of the last. */
+    struct bpsr_name_part own_id;      /* Its BPSR_JOB_ID, which binds every node if it is set. */
+    struct bpsr_job_name name;         /* With has_job the served one's, else the last's. */
     struct bpsr_job_label turned_away; /* The latest other job that came, if it serves only one. */
 
     struct bpsr_listener listener;
-    bool listener_closed;
+    bool listener_closed, has_job;
     struct bpsr_list nodes;
     struct bpsr_list observers;
     uint32_t links_open;

@@ -12,13 +12,14 @@ static const struct launcher_kind {
     const char *names[3];    /* Those that tell its jobs apart. */
     bool is_manager;         /* Of a cluster. Other launchers run inside it, and not it in them. */
 } kinds[BPSR_LAUNCHERS] = {
-    [BPSR_TORCHRUN] = {"RANK", "WORLD_SIZE", {"TORCHELASTIC_RUN_ID"}},
+    [BPSR_TORCHRUN] = {"RANK", "WORLD_SIZE", {"TORCHELASTIC_RUN_ID"}, false},
     [BPSR_HOROVOD] = {"HOROVOD_RANK",
                       "HOROVOD_SIZE",
-                      {"HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"}},
-    [BPSR_OPEN_MPI] = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", {"PMIX_NAMESPACE"}},
-    [BPSR_MVAPICH] = {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", {"PMI_JOBID"}},
-    [BPSR_PMI] = {"PMI_RANK", "PMI_SIZE", {"PMI_JOBID", "PALS_APID"}},
+                      {"HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"},
+                      false},
+    [BPSR_OPEN_MPI] = {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", {"PMIX_NAMESPACE"}, false},
+    [BPSR_MVAPICH] = {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", {"PMI_JOBID"}, false},
+    [BPSR_PMI] = {"PMI_RANK", "PMI_SIZE", {"PMI_JOBID", "PALS_APID"}, false},
     [BPSR_JSRUN] = {"JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", {"PMIX_NAMESPACE"}, true},
     [BPSR_FLUX] = {"FLUX_TASK_RANK", "FLUX_JOB_SIZE", {"FLUX_JOB_ID"}, true},
     [BPSR_SLURM] = {"SLURM_PROCID",
@@ -26,7 +27,7 @@ static const struct launcher_kind {
                     {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"},
                     true},
     [BPSR_PALS] = {"PALS_RANKID", NULL, {"PALS_APID"}, true},
-    [BPSR_PMIX] = {"PMIX_RANK", NULL, {"PMIX_NAMESPACE"}},
+    [BPSR_PMIX] = {"PMIX_RANK", NULL, {"PMIX_NAMESPACE"}, false},
 };
 
 /* A launcher whose variables this process has. */
