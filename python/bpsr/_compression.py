@@ -53,6 +53,11 @@ class Choice:
         return bool(self._info.feedback)
 
     @property
+    def gives_signs(self) -> bool:
+        """Whether results have the size 1, whatever the gradients'."""
+        return bool(self._info.unscaled)
+
+    @property
     def has_effect(self) -> bool:
         return self.compresses or self.takes_momentum
 

@@ -80,6 +80,7 @@ class ServerWeights:
         """Waits for all ranks."""
         self.group = group
         self._held: dict[str, _Held] = {}
+        self._received: set[int] = set()
         self._has_pulled_last = False
         counters = {_LOCK: np.zeros(2), _LEAVERS: np.zeros(1 + group.size)}
         _answers({name: self._start(name, each, None) for name, each in counters.items()})
@@ -109,6 +110,17 @@ class ServerWeights:
         if held is None:
             return False
         return held.pulled.dtype == vector.dtype and held.pulled.size == vector.size
+
+    def note_received(self, weights: Array, name: str | None = None) -> None:
+        """A broadcast has given this rank the root's weights, which lack other steps than its own
+        did. Taken for a change, that difference would be added to the servers' weights.
+
+        Without their name, they are known by their values at the next trade.
+        """
+        if name is None:
+            self._received.add(digest(_vector(weights)))
+        else:
+            self._held[name].pulled = _vector(weights).copy()
 
     def share(self, weights: Mapping[str, Array], keeps_own: bool = False) -> dict[str, Array]:
         """The servers take rank 0's, which this gives. All ranks' trades of them must have ended.
@@ -141,7 +153,8 @@ class ServerWeights:
                         "optimizer for it, on every rank"
                     )
                 before, pulled = _vector(step.before), self._held[name].pulled
-                if step.was_written or differing(before, pulled).any():
+                is_received = bool(self._received) and digest(before) in self._received
+                if step.was_written or (not is_received and differing(before, pulled).any()):
                     changes[name] = Change(pulled, before)
                 deltas[name] = widened(_vector(step.after)) - widened(before)
             self._has_pulled_last = not any(delta.any() for delta in deltas.values())
@@ -150,6 +163,7 @@ class ServerWeights:
                     for name, remainder in self._apply(changes, number).items():
                         deltas[name] += remainder
             deltas = {n: narrowed(d, self._held[n].pulled.dtype) for n, d in deltas.items()}
+        self._received.clear()
         seen = self._count()[1]
         answers = self._add(deltas, staleness)
         self._held |= {name: _Held(each, seen, name in changes) for name, each in answers.items()}
@@ -245,11 +259,15 @@ _of_groups: dict[tuple[int, ...], ServerWeights] = {}
 _of_groups_lock = threading.Lock()
 
 
+def existing(group: Group) -> ServerWeights | None:
+    weights = _of_groups.get(group.ranks)
+    return weights if weights is not None and weights.group.job is group.job else None
+
+
 def of(group: Group) -> ServerWeights:
     """The first call for a group's ranks in a job waits for all of them."""
     with _of_groups_lock:
-        weights = _of_groups.get(group.ranks)
-        if weights is None or weights.group.job is not group.job:
+        if (weights := existing(group)) is None:
             weights = _of_groups[group.ranks] = ServerWeights(group)
         if leave not in basics.before_leaving:
             basics.before_leaving.append(leave)

@@ -11,7 +11,7 @@ from typing import Any
 import mxnet as mx
 
 from .._call import integer
-from .._frameworks import basics, lists
+from .._frameworks import basics, lists, server_weights
 from .._native import Error, Status
 from .._objects import allgather_object
 from . import memory
@@ -28,6 +28,10 @@ def broadcast_arrays(arrays: Mapping[str, Any], root_rank: int, name: str | None
         memory.in_place(hosts, list(arrays), lambda entries: lists.broadcast(name, entries, root))
         for host, array in zip(hosts, arrays.values(), strict=True):
             memory.write_back(host, array)
+    world = basics.current_job().world
+    if world.rank != root and (servers := server_weights.existing(world)) is not None:
+        for host in hosts:
+            servers.note_received(memory.view(host))
 
 
 def spread(copies: list[Any]) -> None:

@@ -21,11 +21,6 @@ def taken_momentum(optimizer: Any, choice: Choice) -> float:
     return momentum.taken(choice, optimizer.momentum if is_sgd else None)
 
 
-def gives_signs(choice: Choice) -> bool:
-    """Whether results have the size 1, whatever the gradients'."""
-    return bool(choice._info.unscaled)
-
-
 def extremes(value: float) -> tuple[float, float]:
     """The least and the most on any rank."""
     with lists.explaining_timeouts(lists.STEP):

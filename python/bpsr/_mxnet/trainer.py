@@ -73,7 +73,7 @@ class DistributedTrainer(mx.gluon.Trainer):
         gradients = self._gather_local()
         rescale = float(self._scale / batch_size)
         if not is_asynchronous():
-            if steps.gives_signs(self._choice):  # They must be the step as it is, as in BytePS.
+            if self._choice.gives_signs:  # They must be the step as it is, as in BytePS.
                 steps.multiply(gradients.values(), rescale)
                 rescale, unit = 1.0, 1.0
             else:

@@ -53,8 +53,6 @@ def pull_weights(variables: Iterable[Any]) -> Any:
 
 @host.as_written
 def note_broadcast(variables: Sequence[Any], values: Sequence[Any], root_rank: int) -> Any:
-    """The root's weights lack other steps than this rank's did. Taken for a change of this rank's,
-    that difference would be added to the servers' weights."""
     entries = [_weights_entry(variable) for variable in variables]
 
     def work(*tensors: Any) -> list[Any]:
@@ -64,8 +62,7 @@ def note_broadcast(variables: Sequence[Any], values: Sequence[Any], root_rank: i
                 rank() != root_rank
                 and (name := names.peek(entry.label, entry.owner)) in names.shared
             ):
-                held = server_weights.of(current_job().world)._held[name]
-                held.pulled = server_weights._vector(np.asarray(tensor)).copy()
+                server_weights.of(current_job().world).note_received(np.asarray(tensor), name)
         return [True]
 
     return host.run(work, values, [tf.bool])[0]

@@ -412,6 +412,24 @@ def check_asynchronous_training():
         agree(pulled, pulled)
 
 
+def check_a_broadcast_neither_repeats_nor_undoes_an_asynchronous_step():
+    data = everyones("asynchronous", 3)
+    with support.another_job(BYTEPS_ENABLE_ASYNC="1"):
+        param, step = one_parameter(np.zeros(3, np.float32), "sgd", {"learning_rate": 1})
+        step(np.zeros(3, np.float32))
+        for root in RANKS:
+            for turn in RANKS:
+                if turn == RANK:
+                    step(data[RANK])
+                bpsr.barrier()
+            bps.broadcast_parameters({"weights": param.data()}, root)
+        bpsr.barrier()
+        param._trainer.pull_weights()
+        bpsr.barrier()
+        param._trainer.pull_weights()
+        close(param.data().asnumpy(), -SIZE * data.sum(0))
+
+
 def check_steps_that_were_never_pulled_are_reported():
     ones = np.ones(3, np.float32)
     support.reports_unpulled_steps(
