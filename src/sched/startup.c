@@ -46,6 +46,7 @@ void bpsr_startup_begin(struct bpsr_sched *sched) {
         bpsr_sched_fail_for_memory(sched);
         return;
     }
+    bpsr_reactor_note_run(sched->core->reactor, sched->job);
     if (bpsr_assembly_seat(&sched->assembly, sched->seats, sched->machine_of, &fault) != 0) {
         bpsr_sched_fail(sched, &fault);
         return;

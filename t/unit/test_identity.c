@@ -320,6 +320,7 @@ static void test_no_rank_trains_alone_by_mistake(void **state) {
         {"SLURM_PROCID=1 SLURM_NTASKS=2", "SLURM_PROCID is set without"},
         {"HOROVOD_SIZE=2", "HOROVOD_SIZE is set without HOROVOD_RANK"},
         {"WORLD_SIZE=2" STEP_1, "WORLD_SIZE is set without RANK"},
+        {DAEMON STEP_1, "SLURM_STEP_NUM_TASKS is 1 but DMLC_PS_ROOT_URI"},
         {"LOCAL_RANK=1", "LOCAL_RANK is set without RANK"},
         {"TF_CONFIG={\"cluster\":{\"worker\":[\"a:1\",\"b:2\"]},\"task\":{\"index\":0}}",
          "TF_CONFIG shows"},

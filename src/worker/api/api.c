@@ -66,7 +66,6 @@ static int equip(bpsr_job *job, struct bpsr_fault *fault) {
 /* The ways in for those who watch the job. A failure stops the reactors again. */
 static int open_to_observers(bpsr_job *job, struct bpsr_fault *fault) {
     struct bpsr_locator locator = {job->identity.scheduler, job->member.credentials};
-    locator.credentials.job = job->identity.job;
     if (job->identity.hosts_scheduler &&
         bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &locator,
                            fault) != 0) {

@@ -6,7 +6,6 @@
 
 struct bpsr_identity {
     struct bpsr_join join;
-    struct bpsr_id job; /* Zero, as in every handshake with a scheduler. The name is in join. */
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded, hosts_scheduler;
     const char *warning; /* Static text, if the settings ask for daemons that won't be used. */

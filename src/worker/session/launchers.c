@@ -249,6 +249,14 @@ static int take_from_caller(struct bpsr_launch *launch, const struct search *sea
                : 0;
 }
 
+/* A cluster's manager gives a size of 1 to whatever it starts by itself. */
+static bool is_one_of_unknown_many(const struct bpsr_settings *settings,
+                                   const struct launcher *launcher) {
+    return kinds[launcher->kind].is_manager && launcher->view.size == 1 &&
+           settings->root_host[0] != '\0' && !given(settings->machine_count) &&
+           !settings->force_distributed;
+}
+
 static int take_from_launcher(struct bpsr_launch *launch, const struct search *search) {
     const struct launcher *chosen = choose(search), *slurm = find(search, BPSR_SLURM);
     struct bpsr_launcher_view *view = &launch->view;
@@ -258,6 +266,11 @@ static int take_from_launcher(struct bpsr_launch *launch, const struct search *s
     if (check_place(kinds[chosen->kind].rank, chosen->size_name, view, search->fault) != 0 ||
         check_others(search, chosen) != 0)
         return search->fault->status;
+    if (is_one_of_unknown_many(search->settings, chosen))
+        return bpsr_fail(search->fault, BPSR_ERR_CONFIG,
+                         "%s is 1 but DMLC_PS_ROOT_URI names a scheduler, so this process may be "
+                         "one worker of several; set DMLC_NUM_WORKER, to 1 if it is alone",
+                         chosen->size_name);
     if (view->local_size < 1 || view->local_size > view->size ||
         view->local_rank >= view->local_size)
         view->local_rank = view->local_size = BPSR_UNSET;

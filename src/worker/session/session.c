@@ -180,10 +180,12 @@ static void log_start(const bpsr_job *job) {
     uint32_t servers = job->epoch.servers;
     if (job->epoch.embedded_servers > 0)
         snprintf(embedded, sizeof embedded, " (and %u embedded)", job->epoch.embedded_servers);
-    bpsr_log(&job->log, BPSR_LOG_NOTICE, "%u machine%s, %u rank%s, %u server%s%s, back end %s",
+    bpsr_log(&job->log, BPSR_LOG_NOTICE,
+             "%u machine%s, %u rank%s, %u server%s%s, back end %s; %s, with rank and size from %s",
              roster->machine_count, bpsr_plural(roster->machine_count), roster->size,
              bpsr_plural(roster->size), servers, bpsr_plural(servers), embedded,
-             job->member.core->backend->name);
+             job->member.core->backend->name, bpsr_job_label(&job->member.join.name).text,
+             job->member.join.source);
 }
 
 void bpsr_session_run(bpsr_job *job) {
@@ -246,7 +248,6 @@ static void deliver_start(struct bpsr_mail *mail) {
     member->scheduler = job->identity.scheduler;
     member->scheduler_is_embedded = job->identity.scheduler_is_embedded;
     member->hosts_scheduler = job->identity.hosts_scheduler;
-    member->credentials.job = job->identity.job;
     member->join = job->identity.join;
     job->lanes.member = member;
     job->lanes.seating = &job->seating;

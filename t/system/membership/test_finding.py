@@ -370,4 +370,5 @@ def test_only_rank_0_logs_and_only_one_line(job, io):
     job.check_it_works()
     (line,) = job.workers[0].said().splitlines()
     assert all(fact in line for fact in ("2 machines", "3 ranks", "1 server", io))
+    assert f'job "{job.settings["BPSR_JOB_ID"]}", with rank and size from RANK and WORLD' in line
     assert [node.said() for node in job.workers[1:] + job.servers] == ["", "", ""]

@@ -87,7 +87,7 @@ def test_no_run_replaces_or_joins_the_files_of_another(new_job, tmp_path, marker
         (folder / "run.txt").unlink()
     for before, after in zip(first, run([0, 1, 1]), strict=True):
         assert before.items() < after.items()
-        (home,) = {name.split("/")[0] for name in after.keys() - before if "scheduler" not in name}
+        (home,) = {name.split("/")[0] for name in after.keys() - before}
         assert {f"{home}/rank-{rank}.json" for rank in range(3)} < after.keys()
     # Both machines have a local rank 0.
     (later,) = trace.glob("timeline-*")

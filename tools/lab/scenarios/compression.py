@@ -135,7 +135,7 @@ CODEC_TRAINING_SCENARIOS = {
         "each compressor's accuracy on Fashion-MNIST, with 4 ranks; -n is the seeds",
         accuracy,
         None,
-        iterations=3,
+        iterations=8,
         packages=DATA,
     ),
     "codec-race": Scenario(
