@@ -1,6 +1,7 @@
 """Jobs in a locked-down container, beside other jobs, and with settings as people type them."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -94,7 +95,6 @@ def test_values_mean_what_people_meant(job):
         ("DMLC_NUM_WORKER", "two", "a whole number from 1"),
         ("BYTEPS_FORCE_DISTRIBUTED", "maybe", "true, yes or on"),
         ("BYTEPS_PARTITION_BYTES", "4X", "such as 4096000 or 4M"),
-        ("DMLC_ROLE", "Trainer", "worker.server.scheduler"),
         ("DMLC_PS_ROOT_URI", "http://node0/", "a host, with or without a port"),
         ("DMLC_NODE_HOST", "node0:port", "a host, with or without a port"),
     ],
@@ -105,3 +105,11 @@ def test_a_value_that_means_nothing_is_refused_with_what_is_accepted(job, name, 
     server = job.add_server(**{name: value})
     assert server.exit_status() == 2
     server.wait_to_say(cause)
+
+
+def test_a_role_that_means_nothing_stops_the_launcher_and_not_a_trainer(build, job):
+    job.add_worker(DMLC_ROLE="Trainer").joined().check()
+    command = [build / "bpslaunch", "true"]
+    ended = subprocess.run(command, env={"DMLC_ROLE": "Trainer"}, capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert re.search('is "Trainer", but it must be .*worker.server.scheduler', ended.stderr)
