@@ -367,6 +367,11 @@ void bpsr_jobs_end_turn(struct bpsr_sched *sched) {
     struct bpsr_sched_job *job = sched->lobby.elastic_job;
     sched->has_job = false;
     sched->lobby.elastic_job = NULL;
+    /* Only now can they tell whether their servers are there. */
+    BPSR_LIST_EACH (each, &sched->lobby.jobs) {
+        if (job_at(each)->knows_it_waits)
+            start_deadline(job_at(each));
+    }
     if (job == NULL)
         return;
     /* Those who came early for its next run. */

@@ -47,6 +47,7 @@ struct crowd {
     struct dice dice;
     struct jobs_tally *tally;
     bool persists, is_elastic;
+    bool restarts_servers; /* They end with each job, and others come long after. */
     enum naming naming;
     int job_count, server_count, ranks_running;
     struct job jobs[MOST_JOBS];
@@ -87,7 +88,8 @@ static bool has_long_job(const struct crowd *crowd) {
 
 /* All come within seconds, and an incomplete job waits for much longer than that. */
 static void check_start(const struct job *job, int64_t waited_ns) {
-    if (!has_long_job(job->crowd) && waited_ns > JOIN_TIMEOUT_NS / 2)
+    if (!has_long_job(job->crowd) && !job->crowd->restarts_servers &&
+        waited_ns > JOIN_TIMEOUT_NS / 2)
         sim_fail("starved: job %d waited %g s for its turn", job->number, bpsr_seconds(waited_ns));
     job->crowd->tally->long_waits += waited_ns > JOIN_TIMEOUT_NS;
 }
@@ -156,6 +158,13 @@ static void daemon_run(void *argument) {
         sim_fail("%s", fault.text);
     sim_record((uint64_t)(node->role == BPSR_ROLE_SERVER ? bpsr_server_run(&settings, NULL)
                                                          : bpsr_sched_run(&settings)));
+}
+
+static void restart_server(void *argument) {
+    for (;;) {
+        daemon_run(argument);
+        sim_sleep(JOIN_TIMEOUT_NS * 4 / 5);
+    }
 }
 
 /* ---- Laying out ---- */
@@ -230,13 +239,15 @@ static void start_daemon(struct crowd *crowd, int number, int min_size) {
     struct node *node = &crowd->daemons[number];
     node->role = number == 0 ? BPSR_ROLE_SCHEDULER : BPSR_ROLE_SERVER;
     set_what_all_share(crowd, node);
-    layout_set(node, "BPSR_PERSIST=%d", crowd->persists);
-    layout_set(node, "BPSR_JOIN_TIMEOUT=%g", bpsr_seconds(JOIN_TIMEOUT_NS));
+    bool is_restarted = number > 0 && crowd->restarts_servers;
+    layout_set(node, "BPSR_PERSIST=%d", crowd->persists && !is_restarted);
+    if (!is_restarted)
+        layout_set(node, "BPSR_JOIN_TIMEOUT=%g", bpsr_seconds(JOIN_TIMEOUT_NS));
     if (number == 0 && crowd->is_elastic)
         layout_set(node, "BPSR_MIN_SIZE=%d", min_size);
-    node->process =
-        sim_spawn(number == 0 ? "scheduler" : "server", DAEMONS_HOST + number,
-                  dice_spread(&crowd->dice, BPSR_MICROSECOND, 3 * BPSR_SECOND), daemon_run, node);
+    node->process = sim_spawn(number == 0 ? "scheduler" : "server", DAEMONS_HOST + number,
+                              dice_spread(&crowd->dice, BPSR_MICROSECOND, 3 * BPSR_SECOND),
+                              is_restarted ? restart_server : daemon_run, node);
 }
 
 void jobs_run(struct dice dice, struct jobs_tally *tally) {
@@ -244,6 +255,7 @@ void jobs_run(struct dice dice, struct jobs_tally *tally) {
     *crowd = (struct crowd){.dice = dice, .tally = tally};
     crowd->persists = !dice_one_in(&crowd->dice, 5);
     crowd->is_elastic = crowd->persists && dice_one_in(&crowd->dice, 4);
+    crowd->restarts_servers = crowd->persists && !crowd->is_elastic && dice_one_in(&crowd->dice, 4);
     crowd->naming = dice_below(&crowd->dice, crowd->is_elastic ? ELASTIC_NAMINGS : NAMINGS);
     crowd->job_count = dice_one_in(&crowd->dice, 3) ? MOST_JOBS : 2;
     crowd->server_count = dice_below(&crowd->dice, MOST_SERVERS + 1);
