@@ -59,5 +59,10 @@ int bpsr_ancestor_who_set(const char *name) {
 int bpsr_ancestor_behind(int fd) {
     struct ucred peer;
     socklen_t length = sizeof peer;
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 ? peer.pid : 0;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0)
+        return 0;
+    int process = getppid();
+    for (int ancestor = 1; ancestor < MOST_ANCESTORS && process != peer.pid; ancestor++)
+        process = parent_of(process);
+    return process == peer.pid ? process : 0;
 }

@@ -11,7 +11,8 @@
  * BPSR_UNKNOWN_ANCESTOR if name is NULL or not in the environment. */
 int bpsr_ancestor_who_set(const char *name);
 
-/* The process that made the socket pair of which fd is one end; 0 if it is no such thing. */
+/* The process id of the ancestor that made the socket pair of which fd is one end; 0 if none did.
+ */
 int bpsr_ancestor_behind(int fd);
 
 #endif

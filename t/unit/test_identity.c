@@ -1,6 +1,10 @@
 /* Finding the job from launchers' variables. Nothing here opens a socket. */
 #include "support.h"
 
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include "worker/session/identity.h"
 
 static struct bpsr_fault fault;
@@ -303,6 +307,28 @@ static void test_masters_are_compared_by_what_they_resolve_to(void **state) {
     assert_false(alike(master, mastered("localhost", "::1", two), false));
 }
 
+static bool is_named_after(int proxy, int fd) {
+    char name[32];
+    snprintf(name, sizeof name, "PMI server %d", proxy);
+    struct bpsr_identity identity =
+        FIND("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_FD=%d", fd);
+    return strcmp(identity.join.name.launch.text, proxy != 0 ? name : "") == 0;
+}
+
+/* A wrapper closes the socket and keeps the variable, whose number then goes to any other. */
+static void test_hydras_socket_names_a_job_only_if_an_ancestor_made_it(void **state) {
+    (void)state;
+    int pair[2], status;
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+    REQUIRE(is_named_after(0, pair[0]));
+    pid_t child = fork();
+    if (child == 0)
+        _exit(!is_named_after(getppid(), pair[0]));
+    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+    close(pair[0]);
+    close(pair[1]);
+}
+
 static void test_no_rank_trains_alone_by_mistake(void **state) {
     (void)state;
     static const char *const cases[][2] = {
@@ -348,6 +374,7 @@ int main(void) {
         cmocka_unit_test(test_launchers_nest),
         cmocka_unit_test(test_a_name_holds_only_what_all_ranks_share),
         cmocka_unit_test(test_masters_are_compared_by_what_they_resolve_to),
+        cmocka_unit_test(test_hydras_socket_names_a_job_only_if_an_ancestor_made_it),
         cmocka_unit_test(test_no_rank_trains_alone_by_mistake),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
