@@ -287,6 +287,50 @@ static void test_null_handles_are_refused_and_errors_stay_with_their_thread(void
     REQUIRE_MENTION(bpsr_error(), "job is NULL");
 }
 
+/* As when a program frees, after it has regrouped, what it had under the last generation. */
+static void test_calls_of_one_rank_with_another_jobs_group_harm_nobody(void **state) {
+    struct cluster cluster;
+    bpsr_group *stale;
+    bpsr_op *op;
+    float weight = 0;
+    cluster_open(&cluster, state, 1);
+    REQUIRE_OK(bpsr_group_create(cluster.jobs[0], (int[]){0}, 1, NULL, &stale));
+    cluster_close(&cluster);
+    cluster_open(&cluster, state, 1);
+    bpsr_job *job = cluster.jobs[0];
+    const bpsr_options *options = BPSR_OPTIONS(.name = "w", .group = stale);
+    REQUIRE_STATUS(bpsr_free_compression_state(job, options, &op), BPSR_ERR_ARGUMENT);
+    REQUIRE_MENTION(bpsr_error(), "another job");
+    REQUIRE_STATUS(bpsr_update_weights(job, &weight, &weight, 1, BPSR_FLOAT32, options, &op),
+                   BPSR_ERR_ARGUMENT);
+    REQUIRE_OK(bpsr_barrier(job, NULL, &op));
+    REQUIRE_OK(finish(op));
+    bpsr_group_destroy(stale);
+    cluster_close(&cluster);
+}
+
+static void test_a_restored_state_does_not_count_as_throughput(void **state) {
+    struct cluster cluster;
+    cluster_open(&cluster, state, 1);
+    bpsr_job *job = cluster.jobs[0];
+    const bpsr_options *options = BPSR_OPTIONS(.name = "w", .momentum = 0.5f);
+    float gradient = 1;
+    void *saved;
+    size_t bytes;
+    bpsr_op *op;
+    REQUIRE_OK(bpsr_push_pull(job, &gradient, &gradient, 1, BPSR_FLOAT32, BPSR_SUM, options, &op));
+    REQUIRE_OK(finish(op));
+    REQUIRE_OK(bpsr_get_compression_state(job, &saved, &bytes, options, &op));
+    REQUIRE_OK(finish(op));
+    REQUIRE_OK(bpsr_set_compression_state(job, saved, bytes, options, &op));
+    REQUIRE_OK(finish(op));
+    bpsr_info info = BPSR_INFO_INIT;
+    REQUIRE_OK(bpsr_get_info(job, &info));
+    REQUIRE(bytes > 0 && info.operation_bytes == sizeof gradient);
+    free(saved);
+    cluster_close(&cluster);
+}
+
 static void test_a_compressor_is_described_without_a_job(void **state) {
     (void)state;
     static const struct {
@@ -320,6 +364,8 @@ int main(void) {
         ON_BOTH_BACKENDS(test_unreadable_options_fail_the_job),
         ON_BOTH_BACKENDS(test_options_and_info_may_be_older_or_newer),
         ON_BOTH_BACKENDS(test_sums_ignore_the_callers_floating_point_modes),
+        ON_BOTH_BACKENDS(test_calls_of_one_rank_with_another_jobs_group_harm_nobody),
+        ON_BOTH_BACKENDS(test_a_restored_state_does_not_count_as_throughput),
         cmocka_unit_test(test_null_handles_are_refused_and_errors_stay_with_their_thread),
         cmocka_unit_test(test_a_compressor_is_described_without_a_job),
         cmocka_unit_test(test_the_configuration_may_be_older_or_newer),

@@ -198,7 +198,6 @@ static int describe_on_state(const struct bpsr_call *call, const bpsr_options *o
     op->in = call->in;
     op->bytes = call->count;
     op->claim.reads = span_of(&(struct buffer){.start = call->in, .total = call->count}, 1);
-    op->claim.reads = span_of(&(struct buffer){.start = call->in, .total = call->count}, 1);
     op->state = call->state;
     op->state_bytes = call->state_bytes;
     return 0;

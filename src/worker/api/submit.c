@@ -103,9 +103,6 @@ static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_opt
     /* Even an empty join would excuse this rank, and unreadable options hide the name. */
     if (call->matching == BPSR_MATCH_JOIN || status == BPSR_ERR_ARGUMENT)
         *fate = FATAL;
-    if (call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS ||
-        bpsr_collective_is_on_state(call->collective))
-        *fate = IGNORED;
     if (status != 0 || check_options(&options, handle != NULL, fault) != 0)
         return fault->status;
     if (!bpsr_job_has_started(op->job))
@@ -136,6 +133,9 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
     }
     enum fate fate;
     status = fill(op, call, options, handle, &fate);
+    if (call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS ||
+        bpsr_collective_is_on_state(call->collective))
+        fate = IGNORED;
     if (status != 0)
         bpsr_fail(fault, status, "%s: %s", call->function, fault->text);
     if (status == 0 || fate == COUNTED) {

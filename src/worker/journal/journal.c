@@ -105,7 +105,7 @@ void bpsr_journal_ended(struct bpsr_op *op) {
     journal->finished[journal->finished_count++ % BPSR_REMEMBERED_OPERATIONS] =
         (struct bpsr_remembered){bpsr_op_naming(op), op->description, op->status, now_ns(job)};
     if (op->status == 0 && job->settings.telemetry_on)
-        bpsr_speed_count(&journal->speed, op->bytes, op->arrived_ns, now_ns(job));
+        bpsr_speed_count(&journal->speed, bpsr_op_tensor_bytes(op), op->arrived_ns, now_ns(job));
     if (is_worth_telling(op)) {
         journal->told_of_operation = true;
         log_last_operations(job);

@@ -123,7 +123,8 @@ void bpsr_op_complete(struct bpsr_op *op) {
         bpsr_gpu_discard(op->marker);
     if (op->status == 0) {
         atomic_fetch_add_explicit(&op->job->operations, 1, memory_order_relaxed);
-        atomic_fetch_add_explicit(&op->job->operation_bytes, op->bytes, memory_order_relaxed);
+        atomic_fetch_add_explicit(&op->job->operation_bytes, bpsr_op_tensor_bytes(op),
+                                  memory_order_relaxed);
     }
     bpsr_gate_open(&op->done);
     if (op->queue != NULL)

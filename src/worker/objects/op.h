@@ -102,6 +102,11 @@ struct bpsr_op {
     _Atomic uint32_t references; /* The engine's, and the handle's unless it goes to a queue. */
 };
 
+/* What it adds to the job's throughput. */
+static inline uint64_t bpsr_op_tensor_bytes(const struct bpsr_op *op) {
+    return bpsr_collective_is_on_state(op->description.collective) ? 0 : op->bytes;
+}
+
 /* Whether it is a compressed push-pull with state. */
 static inline bool bpsr_op_agrees(const struct bpsr_op *op) {
     return op->account != NULL && op->description.compressor.method != BPSR_METHOD_NONE;
