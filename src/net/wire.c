@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/c_locale.h"
 #include "base/util.h"
 
 static const char *or_unknown(const char *name) {
@@ -16,8 +17,8 @@ static void append_factor(char *out, size_t capacity, const char *name, float va
         return;
     char digits[32];
     for (int precision = FLT_DIG; precision <= FLT_DECIMAL_DIG; precision++) {
-        snprintf(digits, sizeof digits, "%.*g", precision, value);
-        if (strtof(digits, NULL) == value)
+        bpsr_text_format(digits, sizeof digits, "%.*g", precision, value);
+        if (strtof_l(digits, NULL, bpsr_c_locale()) == value)
             break;
     }
     bpsr_text_append(out, capacity, ", %s %s", name, digits);

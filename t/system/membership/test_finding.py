@@ -271,18 +271,26 @@ def test_bpsr_run_makes_its_own_job_inside_any_launcher(job):
     job.shut_down()
 
 
-def test_values_are_read_alike_in_any_locale(job):
+def test_values_are_read_and_shown_alike_in_any_locale(job, new_job):
     """Turkish has a decimal comma, and its capital of i is not I."""
     if shutil.which("localedef") is None:
         pytest.skip("needs localedef")
     command = ["localedef", "-i", "tr_TR", "-f", "ISO-8859-9", job.folder / "tr_TR"]
     if subprocess.run(command, capture_output=True).returncode != 0:
         pytest.skip("needs the sources of the locales")
-    job.settings |= {"LOCPATH": job.folder, "LC_ALL": "tr_TR", "BPSR_IO": "LIBEVENT"}
+    turkish = {"LOCPATH": job.folder, "LC_ALL": "tr_TR"}
+    job.settings |= turkish | {"BPSR_IO": "LIBEVENT"}
     job.add_worker(BYTEPS_LOG_LEVEL="INFO", BYTEPS_PARTITION_BYTES="0.5MIB")
     job.add_worker(BPSR_PEER_TIMEOUT="0,5")
     job.workers.pop().joined().check_failed("CONFIG", r'"0,5", but it must be 0\.1 to')
     check_runs_as_started(job)
+    pair = new_job()
+    pair.start(2, **turkish)
+    calls = pair.make.push_pull(10, "float32")
+    calls = [call.but(name="w", momentum=0.5 / (1 + rank)) for rank, call in enumerate(calls)]
+    for (reply,) in pair.run([[call] for call in calls]):
+        reply.check_failed("MISMATCH", r"momentum 0\.5\b", r"momentum 0\.25\b")
+    pair.finish()
 
 
 def test_a_variable_that_only_one_program_reads_stops_no_other(job):

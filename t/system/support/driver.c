@@ -113,7 +113,7 @@ static long long number(const struct command *command, const char *key) {
 
 static float fraction(const struct command *command, const char *key) {
     const char *value = text(command, key);
-    return value != NULL ? strtof(value, NULL) : 0;
+    return value != NULL ? strtof_l(value, NULL, newlocale(LC_ALL_MASK, "C", (locale_t)0)) : 0;
 }
 
 static void begin_reply(const char *verb, int status, const char *error) {
