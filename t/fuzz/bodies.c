@@ -1,9 +1,12 @@
 /* Every frame's body. The first byte of the input says which, and the rest is the body. One that is
- * accepted must be fit to use, and must be written the same after each further trip. */
+ * accepted must be fit to use, and must be written the same after each further trip. A saved state
+ * of compression is read here too. */
 #include "fuzz.h"
 
 #include "net/report.h"
 #include "sched/placement.h"
+#include "server/slot.h"
+#include "worker/pipeline/saved.h"
 
 union message {
     struct bpsr_open open;
@@ -50,6 +53,9 @@ static void *code_fault(struct bpsr_codec *codec, union message *message) {
 static void *code_join(struct bpsr_codec *codec, union message *message) {
     bpsr_code_join(codec, &message->join);
     check_text(message->join.host_name);
+    check_text(message->join.source);
+    if (!codec->bad)
+        check_text(bpsr_job_label(&message->join.name).text);
     return NULL;
 }
 
@@ -151,9 +157,41 @@ static struct input rewrite(coder *code, struct input body) {
     return (struct input){writer.bytes, writer.used};
 }
 
+/* The input flips bits of a sound state's size and header, which is all that the check may read. */
+static void check_saved(struct input *input) {
+    struct bpsr_compression compression;
+    struct bpsr_fault fault;
+    FUZZ_CHECK(bpsr_compression_parse(&compression, "onebit", "it", &fault) == 0);
+    struct bpsr_saved saved = {BPSR_SAVED_INIT, .type = BPSR_FLOAT32, .count = 20000,
+                               .compressor = bpsr_compressor_for(&compression, 20000),
+                               .records = 1};
+    uint64_t size = bpsr_saved_lay_out(&saved).end ^ take_number(input);
+    for (size_t i = 0; i < sizeof saved; i++)
+        ((uint8_t *)&saved)[i] ^= take_byte(input);
+    if (bpsr_saved_check(&saved, size, &fault) != 0) {
+        check_text(fault.text);
+        return;
+    }
+    struct bpsr_saved_layout layout = bpsr_saved_lay_out(&saved);
+    FUZZ_CHECK(sizeof saved <= layout.residual && layout.residual <= layout.velocity &&
+               layout.velocity <= layout.records && layout.records <= size &&
+               (size - layout.records) / layout.record_bytes == saved.records);
+    /* A server that refused its last record would fail the job. */
+    struct bpsr_open open = {.description = {.type = saved.type, .count = saved.count},
+                             .bytes = layout.record_bytes,
+                             .anchor.record = saved.first_record + saved.records - 1};
+    bpsr_anchor_fit(&open.anchor, &saved.compressor, saved.type, saved.count);
+    FUZZ_CHECK(saved.records == 0 || bpsr_residuals_are_valid(&open));
+}
+
 static void run(void *argument) {
     struct input *input = argument;
-    coder *code = coders[take_byte(input) % BPSR_COUNT(coders)];
+    size_t kind = take_byte(input) % (BPSR_COUNT(coders) + 1);
+    if (kind == BPSR_COUNT(coders)) {
+        check_saved(input);
+        return;
+    }
+    coder *code = coders[kind];
     struct input once = rewrite(code, *input);
     if (once.length == 0)
         return;

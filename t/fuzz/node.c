@@ -10,6 +10,7 @@
 #include "net/control.h"
 #include "sched/daemon.h"
 #include "server/daemon.h"
+#include "worker/pipeline/saved.h"
 
 enum {
     RANKS = 3,
@@ -23,6 +24,17 @@ enum {
     FRAME_KINDS = 112, /* Beyond the last. Raw bytes reach the others. */
 };
 
+/* The last of the slots that the peer may open. Those before are plain push-pulls'. */
+enum {
+    AGREEING = MOST_SLOTS - 7,
+    READING,
+    RESTORING,
+    FREEING,
+    WEIGHTS,
+    COMPRESSED,
+    JOINING,
+};
+
 #define HOST "10.0.0.1"
 
 static const struct bpsr_id job_id = {1, 2};
@@ -32,7 +44,7 @@ struct scene {
     enum bpsr_role role;
     bool is_elastic;
     int honest_moves;
-    const char *settings[9];
+    const char *settings[10];
     struct peer peer;
 };
 
@@ -49,8 +61,20 @@ static void run_daemon(void *argument) {
         bpsr_sched_run(&settings);
 }
 
+static void call_on_state(bpsr_job *job, const bpsr_options *options) {
+    void *state;
+    size_t bytes;
+    bpsr_op *op;
+    if (bpsr_get_compression_state(job, &state, &bytes, options, &op) != 0 || bpsr_wait(op) != 0)
+        return;
+    if (bpsr_set_compression_state(job, state, bytes, options, &op) == 0)
+        bpsr_wait(op);
+    sim_free(state);
+}
+
 static void make_calls(bpsr_job *job) {
-    bpsr_op *ops[6];
+    const bpsr_options *gradient = BPSR_OPTIONS(.name = "w", .compression = "bf16,ef=1");
+    bpsr_op *ops[7];
     float *tensors[BPSR_COUNT(ops)];
     for (size_t i = 0; i < BPSR_COUNT(ops); i++)
         tensors[i] = sim_allocate(TENSOR_ELEMENTS * sizeof(float));
@@ -60,7 +84,10 @@ static void make_calls(bpsr_job *job) {
     bpsr_reduce(job, tensors[2], tensors[2], 100, BPSR_FLOAT32, BPSR_SUM, 1, NULL, &ops[2]);
     bpsr_send(job, tensors[3], TENSOR_ELEMENTS, BPSR_FLOAT32, 2, 0, NULL, &ops[3]);
     bpsr_receive(job, tensors[4], 100, BPSR_FLOAT32, BPSR_ANY_SOURCE, 0, NULL, &ops[4]);
-    bpsr_join(job, NULL, &ops[5]);
+    bpsr_push_pull(job, tensors[5], tensors[5], TENSOR_ELEMENTS, BPSR_FLOAT32, BPSR_SUM, gradient,
+                   &ops[5]);
+    bpsr_join(job, NULL, &ops[6]);
+    call_on_state(job, gradient);
     for (size_t i = 0; i < BPSR_COUNT(ops); i++) {
         FUZZ_CHECK(ops[i] == NULL || bpsr_wait(ops[i]) != BPSR_PENDING);
         sim_free(tensors[i]);
@@ -150,7 +177,35 @@ static void hold_records(struct bpsr_open *open, bool are_weights) {
         description->compressor = bpsr_compressor_for(&compression, TENSOR_ELEMENTS);
     open->bytes = are_weights ? BPSR_WEIGHT_RECORD_BYTES : description->compressor.record_bytes;
     open->anchor = (struct bpsr_anchor){{are_weights, 0}, 1, 0, 1, open->bytes, open->bytes};
+    if (!are_weights)
+        bpsr_anchor_fit(&open->anchor, &description->compressor, BPSR_FLOAT32, TENSOR_ELEMENTS);
     open->flags |= BPSR_OPEN_ANCHORED;
+}
+
+/* The home of the call that has the slot COMPRESSED. */
+static void ask_to_agree(struct bpsr_open *open) {
+    hold_records(open, false);
+    open->description.pace = (struct bpsr_pace){0.5f, 4};
+    open->draw = (struct bpsr_draw){1, 1};
+    open->bytes = 0;
+    open->flags = BPSR_OPEN_HOME | BPSR_OPEN_AGREES;
+}
+
+/* Rank 1's call on the residual that COMPRESSED leaves. */
+static void hold_residuals(struct bpsr_open *open, uint32_t number) {
+    static const uint16_t member = 1;
+    static const uint32_t moves[] = {BPSR_OPEN_CONTRIBUTES | BPSR_OPEN_RECEIVES,
+                                     BPSR_OPEN_CONTRIBUTES, 0};
+    hold_records(open, false);
+    open->description =
+        (struct bpsr_description){.collective = BPSR_COLLECTIVE_GET_STATE + number - READING,
+                                  .type = BPSR_FLOAT32,
+                                  .count = TENSOR_ELEMENTS};
+    open->anchor.era += number - READING;
+    open->bytes = bpsr_residual_bytes(&open->anchor, sizeof(float));
+    open->flags = BPSR_OPEN_ANCHORED | moves[number - READING];
+    open->member_count = 1;
+    open->members = &member;
 }
 
 /* Those that the node hasn't opened differ by their number. */
@@ -167,9 +222,13 @@ static struct slot choose_slot(const struct peer *peer, uint32_t number) {
                          .timeout_ms = 100,
                          .flags = BPSR_OPEN_CONTRIBUTES | BPSR_OPEN_RECEIVES | BPSR_OPEN_HOME,
                          .circle = 1}};
-    if (number >= MOST_SLOTS - 3)
-        hold_records(&slot.open, number == MOST_SLOTS - 3);
-    if (number == MOST_SLOTS - 1)
+    if (number == AGREEING)
+        ask_to_agree(&slot.open);
+    else if (number >= READING && number <= FREEING)
+        hold_residuals(&slot.open, number);
+    else if (number == WEIGHTS || number == COMPRESSED)
+        hold_records(&slot.open, number == WEIGHTS);
+    else if (number == JOINING)
         slot = (struct slot){bpsr_join_slot(1),
                              {.description.collective = BPSR_COLLECTIVE_JOIN,
                               .piece_bytes = PIECE_BYTES,
@@ -196,6 +255,10 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
             bpsr_min(LARGEST_BODY_BYTES, bpsr_piece_span(slot.open.bytes, slot.open.piece_bytes,
                                                          frame->index, frame->index + 1));
         memset(body, 1, codec.used);
+        break;
+    case BPSR_FRAME_AGREED:
+        BPSR_CODE(&codec, slot.open.draw);
+        BPSR_CODE(&codec, slot.open.description.pace);
         break;
     case BPSR_FRAME_JOIN:
         write_arrival(&codec, scene, (uint32_t)(end - scene->peer.ends), number, frame);
@@ -341,7 +404,10 @@ static void make_move(struct scene *scene, struct input *input) {
     peer_settle(peer);
 }
 
-#define SAY(end, kind) MOVE(FRAME, end), BPSR_FRAME_##kind, 0, 0
+#define SAY_OF(slot, end, kind) MOVE(FRAME, end), BPSR_FRAME_##kind, 0, slot
+#define SAY(end, kind) SAY_OF(0, end, kind)
+#define PUSH_RESIDUAL(slot)                                                                        \
+    SAY_OF(slot, 2, OPEN), SAY_OF(slot, 2, PUSH), SAY_OF(slot, 2, PUSH), SAY_OF(slot, 2, PUSH)
 #define SHARE(end) MOVE(FRAME, end), BPSR_FRAME_PING, WITH_ARENA, 0, SAY(end, MAPPED)
 #define ENTER(door, rank) MOVE(DIAL, 0), door, rank
 #define ARRIVE(end) ENTER(BY_TCP, 0), SAY(end, JOIN)
@@ -361,7 +427,9 @@ static struct input honest_start(const struct scene *scene) {
     static const uint8_t server[] = {
         SAY(0, WAITING), SAY(0, ROSTER), ENTER(NEAR, 0), ENTER(BY_TCP, 1), ENTER(BY_TCP, 2),
         SAY(0, START), SHARE(1), SAY(1, OPEN), SAY(2, OPEN), SAY(3, OPEN), SAY(1, PUSH),
-        SAY(2, PUSH)};
+        SAY(2, PUSH), SAY_OF(AGREEING, 1, OPEN), SAY_OF(AGREEING, 2, OPEN),
+        SAY_OF(AGREEING, 3, OPEN), PUSH_RESIDUAL(RESTORING), PUSH_RESIDUAL(READING),
+        SAY_OF(FREEING, 2, OPEN)};
     static const uint8_t scheduler[] = {ASSEMBLE};
     static const uint8_t regrouping[] = {
         ASSEMBLE, ARRIVE(4), ARRIVE(5), MOVE(CLOSE, 2), MOVE(CLOSE, 3), MOVE(WAIT, 10),
@@ -400,16 +468,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     scene = (struct scene){.input = {bytes, length},
                            .settings = {("DMLC_PS_ROOT_URI=" HOST), "DMLC_NUM_SERVER=1",
                                         "DMLC_PORT=9001", "BPSR_JOIN_TIMEOUT=12",
-                                        "BPSR_KERNELS=scalar"}};
+                                        "BPSR_KERNELS=scalar", "BYTEPS_MIN_COMPRESS_BYTES=0"}};
     uint8_t first = take_byte(&scene.input), second = take_byte(&scene.input);
     scene.role = first % 4 % 3;
-    scene.settings[5] = first & 4 ? "BPSR_CORES=2" : "BPSR_CORES=1";
+    scene.settings[6] = first & 4 ? "BPSR_CORES=2" : "BPSR_CORES=1";
     scene.is_elastic = first & 16;
-    scene.settings[6] = scene.is_elastic ? "BPSR_MIN_SIZE=2" : "BPSR_MIN_SIZE=";
+    scene.settings[7] = scene.is_elastic ? "BPSR_MIN_SIZE=2" : "BPSR_MIN_SIZE=";
     scene.honest_moves = 31 - second % 32;
     scene.peer.lacks_token = second >= 0xf0;
     if (scene.peer.lacks_token)
-        scene.settings[7] = "BPSR_TOKEN=unknown to the peer";
+        scene.settings[8] = "BPSR_TOKEN=unknown to the peer";
     fuzz_begin(first & 8 ? 2 : 0);
     sim_spawn("peer", 0, 0, run_peer, &scene);
     return fuzz_finish();

@@ -6,6 +6,13 @@
 /* Low enough that no offset overflows. */
 #define MOST_ELEMENTS ((uint64_t)1 << 47)
 
+void bpsr_anchor_fit(struct bpsr_anchor *anchor, const struct bpsr_compressor *compressor,
+                     bpsr_type type, uint64_t count) {
+    anchor->record_bytes = compressor->record_bytes;
+    anchor->tensor_record_bytes = compressor->record_elements * (uint32_t)bpsr_type_size(type);
+    anchor->record_count = (count - 1) / compressor->record_elements + 1;
+}
+
 static struct bpsr_anchor anchor_of(const struct bpsr_saved *saved) {
     struct bpsr_anchor anchor = {0};
     bpsr_anchor_fit(&anchor, &saved->compressor, saved->type, saved->count);

@@ -34,12 +34,7 @@ struct bpsr_saved_layout bpsr_saved_lay_out(const struct bpsr_saved *saved);
 int bpsr_saved_check(const void *bytes, size_t size, struct bpsr_fault *fault);
 
 /* Sets the anchor's records to those of a compressed tensor. */
-static inline void bpsr_anchor_fit(struct bpsr_anchor *anchor,
-                                   const struct bpsr_compressor *compressor, bpsr_type type,
-                                   uint64_t count) {
-    anchor->record_bytes = compressor->record_bytes;
-    anchor->tensor_record_bytes = compressor->record_elements * (uint32_t)bpsr_type_size(type);
-    anchor->record_count = (count - 1) / compressor->record_elements + 1;
-}
+void bpsr_anchor_fit(struct bpsr_anchor *anchor, const struct bpsr_compressor *compressor,
+                     bpsr_type type, uint64_t count);
 
 #endif
