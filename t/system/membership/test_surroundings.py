@@ -109,7 +109,7 @@ def test_a_value_that_means_nothing_is_refused_with_what_is_accepted(job, name, 
 
 def test_a_role_that_means_nothing_stops_the_launcher_and_not_a_trainer(build, job):
     job.add_worker(DMLC_ROLE="Trainer").joined().check()
-    command = [build / "bpslaunch", "true"]
+    command = [build / "bpsr-run", "true"]
     ended = subprocess.run(command, env={"DMLC_ROLE": "Trainer"}, capture_output=True, text=True)
     assert ended.returncode == 2
     assert re.search('is "Trainer", but it must be .*worker.server.scheduler', ended.stderr)
