@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 import functools
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from . import _current, _native
 
@@ -35,6 +35,11 @@ class Choice:
 
     takes_momentum: bool = False
     """The user has asked for SGD's momentum to be applied before compression, in its place."""
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """Release 0.1's pickles call takes_momentum move_momentum."""
+        takes_momentum = bool(saved.get("takes_momentum", saved.get("move_momentum")))
+        vars(self).update(text=saved["text"], takes_momentum=takes_momentum)
 
     @property
     def _info(self) -> _native.CompressionInfo:

@@ -7,7 +7,6 @@ from typing import Any
 
 import mxnet as mx
 
-from .._compression import Choice
 from .._frameworks.basics import is_asynchronous
 from .._frameworks.compression_params import Params, choose
 from .._frameworks.states import States
@@ -40,12 +39,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         return self.__dict__ | {"_traded": {}, "_states": self._states.save()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1's pickles have no states, and call takes_momentum move_momentum."""
-        saved = vars(state["_choice"])
-        choice = Choice(
-            saved["text"], bool(saved.get("takes_momentum", saved.get("move_momentum")))
-        )
-        self.__dict__.update(state, _choice=choice, _states=States())
+        """Release 0.1's pickles have no states."""
+        self.__dict__.update(state, _states=States())
         self._states.load(state.get("_states"))
 
     def create_state(self, index: Any, weight: Any) -> Any:

@@ -56,6 +56,14 @@ def states_of(optimizer: Optimizer) -> list[GradientState]:
     return [find(parameter) for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _may_have_states(optimizer: Optimizer) -> bool:
+    """Unlike states_of it leaves no weak reference, with which torch can't swap a tensor."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return bool(_states) and (
+        hasattr(optimizer, "_state_of") or any(parameter in _states for parameter in parameters)
+    )
+
+
 def as_dict(states: Sequence[GradientState]) -> dict[int, torch.Tensor]:
     numbered = enumerate(save(states))
     return {number: torch.from_numpy(saved) for number, saved in numbered if saved is not None}
@@ -85,7 +93,7 @@ def extend_optimizers() -> None:
     @functools.wraps(plain_save)
     def state_dict(self: Optimizer) -> dict[str, Any]:
         result = plain_save(self)
-        if _states and (saved := as_dict(states_of(self))):
+        if _may_have_states(self) and (saved := as_dict(states_of(self))):
             result[KEY] = saved
         return result
 
@@ -95,7 +103,7 @@ def extend_optimizers() -> None:
         if KEY in state_dict:
             _watch_steps()
             _just_loaded.add(self)
-        if KEY in state_dict or _states:
+        if KEY in state_dict or _may_have_states(self):
             load_dict(states_of(self), state_dict.get(KEY, {}))
 
     Optimizer.state_dict = state_dict  # type: ignore[method-assign]

@@ -27,7 +27,9 @@ class _Pass:
 
     def begin(self, _: object) -> None:
         _Pass.running = self
-        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+        engine = torch.autograd.Variable._execution_engine
+        # In two steps, to come after DDP's callback, which averages a static graph's first step.
+        engine.queue_callback(lambda: engine.queue_callback(self._end))
 
     def _end(self) -> None:
         _Pass.running = None

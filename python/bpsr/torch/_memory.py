@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
+from .. import _overlap
 from .._layout import layout_tag
 from .._native import Error, Rule, Status, Type
 from .._regions import Region
@@ -99,7 +100,11 @@ class Memory:
         self.tensor, self.dtype = tensor, tensor.dtype
         self.layout = 0
         self._convert, self._restore = convert, restore
-        self._view = own_view(tensor)
+        self._view = view = own_view(tensor)
+        self.regions = [region_of(view)]
+        may_copy = convert or not view.is_contiguous() or view.is_conj() or view.is_neg()
+        # Asked before copying: a call that ends during the copy won't hold this one back.
+        self._is_stale = bool(may_copy) and _overlap.is_being_written(self.regions[0])
         self._run = self._converted().resolve_conj().resolve_neg()
         self.type, self.parts = _element_type(self._run.dtype, rule)
         self.count = tensor.numel() * self.parts
@@ -110,7 +115,6 @@ class Memory:
             else:
                 self.layout = layout_tag(tensor.shape, order)
         self.address = self._run.data_ptr()
-        self.regions = [region_of(self._view)]
         self.is_staged = self._run is not self._view or restore is not None
 
     def _converted(self) -> torch.Tensor:
@@ -121,7 +125,7 @@ class Memory:
         return self._run.as_strided((self._run.numel(),), (1,))
 
     def prepare(self, was_held: bool) -> None:
-        if was_held and self._run is not self._view:
+        if (was_held or self._is_stale) and self._run is not self._view:
             _streams.write(self._run, self._converted())
 
     def write_back(self) -> torch.Tensor:

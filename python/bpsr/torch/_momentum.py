@@ -27,6 +27,9 @@ ONE_EXCHANGE = (
     "no_sync() or with backward_passes_per_step, or leave the momentum to the optimizer"
 )
 
+_adopted: weakref.WeakValueDictionary[int, Optimizer] = weakref.WeakValueDictionary()
+"""Those that _owners has yet to be told of, in order. It is told only when momentum is asked for,
+since torch can't swap a tensor that has a weak reference, as Module.to may need to."""
 _owners: Any = WeakIdKeyDictionary()
 """Each parameter's latest optimizer, weakly, and the number of its group there."""
 _carried: Any = WeakIdKeyDictionary()
@@ -36,14 +39,24 @@ _masters: Any = WeakIdKeyDictionary()
 _real_groups: weakref.WeakKeyDictionary[Optimizer, list[ParamGroup]] = weakref.WeakKeyDictionary()
 
 
-def adopt(optimizer: Optimizer, first_group: int = 0) -> None:
-    # Lightning's and Accelerate's wrappers.
-    optimizer = getattr(optimizer, "optimizer", optimizer)
-    for number, group in list(enumerate(optimizer.param_groups))[first_group:]:
-        for parameter in group["params"]:
-            # A sharding optimizer's inner one has other parameters on each rank.
-            if not hasattr(_owner_of(parameter)[0], "consolidate_state_dict"):
-                _owners[parameter] = weakref.ref(optimizer), number
+def adopt(optimizer: Optimizer) -> None:
+    """Its parameters' gradients are for it, until another is made for them or steps them."""
+    _adopted.pop(id(optimizer), None)
+    _adopted[id(optimizer)] = optimizer
+
+
+def _update_owners() -> None:
+    for optimizer in list(_adopted.values()):
+        _adopted.pop(id(optimizer), None)
+        # Lightning's and Accelerate's wrappers.
+        if isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner
+        _put_back(optimizer)
+        for number, group in enumerate(optimizer.param_groups):
+            for parameter in group["params"]:
+                # A sharding optimizer's inner one has other parameters on each rank.
+                if not hasattr(_owner_of(parameter)[0], "consolidate_state_dict"):
+                    _owners[parameter] = weakref.ref(optimizer), number
 
 
 def watch_optimizers() -> None:
@@ -53,7 +66,7 @@ def watch_optimizers() -> None:
     @functools.wraps(plain)
     def add_param_group(self: Optimizer, param_group: ParamGroup) -> None:
         plain(self, param_group)
-        adopt(self, len(self.param_groups) - 1)
+        adopt(self)
 
     Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]
 
@@ -74,6 +87,7 @@ def _owner_of(parameter: torch.Tensor) -> tuple[Optimizer | None, int]:
 
 def coding(parameter: torch.Tensor) -> Coding:
     """For this step's gradient. Any optimizer but undampened SGD keeps its momentum."""
+    _update_owners()
     optimizer, number = _owner_of(_stepped(parameter))
     kind: Any = getattr(optimizer, "_plain_class", type(optimizer))
     if optimizer is None or inspect.unwrap(kind.step) is not inspect.unwrap(SGD.step):
@@ -149,6 +163,7 @@ def _put_back(optimizer: Optimizer, *_: object) -> None:
 
 
 def _before_step(optimizer: Optimizer, arguments: Any, options: Any) -> Any:
+    adopt(optimizer)
     if not isinstance(optimizer, SGD):
         return None
     closure = arguments[1] if len(arguments) > 1 else options.get("closure")

@@ -3,10 +3,12 @@
 import copy
 import warnings
 from typing import Any
+from unittest import mock
 
 import bpsr
 import byteps.torch as bps
 import torch
+from bpsr.torch._memory import Memory
 from byteps.common.exceptions import HorovodInternalError
 from byteps.torch import ops
 from support import (
@@ -102,6 +104,28 @@ def check_calls_on_memory_in_flight_run_in_order() -> None:
         assert results[1:4] == [[first] * SIZE**2, [-first] * SIZE, [first] * SIZE]
         assert results[5:7] == [[2 * second[RANK]], [second[RANK]] * SIZE]
         assert mine.tolist() == last.tolist() == [SIZE * each for each in second]
+
+
+def check_a_call_that_ends_while_the_next_is_copying_its_output() -> None:
+    def copy_and_let_it_end(memory: Memory) -> torch.Tensor:
+        stale = convert(memory).contiguous()
+        if not RANK and not ended:
+            ended.append(True)
+            bps.barrier()
+            bps.synchronize(first)
+        return stale
+
+    convert = Memory._converted
+    for step, factor in [(1, 2), (2, 1)]:
+        mine, ended = torch.ones(4), []
+        if RANK:
+            bps.barrier()
+        first = bps.allreduce_async_(mine, op=bps.Sum, name="first")
+        with mock.patch.object(Memory, "_converted", copy_and_let_it_end):
+            second = bps.allreduce_async(mine[::step], name="second", prescale_factor=factor)
+        assert bps.synchronize(second).tolist() == [factor * SIZE] * (4 // step)
+        if RANK:
+            bps.synchronize(first)
 
 
 def check_the_gradient_count_wraps() -> None:

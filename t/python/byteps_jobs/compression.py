@@ -3,10 +3,12 @@
 Each rank is a machine, and BPSR_COMPRESSION is topk:0.01.
 """
 
+import copy
 import pathlib
 import sys
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import bpsr.elastic
 import bpsr.torch
@@ -14,10 +16,22 @@ import byteps.torch as bps
 import numpy as np
 import torch
 import torch.distributed as dist
-from bpsr.torch import CompressionState, compression_hook
+from bpsr._compression import Choice
+from bpsr.torch import CompressionState, _momentum, compression_hook
 from byteps.misc import imagenet18
 from byteps.torch.cross_barrier import CrossBarrier
-from support import RANK, SIZE, backward, close, everyones, raises, same, values, weights
+from support import (
+    RANK,
+    SIZE,
+    backward,
+    close,
+    everyones,
+    gradient_calls,
+    raises,
+    same,
+    values,
+    weights,
+)
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -247,6 +261,52 @@ def check_the_hook_survives_a_bucket_rebuild_and_an_overflow() -> None:
     state = CompressionState(optimizer=optimizer, scaler=scaler)
     close(train(hooked(model, state, watching), optimizer, scaler), expected(is_scaled=True))
     assert sizes[0] not in sizes[1:], sizes
+
+
+def check_the_hook_follows_the_scale_in_a_static_graphs_first_step() -> None:
+    optimizer = sgd(model := Dictated())
+    wrapper = DistributedDataParallel(model, static_graph=True)
+    wrapper.register_comm_hook(None, compression_hook)
+    close(train(wrapper, optimizer, new_scaler()), expected(is_scaled=True))
+
+
+def check_the_momentum_is_that_of_the_optimizer_that_steps() -> None:
+    model = Dictated()
+    first, later = torch.optim.Adam(model.parameters()), sgd(model)
+    wrapper = hooked(model, NESTEROV)
+    for optimizer, momentum in [(first, 0), (later, MOMENTUM)]:
+        train(wrapper, optimizer, steps=1)
+        with gradient_calls() as calls:
+            train(wrapper, optimizer, steps=1)
+        assert {call.get("momentum", 0) for call in calls} == {momentum}
+
+
+def check_an_unpickled_state_still_takes_the_momentum() -> None:
+    text = CompressionState(NESTEROV)._choice.text
+    of_0_1 = CompressionState()
+    of_0_1._choice = Choice.__new__(Choice)
+    vars(of_0_1._choice).update(text=text, move_momentum=True)
+    for saved in (CompressionState(NESTEROV), of_0_1):
+        with mock.patch.object(_momentum, "watch_steps") as watch:
+            state = copy.deepcopy(saved)
+        assert watch.called, "a new process would apply the momentum twice"
+        optimizer = sgd(model := Dictated())
+        close(train(hooked(model, state), optimizer), expected(0.005, is_moved=True))
+
+
+def check_optimizers_that_bpsr_has_no_part_in_are_as_they_were() -> None:
+    class Lazy(torch.optim.Optimizer):
+        def __init__(self, parameters: Any) -> None:
+            self.optimizer = torch.optim.SGD
+            super().__init__(parameters, {})
+
+    model = nn.Linear(2, 2)
+    optimizers = [sgd(model), Lazy(model.parameters())]
+    for optimizer in optimizers:
+        optimizer.load_state_dict(optimizer.state_dict())
+    # Module.to does this to tensor subclasses, and torch refuses if there is a weak reference.
+    torch.utils.swap_tensors(model.bias, nn.Parameter(torch.ones(2)))
+    same(model.bias, torch.ones(2))
 
 
 def check_only_the_hook_compresses_for_torchs_ddp() -> None:

@@ -132,6 +132,27 @@ def check_one_rank_overflowing_makes_all_skip_the_step() -> None:
     against_one_process(loop)
 
 
+def check_a_scaler_sees_the_average_of_a_partial_last_group() -> None:
+    def loop(model: Any, optimizer: Any, ranks: Ranks) -> None:
+        scaler = torch.amp.GradScaler("cpu", init_scale=256)
+        for step in range(3):
+            optimizer.zero_grad()
+            loss = loss_of(model, step, ranks)
+            backward(scaler.scale(loss * (torch.inf if step == 1 and 2 in ranks else 1)))
+            if step == 2:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 128
+
+    def fused(model: nn.Module) -> torch.optim.SGD:
+        return torch.optim.SGD(model.parameters(), 0.1, fused=True)
+
+    for make in (sgd, fused):
+        against_one_process(loop, make=make, backward_passes_per_step=2)
+
+
 def check_parameters_unused_on_some_or_all_ranks() -> None:
     def loop(model: Any, optimizer: Any, ranks: Ranks) -> None:
         for step in range(4):

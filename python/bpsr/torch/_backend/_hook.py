@@ -79,6 +79,8 @@ class CompressionState:
     def __setstate__(self, values: dict[str, Any]) -> None:
         CompressionState.__init__(self)
         vars(self).update(values)
+        if self._choice.takes_momentum:
+            _momentum.watch_steps()
 
 
 def _as_state(state: object) -> CompressionState:

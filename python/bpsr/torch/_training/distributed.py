@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..._compression_state import GradientState
@@ -137,6 +138,21 @@ def _combined(role: type, plain: type) -> type:
     return type(plain.__name__, (role, plain), {"_plain_class": plain})
 
 
+@functools.cache
+def _average_before_unscaling() -> None:
+    """After too few passes, each rank would judge an overflow by its own gradients, and residuals
+    would be added to gradients of another scale."""
+    plain = GradScaler._unscale_grads_
+
+    @functools.wraps(plain)
+    def unscale(self: GradScaler, optimizer: Optimizer, *arguments: Any, **options: Any) -> Any:
+        if isinstance(optimizer, Distributed):
+            optimizer._prepare_gradients()
+        return plain(self, optimizer, *arguments, **options)
+
+    GradScaler._unscale_grads_ = unscale  # type: ignore[method-assign]
+
+
 def convert(
     optimizer: Optimizer,
     role: type[D],
@@ -164,4 +180,5 @@ def convert(
     converted.backward_passes_per_step = passes
     converted._track()
     _momentum.adopt(converted)
+    _average_before_unscaling()
     return converted
