@@ -39,6 +39,8 @@ _finishers: list[Callable[[], None]] = []
 _exit: SystemExit | None = None
 _has_begun = False
 _has_unread = False
+_member_process: int | None = None
+"""The last that joined a job. One that it forks inherits the bindings' work, but can't do it."""
 
 
 def _is_error(error: BaseException | None) -> bool:
@@ -72,7 +74,7 @@ def finish_at_exit(finish: Callable[[], None]) -> Callable[[], None]:
     the program, it runs before the jobs are left. What it raises is a failure that nobody read."""
 
     def guarded() -> None:
-        if _error() is None:
+        if _error() is None and _member_process == os.getpid():
             try:
                 finish()
             except Exception as error:
@@ -193,6 +195,8 @@ def _watch_forked_workers() -> None:
 
 def enrol(member: Member) -> None:
     """Until it removes itself from members. A process that joins no job is left as it is."""
+    global _member_process
+    _member_process = os.getpid()
     members.add(member)
     _watch_system_exit()
     if (module := sys.modules.get("multiprocessing")) and module.parent_process() is not None:

@@ -32,7 +32,7 @@ _SIGNAL_CHECK_MS = 50
 # How long a rank that is leaving stays for its calls in flight, or to see where an exception leads.
 _GRACE_S = 2.0
 # Any other status comes from the job's failure or a rank's leaving, which many calls share.
-_OF_ONE_CALL = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
+OF_ONE_CALL = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
 _MESSAGES = ("send", "receive")
 _UNWANTED = _failures.Cause(is_excused=True)
 
@@ -325,9 +325,9 @@ class Job:
         # A receive may be posted in case something comes. If anything is lost, its sender fails.
         if is_unmet and (operation == "receive" or not self._wants_results):
             _UNWANTED.explains(error)
-        elif error.status not in _OF_ONE_CALL:
+        elif error.status not in OF_ONE_CALL:
             self._causes[error.status].explains(error)
-        self._has_failed |= not is_unmet and error.status not in _OF_ONE_CALL
+        self._has_failed |= not is_unmet and error.status not in OF_ONE_CALL
 
     def info(self) -> Info:
         raw = _native.Info(struct_size=ctypes.sizeof(_native.Info))

@@ -202,6 +202,24 @@ def test_a_forked_worker_of_multiprocessing_reports_too(start):
         assert UNREAD in ends(process, 11)
 
 
+def test_a_workers_own_fork_waits_for_none_of_its_work(start):
+    """As a DataLoader's worker, in a rank that multiprocessing has started."""
+    code = f"""
+        import multiprocessing
+        def forked(target):
+            worker = multiprocessing.get_context("fork").Process(target=target)
+            worker.start()
+            worker.join()
+        def work():
+            {JOIN.strip()}
+            bpsr._ending.finish_at_exit(lambda: print("finishing", flush=True))
+            forked(int)
+        forked(work)
+    """
+    for process in start(code, join=""):
+        assert ends(process, 0).count("finishing") == 1
+
+
 # It stays in the job until the test has seen rank 0 end.
 BUSY = "bpsr.barrier_async(); sys.stdin.read(); print('heard', failure(bpsr.barrier))"
 

@@ -15,12 +15,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._compression_state import GradientState, save
+from .._compression_state import GradientState, read, save
 
 KEY = "bpsr_compression"
 
 _states: Any = WeakIdKeyDictionary()
 _claimed: weakref.WeakSet[GradientState] = weakref.WeakSet()
+_loaded_plainly: weakref.WeakSet[GradientState] = weakref.WeakSet()
+"""By an optimizer that doesn't own them, and may be about to be wrapped."""
 _just_loaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -33,9 +35,13 @@ def state_of(parameter: torch.Tensor) -> GradientState:
 
 def claim(parameter: torch.Tensor) -> GradientState:
     """For a new owner of its gradient, which takes what was loaded, but not another owner's."""
-    if state_of(parameter) in _claimed:
-        del _states[parameter]
-    _claimed.add(state := state_of(parameter))
+    if (state := state_of(parameter)) in _claimed:
+        earlier, state = state, GradientState()
+        _states[parameter] = state
+        if earlier in _loaded_plainly and not earlier.is_in_job:
+            state.load(read([earlier])[0])
+    _claimed.add(state)
+    _loaded_plainly.discard(state)
     return state
 
 
@@ -103,6 +109,8 @@ def extend_optimizers() -> None:
         if KEY in state_dict:
             _watch_steps()
             _just_loaded.add(self)
+            if not hasattr(self, "_state_of"):
+                _loaded_plainly.update(states_of(self))
         if KEY in state_dict or _may_have_states(self):
             load_dict(states_of(self), state_dict.get(KEY, {}))
 

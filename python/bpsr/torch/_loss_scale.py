@@ -7,6 +7,8 @@ import torch
 from torch._compile import _disable_dynamo
 from torch.amp import GradScaler
 
+from . import _backward
+
 
 class Scaler(Protocol):
     def get_scale(self) -> float: ...
@@ -27,16 +29,10 @@ class _Pass:
 
     def begin(self, _: object) -> None:
         _Pass.running = self
-        engine = torch.autograd.Variable._execution_engine
-        # In two steps, to come after DDP's callback, which averages a static graph's first step.
-        engine.queue_callback(lambda: engine.queue_callback(self._end))
+        _backward.after_success(self._end)
 
     def _end(self) -> None:
         _Pass.running = None
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def current(given: Scaler | None) -> float:

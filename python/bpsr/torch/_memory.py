@@ -1,6 +1,7 @@
 """Lends torch tensors' memory to operations, copying only where their layout demands it."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -134,3 +135,9 @@ class Memory:
             result = self._run if self._restore is None else self._restore(self._run)
             _streams.write(self._view, result)
         return self.tensor
+
+
+def as_output(tensor: torch.Tensor, rule: Rule | None = None, **options: Any) -> Memory:
+    memory = Memory(tensor, rule, **options)
+    check_writable(memory.regions)
+    return memory

@@ -420,6 +420,14 @@ def check_a_state_that_was_loaded_before_wrapping_survives_the_broadcast() -> No
     same(next_gradient(resumed, plain), next_gradient(model, optimizer))
 
 
+def check_a_models_next_optimizer_may_load_before_it_is_wrapped() -> None:
+    model, optimizer = trained()
+    saved = optimizer.state_dict()
+    result = next_gradient(model, optimizer)
+    (plain := sgd(model)).load_state_dict(saved)
+    same(next_gradient(model, bps.DistributedOptimizer(plain)), result)
+
+
 def check_rank_0_alone_saves_and_loads_and_all_get_its_momentum() -> None:
     params = {"compressor": "none", "momentum": "nesterov"}
     model, optimizer = trained(params)

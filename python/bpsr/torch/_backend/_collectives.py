@@ -15,7 +15,7 @@ from ..._job import Group, Handle, block_counts
 from ..._native import Error, Rule, Status
 from ..._regions import Region
 from .. import _streams
-from .._memory import Conversion, Memory, check_writable, own_view, region_of
+from .._memory import Conversion, Memory, as_output, check_writable, own_view, region_of
 from ._packing import Packed
 
 # One tensor that is divided evenly among the ranks, or a tensor for each.
@@ -112,12 +112,6 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(wider.get(tensor.dtype, tensor.dtype))
 
 
-def _output(tensor: Tensor, rule: Rule | None = None, **options: Any) -> Memory:
-    memory = Memory(tensor, rule, **options)
-    check_writable(memory.regions)
-    return memory
-
-
 def _refuse_chains(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     """The calls that were coalesced run as one, so none can use what another writes."""
     uses = [(region_of(own_view(t)), i, True) for i, t in enumerate(outputs)]
@@ -164,7 +158,7 @@ def _all_blocks(
 ) -> tuple[Memory, Any]:
     """The memory of every rank's block and their counts, given that this rank's is like own."""
     if isinstance(blocks, Tensor):
-        memory = Memory(blocks, rule, convert=convert) if fill else _output(blocks, rule)
+        memory = Memory(blocks, rule, convert=convert) if fill else as_output(blocks, rule)
         counts = None
         given, needed = blocks.numel(), own.tensor.numel() * call.group.size
         what = "the tensor of all ranks' blocks"
@@ -199,7 +193,7 @@ def barrier(call: Call) -> Handle[None]:
 def broadcast(call: Call, tensors: Sequence[Tensor], root: int) -> Handle[None]:
     with call.checking():
         is_root = call.group.rank == root
-        memory = (Memory if is_root else _output)(only(tensors))
+        memory = (Memory if is_root else as_output)(only(tensors))
     arguments = (memory.address, memory.count, memory.type, root)
     if is_root:
         return call.submit("broadcast", *arguments, reads=memory)
@@ -211,7 +205,7 @@ def reduce(call: Call, tensors: Sequence[Tensor], op: Any, root: int | None) -> 
     with call.checking():
         rule, scale = rule_of(op)
         receives = root in (None, call.group.rank)
-        lend = _output if receives else Memory
+        lend = as_output if receives else Memory
         memory = lend(only(tensors), rule, any_order=scale is None, convert=scale)
     arguments = (memory.address, memory.address if receives else None, memory.count, memory.type)
     return call.submit(
@@ -258,7 +252,7 @@ def all_gather_many(
     if len(inputs) == 1:
         return all_gather(call, outputs, inputs)
     with call.checking():
-        wholes = [_output(output) for output in outputs]
+        wholes = [as_output(output) for output in outputs]
         source = Packed(inputs, fill=True)
         target = Packed(_rows(call, wholes, inputs), fill=False)
         _check_dtypes(source, target)
@@ -285,7 +279,7 @@ def reduce_scatter(
 ) -> Handle[None]:
     with call.checking():
         rule, scale = rule_of(op)
-        target = _output(only(outputs), rule, convert=scale and _widened)
+        target = as_output(only(outputs), rule, convert=scale and _widened)
         source, counts = _all_blocks(call, only(inputs), target, rule, fill=True, convert=scale)
     arguments = (source.address, target.address, target.count, counts, target.type, rule)
     return call.submit("reduce_scatter", *arguments, reads=source, writes=[target])
@@ -333,7 +327,7 @@ def scatter(
 ) -> Handle[None]:
     address, counts, source = None, None, None
     with call.checking():
-        target = _output(only(outputs))
+        target = as_output(only(outputs))
         if call.group.rank == root:
             source, counts = _all_blocks(call, only(inputs), target, fill=True)
             address = source.address
@@ -377,7 +371,7 @@ def all_to_all_single(
     input_splits: Sequence[int],
 ) -> Handle[None]:
     with call.checking():
-        source, target = Memory(input), _output(output)
+        source, target = Memory(input), as_output(output)
         _check_dtypes(source, target)
         sent = _split_counts(call, source, input_splits)
         received = _split_counts(call, target, output_splits)
@@ -391,7 +385,7 @@ def message(
 ) -> Handle[None]:
     """operation is "send" or "receive"."""
     with call.group.counting_refusals(operation, peer=peer, tag=tag):
-        memory = (Memory if operation == "send" else _output)(only(tensors))
+        memory = (Memory if operation == "send" else as_output)(only(tensors))
     arguments = (memory.address, memory.count, memory.type, peer, tag)
     if operation == "send":
         return call.submit(operation, *arguments, reads=memory)

@@ -14,6 +14,7 @@ import torch
 from ... import _failures
 from ..._job import Handle
 from ..._native import Error
+from .. import _backward
 from . import _threads
 
 T = TypeVar("T")
@@ -86,11 +87,10 @@ def _watch_futures() -> None:
 
 def _watch_backward() -> threading.Event | None:
     """In a backward pass, gives an event that is set if the pass ends without an exception."""
-    if torch._C._current_graph_task_id() == -1:
+    if not _backward.is_running():
         return None
-    succeeded, engine = threading.Event(), torch.autograd.Variable._execution_engine
-    # In two steps, to come after DDP's own callback, which has yet to be queued.
-    engine.queue_callback(lambda: engine.queue_callback(succeeded.set))
+    succeeded = threading.Event()
+    _backward.after_success(succeeded.set)
     return succeeded
 
 

@@ -17,10 +17,10 @@ from ..._compression_state import GradientState
 from ..._frameworks.compression_params import Params, choose
 from ..._job import Handle
 from ..._native import Error, Rule
-from .. import _checkpoints, _loss_scale, _momentum
+from .. import _backward, _checkpoints, _loss_scale, _momentum
 from .._memory import Memory
+from ._futures import future_of
 from ._group import ProcessGroup
-from ._work import future_of
 
 
 class CompressionState:
@@ -127,7 +127,7 @@ def _averaging() -> Any:
 def _coding(state: CompressionState, parameter: torch.Tensor) -> Coding:
     coding = _momentum.coding(parameter) if state._choice.takes_momentum else Coding()
     coding["compression"] = state._choice.text
-    if _loss_scale.is_in_backward():
+    if _backward.is_running():
         coding["loss_scale"] = _loss_scale.current(state._scaler)
         _momentum.note_carried(parameter, coding.get("momentum", 0))
     else:

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from ..._job import Handle
 from ..._native import Error, Status
 from . import _order
-from ._futures import future_of as future_of
-from ._futures import outcome
+from ._futures import future_of, outcome
 
 
 class Work(dist.Work):

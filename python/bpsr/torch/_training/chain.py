@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._job import Handle
-from ..._native import Error, Status
+from ..._job import OF_ONE_CALL, Handle
+from ..._native import Error
 from .. import _streams
 
 T = TypeVar("T")
@@ -27,8 +27,7 @@ def dismiss(handle: Handle[Any]) -> None:
     A failure of the job stays unread, since reading one of its errors counts for all of them.
     """
     error = handle.failure
-    own_faults = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
-    if not isinstance(error, Error) or error.status in own_faults:
+    if not isinstance(error, Error) or error.status in OF_ONE_CALL:
         handle.exception()
 
 

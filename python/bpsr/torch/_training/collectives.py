@@ -17,7 +17,7 @@ from ..._job import Group, Handle, block_counts
 from ..._layout import shape_tag
 from ..._native import Error, Rule
 from .. import _streams
-from .._memory import Memory, check_writable, own_view, region_of
+from .._memory import Memory, as_output, own_view, region_of
 from . import chain
 from .chain import Stages
 from .process_sets import place_of_root
@@ -65,12 +65,6 @@ def wait_until_readable(tensor: torch.Tensor) -> None:
                 writer.wait()
     finally:
         _overlap.release(None, turn)
-
-
-def _target(tensor: torch.Tensor, rule: Rule | None = None, **conversions: Any) -> Memory:
-    memory = Memory(tensor, rule, **conversions)
-    check_writable(memory.regions)
-    return memory
 
 
 def _room_like(source: Memory, shape: Sequence[int], rule: Rule) -> Memory:
@@ -122,7 +116,9 @@ def push_pull(
         factors = float(prescale), float(postscale)
         form = form_of(tensor.dtype, rule, group.size, *factors, toward_zero)
         if in_place:
-            source = target = _target(tensor, form.rule, convert=form.convert, restore=form.restore)
+            source = target = as_output(
+                tensor, form.rule, convert=form.convert, restore=form.restore
+            )
         else:
             source = Memory(tensor, form.rule, convert=form.convert)
             target = _room_like(source, tensor.shape, form.rule)
@@ -147,7 +143,7 @@ def broadcast(
     with checking(group, name):
         require_tensor(tensor)
         root = place_of_root(group, root_rank)
-        memory = _target(tensor) if in_place else Memory(tensor, convert=_row_major_copy)
+        memory = as_output(tensor) if in_place else Memory(tensor, convert=_row_major_copy)
         if in_place:
             overwritten.add(own_view(tensor).untyped_storage())
     return group.submit(
