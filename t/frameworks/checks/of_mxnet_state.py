@@ -102,6 +102,7 @@ def check_a_pickle_of_release_0_1_loads():
     for asked, factor in [(None, 1), (True, 1.5)]:
         choice, run = Choice.__new__(Choice), Updated(None)
         vars(choice).update(text="none", move_momentum=asked)
+        choice = pickle.loads(pickle.dumps(choice))
         optimizer = bps.DistributedOptimizer.__new__(bps.DistributedOptimizer)
         optimizer.__setstate__(
             {"_optimizer": mx.optimizer.SGD(**SGD), "_choice": choice, "_traded": {}}
