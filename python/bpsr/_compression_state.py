@@ -74,7 +74,7 @@ def set_compression_state(state: Any, name: str, *, group: Group | None = None) 
 
 def free_compression_state(name: str, *, group: Group | None = None) -> None:
     """The name's next push-pull starts afresh."""
-    _call(name, group).submit("free_compression_state", finish=lambda: None).wait()
+    set_compression_state(None, name, group=group)
 
 
 @dataclasses.dataclass
@@ -88,11 +88,14 @@ class _Place:
         group = None if self.group is None else self.group()
         return group if group is not None and group.job.is_open else None
 
-    def vacate(self) -> None:
+    def vacate(self, is_collected: bool = False) -> None:
         group, self.group = self.open_group(), None
         if group is not None:
             try:
-                _start_setting(None, self.name, group)
+                if is_collected:
+                    group.submit("free_compression_state", finish=lambda: None, name=self.name)
+                else:
+                    _start_setting(None, self.name, group)
             except Error as error:
                 _failures.dismiss(error)
 
@@ -104,7 +107,7 @@ class GradientState:
         self._place = _Place()
         self._loaded: Saved | None = None
         self._is_own = False
-        weakref.finalize(self, self._place.vacate).atexit = False
+        weakref.finalize(self, self._place.vacate, is_collected=True).atexit = False
 
     @property
     def is_in_job(self) -> bool:

@@ -453,6 +453,10 @@ class Job:
 
     def _enter(self, entry: _Call, is_later_stage: bool) -> None:
         self._check_open()
+        if entry.operation == "free_compression_state":
+            # Finalizers make this call, under any lock, so it stays clear of _overlap's.
+            self._submit(entry)
+            return
         handle = entry.handle
         handle.add_done_callback(lambda done: _overlap.release(self, done))
         start_later = functools.partial(self._start_held, entry)

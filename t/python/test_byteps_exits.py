@@ -43,8 +43,8 @@ def test_a_handle_that_failed_unread_sets_the_status(run, code):
 
 def test_shutdown_raises_a_failed_jobs_error(run):
     ended = run("""
-        bps.barrier()
         waiting = bps.allreduce_async(uneven, name=f"only {bps.rank()}")
+        bpsr.barrier_async().exception()
         if bps.rank():
             bpsr.abort("bad data")
         settle(waiting)

@@ -209,7 +209,8 @@ class ServerWeights:
                 targets[name] = change.applied_to(now[name], is_contested)
                 carried = targets[name] - widened(change.made)
                 # What is done after every step loads no checkpoint, and is spared the traffic.
-                is_rare = not self._held[name].was_changed
+                # After another's change, some of the steps were taken on its new values.
+                is_rare = not self._held[name].was_changed and not is_contested
                 if keeps := is_rare and carried.any() and np.isfinite(carried).all():
                     records[_CARRIED.format(name)] = narrowed(carried, change.made.dtype)
                 record = [number, made, keeps]
