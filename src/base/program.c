@@ -132,13 +132,16 @@ static _Noreturn void refuse_setting(const struct bpsr_program *program, char **
     bpsr_program_refuse(program, "%s", fault->text);
 }
 
+static unsigned readers_of(const struct bpsr_program *program) {
+    return program->readers != 0 ? program->readers
+                                 : BPSR_READ_BY_BENCH | BPSR_READ_BY_WORKER | BPSR_READ_BY_SERVER |
+                                       BPSR_READ_BY_SCHEDULER;
+}
+
 /* Loads the settings with the flags' assignments on top, and exports those. */
-static void apply(const struct bpsr_program *program, char **assignments,
+static void apply(const struct bpsr_program *program, unsigned readers, char **assignments,
                   struct bpsr_settings *settings) {
     struct bpsr_fault fault;
-    unsigned readers = program->readers != 0 ? program->readers
-                                             : BPSR_READ_BY_BENCH | BPSR_READ_BY_WORKER |
-                                                   BPSR_READ_BY_SERVER | BPSR_READ_BY_SCHEDULER;
     if (bpsr_settings_load_for(readers, settings, (const char *const *)environ,
                                (const char *const *)assignments, &fault) != 0)
         refuse_setting(program, assignments, &fault);
@@ -201,7 +204,8 @@ int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv
         }
     }
     assignments[assignment_count] = NULL;
-    apply(program, assignments, settings);
+    /* What it shows is meant for other programs too. */
+    apply(program, print_config ? ~0U : readers_of(program), assignments, settings);
     if (print_config) {
         struct bpsr_log log = bpsr_log_for(settings, program->name);
         bpsr_settings_report(settings, (const char *const *)environ, &log);

@@ -33,6 +33,7 @@ struct bpsr_draw {
 struct bpsr_agreement {
     struct bpsr_draw draw; /* The latest that any rank brought. */
     struct bpsr_pace pace;
+    uint64_t has_one_carrier; /* Any rank had BPSR_OPEN_ONE_CARRIER. */
 };
 
 /* What precedes a record's state in KEEP. */

@@ -186,12 +186,13 @@ enum bpsr_open_flag {
     BPSR_OPEN_CONTRIBUTES = 1,
     BPSR_OPEN_RECEIVES = 2,
     BPSR_OPEN_HOME = 4, /* The one slot that every rank's call reaches, however it differs. */
-    BPSR_OPEN_PUSH_FOLLOWS = 8, /* Without it the frame is an announcement. */
-    BPSR_OPEN_JOINS = 16,       /* The slot is its circle's join. */
-    BPSR_OPEN_PARTIAL = 32,     /* The slot makes one machine's part of a sum. */
-    BPSR_OPEN_CARRIED = 64,     /* This rank's data is in what another on its machine pushes. */
-    BPSR_OPEN_ANCHORED = 128,   /* The slot holds records. */
-    BPSR_OPEN_AGREES = 256,     /* It is an empty home that settles the call's draw and pace. */
+    BPSR_OPEN_PUSH_FOLLOWS = 8,  /* Without it the frame is an announcement. */
+    BPSR_OPEN_JOINS = 16,        /* The slot is its circle's join. */
+    BPSR_OPEN_PARTIAL = 32,      /* The slot makes one machine's part of a sum. */
+    BPSR_OPEN_CARRIED = 64,      /* This rank's data is in what another on its machine pushes. */
+    BPSR_OPEN_ANCHORED = 128,    /* The slot holds records. */
+    BPSR_OPEN_AGREES = 256,      /* It is an empty home that settles the call's draw and pace. */
+    BPSR_OPEN_ONE_CARRIER = 512, /* With that: a machine's first rank carries every record. */
 };
 
 /* A rank's entry into a slot. */

@@ -98,7 +98,8 @@ static void finish(struct bpsr_slot *slot) {
 }
 
 static void tell_agreement(const struct bpsr_slot *slot) {
-    const struct bpsr_agreement agreement = {slot->terms.draw, slot->terms.description.pace};
+    const struct bpsr_agreement agreement = {slot->terms.draw, slot->terms.description.pace,
+                                             (slot->terms.flags & BPSR_OPEN_ONE_CARRIER) != 0};
     const struct bpsr_frame frame = {
         .kind = BPSR_FRAME_AGREED, .length = sizeof agreement, .slot = slot->by_id.id};
     for (uint32_t rank = 0; rank < slot->size; rank++) {
@@ -261,6 +262,7 @@ static struct bpsr_description settle(struct bpsr_open *terms, const struct bpsr
     if (open->draw.call > terms->draw.call ||
         (open->draw.call == terms->draw.call && open->draw.name > terms->draw.name))
         terms->draw = open->draw;
+    terms->flags |= open->flags & BPSR_OPEN_ONE_CARRIER;
     terms->description = bpsr_description_paced(terms->description, open->description.pace);
     return bpsr_description_paced(open->description, terms->description.pace);
 }

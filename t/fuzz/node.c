@@ -257,8 +257,10 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
         memset(body, 1, codec.used);
         break;
     case BPSR_FRAME_AGREED:
-        BPSR_CODE(&codec, slot.open.draw);
-        BPSR_CODE(&codec, slot.open.description.pace);
+        bpsr_code_bytes(
+            &codec,
+            &(struct bpsr_agreement){slot.open.draw, slot.open.description.pace, number % 2},
+            sizeof(struct bpsr_agreement));
         break;
     case BPSR_FRAME_JOIN:
         write_arrival(&codec, scene, (uint32_t)(end - scene->peer.ends), number, frame);

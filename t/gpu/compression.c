@@ -20,12 +20,12 @@ static void compress(struct trial *trial, const char *method, size_t count, int 
         snprintf(name, sizeof name, "%s, %d", method, on_gpu);
         void *buffer = on_gpu ? (void *)tensor.gpu : expected;
         bpsr_op *op;
-        REQUIRE_OK(bpsr_push_pull(trial->job, buffer, buffer, count, BPSR_FLOAT32, BPSR_SUM,
-                                  BPSR_OPTIONS(.name = name, .memory = on_gpu,
-                                               .stream = on_gpu ? trial->stream : NULL,
-                                               .compression = method, .momentum = 0.9F,
-                                               .learning_rate = 0.1F / (float)(1 + step)),
-                                  &op));
+        REQUIRE_OK(bpsr_push_pull(
+            trial->job, buffer, buffer, count, BPSR_FLOAT32, BPSR_SUM,
+            BPSR_OPTIONS(.name = name, .memory = on_gpu, .stream = on_gpu ? trial->stream : NULL,
+                         .compression = method, .momentum = method[0] != 'o' ? 0.9F : 0,
+                         .learning_rate = 0.1F / (float)(1 + step)),
+            &op));
         REQUIRE_OK(finish(op));
     }
     tensor_download(trial, tensor, trial->stream);

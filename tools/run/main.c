@@ -84,12 +84,27 @@ static void open_standard_descriptors(void) {
     }
 }
 
+/* RANK and WORLD_SIZE don't count, since people leave those in their shells. */
+static int64_t count_outer_processes(const struct bpsr_settings *settings) {
+    int64_t most = 1;
+    for (enum bpsr_launcher kind = 0; kind < BPSR_LAUNCHERS; kind++) {
+        if (kind != BPSR_TORCHRUN && settings->launchers[kind].rank != BPSR_UNSET)
+            most = bpsr_max(most, settings->launchers[kind].size);
+    }
+    return most;
+}
+
 static void check_local_job(const struct bpsr_program *program,
                             const struct bpsr_settings *settings) {
     const struct options *options = program->context;
     if (settings->min_size > 0 && options->server_count == BPSR_UNSET)
         bpsr_program_refuse(program, "BPSR_MIN_SIZE is set, and an elastic job needs a scheduler "
                                      "of its own; add -s 0, or unset it");
+    if (options->rank_count == BPSR_UNSET && count_outer_processes(settings) > 1)
+        bpsr_program_refuse(program,
+                            "a launcher has started %d of these, and each would be a job of its "
+                            "own; give -n if that is meant, or let it start the trainer itself",
+                            (int)count_outer_processes(settings));
     if (settings->root_host[0] == '\0' && settings->machine_count <= 1)
         return;
     if (options->rank_count == BPSR_UNSET && settings->machine_count > 1)

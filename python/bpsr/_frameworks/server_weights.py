@@ -111,6 +111,12 @@ class ServerWeights:
             return False
         return held.pulled.dtype == vector.dtype and held.pulled.size == vector.size
 
+    def is_changed(self, name: str, weights: Array) -> bool:
+        """Since they were last pulled."""
+        return self.holds(name, weights) and bool(
+            differing(_vector(weights), self._held[name].pulled).any()
+        )
+
     def note_received(self, weights: Array, name: str | None = None) -> None:
         """A broadcast has given this rank the root's weights, which lack other steps than its own
         did. Taken for a change, that difference would be added to the servers' weights.

@@ -43,6 +43,8 @@ struct shard {
 
 static int32_t seat_of_pivot(const struct bpsr_batch *batch) {
     const struct bpsr_transfer *transfer = &batch->flow->transfer;
+    if (op_of(batch)->has_one_carrier)
+        return 0;
     return transfer->shape != BPSR_ALL_TO_ALL
                ? bpsr_seat_of(&op_of(batch)->job->seating, transfer->pivot)
                : -1;

@@ -48,6 +48,7 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
                  (receives(partition) ? BPSR_OPEN_RECEIVES : 0) |
                  (partition->cut.is_home ? BPSR_OPEN_HOME : 0) |
                  (partition->cut.is_home && bpsr_op_agrees(op) ? BPSR_OPEN_AGREES : 0) |
+                 (partition->cut.is_home && op->has_one_carrier ? BPSR_OPEN_ONE_CARRIER : 0) |
                  (op->matching == BPSR_MATCH_JOIN ? BPSR_OPEN_JOINS : 0),
         .circle = visit->circle,
         .balance = partition->cut.is_home ? op->balance : 0,

@@ -67,9 +67,10 @@ struct bpsr_op {
     struct bpsr_id address;       /* Picks the home; a message's is the same from every source. */
     struct bpsr_anchor anchor;    /* Its record_count is 0 unless it moves records. */
     struct bpsr_account *account; /* NULL unless it has state. */
-    /* With BPSR_OPEN_AGREES, its home changes this and the description's pace, while no other
+    /* With BPSR_OPEN_AGREES, its home changes these and the description's pace, while no other
      * partition exists. */
     struct bpsr_draw draw;
+    bool has_one_carrier;
 
     struct bpsr_claim claim;
     struct bpsr_list in_turns, in_account;

@@ -18,7 +18,9 @@ struct bpsr_account {
     uint64_t draw_name, draw_shift; /* The second is added to a call's count. */
     uint64_t newest_era;            /* That a residual at a server can have. */
     uint64_t first_record, records; /* This rank's share of those residuals. */
-    float *residual, *velocity;     /* Lent, range by range, to the cores that encode. */
+    /* For a state that began with momentum, so that rank 0's part has all of a machine's. */
+    bool has_one_carrier;
+    float *residual, *velocity; /* Lent, range by range, to the cores that encode. */
     /* Whether this call and the last have encoded ranges that another rank usually carries. */
     bool has_strays, had_strays;
 

@@ -105,7 +105,7 @@ static void choose_carrier(struct bpsr_partition *partition, const struct bpsr_t
     int32_t carrier =
         transfer->shape != BPSR_ALL_TO_ALL ? bpsr_seat_of(seating, transfer->pivot) : -1;
     if (carrier < 0)
-        carrier = (int32_t)bpsr_locale_seat(locale, turn % locale->count);
+        carrier = (int32_t)bpsr_locale_seat(locale, op->has_one_carrier ? 0 : turn % locale->count);
     partition->local.is_carrier = carrier == (int32_t)seating->own_seat;
     partition->local.lane = lane_in_turn(op, locale, turn);
     partition->local.sums = transfer->shape != BPSR_ONE_TO_ALL;

@@ -9,8 +9,7 @@ struct bpsr_saved {
     char magic[4];
     uint32_t version;
     int32_t rank; /* Whose residuals they are. */
-    uint8_t type, has_velocity;
-    uint16_t unused;
+    uint8_t type, has_velocity, has_one_carrier, unused;
     uint64_t count;
     struct bpsr_compressor compressor;
     struct bpsr_pace pace;

@@ -69,6 +69,7 @@ static void begin_era(const struct bpsr_op *op, bpsr_type type, uint64_t count,
     account->type = (uint8_t)type;
     account->count = count;
     account->compressor = *compressor;
+    account->has_one_carrier = op->description.momentum != 0;
     set_draw_name(op, op->name_id.low);
 }
 
@@ -115,12 +116,16 @@ static bool prepare_push_pull(struct bpsr_op *op) {
         account->newest_era = op->anchor.era;
     op->anchor.era = account->era;
     op->draw = (struct bpsr_draw){account->draw_name, op->call + account->draw_shift};
+    op->has_one_carrier = account->has_one_carrier;
     return need_memory(op, description->momentum != 0);
 }
 
 void bpsr_state_agree(struct bpsr_op *op, const struct bpsr_agreement *agreement) {
     struct bpsr_account *account = op->account;
-    account->had_strays |= agreement->draw.name != account->draw_name;
+    op->has_one_carrier = agreement->has_one_carrier != 0;
+    account->had_strays |= agreement->draw.name != account->draw_name ||
+                           op->has_one_carrier != account->has_one_carrier;
+    account->has_one_carrier = op->has_one_carrier;
     set_draw_name(op, agreement->draw.name);
     account->draw_shift = agreement->draw.call - op->call;
     op->draw = agreement->draw;
@@ -163,6 +168,7 @@ static bool prepare_reading(struct bpsr_op *op) {
                                      .rank = (int32_t)bpsr_op_rank(op),
                                      .type = account->type,
                                      .has_velocity = account->velocity != NULL,
+                                     .has_one_carrier = account->has_one_carrier,
                                      .count = account->count,
                                      .compressor = account->compressor,
                                      .pace = account->pace,
@@ -183,6 +189,7 @@ static bool prepare_restoring(struct bpsr_op *op) {
     const struct bpsr_saved saved = header_of(op->in);
     begin_era(op, saved.type, saved.count, &saved.compressor);
     account->pace = saved.pace;
+    account->has_one_carrier = saved.has_one_carrier != 0;
     set_draw_name(op, saved.draw.name);
     account->draw_shift = saved.draw.call - op->call;
     account->had_strays = true;

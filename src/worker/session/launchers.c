@@ -156,8 +156,8 @@ static bool runs_inside(const struct search *search, const struct launcher *inne
 static const struct launcher *choose(const struct search *search) {
     const struct launcher *chosen = search->present;
     EACH_LAUNCHER (other, search) {
-        if (other->view.size > 1 && other->view.size != chosen->view.size &&
-            distance(other) < distance(chosen))
+        bool may_be_stale = other->view.size != chosen->view.size || !is_genuine(search, chosen);
+        if (other->view.size > 1 && may_be_stale && distance(other) < distance(chosen))
             chosen = other;
     }
     return chosen;

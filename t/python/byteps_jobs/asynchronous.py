@@ -268,6 +268,20 @@ def check_changes_that_ranks_make_at_once_dont_overshoot_or_cost_steps() -> None
     assert (lost > 0).all() and (lost <= 8 * SIZE * 2**-10).all()
 
 
+def check_a_change_after_the_last_step_is_in_every_ranks_pull() -> None:
+    parameter, optimizer, climb = climbing()
+    climb(1)
+    settle(optimizer)
+    if RANK == SIZE - 1:
+        parameter.data.add_(100)
+    bps.join()
+    for rank in RANKS:
+        if rank == RANK:
+            optimizer.pull_weights()
+        bps.barrier()
+    assert (parameter == SIZE + 100).all()
+
+
 def check_pruned_weights_stay_zero() -> None:
     parameter, optimizer, climb = climbing()
     mask = torch.tensor([1.0, 0, 1, 0, 0, 1])

@@ -91,21 +91,21 @@ def test_one_rank_reads_while_the_others_have_gone_on_or_have_left(job):
         worker.reply("shutdown").check()
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_every_rank_of_another_size_takes_rank_0s_momentum_and_draws(new_job, size):
+@pytest.mark.parametrize("machines", [[0], [0, 0, 1, 2, 2]], ids=str)
+def test_every_machine_of_another_size_takes_rank_0s_momentum_and_draws(new_job, machines):
     first = new_job()
-    first.start(2)
-    old = Gradient(first, "w", "randomk:0.1", 50_001, momentum=0.9)
+    first.start([0, 0, 1])
+    old = Gradient(first, "w", "randomk:0.1", 600_001, momentum=0.9)
     first.check(old.step(), old.step())
     saved = first.workers[0].get_state("w")
     first.finish()
     second = new_job()
-    second.start(size)
-    new = Gradient(second, "w", "randomk:0.1", 50_001, momentum=0.9)
+    second.start(machines)
+    new = Gradient(second, "w", "randomk:0.1", 600_001, momentum=0.9)
     new.calls, new.machines[0].residual = old.calls, old.machines[0].residual
     for stream in new.machines.values():
         stream.velocity = old.machines[0].velocity
-    restore(second, [new], [[saved]] * size)
+    restore(second, [new], [[saved]] * len(machines))
     second.check(new.step(), new.step())
     second.finish()
 
@@ -126,11 +126,21 @@ def test_ranks_follow_the_draws_of_the_only_one_that_has_restored(new_job):
     second.finish()
 
 
+def test_momentum_that_begins_or_ends_later_moves_no_residual(job):
+    job.start([0, 0, 1])
+    tensors = [Gradient(job, str(first), "onebit", 600_001, momentum=first) for first in (0, 0.5)]
+    step(job, tensors)
+    for tensor in tensors:
+        tensor.options["momentum"] = 0.5 - tensor.options["momentum"]
+    step(job, tensors)
+    job.finish()
+
+
 def test_the_saved_bytes_are_as_the_manual_says(job):
     job.start(1, servers=1)
     tensor = Gradient(job, "w", "topk:0.02", 20_000, momentum=0.5)
     job.check(tensor.step(0.25, 8), tensor.step(0.5, 4))
-    header = struct.pack("<4sIiBBxxQ", b"bpsr", 1, 0, 3, 1, 20_000)
+    header = struct.pack("<4sIiBBBxQ", b"bpsr", 1, 0, 3, 1, 1, 20_000)
     header += struct.pack("<BBHIII", 6, 1, 1024, 8500, 170, 0)
     header += struct.pack("<ffQQQQ", 0.5, 4, hash_of("w"), 2, 0, 3)
     own, padded = tensor.machines[0], np.zeros(3 * 8500, np.float32)

@@ -110,6 +110,19 @@ class TestEnvironment:
         env = {"DMLC_NUM_WORKER": "2", "CUDA_VISIBLE_DEVICES": "0,1"}
         assert "DMLC_NUM_WORKER is 2" in launcher.run("true", env=env, status=2).stderr
 
+    def test_without_a_count_another_launchers_processes_dont_train_apart(self, launcher):
+        env = {
+            "OMPI_COMM_WORLD_RANK": "0",
+            "OMPI_COMM_WORLD_SIZE": "2",
+            "CUDA_VISIBLE_DEVICES": "0",
+        }
+        assert "has started 2 of these" in launcher.run("true", env=env, status=2).stderr
+        assert len(launcher.environments("-n", "1", env=env)) == 1
+
+    def test_printing_the_settings_refuses_one_that_only_ranks_read(self, launcher):
+        ended = launcher.run("--print-config", env={"BPSR_OP_TIMEOUT": "soon"}, status=2)
+        assert 'BPSR_OP_TIMEOUT is "soon"' in ended.stderr
+
     def test_a_count_may_end_as_a_line_of_dos_does(self, launcher):
         assert len(launcher.environments("-n", "2\r")) == 2
 

@@ -9,7 +9,7 @@ from ..._frameworks.basics import local_rank as local_rank
 from ..._frameworks.basics import local_size as local_size
 from ..._frameworks.basics import rank as rank
 from ..._frameworks.basics import size as size
-from . import copies, exchange, reducer
+from . import copies, exchange, reducer, shared_weights
 from . import process_sets as sets
 from .process_sets import ProcessSet, current_job, global_process_set
 
@@ -113,6 +113,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
 def join(device: int = -1) -> int:
     """This rank is out of data, and counts as zeros until all are. Gives the last rank to join."""
     exchange.wait_for_all()
+    shared_weights.send_all_changes()
     handle = current_job().world.submit("join", finish=lambda: None)
     handle.wait()
     reducer.restart_all()

@@ -1,6 +1,8 @@
 """Asynchronous training: the servers hold the weights, and each rank adds its own steps to them."""
 
 import contextlib
+import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -27,6 +29,7 @@ class SharedWeights:
         self._staleness = staleness
         self._group: Group | None = None
         self._parameters: dict[str, torch.Tensor] = {}
+        _all[next(_numbers)] = self
 
     def share(
         self, group: Group, gradients: Iterable[tuple[str, torch.Tensor]], census: str, again: bool
@@ -60,11 +63,7 @@ class SharedWeights:
     def updating(self) -> Iterator[None]:
         """Adds what is done to the parameters within this to the servers', and takes theirs."""
         assert self._group is not None
-        thawed = {
-            name: parameter
-            for name, parameter in self._parameters.items()
-            if parameter.requires_grad or parameter.grad is not None
-        }
+        thawed = self._thawed()
         before = {name: _on_host(parameter, copy=True) for name, parameter in thawed.items()}
         written = {name: _was_written(parameter) for name, parameter in thawed.items()}
         yield
@@ -73,6 +72,32 @@ class SharedWeights:
             for name, parameter in thawed.items()
         }
         _write(thawed, server_weights.of(self._group).trade(steps, self._staleness))
+
+    def send_changes(self) -> None:
+        if self._group is None or not self._group.job.is_open:
+            return
+        servers = server_weights.of(self._group)
+        if any(servers.is_changed(name, _on_host(each)) for name, each in self._thawed().items()):
+            with self.updating():
+                pass
+
+    def _thawed(self) -> dict[str, torch.Tensor]:
+        return {
+            name: parameter
+            for name, parameter in self._parameters.items()
+            if parameter.requires_grad or parameter.grad is not None
+        }
+
+
+_all: weakref.WeakValueDictionary[int, SharedWeights] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def send_all_changes() -> None:
+    """Before the ranks meet to pull. Sent with that pull, a change would be missing from the
+    others', and would act on steps that they have made since."""
+    for weights in list(_all.values()):
+        weights.send_changes()
 
 
 def _on_host(parameter: torch.Tensor, copy: bool = False) -> Array:

@@ -10,7 +10,7 @@ from ..._compression_state import GradientState
 from ..._membership import barrier
 from ...elastic import State
 from .._checkpoints import states_of
-from .._training import reducer
+from .._training import reducer, shared_weights
 from .._training.asynchronous import Asynchronous
 from .._training.state import adopt_groups, broadcast_with_tensors, groups_with_state
 
@@ -138,6 +138,7 @@ class TorchState(State):
     def _settle(self) -> None:
         """A rank's own weights lack the steps that others have made since its last."""
         if optimizers := self._asynchronous():
+            shared_weights.send_all_changes()
             barrier(name="bpsr.elastic")
             for optimizer in optimizers:
                 optimizer.pull_weights()
