@@ -255,6 +255,11 @@ def test_of_two_launchers_that_disagree_the_inner_one_counts_if_that_is_certain(
         job.add_worker(through(**launched("open-mpi", rank, 2, rank, 2)), **alone)
     check_runs_as_started(job, [0, 0])
 
+    stale, job = launched("torchrun", 0, 2, 0, 2), new_job()
+    for rank in range(2):
+        job.add_worker(through(**launched("open-mpi", rank, 2, rank, 2)), **stale)
+    check_runs_as_started(job, [0, 0])
+
     sweep, step = new_job(), launched("slurm", 1, 4, 1)
     sweep.add_worker(through(**alone, TORCHELASTIC_RUN_ID="own"), **step)
     check_runs_as_started(sweep)
