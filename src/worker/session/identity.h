@@ -8,8 +8,15 @@ struct bpsr_identity {
     struct bpsr_join join;
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded, hosts_scheduler;
-    const char *warning; /* Static text, if the settings ask for daemons that won't be used. */
+    bool listens_everywhere; /* The scheduler that it hosts does, and it dials it on loopback. */
+    const char *warning;     /* Static text, if the settings ask for daemons that won't be used. */
 };
+
+/* Where the scheduler that this rank hosts is to listen. Port 0 is a free one. */
+static inline struct bpsr_endpoint bpsr_identity_listens_at(const struct bpsr_identity *identity) {
+    return identity->listens_everywhere ? (struct bpsr_endpoint){.port = identity->scheduler.port}
+                                        : identity->scheduler;
+}
 
 /* Not on a reactor. Returns 0 or BPSR_ERR_CONFIG. */
 int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config,
