@@ -5,7 +5,7 @@
 
 # shellcheck disable=SC2034 # The scripts that source this file read it.
 BUILD_PACKAGES=(gcc libc6-dev make autoconf automake libtool pkg-config liburing-dev libevent-dev
-    libxxhash-dev libsodium-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
+    libxxhash-dev libsodium-dev libssl-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
 # shellcheck disable=SC2034
 RELEASE_OPTIONS=(CC=gcc --enable-werror)
 
