@@ -105,6 +105,8 @@ struct bpsr_settings {
     int64_t least_compressed_bytes, feedback_bytes;
     int64_t asynchronous, staleness;
     int64_t join_timeout_ns, peer_timeout_ns, op_timeout_ns;
+    int64_t join_spent_ns;       /* The part of the first that a rendezvous has used. */
+    bool has_rendezvous_timeout; /* The first is that, and BPSR_JOIN_TIMEOUT has no say. */
     int64_t log_level, log_hide_time, ps_verbose;
     char counters_dir[BPSR_PATH_BYTES];
     char metrics[BPSR_TEXT_BYTES];
@@ -159,6 +161,11 @@ int bpsr_settings_load(struct bpsr_settings *settings, const char *const *enviro
 enum bpsr_source bpsr_settings_source(const struct bpsr_settings *settings, const char *name);
 void bpsr_settings_text(const struct bpsr_settings *settings, const char *name, char *out,
                         size_t capacity);
+
+/* For messages: what has set join_timeout_ns. */
+static inline const char *bpsr_settings_join_limit(const struct bpsr_settings *settings) {
+    return settings->has_rendezvous_timeout ? "the program's timeout" : "BPSR_JOIN_TIMEOUT";
+}
 
 /* Writes one "NAME=value" line for each variable, with its source and help. Hides the token. */
 void bpsr_settings_print(const struct bpsr_settings *settings, FILE *out);

@@ -153,7 +153,7 @@ static void on_waiting(struct bpsr_member *member, const struct bpsr_frame *fram
     if (notice->text[0] != '\0')
         bpsr_log(member->log, BPSR_LOG_WARNING, "%s", notice->text);
     /* The job ahead may train for days, and the default is meant for ranks that never come. */
-    if (frame->index == BPSR_WAITING_ITS_TURN &&
+    if (frame->index == BPSR_WAITING_ITS_TURN && !member->settings->has_rendezvous_timeout &&
         bpsr_settings_source(member->settings, "BPSR_JOIN_TIMEOUT") == BPSR_FROM_DEFAULT)
         bpsr_timer_stop(member->core, &member->join_deadline);
 }
@@ -325,9 +325,9 @@ static void join_late(struct bpsr_timer *timer) {
     struct bpsr_fault fault = {0};
     if (!member->linked)
         describe_unreached(member, &fault);
-    bpsr_fail(
-        &fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (BPSR_JOIN_TIMEOUT)%s%s",
-        bpsr_seconds(member->settings->join_timeout_ns), member->linked ? "" : ": ", fault.text);
+    bpsr_fail(&fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (%s)%s%s",
+              bpsr_seconds(member->settings->join_timeout_ns),
+              bpsr_settings_join_limit(member->settings), member->linked ? "" : ": ", fault.text);
     bpsr_member_report(member, BPSR_NO_NODE, &fault);
 }
 
@@ -354,7 +354,8 @@ void bpsr_member_start(struct bpsr_member *member) {
     member->retry_ns = FIRST_RETRY_NS;
     member->complained_ns = member->core->now_ns - COMPLAINT_PERIOD_NS + 3 * BPSR_SECOND;
     if (!member->is_patient)
-        bpsr_timer_start(member->core, &member->join_deadline, member->settings->join_timeout_ns,
+        bpsr_timer_start(member->core, &member->join_deadline,
+                         member->settings->join_timeout_ns - member->settings->join_spent_ns,
                          join_late);
     const struct bpsr_endpoint *master = &member->join.name.master.endpoint;
     if (master->host[0] == '\0') {

@@ -162,15 +162,16 @@ void bpsr_sched_fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fa
 static void join_late(struct bpsr_timer *timer) {
     struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, join_deadline);
     struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (BPSR_JOIN_TIMEOUT)",
-              bpsr_seconds(sched->settings->join_timeout_ns));
+    bpsr_fail(&fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (%s)",
+              bpsr_seconds(sched->settings->join_timeout_ns),
+              bpsr_settings_join_limit(sched->settings));
     bpsr_sched_fail_unassembled(sched, &fault);
 }
 
 void bpsr_sched_start_clock(struct bpsr_sched *sched) {
     bpsr_timer_start(sched->core, &sched->reminder, REMINDER_PERIOD_NS, remind);
-    bpsr_timer_start(sched->core, &sched->join_deadline, sched->settings->join_timeout_ns,
-                     join_late);
+    bpsr_timer_start(sched->core, &sched->join_deadline,
+                     sched->settings->join_timeout_ns - sched->settings->join_spent_ns, join_late);
 }
 
 /* ---- Frames ---- */

@@ -231,11 +231,15 @@ static void host_scheduler(bpsr_job *job) {
                                      .embedded = true,
                                      .finished = on_sched_finished};
     job->sched_running = true;
-    bpsr_sched_start(&job->sched, &job->identity.scheduler, &job->identity.join,
+    struct bpsr_endpoint bound = bpsr_identity_listens_at(&job->identity);
+    bpsr_sched_start(&job->sched, &bound, &job->identity.join,
                      bpsr_endpoint_is_abstract(&job->identity.scheduler)
                          ? "another job on this machine looks the same, so give each a BPSR_JOB_ID"
                          : "end the program that has the port, or choose another with BPSR_PORT or "
                            "in bpsr_config.address");
+    /* It may have taken a free one. */
+    if (job->sched.listener.bound)
+        job->member.scheduler.port = job->sched.listener.port;
 }
 
 static void deliver_start(struct bpsr_mail *mail) {
