@@ -158,6 +158,12 @@ typedef struct bpsr_info {
 
 int bpsr_get_info(const bpsr_job *job, bpsr_info *info);
 
+#define BPSR_SETTING_BYTES 1024
+
+/* A variable of bpsr-env(7) in one form, however it was spelt: as job has it or, for NULL, as the
+ * environment now has it. */
+int bpsr_get_setting(const bpsr_job *job, const char *name, char text[BPSR_SETTING_BYTES]);
+
 /* Removes the oldest sample of this rank's speed, each of which covers 10 s or more. BPSR_PENDING
  * if there is none. */
 int bpsr_take_speed(bpsr_job *job, int64_t *unix_ms, uint64_t *bytes_per_second);

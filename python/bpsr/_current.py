@@ -1,10 +1,9 @@
 """The job that a process's bindings share, so that they can be mixed in one program."""
 
-import os
 import threading
 from collections.abc import Callable
 
-from . import _ending, _failures
+from . import _ending, _failures, _native
 from ._job import Job, finish_shutdowns
 from ._native import Error, Status
 
@@ -25,9 +24,8 @@ def get() -> Job:
 
 
 def setting(name: str) -> str:
-    """A variable's text, from the job's settings or else the environment."""
-    given = {} if (job := peek()) is None else job._settings
-    return given.get(name, os.environ.get(name, ""))
+    """As bpsr_get_setting(3) gives it: the job's or, before joining, the environment's."""
+    return _native.setting(None, name) if (job := peek()) is None else job.setting(name)
 
 
 def acquire(user: str, join: Callable[[], Job] = Job) -> Job:

@@ -234,9 +234,7 @@ class Job:
     ) -> None:
         if (rank is None) != (size is None):
             raise Error("give both rank and size, or neither", Status.CONFIG)
-        self._settings = {name: str(value) for name, value in (settings or {}).items()}
-        """Those that were given, which beat the environment's."""
-        assignments = [encode(f"{name}={value}") for name, value in self._settings.items()]
+        assignments = [encode(f"{name}={value!s}") for name, value in (settings or {}).items()]
         config = _native.Config(
             struct_size=ctypes.sizeof(_native.Config),
             rank=rank or 0,
@@ -337,6 +335,11 @@ class Job:
         values.update(io=raw.io.decode(), asynchronous=bool(raw.asynchronous))
         return Info(**values)
 
+    def setting(self, name: str) -> str:
+        """See bpsr_get_setting(3)."""
+        with self._in_use():
+            return _native.setting(self._pointer, name)
+
     def generation(self) -> Generation:
         raw = _native.Generation(struct_size=ctypes.sizeof(_native.Generation))
         with self._in_use():
@@ -361,7 +364,6 @@ class Job:
             call["shutdown"](pointer)
             raise
         successor = Job.__new__(Job)
-        successor._settings = self._settings
         successor._open(pointer, step)
         return successor
 

@@ -22,6 +22,7 @@ FOLDER = pathlib.Path(__file__).parent / "_built"
 ANY_SOURCE = NO_STEP = -1
 MOST_URGENT = 2**31 - 1
 MEMORY_HOST, MEMORY_CUDA = 0, 1
+_SETTING_BYTES = 1024
 
 
 class Status(enum.IntEnum):
@@ -195,6 +196,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "local_rank": (c_int, _HANDLE),
     "local_size": (c_int, _HANDLE),
     "get_info": (c_int, _HANDLE, POINTER(Info)),
+    "get_setting": (c_int, _HANDLE, c_char_p, c_char_p),
     "take_speed": (c_int, _HANDLE, POINTER(ctypes.c_int64), POINTER(ctypes.c_uint64)),
     "group_create": (c_int, _HANDLE, POINTER(c_int), c_int, c_char_p, POINTER(_HANDLE)),
     "group_destroy": (None, _HANDLE),
@@ -252,3 +254,9 @@ def encode(text: str | None) -> bytes | None:
     if text is None:
         return None
     return text.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
+
+
+def setting(job: c_void_p | None, name: str) -> str:
+    text = ctypes.create_string_buffer(_SETTING_BYTES)
+    check(call["get_setting"](job, encode(name), text))
+    return text.value.decode(errors="replace")

@@ -1,12 +1,11 @@
 """Asynchronous training: a rank steps by itself, and trades its step for the servers' weights."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .. import _current, _elementwise
+from .. import _elementwise
 from .._arrays import Array
 from .._compression import Choice
 from .._job import Group, Handle
@@ -27,8 +26,7 @@ def refuse_compression(choice: Choice, way_out: str = "unset BYTEPS_ENABLE_ASYNC
 
 def meet(group: Group, name: str | None, staleness: int = 0) -> None:
     """Waits for all ranks. One with no bound would hold up those with one until they timed out."""
-    # The library has accepted the text, which may have blanks and quotes around it.
-    own = staleness or int(re.sub(r"\D", "", _current.setting("BPSR_STALENESS")) or 0)
+    own = staleness or int(group.job.setting("BPSR_STALENESS"))
     try:
         most, minus_least = _elementwise.push_pull(
             [own, -own], name=name, rule=Rule.MAX, group=group

@@ -1,10 +1,10 @@
 """Importing this runs the server or the scheduler, as DMLC_ROLE says, until the job ends."""
 
 import ctypes
-import os
 import signal
 import subprocess
 
+from bpsr._current import setting
 from bpsr._native import FOLDER, Error, Status
 
 __all__: list[str] = []
@@ -14,8 +14,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _run() -> None:
-    role = os.environ.get("DMLC_ROLE", "")
-    program = _PROGRAMS.get(role.strip().strip("\"'").lower())
+    role = setting("DMLC_ROLE")
+    program = _PROGRAMS.get(role)
     if program is None:
         raise Error(
             f"DMLC_ROLE is {role!r}; set it to server or scheduler before importing byteps.server",

@@ -1,7 +1,6 @@
 """An optimizer that waits for no other rank."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -52,7 +51,5 @@ class Asynchronous(Distributed):
 
 
 def is_job_asynchronous() -> bool:
-    """An optimizer may be wrapped before init, unless it takes the job to read the variable."""
-    if _current.peek() is None and os.environ.get("BYTEPS_ENABLE_ASYNC", "0") in ("", "0"):
-        return False
-    return current_job().info().asynchronous
+    """Only an optimizer that is synchronous may be wrapped before init."""
+    return _current.setting("BYTEPS_ENABLE_ASYNC") == "1" and current_job().info().asynchronous
