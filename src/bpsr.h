@@ -215,6 +215,10 @@ int bpsr_group_size(const bpsr_group *group);
 /* Operations in flight run on, and then its gradients' state is freed. NULL is ignored. */
 void bpsr_group_destroy(bpsr_group *group);
 
+/* Fails the calls of group (NULL: those with no group) on all its members, now and later, as a
+ * timeout does. Other groups go on. reason may be NULL. Doesn't wait. */
+int bpsr_group_abort(bpsr_job *job, bpsr_group *group, const char *reason);
+
 /* ---- Operations ---- */
 
 typedef struct bpsr_options {
@@ -226,11 +230,11 @@ typedef struct bpsr_options {
     void *user;          /* Given back by bpsr_op_user. */
     bpsr_queue *queue;   /* Gets the handle, once the operation has finished. */
     uint64_t layout;     /* The caller's tag for its element order; ranks must agree. */
-    uint32_t timeout_ms; /* How late a peer may be. 0: BPSR_OP_TIMEOUT. */
+    uint32_t timeout_ms; /* How late a peer may be before the group fails. 0: BPSR_OP_TIMEOUT. */
     int32_t memory;      /* A bpsr_memory, for both buffers; ranks must agree. */
     void *stream;        /* For BPSR_MEMORY_CUDA: the stream whose work comes first. */
 
-    /* For a push-pull that sums or averages floats; see bpsr-compression(7). Ranks must agree. */
+    /* For a sum or an average of floats; see bpsr-compression(7). Ranks must agree. */
     const char *compression; /* Such as "topk:0.01" or "none". NULL: a gradient's default. */
     float momentum;          /* Nesterov's, applied before compression, in the optimizer's place. */
     float learning_rate;     /* This step's, for error feedback to follow. 0: unchanged. */
@@ -239,10 +243,22 @@ typedef struct bpsr_options {
     /* For bpsr_update_weights: how many calls this rank may be ahead. 0: BPSR_STALENESS.
      * UINT32_MAX: this call neither waits nor counts. */
     uint32_t staleness;
+
+    /* Non-zero: the job forgets name once its calls, which run one at a time, have ended. For
+     * collectives whose names are made afresh. Ranks must agree. */
+    int32_t transient;
+    /* Non-zero: a send's or a receive's timeout runs from the first wait for it. */
+    int32_t timeout_from_wait;
+    /* For a caller whose own checks have failed: the call is refused for this reason, whatever its
+     * buffers, and counts as any refused call does. */
+    const char *refusal;
 } bpsr_options;
 
 #define BPSR_OPTIONS_INIT                                                                          \
-    { sizeof(bpsr_options), NULL, 0, 0, NULL, NULL, NULL, 0, 0, 0, NULL, NULL, 0, 0, 0, 0 }
+    {                                                                                              \
+        sizeof(bpsr_options), NULL, 0, 0, NULL, NULL, NULL, 0, 0, 0, NULL, NULL, 0, 0, 0, 0, 0, 0, \
+            NULL                                                                                   \
+    }
 
 #ifndef __cplusplus
 /* Pointers to temporaries: BPSR_OPTIONS(.name = "fc1.weight", .priority = 3). */
@@ -334,6 +350,15 @@ void *bpsr_op_user(const bpsr_op *op);
 
 /* Once op has succeeded: a receive's source, a send's destination, or the last rank to join. */
 int bpsr_op_peer(bpsr_op *op);
+
+/* Once op has failed with BPSR_ERR_TIMEOUT: stores up to capacity of the ranks that its group
+ * lacked, by the group's numbers, and gives how many there are. Otherwise, or if they are unknown,
+ * 0. */
+int bpsr_op_late_ranks(bpsr_op *op, int *ranks, int capacity);
+
+/* Starts the timeout of an operation with timeout_from_wait, as a wait would. For that, such a call
+ * may have both op and a queue: its handle then needs one bpsr_wait, after it has been reaped. */
+void bpsr_op_start_clock(bpsr_op *op);
 
 /* ---- Completion queues ---- */
 

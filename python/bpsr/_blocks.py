@@ -9,7 +9,7 @@ import numpy as np
 
 from . import _sizes
 from ._arrays import Array, Input, Output, address, element_type, readable, writable
-from ._call import Call, blocking, choose_group, choose_rule, integer
+from ._call import Call, blocking, choose_coding, choose_group, choose_rule, integer
 from ._job import Group, Handle, block_counts
 from ._native import Error, Rule
 
@@ -120,10 +120,13 @@ def reduce_scatter_async(
     priority: int = 0,
     group: Group | None = None,
     timeout: float | None = None,
+    gradient: bool = False,
+    compression: str | None = None,
 ) -> Handle[Any]:
-    """This rank's block of what push_pull would give."""
+    """This rank's block of what push_pull would give. Its compressor must keep no state."""
     call = Call(choose_group(group), name, priority, timeout)
     with call.checking("reduce_scatter"):
+        options = choose_coding(compression)
         rule = choose_rule(average, rule)
         rows = _Rows(readable(x), rule)
         sizes = _cut(call, rows, sizes, "sizes")
@@ -136,6 +139,8 @@ def reduce_scatter_async(
         *(rows.type, rule),
         reads=source,
         writes=output,
+        gradient=bool(gradient),
+        **options,
     )
 
 

@@ -61,6 +61,14 @@ def choose_rule(average: bool, rule: Rule | None) -> Rule:
     return rule
 
 
+def choose_coding(compression: str | None, **factors: float) -> dict[str, Any]:
+    """Checks those options, and gives the ones that are set."""
+    if compression is not None and not isinstance(compression, str):
+        raise Error(f"compression is {compression!r}, but it must be text, such as 'topk:0.01'")
+    options = {name: real(value, name) for name, value in factors.items()}
+    return {key: value for key, value in {**options, "compression": compression}.items() if value}
+
+
 def choose_group(group: Group | None) -> Group:
     if group is not None and not isinstance(group, Group):
         raise Error(f"group is {group!r}, but it must come from bpsr.new_group")

@@ -4,25 +4,17 @@ from typing import Any
 
 from . import _unpulled
 from ._arrays import Array, Input, Order, Output, address, dense_order, element_type, readable
-from ._call import Call, blocking, choose_group, choose_rule, choose_staleness, real
+from ._call import Call, blocking, choose_coding, choose_group, choose_rule, choose_staleness
 from ._compression_state import named
 from ._job import Group, Handle
 from ._layout import layout_tag
-from ._native import Error, Rule
+from ._native import Rule
 
 
 def _input_for(output: Output, array: Array, order: Order) -> Input:
     """The library takes the same buffer twice, but no other overlap."""
     in_place = address(array) == address(output.run)
     return Input(array, order, apart_from=None if in_place else output.run)
-
-
-def _coding(compression: str | None, **factors: float) -> dict[str, Any]:
-    """Checks those options, and gives the ones that are set."""
-    if compression is not None and not isinstance(compression, str):
-        raise Error(f"compression is {compression!r}, but it must be text, such as 'topk:0.01'")
-    options = {name: real(value, name) for name, value in factors.items()}
-    return {key: value for key, value in {**options, "compression": compression}.items() if value}
 
 
 def push_pull_async(
@@ -47,7 +39,7 @@ def push_pull_async(
     """
     call = Call(choose_group(group), name, priority, timeout)
     with call.checking("push_pull"):
-        options = _coding(
+        options = choose_coding(
             compression, momentum=momentum, learning_rate=learning_rate, loss_scale=loss_scale
         )
         if (

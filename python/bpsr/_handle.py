@@ -30,6 +30,8 @@ class Handle(concurrent.futures.Future[T]):
     _follow: Callable[[], None] | None = None
     """If the result is still being written on a GPU: orders the caller's stream after that."""
 
+    _start_clock: Callable[[], None] | None = None
+
     def __init__(self) -> None:
         super().__init__()
         self.set_running_or_notify_cancel()
@@ -39,8 +41,14 @@ class Handle(concurrent.futures.Future[T]):
         """Gives the result, or raises bpsr.Error. Other threads run, and Ctrl-C interrupts."""
         return self.result(timeout)
 
+    def start_clock(self) -> None:
+        """For a call whose timeout runs from the wait, if the program waits in some other way."""
+        if self._start_clock is not None:
+            self._start_clock()
+
     def result(self, timeout: float | None = None) -> T:
         self._refuse_endless_wait()
+        self.start_clock()
         try:
             result = super().result(timeout)
         except BaseException as error:
@@ -53,6 +61,7 @@ class Handle(concurrent.futures.Future[T]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._refuse_endless_wait()
+        self.start_clock()
         if (error := super().exception(timeout)) is not None:
             _failures.read(error)
         return error

@@ -6,6 +6,7 @@ handles, so buffers are released even if nobody waits.
 
 import collections
 import contextlib
+import contextvars
 import ctypes
 import dataclasses
 import functools
@@ -35,6 +36,17 @@ _GRACE_S = 2.0
 OF_ONE_CALL = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
 _MESSAGES = ("send", "receive")
 _UNWANTED = _failures.Cause(is_excused=True)
+_are_names_transient = contextvars.ContextVar("are_names_transient", default=False)
+
+
+@contextlib.contextmanager
+def transient_names() -> Iterator[None]:
+    """For calls under names that are made afresh, which the job would otherwise keep for good."""
+    token = _are_names_transient.set(True)
+    try:
+        yield
+    finally:
+        _are_names_transient.reset(token)
 
 
 class Stream(Protocol):
@@ -117,6 +129,9 @@ class Group:
         learning_rate: float = 0,
         loss_scale: float = 0,
         staleness: int = 0,
+        transient: bool = False,
+        timeout_from_wait: bool = False,
+        refusal: str | None = None,
     ) -> Handle[T]:
         """Calls bpsr_<operation> with the arguments that come between the job and the options.
 
@@ -141,26 +156,49 @@ class Group:
             learning_rate=learning_rate,
             loss_scale=loss_scale,
             staleness=staleness,
+            transient=transient or _are_names_transient.get(),
+            timeout_from_wait=timeout_from_wait,
+            refusal=encode(refusal),
         )
         entry = _Call(
             Handle(), self, operation, arguments, options, finish, stream, keep, reads, writes
         )
+        if timeout_from_wait:
+            entry.handle._start_clock = functools.partial(self.job._start_clock, weakref.ref(entry))
         self.job._enter(entry, is_later_stage)
         return entry.handle
 
+    def abort(self, reason: str) -> None:
+        """Fails the group's calls on all its members, now and later. Other groups go on."""
+        with self.job._in_use():
+            self.job._cause_of(Status.CANCELLED, self).is_excused = True
+            check(call["group_abort"](self.job._pointer, self._pointer, encode(reason)))
+
     @contextlib.contextmanager
     def counting_refusals(
-        self, operation: str, name: str | None = None, peer: int = 0, tag: int = 0
+        self,
+        operation: str,
+        name: str | None = None,
+        peer: int = 0,
+        tag: int = 0,
+        *,
+        transient: bool = False,
     ) -> Iterator[None]:
         """Wraps the checks that come before a submit. If they raise, the call still uses up its
         count and fails its peers; otherwise their step would meet this rank's next one."""
         try:
             yield
-        except Exception:
-            operation, arguments = _stand_in(operation, peer, tag)
-            text = name if isinstance(name, str) else None
+        except Exception as error:
+            operation, arguments = _without_buffers(operation, peer, tag)
             try:
-                held = self.submit(operation, *arguments, finish=lambda: None, name=text)
+                held = self.submit(
+                    operation,
+                    *arguments,
+                    finish=lambda: None,
+                    name=name if isinstance(name, str) else None,
+                    transient=transient,
+                    refusal=str(error) or type(error).__name__,
+                )
             except (Error, ctypes.ArgumentError) as refusal:
                 _failures.dismiss(refusal)
             else:
@@ -168,11 +206,17 @@ class Group:
             raise
 
 
-def _stand_in(operation: str, peer: int = 0, tag: int = 0) -> tuple[str, tuple[Any, ...]]:
-    """A call that the library counts as this one, and refuses, since 0 is not a type."""
-    if operation in _MESSAGES:
-        return operation, (None, 0, 0, peer, tag)
-    return "push_pull", (None, None, 0, 0, 0)
+def _without_buffers(operation: str, peer: int = 0, tag: int = 0) -> tuple[str, tuple[Any, ...]]:
+    """All collectives share their counts, so any of them can carry another's refusal."""
+    return (operation, (None, 0, 0, peer, tag)) if operation in _MESSAGES else ("barrier", ())
+
+
+def _late_ranks(op: int | None) -> tuple[int, ...]:
+    if (count := call["op_late_ranks"](op, None, 0)) <= 0:
+        return ()
+    ranks = (ctypes.c_int * count)()
+    call["op_late_ranks"](op, ranks, count)
+    return tuple(ranks)
 
 
 def block_counts(counts: Sequence[int] | None) -> Any:
@@ -192,6 +236,9 @@ class _Call:
     keep: object
     reads: Sequence[_overlap.Buffer]
     writes: Sequence[_overlap.Buffer]
+    op: ctypes.c_void_p | None = None
+    """With timeout_from_wait, while the library has the call."""
+    is_awaited: bool = False
 
     def series(self) -> tuple[object, ...]:
         """Calls that the library may count together have the same."""
@@ -261,7 +308,7 @@ class Job:
         self._last_words: str | None = None
         self._has_failed = False
         self._failure: Error | None = None
-        self._causes: dict[Status, _failures.Cause] = collections.defaultdict(_failures.Cause)
+        self._causes: dict[object, _failures.Cause] = collections.defaultdict(_failures.Cause)
         self._in_flight: dict[int, _Call] = {}
         self._numbers = itertools.count(1)
         self._join(step)
@@ -317,15 +364,25 @@ class Job:
                 _failures.read(error)
                 raise
 
-    def _attribute(self, error: Error, operation: str = "") -> None:
+    def _cause_of(self, status: Status, group: Group) -> _failures.Cause:
+        """For a status that may be one group's alone. The job ends with that of the world."""
+        return self._causes[status if group is self.world else (status, group._identity[1:])]
+
+    def _attribute(self, error: Error, entry: _Call | None = None) -> None:
         """Finds the cause that error shares with others."""
-        is_unmet = error.status in (Status.CANCELLED, Status.LEFT)
+        status, group = error.status, self.world if entry is None else entry.group
+        is_unmet = status in (Status.CANCELLED, Status.LEFT)
         # A receive may be posted in case something comes. If anything is lost, its sender fails.
-        if is_unmet and (operation == "receive" or not self._wants_results):
+        is_receive = entry is not None and entry.operation == "receive"
+        was_aborted = (Status.CANCELLED, group._identity[1:]) in self._causes
+        if is_unmet and (is_receive or not self._wants_results):
             _UNWANTED.explains(error)
-        elif error.status not in OF_ONE_CALL:
-            self._causes[error.status].explains(error)
-        self._has_failed |= not is_unmet and error.status not in OF_ONE_CALL
+        elif status == Status.TIMEOUT or (status == Status.CANCELLED and was_aborted):
+            self._cause_of(status, group).explains(error)
+            self._has_failed |= group is self.world
+        elif status not in OF_ONE_CALL:
+            self._causes[status].explains(error)
+            self._has_failed |= not is_unmet
 
     def info(self) -> Info:
         raw = _native.Info(struct_size=ctypes.sizeof(_native.Info))
@@ -480,9 +537,9 @@ class Job:
         failures = (other.failure for other, gives_input in awaited.items() if gives_input)
         try:
             if (lost_input := next(filter(None, failures), None)) is not None:
-                self._count_refusal(entry)
                 status = lost_input.status if isinstance(lost_input, Error) else Status.MISMATCH
                 text = "the call's input was to come from an earlier one, which failed"
+                self._count_refusal(entry, text)
                 first = lost_input.__cause__ or lost_input
                 raise Error(f"{text}: {first}", status) from first
             with contextlib.nullcontext() if entry.stream is None else entry.stream.entered():
@@ -497,15 +554,16 @@ class Job:
         try:
             for buffer in {id(each): each for each in (*entry.reads, *entry.writes)}.values():
                 buffer.prepare(was_held)
-        except Exception:
-            self._count_refusal(entry)
+        except Exception as error:
+            self._count_refusal(entry, str(error) or type(error).__name__)
             raise
         self._submit(entry)
 
-    def _count_refusal(self, entry: _Call) -> None:
+    def _count_refusal(self, entry: _Call, reason: str) -> None:
         # No peer expects an update.
         if entry.operation != "update_weights":
-            operation, arguments = _stand_in(entry.operation, *entry.arguments[-2:])
+            operation, arguments = _without_buffers(entry.operation, *entry.arguments[-2:])
+            entry.options.refusal = encode(reason)
             with contextlib.suppress(Error):
                 self._submit(dataclasses.replace(entry, operation=operation, arguments=arguments))
 
@@ -515,21 +573,36 @@ class Job:
         with self._lock:
             self._check_open()
             self._in_flight[number] = entry
+            op = ctypes.c_void_p() if entry.options.timeout_from_wait else None
             try:
-                check(call[entry.operation](self._pointer, *entry.arguments, entry.options, None))
+                check(call[entry.operation](self._pointer, *entry.arguments, entry.options, op))
             except (Error, ctypes.ArgumentError) as error:
                 del self._in_flight[number]
                 if isinstance(error, Error):
-                    self._attribute(error, entry.operation)
+                    self._attribute(error, entry)
                 raise
+            entry.op = op
+            if entry.is_awaited:
+                call["op_start_clock"](op)
+
+    def _start_clock(self, reference: "weakref.ref[_Call]") -> None:
+        with self._lock:
+            if (entry := reference()) is not None:
+                entry.is_awaited = True
+                call["op_start_clock"](entry.op)
 
     def _complete(self, op: int | None) -> None:
         entry = self._in_flight.pop(call["op_user"](op))
         peer = call["op_peer"](op) if entry.operation in (*_MESSAGES, "join") else None
+        late_ranks = _late_ranks(op)
+        if entry.options.timeout_from_wait:
+            with self._lock:
+                entry.op = None
         try:
             if (status := call["wait"](op)) != 0:
                 failure = _native.last_error(status)
-                self._attribute(failure, entry.operation)
+                failure.late_ranks = late_ranks
+                self._attribute(failure, entry)
                 raise failure
             entry.handle.peer = peer
             if entry.stream is None:

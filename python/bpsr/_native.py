@@ -3,7 +3,6 @@
 import ctypes
 import enum
 import pathlib
-import re
 from ctypes import (
     POINTER,
     c_char_p,
@@ -79,6 +78,9 @@ class Error(RuntimeError):
 
     __module__ = "bpsr"
 
+    late_ranks: tuple[int, ...] = ()
+    """After a timeout: those that the group lacked, by its own numbers, if they are known."""
+
     def __init__(self, message: str, status: Status = Status.ARGUMENT) -> None:
         super().__init__(message)
         self.status = status
@@ -151,6 +153,9 @@ class Options(ctypes.Structure):
         ("learning_rate", c_float),
         ("loss_scale", c_float),
         ("staleness", c_uint32),
+        ("transient", c_int32),
+        ("timeout_from_wait", c_int32),
+        ("refusal", c_char_p),
     )
 
 
@@ -200,9 +205,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "take_speed": (c_int, _HANDLE, POINTER(ctypes.c_int64), POINTER(ctypes.c_uint64)),
     "group_create": (c_int, _HANDLE, POINTER(c_int), c_int, c_char_p, POINTER(_HANDLE)),
     "group_destroy": (None, _HANDLE),
+    "group_abort": (c_int, _HANDLE, _HANDLE, c_char_p),
     "wait": (c_int, _HANDLE),
     "op_user": (c_void_p, _HANDLE),
     "op_peer": (c_int, _HANDLE),
+    "op_late_ranks": (c_int, _HANDLE, POINTER(c_int), c_int),
+    "op_start_clock": (None, _HANDLE),
     "queue_create": (c_int, POINTER(_HANDLE)),
     "queue_fd": (c_int, _HANDLE),
     "queue_reap": (c_int, _HANDLE, POINTER(_HANDLE), c_int, c_int),
@@ -231,16 +239,10 @@ def _load() -> dict[str, Any]:
 
 call = _load()
 
-# What the library says of the call that stands in for one that Python refused, which would mislead.
-_STAND_IN = re.compile(r"bpsr_\w+: 0 is not a bpsr_type")
-
 
 def last_error(status: int) -> Error:
     """For the status that a call on this thread has just given."""
-    text = call["error"]().decode(errors="replace")
-    if status == Status.MISMATCH and " with layout " in text:
-        text += " (a layout stands for a tensor's shape, or its order in memory)"
-    return Error(_STAND_IN.sub("its own exception says why", text), Status(status))
+    return Error(call["error"]().decode(errors="replace"), Status(status))
 
 
 def check(result: int) -> int:

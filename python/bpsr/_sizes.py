@@ -11,21 +11,12 @@ import numpy as np
 from . import _overlap
 from ._arrays import Array, address, native, region_of, writable
 from ._call import Call, then
-from ._job import Handle
+from ._job import Handle, transient_names
 from ._native import Error, Status, Type
 
 # The blocks go out when the sizes have come, which is at another point in each rank's order of
-# calls. So they go under a name, made unique by a ticket of the group's first rank. Tickets are
-# used again, because the library remembers every name.
-_new_tickets = itertools.count()
-_spare_tickets: list[int] = []
-
-
-def _take_ticket() -> int:
-    try:
-        return _spare_tickets.pop()
-    except IndexError:
-        return next(_new_tickets)
+# calls. So they go under a name, made unique by a ticket of the group's first rank.
+_tickets = itertools.count()
 
 
 def exchange(
@@ -40,10 +31,10 @@ def exchange(
     with call.checking("all_to_all"):
         source = _overlap.Deferred([region_of(array)])
         target = _overlap.Deferred([] if out is None else [region_of(writable(out))])
-    ticket = _take_ticket() if call.group.rank == 0 else None
+    ticket = next(_tickets)
     row_type = f"{native(array.dtype)} of shape {array.shape[1:]}"
     row_tag = zlib.crc32(row_type.encode())
-    told = np.array([(ticket or 0, row_tag, count) for count in rows], np.int64)
+    told = np.array([(ticket, row_tag, count) for count in rows], np.int64)
     heard = np.empty_like(told)
 
     def follow(_: None) -> Handle[Any]:
@@ -54,16 +45,12 @@ def exchange(
                 Status.MISMATCH,
             )
         name = f"{call.name or 'unnamed'} [blocks {heard[0, 0]}]"
-        return move(dataclasses.replace(call, name=name, is_later_stage=True), heard[:, 2].tolist())
-
-    def give_back(done: Any) -> None:
-        # After a failure, a peer may have yet to use it.
-        if ticket is not None and done.failure is None:
-            _spare_tickets.append(ticket)
+        with transient_names():
+            later = dataclasses.replace(call, name=name, is_later_stage=True)
+            return move(later, heard[:, 2].tolist())
 
     arguments = (address(told), address(heard), told.shape[1], None, None, Type.INT64)
     sizes = call.submit("all_to_all", *arguments, reads=source, writes=target, keep=(told, heard))
     handle = then(sizes, follow)
     _overlap.hold(handle, [source], [target])
-    handle.add_done_callback(give_back)
     return handle

@@ -118,3 +118,15 @@ void bpsr_code_fault(struct bpsr_codec *codec, struct bpsr_fault *fault) {
         (fault->status >= BPSR_PENDING || bpsr_status_name(fault->status) == NULL))
         fault->status = BPSR_ERR_PROTOCOL;
 }
+
+void bpsr_code_failure(struct bpsr_codec *codec, struct bpsr_failure *failure) {
+    bpsr_code_fault(codec, &failure->fault);
+    if (failure->fault.status == BPSR_ERR_TIMEOUT)
+        BPSR_CODE(codec, failure->late);
+}
+
+void bpsr_code_group_fault(struct bpsr_codec *codec, struct bpsr_group_fault *fault) {
+    BPSR_CODE(codec, fault->group);
+    BPSR_CODE(codec, fault->members);
+    bpsr_code_failure(codec, &fault->failure);
+}

@@ -59,7 +59,8 @@ enum bpsr_frame_kind {
     BPSR_FRAME_WATCH,
     BPSR_FRAME_APART, /* An abstract socket on the sender's machine is out of its reach. */
     BPSR_FRAME_ALIVE,
-    BPSR_FRAME_REPORT, /* The scheduler passes it on to observers. */
+    BPSR_FRAME_REPORT,      /* The scheduler passes it on to observers. */
+    BPSR_FRAME_GROUP_FAULT, /* The scheduler passes it on to the group's members. */
 
     /* The scheduler to a node. */
     BPSR_FRAME_WAITING = 64,
@@ -137,6 +138,10 @@ enum bpsr_collective {
 
 static inline bool bpsr_collective_is_on_state(enum bpsr_collective collective) {
     return collective >= BPSR_COLLECTIVE_GET_STATE && collective <= BPSR_COLLECTIVE_FREE_STATE;
+}
+
+static inline bool bpsr_collective_may_compress(enum bpsr_collective collective) {
+    return collective == BPSR_COLLECTIVE_PUSH_PULL || collective == BPSR_COLLECTIVE_REDUCE_SCATTER;
 }
 
 /* What all ranks' calls must agree on. */
@@ -230,8 +235,38 @@ void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open);
     "rank %u left the job without %s this call; every rank must make the same calls, and wait "    \
     "for them, before it shuts down"
 
-/* The body of FAIL, LATE, FAULT, UNREACHABLE, APART, WAITING and ABORT. */
+/* The body of LATE, FAULT, UNREACHABLE, APART, WAITING and ABORT. */
 void bpsr_code_fault(struct bpsr_codec *codec, struct bpsr_fault *fault);
+
+/* As it lies on the wire. */
+struct bpsr_rank_set {
+    uint8_t bits[BPSR_MAX_RANKS / 8];
+};
+
+static inline void bpsr_rank_set_add(struct bpsr_rank_set *set, uint32_t rank) {
+    set->bits[rank / 8] |= (uint8_t)(1U << rank % 8);
+}
+
+static inline bool bpsr_rank_set_has(const struct bpsr_rank_set *set, uint32_t rank) {
+    return set->bits[rank / 8] >> rank % 8 & 1;
+}
+
+/* Why an operation failed. The body of FAIL. */
+struct bpsr_failure {
+    struct bpsr_fault fault;
+    struct bpsr_rank_set late; /* With BPSR_ERR_TIMEOUT: the ranks that were missing, if known. */
+};
+
+void bpsr_code_failure(struct bpsr_codec *codec, struct bpsr_failure *failure);
+
+/* The body of GROUP_FAULT. */
+struct bpsr_group_fault {
+    struct bpsr_id group; /* Zero for the calls that have none. */
+    struct bpsr_rank_set members;
+    struct bpsr_failure failure;
+};
+
+void bpsr_code_group_fault(struct bpsr_codec *codec, struct bpsr_group_fault *fault);
 
 /* An empty partition is one empty piece, which nobody pushes. */
 static inline uint32_t bpsr_piece_count(uint32_t bytes, uint32_t piece_bytes) {

@@ -11,6 +11,7 @@ struct bpsr_node {
     struct bpsr_applicant applicant;
     bool linked, admitted, serves, left;
     bool watches;  /* It wants to hear of each rank that leaves. */
+    bool is_late;  /* The calls that have no group have failed for want of it. */
     bool surveyed; /* It owes a report. */
     bool observes; /* It is no node of the job, and has only asked how that is doing. */
     bool awaited;  /* The phase needs a frame from it. */
@@ -62,6 +63,14 @@ static inline bool bpsr_node_is_open(const struct bpsr_node *node) {
 /* SURVEY and REPORT (observers.c). False if the frame is out of turn. */
 bool bpsr_observers_admit(struct bpsr_node *observer);
 bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame, const void *body);
+
+/* GROUP_FAULT (groups.c). False if it is malformed or out of turn. */
+bool bpsr_groups_pass_fault_on(struct bpsr_node *reporter, const struct bpsr_frame *frame,
+                               struct bpsr_codec *body);
+
+/* If the calls that have no group have failed, and only late ranks are left, the job soon fails:
+ * those may never leave. */
+void bpsr_groups_note_leaver(struct bpsr_sched *sched);
 
 /* Its link has closed. Harmless for any other node. */
 void bpsr_observers_forget(struct bpsr_node *observer);

@@ -304,10 +304,13 @@ static bool on_leave(struct bpsr_node *node, bool was_deserted) {
         bpsr_timer_start(sched->core, &sched->reminder, LEAVER_REMINDER_PERIOD_NS, remind_leavers);
     }
     bpsr_epochs_note_leaver(sched);
+    bpsr_groups_note_leaver(sched);
     sched->deserted |= was_deserted;
     if (sched->ranks_left < sched->assembly.worker_total || sched->inquiry.suspect != NULL)
         return true;
-    if (sched->deserted)
+    if (sched->world_fault.status != 0)
+        sched->fault = sched->world_fault;
+    else if (sched->deserted)
         bpsr_fail(&sched->fault, BPSR_ERR_LEFT,
                   "operations failed because a rank left early; the first to leave was %s",
                   bpsr_node_name(bpsr_node_at(sched, sched->first_leaver)).text);
@@ -331,6 +334,8 @@ static bool act_on(struct bpsr_node *node, const struct bpsr_frame *frame,
         return bpsr_observers_tell(node, frame, body->bytes);
     case BPSR_FRAME_WATCH:
         return on_watch(node);
+    case BPSR_FRAME_GROUP_FAULT:
+        return bpsr_groups_pass_fault_on(node, frame, body);
     case BPSR_FRAME_LEAVE:
         return on_leave(node, frame->value != 0);
     case BPSR_FRAME_FAULT:

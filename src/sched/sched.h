@@ -59,7 +59,9 @@ struct bpsr_sched {
     bool measures; /* The epoch is only for the gauge. */
     bool has_local_stage, dials_near;
     uint32_t epoch, awaited, ranks_left, first_leaver;
-    bool deserted; /* Some rank's operation failed because another had left. */
+    bool deserted;                 /* Some rank's operation failed because another had left. */
+    struct bpsr_fault world_fault; /* Of the calls that have no group. */
+    struct bpsr_id last_failed_group;
     struct bpsr_timer reminder, join_deadline;
 
     /* The measuring of servers (gauge.c). */

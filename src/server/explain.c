@@ -44,6 +44,9 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
             fault, BPSR_ERR_MISMATCH,
             "rank %u submitted %s, but rank %u submitted %s; every rank must make the same call",
             first, ours, rank, theirs);
+        if (expected.layout != own.layout)
+            bpsr_text_append(fault->text, sizeof fault->text,
+                             " (a layout stands for a tensor's shape, or its order in memory)");
         return;
     }
     char joined[256] = "";

@@ -37,6 +37,9 @@ struct bpsr_slot {
     uint32_t refuser;
     bool is_home;
     bool spoiled; /* It will never be answered, so pushes are dropped. */
+    /* A rank has withdrawn. The others will too, having heard why from the home or, if this is the
+     * home, from the scheduler. */
+    bool is_abandoned;
 
     uint32_t size; /* The job's: parts go by its ranks, whatever the group. */
     uint32_t absent, present, excused;

@@ -11,12 +11,13 @@
 #define MOST_HELD_BYTES (3 * (int64_t)BPSR_MAX_WINDOW_BYTES)
 
 static void tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind,
-                         const struct bpsr_fault *fault) {
+                         const struct bpsr_codec *body) {
+    const struct bpsr_frame frame = {
+        .kind = kind, .length = (uint32_t)body->used, .slot = slot->by_id.id};
     for (uint32_t rank = 0; rank < slot->size; rank++) {
         struct bpsr_link *link = slot->slots->clients[rank].link;
         if (slot->parts[rank].presence == BPSR_PRESENT && link != NULL)
-            bpsr_link_send_fault(link, (struct bpsr_frame){.kind = kind, .slot = slot->by_id.id},
-                                 fault);
+            bpsr_link_send(link, &frame, body->bytes);
     }
 }
 
@@ -37,7 +38,15 @@ void bpsr_slot_unlist(struct bpsr_slot *slot) {
 }
 
 static void fail(struct bpsr_slot *slot, const struct bpsr_fault *fault) {
-    tell_present(slot, BPSR_FRAME_FAIL, fault);
+    struct bpsr_failure failure = {.fault = *fault};
+    for (uint32_t rank = 0; rank < slot->size; rank++) {
+        if (slot->parts[rank].presence == BPSR_ABSENT)
+            bpsr_rank_set_add(&failure.late, rank);
+    }
+    uint8_t body[sizeof failure + 8];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_failure(&codec, &failure);
+    tell_present(slot, BPSR_FRAME_FAIL, &codec);
     bpsr_slot_unlist(slot);
 }
 
@@ -82,7 +91,10 @@ static void patience_ran_out(struct bpsr_timer *timer) {
         fail(slot, &fault);
         return;
     }
-    tell_present(slot, BPSR_FRAME_LATE, &fault);
+    uint8_t body[sizeof fault + 8];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_fault(&codec, &fault);
+    tell_present(slot, BPSR_FRAME_LATE, &codec);
     be_patient(slot);
 }
 
@@ -98,15 +110,10 @@ static void finish(struct bpsr_slot *slot) {
 }
 
 static void tell_agreement(const struct bpsr_slot *slot) {
-    const struct bpsr_agreement agreement = {slot->terms.draw, slot->terms.description.pace,
-                                             (slot->terms.flags & BPSR_OPEN_ONE_CARRIER) != 0};
-    const struct bpsr_frame frame = {
-        .kind = BPSR_FRAME_AGREED, .length = sizeof agreement, .slot = slot->by_id.id};
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        struct bpsr_link *link = slot->slots->clients[rank].link;
-        if (slot->parts[rank].presence == BPSR_PRESENT && link != NULL)
-            bpsr_link_send(link, &frame, &agreement);
-    }
+    struct bpsr_agreement agreement = {slot->terms.draw, slot->terms.description.pace,
+                                       (slot->terms.flags & BPSR_OPEN_ONE_CARRIER) != 0};
+    tell_present(slot, BPSR_FRAME_AGREED,
+                 &(struct bpsr_codec){.bytes = (uint8_t *)&agreement, .used = sizeof agreement});
 }
 
 /* For a slot that all ranks have opened alike. */
@@ -129,7 +136,7 @@ static bool can_combine(const struct bpsr_slot *slot) {
     if (slot->terms.bytes == 0 || (slot->contributors == 1 && slot->excused == 0))
         return true;
     if (bpsr_slot_is_anchored(slot))
-        return slot->contributors > 0 && description->collective == BPSR_COLLECTIVE_PUSH_PULL;
+        return slot->contributors > 0 && bpsr_collective_may_compress(description->collective);
     size_t element_bytes = bpsr_type_size(description->type);
     return slot->contributors > 0 && bpsr_rule_applies(description->rule, description->type) &&
            (!bpsr_slot_is_partial(slot) ||
@@ -144,7 +151,7 @@ static void all_have_opened(struct bpsr_slot *slot) {
         /* Only the home speaks, so that every rank hears the same sentence. */
         struct bpsr_fault fault;
         bpsr_slot_explain_mismatch(slot, &fault);
-        if (slot->is_home)
+        if (slot->is_home && !slot->is_abandoned)
             fail(slot, &fault);
         else
             bpsr_slot_spoil(slot);
@@ -378,6 +385,8 @@ void bpsr_slots_cancel(struct bpsr_slots *slots, uint32_t rank, const struct bps
     if (slot == NULL || slot->parts[rank].presence != BPSR_PRESENT)
         return;
     slot->parts[rank].presence = BPSR_WITHDRAWN;
+    slot->is_abandoned = true;
+    bpsr_timer_stop(slots->core, &slot->patience);
     if (--slot->present == 0)
         bpsr_slot_unlist(slot);
     else

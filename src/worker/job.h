@@ -13,6 +13,7 @@
 #include "worker/pipeline/matcher.h"
 #include "worker/pipeline/overlap.h"
 #include "worker/pipeline/pipeline.h"
+#include "worker/pipeline/timeouts.h"
 #include "worker/pipeline/turns.h"
 #include "worker/session/epoch.h"
 #include "worker/session/identity.h"
@@ -61,6 +62,7 @@ struct bpsr_job {
     struct bpsr_ledger ledger;
     struct bpsr_overlap overlap;
     struct bpsr_turns turns;
+    struct bpsr_timeouts timeouts;
     struct bpsr_pipeline pipeline;
     struct bpsr_staging staging;
     struct bpsr_journal journal;
@@ -116,6 +118,11 @@ void bpsr_job_drop_out(bpsr_job *job,
 void bpsr_job_leave(bpsr_job *job);
 
 /* ---- Core 0 ---- */
+
+/* The job or the operation's group has failed, or this rank is leaving. */
+static inline bool bpsr_op_must_stop(const struct bpsr_op *op) {
+    return op->job->fault.status != 0 || op->job->leaving || op->group_failure != NULL;
+}
 
 /* Operations may run: for the first time, or after a change of epoch. */
 void bpsr_session_run(bpsr_job *job);

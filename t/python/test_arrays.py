@@ -447,7 +447,7 @@ def refusals_count(rank):
         with pytest.raises(bpsr.Error, match=text if rank == 1 else "rank 1's call was refused"):
             operation(**{"x": x, **good, **(bad if rank == 1 else {})})
         operation(**{"x": x, **good})
-    with pytest.raises(bpsr.Error, match="own exception says why|timeout"):
+    with pytest.raises(bpsr.Error, match="timeout is"):
         bpsr.barrier(timeout=-1 if rank == 1 else None)
     if rank == 0:
         with pytest.raises(bpsr.Error, match="refused"):

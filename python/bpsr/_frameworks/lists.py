@@ -20,7 +20,7 @@ import numpy as np
 from .. import _blocks, _elementwise
 from .._arrays import Array
 from .._compression import Choice, Coding
-from .._job import Handle
+from .._job import Handle, transient_names
 from .._native import MOST_URGENT, Error, Rule, Status
 from .._objects import allgather_object
 from .basics import current_job
@@ -32,8 +32,7 @@ ABSENT = "None"
 
 STEP = "a step's exchange of gradients"
 
-# Tickets go into names, and the library remembers every name.
-_tickets = itertools.cycle(range(1024))
+_tickets = itertools.count()
 
 
 class Rows(NamedTuple):
@@ -127,7 +126,18 @@ def explaining_timeouts(purpose: str) -> Iterator[None]:
     except Error as error:
         if error.status != Status.TIMEOUT:
             raise
-        raise Error(f"{error}; this rank was waiting in {purpose}", error.status) from None
+        error.args = (f"{error}; this rank was waiting in {purpose}",)
+        raise
+
+
+@contextlib.contextmanager
+def naming(name: str | None, ticket: Any) -> Iterator[str | None]:
+    """Gives the name for calls that follow the one that gave ticket, or name itself for None."""
+    if ticket is None:
+        yield name
+        return
+    with transient_names():
+        yield f"{name} [{int(ticket)}]"
 
 
 def census(name: str | None, purpose: str, entries: Sequence[Entry]) -> int:

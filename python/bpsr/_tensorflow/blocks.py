@@ -27,7 +27,7 @@ def _own_name(name: str | None) -> str | None:
 def _agree_on_rows(name: str | None, purpose: str, array: Array) -> Array:
     """Gives the census's ticket."""
     form = f"rows of {lists.describe(array.dtype, array.shape[1:])}"
-    return np.array(lists.census(name, purpose, [lists.Entry("rows", form)]), np.int32)
+    return np.array(lists.census(name, purpose, [lists.Entry("rows", form)]), np.int64)
 
 
 def _with_any_rows(output: Any, like: Any) -> Any:
@@ -57,7 +57,7 @@ def allgather(
         return [ticket, sizes[: rank()].sum(), _blocks.all_gather(array, sizes=sizes, name=name)]
 
     def forward(own: Any) -> tuple[Any, Callable[[Any], Any]]:
-        ticket, first, output = host.run(work, [own], [tf.int32, tf.int64, own.dtype])
+        ticket, first, output = host.run(work, [own], [tf.int64, tf.int64, own.dtype])
 
         def backward(upstream: Any) -> Any:
             if not _is_differentiable(own):
@@ -92,8 +92,10 @@ def _exchange_rows(
     """A gradient's call is named after its forward call's ticket."""
 
     def work(own: Any, splits: Any, expected: Any, earlier: Any) -> list[Any]:
-        label = name if ticket is None else f"{name} [{int(earlier)}]"
-        array, splits, expected = map(np.asarray, (own, splits, expected))
+        with lists.naming(name, None if ticket is None else earlier) as label:
+            return send(label, *map(np.asarray, (own, splits, expected)))
+
+    def send(label: str | None, array: Array, splits: Array, expected: Array) -> list[Any]:
         with current_job().world.counting_refusals("push_pull", label):
             _check_splits(array, splits, expected)
         own_ticket = _agree_on_rows(label, "an alltoall", array)
@@ -109,7 +111,7 @@ def _exchange_rows(
 
     def forward(own: Any) -> tuple[list[Any], Callable[..., Any]]:
         inputs = [own, splits, expected, 0 if ticket is None else ticket]
-        own_ticket, coming, output = host.run(work, inputs, [tf.int32, splits.dtype, own.dtype])
+        own_ticket, coming, output = host.run(work, inputs, [tf.int64, splits.dtype, own.dtype])
         coming.set_shape([None])
 
         def backward(upstream: Any, _: object) -> Any:

@@ -71,7 +71,12 @@ def _work(
     operation: Operation, widths: Sequence[int], has_ticket: bool, graph: Any
 ) -> Callable[..., list[Any]]:
     def work(factors: Any, ticket: Any, heights: Any, *flat: Any) -> list[Any]:
-        name = f"{operation.name} [{int(ticket)}]" if has_ticket else operation.name
+        with lists.naming(operation.name, ticket if has_ticket else None) as name:
+            return convert_and_send(name, factors, heights, flat)
+
+    def convert_and_send(
+        name: str | None, factors: Any, heights: Any, flat: Sequence[Any]
+    ) -> list[Any]:
         if not (operation.is_halved and operation.rule):
             return send(name, factors, heights, flat)
         firsts = zip(itertools.accumulate(widths, initial=0), widths, strict=False)
@@ -104,7 +109,7 @@ def _work(
             for result, own in zip(outcome.results, _cut(outputs, widths), strict=True)
             for each in (result if isinstance(result, lists.Rows) else own)
         ]
-        return [np.array(outcome.ticket, np.int32), *filled]
+        return [np.array(outcome.ticket, np.int64), *filled]
 
     return work
 
@@ -165,7 +170,7 @@ def combine(
         own_ticket, *outputs = host.run(
             work,
             [tf.stop_gradient(factors), 0 if ticket is None else ticket, heights, *flat],
-            [tf.int32, *(each.dtype for each in flat)],
+            [tf.int64, *(each.dtype for each in flat)],
         )
         for output, source, dense in zip(outputs, flat, is_dense, strict=True):
             output.set_shape(source.shape if dense else [None] + source.shape[1:])

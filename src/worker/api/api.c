@@ -11,6 +11,7 @@ void bpsr_job_release(bpsr_job *job) {
     if (atomic_fetch_sub(&job->references, 1) > 1)
         return;
     bpsr_op_pool_destroy(&job->ops);
+    bpsr_timeouts_destroy(&job->timeouts);
     explicit_bzero(job->settings.token, sizeof job->settings.token);
     free(job);
 }
@@ -109,6 +110,7 @@ static int launch(bpsr_job **job, bpsr_job *fresh) {
     bpsr_matcher_init(&fresh->matcher);
     bpsr_ledger_init(&fresh->ledger);
     bpsr_turns_init(&fresh->turns);
+    bpsr_timeouts_init(&fresh->timeouts);
     bpsr_pipeline_init(&fresh->pipeline);
     bpsr_staging_init(&fresh->staging);
     bpsr_job_start(fresh);
@@ -209,6 +211,8 @@ int bpsr_shutdown(bpsr_job *job) {
     bpsr_gate_wait(&job->closed, BPSR_NEVER);
     if (!has_successor && !job->join_cancelled)
         status = bpsr_job_check(job);
+    if (status == 0 && !has_successor && bpsr_timeouts_world_fault(job) != NULL)
+        status = (*bpsr_thread_fault() = *bpsr_timeouts_world_fault(job)).status;
     /* Only now, so that an exit with an error can still fail a job that this rank was serving. */
     if (!bpsr_process_withdraw(job->enrolment, job))
         return status;
@@ -237,6 +241,22 @@ int bpsr_abort(bpsr_job *job, const char *reason) {
     bpsr_fail(&fault, BPSR_ERR_CANCELLED, "aborted the job: %.400s",
               reason != NULL ? reason : "no reason was given");
     bpsr_job_abort(job, &fault);
+    return 0;
+}
+
+int bpsr_group_abort(bpsr_job *job, bpsr_group *group, const char *reason) {
+    struct bpsr_fault *fault = bpsr_thread_fault(), cause;
+    if (bpsr_job_check_process(job) != 0)
+        return BPSR_ERR_ARGUMENT;
+    if (!bpsr_job_has_started(job))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
+    if (group != NULL && !bpsr_id_equal(group->job, job->roster.job))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
+    bpsr_fail(&cause, BPSR_ERR_CANCELLED, "rank %u aborted the group%s: %.400s", job->roster.node,
+              group != NULL ? "" : " of all ranks",
+              reason != NULL ? reason : "no reason was given");
+    if (!bpsr_timeouts_abort(job, group, &cause))
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while aborting a group");
     return 0;
 }
 

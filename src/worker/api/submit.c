@@ -4,7 +4,20 @@
 #include "worker/job.h"
 #include "worker/objects/queue.h"
 
-static int check_options(const bpsr_options *options, bool has_handle, struct bpsr_fault *fault) {
+static bool may_be_transient(const struct bpsr_call *call) {
+    return call->collective <= BPSR_COLLECTIVE_ALL_TO_ALL;
+}
+
+static int check_options(const bpsr_options *options, const struct bpsr_call *call, bool has_handle,
+                         struct bpsr_fault *fault) {
+    if (options->refusal != NULL)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "%.600s", options->refusal);
+    if (options->timeout_from_wait && call->collective != BPSR_COLLECTIVE_MESSAGE)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "timeout_from_wait is only for sends and receives");
+    if (options->transient && !may_be_transient(call))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "transient is only for collectives, and not for weights or state");
     if (options->name != NULL &&
         strnlen(options->name, BPSR_MAX_NAME_BYTES + 1) > BPSR_MAX_NAME_BYTES)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
@@ -13,7 +26,7 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
     if (!has_handle && options->queue == NULL)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "op is NULL and there is no queue, so nobody could wait for the result");
-    if (has_handle && options->queue != NULL)
+    if (has_handle && options->queue != NULL && !options->timeout_from_wait)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "op must be NULL when there is a queue, which gives the handle instead");
     if (options->memory != BPSR_MEMORY_CUDA &&
@@ -25,9 +38,10 @@ static int check_options(const bpsr_options *options, bool has_handle, struct bp
 
 /* What becomes of a call that is refused. */
 enum fate {
-    COUNTED, /* It goes out empty, to use up its count and to fail its peers' calls. */
-    IGNORED, /* It names no rank, or concerns no other, so none expects it. */
-    FATAL,   /* It can't be counted, and the next call would meet the peers' last: the job fails. */
+    COUNTED,  /* It goes out empty, to use up its count and to fail its peers' calls. */
+    DECLINED, /* The same, but the caller has refused it, in its own words. */
+    IGNORED,  /* It names no rank, or concerns no other, so none expects it. */
+    FATAL, /* It can't be counted, and the next call would meet the peers' last: the job fails. */
 };
 
 static enum fate check_identity(const struct bpsr_op *op, const struct bpsr_call *call,
@@ -60,6 +74,7 @@ static void identify(struct bpsr_op *op, const struct bpsr_call *call,
     const char *name = options->name != NULL ? options->name : "";
     op->name_id = bpsr_id_of_text(name);
     bpsr_text_copy(op->name, sizeof op->name, name);
+    op->is_transient = options->transient && may_be_transient(call);
     op->matching = call->matching;
     op->peer = call->peer;
     op->tag = call->tag;
@@ -82,12 +97,16 @@ static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op
     }
     op->user = options->user;
     op->queue = options->queue;
-    if (handle != NULL) {
-        atomic_store_explicit(&op->references, 2, memory_order_relaxed);
-        *handle = op;
-    } else {
-        bpsr_queue_expect(op->queue);
+    if (options->timeout_from_wait) {
+        op->wait_timeout_ms = op->timeout_ms;
+        op->timeout_ms = 0;
     }
+    if (handle != NULL)
+        *handle = op;
+    if (op->queue != NULL)
+        bpsr_queue_expect(op->queue);
+    else
+        atomic_store_explicit(&op->references, 2, memory_order_relaxed);
 }
 
 static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *given,
@@ -103,7 +122,9 @@ static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_opt
     /* Even an empty join would excuse this rank, and unreadable options hide the name. */
     if (call->matching == BPSR_MATCH_JOIN || status == BPSR_ERR_ARGUMENT)
         *fate = FATAL;
-    if (status != 0 || check_options(&options, handle != NULL, fault) != 0)
+    else if (options.refusal != NULL)
+        *fate = DECLINED;
+    if (status != 0 || check_options(&options, call, handle != NULL, fault) != 0)
         return fault->status;
     if (!bpsr_job_has_started(op->job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
@@ -136,9 +157,9 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
     if (call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS ||
         bpsr_collective_is_on_state(call->collective))
         fate = IGNORED;
-    if (status != 0)
+    if (status != 0 && fate != DECLINED)
         bpsr_fail(fault, status, "%s: %s", call->function, fault->text);
-    if (status == 0 || fate == COUNTED) {
+    if (status == 0 || fate == COUNTED || fate == DECLINED) {
         op->refusal = status != 0 ? strdup(fault->text) : NULL;
         bpsr_pipeline_post(op);
         return status;

@@ -45,6 +45,7 @@ static void end(struct bpsr_passage *passage) {
         bpsr_flow_free(BPSR_CONTAINER(node, struct bpsr_flow, in_passage));
     }
     bpsr_list_remove(&passage->in_staging);
+    op->passage = NULL;
     bpsr_pool_put(&op->job->member.core->pool, passage, sizeof *passage);
     bpsr_pipeline_end(op);
 }
@@ -76,7 +77,10 @@ static void fail_job_if_in_nccl(const struct bpsr_passage *passage, int status, 
 
 bool bpsr_passage_errand_went_well(struct bpsr_passage *passage, const struct bpsr_errand *errand) {
     if (errand->status != 0)
-        fail_job_if_in_nccl(passage, errand->status, "a rank shut down without waiting for it");
+        fail_job_if_in_nccl(passage, errand->status,
+                            passage->op->group_failure != NULL
+                                ? passage->op->group_failure->fault.text
+                                : "a rank shut down without waiting for it");
     return errand->status == 0;
 }
 
@@ -154,8 +158,10 @@ static void go_home(struct bpsr_passage *passage) {
 
 static void stream_is_ready(struct bpsr_mail *mail) {
     struct bpsr_passage *passage = BPSR_CONTAINER(mail, struct bpsr_passage, work.mail);
+    passage->awaits_stream = false;
     bool may_begin = bpsr_turns_step_in(passage->op);
-    if (bpsr_passage_work_went_well(passage, passage->work.fault) && !may_begin)
+    if (bpsr_passage_work_went_well(passage, passage->work.fault) && !may_begin &&
+        passage->op->status == 0)
         passage->op->status = BPSR_BOUNCED;
     if (passage->op->status == 0)
         go_home(passage);
@@ -181,8 +187,29 @@ void bpsr_staging_run(struct bpsr_op *op) {
         go_home(passage);
         return;
     }
+    passage->awaits_stream = true;
     bpsr_turns_stand_aside(op);
     bpsr_gpu_start(staging->gpu, &passage->work, stream_is_ready);
+}
+
+static void discard_marker(struct bpsr_op *heir) {
+    bpsr_gpu_discard(heir->marker);
+}
+
+/* The wait can't be called off, so an operation of the engine's own inherits it. */
+bool bpsr_staging_withdraw(struct bpsr_op *op) {
+    struct bpsr_passage *passage = op->passage;
+    struct bpsr_op *heir;
+    if (passage == NULL || !passage->awaits_stream ||
+        (heir = bpsr_pipeline_new_own(op->job, discard_marker)) == NULL)
+        return false;
+    heir->status = BPSR_ERR_CANCELLED;
+    heir->has_begun = true;
+    heir->marker = op->marker;
+    passage->op = heir;
+    op->marker = NULL;
+    op->has_begun = false;
+    return true;
 }
 
 void bpsr_staging_init(struct bpsr_staging *staging) {

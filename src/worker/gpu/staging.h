@@ -25,6 +25,7 @@ struct bpsr_passage {
     struct bpsr_list flows; /* Until they start. */
     uint32_t number, flows_left;
     struct bpsr_transfer home;
+    bool awaits_stream;
     bool is_everyones; /* Its members include all ranks of this machine. */
     bool needs_nccl;   /* Its end on one rank alone would leave the others' kernels waiting. */
     struct bpsr_errand errand;
@@ -40,6 +41,9 @@ int bpsr_staging_mark(struct bpsr_op *op, const void *const buffers[2], const ui
 
 /* Takes a matched operation on CUDA tensors, and gives it to bpsr_pipeline_end later. */
 void bpsr_staging_run(struct bpsr_op *op);
+
+/* If op is only waiting for its stream, lets go of it and gives true: the caller must end it. */
+bool bpsr_staging_withdraw(struct bpsr_op *op);
 
 /* The job has failed, or this rank is leaving. */
 void bpsr_staging_give_up(bpsr_job *job);

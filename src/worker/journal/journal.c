@@ -71,6 +71,11 @@ void bpsr_journal_job_failed(bpsr_job *job) {
     end_timeline(job);
 }
 
+void bpsr_journal_group_failed(bpsr_job *job, const struct bpsr_fault *fault) {
+    bpsr_log(&job->log, BPSR_LOG_ERROR, "%s", fault->text);
+    log_last_operations(job);
+}
+
 void bpsr_journal_job_left(bpsr_job *job) {
     bpsr_reactor_note_run(&job->reactor, job->roster.job);
     end_timeline(job);

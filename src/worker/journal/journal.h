@@ -45,6 +45,9 @@ void bpsr_journal_stage_ended(const struct bpsr_partition *partition);
 void bpsr_journal_job_failed(bpsr_job *job);
 void bpsr_journal_job_left(bpsr_job *job);
 
+/* A group has timed out. */
+void bpsr_journal_group_failed(bpsr_job *job, const struct bpsr_fault *fault);
+
 void bpsr_journal_report(const bpsr_job *job, struct bpsr_report *report);
 
 #endif

@@ -72,7 +72,9 @@ static void trace(struct bpsr_timeline *timeline, struct bpsr_op *op) {
     struct bpsr_traced_name *name = &names[op->series];
     if (op->matching == BPSR_MATCH_COLLECTIVE)
         snprintf(name->text, sizeof name->text, "Comm.%s",
-                 op->name[0] != '\0' ? op->name : "unnamed");
+                 op->is_transient      ? "transient"
+                 : op->name[0] != '\0' ? op->name
+                                       : "unnamed");
     else if (op->matching == BPSR_MATCH_JOIN)
         snprintf(name->text, sizeof name->text, "Comm.join");
     else

@@ -58,6 +58,8 @@ static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, 
         .draw = op->draw,
     };
     open.anchor.record = partition->records.first;
+    if (partition->records.block_count > 0)
+        open.description.count = partition->records.block_count;
     if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
         bpsr_text_copy(open.refusal, sizeof open.refusal,
                        op->refusal != NULL ? op->refusal : "see its error");
@@ -205,27 +207,27 @@ static void conclude(struct bpsr_lane *lane, struct bpsr_partition *partition, i
 }
 
 static void fail(struct bpsr_lane *lane, struct bpsr_partition *partition,
-                 const struct bpsr_fault *fault) {
-    partition->fault = malloc(sizeof *fault);
-    if (partition->fault != NULL)
-        *partition->fault = *fault;
-    conclude(lane, partition, fault->status);
+                 const struct bpsr_failure *failure) {
+    partition->failure = malloc(sizeof *failure);
+    if (partition->failure != NULL)
+        *partition->failure = *failure;
+    conclude(lane, partition, failure->fault.status);
 }
 
 static void fail_for_departure(struct bpsr_lane *lane, struct bpsr_partition *partition) {
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, lane->node, "making");
-    fail(lane, partition, &fault);
+    struct bpsr_failure failure = {0};
+    bpsr_fail(&failure.fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, lane->node, "making");
+    fail(lane, partition, &failure);
 }
 
-void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op) {
+void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op, bool with_homes) {
     BPSR_LIST_EACH (node, &lane->partitions) {
         struct bpsr_partition *partition = BPSR_CONTAINER(node, struct bpsr_partition, in_lane);
         /* A join has a home on every lane, and must stand on each until that one fails it. */
-        if (op != NULL && (partition->op != op || partition->cut.is_home))
+        if ((op != NULL && partition->op != op) || (partition->cut.is_home && !with_homes))
             continue;
         /* Likewise its local slots, for the sums of earlier operations that they turn off. */
-        if (partition->opened && partition->op->matching != BPSR_MATCH_JOIN)
+        if (partition->opened && (with_homes || partition->op->matching != BPSR_MATCH_JOIN))
             bpsr_link_send(
                 &lane->link,
                 &(struct bpsr_frame){.kind = BPSR_FRAME_CANCEL, .slot = partition->by_slot.id},
@@ -310,14 +312,17 @@ static void on_ask(struct bpsr_lane *lane, struct bpsr_partition *partition, uin
 static bool on_trouble(struct bpsr_lane *lane, struct bpsr_partition *partition,
                        const struct bpsr_frame *frame, const void *body) {
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
-    struct bpsr_fault fault;
-    bpsr_code_fault(&codec, &fault);
+    struct bpsr_failure failure = {0};
+    if (frame->kind == BPSR_FRAME_LATE)
+        bpsr_code_fault(&codec, &failure.fault);
+    else
+        bpsr_code_failure(&codec, &failure);
     if (codec.bad)
         return false;
     if (frame->kind == BPSR_FRAME_LATE)
-        bpsr_station_warn(lane->station, partition->op, fault.text);
+        bpsr_station_warn(lane->station, partition->op, failure.fault.text);
     else
-        fail(lane, partition, &fault);
+        fail(lane, partition, &failure);
     return true;
 }
 
@@ -435,7 +440,7 @@ void bpsr_lane_close(struct bpsr_lane *lane, bool goodbye) {
 }
 
 void bpsr_lane_empty(struct bpsr_lane *lane) {
-    bpsr_lane_recall(lane, NULL);
+    bpsr_lane_recall(lane, NULL, true);
     BPSR_ASSERT(lane->eager_bytes == 0 && lane->asked_bytes == 0);
     bpsr_map_destroy(&lane->by_slot, NULL);
 }

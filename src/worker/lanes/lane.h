@@ -42,9 +42,8 @@ void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition);
 /* Tells the server of every partition that is still waiting for credit. */
 void bpsr_lane_announce(struct bpsr_lane *lane);
 
-/* Fails op's partitions but its homes, or every one for NULL, with BPSR_ERR_CANCELLED, here and at
- * the server. */
-void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op);
+/* Fails op's partitions, or all for NULL, with BPSR_ERR_CANCELLED, here and at the server. */
+void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op, bool with_homes);
 
 /* Starts to close the link, with a goodbye if the rank is leaving in good order. */
 void bpsr_lane_close(struct bpsr_lane *lane, bool goodbye);

@@ -21,10 +21,10 @@ void bpsr_station_announce_soon(struct bpsr_station *station) {
         bpsr_timer_start(station->core, &station->announcement, ANNOUNCEMENT_DELAY_NS, announce);
 }
 
-void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op) {
+void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op, bool with_homes) {
     for (struct bpsr_lane *lane = station->first_lane; lane != NULL;
          lane = lane_after(station, lane))
-        bpsr_lane_recall(lane, op);
+        bpsr_lane_recall(lane, op, with_homes);
 }
 
 /* A rank that is late for one gradient is late for hundreds, and the first says it all. */

@@ -54,7 +54,7 @@ void bpsr_station_drop(struct bpsr_station *station);
 void bpsr_station_fence(struct bpsr_station *station, enum bpsr_fence fence);
 
 /* The rest are called on the station's core. */
-void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op);
+void bpsr_station_recall(struct bpsr_station *station, const struct bpsr_op *op, bool with_homes);
 
 /* For lanes. */
 void bpsr_station_announce_soon(struct bpsr_station *station);

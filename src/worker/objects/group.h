@@ -29,6 +29,10 @@ static inline uint32_t bpsr_job_rank_of(const bpsr_group *group, uint32_t group_
     return group != NULL ? group->ranks[group_rank] : group_rank;
 }
 
+static inline struct bpsr_id bpsr_group_id(const bpsr_group *group) {
+    return group != NULL ? group->id : (struct bpsr_id){0, 0};
+}
+
 /* -1 for a rank that is no member. */
 int32_t bpsr_group_rank_of(const bpsr_group *group, uint32_t job_rank);
 

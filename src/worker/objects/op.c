@@ -138,11 +138,19 @@ static int refuse_null(void) {
                      "the operation is NULL; a call that was refused gives none");
 }
 
+void bpsr_op_start_clock(bpsr_op *op) {
+    int64_t never = 0;
+    if (op != NULL && op->wait_timeout_ms != 0)
+        atomic_compare_exchange_strong(&op->waited_ns, &never, bpsr_clock_ns());
+}
+
 int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
     if (op == NULL)
         return refuse_null();
     if (bpsr_job_check_process(op->job) != 0)
         return BPSR_ERR_ARGUMENT;
+    if (timeout_ms != 0)
+        bpsr_op_start_clock(op);
     if (!bpsr_gate_is_open(&op->done) &&
         (timeout_ms == 0 || !bpsr_gate_wait(&op->done, bpsr_deadline_ns(timeout_ms))))
         return BPSR_PENDING;
@@ -185,4 +193,20 @@ int bpsr_op_peer(bpsr_op *op) {
     if (status != 0)
         return status;
     return op->matching == BPSR_MATCH_JOIN ? op->last_to_join : op->peer;
+}
+
+int bpsr_op_late_ranks(bpsr_op *op, int *ranks, int capacity) {
+    if (op == NULL)
+        return refuse_null();
+    if (bpsr_test(op) != BPSR_ERR_TIMEOUT || op->group_failure == NULL)
+        return 0;
+    int count = 0;
+    for (uint32_t rank = 0; rank < bpsr_op_size(op); rank++) {
+        if (!bpsr_rank_set_has(&op->group_failure->late, bpsr_job_rank_of(op->group, rank)))
+            continue;
+        if (ranks != NULL && count < capacity)
+            ranks[count] = (int)rank;
+        count++;
+    }
+    return count;
 }

@@ -40,6 +40,7 @@ struct bpsr_op {
     int64_t tag;
     struct bpsr_id name_id;
     char name[BPSR_SHOWN_NAME_BYTES]; /* For messages, so it may be cut short. */
+    bool is_transient;
 
     struct bpsr_description description;
     const uint8_t *in;
@@ -51,6 +52,7 @@ struct bpsr_op {
     size_t *state_bytes;              /* and the size of that. */
     int32_t priority;
     uint32_t timeout_ms, staleness;
+    uint32_t wait_timeout_ms; /* If it isn't 0, timeout_ms is, and this runs from waited_ns. */
     uint32_t pinned_node;
     void *user;
     bpsr_queue *queue;
@@ -74,6 +76,9 @@ struct bpsr_op {
 
     struct bpsr_claim claim;
     struct bpsr_list in_turns, in_account;
+    struct bpsr_series *line; /* With is_transient: the calls of its name. */
+    struct bpsr_list in_line;
+    const struct bpsr_failure *group_failure; /* It lasts as long as the job's memory. */
     bool has_begun, recalled;
     bool has_offered; /* A send, in an earlier epoch. */
     bool awaits_home; /* Its data is cut only once its home has answered, */
@@ -85,7 +90,7 @@ struct bpsr_op {
     struct bpsr_list in_pipeline; /* While there are any. */
     struct bpsr_heap unsent;      /* Partitions that are cut, but haven't begun. */
     struct bpsr_list unmatched;   /* A receive from any source, until one offers. */
-    struct bpsr_timer patience;
+    struct bpsr_timer patience, wait_clock;
     struct bpsr_passage *passage; /* For CUDA tensors. */
 
     /* The journal's. */
@@ -100,6 +105,7 @@ struct bpsr_op {
     struct bpsr_fault *fault; /* May be NULL even with a status, if memory ran out. */
     struct bpsr_gate done;
 
+    _Atomic int64_t waited_ns;   /* When a caller first waited for it, or 0. */
     _Atomic uint32_t references; /* The engine's, and the handle's unless it goes to a queue. */
 };
 

@@ -63,6 +63,7 @@ struct bpsr_partition {
     /* For an anchored operation. */
     struct {
         uint64_t first;
+        uint64_t block_count; /* If they are of one rank's block, its elements; else 0. */
         uint32_t coded_bytes; /* 0 unless they are compressed. */
         uint8_t *coded;       /* From core 0's pool. */
         bool are_present;
@@ -71,7 +72,7 @@ struct bpsr_partition {
     int status;           /* Once set, the remaining stages are skipped. */
     uint32_t last_opener; /* As the server saw it. */
     struct bpsr_agreement agreement;
-    struct bpsr_fault *fault; /* The server's sentence, if it gave one. From malloc. */
+    struct bpsr_failure *failure; /* The server's, if it gave one. From malloc. */
 
     /* For the journal. */
     uint32_t number; /* Among the operation's that aren't empty. */

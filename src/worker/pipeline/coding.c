@@ -23,22 +23,29 @@ static int check_numbers(const bpsr_options *options, struct bpsr_fault *fault) 
 }
 
 static bool sums_floats(const struct bpsr_description *description) {
-    return description->collective == BPSR_COLLECTIVE_PUSH_PULL &&
+    return bpsr_collective_may_compress(description->collective) &&
            bpsr_type_is_float(description->type) &&
            (description->rule == BPSR_SUM || description->rule == BPSR_AVG);
 }
 
-static void watch_for_gradients(const bpsr_options *options, const struct bpsr_op *op) {
+static bool suits(const bpsr_job *job, bool may_keep_state) {
+    return may_keep_state || !(job->compression.flags & BPSR_COMPRESSOR_FEEDBACK);
+}
+
+static void watch_for_gradients(const bpsr_options *options, const struct bpsr_op *op,
+                                bool may_keep_state) {
     bpsr_job *job = op->job;
     if (job->compression.method == BPSR_METHOD_NONE)
         return;
-    if (options->gradient)
+    if (options->gradient && suits(job, may_keep_state))
         job->unmarked_sums = INT64_MIN;
     else if (op->bytes >= (uint64_t)job->settings.least_compressed_bytes &&
              ++job->unmarked_sums == SUSPICIOUS_SUMS && job->roster.node == 0)
-        bpsr_log(&job->log, BPSR_LOG_WARNING,
-                 "BPSR_COMPRESSION has had no effect, because no call is marked as a gradient; set "
-                 "the option gradient or, with DDP, register bpsr.torch.compression_hook");
+        bpsr_log(&job->log, BPSR_LOG_WARNING, "BPSR_COMPRESSION has had no effect, because %s",
+                 options->gradient
+                     ? "a reduce-scatter has no error feedback; use bf16, fp16 or int8"
+                     : "no call is marked as a gradient; set the option gradient or, with DDP, "
+                       "register bpsr.torch.compression_hook");
 }
 
 static int choose(const bpsr_options *options, const struct bpsr_op *op,
@@ -50,12 +57,19 @@ static int choose(const bpsr_options *options, const struct bpsr_op *op,
     if (!sums_floats(&op->description))
         return chosen->method == BPSR_METHOD_NONE && options->momentum == 0
                    ? 0
-                   : bpsr_fail(fault, BPSR_ERR_ARGUMENT,
-                               "compression and momentum are only for a push-pull that sums or "
-                               "averages a floating-point type");
+                   : bpsr_fail(
+                         fault, BPSR_ERR_ARGUMENT,
+                         "compression and momentum are only for a push-pull or a reduce-scatter "
+                         "that sums or averages a floating-point type");
+    bool may_keep_state =
+        op->description.collective == BPSR_COLLECTIVE_PUSH_PULL && !op->is_transient;
+    if (!may_keep_state && ((chosen->flags & BPSR_COMPRESSOR_FEEDBACK) || options->momentum != 0))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "a reduce-scatter or a transient name has no error feedback or momentum; "
+                         "use bf16, fp16 or int8, or add ef=0");
     if (options->compression == NULL)
-        watch_for_gradients(options, op);
-    if (options->compression == NULL && options->gradient)
+        watch_for_gradients(options, op, may_keep_state);
+    if (options->compression == NULL && options->gradient && suits(op->job, may_keep_state))
         *chosen = op->job->compression;
     if (chosen->method == BPSR_METHOD_NONE ||
         op->bytes < (uint64_t)op->job->settings.least_compressed_bytes)
@@ -70,9 +84,11 @@ int bpsr_coding_describe(const bpsr_options *options, struct bpsr_op *op,
     struct bpsr_compression chosen;
     if (check_numbers(options, fault) != 0 || choose(options, op, &chosen, fault) != 0)
         return fault->status;
-    if (chosen.method == BPSR_METHOD_NONE || op->count == 0)
+    if (chosen.method == BPSR_METHOD_NONE || description->count == 0)
         return 0;
-    description->compressor = bpsr_compressor_for(&chosen, op->count);
+    uint32_t blocks =
+        description->collective == BPSR_COLLECTIVE_REDUCE_SCATTER ? bpsr_op_size(op) : 1;
+    description->compressor = bpsr_compressor_for(&chosen, (description->count - 1) / blocks + 1);
     description->momentum = fabsf(options->momentum);
     if (description->memory == BPSR_MEMORY_CUDA &&
         description->compressor.record_elements * bpsr_type_size(description->type) >

@@ -75,8 +75,10 @@ static bool needs_account(const struct bpsr_op *op) {
     const struct bpsr_description *description = &op->description;
     bool draws = description->compressor.method == BPSR_METHOD_RANDOMK ||
                  description->compressor.method == BPSR_METHOD_DITHERING;
+    bool has_lasting_name = op->name[0] != '\0' && !op->is_transient &&
+                            description->collective == BPSR_COLLECTIVE_PUSH_PULL;
     return has_weights(op) || bpsr_collective_is_on_state(description->collective) ||
-           bpsr_description_has_state(description) || (draws && op->name[0] != '\0');
+           bpsr_description_has_state(description) || (draws && has_lasting_name);
 }
 
 bool bpsr_ledger_enter(struct bpsr_op *op) {
@@ -87,10 +89,10 @@ bool bpsr_ledger_enter(struct bpsr_op *op) {
         anchor->record_bytes = anchor->tensor_record_bytes = BPSR_WEIGHT_RECORD_BYTES;
         anchor->record_count = (op->bytes + anchor->record_bytes - 1) / anchor->record_bytes;
     } else if (description->compressor.method != BPSR_METHOD_NONE) {
-        bpsr_anchor_fit(anchor, &description->compressor, description->type, op->count);
+        bpsr_anchor_fit(anchor, &description->compressor, description->type, description->count);
     }
     if (!needs_account(op)) {
-        anchor->key = op->id;
+        anchor->key = op->address;
         return true;
     }
     anchor->key = bpsr_id_with_number(anchor->key, has_weights(op));
@@ -150,10 +152,10 @@ static void waited_too_long(struct bpsr_timer *timer) {
     struct bpsr_fault fault;
     uint32_t lead = (uint32_t)(op->account->updates - op->account->updates_of_all);
     bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
-              "%s waited %.1f s for a rank that is more than %u update%s behind; bpsr-status shows "
+              "it waited %.1f s for a rank that is more than %u update%s behind; bpsr-status shows "
               "which; give every rank the same staleness, or raise it or BPSR_OP_TIMEOUT",
-              bpsr_op_label(op).text, op->timeout_ms / 1e3, lead, bpsr_plural(lead));
-    bpsr_job_abort(op->job, &fault);
+              op->timeout_ms / 1e3, lead, bpsr_plural(lead));
+    bpsr_timeouts_expire(op, fault.text, NULL);
 }
 
 static uint32_t allowed_lead(const struct bpsr_op *update) {

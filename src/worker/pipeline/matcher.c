@@ -3,13 +3,14 @@
 #include "worker/job.h"
 
 /* Calls that match one another in turn: a name's, a pair's with one tag, or a group's joins. */
-struct series {
+struct bpsr_series {
     struct bpsr_map_node by_id;
     uint32_t number;
     uint64_t calls;
     union {
-        uint64_t joins;  /* The group's, when calls last started from 0. */
-        uint64_t offers; /* The sends that this rank has heard of. */
+        uint64_t joins;        /* The group's, when calls last started from 0. */
+        uint64_t offers;       /* The sends that this rank has heard of. */
+        struct bpsr_list line; /* A transient name's calls. Its count is of those that failed. */
     };
 };
 
@@ -21,20 +22,21 @@ enum domain {
     MESSAGES,
     JOINS,
     UPDATES,
+    TRANSIENTS,
 };
 
-static struct series *find_series(const bpsr_job *job, struct bpsr_id id) {
-    return (struct series *)bpsr_map_find(&job->matcher.series, id);
+static struct bpsr_series *find_series(const bpsr_job *job, struct bpsr_id id) {
+    return (struct bpsr_series *)bpsr_map_find(&job->matcher.series, id);
 }
 
 /* NULL fails the job: a call that can't be counted would shift all that follow. */
-static struct series *need_series(bpsr_job *job, struct bpsr_id id) {
-    struct series *series = find_series(job, id);
+static struct bpsr_series *need_series(bpsr_job *job, struct bpsr_id id) {
+    struct bpsr_series *series = find_series(job, id);
     if (series != NULL)
         return series;
     bool full = job->matcher.series.count == BPSR_MAX_NAMES;
     if (!full && (series = malloc(sizeof *series)) != NULL) {
-        *series = (struct series){.by_id.id = id, .number = UNNUMBERED};
+        *series = (struct bpsr_series){.by_id.id = id, .number = UNNUMBERED};
         bpsr_map_insert(&job->matcher.series, &series->by_id);
         return series;
     }
@@ -50,7 +52,7 @@ static struct series *need_series(bpsr_job *job, struct bpsr_id id) {
     return NULL;
 }
 
-static void count_call(struct bpsr_op *op, struct series *series) {
+static void count_call(struct bpsr_op *op, struct bpsr_series *series) {
     if (series->number == UNNUMBERED)
         series->number = op->job->matcher.series_called++;
     op->series = series->number;
@@ -60,13 +62,12 @@ static void count_call(struct bpsr_op *op, struct series *series) {
 /* id, made particular to the operation's group and to one kind of series. */
 static struct bpsr_id within_group(const struct bpsr_op *op, struct bpsr_id id,
                                    enum domain domain) {
-    struct bpsr_id group = op->group != NULL ? op->group->id : (struct bpsr_id){0, 0};
-    return bpsr_id_with_number(bpsr_id_with_id(group, id), domain);
+    return bpsr_id_with_number(bpsr_id_with_id(bpsr_group_id(op->group), id), domain);
 }
 
 static void run_if_well(struct bpsr_op *op) {
     bpsr_job *job = op->job;
-    if (job->fault.status != 0 || job->leaving)
+    if (bpsr_op_must_stop(op))
         bpsr_pipeline_drop(op, NULL);
     else if (job->member.reported)
         bpsr_pipeline_drop(op, &job->member.report); /* A call may have gone uncounted. */
@@ -88,29 +89,29 @@ static void watch_join(struct bpsr_timer *timer) {
     }
     struct bpsr_fault fault;
     bpsr_fail(&fault, BPSR_ERR_TIMEOUT,
-              "it called bpsr_join, and the ranks that haven't made no call in %g s; bpsr-status "
+              "the ranks that haven't joined made no call in %g s; bpsr-status "
               "shows which they are, and BPSR_OP_TIMEOUT allows more",
               bpsr_seconds(timeout_ns));
-    bpsr_job_abort(op->job, &fault);
+    bpsr_timeouts_expire(op, fault.text, NULL);
 }
 
 /* Sets op's circle, and returns its group's joins. */
-static struct series *enter_circle(struct bpsr_op *op) {
+static struct bpsr_series *enter_circle(struct bpsr_op *op) {
     struct bpsr_id joins_id = within_group(op, (struct bpsr_id){0, 0}, JOINS);
-    struct series *joins = need_series(op->job, joins_id);
+    struct bpsr_series *joins = need_series(op->job, joins_id);
     if (joins != NULL)
         op->circle = bpsr_id_with_number(joins_id, joins->calls).low | 1;
     return joins;
 }
 
 /* Calls have even eras, which leaves one between any two for a state that is restored there. */
-static uint64_t era_after(const struct series *joins, uint64_t calls) {
+static uint64_t era_after(const struct bpsr_series *joins, uint64_t calls) {
     return (joins->calls << 40) + 2 * calls;
 }
 
 /* Ranks that joined early have made fewer calls, so each join starts all counts again. */
 static void match_collective(struct bpsr_op *op) {
-    struct series *joins = enter_circle(op);
+    struct bpsr_series *joins = enter_circle(op);
     if (joins == NULL)
         return;
     if (op->matching == BPSR_MATCH_JOIN) {
@@ -118,10 +119,11 @@ static void match_collective(struct bpsr_op *op) {
         op->id = bpsr_join_slot(op->circle);
         op->job->lanes.progress_ns = op->job->member.core->now_ns;
         if (op->timeout_ms == 0)
-            watch_join(&op->patience);
+            bpsr_timer_start(op->job->member.core, &op->patience, op->job->settings.op_timeout_ns,
+                             watch_join);
         return;
     }
-    struct series *series = need_series(op->job, within_group(op, op->name_id, NAMES));
+    struct bpsr_series *series = need_series(op->job, within_group(op, op->name_id, NAMES));
     if (series == NULL)
         return;
     if (series->joins != joins->calls)
@@ -134,9 +136,51 @@ static void match_collective(struct bpsr_op *op) {
         bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, joins->calls), op->call);
 }
 
+/* Its calls take turns, and one that succeeds leaves nothing behind, so the next can have the same
+ * identity. One that fails may leave a slot open, but fails on every rank, so all count it. */
+static void match_transient(struct bpsr_op *op) {
+    struct bpsr_matcher *matcher = &op->job->matcher;
+    const struct bpsr_series *joins = enter_circle(op);
+    if (joins == NULL)
+        return;
+    op->address = bpsr_id_with_number(within_group(op, op->name_id, TRANSIENTS), joins->calls);
+    if ((op->line = need_series(op->job, op->address)) == NULL)
+        return;
+    if (op->line->line.next == NULL)
+        bpsr_list_init(&op->line->line);
+    bpsr_list_append(&op->line->line, &op->in_line);
+    op->id = op->address;
+    op->draw = (struct bpsr_draw){op->name_id.low, 1};
+    if (matcher->transient_calls == 0)
+        matcher->transient_series = matcher->series_called++;
+    op->series = matcher->transient_series;
+    op->call = ++matcher->transient_calls;
+}
+
+bool bpsr_matcher_is_turn(struct bpsr_op *op) {
+    if (op->line == NULL)
+        return true;
+    op->id = bpsr_id_with_number(op->address, op->line->calls);
+    return op->line->line.next == &op->in_line;
+}
+
+void bpsr_matcher_end(struct bpsr_op *op) {
+    struct bpsr_series *series = op->line;
+    if (series == NULL)
+        return;
+    series->calls += op->status != 0;
+    bpsr_list_remove(&op->in_line);
+    if (!bpsr_list_empty(&series->line)) {
+        bpsr_turns_wake(BPSR_CONTAINER(series->line.next, struct bpsr_op, in_line));
+    } else if (series->calls == 0) {
+        bpsr_map_remove(&op->job->matcher.series, &series->by_id);
+        free(series);
+    }
+}
+
 /* It meets no other rank's call, so it is counted apart. */
 static void match_update(struct bpsr_op *op) {
-    struct series *series = need_series(op->job, within_group(op, op->name_id, UPDATES));
+    struct bpsr_series *series = need_series(op->job, within_group(op, op->name_id, UPDATES));
     if (series == NULL || enter_circle(op) == NULL)
         return;
     count_call(op, series);
@@ -147,11 +191,11 @@ static void match_update(struct bpsr_op *op) {
 
 /* It is no call of its name, but takes its place among them: its call is the one before it. */
 static void match_on_state(struct bpsr_op *op) {
-    const struct series *joins = enter_circle(op);
+    const struct bpsr_series *joins = enter_circle(op);
     if (joins == NULL)
         return;
     struct bpsr_id key = within_group(op, op->name_id, NAMES);
-    const struct series *series = find_series(op->job, key);
+    const struct bpsr_series *series = find_series(op->job, key);
     op->call = series != NULL && series->joins == joins->calls ? series->calls : 0;
     op->anchor = (struct bpsr_anchor){.key = key, .era = era_after(joins, op->call) + 1};
 }
@@ -161,7 +205,7 @@ static void match_on_state(struct bpsr_op *op) {
 static void match_message(struct bpsr_op *op) {
     uint32_t source = op->matching == BPSR_MATCH_SEND ? op->job->roster.node
                                                       : bpsr_job_rank_of(op->group, op->peer);
-    struct series *series = need_series(op->job, bpsr_id_with_number(op->address, source));
+    struct bpsr_series *series = need_series(op->job, bpsr_id_with_number(op->address, source));
     if (series != NULL) {
         count_call(op, series);
         op->id = bpsr_id_with_number(series->by_id.id, op->call);
@@ -188,7 +232,8 @@ static void remind(struct bpsr_timer *timer) {
 }
 
 static bool is_offering(const struct bpsr_op *op, uint32_t source) {
-    const struct series *series = find_series(op->job, bpsr_id_with_number(op->address, source));
+    const struct bpsr_series *series =
+        find_series(op->job, bpsr_id_with_number(op->address, source));
     return series != NULL && series->offers > series->calls;
 }
 
@@ -208,8 +253,7 @@ static void patience_ran_out(struct bpsr_timer *timer) {
               "no rank sent in %.1f s; check the tag and the group, or raise the call's timeout "
               "(by default BPSR_OP_TIMEOUT)",
               op->timeout_ms / 1e3);
-    stop_waiting(op);
-    bpsr_pipeline_drop(op, &fault);
+    bpsr_timeouts_expire(op, fault.text, NULL);
 }
 
 static void drop_if_alone(struct bpsr_op *op) {
@@ -239,8 +283,9 @@ static void await_offer(struct bpsr_op *op) {
         bpsr_member_send(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_WATCH}, NULL);
     }
     bpsr_list_append(&matcher->unmatched, &op->unmatched);
-    bpsr_timer_start(job->member.core, &op->patience, op->timeout_ms * BPSR_MILLISECOND,
-                     patience_ran_out);
+    if (op->timeout_ms != 0)
+        bpsr_timer_start(job->member.core, &op->patience, op->timeout_ms * BPSR_MILLISECOND,
+                         patience_ran_out);
     remind_later(job);
     drop_if_alone(op);
 }
@@ -279,12 +324,14 @@ void bpsr_matcher_match(struct bpsr_op *op) {
             match_update(op);
         else if (bpsr_collective_is_on_state(op->description.collective))
             match_on_state(op);
+        else if (op->is_transient)
+            match_transient(op);
         else
             match_collective(op);
         run_if_well(op);
         return;
     }
-    if (job->fault.status != 0 || job->leaving) {
+    if (bpsr_op_must_stop(op)) {
         bpsr_pipeline_drop(op, NULL);
         return;
     }
@@ -302,7 +349,7 @@ void bpsr_matcher_match(struct bpsr_op *op) {
 }
 
 void bpsr_matcher_offer(bpsr_job *job, struct bpsr_id address, uint32_t source) {
-    struct series *series = need_series(job, bpsr_id_with_number(address, source));
+    struct bpsr_series *series = need_series(job, bpsr_id_with_number(address, source));
     if (series == NULL || ++series->offers <= series->calls)
         return;
     struct bpsr_op *op = first_waiting(job, address, source);
@@ -330,6 +377,8 @@ bool bpsr_matcher_note_left(bpsr_job *job, uint32_t rank) {
 void bpsr_matcher_give_up(bpsr_job *job) {
     BPSR_LIST_EACH (node, &job->matcher.unmatched) {
         struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, unmatched);
+        if (!bpsr_op_must_stop(op))
+            continue;
         stop_waiting(op);
         bpsr_pipeline_drop(op, NULL);
     }

@@ -167,7 +167,7 @@ void bpsr_overlap_leave(struct bpsr_op *op) {
         deprive_readers(op);
     BPSR_LIST_EACH (node, &claim->waiters) {
         stop_waiting(waiter_at(node));
-        /* After a timeout the verdict is on its way, and will end them with the true cause. */
+        /* After an abort the verdict is on its way, and will end them with the true cause. */
         if (!atomic_load(&job->abort_posted))
             bpsr_turns_wake(waiter_at(node));
     }

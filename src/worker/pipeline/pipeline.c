@@ -45,7 +45,7 @@ static void run_stage(struct bpsr_mail *mail) {
 static int prepare_stage(struct bpsr_partition *partition) {
     struct bpsr_op *op = partition->op;
     op->encodings_away += partition->stage == BPSR_STAGE_ENCODE;
-    if (op->recalled || op->job->leaving || op->job->fault.status != 0)
+    if (op->recalled || bpsr_op_must_stop(op))
         return BPSR_ERR_CANCELLED;
     /* The fence has gone ahead, so the home has been found to lack this rank. */
     if (partition->cut.is_home && op->job->turns.paused && !op->is_probe)
@@ -123,8 +123,11 @@ static void local_sum_ended(struct bpsr_op *op) {
 
 /* ---- Finishing ---- */
 
-static void fail_with_job(struct bpsr_op *op) {
-    const struct bpsr_fault *fault = &op->job->fault;
+static void fail_as_stopped(struct bpsr_op *op) {
+    const struct bpsr_fault *fault =
+        op->group_failure != NULL ? &op->group_failure->fault : &op->job->fault;
+    if (op->status == BPSR_ERR_TIMEOUT)
+        return;
     if (fault->status != 0)
         bpsr_op_fail(op, fault->status, fault->text);
     else
@@ -135,7 +138,7 @@ static void message_returned(struct bpsr_op *op) {
     if (--op->messages_away > 0)
         return;
     bpsr_job *job = op->job;
-    if (op->status == BPSR_BOUNCED && job->fault.status == 0 && !job->leaving) {
+    if (op->status == BPSR_BOUNCED && !bpsr_op_must_stop(op)) {
         op->status = 0;
         op->recalled = false;
         op->messages_away = 1;
@@ -144,9 +147,11 @@ static void message_returned(struct bpsr_op *op) {
         return;
     }
     if (op->status == BPSR_BOUNCED)
-        fail_with_job(op);
+        fail_as_stopped(op);
     bpsr_timer_stop(first_core(job), &op->patience);
+    bpsr_timer_stop(first_core(job), &op->wait_clock);
     bpsr_turns_end(op);
+    bpsr_matcher_end(op);
     if (op->ended != NULL) {
         op->ended(op);
         bpsr_op_release(op);
@@ -158,19 +163,11 @@ static void message_returned(struct bpsr_op *op) {
     bpsr_session_advance(job);
 }
 
-/* The late rank's call would otherwise meet nobody's, and it would wait as long again. */
-static void fail_job_for_timeout(struct bpsr_op *op) {
-    bpsr_overlap_explain(op);
-    bpsr_job_abort(op->job, op->fault);
-}
-
 void bpsr_pipeline_drop(struct bpsr_op *op, const struct bpsr_fault *fault) {
     if (fault != NULL)
         bpsr_op_fail(op, fault->status, fault->text);
     else
-        fail_with_job(op);
-    if (op->status == BPSR_ERR_TIMEOUT && fault != NULL && op->fault != NULL)
-        fail_job_for_timeout(op);
+        fail_as_stopped(op);
     message_returned(op);
 }
 
@@ -179,6 +176,7 @@ struct recall {
     struct bpsr_mail mail;
     struct bpsr_op *op;
     struct bpsr_station *station;
+    bool with_homes;
 };
 
 static void recall_returned(struct bpsr_mail *mail) {
@@ -190,25 +188,31 @@ static void recall_returned(struct bpsr_mail *mail) {
 
 static void recall_arrived(struct bpsr_mail *mail) {
     struct recall *recall = BPSR_CONTAINER(mail, struct recall, mail);
-    bpsr_station_recall(recall->station, recall->op);
+    bpsr_station_recall(recall->station, recall->op, recall->with_homes);
     bpsr_mail_send(recall->station->core, first_core(recall->op->job), mail, recall_returned);
 }
 
-static void recall_partitions(struct bpsr_op *op) {
+static void recall_partitions(struct bpsr_op *op, bool with_homes) {
     bpsr_job *job = op->job;
-    if (op->recalled)
-        return;
     op->recalled = true;
-    for (uint32_t i = 0; i < job->lanes.station_count && op->messages_away > 1; i++) {
+    for (uint32_t i = 0; i < job->lanes.station_count; i++) {
         struct recall *recall = bpsr_pool_get(&first_core(job)->pool, sizeof *recall);
         if (recall == NULL) {
             bpsr_member_report_no_memory(&job->member);
             return;
         }
-        *recall = (struct recall){.op = op, .station = &job->lanes.stations[i]};
+        *recall =
+            (struct recall){.op = op, .station = &job->lanes.stations[i], .with_homes = with_homes};
         op->messages_away++;
         bpsr_mail_send(first_core(job), recall->station->core, &recall->mail, recall_arrived);
     }
+}
+
+void bpsr_pipeline_withdraw(struct bpsr_op *op) {
+    if (op->description.memory == BPSR_MEMORY_CUDA && bpsr_staging_withdraw(op))
+        bpsr_pipeline_drop(op, NULL);
+    else
+        recall_partitions(op, true);
 }
 
 /* The home's sentence wins, since every rank hears that one. And only the home can know of a
@@ -217,20 +221,20 @@ static void note_failure(const struct bpsr_partition *partition) {
     struct bpsr_op *op = partition->op;
     if (partition->status == BPSR_ERR_CANCELLED) {
         if (op->status == 0)
-            fail_with_job(op);
+            fail_as_stopped(op);
         return;
     }
+    const struct bpsr_failure *failure = partition->failure;
     if (partition->status == BPSR_BOUNCED)
-        op->status = BPSR_BOUNCED;
-    else if (partition->status == BPSR_ERR_RESOURCE && partition->fault == NULL)
+        op->status = op->status == BPSR_ERR_TIMEOUT ? op->status : BPSR_BOUNCED;
+    else if (failure == NULL)
         bpsr_pipeline_fail_for_memory(op);
+    else if (partition->status == BPSR_ERR_TIMEOUT)
+        bpsr_timeouts_expire(op, failure->fault.text, &failure->late);
     else if (op->status == 0 || partition->cut.is_home)
-        bpsr_op_fail(op, partition->status,
-                     partition->fault != NULL ? partition->fault->text : "out of memory");
-    if (partition->cut.is_home)
-        recall_partitions(op);
-    if (partition->status == BPSR_ERR_TIMEOUT && op->fault != NULL)
-        fail_job_for_timeout(op);
+        bpsr_op_fail(op, partition->status, failure->fault.text);
+    if (partition->cut.is_home && !op->recalled && op->messages_away > 1)
+        recall_partitions(op, false);
 }
 
 static void errand_returned(struct bpsr_errand *errand) {
@@ -263,7 +267,7 @@ static void finish(struct bpsr_partition *partition) {
         op->has_offered |= op->matching == BPSR_MATCH_SEND && partition->piece_count > 0;
     if (partition->cut.is_home && partition->status == 0 && bpsr_op_agrees(op))
         go_on_as_agreed(op, &partition->agreement);
-    free(partition->fault);
+    free(partition->failure);
     if (partition->records.coded != NULL)
         bpsr_pool_put(&partition->core->pool, partition->records.coded,
                       partition->records.coded_bytes);
@@ -416,6 +420,7 @@ static void start(struct bpsr_mail *mail) {
     job->pipeline.ops_away++;
     op->messages_away = 1;
     bpsr_journal_arrived(op);
+    bpsr_timeouts_enter(op);
     bpsr_overlap_enter(op);
     bpsr_matcher_match(op);
 }

@@ -24,10 +24,13 @@ void bpsr_pipeline_open(bpsr_job *job);
 /* The job has failed, or this rank is leaving: ends whatever no lane is going to. */
 void bpsr_pipeline_give_up(bpsr_job *job);
 
-/* The matcher gives each operation back through one of these. A NULL fault means that the job
- * has failed, or that this rank is leaving. */
+/* The matcher gives each operation back through one of these. A NULL fault is for one that
+ * must stop. */
 void bpsr_pipeline_run(struct bpsr_op *op);
 void bpsr_pipeline_drop(struct bpsr_op *op, const struct bpsr_fault *fault);
+
+/* Ends one that has begun, and whose group has failed, as soon as its buffers are free. */
+void bpsr_pipeline_withdraw(struct bpsr_op *op);
 
 /* Its turn has come. */
 void bpsr_pipeline_begin(struct bpsr_op *op);

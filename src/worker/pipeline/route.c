@@ -137,6 +137,47 @@ static bool cut_placed(struct bpsr_op *op, const struct bpsr_transfer *transfer,
     return true;
 }
 
+static struct bpsr_partition partition_of_records(struct bpsr_op *op,
+                                                  const struct bpsr_transfer *transfer,
+                                                  struct bpsr_cut cut) {
+    const struct bpsr_anchor *anchor = &op->anchor;
+    struct bpsr_partition partition = partition_of(op, transfer, cut, BPSR_STAGE_PUSH_PULL);
+    partition.records.are_present = true;
+    partition.records.first = (transfer->offset + cut.offset) / anchor->tensor_record_bytes;
+    partition.records.block_count = transfer->block_count;
+    if (op->description.compressor.method != BPSR_METHOD_NONE) {
+        partition.records.coded_bytes =
+            ((cut.bytes - 1) / anchor->tensor_record_bytes + 1) * anchor->record_bytes;
+        partition.stage = partition.in != NULL ? BPSR_STAGE_ENCODE : BPSR_STAGE_PUSH_PULL;
+    }
+    return partition;
+}
+
+/* No server keeps anything of it, so it is placed as if it weren't compressed, in whole records. */
+static bool cut_coded_block(struct bpsr_op *op, const struct bpsr_transfer *transfer, bool carried,
+                            take_fn *take) {
+    struct bpsr_cutter cutter;
+    bpsr_cutter_start(&cutter, &op->job->lanes.plan, transfer->id, transfer->bytes,
+                      transfer->leaning, false);
+    uint64_t offset = 0;
+    for (struct bpsr_cut cut; bpsr_cutter_next(&cutter, &cut);) {
+        uint64_t end = cut.offset + cut.bytes;
+        end -= end < transfer->bytes ? end % op->anchor.tensor_record_bytes : 0;
+        if (end == offset)
+            continue;
+        cut.offset = offset;
+        cut.bytes = (uint32_t)(end - offset);
+        offset = end;
+        struct bpsr_partition partition = partition_of_records(op, transfer, cut);
+        if (carried)
+            choose_carrier(&partition, transfer,
+                           (uint32_t)transfer->id.high + (uint64_t)cut.ordinal + cut.lane);
+        if (!take(&partition))
+            return false;
+    }
+    return true;
+}
+
 /* A span always has the same carrier, which therefore keeps its residual. */
 static bool cut_anchored(struct bpsr_op *op, const struct bpsr_transfer *transfer, bool carried,
                          take_fn *take) {
@@ -151,14 +192,7 @@ static bool cut_anchored(struct bpsr_op *op, const struct bpsr_transfer *transfe
         cut.lane = bpsr_plan_find_record(plan, &anchor, &end);
         uint64_t count = at_most(at_most(end - anchor.record, span - anchor.record % span), most);
         cut.bytes = at_most(transfer->bytes - cut.offset, count * anchor.tensor_record_bytes);
-        struct bpsr_partition partition = partition_of(op, transfer, cut, BPSR_STAGE_PUSH_PULL);
-        partition.records.are_present = true;
-        partition.records.first = anchor.record;
-        if (op->description.compressor.method != BPSR_METHOD_NONE) {
-            partition.records.coded_bytes =
-                ((cut.bytes - 1) / anchor.tensor_record_bytes + 1) * anchor.record_bytes;
-            partition.stage = partition.in != NULL ? BPSR_STAGE_ENCODE : BPSR_STAGE_PUSH_PULL;
-        }
+        struct bpsr_partition partition = partition_of_records(op, transfer, cut);
         if (carried)
             choose_carrier(&partition, transfer, bpsr_op_first_turn(op) + anchor.record / span);
         if (!take(&partition))
@@ -234,7 +268,7 @@ static enum way choose_way(const struct bpsr_op *op, const struct bpsr_transfer 
     if (op->anchor.record_count > 0)
         return job->lanes.local_lanes > 0 && locale->is_shared &&
                        op->bytes > LARGEST_DIRECT_BYTES &&
-                       op->description.collective == BPSR_COLLECTIVE_PUSH_PULL
+                       bpsr_collective_may_compress(op->description.collective)
                    ? CARRIED
                    : DIRECT;
     if (job->lanes.local_lanes == 0 || transfer->bytes <= small_bytes)
@@ -271,9 +305,11 @@ bool bpsr_route_cut(struct bpsr_op *op, const struct bpsr_transfer *transfer, ta
         if (!cut_placed(op, &home, false, take))
             return false;
     }
-    if (is_anchored || way == CARRIED)
-        return (is_anchored ? cut_anchored : cut_placed)(
-            op, &data, way == CARRIED && bpsr_op_locale(op)->count > 1, take);
+    bool carried = way == CARRIED && bpsr_op_locale(op)->count > 1;
+    if (is_anchored)
+        return (data.block_count > 0 ? cut_coded_block : cut_anchored)(op, &data, carried, take);
+    if (way == CARRIED)
+        return cut_placed(op, &data, carried, take);
     return (way == WITHIN_MACHINE ? cut_within_machine : cut_copy)(op, &data, take);
 }
 
@@ -318,7 +354,8 @@ static void aim_with_records(struct bpsr_partition *partition) {
     visit->flags |= BPSR_OPEN_ANCHORED;
     if (partition->records.coded_bytes == 0)
         return;
-    visit->in = visit->out = partition->records.coded;
+    visit->in = partition->records.coded;
+    visit->out = partition->out != NULL ? partition->records.coded : NULL;
     visit->bytes = partition->records.coded_bytes;
     if (anchor->tensor_record_bytes >= 8 * anchor->record_bytes)
         visit->piece_bytes =
@@ -366,7 +403,7 @@ enum bpsr_stage bpsr_route_next_stage(const struct bpsr_partition *partition) {
         return BPSR_STAGE_ENCODE;
     if (stage == BPSR_STAGE_LOCAL_SUM || stage == BPSR_STAGE_ENCODE)
         return BPSR_STAGE_PUSH_PULL;
-    if (stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL)
+    if (stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL && partition->out != NULL)
         return BPSR_STAGE_DECODE;
     if ((stage == BPSR_STAGE_PUSH_PULL || stage == BPSR_STAGE_DECODE) && is_carried(partition) &&
         partition->local.spreads)

@@ -67,6 +67,8 @@ static bool take_shared_blocks(struct bpsr_op *op, take_fn *take) {
             .bytes = block_bytes(op, gathering ? op->out_counts : op->in_counts, rank)};
         if (transfer.bytes == 0)
             continue;
+        if (op->anchor.record_count > 0)
+            transfer.block_count = transfer.bytes / bpsr_type_size(op->description.type);
         bool own = rank == bpsr_op_rank(op);
         if (gathering) {
             transfer.in = own ? op->in : NULL;

@@ -38,7 +38,9 @@ struct bpsr_transfer {
     const uint8_t *in; /* NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
     uint64_t bytes;
-    uint64_t offset; /* In the tensor, if that is anchored: a whole number of records. */
+    uint64_t
+        offset; /* In the tensor or the block, if that is anchored: a whole number of records. */
+    uint64_t block_count; /* The elements of a compressed block, which has records of its own. */
 };
 
 /* For data whose home is an empty slot of its own. */

@@ -24,7 +24,8 @@ static void begin(struct bpsr_op *op) {
 }
 
 static bool is_turn(struct bpsr_op *op) {
-    return bpsr_overlap_is_clear(op) && (op->account == NULL || bpsr_ledger_is_turn(op));
+    return bpsr_overlap_is_clear(op) && bpsr_matcher_is_turn(op) &&
+           (op->account == NULL || bpsr_ledger_is_turn(op));
 }
 
 /* Servers stop waiting for a rank once they hear of its join. */
@@ -61,7 +62,7 @@ void bpsr_turns_request(struct bpsr_op *op) {
     bpsr_job *job = op->job;
     struct bpsr_turns *turns = &job->turns;
     bool is_join = op->matching == BPSR_MATCH_JOIN;
-    if (job->fault.status != 0 || job->leaving) {
+    if (bpsr_op_must_stop(op)) {
         bpsr_pipeline_drop(op, NULL);
     } else if (!is_turn(op)) {
         bpsr_list_append(&turns->late, &op->in_turns);
@@ -77,7 +78,7 @@ void bpsr_turns_request(struct bpsr_op *op) {
 
 void bpsr_turns_wake(struct bpsr_op *op) {
     bpsr_job *job = op->job;
-    if (op->has_begun || job->fault.status != 0 || job->leaving || !is_turn(op))
+    if (op->has_begun || bpsr_op_must_stop(op) || !is_turn(op))
         return;
     /* Its predecessor's barrier may wake one that a pause is holding. */
     if (job->turns.last_bounced == &op->in_turns)
@@ -101,6 +102,8 @@ bool bpsr_turns_step_in(const struct bpsr_op *op) {
 }
 
 static void stop_running(struct bpsr_op *op) {
+    if (op->job->turns.last_bounced == &op->in_turns)
+        op->job->turns.last_bounced = op->in_turns.previous;
     bpsr_list_remove(&op->in_turns);
     op->job->turns.running -= op->has_begun;
     op->has_begun = false;
@@ -140,10 +143,9 @@ void bpsr_turns_resume(bpsr_job *job) {
 void bpsr_turns_give_up(bpsr_job *job) {
     struct bpsr_turns *turns = &job->turns;
     struct bpsr_list *lists[] = {&turns->ready, &turns->late, &turns->joins};
-    turns->last_bounced = &turns->ready;
     for (size_t i = 0; i < BPSR_COUNT(lists); i++) {
         BPSR_LIST_EACH (node, lists[i]) {
-            if (!op_at(node)->has_begun)
+            if (!op_at(node)->has_begun && bpsr_op_must_stop(op_at(node)))
                 bpsr_pipeline_drop(op_at(node), NULL);
         }
     }

@@ -1,6 +1,6 @@
 /* Decides when a matched operation may begin: after the earlier calls with which it shares memory
- * or state, a join after its circle's slots have all been opened, and none while the epoch changes.
- * On core 0. */
+ * or state or a transient name, a join after its circle's slots have all been opened, and none
+ * while the epoch changes. On core 0. */
 #ifndef BPSR_WORKER_TURNS_H
 #define BPSR_WORKER_TURNS_H
 
@@ -41,7 +41,7 @@ void bpsr_turns_end(struct bpsr_op *op);
 void bpsr_turns_pause(bpsr_job *job);
 void bpsr_turns_resume(bpsr_job *job);
 
-/* Drops those that haven't begun: the job has failed, or this rank is leaving. */
+/* Drops those that must stop, and haven't begun. */
 void bpsr_turns_give_up(bpsr_job *job);
 
 #endif

@@ -207,6 +207,8 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         return on_roster(job, body);
     case BPSR_FRAME_LEFT:
         return bpsr_matcher_note_left(job, frame->value);
+    case BPSR_FRAME_GROUP_FAULT:
+        return bpsr_timeouts_hear(job, body);
     case BPSR_FRAME_SURVEY:
         bpsr_census_take(&job->census);
         return true;

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from compressors import Compressor
-from gradients import THRESHOLD, Gradient
+from gradients import THRESHOLD, Gradient, reduce_scatter
 from operations import Call, by_rank
 
 METHODS = ["fp16", "bf16,ef=1", "int8", "onebit", "topk:0.02", "randomk:0.1,seed=3", "dithering:4"]
@@ -58,6 +58,34 @@ def test_steps_have_the_same_bits_wherever_they_are_summed(new_job, machines):
 def test_one_machine_compresses_too(job, machines):
     job.start(machines)
     job.check(*training(job))
+    job.finish()
+
+
+@pytest.mark.parametrize("machines", [[0, 1, 2], [0, 0, 0, 1, 2, 2], [0, 0]], ids=str)
+def test_a_reduce_scatter_takes_the_compressors_that_keep_no_state(new_job, machines):
+    methods = ["bf16", "fp16", "int8", "dithering:4", "onebit,ef=0", "topk:0.02,ef=0"]
+    kinds = ["float32", "float64", "float32", "float32", "bfloat16", "float32"]
+    operations = None
+    for placement in PLACEMENTS:
+        job = new_job()
+        job.start(machines, **placement)
+        operations = operations or [
+            reduce_scatter(job, text, 40_001 + 70_003 * i, kinds[i], ["avg", "sum"][i % 2])
+            for i, text in enumerate(methods)
+        ]
+        job.check(*operations)
+        job.finish()
+
+
+@pytest.mark.parametrize("variable", ["int8", "onebit"])
+def test_the_variable_compresses_a_reduce_scatter_only_if_it_keeps_no_state(job, variable):
+    job.start(2, BPSR_COMPRESSION=variable)
+    calls = reduce_scatter(job, "int8" if variable == "int8" else "float32", 50_000, gradient=1)
+    for call in calls:
+        call.fields = {key: value for key, value in call.fields.items() if key != "compression"}
+    job.check(calls)
+    for (reply,) in job.run(by_rank([[call.but(compression="onebit") for call in calls]])):
+        reply.check_failed("ARGUMENT", "no error feedback", "ef=0")
     job.finish()
 
 

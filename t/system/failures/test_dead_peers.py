@@ -147,7 +147,9 @@ def test_shutting_down_cancels_the_ranks_unfinished_calls(job, engine):
 
 
 @pytest.mark.parametrize("given_by", ["variable", "option"])
-def test_a_call_that_a_rank_never_makes_times_out_and_fails_the_job(job, io, given_by):
+def test_a_call_that_a_rank_never_makes_times_out_on_every_rank_and_fails_the_jobs_end(
+    job, io, given_by
+):
     job.start(3, servers=1, BPSR_IO=io, BPSR_OP_TIMEOUT=0.3 if given_by == "variable" else None)
     calls = job.make.push_pull(MIB, name="gradient", timeout_ms=300 * (given_by == "option"))
     causes = ['"gradient"', r"no matching call from ranks 1, 2\b", "BPSR_OP_TIMEOUT"]

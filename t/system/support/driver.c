@@ -5,6 +5,8 @@
  *   push_pull in out type count rule [in_place null name priority layout timeout_ms
  *                                     gradient compression momentum learning_rate loss_scale]
  *   broadcast in out type count root [null name priority layout timeout_ms]
+ *   reduce_scatter in out type count rule [name gradient compression]
+ *                          In place. The first ranks get the extra elements.
  *   share_weights in out type count [name timeout_ms]
  *   update_weights in out type count [in_place name timeout_ms staleness]
  *   join
@@ -249,6 +251,21 @@ static void note_status(struct call *call, int status) {
     snprintf(call->error, sizeof call->error, "%s", status != 0 ? bpsr_error() : "");
 }
 
+static int reduce_scatter(const struct driver *driver, struct call *call,
+                          const bpsr_options *options, bpsr_op **op) {
+    size_t count = (size_t)number(&call->command, "count"), offset = 0;
+    size_t rank = (size_t)bpsr_rank(driver->job), size = (size_t)bpsr_size(driver->job),
+           counts[64] = {0};
+    bpsr_type type = (bpsr_type)number(&call->command, "type");
+    for (size_t i = 0; i < size; i++) {
+        counts[i] = count / size + (i < count % size);
+        offset += i < rank ? counts[i] * bpsr_type_size(type) : 0;
+    }
+    return bpsr_reduce_scatter(driver->job, call->out, (char *)call->out + offset, counts[rank],
+                               counts, type, (bpsr_rule)number(&call->command, "rule"), options,
+                               op);
+}
+
 static void submit(const struct driver *driver, struct call *call) {
     const struct command *command = &call->command;
     const bpsr_options *options =
@@ -269,6 +286,8 @@ static void submit(const struct driver *driver, struct call *call) {
     if (is(command, "push_pull"))
         note_status(call, bpsr_push_pull(driver->job, call->in, out, count, type,
                                          (bpsr_rule)number(command, "rule"), options, op));
+    else if (is(command, "reduce_scatter"))
+        note_status(call, reduce_scatter(driver, call, options, op));
     else if (is(command, "broadcast"))
         note_status(call, bpsr_broadcast(driver->job, out, count, type,
                                          (int)number(command, "root"), options, op));
@@ -402,9 +421,9 @@ static void obey(struct driver *driver, const char *line) {
     parse(&command, line);
     if (is(&command, "init")) {
         init(driver, &command);
-    } else if (is(&command, "push_pull") || is(&command, "broadcast") || is(&command, "barrier") ||
-               is(&command, "join") || is(&command, "share_weights") ||
-               is(&command, "update_weights")) {
+    } else if (is(&command, "push_pull") || is(&command, "reduce_scatter") ||
+               is(&command, "broadcast") || is(&command, "barrier") || is(&command, "join") ||
+               is(&command, "share_weights") || is(&command, "update_weights")) {
         prepare(driver, line);
     } else if (is(&command, "start")) {
         start(driver, &command);

@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 import reference
 from compressors import Compressor, F, Stream, as_type, gradients, weighted_sum
+from operations import Call
 
 THRESHOLD = 65536
 
@@ -68,3 +69,24 @@ class Gradient:
         expected = as_type(result, values[0].dtype)
         options = {"learning_rate": rate, "loss_scale": scale, **self.options}
         return self.make.push_pull(self.count, self.kind, self.rule, values, expected, **options)
+
+
+def reduce_scatter(job, text, count, kind="float32", rule="avg", **options):
+    """The first call of the name text. Each rank's block is coded as a tensor of its own."""
+    whole = Gradient(job, text, text, count, kind, rule, **options)
+    values, machines = whole.values(), job.make.machines
+    calls, fields = [], {"count": count, "type": kind, "rule": rule, **whole.options}
+    for rank, block in enumerate(np.array_split(np.arange(count), len(machines))):
+        compressor = Compressor(text, -(-count // len(machines)))
+        compressor.count, name = len(block), hash_of(text)
+        sent, weights = [], []
+        for machine in whole.machines:
+            own = [each[block] for each, m in zip(values, machines, strict=True) if m == machine]
+            local, weight = whole._local_sum(own)
+            sent.append(Stream(compressor, name, machines.index(machine) + 1).send(local, 1))
+            weights.append(weight)
+        expected = values[rank].copy()
+        result = Stream(compressor, name).send(weighted_sum(sent, weights), 1)
+        expected[block] = as_type(result, expected.dtype)
+        calls.append(Call("reduce_scatter", fields, values[rank], expected))
+    return calls
