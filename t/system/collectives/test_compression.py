@@ -57,11 +57,11 @@ def test_steps_have_the_same_bits_wherever_they_are_summed(new_job, machines):
 @pytest.mark.parametrize("machines", [[0, 0], [0]], ids=str)
 def test_one_machine_compresses_too(job, machines):
     job.start(machines)
-    job.check(*training(job))
+    job.check(*training(job), reduce_scatter(job, "int8,ef=0", 50_001))
     job.finish()
 
 
-@pytest.mark.parametrize("machines", [[0, 1, 2], [0, 0, 0, 1, 2, 2], [0, 0]], ids=str)
+@pytest.mark.parametrize("machines", [[0, 1, 2], [0, 0, 0, 1, 2, 2]], ids=str)
 def test_a_reduce_scatter_takes_the_compressors_that_keep_no_state(new_job, machines):
     methods = ["bf16", "fp16", "int8", "dithering:4", "onebit,ef=0", "topk:0.02,ef=0"]
     kinds = ["float32", "float64", "float32", "float32", "bfloat16", "float32"]
