@@ -278,6 +278,11 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
         write_placement(&codec);
         frame->index = 1;
         break;
+    case BPSR_FRAME_GROUP_FAULT:
+        bpsr_code_group_fault(&codec, &(struct bpsr_group_fault){
+                                          .members = {{UINT8_MAX}},
+                                          .failure = {{BPSR_ERR_TIMEOUT, "so it says"}, {{1}}}});
+        break;
     case BPSR_FRAME_UNREACHABLE:
     case BPSR_FRAME_APART:
     case BPSR_FRAME_FAIL:

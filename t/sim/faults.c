@@ -87,6 +87,11 @@ static bool abort_job(struct fault *fault) {
     return fault->node->role == BPSR_ROLE_WORKER;
 }
 
+static bool abort_group(struct fault *fault) {
+    fault->node->wants_group_abort = true;
+    return fault->node->role == BPSR_ROLE_WORKER;
+}
+
 static bool oversleep(struct fault *fault) {
     fault->node->overslept_ns = 2 * SHORT_OP_TIMEOUT_NS;
     return fault->node->role == BPSR_ROLE_WORKER;
@@ -127,6 +132,7 @@ static const struct fault_kind kinds[] = {
     {"a short stall of a connection", cut_connection, 2, true},
     {"a short stall of a host", cut_host, 1, true},
     {"a firewall", raise_firewall, 2, true},
+    {"a group's abort", abort_group, 3, true},
     {"a crash", crash, 6, false},
     {"a long stop", stop, 2, false},
     {"a reset", reset, 3, false},

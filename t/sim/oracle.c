@@ -110,6 +110,10 @@ static bool may_fail(const struct scenario *scenario, const struct call *call) {
     int rank = group_of(scenario, operation)->ranks[call->member];
     if (scenario->severe_faults > 0 && is_failure_of_job(call->status))
         return true;
+    /* The rank that aborted or timed out may leave before the others have heard. */
+    if (group_of(scenario, operation)->has_failed &&
+        (call->status == BPSR_ERR_CANCELLED || call->status == BPSR_ERR_LEFT))
+        return true;
     switch (call->status) {
     case BPSR_ERR_ARGUMENT:
         return call->is_invalid;

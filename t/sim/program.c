@@ -246,7 +246,7 @@ static void make_groups(struct scenario *scenario) {
             ranks[place] = rank;
         }
         int size = i == 0 ? scenario->size : 1 + dice_below(dice, scenario->size);
-        scenario->groups[i] = (struct group){size, ranks};
+        scenario->groups[i] = (struct group){.size = size, .ranks = ranks};
     }
 }
 

@@ -1,4 +1,5 @@
 /* A trainer: it follows its steps through the public API, and shows the oracle every outcome. */
+#include "base/id.h"
 #include "scenario.h"
 
 struct trainer {
@@ -41,6 +42,13 @@ static int begin_collective(bpsr_job *job, const struct call *call, const bpsr_o
     }
 }
 
+/* A third of the names are. */
+static bool is_transient(const struct call *call) {
+    const char *name = call->operation->name;
+    return name != NULL && call->terms.kind < COLLECTIVE_KINDS &&
+           bpsr_id_of_text(name).low % 3 == 0;
+}
+
 static int begin(const struct trainer *trainer, struct call *call) {
     const struct operation *operation = call->operation;
     bpsr_job *job = trainer->node->job;
@@ -50,7 +58,7 @@ static int begin(const struct trainer *trainer, struct call *call) {
         BPSR_OPTIONS(.name = operation->name, .priority = call->priority,
                      .layout = call->terms.layout, .group = trainer->groups[operation->group],
                      .user = call, .queue = call->is_queued ? trainer->queue : NULL,
-                     .memory = call->is_invalid ? -1 : 0);
+                     .memory = call->is_invalid ? -1 : 0, .transient = is_transient(call));
     size_t count = tensors_block_count(call, 0, 0);
     switch (call->terms.kind) {
     case SEND:
@@ -68,6 +76,8 @@ static int begin(const struct trainer *trainer, struct call *call) {
 
 static void conclude(const struct trainer *trainer, struct call *call) {
     call->finished = true;
+    trainer->scenario->groups[call->operation->group].has_failed |=
+        call->status == BPSR_ERR_TIMEOUT;
     oracle_check_call(trainer->scenario, call);
     tensors_retire(call);
 }
@@ -120,6 +130,14 @@ static void compute(const struct trainer *trainer) {
         sim_sleep(overslept_ns);
     if (node->wants_abort)
         bpsr_abort(node->job, "the simulator said so");
+    for (int i = 1; node->wants_group_abort && i < MOST_GROUPS; i++) {
+        if (trainer->groups[i] == NULL || dice_one_in(&node->dice, 2))
+            continue;
+        trainer->scenario->groups[i].has_failed = true;
+        if (bpsr_group_abort(node->job, trainer->groups[i], "the simulator said so") != 0)
+            bpsr_abort(node->job, bpsr_error());
+    }
+    node->wants_group_abort = false;
 }
 
 static void follow_steps(const struct trainer *trainer) {

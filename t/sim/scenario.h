@@ -68,6 +68,7 @@ struct terms {
 struct group {
     int size;
     int *ranks;
+    bool has_failed;
 };
 
 struct operation {
@@ -137,7 +138,7 @@ struct node {
     bool leaves_gently;   /* It then first waits for what it has begun. */
     bpsr_job *job;        /* While it may be used. */
     int64_t overslept_ns; /* These two are faults that it commits at its next step. */
-    bool wants_abort;
+    bool wants_abort, wants_group_abort;
     const char *doing;
     const struct call *awaited;
 };

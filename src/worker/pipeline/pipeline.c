@@ -219,7 +219,7 @@ void bpsr_pipeline_withdraw(struct bpsr_op *op) {
  * mismatch, which leaves the other partitions waiting for ever unless they are recalled. */
 static void note_failure(const struct bpsr_partition *partition) {
     struct bpsr_op *op = partition->op;
-    if (partition->status == BPSR_ERR_CANCELLED) {
+    if (partition->status == BPSR_ERR_CANCELLED || op->group_failure != NULL) {
         if (op->status == 0)
             fail_as_stopped(op);
         return;
