@@ -41,7 +41,7 @@ class Cause:
 # With a token for the error, which unlike its id is never another's.
 _causes: weakref.WeakKeyDictionary[Error, tuple[Cause, object]] = weakref.WeakKeyDictionary()
 _unread: dict[int, tuple[BaseException, Cause]] = {}
-_presumed: list[tuple[BaseException, Callable[[], bool]]] = []
+_presumed: dict[int, tuple[BaseException, Callable[[], bool]]] = {}
 os.register_at_fork(after_in_child=_unread.clear)
 
 
@@ -64,6 +64,7 @@ def read(error: BaseException) -> None:
     """The program has been given this."""
     cause, token = _cause_of(error)
     cause._read.add(token)
+    _presumed.pop(id(error), None)
     _unread.pop(id(error), None)
 
 
@@ -76,7 +77,7 @@ def dismiss(error: BaseException | None) -> None:
 
 def presume_read(error: BaseException, *, unless: Callable[[], bool]) -> None:
     """For one that a framework raises out of bpsr's sight. unless is asked at exit."""
-    _presumed.append((error, unless))
+    _presumed[id(error)] = error, unless
 
 
 def quoted_in(carrier: BaseException) -> list[BaseException]:
@@ -87,7 +88,7 @@ def quoted_in(carrier: BaseException) -> list[BaseException]:
 
 def report() -> bool:
     """Prints the failures that are unread, one for each cause. False if there is none."""
-    for error, unless in _presumed:
+    for error, unless in _presumed.copy().values():
         if not unless():
             read(error)
     errors = []

@@ -1,13 +1,10 @@
 """The torch.distributed backend. Each script in backend/ runs once, for all of its checks."""
 
-import concurrent.futures
 import json
 import pathlib
 import re
-import sys
 
 import pytest
-from lab import Lab
 from warm import run, torchrun
 
 HERE = pathlib.Path(__file__).resolve().parent
@@ -22,11 +19,11 @@ def each_check(script):
     return pytest.mark.parametrize("check", names)
 
 
-def outcomes_of(script):
+def outcomes_of(script, **variables):
     @pytest.fixture(scope="module")
     def outcomes(torch_python, tmp_path_factory):
         folder = tmp_path_factory.mktemp("backend")
-        printed = run(folder, [torch_python, SCRIPTS / script, folder])
+        printed = run(folder, [torch_python, SCRIPTS / script, folder], **variables)
         assert "Traceback" not in printed, printed
         return folder
 
@@ -34,12 +31,17 @@ def outcomes_of(script):
 
 
 collectives = outcomes_of("collectives.py")
+collectives_on_the_adapter = outcomes_of("collectives.py", TEST_TORCH_ADAPTER="1")
+order = outcomes_of("order.py")
+tools = outcomes_of("tools.py")
 training = outcomes_of("training.py")
 lifetimes = outcomes_of("lifetimes.py")
 
 
 def assert_passed(folder, check, size):
     outcomes = [(folder / f"check_{check}.{rank}").read_text() for rank in range(size)]
+    if outcomes[0].startswith("skipped"):
+        pytest.skip(outcomes[0])
     failures = [f"rank {rank}: {text}" for rank, text in enumerate(outcomes) if text != "passed"]
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
@@ -48,6 +50,21 @@ def assert_passed(folder, check, size):
 @each_check("collectives.py")
 def test_collectives(collectives, check):
     assert_passed(collectives, check, 3)
+
+
+@each_check("collectives.py")
+def test_collectives_on_the_adapter(collectives_on_the_adapter, check):
+    assert_passed(collectives_on_the_adapter, check, 3)
+
+
+@each_check("order.py")
+def test_order(order, check):
+    assert_passed(order, check, 4)
+
+
+@each_check("tools.py")
+def test_tools(tools, check):
+    assert_passed(tools, check, 2)
 
 
 @each_check("training.py")
@@ -79,13 +96,3 @@ def test_an_unedited_script_runs_on_bpsr_even_after_a_restart(torch_python, tmp_
             "sum": 2000,
             "moved_bytes": 4000,
         }
-
-
-def test_rank_0_publishes_an_address_that_other_machines_reach(tmp_path):
-    if reason := Lab.why_unavailable():
-        pytest.skip(reason)
-    with Lab(2) as lab, concurrent.futures.ThreadPoolExecutor() as threads:
-        script = [sys.executable, SCRIPTS / "two_machines.py", lab.address(0), lab.address(1)]
-        commands = [lab.command(rank, [*script, str(rank)]) for rank in range(2)]
-        for rank in [threads.submit(run, tmp_path, command) for command in commands]:
-            rank.result()

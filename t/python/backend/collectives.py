@@ -2,17 +2,18 @@
 
 import datetime
 import functools
+import gc
 import itertools
 import math
-import threading
-import time
+import weakref
 
 import bpsr
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from harness import against_gloo, moved_bytes, run_together
+from bpsr.torch._backend._group import communicator_of
+from harness import against_gloo, moved_bytes, needs_the_dispatcher, run_together, until
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
@@ -286,11 +287,22 @@ def check_coalesced_calls(group):
 
 def check_coalescing_of_several_types_on_a_device(ours, _):
     tensors = [own(3), own(4, dtype=torch.int64), own(5)]
+    before = ours.job.info().operations
     with dist._coalescing_manager(ours, torch.device("cpu"), async_ops=True) as batch:
         for tensor in tensors:
             dist.all_reduce(tensor, group=ours)
     batch.wait()
     assert_close(tensors, [total(3), total(4, dtype=torch.int64), total(5)])
+    assert ours.job.info().operations == before + 2
+
+
+def check_blocking_calls_in_a_batch_wait_only_at_its_end(ours, _):
+    rank, received, told = ours.rank(), torch.empty(3), own(2)
+    with dist._coalescing_manager(ours, torch.device("cpu")):
+        dist.recv(received, (rank - 1) % SIZE, ours)
+        dist.broadcast(told, 1, ours)
+        dist.send(own(3), (rank + 1) % SIZE, ours)
+    assert_close([received, told], [data((rank - 1) % SIZE, 3), data(1, 2)])
 
 
 @like_gloo
@@ -346,6 +358,31 @@ def check_receiving_from_any_source(group):
         dist.send(own(3), 1, group)
         return {}
     return {dist.recv(tensor, group=group): tensor for tensor in torch.empty(SIZE - 1, 3)}
+
+
+def check_messages_to_oneself(ours, _):
+    rank, received, batch = ours.rank(), torch.empty(2, SIZE), []
+    for peer in RANKS:
+        batch.append(dist.P2POp(dist.irecv, received[:, peer], peer, ours))
+        batch.append(dist.P2POp(dist.isend, own(SIZE, 2)[peer], peer, ours))
+    works = dist.batch_isend_irecv(batch)
+    assert len(works) == len(batch) and all(work.wait() for work in works)
+    assert_close(received.t(), torch.stack([data(peer, SIZE, 2)[rank] for peer in RANKS]))
+
+    # By tag, then in order, and after the sum that writes what is sent.
+    sent, received = own(3, 4), torch.empty(3, 4)
+    works = [dist.all_reduce(sent, group=ours, async_op=True)]
+    works += [dist.isend(sent[row], rank, ours, tag) for row, tag in enumerate((5, 6, 5))]
+    works += [dist.irecv(received[row], rank, ours, tag) for row, tag in ((1, 6), (0, 5), (2, 5))]
+    assert all(work.wait() for work in works)
+    assert_close(received, total(3, 4))
+
+    for work in (dist.isend(own(2), rank, ours), dist.irecv(own(3), rank, ours)):
+        with pytest.raises(bpsr.Error, match="sends itself 2"):
+            work.wait()
+    communicator_of(ours).set_timeout(datetime.timedelta(milliseconds=10))
+    with pytest.raises(bpsr.Error, match="no matching call"):
+        dist.irecv(own(1), rank, ours).wait()
 
 
 def check_objects(ours, _):
@@ -405,6 +442,38 @@ def check_groups_at_once(ours, _):
     assert_close(reduced(own(2), ours), total(2))
 
 
+def check_split_groups(ours, _):
+    needs_the_dispatcher()
+    rank = ours.rank()
+    assert (dist.split_group(ours, [[0, 1]]) == dist.GroupMember.NON_GROUP_MEMBER) == (rank == 2)
+    part, members = dist.split_group(ours, [[2, 0], [1]]), [1] if rank == 1 else [2, 0]
+    assert (part.rank(), dist.get_backend(part)) == (members.index(rank), "bpsr")
+    whole = torch.empty(len(members), 3)
+    all_gather_single(whole, own(1, 3), part)
+    assert_close(whole, torch.cat([data(member, 1, 3) for member in members]))
+    alone = dist.split_group(part, [[n] for n in range(part.size())], datetime.timedelta(seconds=7))
+    dist.destroy_process_group(part)
+    assert_close(reduced(own(3), alone), own(3))
+    assert dist.get_backend_impl(alone).options._timeout.total_seconds() == 7
+    dist.destroy_process_group(alone)
+
+
+def check_a_destroyed_group_leaves_nothing_behind(*_):
+    def use_a_group():
+        group, tensor = dist.new_group(), own(4)
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        work.get_future().then(lambda _: reduced(tensor, group))
+        dist.isend(tensor, dist.get_rank(), group)
+        communicator = communicator_of(group)
+        things = [communicator._membership.group, communicator._membership, tensor]
+        dist.destroy_process_group(group)
+        return [weakref.ref(thing) for thing in things]
+
+    things = use_a_group()
+    # Another thread may still be returning from the last call.
+    until(lambda: gc.collect() >= 0 and not any(thing() is not None for thing in things))
+
+
 def check_work_and_its_future(ours, gloo):
     tensor = own(4)
     if ours.rank() == 0:
@@ -417,52 +486,8 @@ def check_work_and_its_future(ours, gloo):
     if ours.rank() != 0:
         work = dist.all_reduce(tensor, group=ours, async_op=True)
         future = work.get_future()
-    assert work.wait() and work.is_completed()
+    assert work.wait() and work.is_completed() and work.is_success() and not work.exception()
     assert_close([future.value(), work.result()], [[total(4)]] * 2)
-
-
-def check_collectives_in_callbacks_match_whoever_runs_them(ours, _):
-    """Rank 0 runs them itself, on finished futures. The others' run on threads, in any order."""
-
-    def nested(number, _):
-        time.sleep(0.002 * (number * ours.rank() % 5))
-        return dist.all_reduce(own(4) + number, group=ours, async_op=True).get_future().wait()[0]
-
-    futures = []
-    for number in range(40):
-        future = dist.all_reduce(own(4), group=ours, async_op=True).get_future()
-        if ours.rank() == 0:
-            future.wait()
-        first, second = (functools.partial(nested, n) for n in (number + 100, number))
-        futures.append(future.then(first).then(second))
-    assert_close(torch.futures.wait_all(futures), [total(4) + SIZE * n for n in range(40)])
-
-
-def check_two_callbacks_of_one_future_do_not_swap(ours, gloo):
-    """On rank 0 the second, attached late, overtakes the first."""
-    entered, overtaken = threading.Event(), threading.Event()
-
-    def start(number):
-        return dist.all_reduce(own(4) + number, group=ours, async_op=True)
-
-    def first(_):
-        entered.set()
-        assert ours.rank() != 0 or overtaken.wait(60)
-        return start(10)
-
-    if ours.rank() != 0:
-        dist.barrier(gloo)
-    future = start(0).get_future()
-    futures = [future.then(first)]
-    if ours.rank() == 0:
-        dist.barrier(gloo)
-        assert entered.wait(60)
-    else:
-        futures[0].wait()
-    futures.append(future.then(lambda _: start(20)))
-    overtaken.set()
-    sums = [each.wait().result()[0] for each in futures]
-    assert_close(sums, [total(4) + SIZE * number for number in (10, 20)])
 
 
 def check_a_mismatch_fails_every_rank_and_the_next_call_works(ours, _):
@@ -473,7 +498,7 @@ def check_a_mismatch_fails_every_rank_and_the_next_call_works(ours, _):
     work = dist.all_reduce(own(4), ReduceOp.MAX if odd else ReduceOp.SUM, ours, async_op=True)
     with pytest.raises(RuntimeError, match="max"):
         work.get_future().wait()
-    assert isinstance(work.exception(), bpsr.Error)
+    assert isinstance(work.exception(), bpsr.Error) and not work.is_success()
     with pytest.raises(bpsr.Error):
         reduced(own(4 + odd).to_sparse(), ours)
     with pytest.raises(bpsr.Error):
@@ -483,8 +508,8 @@ def check_a_mismatch_fails_every_rank_and_the_next_call_works(ours, _):
 
 def check_a_refused_call_still_counts(ours, _):
     odd = ours.rank() == 1
-    with pytest.raises(bpsr.Error, match="host memory" if odd else "refused"):
-        reduced(torch.empty(4, device="meta" if odd else "cpu"), ours)
+    with pytest.raises(bpsr.Error, match="can't be combined"):
+        reduced(own(4).to(torch.float8_e5m2 if odd else torch.float32), ours)
     with pytest.raises(bpsr.Error, match="must have" if odd else "refused"):
         all_gather_single(torch.empty(SIZE * 2 + odd), own(2), ours)
     with pytest.raises(bpsr.Error, match="add up" if odd else "refused"):

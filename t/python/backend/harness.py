@@ -13,12 +13,19 @@ import pathlib
 import signal
 import socket
 import sys
+import time
 import traceback
 
-import bpsr.torch
+import pytest
 import torch
 import torch.distributed as dist
 
+if os.environ.get("TEST_TORCH_ADAPTER"):
+    vars(dist).pop("BackendBase", None)
+
+import bpsr.torch
+
+IS_DISPATCHED = hasattr(dist, "BackendBase")
 FOLDER = pathlib.Path(sys.argv[1])
 PATIENCE = datetime.timedelta(seconds=60)
 PR_SET_PDEATHSIG = 1
@@ -39,7 +46,9 @@ def recording(check, rank):
     outcome.write_text("it never ended")
     try:
         yield
-    except Exception:
+    except pytest.skip.Exception as skip:
+        outcome.write_text(f"skipped: {skip.msg}")
+    except (Exception, pytest.fail.Exception):
         outcome.write_text(traceback.format_exc())
     else:
         outcome.write_text("passed")
@@ -72,6 +81,18 @@ def fork_ranks(size, body):
 def init(rank, size, name, backend="bpsr", timeout=PATIENCE):
     method = f"file://{FOLDER}/store-{name}"
     dist.init_process_group(backend, method, timeout, size, rank)
+
+
+def needs_the_dispatcher():
+    if not IS_DISPATCHED:
+        pytest.skip("this torch has no BackendBase")
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE.total_seconds()
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def moved_bytes():

@@ -14,9 +14,18 @@ import bpsr.torch
 import pytest
 import torch
 import torch.distributed as dist
-from bpsr import _current
-from bpsr.torch._backend import _rendezvous
-from harness import FOLDER, PATIENCE, init, moved_bytes, reserved_port, run_apart
+from bpsr import _current, _job
+from harness import (
+    FOLDER,
+    IS_DISPATCHED,
+    PATIENCE,
+    init,
+    moved_bytes,
+    needs_the_dispatcher,
+    reserved_port,
+    run_apart,
+    until,
+)
 from torch.nn.parallel import DistributedDataParallel
 
 SIZE = 2
@@ -27,13 +36,6 @@ def assert_sums(group=None):
     tensor, before = torch.ones(100), moved_bytes()
     dist.all_reduce(tensor, group=group)
     assert tensor.tolist() == [SIZE] * 100 and moved_bytes() == before + tensor.nbytes
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE.total_seconds()
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def tcp_listeners():
@@ -55,6 +57,8 @@ def check_destroy_then_init_on_one_store(rank):
         bpsr.torch.register()
         dist.init_process_group("bpsr", store=store, rank=rank, world_size=SIZE, timeout=PATIENCE)
         assert_sums(dist.new_group())
+        if IS_DISPATCHED:
+            assert_sums(dist.split_group(split_ranks=[[1, 0]]))
         assert tcp_listeners() == ({"0100007F"} if rank == 0 else set())
         dist.destroy_process_group()
         assert _current.peek() is None and not tcp_listeners()
@@ -80,34 +84,108 @@ def check_a_meeting_that_broke_off_does_not_mislead_the_next(rank):
     assert_sums()
 
 
-def check_a_given_token_stays_out_of_the_store(rank):
-    os.environ["BPSR_TOKEN"] = "the given secret"
-    init(rank, SIZE, "token")
-    assert_sums()
-    published = (FOLDER / "store-token").read_bytes()
-    assert b'"token": null' in published and b"secret" not in published
-    dist.barrier()
-
-
-def check_the_store_does_not_replace_a_given_token(rank):
-    os.environ["BPSR_TOKEN"] = "the given secret"
-    put = _rendezvous._Meeting.put
-
-    def altered(self, key, value):
-        put(self, key, value | {"token": "another"} if key.endswith("/plan") else value)
-
-    _rendezvous._Meeting.put = altered
-    init(rank, SIZE, "altered")
-    assert_sums()
-
-
 def check_groups_under_a_default_group_of_gloo(rank):
     init(rank, SIZE, "gloo", "gloo")
     alone = dist.new_group([1], backend="bpsr")
     if rank == 1:
         dist.barrier(alone)
     assert_sums(dist.new_group(backend="bpsr"))
+    assert not hasattr(dist.group.WORLD, "job")
     dist.destroy_process_group()
+
+
+def check_a_backend_for_each_device(rank):
+    needs_the_dispatcher()
+    init(rank, SIZE, "devices", "cpu:bpsr,cuda:gloo")
+    assert_sums()
+    assert isinstance(dist.group.WORLD._get_backend(torch.device("cuda")), dist.ProcessGroupGloo)
+    other = dist.new_group(backend="cpu:gloo,cuda:bpsr")
+    tensor, before = torch.ones(1), other.job.info().operations
+    dist.all_reduce(tensor, group=other)
+    assert tensor == SIZE and other.job.info().operations == before
+    dist.destroy_process_group()
+    assert _current.peek() is None
+
+
+def check_a_bound_device(rank):
+    needs_the_dispatcher()
+    store, device = dist.FileStore(str(FOLDER / "store-bound")), torch.device("cpu", 0)
+    dist.init_process_group("bpsr", store=store, rank=rank, world_size=SIZE, device_id=device)
+    dist.new_group([1])
+    assert_sums(dist.new_group())
+
+
+def check_torchs_detailed_debugging(rank):
+    needs_the_dispatcher()
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    init(rank, SIZE, "detail")
+    assert_sums()
+    assert dist.group.WORLD.job is _current.get()
+    model_and_loss()[1].backward()
+    with pytest.raises(RuntimeError, match="Detected mismatch between collectives"):
+        dist.all_reduce(torch.ones(1 + rank))
+    dist.destroy_process_group()
+    assert _current.peek() is None
+
+
+def leave_early(rank, name, leave):
+    """Rank 1 leaves before rank 0 has made any of the calls, and the job gives it no grace."""
+    _job._GRACE_S = 0
+    init(rank, SIZE, name)
+    group, other, leaving = dist.new_group(), dist.new_group(), FOLDER / f"leaving-{name}"
+    if rank == 0:
+        until(leaving.exists)
+        time.sleep(0.2)
+    told, summed, later, sent = torch.full((4, 3), rank + 1.0)
+    sparse = torch.ones(3).to_sparse()
+
+    def follow(_):
+        dist.all_reduce(later, group=other)
+
+    works = [
+        dist.broadcast(told, 1, group, async_op=True),
+        dist.all_reduce(sparse, group=group, async_op=True),
+        dist.all_reduce(summed, group=group, async_op=True).get_future().then(follow),
+        dist.isend(sent, 0, group) if rank else dist.irecv(sent, 1, group),
+    ]
+    if rank == 1:
+        dist.irecv(torch.ones(1), 0, group, tag=9)
+        leaving.touch()
+        leave(group)
+    else:
+        for work in works:
+            work.wait()
+        assert [each[0] for each in (told, summed, later, sent, sparse)] == [2, 3, 3, 2, 2]
+
+
+def check_destroy_finishes_what_the_peers_need(rank):
+    leave_early(rank, "destroy", lambda _: dist.destroy_process_group())
+
+
+def check_exit_finishes_what_the_peers_need(rank):
+    leave_early(rank, "ending", lambda _: None)
+
+
+def check_destroying_one_group_finishes_what_the_peers_need(rank):
+    def leave(group):
+        dist.destroy_process_group(group)
+        assert not any(call.operation != "receive" for call in _current.get()._in_flight.values())
+
+    leave_early(rank, "subgroup", leave)
+
+
+def check_destroy_waits_no_longer_than_the_timeout(rank):
+    init(rank, SIZE, "bounded")
+    group = dist.new_group(timeout=datetime.timedelta(seconds=0.2))
+    if rank == 0:
+        dist.isend(torch.ones(1), 1, group)
+        dist.destroy_process_group(group)
+    assert_sums()
+    dist.destroy_process_group()
+
+
+# Nobody reads the send's failure.
+check_destroy_waits_no_longer_than_the_timeout.exit_codes = [1, 0]
 
 
 def check_the_job_is_shared_with_other_users(rank):
@@ -171,19 +249,6 @@ def check_a_timeout_raises_from_backward(rank):
     dist.destroy_process_group()
     init(rank, SIZE, "after-timeout")
     assert_sums()
-
-
-def check_a_groups_timeout(rank):
-    init(rank, SIZE, "group-timeout")
-    group = dist.new_group(timeout=datetime.timedelta(seconds=0.2))
-    if rank == 0:
-        with pytest.raises(bpsr.Error) as caught:
-            dist.all_reduce(torch.ones(1), group=group)
-        (FOLDER / "group-timed-out").touch()
-        assert caught.value.status.name == "TIMEOUT"
-    until((FOLDER / "group-timed-out").exists)
-    with pytest.raises(bpsr.Error):
-        dist.barrier()
 
 
 def check_a_dead_peer_raises_from_backward(rank):

@@ -119,6 +119,17 @@ def check_ddp_with_the_fp16_hook(ours, gloo):
     compare(ours, gloo, run, GRADIENT_BYTES + ALL_BYTES // 2, rtol=1e-3, atol=1e-4)
 
 
+def check_ddp_with_the_built_in_hooks(ours, gloo):
+    for kind in dist.BuiltinCommHookType.__members__.values():
+
+        def run(group, kind=kind):
+            model = replicated(group)
+            model._register_builtin_comm_hook(kind)
+            return train(model)
+
+        compare(ours, gloo, run, GRADIENT_BYTES + ALL_BYTES // 2, rtol=1e-3, atol=1e-4)
+
+
 def check_ddp_with_powersgd_and_several_buckets(ours, gloo):
     def run(group):
         model = replicated(group)
@@ -149,13 +160,19 @@ def check_ddp_with_sparse_gradients(ours, gloo):
 
 
 def check_a_mismatch_raises_from_backward(ours, _):
-    model = replicated(ours)
-    loss = model(own_batch(0)).sum()
-    with pytest.raises(RuntimeError, match="rank"):
-        if dist.get_rank() == 1:
-            dist.all_reduce(torch.ones(1), group=ours)
-        else:
-            loss.backward()
+    for add_hook in (
+        lambda model: None,
+        lambda model: model.register_comm_hook(ours, default_hooks.fp16_compress_hook),
+        lambda model: model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS),
+    ):
+        model = DistributedDataParallel(Network(), process_group=ours)
+        add_hook(model)
+        loss = model(own_batch(0)).sum()
+        with pytest.raises(RuntimeError, match="rank"):
+            if dist.get_rank() == 1:
+                dist.all_reduce(torch.ones(1), group=ours)
+            else:
+                loss.backward()
 
 
 def check_zero_redundancy_optimizer(ours, gloo):

@@ -127,6 +127,9 @@ class Tensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function, types, arguments=(), keywords=None):
         keywords = dict(keywords or {})
+        if function.namespace == "c10d":
+            on_gpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+            return function.redispatch(on_gpu, *arguments, **keywords)
         given = [each for each in tree_flatten((arguments, keywords))[0] if torch.is_tensor(each)]
         ours = [each for each in given if isinstance(each, Tensor)]
         if function is not torch.ops.aten.copy_.default:

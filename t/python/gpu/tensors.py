@@ -3,6 +3,7 @@
 import gc
 import pathlib
 import sys
+import time
 import weakref
 
 import bpsr
@@ -52,7 +53,11 @@ def check_backend_collectives():
         dist.scatter(dealt, [new(6), new(6)] if rank == 0 else None, 0)
         dist.all_to_all_single(swapped, new(8))
         dist.send(message, 1) if rank == 0 else dist.recv(message, 0)
+        own = new(5)
+        for work in (dist.irecv(own, rank), dist.isend(new(10)[::2], rank)):
+            work.wait()
         return [
+            own,
             total,
             strided,
             told,
@@ -80,7 +85,8 @@ def check_the_stream_is_passed_and_tensors_are_held():
             dist.all_reduce(cuda(torch.ones(1)))
         gc.collect()
         assert not work.is_completed() and held() is not None
-    work.handles[0].exception()
+    while not work.is_completed():
+        time.sleep(0.001)
     # The result was copied into place in the other stream, and only a wait orders this after it.
     with pytest.raises(AssertionError, match="without waiting"):
         whole.cpu()

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from ..._regions import Region
 from .. import _streams
 from .._memory import Conversion, Memory, as_output, check_writable, own_view, region_of
 from ._packing import Packed
+
+T = TypeVar("T")
 
 # One tensor that is divided evenly among the ranks, or a tensor for each.
 Blocks = Tensor | Sequence[Tensor]
@@ -41,9 +43,17 @@ class Call:
     group: Group
     name: str | None
     timeout: float
+    in_flight: set[Handle[Any]]
+    """It is among these until it is done."""
+    transient: bool = False
+
+    def track(self, handle: Handle[T]) -> Handle[T]:
+        self.in_flight.add(handle)
+        handle.add_done_callback(self.in_flight.discard)
+        return handle
 
     def checking(self) -> contextlib.AbstractContextManager[None]:
-        return self.group.counting_refusals("push_pull", self.name)
+        return self.group.counting_refusals("push_pull", self.name, transient=self.transient)
 
     def submit(
         self,
@@ -60,17 +70,19 @@ class Call:
             for memory in writes:
                 memory.write_back()
 
-        return self.group.submit(
+        handle = self.group.submit(
             operation,
             *arguments,
             finish=finish,
             reads=[*packed_from, reads] if reads else [],
             writes=writes,
             name=self.name,
+            transient=self.transient,
             timeout=self.timeout,
             stream=_streams.of(*(memory.tensor for memory in (reads, *writes) if memory)),
             **options,
         )
+        return self.track(handle)
 
 
 def tag_of(description: object) -> int:
@@ -184,10 +196,6 @@ def _rows(call: Call, wholes: Sequence[Memory], blocks: Sequence[Tensor]) -> lis
 
 def _sizes_tag(tensors: Sequence[Tensor]) -> int:
     return tag_of([tensor.numel() for tensor in tensors])
-
-
-def barrier(call: Call) -> Handle[None]:
-    return call.submit("barrier")
 
 
 def broadcast(call: Call, tensors: Sequence[Tensor], root: int) -> Handle[None]:
@@ -388,5 +396,5 @@ def message(
         memory = (Memory if operation == "send" else as_output)(only(tensors))
     arguments = (memory.address, memory.count, memory.type, peer, tag)
     if operation == "send":
-        return call.submit(operation, *arguments, reads=memory)
-    return call.submit(operation, *arguments, writes=[memory])
+        return call.submit(operation, *arguments, reads=memory, timeout_from_wait=True)
+    return call.submit(operation, *arguments, writes=[memory], timeout_from_wait=True)

@@ -1,13 +1,11 @@
-"""torch's futures for operations in flight, and how the program reads a failure from one.
-
-Such a future keeps only its error's text, and may hand it on to others, so every future is watched.
-"""
+"""torch's futures for operations in flight, and how the program reads a failure from one."""
 
 import concurrent.futures
 import functools
 import threading
+import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -15,16 +13,20 @@ from ... import _failures
 from ..._job import Handle
 from ..._native import Error
 from .. import _backward
-from . import _threads
+from . import _profile, _threads
+from ._order import Callback, Place
+from ._untraced import untraced
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
-def _first_failure(handles: Sequence[Handle[Any]]) -> BaseException | None:
+def first_failure(handles: Sequence[Handle[Any]]) -> BaseException | None:
     """Of handles that are done. It stands for the others', and is not read."""
     failures = [failure for handle in handles if (failure := handle.failure) is not None]
     for failure in failures[1:]:
-        _failures.dismiss(failure)
+        if failure is not failures[0]:
+            _failures.dismiss(failure)
     return failures[0] if failures else None
 
 
@@ -33,60 +35,156 @@ def outcome(handles: Sequence[Handle[Any]], result: T) -> T:
     if len(handles) > 1:
         for handle in handles:
             handle._refuse_endless_wait()
+            handle.start_clock()
         concurrent.futures.wait(handles)
-        _first_failure(handles)
+        first_failure(handles)
     for handle in handles:
         handle.wait()
     return result
 
 
-def _reading(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @functools.wraps(method)
-    def replacement(future: Any) -> Any:
+def when_done(handles: Sequence[Handle[Any]], task: Callable[[], object]) -> None:
+    """Once all are done, on any thread. The task must not wait for an operation."""
+    if rest := [handle for handle in handles if not handle.done()]:
+        rest[-1].add_done_callback(lambda _: when_done(rest, task))
+    else:
+        task()
+
+
+def run_after(handles: Sequence[Handle[Any]], task: Callable[[], object]) -> None:
+    """Once all are done, on a thread that may wait for operations."""
+    when_done(handles, lambda: _threads.run(task))
+
+
+class _Carrier(RuntimeError):
+    """What a future raises. Its cause is the failure, which may have passed through others."""
+
+
+def _failure_behind(raised: BaseException | None) -> Error | None:
+    while isinstance(raised, _Carrier):
+        raised = raised.__cause__
+    return raised if isinstance(raised, Error) else None
+
+
+class _Failed:
+    """Without Future._set_exception, C++ takes a failure for a result. This one raises when DDP
+    looks for tensors in it, by pickle, or describes it. An exception would crash the process."""
+
+    def __init__(self, carrier: _Carrier) -> None:
+        self._carrier = carrier
+
+    def throw(self) -> NoReturn:
+        raise self._carrier
+
+    __reduce__ = __repr__ = throw
+
+
+_Waiting = tuple[Callable[[Any], None], "Future[Any] | None"]
+
+
+@untraced
+class Future(torch.futures.Future[T]):
+    """One whose callbacks have a place in _order, as do those of the futures that then() gives.
+
+    Only a future that knows its GPUs orders streams. backward is set once the backward pass that
+    made the future, if one did, has succeeded.
+    """
+
+    def __init__(self, place: Place, gpus: list[Any], backward: threading.Event | None) -> None:
+        super().__init__(devices=gpus)
+        self._place, self._gpus, self._backward = place, gpus, backward
+        self._lock = threading.RLock()
+        self._waiting: list[_Waiting] = []
+
+    def wait(self) -> T:
+        with _profile.waiting("future"):
+            return self._reading(super().wait)
+
+    def value(self) -> T:
+        return self._reading(super().value)
+
+    def then(self, callback: Callable[[Any], U]) -> "Future[U]":
+        turn = Callback(self._place)
+        child: Future[U] = Future(turn.place.next(), self._gpus, self._backward)
+
+        def run(_: object) -> None:
+            try:
+                result = turn.run(callback, self)
+            except BaseException as raised:
+                described = _failures.describe(raised)
+                child._fail(
+                    f"Got the following error when running the callback: {described}", raised
+                )
+            else:
+                child.set_result(result)
+
+        self._attach(run, child)
+        return child
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        turn = Callback(self._place)
+
+        def run(_: object) -> None:
+            try:
+                turn.run(callback, self)
+            except Exception as raised:
+                if (failure := _failure_behind(raised)) is not None:
+                    _failures.note(failure)
+                traceback.print_exc()
+
+        self._attach(run, None)
+
+    def _reading(self, get: Callable[[], T]) -> T:
         try:
-            return method(future)
-        except Exception as carrier:
-            for error in _failures.quoted_in(carrier):
-                _failures.read(error)
-                carrier.__cause__ = error
+            return get()
+        except _Carrier as carrier:
+            if (failure := _failure_behind(carrier)) is not None:
+                _failures.read(failure)
             raise
 
-    return replacement
+    def _attach(self, run: Callable[[Any], None], child: "Future[Any] | None") -> None:
+        with self._lock:
+            if not self.done():
+                self._waiting.append((run, child))
+                return
+        self._call(run)
+
+    def _call(self, run: Callable[[Any], None]) -> None:
+        """At once, in streams that follow the result."""
+        super().add_done_callback(run)
+
+    def _fail(self, text: str, cause: BaseException) -> None:
+        carrier, backward = _Carrier(text), self._backward
+        carrier.__cause__ = cause
+        if (failure := _failure_behind(cause)) is not None:
+            _failures.note(failure)
+            # C++ reads futures too: wait_all raises this, and DDP fails the backward pass.
+            _failures.presume_read(
+                failure,
+                unless=lambda: not carrier.__traceback__ and (not backward or backward.is_set()),
+            )
+        if hasattr(torch._C.Future, "_set_exception"):
+            self.set_exception(carrier)  # type: ignore[arg-type]
+        else:
+            self._set_unwrap_func(_Failed.throw)
+            self.set_result(_Failed(carrier))  # type: ignore[arg-type]
 
 
-def _noting(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """What a callback raises goes into another future, or only to a log."""
-
-    def guarded(future: Any) -> Any:
-        try:
-            return callback(future)
-        except Exception as raised:
-            for error in (raised, raised.__cause__):
-                if isinstance(error, Error) and str(error) in str(raised):
-                    _failures.note(error)
-                    break
-            raise
-
-    return guarded
-
-
-@functools.cache
-def _watch_futures() -> None:
-    def attaching(attach: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(attach)(lambda future, callback: attach(future, _noting(callback)))
-
-    wrappers = {
-        "wait": _reading,
-        "value": _reading,
-        "then": attaching,
-        "add_done_callback": attaching,
-    }
-    for name, wrap in wrappers.items():
-        setattr(torch._C.Future, name, wrap(getattr(torch._C.Future, name)))
+def _run_callbacks(future: Future[Any] | None) -> None:
+    """Of a future that is done, and of those that they complete."""
+    while future is not None:
+        with future._lock:
+            waiting, future._waiting = future._waiting, []
+        child = None
+        for number, (run, child) in enumerate(waiting, 1):
+            future._call(run)
+            # Not in this thread, where the child's callbacks might wait for the remaining ones.
+            if child is not None and number < len(waiting):
+                _threads.run(functools.partial(_run_callbacks, child))
+        future = child
 
 
 def _watch_backward() -> threading.Event | None:
-    """In a backward pass, gives an event that is set if the pass ends without an exception."""
     if not _backward.is_running():
         return None
     succeeded = threading.Event()
@@ -94,37 +192,58 @@ def _watch_backward() -> threading.Event | None:
     return succeeded
 
 
-def run_after(handles: Sequence[Handle[Any]], task: Callable[[], object]) -> None:
-    """Once all are done, on a thread that may wait for operations."""
-    if rest := [handle for handle in handles if not handle.done()]:
-        rest[-1].add_done_callback(lambda _: run_after(rest, task))
-    else:
-        _threads.run(task)
-
-
 def future_of(
-    handles: Sequence[Handle[Any]], result: T, tensors: Sequence[torch.Tensor]
-) -> torch.futures.Future[T]:
+    handles: Sequence[Handle[Any]],
+    result: T,
+    tensors: Sequence[torch.Tensor],
+    place: Place | None = None,
+) -> Future[T]:
     """Gives result, which holds those tensors, once all the handles have succeeded."""
-    _watch_futures()
-    backward_succeeded = _watch_backward()
+    gpus = list({tensor.device for tensor in tensors if tensor.is_cuda})
+    future: Future[T] = Future(place or Place(), gpus, _watch_backward())
 
-    def settle(_: object) -> T:
-        if (error := _first_failure(handles)) is None:
-            return outcome(handles, result)
-        # DDP reads its futures in C++, and raises from the backward pass.
-        if backward_succeeded is not None:
-            _failures.presume_read(error, unless=backward_succeeded.is_set)
-        raise RuntimeError(str(error))
+    def settle() -> None:
+        if (failure := first_failure(handles)) is not None:
+            future._fail(str(failure), failure)
+        elif gpus:
+            # A thread that has set no device would make a context on GPU 0.
+            with torch.cuda.device(gpus[0]):
+                future.set_result(outcome(handles, result))
+        else:
+            future.set_result(result)
+        _run_callbacks(future)
 
-    # Only a future that knows its GPUs orders streams: the child's callback follows the result
-    # in one of torch's, and whoever uses the child follows that.
-    gpus: list[Any] = list({tensor.device for tensor in tensors if tensor.is_cuda})
-    trigger: torch.futures.Future[None] = torch.futures.Future(devices=gpus)
-    # C++ would take the error from set_exception for a result, and crash.
-    future = trigger.then(settle)
+    # Whoever waits for the future can't be told from whoever only keeps it.
+    for handle in handles:
+        handle.start_clock()
     if all(handle.done() for handle in handles):
-        trigger.set_result(None)
+        settle()
     else:
-        run_after(handles, lambda: trigger.set_result(None))
+        run_after(handles, settle)
     return future
+
+
+_PASS_ON = """
+def pass_on(first: Future[Any], tensors: List[Tensor]) -> List[Tensor]:
+    torch.wait(first)
+    return tensors
+
+def later(first: Future[Any], tensors: List[Tensor]) -> Future[List[Tensor]]:
+    return torch.jit._fork(pass_on, first, tensors)
+"""
+
+
+@functools.cache
+def _script() -> Any:
+    return torch._C.CompilationUnit(_PASS_ON)
+
+
+def as_tensor_list(future: Future[Any], tensors: list[torch.Tensor]) -> Any:
+    """A future that C++ finds a TensorList in. Python can only put a Python object there."""
+    typed = _script().later(future, tensors)
+    # It knows no GPU, so C++'s callback would run in the default stream, unless that runs at once.
+    if any(
+        torch.cuda.current_stream(gpu) != torch.cuda.default_stream(gpu) for gpu in future._gpus
+    ):
+        typed.wait()
+    return typed

@@ -1,43 +1,35 @@
-"""The process group that torch calls, under the method names of every supported version."""
+"""A process group's calls, under the names that torch gives a backend's methods."""
 
-import contextlib
 import datetime
-import functools
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..._job import Handle, Job
-from ..._native import ANY_SOURCE, Error, Status
-from . import NAME, _collectives, _sparse
+from ..._native import ANY_SOURCE, Error
+from . import _collectives, _sparse
 from ._collectives import Call
+from ._futures import when_done
 from ._membership import Membership
-from ._order import Order
+from ._order import Place
+from ._own_messages import OwnMessages
+from ._untraced import untraced
 from ._work import Work
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 Tensors = Sequence[Tensor]
-
-
-def _with_shorthands(method: Method) -> Method:
-    """torch's methods have overloads such as allreduce(tensor, op). Its own code turns those into
-    the full form, whose last argument is the options, and calls that."""
-
-    @functools.wraps(method)
-    def either_form(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        last = arguments[-1] if arguments else None
-        if "opts" in keywords or hasattr(last, "timeout"):
-            return method(self, *arguments, **keywords)
-        return getattr(dist.ProcessGroup, method.__name__)(self, *arguments, **keywords)
-
-    return cast(Method, either_form)
+Start = Callable[..., Handle[None]]
 
 
 def _op(opts: Any) -> Any:
     return dist.ReduceOp.SUM if opts is None else opts.reduceOp
+
+
+def _root(opts: Any) -> int:
+    return 0 if opts is None else opts.rootRank
 
 
 def _flat(lists: Sequence[Tensors]) -> list[Tensor]:
@@ -50,62 +42,78 @@ def _by_dtype(*lists: Tensors) -> list[list[Tensors]]:
     return [[[t for t in tensors if t.dtype == dtype] for tensors in lists] for dtype in dtypes]
 
 
-# Untyped, because torch's stubs give each method overloads that differ from version to version.
-_Base: Any = dist.ProcessGroup
+def _barrier(call: Call) -> Handle[None]:
+    """It ends after the rank's earlier collectives, as Gloo's does."""
+    earlier = list(call.in_flight)
+    own = call.submit("barrier")
+    if not earlier:
+        return own
+    both: Handle[None] = Handle()
+
+    def follow() -> None:
+        for handle in earlier:
+            if handle._follow is not None:
+                handle._follow()
+
+    def settle() -> None:
+        both._follow = follow
+        both.set_result(None) if own.failure is None else both.set_exception(own.failure)
+
+    when_done([*earlier, own], settle)
+    return both
 
 
-class ProcessGroup(_Base):  # type: ignore[misc]
-    # torch reads these from what _get_backend gives.
+class _Batch(threading.local):
+    works: list[Work] | None = None
+
+
+@untraced
+class Communicator:
+    """All that the backend and its adapter share. They add torch's base class."""
+
+    # Were it true, batch_isend_irecv would give one Work in all, where Gloo gives one for each
+    # message. torch asks this for nothing else, and coalesces without it.
     supports_coalescing = False
-    supports_splitting = False
-    supports_shrinking = False
-    _supports_time_estimate = False
 
-    def __init__(self, options: Any, backend_options: object = None) -> None:
-        super().__init__(options.group_rank, options.group_size)
-        self._membership = Membership(options)
-        self._store = options.store
-        self._timeout: float = options.timeout.total_seconds()
-        self._order = Order(self._membership.group)
-        self._name: str = options.group_id
-        self._description = ""
-        self._batch: list[Work] | None = None
+    def _open(self, membership: Membership, *, is_default: bool) -> None:
+        self._membership, self._is_default = membership, is_default
+        self._batch = _Batch()
+        self._own_messages: OwnMessages | None = None
 
     @property
     def job(self) -> Job:
-        return self._membership.group.job
-
-    def _call(self, name: str | None, timeout: datetime.timedelta | None) -> Call:
-        if not self._membership.is_open:
-            raise Error("the process group has been destroyed; make another", Status.CANCELLED)
-        # An unset timeout is negative.
-        seconds = 0 if timeout is None else timeout.total_seconds()
-        return Call(self._membership.group, name, seconds if seconds > 0 else self._timeout)
+        return self._membership.job
 
     def named_call(self, name: str) -> Call:
         """For a collective that is matched by name, whatever its place among the others."""
-        return self._call(name, None)
+        membership = self._membership
+        return Call(membership.group, name, membership.timeout, membership.collectives)
 
-    def _begin(self, opts: Any) -> tuple[Call, Order]:
-        order = self._order.current()
-        return self._call(order.name, None if opts is None else opts.timeout), order.branch()
+    def _begin(self, opts: Any) -> tuple[Call, Place]:
+        membership = self._membership
+        # An unset timeout is negative.
+        seconds = 0 if opts is None else opts.timeout.total_seconds()
+        group, timeout = membership.group, seconds if seconds > 0 else membership.timeout
+        name, place = membership.order.next(timeout)
+        return Call(group, name, timeout, membership.collectives, name is not None), place
 
-    def _work(self, handles: list[Handle[None]], result: Tensors, after: Order | None) -> Work:
-        work = Work(handles, result, after)
-        if self._batch is not None:
-            self._batch.append(work)
+    def _work(
+        self, kind: str, handles: list[Handle[None]], result: Tensors, place: Place | None = None
+    ) -> Work:
+        work = Work(kind, handles, result, place)
+        if self._batch.works is not None:
+            work.is_in_open_batch = True
+            self._batch.works.append(work)
         return work
 
-    def _run(
-        self, opts: Any, result: Tensors, start: Callable[..., Handle[None]], *arguments: Any
-    ) -> Work:
-        call, after = self._begin(opts)
-        return self._work([start(call, *arguments)], result, after)
+    def _run(self, kind: str, opts: Any, result: Tensors, start: Start, *arguments: Any) -> Work:
+        call, place = self._begin(opts)
+        return self._work(kind, [start(call, *arguments)], result, place)
 
     def _run_coalesced(
-        self, opts: Any, start: Callable[..., Handle[None]], lists: list[Tensors], *arguments: Any
+        self, kind: str, opts: Any, start: Start, lists: list[Tensors], *arguments: Any
     ) -> Work:
-        call, after = self._begin(opts)
+        call, place = self._begin(opts)
         handles, refusals = [], []
         for parts in _by_dtype(*lists):
             # The peers start the rest whatever happens here.
@@ -115,77 +123,90 @@ class ProcessGroup(_Base):  # type: ignore[misc]
                 refusals.append(error)
         if refusals:
             raise refusals[0]
-        return self._work(handles, lists[0], after)
+        return self._work(f"{kind}_coalesced", handles, lists[0], place)
 
     def _message(self, operation: str, tensors: Tensors, peer: int, tag: int) -> Work:
-        handle = _collectives.message(self._call(None, None), operation, tensors, peer, tag)
-        return self._work([handle], tensors, None)
+        membership, is_send = self._membership, operation == "send"
+        in_flight = membership.sends if is_send else set()
+        call = Call(membership.group, None, membership.timeout, in_flight)
+        handle: Handle[None]
+        if peer == call.group.rank:
+            if self._own_messages is None:
+                self._own_messages = OwnMessages(membership)
+            handle = self._own_messages.post(operation, tensors, tag, call.timeout)
+        else:
+            handle = _collectives.message(call, operation, tensors, peer, tag)
+        return self._work("send" if is_send else "recv", [handle], tensors)
 
     # ---- Collectives ----
 
-    @_with_shorthands
-    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         if len(tensors) == 1 and tensors[0].is_sparse:
-            call, after = self._begin(opts)
-            handle = _sparse.all_reduce(call, tensors[0], _op(opts), f"{after.name} sparse")
-            return self._work([handle], tensors, after)
-        return self._run(opts, tensors, _collectives.reduce, tensors, _op(opts), None)
+            call, place = self._begin(opts)
+            handle = _sparse.all_reduce(call, tensors[0], _op(opts), f"{place.name}, sparse")
+            return self._work("sparse_all_reduce", [handle], tensors, place)
+        return self._run("all_reduce", opts, tensors, _collectives.reduce, tensors, _op(opts), None)
+
+    allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._run_coalesced(opts, _collectives.all_reduce_many, [tensors], _op(opts))
+        start = _collectives.all_reduce_many
+        return self._run_coalesced("all_reduce", opts, start, [tensors], _op(opts))
 
-    @_with_shorthands
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        return self._run(opts, tensors, _collectives.reduce, tensors, _op(opts), opts.rootRank)
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        start = _collectives.reduce
+        return self._run("reduce", opts, tensors, start, tensors, _op(opts), _root(opts))
 
-    @_with_shorthands
-    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        return self._run(opts, tensors, _collectives.broadcast, tensors, opts.rootRank)
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        return self._run("broadcast", opts, tensors, _collectives.broadcast, tensors, _root(opts))
 
-    @_with_shorthands
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        return self._run(opts, _flat(outputs), _collectives.all_gather, outputs, inputs)
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        start = _collectives.all_gather
+        return self._run("all_gather", opts, _flat(outputs), start, outputs, inputs)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run(opts, [output], _collectives.all_gather, [output], [input])
+        return self._run("all_gather", opts, [output], _collectives.all_gather, [output], [input])
 
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self._run(opts, _flat(outputs), _collectives.all_gather_lists, outputs, inputs)
+        start = _collectives.all_gather_lists
+        return self._run("all_gather_coalesced", opts, _flat(outputs), start, outputs, inputs)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self._run_coalesced(opts, _collectives.all_gather_many, [outputs, inputs])
+        start = _collectives.all_gather_many
+        return self._run_coalesced("all_gather", opts, start, [outputs, inputs])
 
-    @_with_shorthands
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
-        return self._run(opts, outputs, _collectives.reduce_scatter, outputs, inputs, _op(opts))
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+        start = _collectives.reduce_scatter
+        return self._run("reduce_scatter", opts, outputs, start, outputs, inputs, _op(opts))
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        return self._run(opts, [output], _collectives.reduce_scatter, [output], [input], _op(opts))
+        start = _collectives.reduce_scatter
+        return self._run("reduce_scatter", opts, [output], start, [output], [input], _op(opts))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         start = _collectives.reduce_scatter_many
-        return self._run_coalesced(opts, start, [outputs, inputs], _op(opts))
+        return self._run_coalesced("reduce_scatter", opts, start, [outputs, inputs], _op(opts))
 
-    @_with_shorthands
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
-        return self._run(opts, _flat(outputs), _collectives.gather, outputs, inputs, opts.rootRank)
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        start = _collectives.gather
+        return self._run("gather", opts, _flat(outputs), start, outputs, inputs, _root(opts))
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
-        root = 0 if opts is None else opts.rootRank
-        return self._run(opts, [output], _collectives.gather, [output], [input], root)
+        start = _collectives.gather
+        return self._run("gather", opts, [output], start, [output], [input], _root(opts))
 
-    @_with_shorthands
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
-        return self._run(opts, outputs, _collectives.scatter, outputs, inputs, opts.rootRank)
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+        start = _collectives.scatter
+        return self._run("scatter", opts, outputs, start, outputs, inputs, _root(opts))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._run(opts, outputs, _collectives.all_to_all, outputs, inputs)
+        return self._run("all_to_all", opts, outputs, _collectives.all_to_all, outputs, inputs)
 
     def all_to_all_single(
         self,
@@ -195,19 +216,29 @@ class ProcessGroup(_Base):  # type: ignore[misc]
         input_split_sizes: Sequence[int],
         opts: Any = None,
     ) -> Work:
-        splits = (output_split_sizes, input_split_sizes)
-        return self._run(opts, [output], _collectives.all_to_all_single, output, input, *splits)
+        start, splits = _collectives.all_to_all_single, (output_split_sizes, input_split_sizes)
+        return self._run("all_to_all", opts, [output], start, output, input, *splits)
 
-    @_with_shorthands
-    def barrier(self, opts: Any) -> Work:
-        return self._run(opts, [], _collectives.barrier)
+    def barrier(self, opts: Any = None) -> Work:
+        return self._run("barrier", opts, [], _barrier)
 
-    def monitored_barrier(
-        self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False
-    ) -> None:
-        """Any operation that times out names the ranks that it lacks."""
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        """timeout is a timedelta or torch's options. All late ranks are always named."""
         call, _ = self._begin(None)
-        _collectives.barrier(self._call(call.name, timeout)).wait()
+        timeout = getattr(timeout, "timeout", timeout)
+        if timeout is not None and timeout.total_seconds() >= 0:
+            call.timeout = timeout.total_seconds()
+        try:
+            Work("monitored_barrier", [_barrier(call)], []).wait()
+        except Error as error:
+            if late := ", ".join(map(str, error.late_ranks)):
+                # In the words that scripts look for.
+                who = f"Ranks {late}" if wait_all_ranks or "," in late else f"Rank {late}"
+                limit = f"{call.timeout * 1e3:.0f} ms"
+                error.args = (f"{who} failed to pass monitoredBarrier in {limit}: {error}",)
+            raise
+
+    # ---- Messages and batches ----
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         return self._message("send", tensors, dstRank, tag)
@@ -218,65 +249,56 @@ class ProcessGroup(_Base):  # type: ignore[misc]
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self._message("receive", tensors, ANY_SOURCE, tag)
 
-    def start_coalescing(self, device: torch.device) -> None:
-        self._batch = []
+    def start_coalescing(self, device: torch.device | None = None) -> None:
+        self._batch.works = []
 
-    def end_coalescing(self, device: torch.device) -> Work:
-        works, self._batch = self._batch or [], None
+    def end_coalescing(self, device: torch.device | None = None) -> Work:
+        works, self._batch.works = self._batch.works or [], None
+        for work in works:
+            work.is_in_open_batch = False
         handles = [handle for work in works for handle in work.handles]
-        return Work(handles, _flat([work.tensors for work in works]))
+        return Work("coalesced", handles, _flat([work.tensors for work in works]))
 
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    gather_into_tensor = gather_single
-    alltoall_base = all_to_all_single
-    recvAnysource = recv_anysource
-    _start_coalescing = start_coalescing
-    _end_coalescing = end_coalescing
-
-    # ---- What torch otherwise asks of the C++ backends inside a group ----
+    # ---- The group itself ----
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        self._timeout = timeout.total_seconds()
-
-    def shutdown(self) -> None:
-        self._membership.leave()
-
-    def abort(self) -> None:
-        # Otherwise a rank that serves others would wait for them to leave.
-        if self._membership.is_default and self._membership.is_open:
-            with contextlib.suppress(Error):
-                self.job.abort("the default process group was aborted")
-        self.shutdown()
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        # While it builds a group, torch hooks its flight recorder to the C++ backends of one that
-        # lists devices.
-        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
-
-    def get_backend(self, device: torch.device) -> "ProcessGroup":
-        return self
-
-    def get_group_store(self) -> Any:
-        return self._store
-
-    def getBackendName(self) -> str:
-        return NAME
-
-    def getGroupName(self) -> str:
-        return self._name
-
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
+        self._membership.timeout = timeout.total_seconds()
 
     _set_default_timeout = set_timeout
-    _get_backend = get_backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._membership.order.count
+
+    def _wait_for_pending_works(self) -> None:
+        self._membership.finish()
+
+    def shutdown(self) -> None:
+        self._close(finishes=True)
+
+    def abort(self) -> None:
+        # The whole job, or a rank that serves others would wait for them to leave.
+        if self._is_default:
+            self._membership.abort_job("the default process group was aborted")
+        else:
+            self._membership.abort("the process group was aborted")
+        self._close(finishes=False)
+
+    def _close(self, *, finishes: bool) -> None:
+        if self._own_messages is not None:
+            self._own_messages.cancel()
+            self._own_messages = None
+        self._membership.leave(finishes=finishes)
+
+
+def communicator_of(group: Any, device: torch.device | None = None) -> Communicator | None:
+    """bpsr's backend in one of torch's process groups: that device's, or else any."""
+    if isinstance(group, Communicator):
+        return group
+    for each in group._device_types if isinstance(group, dist.ProcessGroup) else ():
+        if device is None or device.type == each.type:
+            backend = group._get_backend(each)
+            # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps it.
+            backend = getattr(backend, "wrapped_pg", backend)
+            if isinstance(backend, Communicator):
+                return backend
+    return None

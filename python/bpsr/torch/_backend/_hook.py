@@ -20,7 +20,7 @@ from ..._native import Error, Rule
 from .. import _backward, _checkpoints, _loss_scale, _momentum
 from .._memory import Memory
 from ._futures import future_of
-from ._group import ProcessGroup
+from ._group import Communicator, communicator_of
 
 
 class CompressionState:
@@ -136,7 +136,7 @@ def _coding(state: CompressionState, parameter: torch.Tensor) -> Coding:
     return coding
 
 
-def _start(state: CompressionState, group: ProcessGroup, bucket: GradBucket) -> list[Handle[None]]:
+def _start(state: CompressionState, group: Communicator, bucket: GradBucket) -> list[Handle[None]]:
     names = _names.get(group) or _names.setdefault(group, _Names())
     handles = []
     for parameter, gradient in zip(bucket.parameters(), bucket.gradients(), strict=True):
@@ -158,13 +158,13 @@ def compression_hook(state: object, bucket: GradBucket) -> torch.futures.Future[
     state is None for BPSR_COMPRESSION, a compressor, DDP's process group or a CompressionState.
     """
     known = _as_state(state)
-    group: Any = dist.group.WORLD if known._process_group is None else known._process_group
-    if not isinstance(group, ProcessGroup):
+    buffer = bucket.buffer()
+    group = communicator_of(known._process_group or dist.group.WORLD, buffer.device)
+    if group is None:
         raise Error(
             'compression_hook needs a process group of bpsr\'s; call init_process_group("bpsr"), '
             "or give DDP's group as the process_group of a CompressionState"
         )
-    buffer = bucket.buffer()
     if buffer.is_sparse or not known._choice.has_effect:
         handles = group.allreduce([buffer], _averaging()).handles
     else:

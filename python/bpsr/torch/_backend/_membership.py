@@ -1,59 +1,147 @@
 """Gives each of torch's process groups a group of a job, and leaves the job after the last."""
 
 import collections
+import concurrent.futures
+import contextlib
 import functools
+import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from ... import _current
-from ..._job import Job
+from ... import _current, _ending, _failures
+from ..._job import Group, Handle, Job
 from ..._native import Error, Status
-from . import _rendezvous
+from . import _order, _rendezvous
 
-# torch reuses its groups' names after a destroy, which the job outlives if something else uses it.
+# So that a call's own timeout, which names the late ranks, comes before that of finishing.
+_SLACK_S = 1.0
+
+# A job knows a group by its ranks and name. torch reuses names after a destroy, which the job
+# outlives if something else uses it.
 _uses: weakref.WeakKeyDictionary[Job, collections.Counter[object]] = weakref.WeakKeyDictionary()
+_open: list["Membership"] = []
 
 
 class Membership:
-    """options is what torch gives a backend's factory."""
+    """is_shared tells the process's job from one that only torch's groups use."""
 
-    def __init__(self, options: Any) -> None:
-        rank, size = options.group_rank, options.group_size
-        # torch lists no ranks for the default group.
-        self.is_default = not options.global_ranks_in_group
-        ranks = tuple(options.global_ranks_in_group or range(size))
-        place = (rank, size) if self.is_default else (dist.get_rank(), dist.get_world_size())
-        join = functools.partial(
-            _rendezvous.join, options.store, rank, size, options.timeout.total_seconds()
-        )
-        self._user: str | None = f"torch.distributed {id(self)}"
-        if _current.peek() is not None or ranks == tuple(range(place[1])):
-            job = _current.acquire(self._user, lambda: join(may_use_daemons=True))
-            if (job.rank, job.size) != place:
-                _current.release(self._user, raises=False)
-                raise Error(
-                    f"this process is rank {place[0]} of {place[1]} to torch, but has joined a "
-                    f"bpsr job as rank {job.rank} of {job.size}; call init_process_group first",
-                    Status.CONFIG,
-                )
-        else:
-            # The default group is another backend's, and only the members get here.
-            self._user = None
-            job, ranks = join(may_use_daemons=False), tuple(range(size))
+    def __init__(
+        self, job: Job, is_shared: bool, ranks: Sequence[int], name: str, timeout: float
+    ) -> None:
+        self.job, self._is_shared, self.timeout = job, is_shared, timeout
         uses = _uses.setdefault(job, collections.Counter())
-        key = (options.group_id, ranks)
-        uses[key] += 1
-        self.group = job.group(ranks, f"torch.distributed {options.group_id} {uses[key]}")
-        self.is_open = True
+        uses[tuple(ranks)] += 1
+        self.name = f"torch.distributed {name} {uses[tuple(ranks)]}"
+        self._group: Group | None = job.group(ranks, self.name)
+        self._after_leaving = weakref.ref(self._group)
+        self.order = _order.Order()
+        self.collectives: set[Handle[Any]] = set()
+        """Those in flight."""
+        self.sends: set[Handle[Any]] = set()
+        if is_shared:
+            _current.acquire(self._user)
+        _open.append(self)
 
-    def leave(self) -> None:
-        """It doesn't raise, which would leave torch with a group that is half destroyed."""
-        if not self.is_open:
+    @property
+    def _user(self) -> str:
+        return f"torch.distributed {id(self)}"
+
+    @property
+    def group(self) -> Group:
+        # torch destroys its groups one by one, while a later one's callbacks may need this one.
+        group = self._group or (self._after_leaving() if _order.in_callback() else None)
+        if group is None:
+            raise Error("the process group has been destroyed; make another", Status.CANCELLED)
+        return group
+
+    def split(self, ranks: Sequence[int], name: str, timeout: float) -> "Membership":
+        """ranks are in this group's numbers."""
+        members = [self.group.ranks[rank] for rank in ranks]
+        return Membership(self.job, self._is_shared, members, name, timeout)
+
+    def finish(self) -> list[Handle[Any]]:
+        """Waits for what the peers count on, and gives the calls that it waited for. Receives are
+        not among them, since one may have been posted in case something comes."""
+        awaited: list[Handle[Any]] = []
+        deadline = time.monotonic() + self.timeout + _SLACK_S
+        while self.job.is_open:
+            # Before the calls, which a callback may add to as it ends.
+            callbacks = [] if _order.in_callback() else self.order.callbacks()
+            calls = [
+                each for each in (*self.collectives.copy(), *self.sends.copy()) if not each.done()
+            ]
+            if not calls and not callbacks:
+                break
+            for handle in calls:
+                handle.start_clock()
+            awaited += calls
+            both: list[Any] = [*calls, *(callback.ended for callback in callbacks)]
+            if concurrent.futures.wait(both, deadline - time.monotonic()).not_done:
+                reason = f"the process group's calls and callbacks didn't end in {self.timeout:g} s"
+                _failures.note(Error(f"{reason}; wait for them before leaving", Status.TIMEOUT))
+                self.abort(reason)
+                break
+        return awaited
+
+    def abort(self, reason: str) -> None:
+        if self._group is not None:
+            with contextlib.suppress(Error):
+                self._group.abort(reason)
+
+    def abort_job(self, reason: str) -> None:
+        if self._group is not None:
+            with contextlib.suppress(Error):
+                self.job.abort(reason)
+
+    def leave(self, *, finishes: bool) -> None:
+        """It raises no failure, which would leave torch with a group that is half destroyed."""
+        if self._group is None:
             return
-        self.is_open = False
-        if self._user is None:
-            self.group.job.leave()
-        else:
+        for handle in self.finish() if finishes and not _ending.is_failing() else ():
+            # As in shutdown, a call that its peers left without making has been given up.
+            if getattr(handle.failure, "status", None) == Status.LEFT:
+                _failures.dismiss(handle.failure)
+        _order.keep_for_callbacks(self._group)
+        self._group = None
+        _open.remove(self)
+        if self._is_shared:
             _current.release(self._user, raises=False)
+        elif not any(other.job is self.job for other in _open):
+            self.job.leave()
+
+
+def join(options: Any) -> Membership:
+    """options is what torch gives a backend's factory."""
+    rank, size, timeout = options.group_rank, options.group_size, options.timeout.total_seconds()
+    # torch lists no ranks for the default group.
+    ranks = options.global_ranks_in_group or list(range(size))
+    place = (
+        (dist.get_rank(), dist.get_world_size()) if options.global_ranks_in_group else (rank, size)
+    )
+    assemble = functools.partial(_rendezvous.join, options.store, rank, size, timeout)
+    if _current.peek() is None and ranks != list(range(place[1])):
+        # The default group is another backend's, and only the members get here.
+        job = assemble(may_use_daemons=False)
+        return Membership(job, False, range(size), options.group_id, timeout)
+    user = "torch.distributed, joining"
+    job = _current.acquire(user, lambda: assemble(may_use_daemons=True))
+    try:
+        if (job.rank, job.size) != place:
+            raise Error(
+                f"this process is rank {place[0]} of {place[1]} to torch, but has joined a "
+                f"bpsr job as rank {job.rank} of {job.size}; call init_process_group first",
+                Status.CONFIG,
+            )
+        return Membership(job, True, ranks, options.group_id, timeout)
+    finally:
+        _current.release(user, raises=False)
+
+
+@_ending.finish_at_exit
+def _finish_all() -> None:
+    # Twice, since one group's callbacks may start calls on another.
+    for membership in 2 * _open:
+        membership.finish()

@@ -1,79 +1,129 @@
 """Keeps collectives that futures' callbacks start, as PowerSGD's do, matched across ranks.
 
-Such a callback races with the main thread and with other callbacks, so one order of calls for the
-whole group would differ from rank to rank. Instead, each callback has an order of its own, under a
-name made from its place among its future's callbacks and from that future's collective's place.
+A callback races with the main thread and with other callbacks, so one order of calls for a whole
+group would differ from rank to rank. Its calls are matched by name instead:
+
+- On the group of the collective that it follows, by that collective's place and its own place among
+  that future's callbacks. Nothing waits.
+- On another group, whose members may each follow a different collective, by the order in which the
+  callbacks were attached, which is the order in which NCCL runs them. Such a call waits for the
+  earlier callbacks to end.
 """
 
-import contextvars
-import functools
+import concurrent.futures
+import hashlib
 import itertools
-import weakref
+import os
+import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
+from ..._native import Error, Status
 
-# A job keeps every name for good. Far fewer collectives than this have callbacks running at once.
-_NAMES = 4096
+T = TypeVar("T")
+
+_LONGEST_NAME = 64
+
+
+class _Thread(threading.local):
+    callback: "Callback | None" = None
+
+
+_thread = _Thread()
+_attachments = itertools.count()
+_unfinished: set["Callback"] = set()
+os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 class Order:
-    """A series of one group's collectives that every rank starts in the same order."""
+    """One group's collectives."""
 
-    def __init__(self, group: object, name: str | None = None) -> None:
-        self._group = group
-        self.name = name
-        self._numbers = itertools.count()
+    def __init__(self) -> None:
+        self.count = 0
+        """Of those that were made outside callbacks."""
+        self._from_other_groups = itertools.count()
 
-    def current(self) -> "Order":
-        """This, unless the caller is in a callback that follows one of the group's collectives."""
-        inner = _running.get()
-        return inner if inner is not None and inner._group is self._group else self
+    def next(self, timeout: float) -> tuple[str | None, "Place"]:
+        """Counts a collective. Gives the name that it is matched by, if it needs one."""
+        callback = _thread.callback
+        if callback is None:
+            self.count += 1
+            return None, Place(self, f"call {self.count}")
+        if callback.place.order is self:
+            place = callback.place.next()
+        else:
+            callback.wait_for_earlier(timeout)
+            place = Place(self, f"call {next(self._from_other_groups)} from a callback")
+        return place.name, place
 
-    def branch(self) -> "Order":
-        """Counts a collective or a callback, and gives the order for whatever follows from it."""
-        return Order(self._group, f"{self.name or 'after'} {next(self._numbers) % _NAMES}")
-
-
-_running: contextvars.ContextVar[Order | None] = contextvars.ContextVar("order", default=None)
-_orders: weakref.WeakKeyDictionary[Any, Order] = weakref.WeakKeyDictionary()
-
-
-def _keeping_order(attach: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(attach)
-    def replacement(future: Any, callback: Callable[[Any], Any]) -> Any:
-        callbacks = _orders.get(future)
-        if callbacks is None:
-            return attach(future, callback)
-        # One that is attached late runs at once, beside those that a thread is still running.
-        order = callbacks.branch()
-        chained = order.branch()
-
-        def in_order(finished: Any) -> Any:
-            token = _running.set(order)
-            try:
-                return callback(finished)
-            finally:
-                _running.reset(token)
-
-        child = attach(future, in_order)
-        if child is not None:
-            _orders[child] = chained
-        return child
-
-    return replacement
+    def callbacks(self) -> list["Callback"]:
+        """Those that follow the group's collectives, and have yet to end."""
+        return [each for each in _unfinished.copy() if each.place.order is self]
 
 
-@functools.cache
-def _watch_callbacks() -> None:
-    # The thread can't tell us: a callback on a finished future runs in its caller's. Nor can a
-    # subclass, because only the plain futures made by then() can carry an error to C++.
-    for name in ("then", "add_done_callback"):
-        setattr(torch._C.Future, name, _keeping_order(getattr(torch._C.Future, name)))
+class Place:
+    """A collective, a future or a callback, under a name that all ranks of a group give it."""
+
+    __slots__ = ("_followers", "name", "order")
+
+    def __init__(self, order: Order | None = None, name: str = "") -> None:
+        self.order, self.name = order, name
+        self._followers = itertools.count()
+
+    def next(self) -> "Place":
+        name = f"{self.name}.{next(self._followers)}"
+        if len(name) > _LONGEST_NAME:
+            name = f"callback {hashlib.blake2b(name.encode(), digest_size=16).hexdigest()}"
+        return Place(self.order, name)
 
 
-def govern(future: object, order: Order) -> None:
-    """Gives future's callbacks, and those chained to them, each a branch of order."""
-    _watch_callbacks()
-    _orders[future] = order
+class Callback:
+    """One that has just been attached to the future at that place. It must be run."""
+
+    def __init__(self, future: Place) -> None:
+        self.place = future.next()
+        self.ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.keeps: list[object] = []
+        # Where NCCL would run it, in its thread's program. Those of two threads have no order.
+        parent = _thread.callback
+        stem = (threading.get_ident(),) if parent is None else parent._position
+        self._position: tuple[int, ...] = (*stem, next(_attachments))
+        _unfinished.add(self)
+
+    def run(self, function: Callable[[Any], T], future: Any) -> T:
+        outer, _thread.callback = _thread.callback, self
+        try:
+            return function(future)
+        finally:
+            _thread.callback = outer
+            _unfinished.discard(self)
+            self.keeps.clear()
+            self.ended.set_result(None)
+
+    def wait_for_earlier(self, timeout: float) -> None:
+        here, deadline = (*self._position, next(_attachments)), time.monotonic() + timeout
+
+        def is_earlier(position: tuple[int, ...]) -> bool:
+            encloses = position == here[: len(position)]
+            return position[0] == here[0] and position < here and not encloses
+
+        # Those may attach more.
+        while earlier := [each.ended for each in _unfinished.copy() if is_earlier(each._position)]:
+            if concurrent.futures.wait(earlier, deadline - time.monotonic()).not_done:
+                raise Error(
+                    "a callback's collective on another group comes after the callbacks that were "
+                    f"attached before it, and one of those has not ended in {timeout:g} s; attach "
+                    "this one first, or make the call outside a callback",
+                    Status.TIMEOUT,
+                )
+
+
+def in_callback() -> bool:
+    return _thread.callback is not None
+
+
+def keep_for_callbacks(thing: object) -> None:
+    """Keeps it alive until the callbacks that are now attached have ended."""
+    for callback in _unfinished.copy():
+        callback.keeps.append(thing)

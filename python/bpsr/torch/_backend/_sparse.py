@@ -66,15 +66,17 @@ def all_reduce(call: Call, tensor: torch.Tensor, op: Any, later_name: str) -> Ha
         reads=[own],
         writes=[own],
         name=call.name,
+        transient=call.transient,
         timeout=call.timeout,
         layout=tag_of((tuple(tensor.shape), tensor.sparse_dim(), tensor.dtype, rule.name)),
     )
-    done: Handle[None] = Handle()
+    done: Handle[None] = call.track(Handle())
     _overlap.hold(done, [], [own])
+    later = dataclasses.replace(call, name=later_name, transient=True)
 
     def gather(_: object) -> None:
         try:
-            later, rows = dataclasses.replace(call, name=later_name), counting.wait()
+            rows = counting.wait()
             with _streams.entered(stream):
                 parts = [_start_gather(later, part, rows) for part in (own.indices.t(), own.values)]
         except Exception as error:
