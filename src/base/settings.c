@@ -1,11 +1,12 @@
 #include "base/settings.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/parse.h"
 #include "base/text.h"
+#include "base/token.h"
 #include "base/util.h"
 #include "base/variables.h"
 
@@ -139,6 +140,8 @@ static int load_variable(struct bpsr_settings *settings, size_t row, unsigned re
                          struct bpsr_fault *fault) {
     const struct bpsr_variable *variable = &bpsr_variables[row];
     bool is_read = variable->readers == 0 || (variable->readers & readers) != 0;
+    if (environment == NULL && variable->is_the_users)
+        environment = (const char *const *)environ;
     for (int attempt = 0; attempt < 4; attempt++) {
         bool is_callers = attempt < 2;
         const char *name = attempt % 2 == 0 ? variable->name : variable->alias;
@@ -204,29 +207,6 @@ static int split_node_address(struct bpsr_settings *settings, struct bpsr_fault 
     return fault->status;
 }
 
-static int read_token_file(struct bpsr_settings *settings, struct bpsr_fault *fault) {
-    char content[2 * BPSR_TEXT_BYTES];
-    FILE *file = fopen(settings->token_file, "re");
-    size_t length = file != NULL ? fread(content, 1, sizeof content - 1, file) : 0;
-    int error = file == NULL || ferror(file) ? errno : 0;
-    if (file != NULL)
-        fclose(file);
-    if (error != 0)
-        return bpsr_fail(fault, BPSR_ERR_CONFIG, "can't read BPSR_TOKEN_FILE \"%s\": %s",
-                         settings->token_file, bpsr_errno_text(error));
-    content[length] = '\0';
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    const char *text = content + (strncmp(content, byte_order_mark, 3) == 0 ? 3 : 0);
-    if (strlen(content) != length || length == sizeof content - 1 ||
-        !bpsr_parse_trim(text, settings->token, sizeof settings->token) ||
-        settings->token[0] == '\0')
-        return bpsr_fail(
-            fault, BPSR_ERR_CONFIG,
-            "BPSR_TOKEN_FILE \"%s\" must hold 1 to %d characters of text, such as base64",
-            settings->token_file, BPSR_TEXT_BYTES - 1);
-    return 0;
-}
-
 int bpsr_settings_load_for(unsigned readers, struct bpsr_settings *settings,
                            const char *const *environment, const char *const *overrides,
                            struct bpsr_fault *fault) {
@@ -254,7 +234,7 @@ int bpsr_settings_load_for(unsigned readers, struct bpsr_settings *settings,
         return fault->status;
     if (bpsr_settings_source(settings, "BPSR_TOKEN_FILE") >
         bpsr_settings_source(settings, "BPSR_TOKEN"))
-        return read_token_file(settings, fault);
+        return bpsr_token_read(settings->token, settings->token_file, "BPSR_TOKEN_FILE", fault);
     return 0;
 }
 

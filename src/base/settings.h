@@ -13,6 +13,7 @@ enum {
     BPSR_UNSET = -1, /* The value of a number or a choice that has no default and wasn't given. */
     BPSR_TEXT_BYTES = 256,
     BPSR_PATH_BYTES = 1024,
+    BPSR_TOKEN_BYTES = 1024,
     BPSR_MAX_CORES = 64,
     BPSR_MAX_RANKS = 16384,
     BPSR_MAX_SERVERS = 4096,
@@ -81,8 +82,11 @@ struct bpsr_settings {
     char job_id[BPSR_TEXT_BYTES];
     char job_nonce[BPSR_TEXT_BYTES];
     char launch_id[BPSR_TEXT_BYTES];
-    char token[BPSR_TEXT_BYTES]; /* From BPSR_TOKEN, or read from token_file. */
+    char token[BPSR_TOKEN_BYTES]; /* The user's: from BPSR_TOKEN, or read from token_file. */
     char token_file[BPSR_PATH_BYTES];
+    char launch_token[BPSR_TEXT_BYTES];
+    char config_home[BPSR_PATH_BYTES], home[BPSR_PATH_BYTES];
+    int64_t open, encrypt;
 
     /* This node. */
     char node_host[BPSR_TEXT_BYTES];

@@ -2,6 +2,7 @@
 #ifndef BPSR_BASE_VARIABLES_H
 #define BPSR_BASE_VARIABLES_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -27,6 +28,7 @@ struct bpsr_variable {
     const char *choices;   /* Separated by "|". A BOOLEAN may have some, which mean "on". */
     const char *off_words; /* Such a BOOLEAN's other words. */
     const char *initial;   /* Parsed like a given value; NULL or "auto" leaves it unset. */
+    bool is_the_users;     /* Not a job's, so the process's counts even with no environment. */
     const char *help;
 };
 

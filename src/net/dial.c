@@ -2,10 +2,13 @@
 
 #include <errno.h>
 
+#include "reactor/owner.h"
+
 static const char no_answer[] = "it doesn't answer; is a firewall in the way?";
 
 static void note_failure(struct bpsr_dial *dial, int status, const char *reason) {
     dial->status = status;
+    dial->refusal = BPSR_REFUSAL_NONE;
     bpsr_text_copy(dial->reason, sizeof dial->reason, reason);
 }
 
@@ -16,6 +19,13 @@ static void note_error(struct bpsr_dial *dial, int result) {
         note_failure(dial, BPSR_ERR_RESOURCE, bpsr_shortage_text(-result));
     else
         note_failure(dial, BPSR_ERR_PEER, bpsr_errno_text(-result));
+}
+
+static void note_refusal(struct bpsr_dial *dial, enum bpsr_refusal refusal) {
+    /* A listener that is closing has no owner either, so that is worth another try. */
+    note_failure(dial, refusal == BPSR_REFUSAL_UNKNOWN_USER ? BPSR_ERR_PEER : BPSR_ERR_CONFIG,
+                 bpsr_refusal_text(refusal));
+    dial->refusal = refusal;
 }
 
 static void report(struct bpsr_task *task) {
@@ -52,9 +62,18 @@ static void start_deadline(struct bpsr_dial *dial) {
 
 static void connected(struct bpsr_io *io, int result);
 
+static bool is_within_machine(const struct bpsr_address *address) {
+    return address->storage.ss_family == AF_UNIX || bpsr_address_is_loopback(address);
+}
+
 static void try_next_address(struct bpsr_dial *dial) {
     while (dial->credentials != NULL && dial->tried < dial->lookup.count && !dial->cancelled) {
-        int fd = bpsr_socket_connect(&dial->lookup.addresses[dial->tried++]);
+        const struct bpsr_address *address = &dial->lookup.addresses[dial->tried++];
+        if (bpsr_credentials_may_load(dial->credentials) && !is_within_machine(address)) {
+            note_refusal(dial, BPSR_REFUSAL_WE_LACK_TOKEN);
+            break;
+        }
+        int fd = bpsr_socket_connect(address);
         if (fd >= 0) {
             dial->io = (struct bpsr_io){.kind = BPSR_IO_WRITABLE, .fd = fd, .done = connected};
             bpsr_io_submit(dial->core, &dial->io);
@@ -69,6 +88,11 @@ static void try_next_address(struct bpsr_dial *dial) {
 static void shook_hands(struct bpsr_handshake *handshake) {
     struct bpsr_dial *dial = BPSR_CONTAINER(handshake, struct bpsr_dial, handshake);
     note_failure(dial, handshake->status, handshake->reason);
+    if (handshake->refusal != BPSR_REFUSAL_NONE)
+        note_refusal(dial, handshake->refusal);
+    if (handshake->refusal == BPSR_REFUSAL_UNKNOWN_USER &&
+        bpsr_socket_is_ours(handshake->connection.fd) == -EMFILE)
+        note_error(dial, -EMFILE);
     dial->connection = handshake->connection;
     bpsr_socket_local_address(handshake->connection.fd, &dial->route);
     if (dial->status == 0) {

@@ -30,14 +30,11 @@ enum {
     ZEROMQ_FIRST_BYTE = 0xff,
 };
 
-int bpsr_credentials_init(struct bpsr_credentials *credentials,
-                          const struct bpsr_settings *settings, struct bpsr_fault *fault) {
-    *credentials = (struct bpsr_credentials){.has_token = settings->token[0] != '\0',
-                                             .timeout_ns = settings->peer_timeout_ns};
+int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
+                              struct bpsr_fault *fault) {
     if (sodium_init() < 0)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "libsodium failed to start");
-    crypto_generichash(credentials->key, sizeof credentials->key, (const uint8_t *)settings->token,
-                       strlen(settings->token), NULL, 0);
+    crypto_generichash(key, BPSR_KEY_BYTES, (const uint8_t *)token, strlen(token), NULL, 0);
     return 0;
 }
 
@@ -51,6 +48,13 @@ static void refuse(struct bpsr_handshake *handshake, int status, const char *rea
         return;
     handshake->status = status;
     bpsr_text_copy(handshake->reason, sizeof handshake->reason, reason);
+}
+
+static void turn_away(struct bpsr_handshake *handshake, enum bpsr_refusal refusal) {
+    if (handshake->status != 0 || refusal == BPSR_REFUSAL_NONE)
+        return;
+    handshake->refusal = refusal;
+    refuse(handshake, BPSR_ERR_CONFIG, bpsr_refusal_text(refusal));
 }
 
 static void sign(const struct bpsr_handshake *handshake, bool as_dialer,
@@ -85,11 +89,10 @@ static void check_greeting(struct bpsr_handshake *handshake) {
         refuse(handshake, BPSR_ERR_CONFIG,
                "it belongs to another job, or has another role; check the address and the port");
     else if (ours->has_token != theirs->has_token)
-        refuse(handshake, BPSR_ERR_CONFIG,
-               ours->has_token
-                   ? "it has no token but this node has; give every node BPSR_TOKEN or a token file"
-                   : "it has a token but this node hasn't; give every node BPSR_TOKEN or a token "
-                     "file");
+        turn_away(handshake,
+                  ours->has_token ? BPSR_REFUSAL_THEY_LACK_TOKEN : BPSR_REFUSAL_WE_LACK_TOKEN);
+    else
+        turn_away(handshake, bpsr_credentials_check_peer(handshake->credentials, handshake->io.fd));
     handshake->connection.peer_timeout_ns = bpsr_max(theirs->timeout_ms, 100) * BPSR_MILLISECOND;
 }
 
@@ -139,18 +142,14 @@ static bool begin_step(struct bpsr_handshake *handshake) {
         return true;
     default:
         if (!proof_holds(handshake))
-            refuse(handshake, BPSR_ERR_CONFIG,
-                   "its token differs; give every node the same BPSR_TOKEN or, where that is "
-                   "unset, the same token file");
+            turn_away(handshake, BPSR_REFUSAL_TOKEN_DIFFERS);
         return false;
     }
 }
 
 static void end_step(struct bpsr_handshake *handshake) {
     enum step step = current_step(handshake);
-    if (step == SEND_GREETING && !bpsr_socket_same_user(handshake->io.fd))
-        refuse(handshake, BPSR_ERR_CONFIG, "it belongs to another user; set BPSR_JOB_ID");
-    else if (step == RECEIVE_MAGIC)
+    if (step == RECEIVE_MAGIC)
         check_magic(handshake);
     else if (step == RECEIVE_GREETING)
         check_greeting(handshake);

@@ -3,23 +3,12 @@
 #ifndef BPSR_NET_HANDSHAKE_H
 #define BPSR_NET_HANDSHAKE_H
 
+#include "net/credentials.h"
 #include "net/link.h"
 
-enum {
-    BPSR_KEY_BYTES = 32
-};
-
-/* What a node proves. It never changes, so cores may share it. */
-struct bpsr_credentials {
-    struct bpsr_id job; /* The roster's, on a lane. Zero at a scheduler, which goes by names. */
-    bool has_token;
-    uint8_t key[BPSR_KEY_BYTES];
-    int64_t timeout_ns; /* BPSR_PEER_TIMEOUT. */
-};
-
-/* For the scheduler's port. Not on a reactor. */
-int bpsr_credentials_init(struct bpsr_credentials *credentials,
-                          const struct bpsr_settings *settings, struct bpsr_fault *fault);
+/* token may be empty. Not on a reactor. */
+int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
+                              struct bpsr_fault *fault);
 
 /* Which lane a worker is opening. Zero on the scheduler's port. */
 struct bpsr_lane_claim {
@@ -44,6 +33,7 @@ struct bpsr_proof {
 struct bpsr_handshake {
     /* Results. A status of BPSR_ERR_CONFIG means that trying again is pointless. */
     int status;
+    enum bpsr_refusal refusal;
     char reason[BPSR_LINK_REASON_BYTES];
     struct bpsr_connection connection;
     struct bpsr_greeting theirs;

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "reactor/owner.h"
 #include "reactor/socket.h"
 
 enum {
@@ -19,6 +20,7 @@ struct greeter {
     struct bpsr_listener *listener;
     struct bpsr_timer deadline;
     char host[64];
+    bool is_on_loopback;
     struct bpsr_handshake handshake;
 };
 
@@ -27,8 +29,7 @@ static int listen_on(const char *host, uint16_t port) {
     return bpsr_address_parse(&address, host, port) ? bpsr_socket_listen(&address) : -EADDRNOTAVAIL;
 }
 
-int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoint *endpoint,
-                       const char *remedy, struct bpsr_fault *fault) {
+int bpsr_listen_at(const struct bpsr_endpoint *endpoint, const struct bpsr_log *log) {
     struct bpsr_address address;
     bool numeric = bpsr_address_parse(&address, endpoint->host, 0);
     int fd = listen_on(endpoint->host, endpoint->port);
@@ -40,11 +41,17 @@ int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoin
         fd = listen_on("::", endpoint->port);
         if (fd == -EAFNOSUPPORT || fd == -EADDRNOTAVAIL)
             fd = listen_on("0.0.0.0", endpoint->port);
-        if (fd >= 0 && numeric)
-            bpsr_log(listener->log, BPSR_LOG_NOTICE,
+        if (fd >= 0 && numeric && log != NULL)
+            bpsr_log(log, BPSR_LOG_NOTICE,
                      "%s is not an address of this machine, so it listens on all of its own",
                      endpoint->host);
     }
+    return fd;
+}
+
+int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoint *endpoint,
+                       const char *remedy, struct bpsr_fault *fault) {
+    int fd = bpsr_listen_at(endpoint, listener->log);
     int signal_fd = fd >= 0 ? bpsr_socket_watch(fd) : fd;
     if (fd >= 0 && signal_fd < 0)
         bpsr_socket_close(fd);
@@ -53,6 +60,7 @@ int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoin
     if (signal_fd < 0)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "can't listen on %s: %s; %s",
                          bpsr_endpoint_text(endpoint).text, bpsr_errno_text(-signal_fd), remedy);
+    struct bpsr_address address;
     bpsr_socket_local_address(fd, &address);
     listener->port = bpsr_address_port(&address);
     listener->bound = true;
@@ -77,8 +85,7 @@ static struct bpsr_endpoint_text name_port(const struct bpsr_listener *listener)
 void bpsr_listener_warn_if_open(const struct bpsr_listener *listener) {
     if (listener->is_public && !listener->credentials->has_token)
         bpsr_log(listener->log, BPSR_LOG_WARNING,
-                 "the job has no token, so anyone who can reach %s can join it or fail it; give "
-                 "every node BPSR_TOKEN or a token file",
+                 "BPSR_OPEN is set, so anyone who can reach %s can join the job or fail it",
                  name_port(listener).text);
 }
 
@@ -105,6 +112,41 @@ void bpsr_listener_count_drop(struct bpsr_listener *listener, int status, const 
              warn && listener->drops_logged == DROPS_LOGGED ? " (more will not be logged)" : "");
 }
 
+static void note_failed_accept(struct bpsr_listener *listener, int error) {
+    const char *shortage = bpsr_shortage_text(error);
+    /* Greeters may be strangers, who will soon have to give back what they hold. */
+    if (shortage != NULL && listener->greeter_count > 0)
+        return;
+    if (shortage != NULL && listener->starved != NULL && !listener->expects_few) {
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, BPSR_ERR_RESOURCE, "can't accept a connection: %s", shortage);
+        listener->starved(listener, &fault);
+        return;
+    }
+    bpsr_listener_count_drop(listener, BPSR_ERR_RESOURCE, "a peer",
+                             shortage != NULL ? shortage : bpsr_errno_text(error));
+}
+
+static void note_failed_handshake(const struct greeter *greeter) {
+    const struct bpsr_handshake *handshake = &greeter->handshake;
+    struct bpsr_listener *listener = greeter->listener;
+    enum bpsr_refusal refusal = handshake->refusal;
+    /* That is how a node on this machine learns that the job has a token. It comes again. */
+    if (refusal == BPSR_REFUSAL_THEY_LACK_TOKEN && greeter->is_on_loopback)
+        return;
+    bool is_unknown = refusal == BPSR_REFUSAL_UNKNOWN_USER;
+    if (is_unknown && bpsr_socket_is_ours(handshake->connection.fd) == -EMFILE) {
+        note_failed_accept(listener, EMFILE);
+        return;
+    }
+    char reason[BPSR_FAULT_BYTES];
+    bpsr_text_copy(reason, sizeof reason,
+                   refusal != BPSR_REFUSAL_NONE ? bpsr_refusal_text(refusal) : handshake->reason);
+    bpsr_credentials_advise(listener->credentials, refusal, false, reason, sizeof reason);
+    bpsr_listener_count_drop(listener, is_unknown ? BPSR_ERR_PEER : handshake->status,
+                             greeter->host, reason);
+}
+
 static void greeted(struct bpsr_handshake *handshake) {
     struct greeter *greeter = BPSR_CONTAINER(handshake, struct greeter, handshake);
     struct bpsr_listener *listener = greeter->listener;
@@ -115,8 +157,8 @@ static void greeted(struct bpsr_handshake *handshake) {
         bpsr_socket_close(handshake->connection.fd);
         bpsr_task_schedule(listener->core, &listener->settle, settle);
     } else if (handshake->status != 0) {
+        note_failed_handshake(greeter);
         bpsr_socket_close(handshake->connection.fd);
-        bpsr_listener_count_drop(listener, handshake->status, greeter->host, handshake->reason);
     } else {
         listener->accepted(listener, &handshake->connection, handshake->theirs.claim);
     }
@@ -132,7 +174,9 @@ static int accept_one(struct bpsr_listener *listener) {
     struct greeter *greeter = bpsr_pool_get(&listener->core->pool, sizeof *greeter);
     if (greeter == NULL)
         return -ENOMEM;
-    int fd = bpsr_socket_accept(listener->fd);
+    int fd = bpsr_credentials_may_load(listener->credentials)
+                 ? bpsr_socket_accept_sparing_one(listener->fd)
+                 : bpsr_socket_accept(listener->fd);
     if (fd < 0) {
         bpsr_pool_put(&listener->core->pool, greeter, sizeof *greeter);
         return fd;
@@ -141,6 +185,7 @@ static int accept_one(struct bpsr_listener *listener) {
     struct bpsr_address peer;
     bpsr_socket_peer_address(fd, &peer);
     bpsr_address_host(&peer, greeter->host, sizeof greeter->host);
+    greeter->is_on_loopback = bpsr_address_is_loopback(&peer);
     bpsr_list_append(&listener->greeters, &greeter->node);
     listener->greeter_count++;
     bpsr_timer_start(listener->core, &greeter->deadline,
@@ -153,21 +198,6 @@ static int accept_one(struct bpsr_listener *listener) {
 static void resume(struct bpsr_timer *timer) {
     struct bpsr_listener *listener = BPSR_CONTAINER(timer, struct bpsr_listener, pause);
     bpsr_io_submit(listener->core, &listener->io);
-}
-
-static void note_failed_accept(struct bpsr_listener *listener, int error) {
-    const char *shortage = bpsr_shortage_text(error);
-    /* Greeters may be strangers, who will soon have to give back what they hold. */
-    if (shortage != NULL && listener->greeter_count > 0)
-        return;
-    if (shortage != NULL && listener->starved != NULL && !listener->expects_few) {
-        struct bpsr_fault fault;
-        bpsr_fail(&fault, BPSR_ERR_RESOURCE, "can't accept a connection: %s", shortage);
-        listener->starved(listener, &fault);
-        return;
-    }
-    bpsr_listener_count_drop(listener, BPSR_ERR_RESOURCE, "a peer",
-                             shortage != NULL ? shortage : bpsr_errno_text(error));
 }
 
 static void readable(struct bpsr_io *io, int result) {

@@ -31,8 +31,11 @@ struct bpsr_listener {
 };
 
 /* Binds the endpoint if it is loopback, abstract or an address of this machine, and otherwise
- * every address. An empty host means every address, and port 0 a free one. remedy ends the
- * sentence if the port is taken. */
+ * every address. An empty host means every address, and port 0 a free one. Returns a listening
+ * descriptor or -errno. log may be NULL. */
+int bpsr_listen_at(const struct bpsr_endpoint *endpoint, const struct bpsr_log *log);
+
+/* Binds likewise. remedy ends the sentence if the port is taken. */
 int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoint *endpoint,
                        const char *remedy, struct bpsr_fault *fault);
 
@@ -40,7 +43,7 @@ int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoin
 void bpsr_listener_accept(struct bpsr_listener *listener,
                           const struct bpsr_credentials *credentials);
 
-/* Logs a warning if it is public and its credentials have no token. */
+/* Logs a warning if it is public and, for BPSR_OPEN, has no token. */
 void bpsr_listener_warn_if_open(const struct bpsr_listener *listener);
 
 /* Counts, and perhaps logs, a connection that the owner dropped after its handshake. */

@@ -8,17 +8,29 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/host.h"
+#include "net/codec.h"
 #include "reactor/descriptors.h"
 
-#define NAME "bpsr-locator-2"
+#define NAME "bpsr-locator-3"
+
+static void code_flag(struct bpsr_codec *codec, bool *flag) {
+    uint8_t byte = *flag;
+    BPSR_CODE(codec, byte);
+    *flag = byte != 0;
+}
 
 static void code_locator(struct bpsr_codec *codec, struct bpsr_locator *locator) {
-    uint8_t has_token = locator->credentials.has_token;
-    BPSR_CODE(codec, has_token);
-    BPSR_CODE(codec, locator->credentials.key);
+    struct bpsr_credentials *credentials = &locator->credentials;
+    code_flag(codec, &credentials->has_token);
+    code_flag(codec, &credentials->is_given);
+    code_flag(codec, &credentials->is_open);
+    code_flag(codec, &credentials->encrypt);
+    BPSR_CODE(codec, credentials->name);
+    BPSR_CODE(codec, credentials->key);
+    BPSR_CODE_TEXT(codec, credentials->token_file);
     BPSR_CODE(codec, locator->scheduler.port);
     BPSR_CODE_TEXT(codec, locator->scheduler.host);
-    locator->credentials.has_token = has_token != 0;
 }
 
 int bpsr_locator_publish(const struct bpsr_endpoint *scheduler,
@@ -56,22 +68,31 @@ static bool read_locator(int folder, const char *name, struct bpsr_locator *loca
     ssize_t length = read(fd, bytes, sizeof bytes);
     close(fd);
     struct bpsr_codec codec = bpsr_reader(bytes, length > 0 ? (size_t)length : 0);
-    *locator = (struct bpsr_locator){0};
+    *locator = (struct bpsr_locator){.credentials.host = bpsr_host_id()};
     code_locator(&codec, locator);
     return !codec.bad;
 }
 
-/* Nodes may know their scheduler by different names, so only an abstract socket's counts. */
-static bool is_among(const struct bpsr_locator *locator, const struct bpsr_locator *found,
-                     size_t count) {
+/* Nodes may know their scheduler by different names, so only an abstract socket's counts. And only
+ * the scheduler has read the default token by the time that it publishes. */
+static bool is_same_job(const struct bpsr_locator *a, const struct bpsr_locator *b) {
+    return a->scheduler.port == b->scheduler.port &&
+           (!bpsr_endpoint_is_abstract(&a->scheduler) ||
+            strcmp(a->scheduler.host, b->scheduler.host) == 0) &&
+           ((!a->credentials.is_given && !b->credentials.is_given) ||
+            memcmp(a->credentials.key, b->credentials.key, BPSR_KEY_BYTES) == 0);
+}
+
+/* Takes found[count] into account, and returns the new count. */
+static size_t add(struct bpsr_locator *found, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        if (found[i].scheduler.port == locator->scheduler.port &&
-            (!bpsr_endpoint_is_abstract(&locator->scheduler) ||
-             strcmp(found[i].scheduler.host, locator->scheduler.host) == 0) &&
-            memcmp(found[i].credentials.key, locator->credentials.key, BPSR_KEY_BYTES) == 0)
-            return true;
+        if (!is_same_job(&found[i], &found[count]))
+            continue;
+        if (!found[i].credentials.has_token && found[count].credentials.has_token)
+            found[i] = found[count];
+        return count;
     }
-    return false;
+    return count + 1;
 }
 
 static size_t search_process(int process, struct bpsr_locator *found, size_t count,
@@ -83,7 +104,7 @@ static size_t search_process(int process, struct bpsr_locator *found, size_t cou
         return count;
     for (const struct dirent *entry; count < capacity && (entry = readdir(folder)) != NULL;) {
         if (read_locator(dirfd(folder), entry->d_name, &found[count]))
-            count += !is_among(&found[count], found, count);
+            count = add(found, count);
     }
     closedir(folder);
     return count;

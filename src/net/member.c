@@ -8,7 +8,7 @@
 
 static void settle(struct bpsr_task *task) {
     struct bpsr_member *member = BPSR_CONTAINER(task, struct bpsr_member, settle);
-    if (!member->linked && !member->dial.running)
+    if (!member->linked && !member->dial.running && !bpsr_io_busy(&member->fetch.io))
         member->handler->closed(member);
 }
 
@@ -21,6 +21,7 @@ void bpsr_member_close(struct bpsr_member *member) {
     bpsr_timer_stop(member->core, &member->verdict_deadline);
     bpsr_timer_stop(member->core, &member->stay_deadline);
     bpsr_dial_cancel(&member->dial);
+    bpsr_io_cancel(member->core, &member->fetch.io);
     if (member->linked)
         bpsr_link_finish(&member->link, LINGER_NS);
     bpsr_task_schedule(member->core, &member->settle, settle);
@@ -158,11 +159,26 @@ static void on_waiting(struct bpsr_member *member, const struct bpsr_frame *fram
         bpsr_timer_stop(member->core, &member->join_deadline);
 }
 
+/* Its server would listen beyond loopback, as the scheduler does. */
+static void refuse_open_job(struct bpsr_member *member) {
+    if (member->closing)
+        return;
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_CONFIG,
+              "the job at %s is open to anyone; set BPSR_OPEN on all of its nodes or on none",
+              bpsr_endpoint_text(&member->scheduler).text);
+    fail(member, &fault);
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
     if (!member->heard && frame->kind == BPSR_FRAME_WAITING) {
         member->scheduler_is_public = frame->value != 0;
+        if (member->scheduler_is_public && bpsr_credentials_may_load(&member->credentials)) {
+            refuse_open_job(member);
+            return;
+        }
         if (member->handler->connected != NULL)
             member->handler->connected(member);
     }
@@ -276,11 +292,38 @@ static void on_closed(struct bpsr_link *link) {
     }
 }
 
+static void fetched(struct bpsr_fetch *fetch) {
+    struct bpsr_member *member = BPSR_CONTAINER(fetch, struct bpsr_member, fetch);
+    if (member->closing) {
+        bpsr_task_schedule(member->core, &member->settle, settle);
+    } else if (fetch->result.fault.status != 0) {
+        fail(member, &fetch->result.fault);
+    } else {
+        member->credentials = fetch->result.credentials;
+        bpsr_text_copy(member->unreached, sizeof member->unreached, "it doesn't answer");
+        dial_scheduler(&member->retry);
+    }
+}
+
+/* Only now is it known to be needed: a scheduler that is dialled on loopback may listen beyond. */
+static void fetch_token(struct bpsr_member *member) {
+    struct bpsr_fetch *fetch = &member->fetch;
+    bpsr_text_copy(member->unreached, sizeof member->unreached,
+                   "the token file is still being read");
+    if (bpsr_fetch_start(fetch, member->core, &member->credentials, member->log, fetched) != 0)
+        fail(member, &fetch->result.fault);
+}
+
 static void dialed(struct bpsr_dial *dial) {
     static const struct bpsr_link_handler handler = {.frame = on_frame, .closed = on_closed};
     struct bpsr_member *member = BPSR_CONTAINER(dial, struct bpsr_member, dial);
     if (member->closing) {
         bpsr_task_schedule(member->core, &member->settle, settle);
+        return;
+    }
+    if (dial->refusal == BPSR_REFUSAL_WE_LACK_TOKEN &&
+        bpsr_credentials_may_load(&member->credentials)) {
+        fetch_token(member);
         return;
     }
     if (dial->status == BPSR_ERR_CONFIG || dial->status == BPSR_ERR_RESOURCE) {
@@ -290,6 +333,8 @@ static void dialed(struct bpsr_dial *dial) {
             bpsr_address_host(&dial->route, own, sizeof own);
         bpsr_fail(&fault, dial->status, "can't join the job at %s from %s: %s",
                   bpsr_endpoint_text(&member->scheduler).text, own, dial->reason);
+        bpsr_credentials_advise(&member->credentials, dial->refusal, true, fault.text,
+                                sizeof fault.text);
         fail(member, &fault);
         return;
     }

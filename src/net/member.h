@@ -8,6 +8,7 @@
 
 #include "net/control.h"
 #include "net/dial.h"
+#include "net/fetch.h"
 
 #define BPSR_FORCED_NEEDS                                                                          \
     "BYTEPS_FORCE_DISTRIBUTED=1 needs both a scheduler and a server, even for one worker: run "    \
@@ -37,7 +38,7 @@ struct bpsr_member {
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded;
     bool hosts_scheduler;
-    struct bpsr_credentials credentials;
+    struct bpsr_credentials credentials; /* They gain the default token if the job needs one. */
     struct bpsr_join join;
     struct bpsr_ticket ticket; /* Sent if it has a generation or a minimum size. */
     bool is_returning; /* It knows the scheduler, and so takes one failed dial as its loss. */
@@ -65,6 +66,7 @@ struct bpsr_member {
     struct bpsr_timer retry, join_deadline, verdict_deadline, stay_deadline;
     struct bpsr_task settle;
     char unreached[BPSR_LINK_REASON_BYTES];
+    struct bpsr_fetch fetch;
     struct bpsr_dial dial;
     struct bpsr_link link;
 };

@@ -1,6 +1,5 @@
 #include "observer/metrics.h"
 
-#include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/event.h>
@@ -11,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/parse.h"
+#include "net/listener.h"
 #include "observer/exposition.h"
 #include "reactor/socket.h"
 
@@ -137,27 +137,25 @@ static void destroy(struct bpsr_metrics *metrics) {
     free(metrics);
 }
 
-/* A bare port is as far open as the scheduler's own. Returns the descriptor, or a status. */
+/* A bare port is bound where the scheduler's own is. Returns the descriptor, or a status. */
 static int listen_on(const char *setting, const struct bpsr_endpoint *scheduler,
                      struct bpsr_fault *fault) {
-    bool is_private = bpsr_endpoint_is_loopback(scheduler) || bpsr_endpoint_is_abstract(scheduler);
-    char host[BPSR_TEXT_BYTES] = "";
+    struct bpsr_endpoint endpoint = *scheduler;
     struct bpsr_address address;
     int64_t port = 0;
     bool is_bare = bpsr_parse_integer(setting, &port);
-    if (!is_bare && !bpsr_parse_endpoint(setting, host, sizeof host, &port))
+    if (!is_bare && !bpsr_parse_endpoint(setting, endpoint.host, sizeof endpoint.host, &port))
         port = 0;
-    if (is_bare || strcmp(host, "localhost") == 0)
-        bpsr_text_copy(host, sizeof host, is_private || !is_bare ? "127.0.0.1" : "::");
-    if (port < 1 || port > UINT16_MAX || host[0] == '@' ||
-        !bpsr_address_parse(&address, host, (uint16_t)port))
+    if (is_bare ? bpsr_endpoint_is_abstract(scheduler) : strcmp(endpoint.host, "localhost") == 0)
+        bpsr_text_copy(endpoint.host, sizeof endpoint.host, "127.0.0.1");
+    endpoint.port = (uint16_t)port;
+    if (port < 1 || port > UINT16_MAX || bpsr_endpoint_is_abstract(&endpoint) ||
+        (!is_bare && !bpsr_address_parse(&address, endpoint.host, endpoint.port)))
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "BPSR_METRICS_PORT is \"%.100s\", but it must be a port, or a numeric "
                          "address and a port, such as 9400 or 0.0.0.0:9400",
                          setting);
-    int fd = bpsr_socket_listen(&address);
-    if (fd == -EAFNOSUPPORT && is_bare && bpsr_address_parse(&address, "0.0.0.0", (uint16_t)port))
-        fd = bpsr_socket_listen(&address);
+    int fd = is_bare ? bpsr_listen_at(&endpoint, NULL) : bpsr_socket_listen(&address);
     if (fd < 0)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "can't serve metrics on %.100s: %s; change BPSR_METRICS_PORT", setting,
@@ -176,12 +174,12 @@ static bool prepare(struct bpsr_metrics *metrics) {
 }
 
 int bpsr_metrics_start(struct bpsr_metrics **metrics, const struct bpsr_settings *settings,
-                       struct bpsr_core *core, const struct bpsr_locator *job,
-                       struct bpsr_fault *fault) {
+                       struct bpsr_core *core, const struct bpsr_endpoint *listens_at,
+                       const struct bpsr_locator *job, struct bpsr_fault *fault) {
     *metrics = NULL;
     if (settings->metrics[0] == '\0')
         return 0;
-    int listener = listen_on(settings->metrics, &job->scheduler, fault);
+    int listener = listen_on(settings->metrics, listens_at, fault);
     if (listener < 0)
         return listener;
     struct bpsr_metrics *fresh = malloc(sizeof *fresh);

@@ -5,12 +5,14 @@
 
 #include "net/locator.h"
 
+struct bpsr_core;
 struct bpsr_metrics;
 
-/* Does nothing, and gives NULL, without BPSR_METRICS_PORT. core must run until it is stopped. */
+/* Does nothing, and gives NULL, without BPSR_METRICS_PORT. core must run until it is stopped.
+ * listens_at is where the scheduler binds, and job how to reach it. */
 int bpsr_metrics_start(struct bpsr_metrics **metrics, const struct bpsr_settings *settings,
-                       struct bpsr_core *core, const struct bpsr_locator *job,
-                       struct bpsr_fault *fault);
+                       struct bpsr_core *core, const struct bpsr_endpoint *listens_at,
+                       const struct bpsr_locator *job, struct bpsr_fault *fault);
 
 /* NULL is ignored. */
 void bpsr_metrics_stop(struct bpsr_metrics *metrics);

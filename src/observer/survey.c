@@ -32,10 +32,13 @@ static void finish(struct bpsr_task *task) {
 static void end(struct asking *asking, int status, const char *reason) {
     if (asking->core->now_ns - asking->begun_ns >= asking->job.credentials.timeout_ns)
         status = BPSR_ERR_TIMEOUT;
-    if (!asking->has_overview)
+    if (!asking->has_overview) {
         bpsr_fail(asking->fault, status != 0 ? status : BPSR_ERR_PEER,
                   "can't ask the scheduler at %s: %s",
                   bpsr_endpoint_text(&asking->job.scheduler).text, reason);
+        bpsr_credentials_advise(&asking->job.credentials, asking->dial.refusal, true,
+                                asking->fault->text, sizeof asking->fault->text);
+    }
     bpsr_timer_stop(asking->core, &asking->patience);
     bpsr_task_schedule(asking->core, &asking->finish, finish);
 }
@@ -171,6 +174,7 @@ int bpsr_survey_take(struct bpsr_survey *survey, struct bpsr_core *core,
         bpsr_text_copy(asking.job.scheduler.host, sizeof asking.job.scheduler.host, "localhost");
     bpsr_mail_post(core, &asking.start, start);
     bpsr_gate_wait(&asking.done, BPSR_NEVER);
+    survey->lacked_token = asking.dial.refusal == BPSR_REFUSAL_WE_LACK_TOKEN;
     if (!asking.has_overview)
         return fault->status;
     for (uint32_t node = 0; node < survey->overview.node_count; node++)

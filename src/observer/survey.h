@@ -21,6 +21,7 @@ struct bpsr_survey {
     uint32_t rank_count;
     uint32_t awaited_count;
     struct bpsr_awaited awaited[BPSR_MOST_AWAITED]; /* The oldest first. */
+    bool lacked_token;                              /* It failed for want of one. */
 };
 
 /* Blocks while core does the asking, and gives nodes a second to answer. Destroy it either way.

@@ -24,23 +24,29 @@ static void start(struct bpsr_mail *mail) {
     bpsr_sched_start(
         sched, &daemon->endpoint, &daemon->counts,
         "end the program that has the port, or choose another (--port, DMLC_PS_ROOT_PORT)");
-    if (sched->fault.status == 0)
-        bpsr_log(sched->log, BPSR_LOG_NOTICE, "listening on %s",
-                 bpsr_endpoint_text(&daemon->endpoint).text);
+    if (sched->fault.status != 0)
+        return;
+    const char *file = sched->credentials->has_token ? sched->credentials->token_file : "";
+    bpsr_log(sched->log, BPSR_LOG_NOTICE, "listening on %s%s%s",
+             bpsr_endpoint_text(&daemon->endpoint).text,
+             file[0] != '\0' ? ", for nodes that have the token in " : "", file);
 }
 
 int bpsr_sched_run(const struct bpsr_settings *settings) {
     struct bpsr_log log = bpsr_log_for(settings, "bpsr-sched");
+    struct bpsr_endpoint endpoint = {.port = (uint16_t)settings->root_port};
     struct bpsr_credentials credentials;
     struct bpsr_reactor reactor;
     struct bpsr_fault fault;
     bpsr_settings_report(settings, (const char *const *)environ, &log);
+    bpsr_text_copy(endpoint.host, sizeof endpoint.host, settings->root_host);
     if (bpsr_credentials_init(&credentials, settings, &fault) != 0 ||
+        bpsr_credentials_guard(&credentials, &endpoint, &log, &fault) != 0 ||
         bpsr_reactor_start(&reactor, 1, "", settings->io, &log, &fault) != 0) {
         bpsr_log(&log, BPSR_LOG_FATAL, "%s", fault.text);
         return fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
     }
-    struct daemon daemon = {.endpoint.port = (uint16_t)settings->root_port,
+    struct daemon daemon = {.endpoint = endpoint,
                             .sched = {.core = &reactor.cores[0],
                                       .settings = settings,
                                       .log = &log,
@@ -48,10 +54,9 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
                                       .finished = on_finished,
                                       .lobby.persists = settings->persist,
                                       .lobby.min_size = (uint32_t)bpsr_max(settings->min_size, 0)}};
-    bpsr_text_copy(daemon.endpoint.host, sizeof daemon.endpoint.host, settings->root_host);
     bpsr_join_init(&daemon.counts, BPSR_ROLE_SCHEDULER, settings);
     struct bpsr_metrics *metrics;
-    int status = bpsr_metrics_start(&metrics, settings, daemon.sched.core,
+    int status = bpsr_metrics_start(&metrics, settings, daemon.sched.core, &endpoint,
                                     &(struct bpsr_locator){daemon.endpoint, credentials},
                                     &daemon.sched.fault);
     if (status == 0) {

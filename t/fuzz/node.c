@@ -483,8 +483,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     scene.settings[7] = scene.is_elastic ? "BPSR_MIN_SIZE=2" : "BPSR_MIN_SIZE=";
     scene.honest_moves = 31 - second % 32;
     scene.peer.lacks_token = second >= 0xf0;
-    if (scene.peer.lacks_token)
-        scene.settings[8] = "BPSR_TOKEN=unknown to the peer";
+    scene.settings[8] = scene.peer.lacks_token ? "BPSR_TOKEN=unknown to the peer" : "BPSR_OPEN=1";
     fuzz_begin(first & 8 ? 2 : 0);
     sim_spawn("peer", 0, 0, run_peer, &scene);
     return fuzz_finish();

@@ -15,6 +15,11 @@ for _name in [name for name in os.environ if name.startswith(("DMLC_", "BYTEPS_"
     del os.environ[_name]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_token_file(tmp_path_factory):
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
 @pytest.fixture(scope="session")
 def bpsr_run() -> pathlib.Path:
     """The launcher that belongs to the importable package."""

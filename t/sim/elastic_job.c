@@ -34,6 +34,7 @@ static void configure(struct member *member) {
     struct elastic_job *job = member->job;
     struct node *node = &member->node;
     layout_set(node, "DMLC_PS_ROOT_URI=%s", sim_host_address(SCHEDULER_HOST).text);
+    layout_set(node, "BPSR_TOKEN=simulated");
     layout_set(node, "BPSR_JOIN_TIMEOUT=%g", bpsr_seconds(JOIN_TIMEOUT_NS));
     layout_set(node, "BPSR_PEER_TIMEOUT=%g", bpsr_seconds(PEER_TIMEOUT_NS));
     layout_set(node, "BPSR_CORES=%d", 1 + dice_below(&job->dice, 2));

@@ -173,6 +173,7 @@ static void set_what_all_share(const struct crowd *crowd, struct node *node) {
     layout_set(node, "DMLC_PS_ROOT_URI=%s", sim_host_address(DAEMONS_HOST).text);
     layout_set(node, "DMLC_NUM_SERVER=%d", crowd->server_count);
     layout_set(node, "BPSR_CORES=1");
+    layout_set(node, "BPSR_TOKEN=simulated");
     layout_set(node, "BPSR_SERVER_SHARE=100");
     layout_set(node, "BYTEPS_FORCE_DISTRIBUTED=1");
 }

@@ -74,9 +74,7 @@ static void set_what_all_share(struct scenario *scenario, int server_count) {
         layout_set(node, "DMLC_NUM_SERVER=%d", server_count);
         if (share != 0)
             layout_set(node, "BPSR_SERVER_SHARE=%d", share);
-        if (has_token)
-
-            layout_set(node, "BPSR_TOKEN=simulated");
+        layout_set(node, "%s", has_token ? "BPSR_TOKEN=simulated" : "BPSR_OPEN=1");
         if (scenario->partition_bytes > 0)
             layout_set(node, "BYTEPS_PARTITION_BYTES=%" PRId64, scenario->partition_bytes);
         if (node->role != BPSR_ROLE_WORKER)

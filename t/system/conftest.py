@@ -41,8 +41,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def build():
-    """The build directory under test, with no job's variables left in the environment."""
+def build(tmp_path_factory):
+    """The build directory under test. No job's variables, and no user's token, are left."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
     for name in list(os.environ):
         if name.startswith(("DMLC_", "BYTEPS_", "BPSR_", "SLURM_", "OMPI_", "PMI")):
             del os.environ[name]

@@ -98,10 +98,10 @@ static void test_errors_name_the_variable_and_what_it_takes(void **state) {
 static void test_long_text_is_refused_unless_it_is_another_programs(void **state) {
     (void)state;
     char entry[4096];
-    snprintf(entry, sizeof entry, "BPSR_TOKEN=%0*d", BPSR_TEXT_BYTES - 1, 0);
+    snprintf(entry, sizeof entry, "BPSR_TOKEN=%0*d", BPSR_TOKEN_BYTES - 1, 0);
     load(STRINGS(entry), NULL);
-    assert_int_equal(strlen(settings.token), BPSR_TEXT_BYTES - 1);
-    snprintf(entry, sizeof entry, "BPSR_TOKEN=%0*d", BPSR_TEXT_BYTES, 0);
+    assert_int_equal(strlen(settings.token), BPSR_TOKEN_BYTES - 1);
+    snprintf(entry, sizeof entry, "BPSR_TOKEN=%0*d", BPSR_TOKEN_BYTES, 0);
     refuses(STRINGS(entry), BPSR_ERR_CONFIG, "too long");
     assert_null(strstr(fault.text, "0000"));
     snprintf(entry, sizeof entry, "SLURM_STEP_NODELIST=%04000d", 0);
@@ -151,19 +151,16 @@ static const char *token_file(int fd, const void *content, size_t length) {
 static void test_the_token_file(void **state) {
     (void)state;
     int fd = memfd_create("token", 0);
-    const char *entry = token_file(fd, "\xef\xbb\xbf two words\r\n", 15);
+    const char *entry = token_file(fd, "stored\n", 7);
     load(STRINGS(entry), NULL);
-    assert_string_equal(settings.token, "two words");
+    assert_string_equal(settings.token, "stored");
     load(STRINGS("BPSR_TOKEN=given"), STRINGS(entry));
-    assert_string_equal(settings.token, "two words");
+    assert_string_equal(settings.token, "stored");
     load(STRINGS(entry), STRINGS("BPSR_TOKEN=given"));
     assert_string_equal(settings.token, "given");
+    load(STRINGS(entry, "BPSR_TOKEN=given"), NULL);
+    assert_string_equal(settings.token, "given");
 
-    char large[1000];
-    memset(large, 'x', sizeof large);
-    refuses(STRINGS(token_file(fd, large, sizeof large)), BPSR_ERR_CONFIG, "BPSR_TOKEN_FILE");
-    refuses(STRINGS(token_file(fd, "\n", 1)), BPSR_ERR_CONFIG, "BPSR_TOKEN_FILE");
-    refuses(STRINGS(token_file(fd, "a\0b\0", 4)), BPSR_ERR_CONFIG, "BPSR_TOKEN_FILE");
     refuses(STRINGS("BPSR_TOKEN_FILE=/nonexistent/token"), BPSR_ERR_CONFIG, "/nonexistent/token");
     refuses(STRINGS("BPSR_TOKEN_FILE=/"), BPSR_ERR_CONFIG, "directory");
     close(fd);

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/token.h"
 #include "base/variables.h"
 #include "server/server.h"
 
@@ -115,6 +116,21 @@ bool environment_is_alone(const struct bpsr_identity *identity) {
            (join->size != BPSR_UNSET ? join->size : join->local_size) == 1;
 }
 
+static void describe_token(struct findings *findings, const struct bpsr_settings *settings) {
+    char path[BPSR_PATH_BYTES];
+    bpsr_token_default_path(path, settings);
+    if (settings->token[0] != '\0')
+        return;
+    if (settings->open)
+        finding_remedy(findings_add(findings, LEVEL_WARNING, check,
+                                    "BPSR_OPEN is set, so whoever reaches the job can join it"),
+                       "unset it on every node");
+    else if (settings->launch_token[0] == '\0')
+        findings_add(findings, LEVEL_OK, check,
+                     "its token would be that in %s, which every machine must have",
+                     path[0] != '\0' ? path : "~/.config/bpsr/token");
+}
+
 static void describe_job(struct findings *findings, const struct bpsr_settings *settings,
                          const struct bpsr_identity *identity) {
     if (identity->warning != NULL)
@@ -132,10 +148,8 @@ static void describe_job(struct findings *findings, const struct bpsr_settings *
     findings_add(findings, LEVEL_OK, check, "a trainer here would join %s at %s",
                  identity->scheduler_is_embedded ? "rank 0's scheduler" : "the bpsr-sched",
                  bpsr_endpoint_text(&identity->scheduler).text);
-    if (settings->token[0] == '\0' && !bpsr_endpoint_is_loopback(&identity->scheduler))
-        finding_remedy(findings_add(findings, LEVEL_NOTE, check,
-                                    "there is no token, so whoever reaches the job can join it"),
-                       "give every node the same BPSR_TOKEN_FILE");
+    if (!bpsr_endpoint_is_loopback(&identity->scheduler))
+        describe_token(findings, settings);
 }
 
 bool environment_check(struct findings *findings, const struct bpsr_settings *settings,

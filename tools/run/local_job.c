@@ -14,17 +14,27 @@
 
 /* Inherited from a shell or an outer launcher, these would describe some other job. */
 static const char *const foreign_variables[] = {
-    "BPSR_JOB_NONCE",      "BPSR_PORT",
-    "BPSR_TOKEN_FILE",     "BYTEPS_FORCE_DISTRIBUTED",
-    "BYTEPS_GLOBAL_RANK",  "BYTEPS_JOB_ID",
-    "BYTEPS_LOCAL_RANK",   "BYTEPS_LOCAL_SIZE",
-    "DMLC_INTERFACE",      "DMLC_NODE_HOST",
-    "DMLC_NUM_SERVER",     "DMLC_PORT",
-    "DMLC_PS_ROOT_PORT",   "DMLC_PS_ROOT_URI",
-    "DMLC_ROLE",           "DMLC_WORKER_ID",
-    "GROUP_RANK",          "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",    "RANK",
-    "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE",
+    "BPSR_JOB_NONCE",
+    "BPSR_PORT",
+    "BYTEPS_FORCE_DISTRIBUTED",
+    "BYTEPS_GLOBAL_RANK",
+    "BYTEPS_JOB_ID",
+    "BYTEPS_LOCAL_RANK",
+    "BYTEPS_LOCAL_SIZE",
+    "DMLC_INTERFACE",
+    "DMLC_NODE_HOST",
+    "DMLC_NUM_SERVER",
+    "DMLC_PORT",
+    "DMLC_PS_ROOT_PORT",
+    "DMLC_PS_ROOT_URI",
+    "DMLC_ROLE",
+    "DMLC_WORKER_ID",
+    "GROUP_RANK",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "RANK",
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_USE_AGENT_STORE",
     "WORLD_SIZE",
 };
 
@@ -54,14 +64,16 @@ static void add_daemons(struct plan *plan, int server_count) {
         plan_add_server(plan, number);
 }
 
-void plan_local_job(struct plan *plan, int rank_count, int server_count, char *const *words) {
+void plan_local_job(struct plan *plan, int rank_count, int server_count, bool has_token,
+                    char *const *words) {
     bool distributed = server_count != BPSR_UNSET;
     int local_size = distributed ? 1 : rank_count;
 
     for (size_t i = 0; i < BPSR_COUNT(foreign_variables); i++)
         unsetenv(foreign_variables[i]);
     struct random_text token = random_text(), job_id = random_text();
-    export_text("BPSR_TOKEN", token.text);
+    if (!has_token)
+        export_text("BPSR_TOKEN", token.text);
     export_text("BPSR_JOB_ID", job_id.text);
     /* That the two are equal tells a rank that no outer launcher has a say in its size. */
     export_text("BPSR_LAUNCH_ID", job_id.text);

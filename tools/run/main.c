@@ -137,7 +137,7 @@ static void make_plan(struct plan *plan, const struct bpsr_program *program,
         if (words[0] == NULL)
             bpsr_program_refuse(program, "give a command for the ranks to run");
         check_local_job(program, settings);
-        plan_local_job(plan, rank_count, options->server_count, words);
+        plan_local_job(plan, rank_count, options->server_count, settings->token[0] != '\0', words);
     } else if (as_bpslaunch && options->server_count == BPSR_UNSET) {
         plan_bpslaunch(plan, program, settings, words);
     } else {

@@ -37,8 +37,10 @@ struct plan {
     int64_t kill_after_ns; /* From asking the children to end until they are killed. */
 };
 
-/* bpsr-run -n: a whole job. server_count is BPSR_UNSET for one machine with no daemons. */
-void plan_local_job(struct plan *plan, int rank_count, int server_count, char *const *words);
+/* bpsr-run -n: a whole job. server_count is BPSR_UNSET for one machine with no daemons. It gets a
+ * fresh token unless the user has one. */
+void plan_local_job(struct plan *plan, int rank_count, int server_count, bool has_token,
+                    char *const *words);
 
 /* bpslaunch: this machine's part of a job. It has no child if the job doesn't need this role. */
 void plan_bpslaunch(struct plan *plan, const struct bpsr_program *program,

@@ -76,6 +76,18 @@ static int check_id(const struct view *view, struct bpsr_fault *fault) {
                      view->id.text);
 }
 
+/* A new token file would be no running job's. */
+static int survey(struct view *view, struct bpsr_core *core, const struct bpsr_log *log,
+                  struct bpsr_fault *fault) {
+    struct bpsr_credentials *credentials = &view->job.credentials;
+    int status = bpsr_survey_take(&view->now, core, &view->job, fault);
+    if (!view->now.lacked_token || !bpsr_credentials_may_load(credentials))
+        return status;
+    if (bpsr_credentials_load(credentials, false, log, fault) != 0)
+        return fault->status;
+    return bpsr_survey_take(&view->now, core, &view->job, fault);
+}
+
 /* Keeps the views of the jobs that answer, and with patience those that may later. */
 static int survey_all(struct view *views, int count, bool is_patient, struct bpsr_core *core,
                       const struct bpsr_log *log) {
@@ -84,7 +96,7 @@ static int survey_all(struct view *views, int count, bool is_patient, struct bps
         struct bpsr_fault fault;
         bpsr_survey_destroy(&view->before);
         view->before = view->now;
-        int status = bpsr_survey_take(&view->now, core, &view->job, &fault);
+        int status = survey(view, core, log, &fault);
         if (status == 0)
             status = check_id(view, &fault);
         bool may_live = status == BPSR_ERR_TIMEOUT || status == BPSR_ERR_RESOURCE;

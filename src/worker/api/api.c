@@ -32,10 +32,10 @@ static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault 
     struct bpsr_settings *settings = &job->settings;
     if (bpsr_settings_load(settings, environment, config.settings, fault) != 0)
         return fault->status;
-    if (config.token != NULL && !bpsr_parse_trim(config.token, settings->token, BPSR_TEXT_BYTES))
+    if (config.token != NULL && !bpsr_parse_trim(config.token, settings->token, BPSR_TOKEN_BYTES))
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "bpsr_config.token is too long: it may have %d characters",
-                         BPSR_TEXT_BYTES - 1);
+                         BPSR_TOKEN_BYTES - 1);
     job->log = bpsr_log_for(settings, "bpsr");
     bpsr_settings_report(settings, environment, &job->log);
     if (bpsr_server_check_settings(settings, fault) != 0 ||
@@ -55,7 +55,10 @@ static int equip(bpsr_job *job, struct bpsr_fault *fault) {
                                fault) != 0)
         return fault->status = BPSR_ERR_CONFIG;
     job->kernels = bpsr_kernels_find(settings->kernels);
+    struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     if (bpsr_credentials_init(&job->member.credentials, settings, fault) != 0 ||
+        (job->identity.hosts_scheduler &&
+         bpsr_credentials_guard(&job->member.credentials, &port, &job->log, fault) != 0) ||
         bpsr_journal_init(&job->journal, settings, fault) != 0)
         return fault->status;
     if (!bpsr_op_pool_init(&job->ops))
@@ -67,8 +70,9 @@ static int equip(bpsr_job *job, struct bpsr_fault *fault) {
 /* The ways in for those who watch the job. A failure stops the reactors again. */
 static int open_to_observers(bpsr_job *job, struct bpsr_fault *fault) {
     struct bpsr_locator locator = {job->identity.scheduler, job->member.credentials};
+    struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     if (job->identity.hosts_scheduler &&
-        bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &locator,
+        bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &port, &locator,
                            fault) != 0) {
         bpsr_reactor_stop(&job->reactor);
         bpsr_reactor_destroy(&job->reactor);

@@ -123,7 +123,7 @@ def test_a_killed_scheduler_can_restart_on_its_port_at_once(new_job, io):
     ("ours", "theirs", "cause"),
     [
         ({"BPSR_TOKEN": "right"}, {"BPSR_TOKEN": "wrong"}, "its token differs"),
-        ({"BPSR_TOKEN": "right"}, {"BPSR_TOKEN": None}, "it has a token but this node hasn't"),
+        ({"BPSR_TOKEN": "right"}, {"BPSR_TOKEN": None}, "its token differs; copy"),
         ({}, {"BPSR_TOKEN": "needless"}, "it has no token but this node has"),
         ({}, {"BPSR_JOB_ID": "another"}, 'another job.*BPSR_JOB_ID.*"another"'),
     ],

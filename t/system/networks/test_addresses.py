@@ -15,7 +15,6 @@ def launch(lab, job, root, server=None, worker=None, prefixes=None):
     """Two workers, on hosts 0 and 1. server and worker are variables of theirs."""
     prefixes = [on(lab, host) + (prefixes or {}).get(host, []) for host in range(3)]
     job.settings |= {"DMLC_PS_ROOT_URI": root, "DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 1}
-    job.settings["BPSR_TOKEN"] = "secret"
     job.add_scheduler(prefixes[DAEMONS])
     job.add_server(prefixes[DAEMONS], **(server or {}))
     for host in range(2):
@@ -156,21 +155,3 @@ def test_a_job_runs_with_ipv6_alone(lab, job):
     job.assemble()
     assert [hosts_of(node) for node in job.workers + job.servers] == [[a] for a in addresses]
     check_all_sum(job)
-
-
-@pytest.mark.parametrize("embedded", [False, True], ids=["bpsr-sched", "embedded"])
-def test_without_a_token_each_process_that_listens_beyond_loopback_warns_once(lab, job, embedded):
-    if embedded:
-        job.settings |= {"MASTER_ADDR": lab.address(0), "MASTER_PORT": 29500}
-    else:
-        job.use_scheduler(2, 1, lab.address(DAEMONS), PORT)
-        job.add_scheduler(on(lab, DAEMONS))
-        job.add_server(on(lab, DAEMONS))
-    for host in range(2):
-        job.add_worker(on(lab, host), RANK=host, WORLD_SIZE=2)
-    job.assemble()
-    job.check_it_works()
-    for node in job.nodes:
-        (line,) = node.warnings()
-        assert "no token, so anyone who can reach 198.18.0." in line
-        assert "BPSR_TOKEN" in line

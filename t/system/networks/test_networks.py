@@ -11,7 +11,7 @@ DAEMONS = 2  # The host of the scheduler and the server.
 def launch(lab, job, servers, **server_variables):
     """Two workers, on hosts 0 and 1. The scheduler has its default port."""
     job.settings |= {"DMLC_PS_ROOT_URI": lab.address(DAEMONS), "DMLC_NUM_WORKER": 2}
-    job.settings |= {"DMLC_NUM_SERVER": servers, "BPSR_TOKEN": "secret"}
+    job.settings |= {"DMLC_NUM_SERVER": servers}
     job.add_scheduler(on(lab, DAEMONS))
     for _ in range(servers):
         job.add_server(on(lab, DAEMONS), **server_variables)

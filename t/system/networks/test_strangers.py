@@ -214,6 +214,7 @@ def as_nobody(build):
 def test_another_user_on_the_machine_shares_no_memory(as_nobody, job):
     job.use_scheduler(machines=1, servers=0)
     job.settings |= {"WORLD_SIZE": 2, "DMLC_WORKER_ID": 0, "BYTEPS_FORCE_DISTRIBUTED": 1}
+    job.settings["BPSR_TOKEN"] = "shared by two users"
     job.add_scheduler()
     ranks = [job.add_trainer(RANK=0), job.add_trainer(as_nobody, RANK=1)]
     for rank in ranks:

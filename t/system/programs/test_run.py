@@ -85,15 +85,19 @@ class TestEnvironment:
 
     @pytest.mark.parametrize("variable", ["BPSR_TOKEN", "BPSR_JOB_ID"])
     def test_fresh_for_each_job(self, launcher, variable):
-        jobs = [launcher.environments("-n", "2", env={variable: "old"}) for _ in range(2)]
+        jobs = [launcher.environments("-n", "2", env={"BPSR_JOB_ID": "old"}) for _ in range(2)]
         (first,), (second,) = [{env[variable] for env in job} for job in jobs]
         assert first != second
         assert len(first) == 32
 
-    def test_another_jobs_variables_are_cleared(self, launcher, tmp_path):
-        (tmp_path / "token").write_text("old")
+    def test_the_users_token_is_kept(self, launcher, tmp_path):
+        (tmp_path / "token").write_text("mine")
+        for given in ({"BPSR_TOKEN": "mine"}, {"BPSR_TOKEN_FILE": "token"}):
+            (env,) = launcher.environments("-n", "1", env=given)
+            assert {name: env[name] for name in env if "BPSR_TOKEN" in name} == given
+
+    def test_another_jobs_variables_are_cleared(self, launcher):
         stale = {
-            "BPSR_TOKEN_FILE": "token",
             "BYTEPS_FORCE_DISTRIBUTED": "1",
             "BYTEPS_GLOBAL_RANK": "9",
             "DMLC_NODE_HOST": "127.0.0.2",

@@ -18,6 +18,7 @@ TAMED_NAME = 'a"b\\c?[2J?????\u00e9\u6f22'
 
 def status(job, *flags, **variables):
     command = [job.build / "bpsr-status", "--interval", "20ms", *map(str, flags)]
+    variables["XDG_CONFIG_HOME"] = job.folder / "config"
     environment = {name: str(value) for name, value in variables.items()}
     return subprocess.run(command, env=environment, capture_output=True, timeout=DEADLINE_SECONDS)
 

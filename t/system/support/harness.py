@@ -321,6 +321,7 @@ class Job:
         self.settings = PATIENT | {
             "BPSR_COUNTERS_DIR": folder,
             "BPSR_JOB_ID": secrets.token_hex(8),
+            "XDG_CONFIG_HOME": folder / "config",
             # Measured shares would follow the load on this machine.
             "BPSR_SERVER_SHARE": 100,
         }
@@ -365,6 +366,8 @@ class Job:
             self.folder.chmod(0o777)
             if environment.get("BPSR_COUNTERS_DIR") == str(self.folder):
                 environment["BPSR_COUNTERS_DIR"] = "."  # The folders above it are closed.
+            if environment.get("XDG_CONFIG_HOME") == str(self.folder / "config"):
+                environment["XDG_CONFIG_HOME"] = "/proc/self/cwd/config"
         node = kind(f"{len(self.nodes)}-{role}", [*prefix, path], environment, self.folder)
         self.nodes.append(node)
         return node
