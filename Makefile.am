@@ -13,7 +13,7 @@ noinst_LTLIBRARIES =
 check_LTLIBRARIES =
 TESTS =
 CLEANFILES =
-EXTRA_DIST = CHANGELOG.md CONTRIBUTING.md LICENSE README.md pyproject.toml docs
+EXTRA_DIST = CHANGELOG.md CONTRIBUTING.md LICENSE README.md SECURITY.md pyproject.toml docs
 
 include src/module.am
 include tools/module.am

@@ -17,7 +17,7 @@ LIBRARY = "libbpsr.so"
 
 _TOP_FILES = (
     *(".clang-format", ".clang-tidy", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "README.md"),
-    *("Makefile.am", "configure.ac", "pyproject.toml"),
+    *("SECURITY.md", "Makefile.am", "configure.ac", "pyproject.toml"),
 )
 _FOLDERS = (".ci", "docs", "examples", "man", "python", "src", "t", "tools")
 _MADE = re.compile(r"(^|/)(\.[^/]+|__pycache__|_built)(/|$)|\.(o|lo|la|log|trs)$|~$")

@@ -21,8 +21,8 @@ shift 2
 
 : "${DMLC_PS_ROOT_URI:=$HOSTNAME}" "${DMLC_PS_ROOT_PORT:=9000}"
 DMLC_NUM_SERVER=$(wc -l <"$servers")
-BPSR_TOKEN=$(head -c 32 /dev/urandom | base64)
-export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT DMLC_NUM_SERVER BPSR_TOKEN
+BPSR_LAUNCH_TOKEN=$(head -c 32 /dev/urandom | base64)
+export DMLC_PS_ROOT_URI DMLC_PS_ROOT_PORT DMLC_NUM_SERVER BPSR_LAUNCH_TOKEN
 
 # mpirun would bind a process to one core, and passes on only the variables that it is told to.
 flags=(--bind-to none -x PATH)

@@ -10,8 +10,8 @@ set -eu
 export DMLC_PS_ROOT_URI=$HOSTNAME DMLC_PS_ROOT_PORT=$((20000 + SLURM_JOB_ID % 5000))
 export MASTER_ADDR=$HOSTNAME MASTER_PORT=$((DMLC_PS_ROOT_PORT + 5000))
 export DMLC_NUM_SERVER=$SLURM_JOB_NUM_NODES_HET_GROUP_1
-BPSR_TOKEN=$(head -c 32 /dev/urandom | base64)
-export BPSR_TOKEN
+BPSR_LAUNCH_TOKEN=$(head -c 32 /dev/urandom | base64)
+export BPSR_LAUNCH_TOKEN
 
 bpsr-sched &
 srun --het-group=1 --cpu-bind=none bpsr-server &

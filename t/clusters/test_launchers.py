@@ -29,8 +29,7 @@ PartitionName=cpu Nodes=cpu[0-2]
 
 def test_torchrun(machines):
     places = {"on node0": WORKERS[:1], "on each spare machine": SERVERS, "on each worker": WORKERS}
-    token, *lines = recipe("torchrun")
-    machines.run("node0", token)
+    lines = recipe("torchrun")
     machines.train_with_torch('torch.distributed.init_process_group("bpsr")')
     wait_for_success(
         [machines.start(name, line) for line in lines for name in places[line.split("# ")[-1]]]
@@ -49,6 +48,7 @@ def host_files(machines):
 def test_mpirun(machines, host_files):
     output = machines.run("node0", f"{host_files} 2>&1")
     assert "3 machines, 6 ranks, 3 servers" in output
+    assert not (machines.home / ".config/bpsr").exists()
     machines.check_servers_summed(ranks=6)
 
 

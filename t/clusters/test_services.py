@@ -11,7 +11,7 @@ import uuid
 import pytest
 import yaml
 from kubernetes_validate import ValidationError, validate
-from machines import DEADLINE_SECONDS, EXAMPLES, SERVERS, WORKERS, wait_for_success
+from machines import DEADLINE_SECONDS, EXAMPLES, SERVERS, WORKERS, recipe, wait_for_success
 
 UNITS = sorted(EXAMPLES.glob("systemd/*.service"))
 
@@ -55,15 +55,17 @@ def test_systemd_accepts_the_units(build, tmp_path):
 def test_the_units_commands_serve_one_job_after_another(machines):
     lines = (EXAMPLES / "systemd/bpsr.env").read_text().splitlines()
     variables = dict(line.split("=", 1) for line in lines if not line.startswith("#"))
-    (machines.home / "token").write_text(secrets.token_hex())
+    machines.run("node0", *recipe("The token"))
+    credentials = machines.folder / "credentials"
+    shutil.copytree(machines.home / ".config/bpsr", credentials)
 
     def start(machine, unit):
         line = re.search("^ExecStart=(.*)", unit.read_text(), re.MULTILINE)[1]
-        words = line.replace("${CREDENTIALS_DIRECTORY}", str(machines.home)).split()
-        return machines.start(machine, with_variables(variables, words))
+        words = line.replace("${CREDENTIALS_DIRECTORY}", str(credentials)).split()
+        return machines.start(machine, with_variables(variables | {"HOME": "/proc"}, words))
 
     daemons = [start("node0", UNITS[0]), *(start(name, UNITS[1]) for name in SERVERS)]
-    job = {"DMLC_PS_ROOT_URI": "node0", "BPSR_TOKEN_FILE": "token", "DMLC_NUM_WORKER": 3}
+    job = {"DMLC_PS_ROOT_URI": "node0", "DMLC_NUM_WORKER": 3}
     job["DMLC_NUM_SERVER"] = len(SERVERS)
     for name in ("first", "second"):
         job["BPSR_JOB_ID"] = name

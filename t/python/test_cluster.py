@@ -6,7 +6,6 @@ import json
 import os
 import pathlib
 import re
-import shutil
 import subprocess
 import sysconfig
 import textwrap
@@ -24,7 +23,6 @@ HOSTS_BY_COMMENT = {
     "on each of 3 spare machines": SERVERS,
     "on each of 3 workers": WORKERS,
 }
-ONCE = "once; copy it to every machine"
 EXAMPLE_STEPS, EXAMPLE_GRADIENT_BYTES = 101, 4 * (17 * 64 + 65 * 2)
 
 pytestmark = pytest.mark.slow
@@ -50,7 +48,7 @@ def lab():
 
 @pytest.fixture
 def homes(lab, tmp_path):
-    """A folder for each host, since machines share no files."""
+    """A folder for each host, which share only the default token file."""
     folders = [tmp_path / f"host-{host}" for host in range(lab.hosts)]
     for folder in folders:
         folder.mkdir()
@@ -110,15 +108,9 @@ def counter(home, role, name):
     return sum(core[name] for core in json.loads(path.read_text())["cores"])
 
 
-def test_torchrun_on_several_machines_with_servers_and_a_token(homes, start):
+def test_torchrun_on_several_machines_with_servers(homes, start):
     commands = readme_commands()
-    assert list(commands) == [ONCE, *HOSTS_BY_COMMENT]
-
-    assert start(0, commands[ONCE]).wait() == 0
-    token = homes[0] / "job.token"
-    assert token.stat().st_mode & 0o077 == 0
-    for home in homes[1:]:
-        shutil.copy(token, home)
+    assert list(commands) == list(HOSTS_BY_COMMENT)
 
     wait_for_success(
         {
