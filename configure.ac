@@ -49,7 +49,6 @@ AC_DEFUN([BPSR_NEED], [PKG_CHECK_MODULES([$1], [$2], [], [missing="$missing $3"]
 BPSR_NEED([URING], [liburing >= 2.1], [liburing-dev])
 BPSR_NEED([EVENT], [libevent_extra >= 2.1 libevent_core], [libevent-dev])
 BPSR_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
-BPSR_NEED([SODIUM], [libsodium], [libsodium-dev])
 BPSR_NEED([OPENSSL], [libssl >= 3.0 libcrypto], [libssl-dev])
 BPSR_NEED([HWLOC], [hwloc >= 2.1], [libhwloc-dev])
 AS_IF([test "$with_jemalloc" != no], [

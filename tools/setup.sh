@@ -5,9 +5,12 @@
 
 # shellcheck disable=SC2034 # The scripts that source this file read it.
 BUILD_PACKAGES=(gcc libc6-dev make autoconf automake libtool pkg-config liburing-dev libevent-dev
-    libxxhash-dev libsodium-dev libssl-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
+    libxxhash-dev libssl-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
 # shellcheck disable=SC2034
 RELEASE_OPTIONS=(CC=gcc --enable-werror)
+
+# Jobs that span addresses make a token file, which is not to be the user's own.
+export XDG_CONFIG_HOME=$root/build/config
 
 say() {
     echo "${0##*/}: $*"

@@ -27,10 +27,19 @@ struct header {
 };
 
 struct bpsr_channel {
-    struct bpsr_link *link;
+    struct bpsr_stream stream;
+    struct bpsr_core *core;
+    enum {
+        OPEN,
+        ENDING,
+        ENDED,
+        CLOSING,
+    } state;
+    struct bpsr_task settle;
+    char unopened[BPSR_LINK_REASON_BYTES]; /* Why there is no circuit. */
     struct bpsr_link socket;
     struct bpsr_circuit circuit;
-    bool socket_open, circuit_open, connected, ended;
+    bool socket_open, circuit_open, connected;
 
     struct bpsr_fabric_card theirs;
     int64_t urgent_ns; /* When the peer was last sent something that it must not sleep through. */
@@ -46,8 +55,11 @@ static struct bpsr_channel *channel_of(struct bpsr_circuit *circuit) {
     return BPSR_CONTAINER(circuit, struct bpsr_channel, circuit);
 }
 
-static bool is_closing(const struct bpsr_channel *channel) {
-    return channel->link->state == BPSR_LINK_CLOSING;
+static void settle(struct bpsr_task *task);
+
+static void flush(struct bpsr_stream *stream) {
+    struct bpsr_channel *channel = BPSR_CONTAINER(stream, struct bpsr_channel, stream);
+    bpsr_task_schedule(channel->core, &channel->settle, settle);
 }
 
 /* ---- Sending ---- */
@@ -67,43 +79,54 @@ static void post(struct bpsr_channel *channel, uint8_t *room, enum kind kind, si
     bpsr_circuit_send(&channel->circuit, sizeof header + bytes, !can_wait);
     if (can_wait)
         return;
-    struct bpsr_core *core = channel->link->core;
+    struct bpsr_core *core = channel->core;
     if (channel->theirs.polls && core->now_ns - channel->urgent_ns >= DROWSY_NS)
         bpsr_link_send(&channel->socket, &(struct bpsr_frame){.kind = BPSR_FRAME_WAKE}, NULL);
     channel->urgent_ns = core->now_ns;
     core->counters.rdma_bytes += bytes;
 }
 
-size_t bpsr_channel_send(struct bpsr_channel *channel, const struct msghdr *message,
-                         bool is_heartbeat) {
-    uint8_t *room = find_room(channel, MORE);
-    if (room == NULL)
-        return 0;
+static void send_bytes(struct bpsr_channel *channel, uint8_t *room,
+                       const struct bpsr_gathering *gathering) {
     size_t capacity = bpsr_min(channel->circuit.card.message_bytes, channel->theirs.message_bytes) -
                       sizeof(struct header);
     size_t used = 0;
-    for (size_t i = 0; i < message->msg_iovlen && used < capacity; i++) {
-        const struct iovec *vector = &message->msg_iov[i];
+    for (size_t i = 0; i < gathering->message->msg_iovlen && used < capacity; i++) {
+        const struct iovec *vector = &gathering->message->msg_iov[i];
         size_t bytes = vector->iov_len < capacity - used ? vector->iov_len : capacity - used;
         memcpy(room + sizeof(struct header) + used, vector->iov_base, bytes);
         used += bytes;
-        if (bytes >= ENOUGH_BYTES)
-            break;
     }
-    post(channel, room, MORE, used, is_heartbeat);
-    return used;
+    post(channel, room, MORE, used, gathering->can_wait);
+    flush(&channel->stream);
+    channel->stream.handler->sent(channel->stream.user, used);
 }
 
-void bpsr_channel_end(struct bpsr_channel *channel) {
-    uint8_t *room = channel->ended ? NULL : find_room(channel, END);
-    if (room == NULL)
+/* One at a time, so that the links of a port take turns at its buffers. */
+static void send_message(struct bpsr_channel *channel) {
+    struct iovec vectors[BPSR_SEND_VECTORS];
+    struct msghdr message = {.msg_iov = vectors};
+    struct bpsr_gathering gathering = {&message, ENOUGH_BYTES, false};
+    channel->stream.handler->gather(channel->stream.user, &gathering);
+    bool has_bytes = message.msg_iovlen > 0;
+    if (channel->state == CLOSING || (!has_bytes && channel->state != ENDING))
         return;
-    channel->ended = true;
-    post(channel, room, END, 0, false);
+    uint8_t *room = find_room(channel, has_bytes ? MORE : END);
+    if (room != NULL && has_bytes) {
+        send_bytes(channel, room, &gathering);
+    } else if (room != NULL) {
+        channel->state = ENDED;
+        post(channel, room, END, 0, false);
+    }
+}
+
+static void end(struct bpsr_stream *stream) {
+    BPSR_CONTAINER(stream, struct bpsr_channel, stream)->state = ENDING;
+    flush(stream);
 }
 
 static void send_receipt_if_due(struct bpsr_channel *channel) {
-    if (is_closing(channel) || channel->taken - channel->told_taken < TAKEN_PER_RECEIPT)
+    if (channel->state == CLOSING || channel->taken - channel->told_taken < TAKEN_PER_RECEIPT)
         return;
     uint8_t *room = find_room(channel, RECEIPT);
     if (room != NULL)
@@ -113,7 +136,7 @@ static void send_receipt_if_due(struct bpsr_channel *channel) {
 static void on_ready(struct bpsr_circuit *circuit) {
     struct bpsr_channel *channel = channel_of(circuit);
     send_receipt_if_due(channel);
-    bpsr_link_resume(channel->link);
+    flush(&channel->stream);
 }
 
 /* ---- Receiving ---- */
@@ -123,9 +146,10 @@ static void take(struct bpsr_channel *channel, const uint8_t *message, size_t by
     memcpy(&header, message, sizeof header);
     channel->taken++;
     if (header.kind == END)
-        bpsr_link_break_for_result(channel->link, 0);
+        bpsr_stream_fail_for_result(&channel->stream, 0);
     else
-        bpsr_link_take(channel->link, message + sizeof header, bytes - sizeof header);
+        channel->stream.handler->take(channel->stream.user, message + sizeof header,
+                                      bytes - sizeof header);
 }
 
 static void drop_early(struct early *early) {
@@ -141,7 +165,7 @@ static void keep_early(struct bpsr_channel *channel, struct early *early, const 
     if (early->message != NULL)
         memcpy(early->message, message, bytes);
     else
-        bpsr_link_break_for_result(channel->link, -ENOMEM);
+        bpsr_stream_fail_for_result(&channel->stream, -ENOMEM);
 }
 
 static bool is_in_turn(const struct bpsr_channel *channel, const struct header *header) {
@@ -158,16 +182,16 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
     if (bytes >= sizeof header)
         memcpy(&header, message, sizeof header);
     if (!is_in_turn(channel, &header)) {
-        bpsr_link_break(channel->link, BPSR_ERR_PROTOCOL,
-                        "it broke the protocol with an RDMA message of kind %u and length %zu",
-                        header.kind, bytes);
+        bpsr_stream_fail(&channel->stream, BPSR_ERR_PROTOCOL,
+                         "it broke the protocol with an RDMA message of kind %u and length %zu",
+                         header.kind, bytes);
         return;
     }
     if (!header.can_wait)
         bpsr_circuit_stir(circuit);
     if ((int32_t)(header.taken - channel->known_taken) > 0) {
         channel->known_taken = header.taken;
-        bpsr_link_resume(channel->link);
+        flush(&channel->stream);
     }
     if (header.kind == RECEIPT)
         return;
@@ -182,44 +206,62 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
     send_receipt_if_due(channel);
 }
 
+static void explain_silence(const struct bpsr_stream *stream, double seconds,
+                            char reason[BPSR_LINK_REASON_BYTES]) {
+    (void)stream;
+    snprintf(reason, BPSR_LINK_REASON_BYTES,
+             "nothing came from it by RDMA for %g s (1.5 times BPSR_PEER_TIMEOUT), so the fabric "
+             "is down",
+             seconds);
+}
+
 /* ---- Closing ---- */
 
 static void on_failed(struct bpsr_circuit *circuit, int status, const char *error) {
-    struct bpsr_link *link = channel_of(circuit)->link;
+    struct bpsr_stream *stream = &channel_of(circuit)->stream;
     if (status == BPSR_ERR_PEER)
-        bpsr_link_break(link, status, "RDMA to it failed (%s), so it has probably died", error);
+        bpsr_stream_fail(stream, status, "RDMA to it failed (%s), so it has probably died", error);
     else
-        bpsr_link_break(link, status, "%s", error);
-}
-
-static void free_if_closed(struct bpsr_channel *channel) {
-    if (channel->socket_open || channel->circuit_open)
-        return;
-    struct bpsr_link *link = channel->link;
-    for (int i = 0; i < WINDOW; i++)
-        drop_early(&channel->early[i]);
-    free(channel);
-    link->channel = NULL;
-    bpsr_link_resume(link);
+        bpsr_stream_fail(stream, status, "%s", error);
 }
 
 static void on_circuit_closed(struct bpsr_circuit *circuit) {
     channel_of(circuit)->circuit_open = false;
-    free_if_closed(channel_of(circuit));
+    flush(&channel_of(circuit)->stream);
 }
 
 static void on_socket_closed(struct bpsr_link *socket) {
     struct bpsr_channel *channel = BPSR_CONTAINER(socket, struct bpsr_channel, socket);
     channel->socket_open = false;
-    bpsr_link_break(channel->link, socket->status, "%s", socket->reason);
-    free_if_closed(channel);
+    bpsr_stream_fail(&channel->stream, socket->status, "%s", socket->reason);
+    flush(&channel->stream);
 }
 
-void bpsr_channel_close(struct bpsr_channel *channel) {
+static void begin_closing(struct bpsr_stream *stream) {
+    struct bpsr_channel *channel = BPSR_CONTAINER(stream, struct bpsr_channel, stream);
+    channel->state = CLOSING;
     if (channel->socket_open)
         bpsr_link_close(&channel->socket);
     if (channel->circuit_open)
         bpsr_circuit_close(&channel->circuit);
+}
+
+static void destroy(struct bpsr_channel *channel) {
+    struct bpsr_stream stream = channel->stream;
+    for (int i = 0; i < WINDOW; i++)
+        drop_early(&channel->early[i]);
+    free(channel);
+    stream.handler->closed(stream.user);
+}
+
+static void settle(struct bpsr_task *task) {
+    struct bpsr_channel *channel = BPSR_CONTAINER(task, struct bpsr_channel, settle);
+    if (channel->state != CLOSING && channel->circuit_open)
+        send_message(channel);
+    else if (channel->state != CLOSING)
+        bpsr_stream_fail(&channel->stream, BPSR_ERR_RESOURCE, "%s", channel->unopened);
+    else if (!channel->socket_open && !channel->circuit_open)
+        destroy(channel);
 }
 
 /* ---- The socket ---- */
@@ -242,7 +284,7 @@ static bool connect_to(struct bpsr_channel *channel, struct bpsr_codec *card) {
     if (card->bad)
         return false;
     if (bpsr_circuit_connect(&channel->circuit, &channel->theirs, &fault) != 0) {
-        bpsr_link_break(channel->link, fault.status, "%s", fault.text);
+        bpsr_stream_fail(&channel->stream, fault.status, "%s", fault.text);
         return true;
     }
     channel->connected = true;
@@ -262,31 +304,33 @@ static void on_socket_frame(struct bpsr_link *socket, const struct bpsr_frame *f
         bpsr_link_reject(socket, frame);
 }
 
-void bpsr_channel_open(struct bpsr_link *link, const struct bpsr_connection *connection,
-                       int64_t timeout_ns) {
+struct bpsr_stream *bpsr_channel_open(struct bpsr_core *core,
+                                      const struct bpsr_connection *connection,
+                                      int64_t timeout_ns) {
+    static const struct bpsr_stream_type type = {
+        .flush = flush, .end = end, .close = begin_closing, .explain_silence = explain_silence};
     static const struct bpsr_link_handler socket_handler = {.frame = on_socket_frame,
                                                             .closed = on_socket_closed};
     static const struct bpsr_circuit_handler handler = {on_arrived, on_ready, on_failed,
                                                         on_circuit_closed};
-    struct bpsr_channel *channel = link->channel = calloc(1, sizeof *channel);
-    if (channel == NULL) {
-        bpsr_link_break_for_result(link, -ENOMEM);
-        return;
-    }
-    link->send.fd = link->receive.fd = -1;
-    channel->link = link;
+    struct bpsr_channel *channel = calloc(1, sizeof *channel);
+    if (channel == NULL)
+        return NULL;
+    channel->stream.type = &type;
+    channel->core = core;
     channel->socket_open = true;
-    struct bpsr_connection plain = *connection;
-    plain.rdma_device = NULL;
-    bpsr_link_open(&channel->socket, link->core, &plain, timeout_ns, &socket_handler);
+    struct bpsr_connection beside = *connection;
+    beside.rdma_device = NULL;
+    bpsr_link_open(&channel->socket, core, &beside, timeout_ns, &socket_handler);
 
     struct bpsr_address near;
     struct bpsr_fault fault;
     bpsr_socket_local_address(connection->fd, &near);
-    if (bpsr_circuit_open(&channel->circuit, link->core, connection->rdma_device, &near, &handler,
+    if (bpsr_circuit_open(&channel->circuit, core, connection->rdma_device, &near, &handler,
                           &fault) != 0) {
-        bpsr_link_break(link, BPSR_ERR_RESOURCE, "%s", fault.text);
-        return;
+        bpsr_text_copy(channel->unopened, sizeof channel->unopened, fault.text);
+        flush(&channel->stream);
+        return &channel->stream;
     }
     channel->circuit_open = true;
     uint8_t body[sizeof(struct bpsr_fabric_card) + 8];
@@ -295,4 +339,5 @@ void bpsr_channel_open(struct bpsr_link *link, const struct bpsr_connection *con
     bpsr_link_send(&channel->socket,
                    &(struct bpsr_frame){.kind = BPSR_FRAME_FABRIC, .length = (uint32_t)codec.used},
                    body);
+    return &channel->stream;
 }

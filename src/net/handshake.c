@@ -1,40 +1,29 @@
 #include "net/handshake.h"
 
 #include <errno.h>
-#include <sodium.h>
+#include <stdarg.h>
 
-#include "reactor/random.h"
+#include "net/records.h"
 #include "reactor/socket.h"
 
 _Static_assert(sizeof(struct bpsr_greeting) == 64, "a greeting has no padding");
-
-enum step {
-    SEND_GREETING,
-    RECEIVE_MAGIC, /* Apart, since a stranger may send less than a greeting and then wait. */
-    RECEIVE_GREETING,
-    SEND_PROOF,
-    RECEIVE_PROOF,
-    FINISHED,
-};
-
-/* The dialer proves itself first, so that a listener gives strangers nothing to guess against. */
-static const enum step dialer_steps[] = {SEND_GREETING, RECEIVE_MAGIC, RECEIVE_GREETING,
-                                         SEND_PROOF,    RECEIVE_PROOF, FINISHED};
-static const enum step acceptor_steps[] = {SEND_GREETING, RECEIVE_MAGIC, RECEIVE_GREETING,
-                                           RECEIVE_PROOF, SEND_PROOF,    FINISHED};
+_Static_assert((int)BPSR_KEY_BYTES == BPSR_SECRET_BYTES, "a node's key is TLS's pre-shared key");
 
 static const char magic[4] = {'b', 'p', 's', 'r'};
 
 enum {
+    /* Every version begins alike. These are read apart, since a stranger may send less than a
+     * greeting and then wait. */
     MAGIC_BYTES = offsetof(struct bpsr_greeting, job),
     ZEROMQ_FIRST_BYTE = 0xff,
 };
 
 int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
                               struct bpsr_fault *fault) {
-    if (sodium_init() < 0)
-        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "libsodium failed to start");
-    crypto_generichash(key, BPSR_KEY_BYTES, (const uint8_t *)token, strlen(token), NULL, 0);
+    static const char salt[] = "bpsr token";
+    if (!bpsr_tls_mac(key, salt, sizeof salt - 1, token, strlen(token)))
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE,
+                         "OpenSSL failed to start; it needs free memory, and TLS 1.3 with X25519");
     return 0;
 }
 
@@ -43,137 +32,246 @@ int64_t bpsr_handshake_timeout_ns(const struct bpsr_credentials *credentials) {
     return bpsr_max(credentials->timeout_ns, 4 * BPSR_SECOND);
 }
 
-static void refuse(struct bpsr_handshake *handshake, int status, const char *reason) {
+/* The first cause stands. */
+BPSR_PRINTF(3, 4)
+static void fail(struct bpsr_handshake *handshake, int status, const char *format, ...) {
     if (handshake->status != 0)
         return;
     handshake->status = status;
-    bpsr_text_copy(handshake->reason, sizeof handshake->reason, reason);
+    va_list arguments;
+    va_start(arguments, format);
+    bpsr_text_vformat(handshake->reason, sizeof handshake->reason, format, arguments);
+    va_end(arguments);
 }
 
-static void turn_away(struct bpsr_handshake *handshake, enum bpsr_refusal refusal) {
+static void refuse(struct bpsr_handshake *handshake, enum bpsr_refusal refusal) {
     if (handshake->status != 0 || refusal == BPSR_REFUSAL_NONE)
         return;
     handshake->refusal = refusal;
-    refuse(handshake, BPSR_ERR_CONFIG, bpsr_refusal_text(refusal));
+    fail(handshake, BPSR_ERR_CONFIG, "%s", bpsr_refusal_text(refusal));
 }
 
-static void sign(const struct bpsr_handshake *handshake, bool as_dialer,
-                 uint8_t mac[BPSR_KEY_BYTES]) {
-    uint8_t transcript[1 + 2 * sizeof(struct bpsr_greeting)] = {as_dialer ? 'D' : 'A'};
-    size_t each = sizeof(struct bpsr_greeting);
-    memcpy(transcript + 1 + (handshake->dialing ? 0 : each), &handshake->ours, each);
-    memcpy(transcript + 1 + (handshake->dialing ? each : 0), &handshake->theirs, each);
-    crypto_generichash(mac, BPSR_KEY_BYTES, transcript, sizeof transcript,
-                       handshake->credentials->key, BPSR_KEY_BYTES);
-}
-
-static void check_magic(struct bpsr_handshake *handshake) {
-    const struct bpsr_greeting *theirs = &handshake->theirs;
-    char reason[BPSR_LINK_REASON_BYTES];
-    if ((uint8_t)theirs->magic[0] == ZEROMQ_FIRST_BYTE) {
-        refuse(handshake, BPSR_ERR_CONFIG,
-               "it speaks ZeroMQ, as BytePS and ps-lite do; all roles of a job must be bpsr");
-    } else if (memcmp(theirs->magic, magic, sizeof magic) != 0) {
-        refuse(handshake, BPSR_ERR_CONFIG, "it is not a bpsr node; check the address and the port");
-    } else if (theirs->version != BPSR_PROTOCOL_VERSION) {
-        snprintf(reason, sizeof reason,
-                 "it speaks protocol %u and this node %u; install one version of bpsr everywhere",
-                 theirs->version, BPSR_PROTOCOL_VERSION);
-        refuse(handshake, BPSR_ERR_CONFIG, reason);
-    }
-}
-
-static void check_greeting(struct bpsr_handshake *handshake) {
-    const struct bpsr_greeting *ours = &handshake->ours, *theirs = &handshake->theirs;
-    if (!bpsr_id_equal(ours->job, theirs->job))
-        refuse(handshake, BPSR_ERR_CONFIG,
-               "it belongs to another job, or has another role; check the address and the port");
-    else if (ours->has_token != theirs->has_token)
-        turn_away(handshake,
-                  ours->has_token ? BPSR_REFUSAL_THEY_LACK_TOKEN : BPSR_REFUSAL_WE_LACK_TOKEN);
-    else
-        turn_away(handshake, bpsr_credentials_check_peer(handshake->credentials, handshake->io.fd));
-    handshake->connection.peer_timeout_ns = bpsr_max(theirs->timeout_ms, 100) * BPSR_MILLISECOND;
-}
-
-static bool proof_holds(const struct bpsr_handshake *handshake) {
-    uint8_t expected[BPSR_KEY_BYTES];
-    sign(handshake, !handshake->dialing, expected);
-    return handshake->their_proof.accepted &&
-           sodium_memcmp(expected, handshake->their_proof.mac, sizeof expected) == 0;
-}
-
-static enum step current_step(const struct bpsr_handshake *handshake) {
-    return (handshake->dialing ? dialer_steps : acceptor_steps)[handshake->step];
-}
-
+/* next runs when all the bytes have moved, unless something has failed by then. The handshake is
+ * over when a step starts no transfer. */
 static void transfer(struct bpsr_handshake *handshake, enum bpsr_io_kind kind, void *bytes,
-                     size_t length) {
+                     size_t length, void (*next)(struct bpsr_handshake *handshake)) {
+    handshake->next = next;
     handshake->vector = (struct iovec){bytes, length};
     handshake->io.kind = kind;
     handshake->io.message = (struct msghdr){.msg_iov = &handshake->vector, .msg_iovlen = 1};
     bpsr_io_submit(handshake->core, &handshake->io);
 }
 
-/* Starts the current step, and tells whether there was one. */
-static bool begin_step(struct bpsr_handshake *handshake) {
-    uint8_t *theirs = (uint8_t *)&handshake->theirs;
-    switch (current_step(handshake)) {
-    case SEND_GREETING:
-        transfer(handshake, BPSR_IO_SEND, &handshake->ours, sizeof handshake->ours);
-        return true;
-    case RECEIVE_MAGIC:
-        transfer(handshake, BPSR_IO_RECEIVE, theirs, MAGIC_BYTES);
-        return true;
-    case RECEIVE_GREETING:
-        transfer(handshake, BPSR_IO_RECEIVE, theirs + MAGIC_BYTES,
-                 sizeof handshake->theirs - MAGIC_BYTES);
-        return true;
-    case SEND_PROOF:
-        handshake->our_proof.accepted = handshake->dialing || proof_holds(handshake);
-        if (handshake->our_proof.accepted)
-            sign(handshake, handshake->dialing, handshake->our_proof.mac);
-        transfer(handshake, BPSR_IO_SEND, &handshake->our_proof, sizeof handshake->our_proof);
-        return true;
-    case RECEIVE_PROOF:
-        handshake->asked_ns = handshake->core->now_ns;
-        transfer(handshake, BPSR_IO_RECEIVE, &handshake->their_proof,
-                 sizeof handshake->their_proof);
-        return true;
-    default:
-        if (!proof_holds(handshake))
-            turn_away(handshake, BPSR_REFUSAL_TOKEN_DIFFERS);
-        return false;
-    }
-}
-
-static void end_step(struct bpsr_handshake *handshake) {
-    enum step step = current_step(handshake);
-    if (step == RECEIVE_MAGIC)
-        check_magic(handshake);
-    else if (step == RECEIVE_GREETING)
-        check_greeting(handshake);
-    else if (step == RECEIVE_PROOF)
-        handshake->connection.round_trip_ns = handshake->core->now_ns - handshake->asked_ns;
-    handshake->step++;
-}
-
 static void transferred(struct bpsr_io *io, int result) {
     struct bpsr_handshake *handshake = BPSR_CONTAINER(io, struct bpsr_handshake, io);
     struct iovec *vector = &handshake->vector;
     if (result <= 0)
-        refuse(handshake, BPSR_ERR_PEER,
-               result == 0 ? "it hung up during the handshake" : bpsr_errno_text(-result));
-    if (handshake->status == 0 && (size_t)result < vector->iov_len) {
-        transfer(handshake, io->kind, (char *)vector->iov_base + result, vector->iov_len - result);
+        fail(handshake, BPSR_ERR_PEER, "%s",
+             result == 0 ? "it hung up during the handshake" : bpsr_errno_text(-result));
+    else if ((size_t)result < vector->iov_len && !handshake->is_aborted)
+        transfer(handshake, io->kind, (char *)vector->iov_base + result, vector->iov_len - result,
+                 handshake->next);
+    else if (handshake->status == 0 && handshake->next != NULL)
+        handshake->next(handshake);
+    if (bpsr_io_busy(io))
         return;
-    }
-    if (handshake->status == 0)
-        end_step(handshake);
-    if (handshake->status == 0 && begin_step(handshake))
-        return;
+    bpsr_tls_end(&handshake->tls);
     bpsr_io_release(handshake->core, io);
     handshake->done(handshake);
+}
+
+/* ---- TLS ---- */
+
+static void fail_tls(struct bpsr_handshake *handshake, const char *error) {
+    fail(handshake, BPSR_ERR_PROTOCOL,
+         "the TLS handshake failed (%s), so something between the nodes has changed it", error);
+}
+
+static void receive_record(struct bpsr_handshake *handshake);
+
+static void advance_tls(struct bpsr_handshake *handshake, size_t bytes) {
+    struct bpsr_tls *tls = &handshake->tls;
+    enum bpsr_tls_outcome outcome =
+        bpsr_tls_advance(tls, handshake->buffer, sizeof handshake->buffer, &bytes);
+    if (outcome == BPSR_TLS_DONE && handshake->connection.is_encrypted) {
+        handshake->connection.socket_secrets = tls->socket;
+        handshake->connection.fabric_secrets = tls->fabric;
+    } else if (outcome == BPSR_TLS_KEY_DIFFERS) {
+        refuse(handshake, BPSR_REFUSAL_TOKEN_DIFFERS);
+    } else if (outcome == BPSR_TLS_FAILED) {
+        fail_tls(handshake, tls->error);
+    } else if (outcome == BPSR_TLS_NO_MEMORY) {
+        fail(handshake, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    }
+    bool continues = outcome == BPSR_TLS_CONTINUES;
+    if (bytes > 0)
+        transfer(handshake, BPSR_IO_SEND, handshake->buffer, bytes,
+                 continues ? receive_record : NULL);
+    else if (continues)
+        receive_record(handshake);
+}
+
+static void on_record(struct bpsr_handshake *handshake) {
+    advance_tls(handshake, bpsr_record_bytes(handshake->buffer));
+}
+
+static void on_record_header(struct bpsr_handshake *handshake) {
+    size_t bytes = bpsr_record_bytes(handshake->buffer);
+    if (bytes == BPSR_RECORD_HEADER_BYTES || bytes > sizeof handshake->buffer)
+        fail_tls(handshake, "a record has a wrong length");
+    else
+        transfer(handshake, BPSR_IO_RECEIVE, handshake->buffer + BPSR_RECORD_HEADER_BYTES,
+                 bytes - BPSR_RECORD_HEADER_BYTES, on_record);
+}
+
+/* One at a time, since what follows the last is the link's. */
+static void receive_record(struct bpsr_handshake *handshake) {
+    transfer(handshake, BPSR_IO_RECEIVE, handshake->buffer, BPSR_RECORD_HEADER_BYTES,
+             on_record_header);
+}
+
+/* A relay or a tunnel can look like loopback to either end, or to both. What a peer claims can't
+ * take the cipher from an end that sees otherwise, and TLS fails unless both heard the same. */
+static bool leaves_machine(const struct bpsr_handshake *handshake) {
+    const struct bpsr_greeting *ours = &handshake->ours, *theirs = &handshake->theirs;
+    return !bpsr_socket_is_abstract(handshake->io.fd) &&
+           (!(ours->flags & theirs->flags & BPSR_GREETING_STAYS_HERE) ||
+            ours->host != theirs->host);
+}
+
+static void on_agreement(struct bpsr_handshake *handshake) {
+    const struct bpsr_credentials *credentials = handshake->credentials;
+    struct bpsr_connection *connection = &handshake->connection;
+    connection->peer_timeout_ns = bpsr_max(handshake->theirs.timeout_ms, 100) * BPSR_MILLISECOND;
+    connection->is_encrypted = credentials->encrypt && leaves_machine(handshake);
+    if (!connection->is_encrypted && (!credentials->has_token || handshake->is_unix_lane))
+        return;
+    handshake->both[!handshake->dialing] = handshake->ours;
+    handshake->both[handshake->dialing] = handshake->theirs;
+    handshake->tls = (struct bpsr_tls){.is_client = handshake->dialing,
+                                       .key = credentials->key,
+                                       .identity = handshake->both,
+                                       .identity_bytes = sizeof handshake->both};
+    advance_tls(handshake, 0);
+}
+
+/* ---- Greetings ---- */
+
+static void answer(struct bpsr_handshake *handshake, enum bpsr_greeting_answer answer) {
+    handshake->ours.answer = answer;
+    transfer(handshake, BPSR_IO_SEND, &handshake->ours, sizeof handshake->ours, on_agreement);
+}
+
+static void fail_for_job(struct bpsr_handshake *handshake) {
+    fail(handshake, BPSR_ERR_CONFIG,
+         "it belongs to another job, or has another role; check the address and the port");
+}
+
+static void fail_for_stranger(struct bpsr_handshake *handshake) {
+    fail(handshake, BPSR_ERR_CONFIG, "it is not a bpsr node; check the address and the port");
+}
+
+static void compare_flags(struct bpsr_handshake *handshake) {
+    const struct bpsr_credentials *credentials = handshake->credentials;
+    uint8_t differences = handshake->ours.flags ^ handshake->theirs.flags;
+    if (differences & BPSR_GREETING_HAS_TOKEN)
+        refuse(handshake,
+               credentials->has_token ? BPSR_REFUSAL_THEY_LACK_TOKEN : BPSR_REFUSAL_WE_LACK_TOKEN);
+    else if (differences & BPSR_GREETING_ENCRYPTS)
+        fail(handshake, BPSR_ERR_CONFIG,
+             "it has BPSR_ENCRYPT=%d and this node BPSR_ENCRYPT=%d; give every node the same",
+             !credentials->encrypt, credentials->encrypt);
+}
+
+static void check_user(struct bpsr_handshake *handshake) {
+    if (handshake->status == 0)
+        refuse(handshake, bpsr_credentials_check_peer(handshake->credentials, handshake->io.fd));
+}
+
+static void on_question(struct bpsr_handshake *handshake) {
+    if (handshake->theirs.answer != BPSR_GREETING_ASKS ||
+        !bpsr_id_equal(handshake->theirs.job, handshake->job)) {
+        fail_for_job(handshake);
+        answer(handshake, BPSR_GREETING_OTHER_JOB);
+        return;
+    }
+    compare_flags(handshake);
+    check_user(handshake);
+    if (handshake->refusal == BPSR_REFUSAL_OTHER_USER)
+        answer(handshake, BPSR_GREETING_OTHER_USER);
+    else if (handshake->refusal == BPSR_REFUSAL_UNKNOWN_USER)
+        answer(handshake, BPSR_GREETING_UNKNOWN_USER);
+    else
+        answer(handshake, handshake->status != 0 ? BPSR_GREETING_DIFFERS : BPSR_GREETING_ACCEPTS);
+}
+
+static void on_answer(struct bpsr_handshake *handshake) {
+    enum bpsr_greeting_answer theirs = handshake->theirs.answer;
+    handshake->connection.round_trip_ns = handshake->core->now_ns - handshake->asked_ns;
+    if (theirs == BPSR_GREETING_OTHER_JOB)
+        fail_for_job(handshake);
+    compare_flags(handshake);
+    if (theirs == BPSR_GREETING_OTHER_USER)
+        refuse(handshake, BPSR_REFUSAL_OTHER_USER);
+    else if (theirs == BPSR_GREETING_UNKNOWN_USER)
+        refuse(handshake, BPSR_REFUSAL_UNKNOWN_USER);
+    else if (theirs == BPSR_GREETING_DIFFERS)
+        fail_tls(handshake, "the two ends saw different greetings");
+    else if (theirs != BPSR_GREETING_ACCEPTS)
+        fail_for_stranger(handshake);
+    check_user(handshake);
+    if (handshake->status == 0)
+        on_agreement(handshake);
+}
+
+static void on_magic(struct bpsr_handshake *handshake) {
+    struct bpsr_greeting *theirs = &handshake->theirs;
+    if ((uint8_t)theirs->magic[0] == ZEROMQ_FIRST_BYTE) {
+        fail(handshake, BPSR_ERR_CONFIG,
+             "it speaks ZeroMQ, as BytePS and ps-lite do; all roles of a job must be bpsr");
+    } else if (memcmp(theirs->magic, magic, sizeof magic) != 0) {
+        fail_for_stranger(handshake);
+    } else if (theirs->version != BPSR_PROTOCOL_VERSION) {
+        fail(handshake, BPSR_ERR_CONFIG,
+             "it speaks protocol %u and this node %u; install one version of bpsr everywhere",
+             theirs->version, BPSR_PROTOCOL_VERSION);
+        if (!handshake->dialing)
+            answer(handshake, BPSR_GREETING_DIFFERS);
+    } else {
+        transfer(handshake, BPSR_IO_RECEIVE, (char *)theirs + MAGIC_BYTES,
+                 sizeof *theirs - MAGIC_BYTES, handshake->dialing ? on_answer : on_question);
+    }
+}
+
+static void receive_greeting(struct bpsr_handshake *handshake) {
+    handshake->asked_ns = handshake->core->now_ns;
+    transfer(handshake, BPSR_IO_RECEIVE, &handshake->theirs, MAGIC_BYTES, on_magic);
+}
+
+static bool seems_to_stay_here(int fd) {
+    struct bpsr_address ours, theirs;
+    char our_host[64], their_host[64];
+    bpsr_socket_local_address(fd, &ours);
+    bpsr_socket_peer_address(fd, &theirs);
+    bpsr_address_host(&ours, our_host, sizeof our_host);
+    bpsr_address_host(&theirs, their_host, sizeof their_host);
+    return strcmp(our_host, their_host) == 0 || bpsr_address_is_loopback(&theirs);
+}
+
+/* n ranks of a machine have n * n lanes, too many for TLS. Nobody can overhear a Unix socket, and
+ * the kernel vouches for its user, so there the dialer shows the token by how it names the job. */
+static void name_job(struct bpsr_handshake *handshake) {
+    const struct bpsr_credentials *credentials = handshake->credentials;
+    uint8_t mac[BPSR_SECRET_BYTES] = {0};
+    handshake->job = credentials->job;
+    handshake->is_unix_lane = !bpsr_id_equal(credentials->job, (struct bpsr_id){0}) &&
+                              bpsr_socket_is_abstract(handshake->io.fd);
+    if (!handshake->is_unix_lane || !credentials->has_token)
+        return;
+    if (!bpsr_tls_mac(mac, credentials->key, BPSR_KEY_BYTES, &credentials->job,
+                      sizeof credentials->job))
+        fail(handshake, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    memcpy(&handshake->job, mac, sizeof handshake->job);
 }
 
 void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *core, int fd,
@@ -187,20 +285,31 @@ void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *co
         .done = done,
         .dialing = claim != NULL,
         .ours = {.version = BPSR_PROTOCOL_VERSION,
-                 .has_token = credentials->has_token,
-                 .job = credentials->job,
-                 .timeout_ms = (uint32_t)(credentials->timeout_ns / BPSR_MILLISECOND)},
+                 .flags = (credentials->has_token ? BPSR_GREETING_HAS_TOKEN : 0) |
+                          (credentials->encrypt ? BPSR_GREETING_ENCRYPTS : 0) |
+                          (seems_to_stay_here(fd) ? BPSR_GREETING_STAYS_HERE : 0),
+                 .timeout_ms = (uint32_t)(credentials->timeout_ns / BPSR_MILLISECOND),
+                 .host = credentials->host.low},
         .io = {.fd = fd, .done = transferred},
     };
     memcpy(handshake->ours.magic, magic, sizeof magic);
-    if (claim != NULL)
-        handshake->ours.claim = *claim;
-    if (bpsr_random(handshake->ours.nonce, sizeof handshake->ours.nonce) != 0)
-        refuse(handshake, BPSR_ERR_CONFIG, "this node's kernel gives no random numbers");
-    begin_step(handshake);
+    name_job(handshake);
+    if (claim == NULL) {
+        receive_greeting(handshake);
+        return;
+    }
+    handshake->ours.job = handshake->job;
+    handshake->ours.name = credentials->name;
+    handshake->ours.claim = *claim;
+    /* A Unix socket's name is anyone's to take, and the greeting is not for them. */
+    if (bpsr_socket_is_abstract(fd))
+        check_user(handshake);
+    transfer(handshake, BPSR_IO_SEND, &handshake->ours,
+             handshake->status == 0 ? sizeof handshake->ours : MAGIC_BYTES, receive_greeting);
 }
 
 void bpsr_handshake_abort(struct bpsr_handshake *handshake, int status, const char *reason) {
-    refuse(handshake, status, reason);
+    handshake->is_aborted = true;
+    fail(handshake, status, "%s", reason);
     bpsr_io_cancel(handshake->core, &handshake->io);
 }

@@ -1,5 +1,6 @@
-/* What two ends of a new connection prove before any frame is read: that they speak the same
- * protocol, belong to the same job and hold the same token. On one core. */
+/* What two ends of a new connection settle before any frame is read: that they speak the same
+ * protocol, belong to the same job and hold the same token, and whether they encrypt. They exchange
+ * greetings, and a TLS handshake then proves the token and the greetings. On one core. */
 #ifndef BPSR_NET_HANDSHAKE_H
 #define BPSR_NET_HANDSHAKE_H
 
@@ -15,19 +16,34 @@ struct bpsr_lane_claim {
     uint32_t rank, lane, epoch;
 };
 
-/* As they lie on the wire. */
-struct bpsr_greeting {
-    char magic[4];
-    uint16_t version, has_token;
-    struct bpsr_id job;
-    struct bpsr_lane_claim claim;
-    uint32_t timeout_ms;
-    uint8_t nonce[24];
+enum bpsr_greeting_flag {
+    BPSR_GREETING_HAS_TOKEN = 1,
+    BPSR_GREETING_ENCRYPTS = 2,   /* BPSR_ENCRYPT. */
+    BPSR_GREETING_STAYS_HERE = 4, /* As far as its sender can see, the peer is on its machine. */
 };
 
-struct bpsr_proof {
-    uint32_t accepted;
-    uint8_t mac[BPSR_KEY_BYTES];
+enum bpsr_greeting_answer {
+    BPSR_GREETING_ASKS, /* The dialer's. */
+    BPSR_GREETING_ACCEPTS,
+    BPSR_GREETING_DIFFERS, /* In the version or the flags. */
+    BPSR_GREETING_OTHER_JOB,
+    BPSR_GREETING_OTHER_USER,
+    BPSR_GREETING_UNKNOWN_USER,
+};
+
+/* As it lies on the wire. */
+struct bpsr_greeting {
+    char magic[4];
+    uint16_t version;
+    uint8_t flags, answer;
+    struct bpsr_id job, name; /* These and the claim are zero from the acceptor. */
+    struct bpsr_lane_claim claim;
+    uint32_t timeout_ms;
+    uint64_t host;
+};
+
+enum {
+    BPSR_HANDSHAKE_BUFFER_BYTES = 1024 /* For one record that arrives, or all that go at once. */
 };
 
 struct bpsr_handshake {
@@ -41,11 +57,14 @@ struct bpsr_handshake {
     struct bpsr_core *core;
     const struct bpsr_credentials *credentials;
     void (*done)(struct bpsr_handshake *handshake);
-    bool dialing;
-    int step;
+    void (*next)(struct bpsr_handshake *handshake);
+    bool dialing, is_aborted;
+    bool is_unix_lane;
     int64_t asked_ns;
-    struct bpsr_greeting ours;
-    struct bpsr_proof our_proof, their_proof;
+    struct bpsr_id job; /* As the dialer must name it. */
+    struct bpsr_greeting ours, both[2];
+    struct bpsr_tls tls;
+    uint8_t buffer[BPSR_HANDSHAKE_BUFFER_BYTES];
     struct iovec vector;
     struct bpsr_io io;
 };

@@ -1,11 +1,12 @@
 #include "net/link.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
 
 #include "net/channel.h"
+#include "net/encryption.h"
 #include "net/sharing.h"
+#include "reactor/socket.h"
 
 enum {
     /* After a body this large another is likely, so the link reads only a little past its end:
@@ -14,8 +15,6 @@ enum {
     READ_AHEAD_BYTES = 256,
     STREAMING_BODY_BYTES = 96 * 1024, /* Only fast links carry runs this long. */
     WIDE_STAGING_BYTES = 128 * 1024,
-    BLOCK_SHIFT = 16,
-    REVIEW_BYTES = 8 * 1024, /* So that heartbeats alone cost no further system calls. */
 };
 
 #define LONGEST_PULSE_NS (500 * BPSR_MILLISECOND)
@@ -28,19 +27,13 @@ struct outgoing {
     uint8_t own[]; /* The frame, then a copied body. */
 };
 
-static void settle(struct bpsr_task *task);
-
-void bpsr_link_resume(struct bpsr_link *link) {
-    bpsr_task_schedule(link->core, &link->settle, settle);
-}
-
 static void trace(const struct bpsr_link *link, const char *verb, const struct bpsr_frame *frame) {
     const struct bpsr_log *log = &link->core->reactor->log;
     if (log->least == BPSR_LOG_TRACE)
         bpsr_log(log, BPSR_LOG_TRACE,
                  "link %d %s frame %u: %u bytes, slot %016" PRIx64 ", index %u, value %u",
-                 link->number, verb, frame->kind & ((1 << BLOCK_SHIFT) - 1), frame->length,
-                 frame->slot.low, frame->index, frame->value);
+                 link->number, verb, (uint16_t)frame->kind, frame->length, frame->slot.low,
+                 frame->index, frame->value);
 }
 
 /* ---- Closing ---- */
@@ -51,11 +44,7 @@ void bpsr_link_close(struct bpsr_link *link) {
     link->state = BPSR_LINK_CLOSING;
     bpsr_timer_stop(link->core, &link->pulse);
     bpsr_timer_stop(link->core, &link->linger);
-    bpsr_io_cancel(link->core, &link->send);
-    bpsr_io_cancel(link->core, &link->receive);
-    if (link->channel != NULL)
-        bpsr_channel_close(link->channel);
-    bpsr_link_resume(link);
+    link->stream->type->close(link->stream);
 }
 
 void bpsr_link_break(struct bpsr_link *link, int status, const char *format, ...) {
@@ -79,17 +68,8 @@ static void break_for_memory(struct bpsr_link *link) {
     bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
 }
 
-void bpsr_link_break_for_result(struct bpsr_link *link, int result) {
-    if (result == 0 || result == -ECONNRESET || result == -EPIPE)
-        bpsr_link_break(link, BPSR_ERR_PEER, BPSR_HUNG_UP ", so it has probably died");
-    else if (result == -EFAULT)
-        bpsr_link_break(link, BPSR_ERR_DEVICE,
-                        "a tensor is not in host memory, or has been freed; for one on a GPU, set "
-                        "memory to BPSR_MEMORY_CUDA");
-    else if (result == -ENOMEM || result == -ENOBUFS)
-        break_for_memory(link);
-    else
-        bpsr_link_break(link, BPSR_ERR_PEER, "its connection failed: %s", bpsr_errno_text(-result));
+static void on_failed(void *link, int status, const char *reason) {
+    bpsr_link_break(link, status, "%s", reason);
 }
 
 static void linger_over(struct bpsr_timer *timer) {
@@ -102,7 +82,7 @@ void bpsr_link_finish(struct bpsr_link *link, int64_t linger_ns) {
     link->state = BPSR_LINK_FINISHING;
     bpsr_timer_stop(link->core, &link->pulse);
     bpsr_timer_start(link->core, &link->linger, linger_ns, linger_over);
-    bpsr_link_resume(link);
+    link->stream->type->end(link->stream);
 }
 
 /* ---- Sending ---- */
@@ -122,7 +102,7 @@ static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame 
     memcpy(out->own, frame, BPSR_FRAME_BYTES);
     bpsr_list_append(&link->queue, &out->node);
     link->unspoken_ns = 0;
-    bpsr_link_resume(link);
+    link->stream->type->flush(link->stream);
     return out;
 }
 
@@ -137,11 +117,10 @@ bool bpsr_link_lend(struct bpsr_link *link, const struct bpsr_frame *frame, cons
     struct outgoing *out = enqueue(link, frame, 0);
     if (out == NULL)
         return false;
-    int block = link->sharing != NULL ? bpsr_sharing_lend(link->sharing, body, frame->length, owner)
-                                      : BPSR_NO_BLOCK;
-    if (block != BPSR_NO_BLOCK) {
-        uint32_t kind = frame->kind | (uint32_t)(block + 1) << BLOCK_SHIFT;
-        memcpy(out->own + offsetof(struct bpsr_frame, kind), &kind, sizeof kind);
+    struct bpsr_stream *stream = link->stream;
+    struct bpsr_frame diverted = *frame;
+    if (stream->type->divert != NULL && stream->type->divert(stream, &diverted, body, owner)) {
+        memcpy(out->own, &diverted, BPSR_FRAME_BYTES);
         return true;
     }
     out->lent = body;
@@ -176,23 +155,32 @@ static void add_vector(struct msghdr *message, const uint8_t *bytes, size_t leng
             (struct iovec){(void *)(bytes + skipped), length - skipped};
 }
 
-static struct msghdr *gather(struct bpsr_link *link) {
-    struct msghdr *message = &link->send.message;
-    *message = (struct msghdr){.msg_iov = link->send_vectors};
+static bool holds_only_a_heartbeat(const struct bpsr_link *link) {
+    uint32_t kind;
+    if (bpsr_list_empty(&link->queue) || link->queue.next != link->queue.previous)
+        return false;
+    memcpy(&kind, BPSR_CONTAINER(link->queue.next, struct outgoing, node)->own, sizeof kind);
+    return kind == BPSR_FRAME_PING;
+}
+
+static void gather(void *user, struct bpsr_gathering *gathering) {
+    struct bpsr_link *link = user;
+    struct msghdr *message = gathering->message;
     size_t skip = link->first_sent_bytes;
+    gathering->can_wait = holds_only_a_heartbeat(link);
     BPSR_LIST_EACH (node, &link->queue) {
-        if (message->msg_iovlen + 2 > BPSR_LINK_VECTORS)
-            break;
         struct outgoing *out = BPSR_CONTAINER(node, struct outgoing, node);
         add_vector(message, out->own, out->own_bytes, &skip);
         add_vector(message, out->lent, out->lent_bytes, &skip);
+        if (message->msg_iovlen + 2 > BPSR_SEND_VECTORS ||
+            message->msg_iov[message->msg_iovlen - 1].iov_len >= gathering->enough_bytes)
+            break;
     }
-    return message;
 }
 
-static void drop_sent(struct bpsr_link *link, size_t sent_bytes) {
+static void drop_sent(void *user, size_t sent_bytes) {
+    struct bpsr_link *link = user;
     link->first_sent_bytes += sent_bytes;
-    link->unreviewed_bytes += sent_bytes;
     while (!bpsr_list_empty(&link->queue)) {
         struct outgoing *out = BPSR_CONTAINER(link->queue.next, struct outgoing, node);
         size_t bytes = (size_t)out->own_bytes + out->lent_bytes;
@@ -201,38 +189,6 @@ static void drop_sent(struct bpsr_link *link, size_t sent_bytes) {
         link->first_sent_bytes -= bytes;
         drop_first(link);
     }
-}
-
-static void start_sending(struct bpsr_link *link) {
-    struct msghdr *message = gather(link);
-    if (link->sharing != NULL)
-        bpsr_sharing_before_send(link->sharing, message);
-    bpsr_io_submit(link->core, &link->send);
-}
-
-static bool holds_only_a_heartbeat(const struct bpsr_link *link) {
-    uint32_t kind;
-    memcpy(&kind, BPSR_CONTAINER(link->queue.next, struct outgoing, node)->own, sizeof kind);
-    return kind == BPSR_FRAME_PING && link->queue.next == link->queue.previous;
-}
-
-/* One message at a time, so that the links of a port take turns at its buffers. */
-static void send_on_channel(struct bpsr_link *link) {
-    size_t bytes = bpsr_channel_send(link->channel, gather(link), holds_only_a_heartbeat(link));
-    if (bytes > 0)
-        bpsr_link_resume(link);
-    drop_sent(link, bytes);
-}
-
-static void sent(struct bpsr_io *io, int result) {
-    struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, send);
-    bpsr_link_resume(link);
-    if (link->sharing != NULL && !bpsr_sharing_after_send(link->sharing, result))
-        return;
-    if (result < 0 && result != -EAGAIN && result != -EINTR)
-        bpsr_link_break_for_result(link, result);
-    else
-        drop_sent(link, (size_t)bpsr_max(result, 0));
 }
 
 /* ---- Receiving ---- */
@@ -244,29 +200,9 @@ static void drop_body(struct bpsr_link *link) {
 }
 
 static void deliver(struct bpsr_link *link, const void *body) {
-    const struct bpsr_frame *frame = &link->frame;
-    bool about_sharing = frame->kind == BPSR_FRAME_MAPPED || frame->kind == BPSR_FRAME_RELEASE;
-    if (link->state == BPSR_LINK_OPEN && frame->kind != BPSR_FRAME_PING) {
-        if (!about_sharing)
-            link->handler->frame(link, frame, body);
-        else if (link->sharing == NULL || !bpsr_sharing_act_on(link->sharing, frame))
-            bpsr_link_reject(link, frame);
-    }
+    if (link->state == BPSR_LINK_OPEN && link->frame.kind != BPSR_FRAME_PING)
+        link->handler->frame(link, &link->frame, body);
     drop_body(link);
-}
-
-static void deliver_shared(struct bpsr_link *link) {
-    struct bpsr_frame *frame = &link->frame;
-    struct bpsr_loan loan;
-    if (link->sharing == NULL ||
-        !bpsr_sharing_borrow(link->sharing, (frame->kind >> BLOCK_SHIFT) - 1, frame->length,
-                             &loan)) {
-        bpsr_link_reject(link, frame);
-        return;
-    }
-    frame->kind &= (1 << BLOCK_SHIFT) - 1;
-    link->handler->borrowed(link, frame, &loan);
-    frame->length = 0; /* What follows on the socket is more frames, so read well ahead. */
 }
 
 /* Takes link->frame's body from the staged bytes, as far as they go. Returns how many it used. */
@@ -275,8 +211,9 @@ static size_t begin_frame(struct bpsr_link *link, const uint8_t *staged, size_t 
     if (link->frame.length >= STREAMING_BODY_BYTES)
         bpsr_core_expect_more(link->core);
     size_t length = link->frame.length;
-    if (link->frame.kind >> BLOCK_SHIFT != 0) {
-        deliver_shared(link);
+    struct bpsr_stream *stream = link->stream;
+    if (stream->type->intercept != NULL && stream->type->intercept(stream, &link->frame)) {
+        link->frame.length = 0; /* What follows is more frames, so read well ahead. */
         return 0;
     }
     if (length > BPSR_MAX_BODY_BYTES) {
@@ -326,7 +263,8 @@ static void take_bytes(struct bpsr_link *link, size_t arrived) {
     memmove(link->staging, link->staging + used, link->staged_bytes);
 }
 
-void bpsr_link_take(struct bpsr_link *link, const uint8_t *bytes, size_t count) {
+static void take(void *user, const uint8_t *bytes, size_t count) {
+    struct bpsr_link *link = user;
     link->unheard_ns = 0;
     for (size_t used; count > 0 && link->state == BPSR_LINK_OPEN; bytes += used, count -= used) {
         if (link->body != NULL) {
@@ -362,70 +300,39 @@ static void choose_staging(struct bpsr_link *link, bool wide) {
     link->staging = staging;
 }
 
-static void start_receiving(struct bpsr_link *link) {
-    struct iovec *vector = link->receive_vectors;
+static void give_room(void *user, struct msghdr *message) {
+    struct bpsr_link *link = user;
+    struct iovec *vector = message->msg_iov;
     if (link->body != NULL)
         *vector++ =
             (struct iovec){link->body + link->body_bytes, link->frame.length - link->body_bytes};
     bool large = link->frame.length >= LARGE_BODY_BYTES && link->state == BPSR_LINK_OPEN;
     *vector++ = (struct iovec){link->staging + link->staged_bytes,
                                large ? READ_AHEAD_BYTES : staging_bytes(link) - link->staged_bytes};
-    link->receive.message = (struct msghdr){.msg_iov = link->receive_vectors,
-                                            .msg_iovlen = vector - link->receive_vectors};
-    if (link->sharing != NULL)
-        bpsr_sharing_before_receive(link->sharing, &link->receive.message);
-    bpsr_io_submit(link->core, &link->receive);
+    message->msg_iovlen = vector - message->msg_iov;
 }
 
-static void received(struct bpsr_io *io, int result) {
-    struct bpsr_link *link = BPSR_CONTAINER(io, struct bpsr_link, receive);
-    if (result > 0 && link->sharing != NULL)
-        bpsr_sharing_after_receive(link->sharing, &io->message);
-    if (result <= 0 && result != -EAGAIN && result != -EINTR) {
-        bpsr_link_break_for_result(link, result);
-    } else if (result > 0 && link->state != BPSR_LINK_CLOSING) {
-        link->unheard_ns = 0;
-        take_bytes(link, (size_t)result);
-        choose_staging(link, result >= BPSR_LINK_STAGING_BYTES - BPSR_FRAME_BYTES &&
-                                 link->frame.length < LARGE_BODY_BYTES);
-    }
+static void on_filled(void *user, struct msghdr *message, size_t bytes) {
+    (void)message;
+    struct bpsr_link *link = user;
     if (link->state == BPSR_LINK_CLOSING)
-        bpsr_link_resume(link);
-    else
-        start_receiving(link);
+        return;
+    link->unheard_ns = 0;
+    take_bytes(link, bytes);
+    choose_staging(link, bytes >= BPSR_LINK_STAGING_BYTES - BPSR_FRAME_BYTES &&
+                             link->frame.length < LARGE_BODY_BYTES);
 }
 
 /* ---- The link's life ---- */
 
-/* The kernel may use buffers until their requests complete, so only then can they go back. */
-static void release(struct bpsr_link *link) {
+static void on_closed(void *user) {
+    struct bpsr_link *link = user;
+    link->stream = NULL;
     while (!bpsr_list_empty(&link->queue))
         drop_first(link);
     drop_body(link);
     choose_staging(link, false);
-    if (link->sharing != NULL)
-        bpsr_sharing_end(link->sharing);
-    bpsr_io_release(link->core, &link->send);
-    bpsr_io_release(link->core, &link->receive);
-    if (link->send.fd >= 0)
-        bpsr_socket_close(link->send.fd);
     link->handler->closed(link);
-}
-
-static void settle(struct bpsr_task *task) {
-    struct bpsr_link *link = BPSR_CONTAINER(task, struct bpsr_link, settle);
-    if (bpsr_io_busy(&link->send))
-        return;
-    if (link->state == BPSR_LINK_CLOSING) {
-        if (!bpsr_io_busy(&link->receive) && link->channel == NULL)
-            release(link);
-    } else if (!bpsr_list_empty(&link->queue)) {
-        (link->channel != NULL ? send_on_channel : start_sending)(link);
-    } else if (link->state == BPSR_LINK_FINISHING && link->channel != NULL) {
-        bpsr_channel_end(link->channel);
-    } else if (link->state == BPSR_LINK_FINISHING) {
-        bpsr_socket_end_sending(link->send.fd);
-    }
 }
 
 static void pulse(struct bpsr_timer *timer);
@@ -436,38 +343,22 @@ static void schedule_pulse(struct bpsr_link *link) {
                      pulse);
 }
 
-static void review_congestion(struct bpsr_link *link) {
-    struct bpsr_congestion *congestion = &link->congestion;
-    /* The kernel may take many pulses over what it was handed, if that keeps being lost. */
-    if (link->unreviewed_bytes < REVIEW_BYTES && !bpsr_io_busy(&link->send))
-        return;
-    link->unreviewed_bytes = 0;
-    if (bpsr_congestion_review(congestion, link->send.fd))
-        bpsr_log(&link->core->reactor->log, BPSR_LOG_INFO, "link %d now uses %s, as its path %s",
-                 link->number, congestion->uses_reno ? "reno" : congestion->bbr,
-                 congestion->uses_reno  ? "is short and clean"
-                 : congestion->is_lossy ? "loses packets"
-                                        : "is long");
-}
-
 /* Silence is counted in pulses, not by the clock: time that this process spent stopped, or
  * starved of its processor, is no evidence against the peer. */
 static void pulse(struct bpsr_timer *timer) {
     struct bpsr_link *link = BPSR_CONTAINER(timer, struct bpsr_link, pulse);
+    struct bpsr_stream *stream = link->stream;
     if (link->unheard_ns >= link->timeout_ns) {
-        bpsr_link_break(
-            link, BPSR_ERR_PEER,
-            link->channel != NULL
-                ? "nothing came from it by RDMA for %g s (1.5 times "
-                  "BPSR_PEER_TIMEOUT), so the fabric is down"
-                : "it was silent for %g s (BPSR_PEER_TIMEOUT), so it is stopped or cut off",
-            bpsr_seconds(link->timeout_ns));
+        char reason[BPSR_LINK_REASON_BYTES];
+        stream->type->explain_silence(stream, bpsr_seconds(link->timeout_ns), reason);
+        bpsr_link_break(link, BPSR_ERR_PEER, "%s", reason);
         return;
     }
     link->unheard_ns += link->pulse_ns;
     link->unspoken_ns += link->pulse_ns;
     schedule_pulse(link);
-    review_congestion(link);
+    if (stream->type->pulse != NULL)
+        stream->type->pulse(stream);
     if (link->unspoken_ns >= link->ping_ns && bpsr_list_empty(&link->queue))
         bpsr_link_send(link, &(struct bpsr_frame){.kind = BPSR_FRAME_PING}, NULL);
 }
@@ -489,18 +380,31 @@ void bpsr_connection_tune(struct bpsr_connection *connection,
         connection->round_trip_ns = bpsr_min(connection->round_trip_ns, path_ns);
 }
 
-static void log_opening(const struct bpsr_link *link) {
-    const struct bpsr_log *log = &link->core->reactor->log;
-    if (log->least > BPSR_LOG_INFO)
-        return;
-    struct bpsr_address peer;
-    char host[64];
-    bpsr_socket_peer_address(link->send.fd, &peer);
-    bpsr_address_host(&peer, host, sizeof host);
-    if (!bpsr_socket_is_abstract(link->send.fd))
-        bpsr_text_append(host, sizeof host, " port %u", bpsr_address_port(&peer));
-    bpsr_log(log, BPSR_LOG_INFO, "link %d connects reactor %u with %s", link->send.fd,
-             link->core->index, host);
+/* False for a lack of memory, but there is a stream even then. */
+static bool open_streams(struct bpsr_link *link, const struct bpsr_connection *connection) {
+    static const struct bpsr_stream_handler handler = {gather, drop_sent, give_room, on_filled,
+                                                       take,   on_failed, on_closed};
+    bool wants_channel = connection->rdma_device != NULL;
+    struct bpsr_stream *channel =
+        wants_channel ? bpsr_channel_open(link->core, connection, link->timeout_ns) : NULL;
+    link->stream = channel != NULL
+                       ? channel
+                       : bpsr_socket_stream_open(&link->socket, link->core, connection->fd,
+                                                 &connection->congestion);
+    link->stream->handler = &handler;
+    link->stream->user = link;
+    if (wants_channel && channel == NULL)
+        return false;
+    /* A stopped peer can hold up a whole port, so its socket must be the first to time out. */
+    if (wants_channel)
+        link->timeout_ns += link->timeout_ns / 2;
+    if (connection->is_encrypted)
+        return bpsr_encryption_start(&link->stream, link->core,
+                                     wants_channel ? &connection->fabric_secrets
+                                                   : &connection->socket_secrets);
+    if (connection->shares_memory)
+        bpsr_sharing_start(link);
+    return true;
 }
 
 void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
@@ -510,28 +414,14 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->core = core;
     link->handler = handler;
     link->number = connection->fd;
-    link->congestion = connection->congestion;
     link->staging = link->own_staging;
-    link->send = (struct bpsr_io){.kind = BPSR_IO_SEND, .fd = connection->fd, .done = sent};
-    link->receive =
-        (struct bpsr_io){.kind = BPSR_IO_RECEIVE, .fd = connection->fd, .done = received};
     bpsr_list_init(&link->queue);
     link->timeout_ns = timeout_ns;
     link->ping_ns = connection->peer_timeout_ns / 4;
     link->pulse_ns =
         bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 8);
-    if (connection->rdma_device != NULL) {
-        /* A stopped peer can hold up a whole port, so its socket must be the first to time out. */
-        link->timeout_ns += timeout_ns / 2;
-        bpsr_channel_open(link, connection, timeout_ns);
-    } else {
-        log_opening(link);
-    }
-    if (connection->shares_memory)
-        bpsr_sharing_start(link);
-    if (link->state != BPSR_LINK_OPEN)
-        return; /* It had no memory for its first frame, or no fabric. */
-    schedule_pulse(link);
-    if (link->channel == NULL)
-        start_receiving(link);
+    if (!open_streams(link, connection))
+        break_for_memory(link);
+    if (link->state == BPSR_LINK_OPEN)
+        schedule_pulse(link);
 }

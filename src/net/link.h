@@ -1,20 +1,12 @@
 /* A connection that carries frames, with heartbeats. It belongs to one core.
  *
- * Frames queued in one turn share a sendmsg, and tensors' bytes go between the socket and their
- * owners' memory with no copy in between. With RDMA they are copied, and cross a channel.
- * Sends are not zero-copy, which costs more than it saves on a virtual link.
+ * Frames queued in one turn leave together, on a stream that suits the connection.
  * No handler runs inside a call to the link. */
 #ifndef BPSR_NET_LINK_H
 #define BPSR_NET_LINK_H
 
-#include <sys/uio.h>
-
-#include "net/wire.h"
-#include "reactor/congestion.h"
-#include "reactor/reactor.h"
-
-/* In a link's reason: what an end sees when the other has closed, for whatever cause. */
-#define BPSR_HUNG_UP "its connection closed"
+#include "net/socket_stream.h"
+#include "net/tls.h"
 
 /* A socket after its handshake. */
 struct bpsr_connection {
@@ -24,6 +16,8 @@ struct bpsr_connection {
     bool shares_memory;      /* It takes effect only if both ends set it. */
     const char *rdma_device; /* BPSR_RDMA_DEVICE if both ends use RDMA; else NULL. */
     struct bpsr_congestion congestion;
+    bool is_encrypted;
+    struct bpsr_secrets socket_secrets, fabric_secrets; /* Good for one link. */
 };
 
 /* Prepares a connection for tensors. settings must last until its link has opened. */
@@ -56,9 +50,7 @@ struct bpsr_link_handler {
 };
 
 enum {
-    BPSR_LINK_STAGING_BYTES = 8192,
-    BPSR_LINK_VECTORS = 128,
-    BPSR_LINK_REASON_BYTES = 256,
+    BPSR_LINK_STAGING_BYTES = 8192
 };
 
 struct bpsr_link {
@@ -73,24 +65,18 @@ struct bpsr_link {
      * words say what was seen, and any guess follows ", so ", which a verdict may cut off. */
     int status;
     char reason[BPSR_LINK_REASON_BYTES];
-    struct bpsr_sharing *sharing;
-    struct bpsr_channel *channel;
     int number; /* In the log. */
 
-    struct bpsr_io send;
+    struct bpsr_stream *stream; /* The topmost. */
+    struct bpsr_socket_stream socket;
+
     struct bpsr_list queue;
     size_t first_sent_bytes;
-    struct bpsr_congestion congestion;
-    size_t unreviewed_bytes; /* Sent since congestion was last reviewed. */
-    struct bpsr_task settle;
-    struct iovec send_vectors[BPSR_LINK_VECTORS];
 
-    struct bpsr_io receive;
     struct bpsr_frame frame; /* The one whose body is arriving, if body is set. */
     uint8_t *body;
     size_t body_bytes;
     bool body_is_ours;
-    struct iovec receive_vectors[2];
     size_t staged_bytes;
     uint8_t *staging; /* own_staging, or more from the pool while small frames pour in. */
     uint8_t own_staging[BPSR_LINK_STAGING_BYTES];

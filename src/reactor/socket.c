@@ -103,13 +103,6 @@ bool bpsr_socket_is_abstract(int fd) {
     return local.storage.ss_family == AF_UNIX;
 }
 
-bool bpsr_socket_same_user(int fd) {
-    struct ucred peer;
-    return !bpsr_socket_is_abstract(fd) ||
-           (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
-            peer.uid == geteuid());
-}
-
 void bpsr_socket_limit_unsent(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
 }

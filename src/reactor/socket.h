@@ -43,9 +43,6 @@ void bpsr_socket_peer_address(int fd, struct bpsr_address *address);
 
 bool bpsr_socket_is_abstract(int fd);
 
-/* False only for an abstract socket whose other end is another user's. */
-bool bpsr_socket_same_user(int fd);
-
 /* For a socket that carries tensors. */
 void bpsr_socket_limit_unsent(int fd);
 

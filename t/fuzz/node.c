@@ -371,7 +371,8 @@ static void dial(struct scene *scene, struct input *input) {
                                                                               : NODE_PORT};
     if (door != BY_TCP)
         endpoint = bpsr_near_endpoint(job_id, own_node(scene), door == LOCAL);
-    peer_dial(&scene->peer, &endpoint,
+    bool is_control = scene->role == BPSR_ROLE_SCHEDULER;
+    peer_dial(&scene->peer, &endpoint, is_control ? (struct bpsr_id){0} : job_id,
               (struct bpsr_lane_claim){.rank = take_byte(input) % (RANKS + 1), .epoch = 1});
 }
 

@@ -1,8 +1,8 @@
 #include "peer.h"
 
 #include <errno.h>
-#include <sodium.h>
 
+#include "base/host.h"
 #include "reactor/socket.h"
 
 /* Many times what the node needs to answer. */
@@ -36,24 +36,27 @@ void peer_listen(struct peer *peer, const struct bpsr_endpoint *endpoint) {
     FUZZ_CHECK(fd >= 0);
 }
 
-static void add_end(struct peer *peer, int fd, const struct bpsr_lane_claim *claim) {
+static void add_end(struct peer *peer, int fd, struct bpsr_greeting greeting) {
     if (peer->end_count == MOST_ENDS) {
         bpsr_socket_close(fd);
         return;
     }
     struct end *end = &peer->ends[peer->end_count++];
-    *end = (struct end){.fd = fd, .dialed = claim != NULL, .patch = peer->next_patch};
+    bool dialed = greeting.answer == BPSR_GREETING_ASKS;
+    *end = (struct end){.fd = fd,
+                        .state = dialed ? CONNECTING : AWAITING_GREETING,
+                        .dialed = dialed,
+                        .ours = greeting,
+                        .patch = peer->next_patch};
     peer->next_patch = (struct patch){0};
-    if (claim != NULL)
-        end->ours.claim = *claim;
 }
 
-void peer_dial(struct peer *peer, const struct bpsr_endpoint *endpoint,
+void peer_dial(struct peer *peer, const struct bpsr_endpoint *endpoint, struct bpsr_id job,
                struct bpsr_lane_claim claim) {
     struct bpsr_address address = address_of(endpoint);
     int fd = bpsr_socket_connect(&address);
     if (fd >= 0)
-        add_end(peer, fd, &claim);
+        add_end(peer, fd, (struct bpsr_greeting){.job = job, .claim = claim});
 }
 
 void peer_send(struct peer *peer, const struct end *end, const void *bytes, size_t length,
@@ -87,25 +90,17 @@ void peer_leave(struct peer *peer) {
 
 /* ---- Listening to the node ---- */
 
-/* It echoes the node's greeting, and signs as bpsr-protocol(7) says, with the empty token. */
-static void answer_greeting(struct peer *peer, struct end *end) {
-    struct {
-        struct bpsr_greeting greeting;
-        struct bpsr_proof proof;
-    } ours = {.proof.accepted = true};
-    const size_t each = sizeof ours.greeting;
-    uint8_t key[BPSR_KEY_BYTES], transcript[1 + 2 * sizeof ours.greeting];
-    memcpy(&ours.greeting, end->start, each);
-    ours.greeting.claim = end->ours.claim;
-    apply_patch(end->patch, &ours.greeting, each);
-    transcript[0] = end->dialed ? 'D' : 'A';
-    memcpy(transcript + 1 + (end->dialed ? 0 : each), &ours.greeting, each);
-    memcpy(transcript + 1 + (end->dialed ? each : 0), end->start, each);
-    crypto_generichash(key, sizeof key, (const uint8_t *)"", 0, NULL, 0);
-    crypto_generichash(ours.proof.mac, sizeof ours.proof.mac, transcript, sizeof transcript, key,
-                       sizeof key);
-    apply_patch(end->patch, &ours, each + sizeof ours.proof);
-    peer_send(peer, end, &ours, each + sizeof ours.proof, false);
+/* From the node's own machine, so that frames follow with no TLS unless the node has a token. */
+static void greet(struct peer *peer, struct end *end) {
+    struct bpsr_greeting *ours = &end->ours;
+    memcpy(ours->magic, "bpsr", sizeof ours->magic);
+    ours->version = BPSR_PROTOCOL_VERSION;
+    ours->flags = BPSR_GREETING_ENCRYPTS | BPSR_GREETING_STAYS_HERE |
+                  (peer->lacks_token ? BPSR_GREETING_HAS_TOKEN : 0);
+    ours->timeout_ms = 5000;
+    ours->host = bpsr_host_id().low;
+    apply_patch(end->patch, ours, sizeof *ours);
+    peer_send(peer, end, ours, sizeof *ours, false);
 }
 
 static void note_open(struct peer *peer, const struct end *end) {
@@ -119,23 +114,23 @@ static void note_open(struct peer *peer, const struct end *end) {
 }
 
 static size_t awaited_bytes(const struct end *end) {
-    static const size_t bytes[] = {sizeof(struct bpsr_greeting), sizeof(struct bpsr_proof),
-                                   BPSR_FRAME_BYTES};
-    return end->state == AWAITING_BODY ? end->frame.length : bytes[end->state];
+    if (end->state == AWAITING_GREETING)
+        return sizeof(struct bpsr_greeting);
+    return end->state == AWAITING_BODY ? end->frame.length : BPSR_FRAME_BYTES;
 }
 
 static void digest(struct peer *peer, struct end *end) {
-    struct bpsr_proof proof;
     end->received = 0;
+    /* A record has TLS's major version where a frame has 0. */
+    if (end->state == AWAITING_HEADER && end->start[1] == 3)
+        end->state = IGNORING_TLS;
     switch (end->state) {
     case AWAITING_GREETING:
-        answer_greeting(peer, end);
-        end->state = AWAITING_PROOF;
-        break;
-    case AWAITING_PROOF:
-        memcpy(&proof, end->start, sizeof proof);
-        FUZZ_CHECK(!(peer->lacks_token && end->dialed && proof.accepted));
+        if (!end->dialed)
+            greet(peer, end);
         end->state = AWAITING_HEADER;
+        break;
+    case IGNORING_TLS:
         break;
     case AWAITING_HEADER:
         FUZZ_CHECK(!peer->lacks_token);
@@ -155,7 +150,11 @@ static void digest(struct peer *peer, struct end *end) {
 /* True if anything came. */
 static bool drain(struct peer *peer, struct end *end) {
     static uint8_t bin[65536];
-    bool came = false;
+    bool came = end->state == CONNECTING;
+    if (came) {
+        greet(peer, end);
+        end->state = AWAITING_GREETING;
+    }
     while (end->fd >= 0) {
         bool kept = end->received < sizeof end->start;
         size_t room = kept ? sizeof end->start - end->received : sizeof bin;
@@ -180,7 +179,7 @@ void peer_settle(struct peer *peer) {
         busy = false;
         for (int i = 0; i < peer->listener_count; i++) {
             for (int fd; (fd = bpsr_socket_accept(peer->listeners[i])) >= 0;)
-                add_end(peer, fd, NULL);
+                add_end(peer, fd, (struct bpsr_greeting){.answer = BPSR_GREETING_ACCEPTS});
         }
         for (int i = 0; i < peer->end_count; i++)
             busy |= drain(peer, &peer->ends[i]);

@@ -26,13 +26,14 @@ struct end {
     int fd; /* -1 once closed. */
     bool dialed;
     enum {
+        CONNECTING,
         AWAITING_GREETING,
-        AWAITING_PROOF,
         AWAITING_HEADER,
         AWAITING_BODY,
+        IGNORING_TLS,
     } state;
     struct bpsr_greeting ours;
-    struct patch patch; /* For the greeting, and the proof after it. */
+    struct patch patch; /* For the greeting. */
     struct bpsr_frame frame;
     size_t received;
     uint8_t start[256]; /* Of what is arriving. */
@@ -57,7 +58,7 @@ struct peer {
 };
 
 void peer_listen(struct peer *peer, const struct bpsr_endpoint *endpoint);
-void peer_dial(struct peer *peer, const struct bpsr_endpoint *endpoint,
+void peer_dial(struct peer *peer, const struct bpsr_endpoint *endpoint, struct bpsr_id job,
                struct bpsr_lane_claim claim);
 
 /* Accepts, shakes hands and reads until the node has nothing more to say. */

@@ -196,7 +196,7 @@ for name in build.sources():
 @pytest.mark.parametrize(
     "variable, packages",
     [
-        ("PKG_CONFIG_LIBDIR", "liburing-dev libevent-dev libxxhash-dev libsodium-dev"),
+        ("PKG_CONFIG_LIBDIR", "liburing-dev libevent-dev libxxhash-dev libssl-dev"),
         ("PATH", "make autoconf automake libtool pkg-config gcc libc6-dev liburing-dev"),
     ],
 )

@@ -9,7 +9,7 @@ CC_fast := gcc -O2 -g
 CC_sanitized := clang -O1 -gline-tables-only $(SANITIZERS)
 CC := $(CC_$(FLAVOUR))
 
-LIBRARIES := liburing libevent libxxhash libsodium libssl libcrypto
+LIBRARIES := liburing libevent libxxhash libssl libcrypto
 LIBS := $(shell pkg-config --libs $(LIBRARIES)) -lm
 # A fortified call has another name, which the stand-ins would miss.
 FLAGS := -std=c11 -pthread -ffp-contract=off -Werror -Wall -Wextra -Wshadow -Wformat=2 \
@@ -17,6 +17,8 @@ FLAGS := -std=c11 -pthread -ffp-contract=off -Werror -Wall -Wextra -Wshadow -Wfo
 	-D_GNU_SOURCE -DBPSR_ASSERTIONS -DPACKAGE_VERSION='"simulated"' -Isrc \
 	$(shell pkg-config --cflags $(LIBRARIES))
 ENGINE_FLAGS := -D'_Thread_local=__attribute__((section("sim_thread_locals")))'
+# So that short runs renew their keys.
+ENGINE_FLAGS += -DBPSR_RECORDS_PER_KEY=16
 # The fuzzers share the sanitized build, which saves CI a third one.
 ENGINE_FLAGS += $(if $(filter sanitized,$(FLAVOUR)),-fsanitize=fuzzer-no-link)
 
@@ -65,7 +67,7 @@ $(OUT)/stand-ins: $(KERNEL)
 # ---- The fuzzers ----
 
 .PHONY: fuzzers
-fuzzers: $(OUT)/settings.fuzzer $(OUT)/bodies.fuzzer $(OUT)/node.fuzzer
+fuzzers: $(OUT)/settings.fuzzer $(OUT)/bodies.fuzzer $(OUT)/handshake.fuzzer $(OUT)/node.fuzzer
 
 $(OUT)/node.fuzzer: $(OUT)/t/fuzz/peer.o
 $(OUT)/%.fuzzer: $(OUT)/t/fuzz/%.o $(KERNEL) $(OUT)/engine-simulated.a

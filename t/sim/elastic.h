@@ -43,6 +43,7 @@ struct generation {
 struct elastic_job {
     struct dice dice;
     struct elastic_tally *tally;
+    enum protection protection;
     /* Only the workers but the first, and the servers, are lost, and each is replaced. So the job
      * must finish, and never wait for a timeout. */
     bool must_survive;

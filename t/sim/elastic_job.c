@@ -34,7 +34,7 @@ static void configure(struct member *member) {
     struct elastic_job *job = member->job;
     struct node *node = &member->node;
     layout_set(node, "DMLC_PS_ROOT_URI=%s", sim_host_address(SCHEDULER_HOST).text);
-    layout_set(node, "BPSR_TOKEN=simulated");
+    layout_protect(node, job->protection);
     layout_set(node, "BPSR_JOIN_TIMEOUT=%g", bpsr_seconds(JOIN_TIMEOUT_NS));
     layout_set(node, "BPSR_PEER_TIMEOUT=%g", bpsr_seconds(PEER_TIMEOUT_NS));
     layout_set(node, "BPSR_CORES=%d", 1 + dice_below(&job->dice, 2));
@@ -263,6 +263,7 @@ static void report_hang(const struct elastic_job *job) {
 void elastic_run(struct dice dice, struct elastic_tally *tally) {
     struct elastic_job *job = sim_allocate(sizeof *job);
     job->dice = dice;
+    job->protection = protection_for(dice);
     job->tally = tally;
     lay_out(job);
     sim_say("the job has %d steps, a minimum of %d, and %s survive", job->steps, job->min_size,

@@ -50,6 +50,11 @@ static bool reset(struct fault *fault) {
     return sim_reset_connection();
 }
 
+/* Only the cipher can promise to notice it. */
+static bool damage(struct fault *fault) {
+    return fault->scenario->protection == ENCRYPTED && sim_damage_connection();
+}
+
 static int64_t choose_end_of_cut_ns(struct fault *fault) {
     return !fault->kind->is_mild && dice_one_in(&fault->dice, 2) ? BPSR_NEVER
                                                                  : choose_end_ns(fault);
@@ -136,6 +141,7 @@ static const struct fault_kind kinds[] = {
     {"a crash", crash, 6, false},
     {"a long stop", stop, 2, false},
     {"a reset", reset, 3, false},
+    {"damaged bytes", damage, 6, false},
     {"a cut connection", cut_connection, 2, false},
     {"a host cut off", cut_host, 1, false},
     {"an abort", abort_job, 1, false},

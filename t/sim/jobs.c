@@ -49,6 +49,7 @@ struct crowd {
     bool persists, is_elastic;
     bool restarts_servers; /* They end with each job, and others come long after. */
     enum naming naming;
+    enum protection protection;
     int job_count, server_count, ranks_running;
     struct job jobs[MOST_JOBS];
     struct node daemons[1 + MOST_SERVERS];
@@ -173,7 +174,7 @@ static void set_what_all_share(const struct crowd *crowd, struct node *node) {
     layout_set(node, "DMLC_PS_ROOT_URI=%s", sim_host_address(DAEMONS_HOST).text);
     layout_set(node, "DMLC_NUM_SERVER=%d", crowd->server_count);
     layout_set(node, "BPSR_CORES=1");
-    layout_set(node, "BPSR_TOKEN=simulated");
+    layout_protect(node, crowd->protection);
     layout_set(node, "BPSR_SERVER_SHARE=100");
     layout_set(node, "BYTEPS_FORCE_DISTRIBUTED=1");
 }
@@ -253,7 +254,7 @@ static void start_daemon(struct crowd *crowd, int number, int min_size) {
 
 void jobs_run(struct dice dice, struct jobs_tally *tally) {
     struct crowd *crowd = sim_allocate(sizeof *crowd);
-    *crowd = (struct crowd){.dice = dice, .tally = tally};
+    *crowd = (struct crowd){.dice = dice, .tally = tally, .protection = protection_for(dice)};
     crowd->persists = !dice_one_in(&crowd->dice, 5);
     crowd->is_elastic = crowd->persists && dice_one_in(&crowd->dice, 4);
     crowd->restarts_servers = crowd->persists && !crowd->is_elastic && dice_one_in(&crowd->dice, 4);

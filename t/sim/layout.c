@@ -39,6 +39,17 @@ void layout_set(struct node *node, const char *format, ...) {
     node->settings[node->setting_count++] = setting;
 }
 
+/* Real handshakes take longer than all the rest of a run, so most seeds have none. */
+enum protection protection_for(struct dice dice) {
+    uint64_t roll = mix(dice.state, 0) % 24;
+    return roll < 3 ? ENCRYPTED : roll < 4 ? PROVED : OPEN;
+}
+
+void layout_protect(struct node *node, enum protection protection) {
+    layout_set(node, "%s", protection == OPEN ? "BPSR_OPEN=1" : "BPSR_TOKEN=simulated");
+    layout_set(node, "BPSR_ENCRYPT=%d", protection == ENCRYPTED);
+}
+
 /* Hosts are numbered in the order of their lowest ranks, which is also the order of sums. */
 static void seat_ranks(struct scenario *scenario) {
     struct dice *dice = &scenario->dice;
@@ -62,7 +73,7 @@ static void seat_ranks(struct scenario *scenario) {
 
 static void set_what_all_share(struct scenario *scenario, int server_count) {
     struct dice *dice = &scenario->dice;
-    bool has_token = dice_one_in(dice, 2);
+    scenario->protection = scenario->size > LARGE_JOB_RANKS ? OPEN : protection_for(*dice);
     /* Measuring moves more bytes than all the rest. */
     int share = dice_one_in(dice, 20) && scenario->size <= MOST_USUAL_RANKS ? 0 : 100;
     if (!dice_one_in(dice, 3))
@@ -74,7 +85,7 @@ static void set_what_all_share(struct scenario *scenario, int server_count) {
         layout_set(node, "DMLC_NUM_SERVER=%d", server_count);
         if (share != 0)
             layout_set(node, "BPSR_SERVER_SHARE=%d", share);
-        layout_set(node, "%s", has_token ? "BPSR_TOKEN=simulated" : "BPSR_OPEN=1");
+        layout_protect(node, scenario->protection);
         if (scenario->partition_bytes > 0)
             layout_set(node, "BYTEPS_PARTITION_BYTES=%" PRId64, scenario->partition_bytes);
         if (node->role != BPSR_ROLE_WORKER)

@@ -155,6 +155,12 @@ struct tally {
     } jobs;
 };
 
+enum protection {
+    OPEN,
+    PROVED, /* A token, and no cipher. */
+    ENCRYPTED,
+};
+
 struct scenario {
     struct dice dice;
     struct tally *tally;
@@ -166,6 +172,7 @@ struct scenario {
     int64_t partition_bytes; /* 0: the default. */
     char address[24];        /* Empty: the ranks find one another as one machine's do. */
     bool has_daemon_scheduler;
+    enum protection protection;
 
     int group_count;
     struct group groups[MOST_GROUPS];
@@ -197,6 +204,8 @@ static inline const struct group *group_of(const struct scenario *scenario,
 struct sim_weather weather_make(struct dice *dice);
 void layout_make(struct scenario *scenario, int size);
 void layout_set(struct node *node, const char *format, ...) BPSR_PRINTF(2, 3);
+enum protection protection_for(struct dice dice);
+void layout_protect(struct node *node, enum protection protection);
 void layout_start(struct scenario *scenario);
 void layout_run_daemon(void *argument); /* Its node. */
 

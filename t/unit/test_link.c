@@ -80,7 +80,7 @@ static uint32_t random_length(struct random *random) {
     return random_below(random, bounds[random_below(random, BPSR_COUNT(bounds))]);
 }
 
-static struct end *open_end(struct bpsr_core *core, int fd, int64_t timeout_ns,
+static struct end *make_end(struct bpsr_core *core, int fd, int64_t timeout_ns,
                             int64_t peer_timeout_ns) {
     struct end *end = allocate(sizeof *end);
     struct random random = random_stream(0);
@@ -94,6 +94,22 @@ static struct end *open_end(struct bpsr_core *core, int fd, int64_t timeout_ns,
     end->core = core;
     end->connection = (struct bpsr_connection){.fd = fd, .peer_timeout_ns = peer_timeout_ns};
     end->timeout_ns = timeout_ns;
+    return end;
+}
+
+static struct end *open_end(struct bpsr_core *core, int fd, int64_t timeout_ns,
+                            int64_t peer_timeout_ns) {
+    struct end *end = make_end(core, fd, timeout_ns, peer_timeout_ns);
+    run_on(core, open_link, end);
+    return end;
+}
+
+/* Its secrets are zeros, so any two such ends suit each other. */
+static struct end *open_encrypted_end(struct bpsr_core *core, int fd, int64_t timeout_ns,
+                                      int64_t peer_timeout_ns) {
+    struct end *end = make_end(core, fd, timeout_ns, peer_timeout_ns);
+    REQUIRE(bpsr_tls_library() != NULL);
+    end->connection.is_encrypted = true;
     run_on(core, open_link, end);
     return end;
 }
@@ -173,14 +189,14 @@ static uint8_t *lay_out(const struct end *end, size_t *length) {
     return (uint8_t *)bytes;
 }
 
-static void test_frames_cross_both_ways_in_order(void **state) {
+static void cross(void **state, struct end *(*open)(struct bpsr_core *, int, int64_t, int64_t)) {
     struct bpsr_reactor *reactor = start_reactor(state, 2);
     struct random random = random_stream(1);
     for (int buffer_bytes = 2048; buffer_bytes <= 131072; buffer_bytes *= 8) {
         int fds[2];
         make_pair(fds, buffer_bytes);
-        struct end *a = open_end(&reactor->cores[0], fds[0], LONG_NS, LONG_NS);
-        struct end *b = open_end(&reactor->cores[1], fds[1], LONG_NS, LONG_NS);
+        struct end *a = open(&reactor->cores[0], fds[0], LONG_NS, LONG_NS);
+        struct end *b = open(&reactor->cores[1], fds[1], LONG_NS, LONG_NS);
         while (a->sent < FRAMES || b->sent < FRAMES)
             send_frames(random_below(&random, 2) ? a : b, random_below(&random, 20));
         await(&a->received_all);
@@ -189,6 +205,28 @@ static void test_frames_cross_both_ways_in_order(void **state) {
         expect_closed(a, 0, "");
         expect_closed(b, BPSR_ERR_PEER, "closed");
     }
+    stop_reactor(reactor);
+}
+
+static void test_frames_cross_both_ways_in_order(void **state) {
+    cross(state, open_end);
+}
+
+static void test_encrypted_frames_cross_both_ways_in_order(void **state) {
+    cross(state, open_encrypted_end);
+}
+
+/* The test sends what looks like the start of a long record, and then the peer only pings. */
+static void test_heartbeats_that_a_damaged_length_swallows_are_no_sign_of_life(void **state) {
+    const int64_t short_ns = 100 * BPSR_MILLISECOND;
+    struct bpsr_reactor *reactor = start_reactor(state, 1);
+    int fds[2];
+    make_pair(fds, 4096);
+    write_all(fds[0], (uint8_t[]){23, 3, 3, 64, 0}, 5);
+    struct end *patient = open_encrypted_end(reactor->cores, fds[0], LONG_NS, short_ns);
+    struct end *hasty = open_encrypted_end(reactor->cores, fds[1], short_ns, LONG_NS);
+    expect_closed(hasty, BPSR_ERR_PEER, "has changed or dropped bytes");
+    expect_closed(patient, BPSR_ERR_PEER, "closed");
     stop_reactor(reactor);
 }
 
@@ -318,6 +356,8 @@ static void test_heartbeats_follow_the_peers_timeout(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_BOTH_BACKENDS(test_frames_cross_both_ways_in_order),
+        ON_BOTH_BACKENDS(test_encrypted_frames_cross_both_ways_in_order),
+        ON_BOTH_BACKENDS(test_heartbeats_that_a_damaged_length_swallows_are_no_sign_of_life),
         ON_BOTH_BACKENDS(test_frames_may_arrive_split_anywhere_or_batched),
         ON_BOTH_BACKENDS(test_finishing_sends_everything_first),
         ON_BOTH_BACKENDS(test_an_oversize_frame_breaks_the_link),

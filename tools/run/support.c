@@ -1,7 +1,6 @@
 #include "support.h"
 
 #include <errno.h>
-#include <sodium.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -9,6 +8,7 @@
 
 #include "base/program.h"
 #include "base/util.h"
+#include "reactor/random.h"
 
 int64_t now_ns(void) {
     struct timespec now;
@@ -46,9 +46,10 @@ void *allocated(void *memory) {
 struct random_text random_text(void) {
     struct random_text result;
     unsigned char bits[sizeof result.text / 2];
-    if (sodium_init() < 0)
-        die(BPSR_EXIT_FAILED, "libsodium can't start, so there is no source of random numbers");
-    randombytes_buf(bits, sizeof bits);
-    sodium_bin2hex(result.text, sizeof result.text, bits, sizeof bits);
+    int outcome = bpsr_random(bits, sizeof bits);
+    if (outcome != 0)
+        die(BPSR_EXIT_FAILED, "the kernel gives no random numbers: %s", bpsr_errno_text(-outcome));
+    for (size_t i = 0; i < sizeof bits; i++)
+        snprintf(result.text + 2 * i, 3, "%02x", bits[i]);
     return result;
 }

@@ -59,6 +59,15 @@ int threads_kill(struct sim_process *process);
 size_t memory_example(const struct sim_process *process);
 void memory_sweep(void);
 
+/* For what a library allocates by itself. destroy runs if the process dies with it. */
+bool memory_is_refused(void);
+void *memory_lend_object(void *object, void (*destroy)(void *object));
+bool memory_forget(const void *memory);
+
+/* ---- openssl.c ---- */
+
+void openssl_begin(uint64_t seed);
+
 /* ---- file.c ---- */
 
 struct sim_file {

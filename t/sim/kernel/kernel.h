@@ -105,6 +105,7 @@ void sim_signal(struct sim_process *process, void (*handler)(void *argument), vo
 
 /* Each picks one of the connections between two hosts. False if there is none. */
 bool sim_reset_connection(void);
+bool sim_damage_connection(void); /* Its next packet has bytes flipped, dropped or repeated. */
 bool sim_cut_connection(int64_t until_ns);
 
 void sim_cut_host(int host, int64_t until_ns);

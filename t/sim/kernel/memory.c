@@ -22,6 +22,7 @@ static struct entry {
     struct sim_process *owner; /* NULL: the simulator. */
     size_t bytes;
     bool is_mapping;
+    void (*destroy)(void *object); /* In place of free. */
 } * entries;
 
 static size_t entry_capacity, entry_count;
@@ -63,7 +64,7 @@ static void *remember(struct entry entry) {
 }
 
 /* False for memory that the ledger never held, such as what the C library allocated. */
-static bool forget(const void *memory) {
+bool memory_forget(const void *memory) {
     struct entry *hole = entry_capacity > 0 ? find_entry(memory) : NULL;
     if (hole == NULL || hole->memory == NULL)
         return false;
@@ -96,11 +97,11 @@ void *sim_allocate(size_t bytes) {
 }
 
 void sim_free(void *memory) {
-    forget(memory);
+    memory_forget(memory);
     free(memory);
 }
 
-static bool is_refused(void) {
+bool memory_is_refused(void) {
     struct sim_process *process = sim_current_process();
     thread_maybe_yield();
     if (process == NULL || !shortage_strikes(&process->memory_shortage))
@@ -111,7 +112,11 @@ static bool is_refused(void) {
 }
 
 static void *lend(void *memory, size_t bytes) {
-    return remember((struct entry){memory, sim_current_process(), bytes, false});
+    return remember((struct entry){memory, sim_current_process(), bytes, false, NULL});
+}
+
+void *memory_lend_object(void *object, void (*destroy)(void *object)) {
+    return remember((struct entry){object, sim_current_process(), 0, false, destroy});
 }
 
 /* Junk makes a read of what was never written do the same in every run. */
@@ -120,26 +125,26 @@ static void *lend_junk(void *memory, size_t bytes) {
 }
 
 LIBC(void *, malloc, (size_t bytes)) {
-    return is_refused() ? NULL : lend_junk(malloc(bytes), bytes);
+    return memory_is_refused() ? NULL : lend_junk(malloc(bytes), bytes);
 }
 
 LIBC(void *, aligned_alloc, (size_t alignment, size_t bytes)) {
-    return is_refused() ? NULL : lend_junk(aligned_alloc(alignment, bytes), bytes);
+    return memory_is_refused() ? NULL : lend_junk(aligned_alloc(alignment, bytes), bytes);
 }
 
 LIBC(void *, calloc, (size_t count, size_t bytes)) {
-    return is_refused() ? NULL : lend(calloc(count, bytes), count * bytes);
+    return memory_is_refused() ? NULL : lend(calloc(count, bytes), count * bytes);
 }
 
 LIBC(void *, realloc, (void *memory, size_t bytes)) {
-    if (is_refused())
+    if (memory_is_refused())
         return NULL;
-    forget(memory);
+    memory_forget(memory);
     return lend(realloc(memory, bytes), bytes);
 }
 
 LIBC(char *, strdup, (const char *text)) {
-    return is_refused() ? NULL : lend(strdup(text), strlen(text) + 1);
+    return memory_is_refused() ? NULL : lend(strdup(text), strlen(text) + 1);
 }
 
 LIBC(void, free, (void *memory)) {
@@ -221,11 +226,11 @@ LIBC(int, fcntl, (int fd, int command, ...)) {
 /* ---- Mappings ---- */
 
 LIBC(void *, mmap, (void *hint, size_t bytes, int protection, int flags, int fd, off_t offset)) {
-    if (is_refused())
+    if (memory_is_refused())
         return MAP_FAILED;
     if (flags & MAP_ANONYMOUS)
         return remember((struct entry){mmap(hint, bytes, protection, flags, -1, 0),
-                                       sim_current_process(), bytes, true});
+                                       sim_current_process(), bytes, true, NULL});
     const struct memfd *memfd = file_find(fd, &memfd_type);
     sim_current_process()->mappings++;
     return (char *)(protection & PROT_WRITE ? memfd->region->writable : memfd->region->readable) +
@@ -233,7 +238,7 @@ LIBC(void *, mmap, (void *hint, size_t bytes, int protection, int flags, int fd,
 }
 
 LIBC(int, munmap, (void *memory, size_t bytes)) {
-    if (forget(memory))
+    if (memory_forget(memory))
         return munmap(memory, bytes);
     sim_current_process()->mappings--;
     return 0;
@@ -251,7 +256,7 @@ void memory_sweep(void) {
         if (entries[i].memory != NULL && entries[i].is_mapping)
             munmap(entries[i].memory, entries[i].bytes);
         else if (entries[i].memory != NULL)
-            free(entries[i].memory);
+            (entries[i].destroy != NULL ? entries[i].destroy : free)(entries[i].memory);
     }
     free(entries);
     entries = NULL;

@@ -301,6 +301,13 @@ bool sim_reset_connection(void) {
     return socket != NULL;
 }
 
+bool sim_damage_connection(void) {
+    struct sim_socket *socket = pick_connection();
+    if (socket != NULL)
+        socket->damages_next = true;
+    return socket != NULL;
+}
+
 bool sim_cut_connection(int64_t until_ns) {
     struct sim_socket *socket = pick_connection();
     if (socket == NULL)

@@ -7,6 +7,7 @@
 #include <xxhash.h>
 
 #include "net/handshake.h"
+#include "net/records.h"
 
 struct packet {
     struct bpsr_list node;
@@ -179,24 +180,52 @@ static const char *name_of_peer(const struct sim_socket *socket) {
 
 static void show_frames(struct sim_socket *socket, const struct packet *packet) {
     const struct bpsr_frame *frame = &socket->header;
-    const size_t handshake_bytes = sizeof(struct bpsr_greeting) + sizeof(struct bpsr_proof);
+    uint8_t *header = (uint8_t *)&socket->header;
+    if (!socket->has_greeted)
+        socket->bytes_to_skip = sizeof(struct bpsr_greeting);
+    socket->has_greeted = true;
     for (size_t i = 0; i < packet->length; i++) {
-        if (socket->skipped_bytes < handshake_bytes + (frame->kind >> 16 ? 0 : frame->length) &&
-            socket->header_bytes == 0) {
-            socket->skipped_bytes++;
+        if (socket->bytes_to_skip > 0) {
+            socket->bytes_to_skip--;
             continue;
         }
-        ((uint8_t *)&socket->header)[socket->header_bytes++] = packet->bytes[i];
+        header[socket->header_bytes++] = packet->bytes[i];
+        /* A record has TLS's major version where a frame has 0. */
+        if (socket->header_bytes == BPSR_RECORD_HEADER_BYTES && header[1] != 0) {
+            socket->header_bytes = 0;
+            socket->bytes_to_skip = bpsr_record_bytes(header) - BPSR_RECORD_HEADER_BYTES;
+            sim_say("  to %s: a TLS record of %zu bytes", name_of_peer(socket),
+                    socket->bytes_to_skip);
+        }
         if (socket->header_bytes < sizeof *frame)
             continue;
         socket->header_bytes = 0;
-        socket->skipped_bytes = handshake_bytes;
+        socket->bytes_to_skip = frame->kind >> 16 ? 0 : frame->length;
         if (frame->kind != BPSR_FRAME_PING)
             sim_say("  to %s%s: kind %u, %u bytes%s, slot %08" PRIx32 ", index %u, value %u",
                     name_of_peer(socket), socket_is_unix(socket) ? " (near)" : "",
                     frame->kind & 0xffff, frame->length, frame->kind >> 16 ? " shared" : "",
                     (uint32_t)frame->slot.low, frame->index, frame->value);
     }
+}
+
+/* A bit is flipped, or a stretch is dropped or comes twice. */
+static struct packet *damage(struct packet *packet) {
+    size_t start = (size_t)dice_between(&world.dice, 0, (int64_t)packet->length - 1);
+    size_t rest = packet->length - start;
+    size_t bytes = (size_t)dice_spread(&world.dice, 1, (int64_t)rest);
+    int way = dice_below(&world.dice, 3);
+    if (way == 0) {
+        packet->bytes[start] ^= 1 << dice_below(&world.dice, 8);
+        return packet;
+    }
+    bool drops = way == 1 && bytes < packet->length;
+    size_t head = drops ? start : start + bytes, tail = drops ? rest - bytes : rest;
+    struct packet *damaged = new_packet(PACKET_DATA, head + tail);
+    memcpy(damaged->bytes, packet->bytes, head);
+    memcpy(damaged->bytes + head, packet->bytes + packet->length - tail, tail);
+    sim_free(packet);
+    return damaged;
 }
 
 int sim_send(int fd, const struct msghdr *message) {
@@ -226,7 +255,8 @@ int sim_send(int fd, const struct msghdr *message) {
     sim_record(XXH3_64bits(packet->bytes, length));
     if (world.verbose)
         show_frames(socket, packet);
-    transmit(socket, packet);
+    transmit(socket, socket->damages_next ? damage(packet) : packet);
+    socket->damages_next = false;
     return (int)length;
 }
 

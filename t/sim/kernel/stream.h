@@ -35,11 +35,12 @@ struct sim_socket {
     struct sim_event arrival;
     int64_t last_arrival_ns, cut_until_ns;
     int64_t unread_bytes; /* In both lists. */
-    bool sending_ended, receiving_ended, was_reset;
+    bool sending_ended, receiving_ended, was_reset, damages_next;
     int error; /* Reported once. */
 
     /* How far the trace has got in what it sends. */
-    size_t skipped_bytes, header_bytes;
+    bool has_greeted;
+    size_t bytes_to_skip, header_bytes;
     struct bpsr_frame header;
 };
 

@@ -14,6 +14,7 @@ void sim_begin(uint64_t seed, const struct sim_weather *weather, bool verbose) {
         .weather = *weather, .dice = {seed}, .verbose = verbose, .now_ns = BPSR_SECOND};
     bpsr_list_init(&world.processes);
     network_begin();
+    openssl_begin(seed);
 }
 
 uint64_t sim_end(void) {

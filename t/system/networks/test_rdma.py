@@ -1,5 +1,6 @@
 """What is particular to lanes over libfabric. t/fabric/run runs this, and other suites too."""
 
+import contextlib
 import json
 import os
 import pathlib
@@ -10,8 +11,10 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from harness import DEADLINE_SECONDS, INHERITED, over_rdma, wait_until
+from hosts import on, packet_socket
 from operations import MIB
 
 DOUBLES = ["double:verbs", "double:efa"]
@@ -59,6 +62,36 @@ def test_a_device_carries_every_byte_by_its_rules(job, io, provider):
         assert job.total(senders, "rdma_bytes") > 2 * 4 * MIB
     waiting = "polls it" if "efa" in provider else "waits on its descriptor"
     assert f"on double_1, and {waiting}" in job.servers[0].said()
+
+
+@pytest.mark.parametrize("encrypts", [1, 0])
+def test_a_tensor_is_readable_on_the_fabric_only_without_the_cipher(lab, job, encrypts):
+    mark = b"a tensor's bytes"
+    values = np.frombuffer(mark * 10_000, np.uint8)
+    use(job, "tcp", BPSR_ENCRYPT=encrypts, MASTER_ADDR=lab.address(0), BPSR_PORT=9000)
+    for host in range(2):
+        job.add_worker(on(lab, host), RANK=host, WORLD_SIZE=2)
+    job.assemble()
+    seen = b""
+    with packet_socket(lab.namespace(1)) as packets, contextlib.suppress(BlockingIOError):
+        job.check(job.make.broadcast(len(values), 0, "uint8", values=[values, 0 * values]))
+        while True:
+            seen += packets.recv(1 << 17)
+    job.finish()
+    assert len(seen) > len(values) and job.total("*", "rdma_bytes") > len(values)
+    assert (mark in seen) == (not encrypts)
+
+
+@pytest.mark.parametrize("provider", DOUBLES)
+def test_encrypted_messages_may_come_out_of_order(job, provider):
+    """Loopback is encrypted between processes that have different host names."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can give a process a host name")
+    renamed = ["unshare", "--uts", "sh", "-c", 'hostname "node$$" && exec "$@"', "sh"]
+    use(job, provider, BPSR_CORES=2)
+    job.start(2, servers=1, prefix=renamed)
+    job.check(*(job.make.push_pull(count) for count in (1, 70_001, MIB)))
+    job.finish()
 
 
 @pytest.mark.parametrize("provider", ["tcp", "shm", *DOUBLES])

@@ -1,12 +1,12 @@
 """Connections that are not of the job, and the token that tells them apart."""
 
 import contextlib
-import hashlib
 import os
 import pathlib
 import secrets
 import shutil
 import socket
+import ssl
 import struct
 import subprocess
 import sys
@@ -17,7 +17,9 @@ from harness import DEADLINE_SECONDS, dialed_by_a_worker, wait_until
 from hosts import Relay
 from operations import MIB
 
-GREETING_BYTES, PROOF_BYTES = 64, 36
+GREETING_BYTES = 64
+HAS_TOKEN, ENCRYPTS = 1, 2
+ASKS, ACCEPTS = 0, 1
 ZEROMQ_SIGNATURE = b"\xff" + bytes(7) + b"\x01\x7f"
 PING, JOIN = 1, 48
 
@@ -88,12 +90,46 @@ def test_another_protocol_version_is_refused_with_both_values_and_addresses(new_
         job.scheduler.wait_to_say(rf"from 127.0.0.2 to {host}:{port}: .*77 and this node \d")
 
 
-def test_a_listener_must_prove_the_token_too(job):
+def test_a_node_of_the_first_protocol_hears_this_ones_version_at_either_end(new_job):
+    """It sends a whole greeting at once, and judges by the first 8 bytes that it gets."""
+    older = b"bpsr" + struct.pack("<HH", 1, 0) + bytes(56)
+    job = new_job()
+    with dialed_by_a_worker(job) as connection:
+        connection.sendall(older)
+        assert read_exactly(connection, 6) == b"bpsr\2\0"
+        job.workers[0].joined().check_failed("CONFIG", "protocol 1 and this node 2; install one")
+    job = new_job()
+    job.use_scheduler(machines=2, servers=0)
+    job.add_scheduler()
+    with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as connection:
+        connection.sendall(older)
+        assert read_exactly(connection, 6) == b"bpsr\2\0"
+    job.scheduler.wait_to_say("protocol 1 and this node 2; install one")
+
+
+def greeting(flags, answer):
+    return b"bpsr" + struct.pack("<HBB44xI8x", 2, flags, answer, 5000)
+
+
+def test_a_listener_with_a_certificate_in_place_of_the_token_is_told_nothing(job, tmp_path):
+    if shutil.which("openssl") is None:
+        pytest.skip("needs openssl")
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=bpsr -keyout key -out certificate"
+    subprocess.run(request.split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
     job.settings["BPSR_TOKEN"] = "secret"
     with dialed_by_a_worker(job) as connection:
+        read_exactly(connection, GREETING_BYTES)
+        connection.sendall(greeting(HAS_TOKEN | ENCRYPTS, ACCEPTS))
+        with pytest.raises(ssl.SSLError, match="UNKNOWN_CA"):
+            context.wrap_socket(connection, server_side=True)
+
+
+def test_a_listener_that_only_echoes_is_no_scheduler(job):
+    with dialed_by_a_worker(job) as connection:
         connection.sendall(read_exactly(connection, GREETING_BYTES))
-        connection.sendall(read_exactly(connection, PROOF_BYTES))
-        job.workers[0].joined().check_failed("CONFIG", "its token differs")
+        job.workers[0].joined().check_failed("CONFIG", "it is not a bpsr node")
         assert read_to_end(connection) == b""
 
 
@@ -105,8 +141,9 @@ def test_the_token_is_never_sent_or_logged_and_a_recording_is_of_no_use(job):
     with Relay(("127.0.0.1", 0), scheduler_address(job)) as relay:
         start_the_rest(job, DMLC_PS_ROOT_PORT=relay.address[1])
         with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as replay:
-            replay.sendall(relay.streams[0][0][: GREETING_BYTES + PROOF_BYTES])
-            assert read_to_end(replay)[GREETING_BYTES:] == bytes(PROOF_BYTES)
+            replay.sendall(relay.streams[0][0])
+            read_to_end(replay)
+        job.scheduler.wait_to_say("the TLS handshake failed")
         job.check_it_works()
     assert job.total("scheduler-0", "connections_dropped") == 1
     assert not any(token.encode() in stream for pair in relay.streams for stream in pair)
@@ -160,6 +197,7 @@ def test_a_crowd_of_idle_connections_takes_few_descriptors_and_no_processor(job,
 def test_slow_and_malformed_connections_are_dropped_and_take_no_rank(job):
     """Without a token, a stranger can pass the handshake."""
     job.use_scheduler(machines=2, servers=1)
+    job.settings |= {"BPSR_OPEN": 1, "BPSR_ENCRYPT": 0}
     job.add_scheduler(BPSR_PEER_TIMEOUT=4)
     address = scheduler_address(job)
     with contextlib.ExitStack() as stack:
@@ -167,7 +205,7 @@ def test_slow_and_malformed_connections_are_dropped_and_take_no_rank(job):
             stack.enter_context(socket.create_connection(address, DEADLINE_SECONDS))
             for _ in range(5)
         )
-        stalled.sendall(read_exactly(stalled, GREETING_BYTES)[:40])
+        stalled.sendall(greeting(0, ASKS)[:40])
         for connection in (idle, huge, garbled):
             shake_hands(connection)
         huge.sendall(frame(JOIN, 8 * MIB))
@@ -183,11 +221,8 @@ def test_slow_and_malformed_connections_are_dropped_and_take_no_rank(job):
 
 
 def shake_hands(connection):
-    greeting = read_exactly(connection, GREETING_BYTES)
-    key = hashlib.blake2b(b"", digest_size=32).digest()
-    proof = hashlib.blake2b(b"D" + greeting + greeting, digest_size=32, key=key).digest()
-    connection.sendall(greeting + struct.pack("<I", 1) + proof)
-    assert read_exactly(connection, PROOF_BYTES)[0] == 1
+    connection.sendall(greeting(0, ASKS))
+    assert read_exactly(connection, GREETING_BYTES)[7] == ACCEPTS
 
 
 def is_hung_up_on(connection):

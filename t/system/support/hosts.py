@@ -1,5 +1,6 @@
 """Changes to a lab's hosts, and a relay that stands in for a NAT gateway."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import threading
 
 CLONE_NEWNET = 0x40000000
+EVERY_PROTOCOL, SO_RCVBUFFORCE = 3, 33
 
 
 def on(lab, host):
@@ -33,15 +35,38 @@ def with_names(path):
     return ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', path]
 
 
+def enter(namespace):
+    """Moves this thread to a host of a lab."""
+    with open(f"/run/netns/{namespace}") as file:
+        assert ctypes.CDLL(None).setns(file.fileno(), CLONE_NEWNET) == 0
+
+
+def packet_socket(namespace):
+    """It keeps the first megabytes that cross a lab host's link."""
+
+    def open_there():
+        enter(namespace)
+        packets = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(EVERY_PROTOCOL))
+        packets.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 8 << 20)
+        packets.bind(("eth0", 0))
+        packets.setblocking(False)
+        return packets
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(open_there).result()
+
+
 class Relay:
     """Forwards connections from one address to another, and keeps what passed.
 
-    With a namespace, it is on that host of a lab.
+    With a namespace, it is on that host of a lab. edit(connection, direction, offset, data) gives
+    what to forward in place of data; direction 0 is from the dialer.
     """
 
-    def __init__(self, outer, inner, namespace=None):
+    def __init__(self, outer, inner, namespace=None, edit=None):
         self.streams = []  # For each connection, what the dialer sent and what it was sent.
         self._sockets = []
+        self._edit = edit or (lambda *call: call[-1])
         ready = threading.Event()
         arguments = (outer, inner, namespace, ready)
         self._thread = threading.Thread(target=self._serve, args=arguments, daemon=True)
@@ -51,8 +76,7 @@ class Relay:
 
     def _serve(self, outer, inner, namespace, ready):
         if namespace is not None:
-            with open(f"/run/netns/{namespace}") as file:
-                assert ctypes.CDLL(None).setns(file.fileno(), CLONE_NEWNET) == 0
+            enter(namespace)
         listener = socket.create_server(outer)
         self._sockets.append(listener)
         ready.set()
@@ -68,15 +92,16 @@ class Relay:
             return
         self._sockets += [near, far]
         self.streams.append((bytearray(), bytearray()))
-        for ends in zip((near, far), (far, near), self.streams[-1], strict=True):
-            threading.Thread(target=self._carry, args=ends, daemon=True).start()
+        for direction, ends in enumerate([(near, far), (far, near)]):
+            arguments = (len(self.streams) - 1, direction, *ends)
+            threading.Thread(target=self._carry, args=arguments, daemon=True).start()
 
-    @staticmethod
-    def _carry(source, sink, record):
+    def _carry(self, connection, direction, source, sink):
+        record = self.streams[connection][direction]
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 record += data
-                sink.sendall(data)
+                sink.sendall(self._edit(connection, direction, len(record) - len(data), data))
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 

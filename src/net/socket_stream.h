@@ -1,0 +1,29 @@
+/* A socket as a stream. Bytes go between the kernel and the user's memory with no copy in between.
+ * Sends are not zero-copy, which costs more than it saves on a virtual link. */
+#ifndef BPSR_NET_SOCKET_STREAM_H
+#define BPSR_NET_SOCKET_STREAM_H
+
+#include "net/stream.h"
+#include "reactor/congestion.h"
+
+struct bpsr_socket_stream {
+    struct bpsr_stream stream;
+    struct bpsr_core *core;
+    enum {
+        BPSR_SOCKET_OPEN,
+        BPSR_SOCKET_ENDING,
+        BPSR_SOCKET_CLOSING,
+    } state;
+    struct bpsr_task settle;
+    struct bpsr_congestion congestion;
+    size_t unreviewed_bytes; /* Sent since congestion was last reviewed. */
+    struct bpsr_io send, receive;
+    struct iovec send_vectors[BPSR_SEND_VECTORS], receive_vectors[BPSR_RECEIVE_VECTORS];
+};
+
+/* Takes over the descriptor. */
+struct bpsr_stream *bpsr_socket_stream_open(struct bpsr_socket_stream *socket,
+                                            struct bpsr_core *core, int fd,
+                                            const struct bpsr_congestion *congestion);
+
+#endif
