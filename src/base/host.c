@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <ifaddrs.h>
+#include <net/if.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,8 +18,13 @@
 enum {
     LINE_BYTES = 512,
     CPUS_PER_WORKER_REACTOR = 8, /* The rest are the trainer's. */
-    MOST_WORKER_REACTORS = 4,
-    MOST_SERVER_REACTORS = 8, /* Each costs every worker a connection. */
+    USUAL_WORKER_REACTORS = 4,
+    USUAL_SERVER_REACTORS = 8, /* Each costs every worker a connection. */
+    MOST_CIPHER_REACTORS = 32,
+    MEGABITS_PER_CIPHER_REACTOR = 8000, /* Each way at once; see docs/performance.md. */
+    /* Clouds' interfaces tell no speed, but their machines are sold with about so much. */
+    MEGABITS_PER_CLOUD_CPU = 1000,
+    MOST_CLOUD_MEGABITS = 100000,
 };
 
 /* One cpu_set_t is too small for the largest machines. */
@@ -96,12 +102,42 @@ int bpsr_host_pin_thread(int cpu) {
     return sched_setaffinity(0, sizeof mask, mask) == 0 ? 0 : errno;
 }
 
-int64_t bpsr_worker_reactors_for(int64_t cpus) {
-    return bpsr_clamp(cpus / CPUS_PER_WORKER_REACTOR, 1, MOST_WORKER_REACTORS);
+static int64_t link_megabits(const char *interface) {
+    int64_t guess =
+        bpsr_min(sysconf(_SC_NPROCESSORS_ONLN) * MEGABITS_PER_CLOUD_CPU, MOST_CLOUD_MEGABITS);
+    int64_t fastest = 0;
+    struct ifaddrs *interfaces;
+    if (getifaddrs(&interfaces) != 0)
+        return guess;
+    for (const struct ifaddrs *each = interfaces; each != NULL; each = each->ifa_next) {
+        if (each->ifa_addr == NULL || each->ifa_addr->sa_family == AF_PACKET ||
+            (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING ||
+            (interface[0] != '\0' && strcmp(each->ifa_name, interface) != 0))
+            continue;
+        char path[LINE_BYTES];
+        snprintf(path, sizeof path, "/sys/class/net/%s/speed", each->ifa_name);
+        int64_t megabits = read_number(path);
+        /* A container's virtual interface has no device, and claims 10 Gbit/s whatever it is on. */
+        snprintf(path, sizeof path, "/sys/class/net/%s/device", each->ifa_name);
+        bool is_known = megabits > 0 && access(path, F_OK) == 0;
+        fastest = bpsr_max(fastest, is_known ? megabits : bpsr_max(megabits, guess));
+    }
+    freeifaddrs(interfaces);
+    return fastest;
 }
 
-int64_t bpsr_server_reactors_for(int64_t cpus) {
-    return bpsr_min(cpus, MOST_SERVER_REACTORS);
+int64_t bpsr_host_cipher_reactors(const char *interface, int64_t sharers) {
+    int64_t each = MEGABITS_PER_CIPHER_REACTOR * bpsr_max(sharers, 1);
+    return bpsr_min((link_megabits(interface) + each - 1) / each, MOST_CIPHER_REACTORS);
+}
+
+int64_t bpsr_worker_reactors_for(int64_t cpus, int64_t for_cipher) {
+    return bpsr_max(bpsr_clamp(cpus / CPUS_PER_WORKER_REACTOR, 1, USUAL_WORKER_REACTORS),
+                    bpsr_min(for_cipher, cpus / 2));
+}
+
+int64_t bpsr_server_reactors_for(int64_t cpus, int64_t for_cipher) {
+    return bpsr_min(cpus, bpsr_max(for_cipher, USUAL_SERVER_REACTORS));
 }
 
 struct bpsr_id bpsr_host_id(void) {

@@ -17,9 +17,14 @@ bool bpsr_host_allows_cpu(int cpu);
 /* Confines this thread to the CPU. Returns 0 or an errno. */
 int bpsr_host_pin_thread(int cpu);
 
-/* The default numbers of reactors in a process with so many processors. */
-int64_t bpsr_worker_reactors_for(int64_t cpus);
-int64_t bpsr_server_reactors_for(int64_t cpus);
+/* How many reactors each of so many processes needs, to keep this machine's link full while it
+ * encrypts. interface names the link; if it is empty, that is the fastest with an address. */
+int64_t bpsr_host_cipher_reactors(const char *interface, int64_t sharers);
+
+/* The default numbers of reactors in a process with so many processors. for_cipher is the number
+ * above, or 0 if the process won't encrypt. */
+int64_t bpsr_worker_reactors_for(int64_t cpus, int64_t for_cipher);
+int64_t bpsr_server_reactors_for(int64_t cpus, int64_t for_cipher);
 
 /* Equal for processes on one running kernel and in one network namespace. */
 struct bpsr_id bpsr_host_id(void);

@@ -173,7 +173,9 @@ static uint32_t choose_cores(const struct bpsr_settings *settings) {
         return (uint32_t)settings->cores;
     if (settings->server_cores != BPSR_UNSET)
         return (uint32_t)settings->server_cores;
-    return bpsr_reactor_count(settings->reactor_cpus, bpsr_server_reactors_for(bpsr_host_cpus(1)));
+    int64_t for_cipher = settings->encrypt ? bpsr_host_cipher_reactors(settings->interface, 1) : 0;
+    return bpsr_reactor_count(settings->reactor_cpus,
+                              bpsr_server_reactors_for(bpsr_host_cpus(1), for_cipher));
 }
 
 static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) {

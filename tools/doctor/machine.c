@@ -97,11 +97,13 @@ static int64_t estimate_descriptors(const struct bpsr_settings *settings) {
             machines = bpsr_max(machines, view->size / view->local_size);
     }
     machines = bpsr_max(machines, 1);
+    int64_t each = bpsr_max(ranks / machines, 1);
+    int64_t for_rank = settings->encrypt ? bpsr_host_cipher_reactors(settings->interface, each) : 0;
     int64_t cores = settings->cores != BPSR_UNSET
                         ? settings->cores
-                        : bpsr_worker_reactors_for(bpsr_host_cpus(bpsr_max(ranks / machines, 1)));
-    int64_t to_servers =
-        bpsr_max(settings->server_count, 0) * bpsr_server_reactors_for(bpsr_host_cpus(1));
+                        : bpsr_worker_reactors_for(bpsr_host_cpus(each), for_rank);
+    int64_t to_servers = bpsr_max(settings->server_count, 0) *
+                         bpsr_server_reactors_for(bpsr_host_cpus(1), for_rank * each);
     return SPARE_DESCRIPTORS + (machines + ranks) * cores + to_servers;
 }
 

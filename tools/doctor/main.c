@@ -3,6 +3,7 @@
 
 #include "base/parse.h"
 #include "base/program.h"
+#include "cipher.h"
 #include "diagnosis.h"
 #include "environment.h"
 #include "libraries.h"
@@ -103,6 +104,7 @@ int main(int argc, char **argv) {
     parse(&options, &settings, &findings, argc, argv);
     bool may_join = environment_check(&findings, &settings, &identity);
     machine_check(&findings, &settings);
+    cipher_check(&findings, &settings);
     libraries_check(&findings, &settings);
     int status = may_join && !options.machine_only && !environment_is_alone(&identity)
                      ? examine_job(&options, &findings, &identity)

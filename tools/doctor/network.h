@@ -9,7 +9,7 @@
 /* From a rank to a node that sums. It holds no pointer, so ranks can send it to one another. */
 struct link {
     uint32_t from, to;
-    uint32_t is_blocked, is_loopback;
+    uint32_t is_blocked, is_loopback, is_encrypted;
     double round_trip_seconds;
     double rate;
     double echo_rate; /* There and back at once, so the slower direction's. To spare servers. */

@@ -1,6 +1,7 @@
 #include "tour.h"
 
 #include "base/program.h"
+#include "cipher.h"
 #include "probe.h"
 #include "worker/job.h"
 
@@ -28,6 +29,7 @@ static void note_dial(struct bpsr_dial_watcher *watcher, const struct bpsr_roste
         *network_add_links(network, 1) = (struct link){.from = roster->node, .to = node};
     struct link *link = &network->links[index];
     link->is_loopback = bpsr_endpoint_is_loopback(endpoint);
+    link->is_encrypted = dial->connection.is_encrypted;
     bpsr_text_copy(link->endpoint, sizeof link->endpoint, bpsr_endpoint_text(endpoint).text);
     if (dial->status != 0) {
         link->is_blocked = true;
@@ -139,6 +141,24 @@ static int measure(struct tour *tour) {
     free(places);
     free(probe.memory);
     return status != 0 ? status : meet(job);
+}
+
+/* Its fastest link is where the cipher has the most to do. */
+static void check_cipher(struct tour *tour) {
+    const struct bpsr_plan *plan = &tour->job->lanes.plan;
+    const struct link *fastest = NULL;
+    for (size_t i = 0; i < tour->network.link_count; i++) {
+        const struct link *link = &tour->network.links[i];
+        if (link->is_encrypted && link->rate > (fastest != NULL ? fastest->rate : 0))
+            fastest = link;
+    }
+    if (fastest == NULL)
+        return;
+    uint32_t lanes = 0;
+    for (uint32_t i = 0; i < plan->lane_count; i++)
+        lanes += plan->lanes[i].node == fastest->to;
+    cipher_check_link(tour->findings, fastest,
+                      (uint32_t)bpsr_clamp(lanes, 1, tour->job->reactor.core_count));
 }
 
 static int32_t element_of(uint32_t rank, uint32_t index) {
@@ -279,6 +299,7 @@ int tour_run(struct tour *tour) {
     if (status == 0) {
         place_servers(network, tour->job);
         status = measure(tour);
+        check_cipher(tour);
     }
     if (status == 0)
         status = check_sum(tour);

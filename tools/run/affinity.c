@@ -7,6 +7,7 @@
 #include "base/parse.h"
 #include "base/text.h"
 #include "base/util.h"
+#include "net/endpoint.h"
 #include "shares.h"
 #include "support.h"
 
@@ -111,20 +112,32 @@ static const char *find_objection(const struct topology *topology, const struct 
     return NULL;
 }
 
+static int64_t cipher_reactors(const struct bpsr_settings *settings, int sharers) {
+    struct bpsr_endpoint scheduler = {0};
+    bpsr_text_copy(scheduler.host, sizeof scheduler.host, settings->root_host);
+    bool encrypts = settings->encrypt && settings->root_host[0] != '\0' &&
+                    !bpsr_endpoint_is_loopback(&scheduler);
+    return encrypts ? bpsr_host_cipher_reactors(settings->interface, sharers) : 0;
+}
+
 /* How many reactors to pin in a share that the child has to itself: all of them, or none. */
 static int count_pins(const struct bpsr_settings *settings, const struct share *share,
-                      hwloc_const_bitmap_t cpus, bool server) {
+                      hwloc_const_bitmap_t cpus, bool server, int rank_count) {
     int64_t count = settings->cores;
     if (server) {
         count = count != BPSR_UNSET ? count : settings->server_cores;
-        count = count != BPSR_UNSET ? count : bpsr_server_reactors_for(share->core_count);
+        count = count != BPSR_UNSET
+                    ? count
+                    : bpsr_server_reactors_for(share->core_count, cipher_reactors(settings, 1));
         return count <= share->core_count ? (int)count : 0;
     }
     for (size_t i = 0; i < BPSR_COUNT(openmp_variables); i++) {
         if (getenv(openmp_variables[i]) != NULL)
             return 0;
     }
-    count = count != BPSR_UNSET ? count : bpsr_worker_reactors_for(hwloc_bitmap_weight(cpus));
+    count = count != BPSR_UNSET ? count
+                                : bpsr_worker_reactors_for(hwloc_bitmap_weight(cpus),
+                                                           cipher_reactors(settings, rank_count));
     /* A pinned reactor can't step aside, so the trainer needs as many cores again. */
     return 2 * count <= share->core_count ? (int)count : 0;
 }
@@ -155,7 +168,8 @@ static void bind_to_shares(struct plan *plan, const struct bpsr_settings *settin
             hwloc_bitmap_or(cpus, cpus, share->node->cores[share->first_core + core]);
         bind_child(plan, child, cpus);
         if (pins)
-            pin_reactors(&child->binding, share, count_pins(settings, share, cpus, server));
+            pin_reactors(&child->binding, share,
+                         count_pins(settings, share, cpus, server, demand->rank_count));
     }
 }
 

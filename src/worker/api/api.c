@@ -20,7 +20,14 @@ static uint32_t choose_cores(const bpsr_job *job) {
     if (job->settings.cores != BPSR_UNSET)
         return (uint32_t)job->settings.cores;
     int64_t own_cpus = bpsr_host_cpus(job->identity.join.local_size);
-    return bpsr_reactor_count(job->settings.reactor_cpus, bpsr_worker_reactors_for(own_cpus));
+    struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
+    bool encrypts = job->settings.encrypt && !bpsr_endpoint_is_abstract(&port) &&
+                    !bpsr_endpoint_is_loopback(&port);
+    int64_t for_cipher =
+        encrypts ? bpsr_host_cipher_reactors(job->settings.interface, job->identity.join.local_size)
+                 : 0;
+    return bpsr_reactor_count(job->settings.reactor_cpus,
+                              bpsr_worker_reactors_for(own_cpus, for_cipher));
 }
 
 static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault *fault) {

@@ -52,6 +52,12 @@ uint32_t bpsr_host_addresses(struct bpsr_ip *addresses, uint32_t capacity) {
     return 1;
 }
 
+int64_t bpsr_host_cipher_reactors(const char *interface, int64_t sharers) {
+    (void)interface;
+    (void)sharers;
+    return 1;
+}
+
 int bpsr_ancestor_who_set(const char *name) {
     (void)name;
     return BPSR_UNKNOWN_ANCESTOR;

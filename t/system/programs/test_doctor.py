@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import platform
 import re
 import resource
 import shutil
@@ -16,7 +17,7 @@ from lab import Lab
 GIB = 1 << 30
 MEGABIT = 1e6 / 8
 MACHINE_CHECKS = {"settings", "processors", "io_uring", "memlock", "descriptors", "shared-memory"}
-MACHINE_CHECKS |= {"interfaces", "cuda", "nccl", "libfabric"}
+MACHINE_CHECKS |= {"interfaces", "cuda", "nccl", "libfabric", "encryption"}
 
 
 def environment(variables):
@@ -322,7 +323,23 @@ def test_a_node_that_is_slow_in_one_direction_is_named(lab, job, quick, node, wa
     assert measured[way] < 15 * MEGABIT
     assert not measured[f"{way}_is_floor"]
     assert measured[way] < measured["sends" if way == "receives" else "receives"]
+    assert not found(report, "warning", "encryption")
     check_forecast(report)
+
+
+def test_a_cipher_that_limits_a_link_is_named(lab, job, quick):
+    """OpenSSL is told that the processor has no instructions for it."""
+    if platform.machine() not in ("x86_64", "aarch64"):
+        pytest.skip("OpenSSL can't be slowed on this processor")
+    for host in range(2):
+        lab.set_rate(host, "20gbit")
+    job.settings |= quick | {"OPENSSL_ia32cap": "0:0", "OPENSSL_armcap": 0, "BPSR_CORES": 1}
+    job.settings |= {"DMLC_PS_ROOT_URI": lab.address(0), "DMLC_NUM_WORKER": 2}
+    job.add_scheduler(lab.command(0, []))
+    flags = ["--json", "--time=300ms"]
+    doctors = [start_doctor(job, lab.command(h, []), flags, DMLC_WORKER_ID=h) for h in range(2)]
+    named = found(only_report(job, doctors, status=0), "warning", "encryption")
+    assert re.search("the cipher limits the link to .* 1 reactor.*BPSR_CORES", words(named))
 
 
 def test_a_slow_link_between_two_sound_machines_is_named(lab, job, quick):
