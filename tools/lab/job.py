@@ -1,6 +1,5 @@
 """A job of bpsr's real programs, on a lab or on loopback."""
 
-import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -26,7 +25,8 @@ class Plan:
     script: Sequence[str] = ()
     """A command to run in place of bpsr-bench, with the variables that torchrun would give it."""
     port: int = field(default_factory=free_port)
-    token: str = field(default_factory=lambda: secrets.token_hex(16))
+    is_apart: bool = False
+    """Whether each process has a host name of its own, so that even loopback is encrypted."""
 
 
 def _rank_variables(plan: Plan, rank: int, address: str, port: int) -> dict[str, str]:
@@ -52,15 +52,19 @@ def _shared_variables(job: Processes, plan: Plan) -> dict[str, str]:
         "DMLC_PS_ROOT_PORT": str(plan.port),
         "DMLC_NUM_WORKER": str(plan.workers),
         "DMLC_NUM_SERVER": str(plan.servers),
-        "BPSR_TOKEN": plan.token,
         **({"DMLC_PS_ROOT_URI": job.address(0)} if plan.workers > 1 else {}),
         **plan.settings,
     }
 
 
+def _prefix(job: Processes, plan: Plan) -> list[str]:
+    script = f'echo node{len(job.nodes)} >/proc/sys/kernel/hostname && exec "$@"'
+    return ["unshare", "--uts", "sh", "-c", script, "sh"] if plan.is_apart else []
+
+
 def _add_daemon(job: Processes, plan: Plan, role: str, host: int) -> Node:
     variables = {**_shared_variables(job, plan), "DMLC_ROLE": role}
-    return job.start(role, host, [str(plan.build / PROGRAMS[role])], variables)
+    return job.start(role, host, [*_prefix(job, plan), str(plan.build / PROGRAMS[role])], variables)
 
 
 def add_server(job: Processes, plan: Plan, host: int) -> Node:
@@ -84,5 +88,6 @@ def run_job(plan: Plan, lab: Lab | None = None) -> Iterator[Processes]:
         command = [*(plan.script or [str(plan.build / PROGRAMS["worker"]), "--json"]), *plan.flags]
         for rank in range(plan.workers * plan.ranks_each):
             own = {"DMLC_ROLE": "worker", **_rank_variables(plan, rank, job.address(0), port)}
-            job.start("worker", rank // plan.ranks_each, command, {**shared, **own})
+            host = rank // plan.ranks_each
+            job.start("worker", host, [*_prefix(job, plan), *command], {**shared, **own})
         yield job

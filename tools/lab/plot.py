@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
-from lab.scenario import GLOO, OPEN_MPI, show_seconds
+from lab.scenario import GLOO, NO_CIPHER, OPEN_MPI, show_seconds
 
 # Okabe and Ito's, which stay apart for colour-blind readers.
 COLOURS = {
     "bpsr, uring": "#0072b2",
     "bpsr, libevent": "#56b4e9",
+    NO_CIPHER: "#009e73",
     GLOO: "#e69f00",
     OPEN_MPI: "#999999",
 }
@@ -34,7 +35,8 @@ def _panels(document: Mapping[str, Any]) -> list[Panel]:
         for library, timing in run["timings"].items():
             panel = panels.setdefault(run["scenario"], Panel(run["summary"], run["limit_seconds"]))
             label = f"bpsr, {run['io']}" if library == "bpsr" else library
-            panel.bars[label] = timing["median_seconds"]
+            # Without the cipher there is one bar, the slower back end's.
+            panel.bars[label] = max(timing["median_seconds"], panel.bars.get(label, 0))
     return list(panels.values())
 
 

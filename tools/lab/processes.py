@@ -136,7 +136,7 @@ class Processes:
         with uninterrupted(), log.open("wb") as stderr, log.with_suffix(".out").open("wb") as out:
             process = subprocess.Popen(
                 self.lab.command(host, command) if self.lab else command,
-                env={**inherited, **variables},
+                env={**inherited, "XDG_CONFIG_HOME": str(self.folder), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=stderr,

@@ -10,6 +10,7 @@ from lab.job import Plan
 from lab.work import MIB
 
 GLOO, OPEN_MPI, IPERF3 = "Gloo", "Open MPI", "iperf3"
+NO_CIPHER = "bpsr, no cipher"
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,

@@ -8,7 +8,6 @@ import argparse
 import itertools
 import json
 import math
-import secrets
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -108,11 +107,11 @@ def main() -> None:
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--seed", type=int, required=True)
     arguments = parser.parse_args()
-    address, token = f"127.0.0.1:{free_port()}", secrets.token_hex(16)
+    address = f"127.0.0.1:{free_port()}"
 
     def join(rank: int) -> bpsr.Job:
         machine = {"DMLC_WORKER_ID": rank}
-        return bpsr.Job(rank=rank, size=WORKERS, address=address, token=token, settings=machine)
+        return bpsr.Job(rank=rank, size=WORKERS, address=address, settings=machine)
 
     examples, (pixels, labels) = images.read("train"), images.read("t10k")
     percents = {}

@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import random
-import secrets
 import select
 import signal
 import struct
@@ -171,7 +170,6 @@ def main() -> None:
         DMLC_NUM_WORKER=str(WORKERS),
         DMLC_NUM_SERVER=str(SERVERS),
         BPSR_MIN_SIZE=str(MIN_SIZE),
-        BPSR_TOKEN=secrets.token_hex(16),
     )
     job, kills, start = Job(arguments.build), [], time.monotonic()
     for number in range(arguments.kills):

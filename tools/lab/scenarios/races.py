@@ -8,7 +8,17 @@ from functools import partial
 from lab import ours
 from lab.peers.best import time_peer
 from lab.processes import JobError
-from lab.scenario import GLOO, OPEN_MPI, Figure, Outcome, Scenario, Setup, Timing, show_seconds
+from lab.scenario import (
+    GLOO,
+    NO_CIPHER,
+    OPEN_MPI,
+    Figure,
+    Outcome,
+    Scenario,
+    Setup,
+    Timing,
+    show_seconds,
+)
 from lab.scenarios import tensors
 from lab.work import BLOCK_OPERATIONS, ELEMENT_BYTES, KIB, MIB, Cluster, Work, limit_seconds
 
@@ -55,6 +65,10 @@ def _peer_figure(race: Race, peer: str, theirs: Timing, own: Timing, limit: floa
     return Figure(f"speed against {peer}", speed, ">=", race.least_speed.get(peer), "x", detail)
 
 
+def _without_cipher(figure: Figure) -> Figure:
+    return dataclasses.replace(figure, measure="  without the cipher")
+
+
 def _against_one_tensor(
     setup: Setup, race: Race, cluster: Cluster, work: Work, own: Timing
 ) -> Figure:
@@ -71,6 +85,10 @@ def run(setup: Setup, race: Race) -> Outcome:
     settings = {} if race.most_sent is None else {"BPSR_SERVER_SHARE": "100"}
     own = ours.measure(setup, cluster, work, **settings)
     figures, timings, errors = [_own_figure(race, own.timing, limit)], {"bpsr": own.timing}, []
+    # The peers don't encrypt.
+    if setup.peers and cluster.machines > 1 and "BPSR_ENCRYPT" not in setup.settings:
+        timings[NO_CIPHER] = ours.measure(setup, cluster, work, BPSR_ENCRYPT="0", **settings).timing
+        figures.append(_without_cipher(_own_figure(race, timings[NO_CIPHER], limit)))
     if race.most_sent is not None:
         detail = " and ".join(f"{each / MIB:.1f} MiB" for each in own.sent_bytes)
         most = max(own.sent_bytes) / work.bytes
@@ -81,6 +99,9 @@ def run(setup: Setup, race: Race) -> Outcome:
         try:
             timings[peer] = time_peer(peer, setup, cluster, work, race.tuning)
             figures.append(_peer_figure(race, peer, timings[peer], own.timing, limit))
+            if plain := timings.get(NO_CIPHER):
+                figure = _peer_figure(race, peer, timings[peer], plain, limit)
+                figures.append(_without_cipher(figure))
         except JobError as error:
             errors.append(f"{peer}: {error}")
     return Outcome(figures, own.bench, timings, limit, "\n".join(errors) or None)
