@@ -10,8 +10,8 @@
 #include <time.h>
 
 #include "cuda/device.h"
+#include "cuda/listeners.h"
 
-#define LIBRARY "libnccl.so.2"
 #define LEAST_VERSION NCCL_VERSION(2, 18, 1)
 #define NCCL_BFLOAT16 ((ncclDataType_t)9) /* Older headers name it only for C++. */
 #define FIRST_PAUSE_NS (10 * BPSR_MICROSECOND)
@@ -191,8 +191,8 @@ static int load(struct bpsr_communicator *self) {
                  "unset that");
         return 0;
     }
-    void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
-    if (library == NULL && (library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL)) == NULL) {
+    void *library = dlopen(BPSR_NCCL_LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
+    if (library == NULL && (library = dlopen(BPSR_NCCL_LIBRARY, RTLD_NOW | RTLD_LOCAL)) == NULL) {
         bpsr_log(log, BPSR_LOG_INFO, "can't load NCCL: %s", dlerror());
         return 0;
     }
@@ -212,6 +212,10 @@ static void introduce(struct bpsr_gpu *gpu, struct bpsr_gpu_card *card) {
     self->gpu = gpu;
     bpsr_list_init(&self->unlaunched);
     card->nccl_version = load(self);
+    if (card->nccl_version != 0 && !bpsr_listeners_confine())
+        bpsr_log(&gpu->reactor.log, BPSR_LOG_WARNING,
+                 "this system doesn't let bpsr keep other machines from NCCL's ports; "
+                 "NCCL_SOCKET_IFNAME=lo does that, unless the trainer needs NCCL between machines");
 }
 
 /* ---- One call at a time ---- */
@@ -236,9 +240,9 @@ static bool settle(struct bpsr_communicator *self, struct bpsr_gpu_work *work) {
     }
     if (state == ncclInProgress)
         bpsr_fail(&gpu->fault, BPSR_ERR_DEVICE,
-                  "%s hasn't connected GPU %d to the machine's others within BPSR_JOIN_TIMEOUT; "
+                  "%s hasn't connected GPU %d to the machine's others within %s; "
                   "NCCL_DEBUG=INFO shows where it is stuck, and BPSR_NCCL=0 does without NCCL",
-                  self->last_call, gpu->ordinal);
+                  self->last_call, gpu->ordinal, bpsr_settings_join_limit(gpu->owner.settings));
     goes_well(self, self->last_call, state);
     if (gpu->fault.status == 0 && work->kind == BPSR_GPU_CONNECT)
         make_partial_averages(self, work->seat_count);

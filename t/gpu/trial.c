@@ -44,6 +44,7 @@ static const struct scenario {
     {"error", try_error},
     {"misuse", try_misuse},
     {"calls", try_calls},
+    {"listeners", try_listeners},
     {"speed", try_speed},
 };
 

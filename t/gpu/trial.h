@@ -115,6 +115,9 @@ void try_leaving(struct trial *trial), try_stuck(struct trial *trial),
     try_error(struct trial *trial);
 void try_misuse(struct trial *trial), try_calls(struct trial *trial);
 
+/* listeners.c */
+void try_listeners(struct trial *trial);
+
 /* speed.c */
 void try_speed(struct trial *trial);
 

@@ -1,5 +1,8 @@
 /* NCCL's double: its functions. A call that gives ncclInProgress advances only while it is polled,
- * so its kernels are truly not in the stream until then. DOUBLE_NCCL_VERSION sets the version. */
+ * so its kernels are truly not in the stream until then. DOUBLE_NCCL_VERSION sets the version,
+ * and DOUBLE_NCCL_HOST an address at which it listens when NCCL would. */
+#include <arpa/inet.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
@@ -43,8 +46,21 @@ const char *ncclGetLastError(ncclComm_t comm) {
 
 /* ---- Connecting ---- */
 
+/* The port stays open, like the one by which NCCL's processes watch one another. */
+static void *open_port(void *unused) {
+    const char *host = getenv("DOUBLE_NCCL_HOST");
+    if (host == NULL)
+        return unused;
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(host)};
+    int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) != 0 || listen(fd, 16) != 0)
+        double_breach("can't listen at %s", host);
+    return unused;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
     ENTER("ncclGetUniqueId");
+    open_port(NULL);
     return getrandom(uniqueId, sizeof *uniqueId, 0) == sizeof *uniqueId ? ncclSuccess
                                                                         : ncclSystemError;
 }
@@ -66,6 +82,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
         double_breach("a blocking communicator can't be aborted safely");
     if (double_current_gpu() < 0 || nranks > DOUBLE_MOST_GPUS || rank < 0 || rank >= nranks)
         double_breach("rank %d of %d is impossible, or has no context", rank, nranks);
+    pthread_t thread; /* A non-blocking communicator is set up on one of NCCL's own. */
+    if (pthread_create(&thread, NULL, open_port, NULL) == 0)
+        pthread_join(thread, NULL);
     ncclComm_t fresh = *comm = calloc(1, sizeof *fresh);
     fresh->rank = rank;
     fresh->size = nranks;
