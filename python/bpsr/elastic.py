@@ -7,18 +7,18 @@ import copy
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from . import _current
+from . import _current, _pickles
 from ._compression_state import GradientState, Saved, following, named, read
 from ._elementwise import broadcast, push_pull
 from ._job import Generation, Job
 from ._membership import barrier
 from ._native import MOST_URGENT, NO_STEP, Error, Rule, Status
-from ._objects import broadcast_object
+from ._objects import broadcast_state
 
 __all__ = ["Generation", "State", "admit", "drop_out", "generation", "regroup", "run"]
 
@@ -69,8 +69,9 @@ def drop_out(reason: str = "") -> None:
 class State:
     """What training needs to go on: every attribute whose name has no leading underscore.
 
-    They are saved as deep copies, and reach other ranks as pickles. With them goes what the job
-    keeps for compressed gradients.
+    They are saved as deep copies, and reach other ranks as pickles, of which a rank loads only
+    arrays, tensors, plain data and the classes in its own state. With them goes what the job keeps
+    for compressed gradients.
     """
 
     def __init__(self, **values: Any) -> None:
@@ -116,8 +117,16 @@ class State:
             for name in (key for key in saved if isinstance(key, str)):
                 named.restore(job, name, saved[name])
 
+    def _own_snapshots(self) -> Iterator[object]:
+        yield self._saved
+        yield self._snapshot()
+
+    def _load_pickle(self, data: Any, sender: int, outside: Sequence[object] = ()) -> Any:
+        remedy = "give the state that class from the start, in an attribute such as kinds=[Best]"
+        return _pickles.load(data, sender, self._own_snapshots(), remedy, outside=outside)
+
     def _broadcast(self, value: T, root: int) -> T:
-        return broadcast_object(value, root, name="bpsr.elastic")
+        return broadcast_state(value, root, "bpsr.elastic", load=self._load_pickle)
 
     def _forget_job(self) -> None:
         """Drops whatever a framework still holds of the step that failed."""

@@ -13,7 +13,11 @@ FOLDER = pathlib.Path(__file__).parent / "byteps_jobs"
 RANKS = 4
 # Each job's modules, flags for bpsr-run and variables.
 JOBS = {
-    "plain": (["calls", "arithmetic", "sampler", "training", "overlap", "lifetime"], [], {}),
+    "plain": (
+        ["calls", "arithmetic", "pickles", "sampler", "training", "overlap", "lifetime"],
+        [],
+        {},
+    ),
     "compressed": (["compression"], ["-s", "1"], {"BPSR_COMPRESSION": "topk:0.01"}),
     "asynchronous": (["asynchronous"], ["-s", "2"], {"BYTEPS_ENABLE_ASYNC": "1"}),
 }

@@ -22,7 +22,7 @@ from .._arrays import Array
 from .._compression import Choice, Coding
 from .._job import Handle, transient_names
 from .._native import MOST_URGENT, Error, Rule, Status
-from .._objects import allgather_object
+from .._objects import allgather_state
 from .basics import current_job
 from .names import current_names
 from .states import State, share_loads
@@ -163,7 +163,7 @@ def _census(
             np.array(own, np.int64), rule=Rule.MAX, name=name, priority=MOST_URGENT
         )
     if most != -minus_least:
-        calls = allgather_object(call, name=name)
+        calls = allgather_state(call, name=name)
         rank = next(rank for rank, each in enumerate(calls) if each != calls[0])
         difference = _difference(calls[0], calls[rank], rank)
         raise Error(f"the ranks' calls differ: {difference}", Status.MISMATCH)

@@ -7,7 +7,7 @@ import numpy as np
 from .. import _compression_state
 from .._arrays import Array
 from .._compression_state import GradientState, Saved
-from .._objects import allgather_object, broadcast_object
+from .._objects import allgather_state, broadcast_state
 from .basics import current_job
 
 
@@ -69,10 +69,10 @@ class States:
 def share_loads(states: Sequence[State | None], name: str | None) -> None:
     """Every rank calls it. Where only some have loaded a state, the rest follow the first."""
     rank = current_job().rank
-    loaded = np.array(allgather_object([bool(s and s.is_loaded) for s in states], name=name))
+    loaded = np.array(allgather_state([bool(s and s.is_loaded) for s in states], name=name))
     for state, by_rank in zip(states, loaded.T, strict=True):
         if by_rank.any() and not by_rank.all():
             own = _compression_state.read([state.held], rank)[0] if state else None
-            leaders = broadcast_object(own, int(by_rank.argmax()), name=name)
+            leaders = broadcast_state(own, int(by_rank.argmax()), name=name)
             if state and not by_rank[rank]:
                 state.load(_compression_state.following(own, leaders), is_own=True)

@@ -13,7 +13,7 @@ import mxnet as mx
 from .._call import integer
 from .._frameworks import basics, lists, server_weights
 from .._native import Error, Status
-from .._objects import allgather_object
+from .._objects import allgather_state
 from . import memory
 
 # Named, since a forward pass may make these calls anywhere among the program's own.
@@ -85,7 +85,7 @@ class Broadcast:
         """A shape that any rank knows, as from a checkpoint, serves them all."""
         own = {i: each.shape for i, each in self._waiting.items() if each._data is not None}
         counts, shapes, lasts = zip(
-            *allgather_object((len(self._waiting), own, is_last), name=_NAME), strict=True
+            *allgather_state((len(self._waiting), own, is_last), name=_NAME), strict=True
         )
         if len(set(counts)) > 1:
             raise Error(

@@ -9,12 +9,13 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from .. import _pickles
 from .._elementwise import push_pull
 from .._frameworks import lists
 from .._frameworks.basics import is_asynchronous, rank, size
 from .._frameworks.states import States
 from .._native import Rule
-from .._objects import broadcast_object
+from .._objects import broadcast_state
 from .optimizer import DistributedOptimizer
 
 _KEY = "bpsr_compression"
@@ -66,11 +67,21 @@ def loaded_elsewhere(updater: Any) -> bytes | None:
     own = np.array([size() - rank() if is_loaded else 0, not is_loaded], np.int64)
     with lists.explaining_timeouts(lists.STEP):
         from_end, has_any_not = push_pull(own, rule=Rule.MAX).tolist()
-    states = None
-    if from_end and has_any_not:
-        root = size() - from_end
-        states = broadcast_object(updater.get_states(True) if rank() == root else None, root)
-    return None if is_loaded else states
+    if not (from_end and has_any_not):
+        return None
+    root = size() - from_end
+    states: bytes = broadcast_state(updater.get_states(True) if rank() == root else b"", root)
+    if is_loaded:
+        return None
+    # set_states would unpickle anything, so it gets only what has passed this.
+    _pickles.load(
+        states,
+        root,
+        [(updater.states, updater.optimizer)],
+        "load the states on every rank",
+        kinds=(mx.optimizer.Optimizer, mx.lr_scheduler.LRScheduler),
+    )
+    return states
 
 
 def note_step(updater: Any) -> None:

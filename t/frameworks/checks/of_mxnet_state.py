@@ -5,14 +5,16 @@ import pathlib
 import pickle
 import pickletools
 
+import bpsr
 import byteps.mxnet as bps
 import compressed_runs as runs
 import mxnet as mx
 import numpy as np
 from bpsr._compression import Choice
+from bpsr._mxnet import updaters
 from mxnet.contrib.amp import amp
 from mxnet.contrib.amp.loss_scaler import LossScaler
-from support import LARGE, RANK, agree, same
+from support import LARGE, RANK, agree, raises, same
 
 SGD = {"learning_rate": 0.125, "momentum": 0.5}
 
@@ -138,6 +140,36 @@ def check_rank_0_alone_saves_and_loads():
 
     runs.rank_0_alone_saves_and_loads(Trained, broadcast)
     runs.rank_0_alone_saves_and_loads(Updated, broadcast)
+
+
+class Marker:
+    built = 0
+
+    def __reduce__(self):
+        return _build_marker, ()
+
+
+def _build_marker():
+    Marker.built += 1
+    return Marker()
+
+
+def check_states_that_one_rank_loaded_bring_no_other_objects():
+    def offer(states):
+        updater = Updated("none").updater
+        if RANK == 0:
+            updater.set_states(pickle.dumps(states))
+        return updaters.loaded_elsewhere(updater)
+
+    schedule = mx.lr_scheduler.FactorScheduler(3)
+    arrays = {0: (mx.nd.ones(2), mx.nd.ones((2, 2)).tostype("row_sparse"))}
+    assert (offer((arrays, mx.optimizer.Adam(lr_scheduler=schedule))) is None) == (RANK == 0)
+    if RANK == 0:
+        offer({0: Marker()})
+        return
+    with raises(bpsr.Error, "_build_marker.*load the states on every rank"):
+        offer(None)
+    assert Marker.built == 0
 
 
 def check_the_state_follows_the_loss_scale_and_the_batch_size():

@@ -2,13 +2,12 @@
 
 import concurrent.futures
 import io
-import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from ... import _failures, _objects
+from ... import _failures, _objects, _pickles
 from ..._compression_state import following, read
 from .._checkpoints import states_of
 from . import chain, collectives
@@ -16,6 +15,7 @@ from .collectives import checking, full_name
 from .process_sets import ProcessSet, global_process_set, place_of_root
 
 T = TypeVar("T")
+_Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, bool]
 
 
 def broadcast_object(
@@ -74,30 +74,21 @@ def _without_tensors(value: object) -> tuple[bytes, list[torch.Tensor]]:
     """Pickles all but the dense tensors, which can travel without being copied."""
     tensors: list[torch.Tensor] = []
 
-    class Pickler(pickle.Pickler):
+    class Pickler(_pickles.Pickler):
         def persistent_id(self, item: object) -> object:
             if not isinstance(item, torch.Tensor) or item.layout != torch.strided:
                 return None
             tensors.append(item)
-            strides = torch.empty_like(item, device="meta").stride()
-            return tuple(item.shape), strides, item.dtype, item.is_cuda
+            return len(tensors) - 1
 
     stream = io.BytesIO()
     Pickler(stream).dump(value)
     return stream.getvalue(), tensors
 
 
-def _with_empty_tensors(outline: bytes, gpu: torch.device | str) -> tuple[Any, list[torch.Tensor]]:
-    tensors: list[torch.Tensor] = []
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> torch.Tensor:
-            shape, strides, dtype, is_cuda = description
-            device = gpu if is_cuda else "cpu"
-            tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
-            return tensors[-1]
-
-    return Unpickler(io.BytesIO(outline)).load(), tensors
+def _form(tensor: torch.Tensor) -> _Form:
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return tuple(tensor.shape), strides, tensor.dtype, tensor.is_cuda
 
 
 def broadcast_with_tensors(
@@ -105,19 +96,27 @@ def broadcast_with_tensors(
     root_rank: int,
     name: str,
     gpu: torch.device | str,
+    load: Callable[[bytes, int, Sequence[torch.Tensor]], T],
     process_set: ProcessSet = global_process_set,
 ) -> T:
-    """As broadcast_object, without pickling dense tensors. Those from a GPU land on gpu."""
+    """Gives every rank the root's value. Tensors from a GPU land on gpu, and load builds the rest
+    round them, last, so that a refusal leaves no peer waiting."""
     group = process_set.group()
     is_root, outline = group.job.rank == root_rank, b""
-    if is_root:
-        with checking(group, name):
+    forms: list[_Form] = []
+    with checking(group, name):
+        root = place_of_root(group, root_rank)
+        if is_root:
             outline, tensors = _without_tensors(value)
-    outline = broadcast_object(outline, root_rank, name, process_set)
+            forms = list(map(_form, tensors))
+    outline, forms = _objects.broadcast_state((outline, forms), root, full_name(name), group)
     if not is_root:
-        value, tensors = _with_empty_tensors(outline, gpu)
+        tensors = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=gpu if is_cuda else "cpu")
+            for shape, strides, dtype, is_cuda in forms
+        ]
     broadcast_parameters(tensors, root_rank, f"{name}.", process_set)
-    return value
+    return value if is_root else load(outline, root_rank, tensors)
 
 
 def groups_with_state(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -140,8 +139,13 @@ def broadcast_optimizer_state(
     own, name = groups_with_state(optimizer), f"{prefix}optimizer"
     states = states_of(optimizer)
     kept = read(states, process_set.group().rank)
+
+    def load(outline: bytes, sender: int, tensors: Sequence[torch.Tensor]) -> Any:
+        remedy = "name it in torch.serialization.add_safe_globals on every rank"
+        return _pickles.load(outline, sender, [own], remedy, outside=tensors)
+
     groups, roots = broadcast_with_tensors(
-        (own, kept), root_rank, name, next(gpus, "cuda"), process_set
+        (own, kept), root_rank, name, next(gpus, "cuda"), load, process_set
     )
     if groups is not own:
         adopt_groups(optimizer, groups)

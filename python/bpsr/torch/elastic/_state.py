@@ -126,7 +126,8 @@ class TorchState(State):
 
     def _broadcast(self, value: T, root: int) -> T:
         gpus = (each.device for kind in self._parameters() for each in kind if each.is_cuda)
-        return broadcast_with_tensors(value, root, "bpsr.elastic", next(gpus, "cuda"))
+        gpu = next(gpus, "cuda")
+        return broadcast_with_tensors(value, root, "bpsr.elastic", gpu, self._load_pickle)
 
     def _forget_job(self) -> None:
         reducer.abandon_all()
