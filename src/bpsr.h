@@ -168,6 +168,38 @@ int bpsr_get_setting(const bpsr_job *job, const char *name, char text[BPSR_SETTI
  * if there is none. */
 int bpsr_take_speed(bpsr_job *job, int64_t *unix_ms, uint64_t *bytes_per_second);
 
+/* ---- Joining through a store, MPI or the like: see bpsr_rendezvous_create(3) ---- */
+
+typedef struct bpsr_rendezvous bpsr_rendezvous;
+
+/* The size of an introduction, and of an invitation. */
+#define BPSR_RENDEZVOUS_BYTES 1024
+
+typedef struct bpsr_rendezvous_options {
+    size_t struct_size;
+    const char *store_host; /* The host, if any, through which this rank reaches the others. */
+    uint32_t timeout_ms;    /* For the whole join, from now. 0: BPSR_JOIN_TIMEOUT. */
+    int32_t is_subset;      /* Non-zero: the job has only some of the launcher's ranks. */
+} bpsr_rendezvous_options;
+
+#define BPSR_RENDEZVOUS_OPTIONS_INIT                                                               \
+    { sizeof(bpsr_rendezvous_options), NULL, 0, 0 }
+
+/* config gives the rank and the size, and options may be NULL. The caller takes the introduction
+ * to rank 0. */
+int bpsr_rendezvous_create(bpsr_rendezvous **rendezvous, const bpsr_config *config,
+                           const bpsr_rendezvous_options *options, void *introduction);
+
+/* These take the place of bpsr_init_start: the first on rank 0, and the second on the others.
+ * introductions and invitations have one for each rank, back to back. The caller takes each rank
+ * its invitation, after a failure too. */
+int bpsr_rendezvous_host(bpsr_rendezvous *rendezvous, bpsr_job **job, const void *introductions,
+                         void *invitations);
+int bpsr_rendezvous_join(bpsr_rendezvous *rendezvous, bpsr_job **job, const void *invitation);
+
+/* The job doesn't need it. NULL is ignored. */
+void bpsr_rendezvous_destroy(bpsr_rendezvous *rendezvous);
+
 /* ---- Elastic jobs: see bpsr-elastic(7) ---- */
 
 #define BPSR_NO_STEP (-1)

@@ -281,20 +281,24 @@ class Job:
     ) -> None:
         if (rank is None) != (size is None):
             raise Error("give both rank and size, or neither", Status.CONFIG)
-        assignments = [encode(f"{name}={value!s}") for name, value in (settings or {}).items()]
-        config = _native.Config(
-            struct_size=ctypes.sizeof(_native.Config),
+        config = _native.config(
+            settings or {},
             rank=rank or 0,
             size=size or 0,
             address=encode(address),
             token=encode(token),
-            settings=(ctypes.c_char_p * (len(assignments) + 1))(*assignments),
             external_scheduler=external_scheduler,
         )
         finish_shutdowns()
         pointer = ctypes.c_void_p()
         check(call["init_start"](pointer, config))
         self._open(pointer, _native.NO_STEP)
+
+    @classmethod
+    def _adopt(cls, pointer: ctypes.c_void_p, step: int = _native.NO_STEP) -> "Job":
+        job = cls.__new__(cls)
+        job._open(pointer, step)
+        return job
 
     def _open(self, pointer: ctypes.c_void_p, step: int) -> None:
         """Takes over a job that is assembling."""
@@ -420,9 +424,7 @@ class Job:
         except BaseException:
             call["shutdown"](pointer)
             raise
-        successor = Job.__new__(Job)
-        successor._open(pointer, step)
-        return successor
+        return Job._adopt(pointer, step)
 
     def drop_out(self, reason: str) -> None:
         """As abort, but an elastic job goes on without this rank."""

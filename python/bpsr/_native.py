@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import pathlib
+from collections.abc import Mapping
 from ctypes import (
     POINTER,
     c_char_p,
@@ -21,7 +22,7 @@ FOLDER = pathlib.Path(__file__).parent / "_built"
 ANY_SOURCE = NO_STEP = -1
 MOST_URGENT = 2**31 - 1
 MEMORY_HOST, MEMORY_CUDA = 0, 1
-_SETTING_BYTES = 1024
+_SETTING_BYTES = RENDEZVOUS_BYTES = 1024
 
 
 class Status(enum.IntEnum):
@@ -108,6 +109,15 @@ class Config(ctypes.Structure):
     )
 
 
+class RendezvousOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("store_host", c_char_p),
+        ("timeout_ms", c_uint32),
+        ("is_subset", c_int32),
+    )
+
+
 class Info(ctypes.Structure):
     _fields_ = (
         ("struct_size", c_size_t),
@@ -191,6 +201,16 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "describe_compression": (c_int, c_char_p, POINTER(CompressionInfo)),
     "init_start": (c_int, POINTER(_HANDLE), POINTER(Config)),
     "init_wait": (c_int, _HANDLE, c_int),
+    "rendezvous_create": (
+        c_int,
+        POINTER(_HANDLE),
+        POINTER(Config),
+        POINTER(RendezvousOptions),
+        _BUFFER,
+    ),
+    "rendezvous_host": (c_int, _HANDLE, POINTER(_HANDLE), _BUFFER, _BUFFER),
+    "rendezvous_join": (c_int, _HANDLE, POINTER(_HANDLE), _BUFFER),
+    "rendezvous_destroy": (None, _HANDLE),
     "shutdown": (c_int, _HANDLE),
     "abort": (c_int, _HANDLE, c_char_p),
     "drop_out": (c_int, _HANDLE, c_char_p),
@@ -222,6 +242,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 # The rest keep the GIL: they return at once, and taking it back can cost a whole switch interval.
 _BLOCKING = {"init_start", "init_wait", "regroup_start", "shutdown"}
+_BLOCKING |= {"rendezvous_create", "rendezvous_host", "rendezvous_join"}
 
 
 def _load() -> dict[str, Any]:
@@ -262,3 +283,9 @@ def setting(job: c_void_p | None, name: str) -> str:
     text = ctypes.create_string_buffer(_SETTING_BYTES)
     check(call["get_setting"](job, encode(name), text))
     return text.value.decode(errors="replace")
+
+
+def config(settings: Mapping[str, object], **fields: Any) -> Config:
+    assignments = [encode(f"{name}={value!s}") for name, value in settings.items()]
+    array = (c_char_p * (len(assignments) + 1))(*assignments)
+    return Config(struct_size=ctypes.sizeof(Config), settings=array, **fields)

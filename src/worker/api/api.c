@@ -4,7 +4,7 @@
 #include "base/host.h"
 #include "base/parse.h"
 #include "worker/api/abi.h"
-#include "worker/job.h"
+#include "worker/api/start.h"
 #include "worker/objects/process.h"
 
 void bpsr_job_release(bpsr_job *job) {
@@ -12,7 +12,7 @@ void bpsr_job_release(bpsr_job *job) {
         return;
     bpsr_op_pool_destroy(&job->ops);
     bpsr_timeouts_destroy(&job->timeouts);
-    explicit_bzero(job->settings.token, sizeof job->settings.token);
+    explicit_bzero(&job->settings, sizeof job->settings);
     free(job);
 }
 
@@ -30,29 +30,22 @@ static uint32_t choose_cores(const bpsr_job *job) {
                               bpsr_worker_reactors_for(own_cpus, for_cipher));
 }
 
-static int configure(bpsr_job *job, const bpsr_config *given, struct bpsr_fault *fault) {
-    bpsr_config config;
-    if (bpsr_abi_read(&config, sizeof config, given, sizeof(size_t), "bpsr_config", fault) != 0)
+int bpsr_config_load(bpsr_config *config, struct bpsr_settings *settings, const bpsr_config *given,
+                     struct bpsr_fault *fault) {
+    if (bpsr_abi_read(config, sizeof *config, given, sizeof(size_t), "bpsr_config", fault) != 0)
         return fault->status;
     const char *const *environment =
-        config.ignore_environment ? NULL : (const char *const *)environ;
-    struct bpsr_settings *settings = &job->settings;
-    if (bpsr_settings_load(settings, environment, config.settings, fault) != 0)
+        config->ignore_environment ? NULL : (const char *const *)environ;
+    if (bpsr_settings_load(settings, environment, config->settings, fault) != 0)
         return fault->status;
-    if (config.token != NULL && !bpsr_parse_trim(config.token, settings->token, BPSR_TOKEN_BYTES))
+    if (config->token != NULL &&
+        !bpsr_parse_trim(config->token, settings->token, sizeof settings->token))
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "bpsr_config.token is too long: it may have %d characters",
-                         BPSR_TOKEN_BYTES - 1);
-    job->log = bpsr_log_for(settings, "bpsr");
-    bpsr_settings_report(settings, environment, &job->log);
-    if (bpsr_server_check_settings(settings, fault) != 0 ||
-        bpsr_identity_find(&job->identity, &config, settings, fault) != 0)
-        return fault->status;
-    if (job->identity.hosts_scheduler && job->identity.warning != NULL)
-        bpsr_log(&job->log, BPSR_LOG_WARNING, "%s", job->identity.warning);
-    job->member.ticket = (struct bpsr_ticket){
-        .step = BPSR_NO_STEP, .min_size = (uint32_t)bpsr_max(settings->min_size, 0)};
-    return 0;
+                         "bpsr_config.token is too long: it may have %zu characters",
+                         sizeof settings->token - 1);
+    struct bpsr_log log = bpsr_log_for(settings, "bpsr");
+    bpsr_settings_report(settings, environment, &log);
+    return bpsr_server_check_settings(settings, fault);
 }
 
 /* All that follows from the settings belongs here, since a successor has only those. */
@@ -74,19 +67,41 @@ static int equip(bpsr_job *job, struct bpsr_fault *fault) {
                               settings->io, &job->log, fault);
 }
 
-/* The ways in for those who watch the job. A failure stops the reactors again. */
+/* The ways in for those who watch the job. */
 static int open_to_observers(bpsr_job *job, struct bpsr_fault *fault) {
     struct bpsr_locator locator = {job->identity.scheduler, job->member.credentials};
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     if (job->identity.hosts_scheduler &&
         bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &port, &locator,
-                           fault) != 0) {
-        bpsr_reactor_stop(&job->reactor);
-        bpsr_reactor_destroy(&job->reactor);
+                           fault) != 0)
         return fault->status;
-    }
     job->locator = bpsr_locator_publish(&locator.scheduler, &locator.credentials);
     return 0;
+}
+
+struct port_inquiry {
+    struct bpsr_mail mail;
+    bpsr_job *job;
+    struct bpsr_fault fault;
+    struct bpsr_gate answered;
+};
+
+static void answer_with_port(struct bpsr_mail *mail) {
+    struct port_inquiry *inquiry = BPSR_CONTAINER(mail, struct port_inquiry, mail);
+    bpsr_job *job = inquiry->job;
+    if (job->sched.listener.bound)
+        job->identity.scheduler.port = job->sched.listener.port;
+    else
+        inquiry->fault = job->sched.fault;
+    bpsr_gate_open(&inquiry->answered);
+}
+
+/* This mail follows the one that starts the scheduler. */
+static int learn_port(bpsr_job *job, struct bpsr_fault *fault) {
+    struct port_inquiry inquiry = {.job = job};
+    bpsr_mail_post(&job->reactor.cores[0], &inquiry.mail, answer_with_port);
+    bpsr_gate_wait(&inquiry.answered, BPSR_NEVER);
+    return inquiry.fault.status != 0 ? (*fault = inquiry.fault).status : 0;
 }
 
 int bpsr_init_start(bpsr_job **job, const bpsr_config *config) {
@@ -100,16 +115,23 @@ static bpsr_job *allocate(void) {
         return NULL;
     }
     job->references = 1;
+    job->locator = -1;
     job->generation = bpsr_process_generation();
     return job;
+}
+
+int bpsr_job_abandon(bpsr_job **job, int status) {
+    struct bpsr_fault cause = *bpsr_thread_fault();
+    bpsr_shutdown(*job);
+    *bpsr_thread_fault() = cause;
+    *job = NULL;
+    return status;
 }
 
 /* Takes over fresh, which has its settings and its identity. */
 static int launch(bpsr_job **job, bpsr_job *fresh) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     int status = equip(fresh, fault);
-    if (status == 0)
-        status = open_to_observers(fresh, fault);
     if (status != 0) {
         bpsr_journal_destroy(&fresh->journal);
         bpsr_job_release(fresh);
@@ -127,7 +149,27 @@ static int launch(bpsr_job **job, bpsr_job *fresh) {
     bpsr_job_start(fresh);
     fresh->enrolment = bpsr_process_enrol(fresh);
     *job = fresh;
-    return 0;
+    if (fresh->identity.announces_port)
+        status = learn_port(fresh, fault);
+    if (status == 0)
+        status = open_to_observers(fresh, fault);
+    return status == 0 ? 0 : bpsr_job_abandon(job, status);
+}
+
+int bpsr_job_create(bpsr_job **job, const struct bpsr_settings *settings,
+                    const struct bpsr_identity *identity, struct bpsr_dial_watcher *watcher) {
+    bpsr_job *fresh = allocate();
+    if (fresh == NULL)
+        return BPSR_ERR_RESOURCE;
+    fresh->settings = *settings;
+    fresh->log = bpsr_log_for(settings, "bpsr");
+    fresh->identity = *identity;
+    fresh->lanes.watcher = watcher;
+    fresh->member.ticket = (struct bpsr_ticket){
+        .step = BPSR_NO_STEP, .min_size = (uint32_t)bpsr_max(settings->min_size, 0)};
+    if (identity->hosts_scheduler && identity->warning != NULL)
+        bpsr_log(&fresh->log, BPSR_LOG_WARNING, "%s", identity->warning);
+    return launch(job, fresh);
 }
 
 int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
@@ -136,14 +178,16 @@ int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
     if (job == NULL)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
     *job = NULL;
-    bpsr_job *fresh = allocate();
-    if (fresh == NULL)
-        return BPSR_ERR_RESOURCE;
-    fresh->lanes.watcher = watcher;
-    if (configure(fresh, config, fault) == 0)
-        return launch(job, fresh);
-    bpsr_job_release(fresh);
-    return fault->status;
+    bpsr_config ours;
+    struct bpsr_settings settings;
+    struct bpsr_identity identity;
+    int status = bpsr_config_load(&ours, &settings, config, fault);
+    if (status == 0)
+        status = bpsr_identity_find(&identity, &ours, &settings, fault);
+    if (status == 0)
+        status = bpsr_job_create(job, &settings, &identity, watcher);
+    explicit_bzero(&settings, sizeof settings);
+    return status;
 }
 
 int bpsr_job_succeed(bpsr_job **next, const bpsr_job *job, const struct bpsr_ticket *ticket) {
@@ -192,13 +236,7 @@ int bpsr_init(bpsr_job **job, const bpsr_config *config) {
         return status;
     if ((status = bpsr_init_wait(*job, -1)) == BPSR_ERR_REGROUP)
         status = bpsr_regroup(job, BPSR_NO_STEP);
-    if (status != 0) {
-        struct bpsr_fault cause = *bpsr_thread_fault();
-        bpsr_shutdown(*job);
-        *bpsr_thread_fault() = cause;
-        *job = NULL;
-    }
-    return status;
+    return status == 0 ? 0 : bpsr_job_abandon(job, status);
 }
 
 /* The scheduler hangs up once the successor has its place, which leaving sooner would give away. */

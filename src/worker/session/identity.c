@@ -191,14 +191,28 @@ static int refuse_elastic(struct bpsr_fault *fault) {
                      "scheduler; start bpsr-sched --min-size, and name it in DMLC_PS_ROOT_URI");
 }
 
+static int identify_rank(struct bpsr_identity *identity, struct bpsr_launch *launch,
+                         const bpsr_config *config, const struct bpsr_settings *settings,
+                         struct bpsr_fault *fault) {
+    if (bpsr_launch_find(launch, config, settings, fault) != 0)
+        return fault->status;
+    *identity = (struct bpsr_identity){.scheduler_is_embedded = true};
+    fill_join(&identity->join, launch, settings);
+    name_job(&identity->join.name, launch, settings);
+    return 0;
+}
+
+static void use_daemons(struct bpsr_identity *identity, const struct bpsr_settings *settings) {
+    bpsr_text_copy(identity->scheduler.host, BPSR_TEXT_BYTES, settings->root_host);
+    identity->scheduler.port = (uint16_t)settings->root_port;
+    identity->scheduler_is_embedded = false;
+}
+
 int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config,
                        const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     struct bpsr_launch launch;
-    if (bpsr_launch_find(&launch, config, settings, fault) != 0)
+    if (identify_rank(identity, &launch, config, settings, fault) != 0)
         return fault->status;
-    *identity = (struct bpsr_identity){.scheduler_is_embedded = true};
-    fill_join(&identity->join, &launch, settings);
-    name_job(&identity->join.name, &launch, settings);
     bool is_elastic = given(settings->min_size);
     /* Otherwise the id only names a machine, which a smaller job may have kept. */
     bool counts_from_id = !given(launch.view.size) && !given(launch.view.rank) && !is_elastic;
@@ -214,9 +228,7 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
     if (config->address != NULL && config->address[0] != '\0') {
         status = use_callers_address(identity, config, settings, fault);
     } else if (settings->root_host[0] != '\0' && (!one_machine || forced)) {
-        bpsr_text_copy(identity->scheduler.host, BPSR_TEXT_BYTES, settings->root_host);
-        identity->scheduler.port = (uint16_t)settings->root_port;
-        identity->scheduler_is_embedded = false;
+        use_daemons(identity, settings);
     } else if (config->external_scheduler) {
         status = bpsr_fail(fault, BPSR_ERR_CONFIG,
                            "bpsr_config.external_scheduler is set, but no address is given");
@@ -239,4 +251,29 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
         return 0;
     }
     return is_elastic ? refuse_elastic(fault) : choose_host_of_scheduler(identity, fault);
+}
+
+int bpsr_identity_agree(struct bpsr_identity *identity, const bpsr_config *config,
+                        const struct bpsr_settings *settings, const struct bpsr_endpoint *embedded,
+                        struct bpsr_fault *fault) {
+    struct bpsr_launch launch;
+    if (identify_rank(identity, &launch, config, settings, fault) != 0)
+        return fault->status;
+    if (embedded == NULL && settings->root_host[0] == '\0')
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "rank 0 goes to a bpsr-sched, but DMLC_PS_ROOT_URI is not set here");
+    if (embedded == NULL) {
+        use_daemons(identity, settings);
+        return 0;
+    }
+    if (given(settings->min_size))
+        return refuse_elastic(fault);
+    identity->scheduler = *embedded;
+    identity->hosts_scheduler = identity->announces_port = config->rank == 0;
+    identity->listens_everywhere = embedded->host[0] == '\0';
+    if (identity->listens_everywhere)
+        bpsr_text_copy(identity->scheduler.host, BPSR_TEXT_BYTES, "127.0.0.1");
+    identity->warning = explain_unused_daemons(settings);
+    identity->join.server_count = 0;
+    return 0;
 }

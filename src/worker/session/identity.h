@@ -9,6 +9,7 @@ struct bpsr_identity {
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded, hosts_scheduler;
     bool listens_everywhere; /* The scheduler that it hosts does, and it dials it on loopback. */
+    bool announces_port;     /* Its peers learn that scheduler's port from it. */
     const char *warning;     /* Static text, if the settings ask for daemons that won't be used. */
 };
 
@@ -21,5 +22,11 @@ static inline struct bpsr_endpoint bpsr_identity_listens_at(const struct bpsr_id
 /* Not on a reactor. Returns 0 or BPSR_ERR_CONFIG. */
 int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config,
                        const struct bpsr_settings *settings, struct bpsr_fault *fault);
+
+/* The same after a rendezvous, which has put the scheduler in rank 0 at embedded or, for NULL, at
+ * DMLC_PS_ROOT_URI. For rank 0, an empty host is everywhere and port 0 a free one. */
+int bpsr_identity_agree(struct bpsr_identity *identity, const bpsr_config *config,
+                        const struct bpsr_settings *settings, const struct bpsr_endpoint *embedded,
+                        struct bpsr_fault *fault);
 
 #endif

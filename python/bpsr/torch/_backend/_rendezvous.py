@@ -1,24 +1,21 @@
-"""Assembles a job through torch's store.
+"""Carries the messages of bpsr_rendezvous_create(3) through torch's store.
 
 The store may hold keys from before a restart or an earlier init, even of a meeting that broke
-off. So each rank greets under a fresh nonce and reads only the answer to that nonce, and rank 0
-believes only replies that quote its own. That one also names the job at its scheduler.
+off. So each rank knocks under a fresh nonce and reads only the answer to that nonce, and rank 0
+believes only introductions under its own.
 """
 
-import contextlib
-import json
-import os
+import ctypes
+import math
 import secrets
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from ..._job import Job
-from ..._native import Error, Status
-from . import _address
+from ... import _native
+from ..._job import Job, finish_shutdowns
+from ..._native import RENDEZVOUS_BYTES, Error, Status, call, check
 
 # Rank 0 leaves a job last. If its store's server ended then, ranks that had gone on to another
 # init at the same port would lose their new connections.
@@ -30,14 +27,15 @@ class _Meeting:
         self._store = PrefixStore("bpsr", store)
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
+        self._nonce = secrets.token_hex(16)
 
-    def put(self, key: str, value: object) -> None:
-        self._store.set(key, json.dumps(value))
+    def _put(self, key: str, value: bytes) -> None:
+        self._store.set(key, value)  # type: ignore[arg-type, unused-ignore]
 
-    def peek(self, key: str) -> Any:
-        return json.loads(self._store.get(key)) if self._store.check([key]) else None
+    def _peek(self, key: str) -> bytes | None:
+        return self._store.get(key) if self._store.check([key]) else None
 
-    def polls(self, missing: Callable[[], str]) -> Iterator[None]:
+    def _polls(self, missing: Callable[[], str]) -> Iterator[None]:
         """The store's own wait is deaf to Ctrl-C, and can't watch for a key to change."""
         pause = 0.001
         while True:
@@ -51,34 +49,44 @@ class _Meeting:
             time.sleep(pause)
             pause = min(pause * 1.5, 0.1)
 
-    def take(self, key: str) -> Any:
-        polls = self.polls(lambda: "rank 0, or a rank that it waits for,")
-        return next(value for _ in polls if (value := self.peek(key)) is not None)
+    def _take(self, key: str) -> bytes:
+        polls = self._polls(lambda: "rank 0, or a rank that it waits for,")
+        return next(value for _ in polls if (value := self._peek(key)) is not None)
 
-    def reply(self, rank: int, view: dict[str, Any]) -> str:
-        """Gives rank 0's nonce."""
-        own = secrets.token_hex(16)
-        self.put(f"greeting/{rank}", own)
-        nonce: str = self.take(f"answer/{own}")
-        self.put(f"{nonce}/view/{rank}", view)
-        return nonce
+    def introduce(self, rank: int, introduction: bytes) -> bytes:
+        """Gives the rank's invitation."""
+        self._put(f"knock/{rank}", self._nonce.encode())
+        hosts = self._take(f"answer/{self._nonce}").decode(errors="replace")
+        self._put(f"{hosts}/introduction/{rank}", introduction)
+        return _fitted(self._take(f"{hosts}/invitation/{rank}"))
 
-    def collect(self, nonce: str, size: int) -> list[dict[str, Any]]:
-        """Gives the other ranks' views."""
-        views: dict[int, dict[str, Any]] = {}
-        answered = {None}
+    def collect(self, own: bytes, size: int) -> bytes:
+        """Gives all the ranks' introductions."""
+        introductions = {0: own}
+        answered: set[bytes] = set()
         waiting = list(range(1, size))
-        for _ in self.polls(lambda: f"ranks {waiting[:16]}"):
+        for _ in self._polls(lambda: f"ranks {waiting[:16]}"):
             for rank in waiting:
-                if view := self.peek(f"{nonce}/view/{rank}"):
-                    views[rank] = view
-                elif (greeting := self.peek(f"greeting/{rank}")) not in answered:
-                    self.put(f"answer/{greeting}", nonce)
-                    answered.add(greeting)
-            waiting[:] = [rank for rank in waiting if rank not in views]
+                if introduction := self._peek(f"{self._nonce}/introduction/{rank}"):
+                    introductions[rank] = _fitted(introduction)
+                elif (knock := self._peek(f"knock/{rank}")) and knock not in answered:
+                    self._put(f"answer/{knock.decode(errors='replace')}", self._nonce.encode())
+                    answered.add(knock)
+            waiting[:] = [rank for rank in waiting if rank not in introductions]
             if not waiting:
                 break
-        return [views[rank] for rank in sorted(views)]
+        return b"".join(introductions[rank] for rank in range(size))
+
+    def invite(self, invitations: bytes) -> None:
+        for rank, start in enumerate(range(0, len(invitations), RENDEZVOUS_BYTES)):
+            if rank != 0:
+                invitation = invitations[start : start + RENDEZVOUS_BYTES]
+                self._put(f"{self._nonce}/invitation/{rank}", invitation)
+
+
+def _fitted(message: bytes) -> bytes:
+    """The library reads that many bytes, whatever the store held."""
+    return message[:RENDEZVOUS_BYTES].ljust(RENDEZVOUS_BYTES, b"\0")
 
 
 def _tcp_store(store: Store) -> TCPStore | None:
@@ -87,80 +95,37 @@ def _tcp_store(store: Store) -> TCPStore | None:
     return store if isinstance(store, TCPStore) else None
 
 
-def _setting(name: str) -> str:
-    """Trimmed as the library trims it."""
-    return os.environ.get(name, "").strip().strip("\"'")
-
-
-def _claims_other_machines() -> bool:
-    """Whether this rank's launcher counts several machines, even if they share a host."""
-    return (
-        _setting("DMLC_NUM_WORKER") not in ("", "1")
-        or _setting("DMLC_WORKER_ID") not in ("", "0")
-        or _setting("LOCAL_WORLD_SIZE") not in ("", _setting("WORLD_SIZE"))
-    )
-
-
-def _uses_daemons(views: list[dict[str, Any]]) -> bool:
-    if not _setting("DMLC_PS_ROOT_URI"):
-        return False
-    forced = _setting("BYTEPS_FORCE_DISTRIBUTED").lower()
-    if forced not in ("", "0", "false", "no", "n", "off"):
-        return True
-    if len(views) > 1 and any(v["claims_others"] or v["host"] != views[0]["host"] for v in views):
-        return True
-    warnings.warn(
-        "bpsr ignores DMLC_PS_ROOT_URI in a job of one machine; set BYTEPS_FORCE_DISTRIBUTED=1 to "
-        "use its scheduler and servers anyway",
-        stacklevel=1,
-    )
-    return False
-
-
-def _scheduler_host(views: list[dict[str, Any]], store_host: str | None) -> str:
-    others = [view for view in views if view["host"] != views[0]["host"]]
-    if not others:
-        return "127.0.0.1"
-    return _address.reachable(store_host, [view["store"] for view in others if view["store"]])
-
-
-def _unless_given(token: str | None) -> str | None:
-    """Anyone who reaches the store can write to it, so its token never replaces the user's."""
-    return None if _setting("BPSR_TOKEN") or _setting("BPSR_TOKEN_FILE") else token
-
-
 def join(store: Store, rank: int, size: int, timeout: float, *, may_use_daemons: bool) -> Job:
+    """timeout is for all of it, in seconds. The daemons are for a job of all the ranks."""
     global _last_tcp_store
-    tcp_store = _tcp_store(store)
-    store_host = None if tcp_store is None else tcp_store.host
-    view = {
-        "host": _address.host_identity(),
-        "store": _address.resolve(store_host),
-        "claims_others": _claims_other_machines(),
-    }
-    meeting = _Meeting(store, timeout)
-    with contextlib.ExitStack() as reservation:
-        plan: dict[str, Any]
-        if rank != 0:
-            nonce = meeting.reply(rank, view)
-            plan = meeting.take(f"{nonce}/plan")
+    finish_shutdowns()
+    meeting, tcp_store = _Meeting(store, timeout), _tcp_store(store)
+    config = _native.config({"BPSR_JOB_NONCE": "torch"}, rank=rank, size=size)
+    options = _native.RendezvousOptions(
+        struct_size=ctypes.sizeof(_native.RendezvousOptions),
+        store_host=None if tcp_store is None else _native.encode(tcp_store.host),
+        timeout_ms=max(1, math.ceil(min(timeout * 1e3, 2**32 - 1))),
+        is_subset=not may_use_daemons,
+    )
+    rendezvous, job = ctypes.c_void_p(), ctypes.c_void_p()
+    introduction = ctypes.create_string_buffer(RENDEZVOUS_BYTES)
+    try:
+        check(call["rendezvous_create"](rendezvous, config, options, introduction))
+        if rank == 0:
+            introductions = meeting.collect(introduction.raw, size)
+            _last_tcp_store = tcp_store
+            invitations = ctypes.create_string_buffer(len(introductions))
+            try:
+                check(call["rendezvous_host"](rendezvous, job, introductions, invitations))
+            finally:
+                meeting.invite(invitations.raw)
         else:
-            nonce = secrets.token_hex(16)
-            views = [view, *meeting.collect(nonce, size)]
-            plan = {}
-            if not (may_use_daemons and _uses_daemons(views)):
-                host = _scheduler_host(views, store_host)
-                address = reservation.enter_context(_address.reserve_port(host))
-                plan = {"address": address, "token": _unless_given(secrets.token_hex(32))}
-            meeting.put(f"{nonce}/plan", plan)
-        _last_tcp_store = tcp_store
-        name = {"BPSR_JOB_NONCE": f"torch-{nonce}"}
-        if "address" not in plan:
-            return Job(rank=rank, size=size, external_scheduler=True, settings=name)
-        return Job(
-            rank=rank,
-            size=size,
-            address=plan["address"],
-            token=_unless_given(plan["token"]),
-            settings={"DMLC_NUM_SERVER": 0, **name},
-        )
+            invitation = meeting.introduce(rank, introduction.raw)
+            _last_tcp_store = tcp_store
+            check(call["rendezvous_join"](rendezvous, job, invitation))
+    except BaseException:
+        call["shutdown"](job)
+        raise
+    finally:
+        call["rendezvous_destroy"](rendezvous)
+    return Job._adopt(job)
