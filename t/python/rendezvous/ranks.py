@@ -142,6 +142,7 @@ def check_two_machines():
 
 if ADDRESSES:
     check_two_machines()
+    os.environ["DMLC_INTERFACE"] = "eth0"  # Which spares each join the wait for no answer.
 else:
     check_one_machine()
     check_torchs_timeout_governs_the_join()
