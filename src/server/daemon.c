@@ -133,6 +133,8 @@ static void join_next(struct bpsr_timer *timer) {
         bpsr_timer_start(daemon->member.core, timer, BPSR_MILLISECOND, join_next);
         return;
     }
+    /* Its scheduler keeps the token that it has, whatever becomes of the file. */
+    daemon->fresh_member.credentials = daemon->member.credentials;
     daemon->fresh_member.is_returning = !daemon->member.is_patient;
     daemon->enrolled = false;
     daemon->fault.status = 0;

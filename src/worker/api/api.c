@@ -48,6 +48,18 @@ int bpsr_config_load(bpsr_config *config, struct bpsr_settings *settings, const 
     return bpsr_server_check_settings(settings, fault);
 }
 
+/* A successor has its predecessor's, since the token file may have changed or gone by now. */
+static int take_credentials(bpsr_job *job, struct bpsr_fault *fault) {
+    struct bpsr_credentials *credentials = &job->member.credentials;
+    if (job->member.is_returning)
+        return 0;
+    int status = bpsr_credentials_init(credentials, &job->settings, fault);
+    if (status != 0 || !job->identity.hosts_scheduler)
+        return status;
+    struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
+    return bpsr_credentials_guard(credentials, &port, &job->log, fault);
+}
+
 /* All that follows from the settings belongs here, since a successor has only those. */
 static int equip(bpsr_job *job, struct bpsr_fault *fault) {
     const struct bpsr_settings *settings = &job->settings;
@@ -55,11 +67,7 @@ static int equip(bpsr_job *job, struct bpsr_fault *fault) {
                                fault) != 0)
         return fault->status = BPSR_ERR_CONFIG;
     job->kernels = bpsr_kernels_find(settings->kernels);
-    struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
-    if (bpsr_credentials_init(&job->member.credentials, settings, fault) != 0 ||
-        (job->identity.hosts_scheduler &&
-         bpsr_credentials_guard(&job->member.credentials, &port, &job->log, fault) != 0) ||
-        bpsr_journal_init(&job->journal, settings, fault) != 0)
+    if (take_credentials(job, fault) != 0 || bpsr_journal_init(&job->journal, settings, fault) != 0)
         return fault->status;
     if (!bpsr_op_pool_init(&job->ops))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
@@ -68,8 +76,9 @@ static int equip(bpsr_job *job, struct bpsr_fault *fault) {
 }
 
 /* The ways in for those who watch the job. */
-static int open_to_observers(bpsr_job *job, struct bpsr_fault *fault) {
-    struct bpsr_locator locator = {job->identity.scheduler, job->member.credentials};
+static int open_to_observers(bpsr_job *job, const struct bpsr_credentials *credentials,
+                             struct bpsr_fault *fault) {
+    struct bpsr_locator locator = {job->identity.scheduler, *credentials};
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     if (job->identity.hosts_scheduler &&
         bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &port, &locator,
@@ -146,13 +155,15 @@ static int launch(bpsr_job **job, bpsr_job *fresh) {
     bpsr_timeouts_init(&fresh->timeouts);
     bpsr_pipeline_init(&fresh->pipeline);
     bpsr_staging_init(&fresh->staging);
+    /* The member's may change as soon as it starts. */
+    struct bpsr_credentials credentials = fresh->member.credentials;
     bpsr_job_start(fresh);
     fresh->enrolment = bpsr_process_enrol(fresh);
     *job = fresh;
     if (fresh->identity.announces_port)
         status = learn_port(fresh, fault);
     if (status == 0)
-        status = open_to_observers(fresh, fault);
+        status = open_to_observers(fresh, &credentials, fault);
     return status == 0 ? 0 : bpsr_job_abandon(job, status);
 }
 
@@ -198,6 +209,7 @@ int bpsr_job_succeed(bpsr_job **next, const bpsr_job *job, const struct bpsr_tic
     fresh->log = job->log;
     fresh->identity = job->identity;
     fresh->member.ticket = *ticket;
+    fresh->member.credentials = job->member.credentials;
     fresh->member.is_returning = true;
     return launch(next, fresh);
 }

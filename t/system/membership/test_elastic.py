@@ -101,6 +101,20 @@ def check_regrouping(replies, *patterns):
         assert "restart the job" not in reply.error
 
 
+def test_survivors_keep_the_default_token_when_its_file_has_gone(job):
+    file = job.folder / "config/bpsr/token"
+    file.parent.mkdir(parents=True)
+    file.write_text("the default")
+    elastic = Elastic(job, [0, 1, 2], servers=1, BPSR_TOKEN="the default")
+    file.unlink()
+    a, b, c = job.workers
+    check_regrouping(elastic.interrupt(a), "was lost")
+    regroup([b, c], 1, 1)
+    elastic.seat([b, c], generation=2)
+    elastic.finish(job.daemons)
+    assert not file.exists()
+
+
 def test_survivors_go_on_through_losses_and_arrivals(job, engine):
     job.settings |= engine
     elastic = Elastic(job, [0, 0, 1, 2], servers=2, least=2)

@@ -243,7 +243,7 @@ def test_on_loopback_only_the_same_user_gets_in(job, as_nobody, loopback, roots)
         add_workers(job, [loopback] * 2)
     job.assemble()
     job.check_it_works()
-    assert job.total("scheduler-0", "connections_dropped") > 0
+    assert job.total("scheduler-0", "connections_dropped") == 1
     assert not (job.folder / "config").exists()
 
 

@@ -35,7 +35,7 @@ def new_lab():
 
 def start(lab, job, **settings):
     job.settings |= {"DMLC_PS_ROOT_URI": lab.address(0), "DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 0}
-    job.settings |= {"BPSR_TOKEN": "secret", "BPSR_CORES": 1, **settings}
+    job.settings |= {"BPSR_CORES": 1, **settings}
     job.add_scheduler(on(lab, 0))
     for host in range(2):
         job.add_worker(on(lab, host), DMLC_WORKER_ID=host)
