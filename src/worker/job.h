@@ -36,8 +36,9 @@ struct bpsr_job {
     /* Shared with callers' threads. */
     struct bpsr_op_pool ops;
     _Atomic uint64_t operations, operation_bytes;
-    _Atomic int64_t unmarked_sums; /* Negative once a gradient has been seen. */
-    _Atomic uint32_t references;   /* The handle's, and one for each operation. */
+    _Atomic int64_t unheeded_sums; /* By BPSR_COMPRESSION. Negative once it has had an effect. */
+    atomic_int unheeded_cause;
+    _Atomic uint32_t references; /* The handle's, and one for each operation. */
     atomic_bool abort_posted, leave_posted;
     atomic_bool has_successor; /* In the next generation. */
     atomic_bool deserted;      /* The caller has been given BPSR_ERR_LEFT. */

@@ -6,6 +6,7 @@
 #include "worker/api/abi.h"
 #include "worker/api/start.h"
 #include "worker/objects/process.h"
+#include "worker/pipeline/coding.h"
 
 void bpsr_job_release(bpsr_job *job) {
     if (atomic_fetch_sub(&job->references, 1) > 1)
@@ -274,6 +275,8 @@ int bpsr_shutdown(bpsr_job *job) {
         status = bpsr_job_check(job);
     if (status == 0 && !has_successor && bpsr_timeouts_world_fault(job) != NULL)
         status = (*bpsr_thread_fault() = *bpsr_timeouts_world_fault(job)).status;
+    if (status == 0 && !has_successor)
+        bpsr_coding_end(job);
     /* Only now, so that an exit with an error can still fail a job that this rank was serving. */
     if (!bpsr_process_withdraw(job->enrolment, job))
         return status;

@@ -32,20 +32,56 @@ static bool suits(const bpsr_job *job, bool may_keep_state) {
     return may_keep_state || !(job->compression.flags & BPSR_COMPRESSOR_FEEDBACK);
 }
 
+/* Why BPSR_COMPRESSION has left a sum alone. A later one explains more than an earlier. */
+enum unheeded {
+    UNHEEDED_NONE,
+    UNHEEDED_UNMARKED,
+    UNHEEDED_SMALL,
+    UNHEEDED_OVERRIDDEN,
+    UNHEEDED_FEEDBACK
+};
+
+static void warn_unheeded(bpsr_job *job) {
+    static const char *const causes[] = {
+        [UNHEEDED_UNMARKED] = "no call is marked as a gradient; set the option gradient or, with "
+                              "DDP, run under -m bpsr.torch or register "
+                              "bpsr.torch.compression_hook. FSDP1 and DeepSpeed mark none",
+        [UNHEEDED_SMALL] = "every gradient is smaller than BYTEPS_MIN_COMPRESS_BYTES",
+        [UNHEEDED_OVERRIDDEN] = "the program names its own compressor",
+        [UNHEEDED_FEEDBACK] = "a reduce-scatter has no error feedback; use bf16, fp16 or int8"};
+    if (job->roster.node == 0)
+        bpsr_log(&job->log, BPSR_LOG_WARNING, "BPSR_COMPRESSION has had no effect, because %s",
+                 causes[job->unheeded_cause]);
+}
+
+/* own is the compressor that the call names, if it does. "none" says that the caller knows. */
 static void watch_for_gradients(const bpsr_options *options, const struct bpsr_op *op,
-                                bool may_keep_state) {
+                                const struct bpsr_compression *own, bool may_keep_state) {
     bpsr_job *job = op->job;
     if (job->compression.method == BPSR_METHOD_NONE)
         return;
-    if (options->gradient && suits(job, may_keep_state))
-        job->unmarked_sums = INT64_MIN;
-    else if (op->bytes >= (uint64_t)job->settings.least_compressed_bytes &&
-             ++job->unmarked_sums == SUSPICIOUS_SUMS && job->roster.node == 0)
-        bpsr_log(&job->log, BPSR_LOG_WARNING, "BPSR_COMPRESSION has had no effect, because %s",
-                 options->gradient
-                     ? "a reduce-scatter has no error feedback; use bf16, fp16 or int8"
-                     : "no call is marked as a gradient; set the option gradient or, with DDP, "
-                       "register bpsr.torch.compression_hook");
+    bool is_large = op->bytes >= (uint64_t)job->settings.least_compressed_bytes;
+    int cause = UNHEEDED_NONE;
+    if (options->compression != NULL)
+        cause = own->method == BPSR_METHOD_NONE ? UNHEEDED_NONE : UNHEEDED_OVERRIDDEN;
+    else if (!options->gradient)
+        cause = UNHEEDED_UNMARKED;
+    else if (!suits(job, may_keep_state))
+        cause = UNHEEDED_FEEDBACK;
+    else if (!is_large)
+        cause = UNHEEDED_SMALL;
+    if (cause > job->unheeded_cause)
+        job->unheeded_cause = cause;
+    if (cause == UNHEEDED_NONE)
+        job->unheeded_sums = INT64_MIN;
+    else if (is_large && ++job->unheeded_sums == SUSPICIOUS_SUMS)
+        warn_unheeded(job);
+}
+
+void bpsr_coding_end(bpsr_job *job) {
+    if (job->unheeded_cause != UNHEEDED_NONE && job->unheeded_sums >= 0 &&
+        job->unheeded_sums < SUSPICIOUS_SUMS)
+        warn_unheeded(job);
 }
 
 static int choose(const bpsr_options *options, const struct bpsr_op *op,
@@ -67,8 +103,7 @@ static int choose(const bpsr_options *options, const struct bpsr_op *op,
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "a reduce-scatter or a transient name has no error feedback or momentum; "
                          "use bf16, fp16 or int8, or add ef=0");
-    if (options->compression == NULL)
-        watch_for_gradients(options, op, may_keep_state);
+    watch_for_gradients(options, op, chosen, may_keep_state);
     if (options->compression == NULL && options->gradient && suits(op->job, may_keep_state))
         *chosen = op->job->compression;
     if (chosen->method == BPSR_METHOD_NONE ||

@@ -7,6 +7,9 @@
 /* On the caller's thread: completes op's description, or refuses the call. */
 int bpsr_coding_describe(const bpsr_options *options, struct bpsr_op *op, struct bpsr_fault *fault);
 
+/* After the job's last call: warns if BPSR_COMPRESSION has compressed none of its sums. */
+void bpsr_coding_end(bpsr_job *job);
+
 /* On the partition's core. False without the memory. */
 bool bpsr_coding_run(const struct bpsr_partition *partition);
 

@@ -246,7 +246,7 @@ def test_topk_of_float16_keeps_the_last_and_survives_an_overflow(job):
 @pytest.mark.parametrize("marked", [False, True])
 def test_a_variable_that_no_call_heeds_or_that_is_misspelt_gets_a_warning(job, marked):
     job.start(2, BPSR_COMPRESSION="bf16", BPSR_ENABLE_ASYNC=1, BPSR_RDMA=1, BPSR_COMPRESS="int8")
-    job.check(job.make.push_pull(10, gradient=marked))
+    job.check(job.make.push_pull(20_000, values=[np.ones(20_000, "float32")] * 2, gradient=marked))
     job.check(job.make.push_pull(20_000), steps=101)
     job.finish()
     said = job.workers[0].said()
