@@ -24,8 +24,8 @@ def python():
         yield program
 
 
-def train(python, folder, launcher=(), backend=()):
-    torchrun(python, folder, *launcher, TRAIN, folder, *backend)
+def train(python, folder, launcher=(), backend=(), **variables):
+    torchrun(python, folder, *launcher, TRAIN, folder, *backend, **variables)
     return [torch.load(folder / f"rank-{rank}.pt") for rank in range(RANKS)]
 
 
@@ -66,6 +66,29 @@ def test_training_matches_gloo(on_bpsr, on_gloo, library):
 def test_ranks_hold_the_same_bits(on_bpsr, library):
     first, second = (rank[library]["weights"] for rank in on_bpsr)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def compressed(python, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compressed")
+    return folder, train(python, folder, ["-m", "bpsr.torch"], BPSR_COMPRESSION="topk:0.01")
+
+
+@each_library
+def test_the_variable_compresses_an_unedited_script(compressed, on_gloo, library):
+    first, second = (rank[library] for rank in compressed[1])
+    assert min(on_gloo[0][library]["non_zero_shares"]) > 0.9
+    assert all(0.009 < share <= 0.01 for share in first["non_zero_shares"])
+    assert first["last_loss"] < first["first_loss"]
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+
+
+def test_the_libraries_checkpoints_have_the_error_feedback(compressed):
+    [of_trainer] = compressed[0].glob("trainer/*/optimizer.pt")
+    [of_lightning] = compressed[0].glob("lightning/*/*.ckpt")
+    for state in (torch.load(of_trainer), *torch.load(of_lightning)["optimizer_states"]):
+        [saved] = state["bpsr_compression"].values()
+        assert saved.nbytes >= 4 * 64 * 1024
 
 
 def test_the_example_fine_tunes_distilbert(python, tmp_path):

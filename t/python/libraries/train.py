@@ -5,6 +5,7 @@ Usage: torchrun ... train.py FOLDER [BACKEND]
 Without BACKEND this is an ordinary script: it imports nothing of bpsr, and the libraries choose.
 """
 
+import functools
 import importlib
 import pathlib
 import sys
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from lightning.pytorch.strategies import DDPStrategy
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 STEPS, BATCH, RANKS, FEATURES = 8, 4, 2, 64
 
@@ -107,6 +109,11 @@ def bpsr_job():
     return current and current.peek()
 
 
+def note_share(model, shares, *_):
+    """Of the large gradient's elements, those that aren't zero."""
+    shares.append(model.layers[0].weight.grad.ne(0).float().mean().item())
+
+
 def main(folder, backend=None):
     folder = pathlib.Path(folder)
     if backend == "bpsr":
@@ -117,12 +124,15 @@ def main(folder, backend=None):
         ("trainer", with_trainer),
         ("lightning", with_lightning),
     ]:
-        model = Model()
+        model, shares = Model(), []
+        watching = register_optimizer_step_post_hook(functools.partial(note_share, model, shares))
         first_loss = model(**torch.utils.data.default_collate(samples()))["loss"].item()
         last_loss = train(model, backend, folder)
+        watching.remove()
         job, rank = bpsr_job(), dist.get_rank()
         results[name] = {
             "weights": model.state_dict(),
+            "non_zero_shares": shares,
             "first_loss": first_loss,
             "last_loss": last_loss,
             "gradient_bytes": STEPS * sum(parameter.nbytes for parameter in model.parameters()),

@@ -16,6 +16,7 @@ from ..._native import Error, Rule, Status
 from ..._regions import Region
 from .. import _streams
 from .._memory import Conversion, Memory, as_output, check_writable, own_view, region_of
+from . import _gradients
 from ._packing import Packed
 
 T = TypeVar("T")
@@ -221,6 +222,7 @@ def reduce(call: Call, tensors: Sequence[Tensor], op: Any, root: int | None) -> 
         reads=memory,
         writes=[memory] if receives else [],
         layout=memory.layout,
+        **_gradients.options(),
     )
 
 
@@ -290,7 +292,8 @@ def reduce_scatter(
         target = as_output(only(outputs), rule, convert=scale and _widened)
         source, counts = _all_blocks(call, only(inputs), target, rule, fill=True, convert=scale)
     arguments = (source.address, target.address, target.count, counts, target.type, rule)
-    return call.submit("reduce_scatter", *arguments, reads=source, writes=[target])
+    coding = _gradients.options()
+    return call.submit("reduce_scatter", *arguments, reads=source, writes=[target], **coding)
 
 
 def reduce_scatter_many(

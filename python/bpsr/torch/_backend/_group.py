@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._job import Handle, Job
 from ..._native import ANY_SOURCE, Error
-from . import _collectives, _sparse
+from . import _collectives, _gradients, _sparse
 from ._collectives import Call
 from ._futures import when_done
 from ._membership import Membership
@@ -79,6 +79,7 @@ class Communicator:
         self._membership, self._is_default = membership, is_default
         self._batch = _Batch()
         self._own_messages: OwnMessages | None = None
+        _gradients.watch()
 
     @property
     def job(self) -> Job:

@@ -152,11 +152,17 @@ def _start(state: CompressionState, group: Communicator, bucket: GradBucket) -> 
     return handles
 
 
+calls = 0
+"""Of compression_hook, to tell whether another hook passes its buckets on."""
+
+
 def compression_hook(state: object, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """For DDP's register_comm_hook: averages the gradients, compressed.
 
     state is None for BPSR_COMPRESSION, a compressor, DDP's process group or a CompressionState.
     """
+    global calls
+    calls += 1
     known = _as_state(state)
     buffer = bucket.buffer()
     group = communicator_of(known._process_group or dist.group.WORLD, buffer.device)

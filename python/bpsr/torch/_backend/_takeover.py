@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from . import NAME
+from . import NAME, _default_hook
 
 
 def _on_bpsr(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,6 +26,7 @@ def _on_bpsr(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def take_over() -> None:
+    _default_hook.install()
     # The second is behind new_group, new_subgroups and device meshes alike.
     for name in ("init_process_group", "_new_process_group_helper"):
         replacement = _on_bpsr(getattr(distributed_c10d, name))
