@@ -9,8 +9,10 @@ enum {
     /* Buffers come from the pool only while much is moving, since a server has many idle links. */
     OWN_SENDING_BYTES = 1024, /* A fault fits, so it can be told when memory has run out. */
     OWN_RECEIVING_BYTES = 8 * 1024,
-    MIDDLE_BUFFER_BYTES = 64 * 1024,
-    LARGEST_BUFFER_BYTES = 256 * 1024,
+    SMALL_BUFFER_BYTES = 32 * 1024,
+    LARGE_BUFFER_BYTES = 256 * 1024,
+    /* For each core. Among more busy links than this, each has little to move at once. */
+    MOST_LARGE_BUFFERS = 16,
     /* On a slow link, part of a record is a sign of life. Heartbeats, which are shorter than this,
      * must not be one when a damaged length has made them look like such a part. */
     LIVELY_BYTES = 256,
@@ -41,9 +43,23 @@ static struct encryption *encryption_of(const void *filter) {
     return BPSR_CONTAINER(filter, struct encryption, filter);
 }
 
+static size_t capacity_for(const struct encryption *encryption, bool wants_large) {
+    return wants_large && encryption->core->large_buffers < MOST_LARGE_BUFFERS ? LARGE_BUFFER_BYTES
+                                                                               : SMALL_BUFFER_BYTES;
+}
+
+/* Its bytes are NULL for a lack of memory. */
+static struct buffer borrow(struct encryption *encryption, size_t capacity) {
+    struct buffer buffer = {bpsr_pool_get(&encryption->core->pool, capacity), capacity, 0};
+    encryption->core->large_buffers += buffer.bytes != NULL && capacity == LARGE_BUFFER_BYTES;
+    return buffer;
+}
+
 static void give_back(struct encryption *encryption, struct buffer buffer) {
-    if (buffer.bytes != encryption->own_sending && buffer.bytes != encryption->own_receiving)
-        bpsr_pool_put(&encryption->core->pool, buffer.bytes, buffer.capacity);
+    if (buffer.capacity < SMALL_BUFFER_BYTES)
+        return;
+    encryption->core->large_buffers -= buffer.capacity == LARGE_BUFFER_BYTES;
+    bpsr_pool_put(&encryption->core->pool, buffer.bytes, buffer.capacity);
 }
 
 /* ---- Sending ---- */
@@ -63,11 +79,12 @@ static void seal(struct encryption *encryption, struct bpsr_gathering *gathering
         plain_bytes += gathering->message->msg_iov[i].iov_len;
     if (plain_bytes == 0)
         return;
-    size_t wanted = bpsr_min((int64_t)bpsr_sealed_bytes(plain_bytes), LARGEST_BUFFER_BYTES);
-    uint8_t *larger =
-        wanted > sending->capacity ? bpsr_pool_get(&encryption->core->pool, wanted) : NULL;
-    if (larger != NULL)
-        *sending = (struct buffer){larger, wanted, 0};
+    size_t wanted = bpsr_sealed_bytes(plain_bytes);
+    if (wanted > sending->capacity) {
+        struct buffer larger =
+            borrow(encryption, capacity_for(encryption, wanted > SMALL_BUFFER_BYTES));
+        *sending = larger.bytes != NULL ? larger : *sending;
+    }
     struct bpsr_sealed sealed;
     if (!bpsr_cipher_seal(&encryption->sealer, gathering->message, sending->bytes,
                           sending->capacity, &sealed)) {
@@ -131,15 +148,16 @@ static size_t open_records(struct encryption *encryption, const uint8_t *bytes, 
 
 /* Drops the first bytes, and moves the rest to the start of a buffer of this capacity. */
 static void keep_rest(struct encryption *encryption, size_t used, size_t capacity) {
-    struct buffer old = encryption->receiving, fresh = {old.bytes, capacity, old.filled - used};
+    struct buffer old = encryption->receiving, fresh = old;
     if (capacity == OWN_RECEIVING_BYTES)
-        fresh.bytes = encryption->own_receiving;
+        fresh = (struct buffer){encryption->own_receiving, capacity, 0};
     else if (capacity != old.capacity)
-        fresh.bytes = bpsr_pool_get(&encryption->core->pool, capacity);
+        fresh = borrow(encryption, capacity);
     if (fresh.bytes == NULL) {
         bpsr_stream_fail_for_result(&encryption->filter.stream, -ENOMEM);
         return;
     }
+    fresh.filled = old.filled - used;
     memmove(fresh.bytes, old.bytes + used, fresh.filled);
     if (fresh.bytes != old.bytes)
         give_back(encryption, old);
@@ -154,10 +172,10 @@ static void absorb(struct encryption *encryption, size_t bytes) {
         stream->handler->take(stream->user, receiving->bytes, 0);
     size_t used = open_records(encryption, receiving->bytes, receiving->filled);
     size_t capacity = receiving->capacity;
-    if (receiving->filled == capacity)
-        capacity = capacity < MIDDLE_BUFFER_BYTES ? MIDDLE_BUFFER_BYTES : LARGEST_BUFFER_BYTES;
-    else if (used == receiving->filled && used < LIVELY_BYTES)
+    if (used == receiving->filled && used < LIVELY_BYTES)
         capacity = OWN_RECEIVING_BYTES;
+    else if (receiving->filled == capacity && capacity < LARGE_BUFFER_BYTES)
+        capacity = capacity_for(encryption, capacity == SMALL_BUFFER_BYTES);
     if (!encryption->closing)
         keep_rest(encryption, used, capacity);
 }

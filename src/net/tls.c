@@ -64,6 +64,7 @@ static void note_secret(const SSL *ssl, const char *line) {
 static bool configure(SSL_CTX *fresh) {
     SSL_CTX_clear_options(fresh, SSL_CTX_get_options(fresh));
     SSL_CTX_set_options(fresh, SSL_OP_NO_TICKET | SSL_OP_NO_COMPRESSION);
+    SSL_CTX_set_mode(fresh, SSL_MODE_RELEASE_BUFFERS); /* A node has many handshakes at once. */
     SSL_CTX_set_session_cache_mode(fresh, SSL_SESS_CACHE_OFF);
     SSL_CTX_set_psk_use_session_callback(fresh, offer_key);
     SSL_CTX_set_psk_find_session_callback(fresh, find_key);
@@ -116,10 +117,15 @@ static bool start(struct bpsr_tls *tls) {
            SSL_set_app_data(tls->ssl, tls);
 }
 
-static bool export_secret(struct bpsr_tls *tls, uint8_t *secret, bool is_clients) {
-    const char *label = is_clients ? "EXPERIMENTAL bpsr dialer" : "EXPERIMENTAL bpsr acceptor";
-    return SSL_export_keying_material(tls->ssl, secret, BPSR_SECRET_BYTES, label, strlen(label),
-                                      NULL, 0, 0) == 1;
+static bool export_secrets(struct bpsr_tls *tls) {
+    static const char label[] = "EXPERIMENTAL bpsr fabric";
+    uint8_t both[2][BPSR_SECRET_BYTES];
+    bool exported = SSL_export_keying_material(tls->ssl, (uint8_t *)both, sizeof both, label,
+                                               sizeof label - 1, NULL, 0, 0) == 1;
+    memcpy(tls->fabric.sending, both[!tls->is_client], BPSR_SECRET_BYTES);
+    memcpy(tls->fabric.receiving, both[tls->is_client], BPSR_SECRET_BYTES);
+    OPENSSL_cleanse(both, sizeof both);
+    return exported;
 }
 
 static enum bpsr_tls_outcome conclude(struct bpsr_tls *tls) {
@@ -127,10 +133,7 @@ static enum bpsr_tls_outcome conclude(struct bpsr_tls *tls) {
         tls->error = "it didn't use the token";
         return BPSR_TLS_FAILED;
     }
-    return export_secret(tls, tls->fabric.sending, tls->is_client) &&
-                   export_secret(tls, tls->fabric.receiving, !tls->is_client)
-               ? BPSR_TLS_DONE
-               : BPSR_TLS_NO_MEMORY;
+    return export_secrets(tls) ? BPSR_TLS_DONE : BPSR_TLS_NO_MEMORY;
 }
 
 static enum bpsr_tls_outcome explain(struct bpsr_tls *tls, unsigned long error) {
