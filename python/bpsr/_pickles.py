@@ -91,18 +91,25 @@ class _Inventory(Pickler):
 
     def __init__(self) -> None:
         super().__init__(types.SimpleNamespace(write=lambda _: None))
-        self.seen: dict[int, object] = {}
+        self._seen: dict[int, object] = {}
+        self._named: dict[tuple[str, str], object] = {}
         torch = sys.modules.get("torch")
         self._tensors = () if torch is None else (torch.Tensor, torch.nn.Parameter)
 
     def persistent_id(self, item: object) -> object:
         if type(item) in (str, bytes, int, float, tuple, list, dict):
             return None
-        self.seen[id(item)] = item
+        if isinstance(item, type | types.FunctionType):
+            self._named[item.__module__, item.__qualname__] = item
+            return 0
+        self._seen[id(item)] = item
         is_array = type(item) is np.ndarray and not item.dtype.hasobject
         is_bare_tensor = type(item) in self._tensors and not vars(item)
-        is_named = isinstance(item, type | types.FunctionType)
-        return 0 if is_array or is_bare_tensor or is_named else None
+        return 0 if is_array or is_bare_tensor else None
+
+    def find(self, module: str, name: str) -> object:
+        """None if it has not been seen. Other things than classes and functions have names too."""
+        return self._named.get((module, name), self._seen.get(id(_imported(module, name))))
 
 
 class _UnexpectedError(Exception):
@@ -120,23 +127,21 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, number: int) -> object:
         return self._outside[number]
 
-    def _is_own(self, item: object) -> bool:
-        while id(item) not in self._inventory.seen:
+    def _find_own(self, module: str, name: str) -> object:
+        while (item := self._inventory.find(module, name)) is None:
             if (state := next(self._own, self)) is self:
-                return False
+                raise _UnexpectedError(f"{module}.{name}")
             # What comes before a part that can't be pickled still counts.
             with contextlib.suppress(Exception):
                 self._inventory.dump(state)
-        return True
+        return item
 
     def find_class(self, module: str, name: str) -> Any:
         if name in _PLAIN.get(module, "").split():
             return super().find_class(module, name)
         item = _imported(module, name)
         is_of_kind = isinstance(item, type) and issubclass(item, self._kinds)
-        if item is not None and (is_of_kind or _is_trusted_by_torch(item) or self._is_own(item)):
-            return item
-        raise _UnexpectedError(f"{module}.{name}")
+        return item if is_of_kind or _is_trusted_by_torch(item) else self._find_own(module, name)
 
 
 def load(

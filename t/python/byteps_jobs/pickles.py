@@ -45,6 +45,20 @@ class Best:
     loss: float
 
 
+class Lazy:
+    """As in a package that imports its names on first use."""
+
+
+_hidden = {"Lazy": Lazy}
+del Lazy
+
+
+def __getattr__(name):
+    if name not in _hidden:
+        raise AttributeError(name)
+    return _hidden[name]
+
+
 def plain_data():
     return [
         {1, 2j, frozenset("a"), b"b", range(3), fractions.Fraction(1, 3), pathlib.Path("x")},
@@ -112,6 +126,8 @@ def check_a_class_that_the_receiver_has_is_built() -> None:
     for transfer in WAYS:
         assert transfer(Best(2), Best(1)) == Best(2)
         assert transfer({"deep": Best(2)}, [Best]) == {"deep": Best(2)}
+        assert isinstance(transfer(_hidden["Lazy"](), _hidden["Lazy"]()), _hidden["Lazy"])
+        assert transfer(np.add, np.add) is np.add
         drawn = transfer(np.random.default_rng(5), np.random.default_rng(6)).random()
         assert drawn == np.random.default_rng(5).random()
         with torch.serialization.safe_globals([Best]):
