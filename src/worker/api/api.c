@@ -191,8 +191,8 @@ int bpsr_init_watched(bpsr_job **job, const bpsr_config *config,
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_init needs somewhere to put the job");
     *job = NULL;
     bpsr_config ours;
-    struct bpsr_settings settings;
-    struct bpsr_identity identity;
+    struct bpsr_settings settings = {0};
+    struct bpsr_identity identity = {0};
     int status = bpsr_config_load(&ours, &settings, config, fault);
     if (status == 0)
         status = bpsr_identity_find(&identity, &ours, &settings, fault);
