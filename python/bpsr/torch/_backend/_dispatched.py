@@ -28,7 +28,7 @@ class Backend(Communicator, _Base):  # type: ignore[misc]
         self._open(membership, is_default=is_default)
 
     def getBackendName(self) -> str:
-        # torch keeps a flight recorder for each name, and its tools read Gloo's unless told another.
+        # torch keeps a flight recorder for each name, and its tools read Gloo's by default.
         caller = sys._getframe().f_back
         is_recorder = (
             caller is not None and caller.f_code.co_name == "_maybe_attach_flight_recorder"

@@ -240,7 +240,9 @@ def _script() -> Any:
 
 def as_tensor_list(future: Future[Any], tensors: list[torch.Tensor]) -> Any:
     """A future that C++ finds a TensorList in. Python can only put a Python object there."""
-    typed = _script().later(future, tensors)
+    # Through a plain future, which has a failure that C++ sees in any version of torch.
+    plain: Any = torch._C.Future
+    typed = _script().later(plain.then(future, plain.value), tensors)
     # It knows no GPU, so C++'s callback would run in the default stream, unless that runs at once.
     if any(
         torch.cuda.current_stream(gpu) != torch.cuda.default_stream(gpu) for gpu in future._gpus
