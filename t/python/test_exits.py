@@ -330,7 +330,12 @@ def test_torchs_ways_to_read_a_failure(start, torch_python):
 
 
 def test_the_host_of_torchs_store_ends_at_once_through_destroy(start, torch_python):
-    code = "dist.barrier()\ntry: sys.exit('no data')\nfinally: dist.destroy_process_group()"
+    code = """
+        dist.barrier()
+        dist.barrier(dist.new_group(), async_op=True)
+        try: sys.exit('no data')
+        finally: dist.destroy_process_group()
+    """
     busy = "dist.barrier(async_op=True); sys.stdin.read(); dist.destroy_process_group()"
     host, other = start(code, busy, python=torch_python, join=TORCH)
     ends(host, 1)

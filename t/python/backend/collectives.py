@@ -458,6 +458,22 @@ def check_split_groups(ours, _):
     dist.destroy_process_group(alone)
 
 
+def check_what_is_not_offered_is_refused(ours, _):
+    needs_the_dispatcher()
+    c10d = dist.distributed_c10d
+    for call in (
+        lambda: dist.shrink_group([1], ours),
+        lambda: c10d._new_window(group=ours),
+        lambda: c10d._get_reconfigure_handle(ours),
+        lambda: ours.merge_remote_group(dist.HashStore(), SIZE, group_name="merged"),
+    ):
+        with pytest.raises((RuntimeError, TypeError), match="support|missing implementation"):
+            call()
+    with pytest.raises(bpsr.Error, match="one tensor from each rank"):
+        ours.allreduce([own(2), own(2)])
+    assert_close(reduced(own(2), ours), total(2))
+
+
 def check_a_destroyed_group_leaves_nothing_behind(*_):
     def use_a_group():
         group, tensor = dist.new_group(), own(4)

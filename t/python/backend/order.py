@@ -217,6 +217,17 @@ def check_a_messages_clock_starts_at_its_wait(ours, gloo):
     dist.barrier(gloo)
 
 
+def check_a_call_that_needs_a_receive_starts_its_clock(ours, gloo):
+    for tensor in (own(2), own(4)[::2]):
+        hasty, alone = dist.new_group(timeout=MOMENT), dist.new_group([0])
+        if ours.rank() == 0:
+            receive = dist.irecv(tensor, 1, hasty)
+            with pytest.raises(bpsr.Error, match="input was to come from"):
+                started(tensor, alone).wait(datetime.timedelta(seconds=20))
+            assert receive.exception()
+        dist.barrier(gloo)
+
+
 def check_a_monitored_barrier_names_the_late_ranks(ours, gloo):
     needs_the_dispatcher()
     for timeout in (MOMENT, datetime.timedelta(0)):

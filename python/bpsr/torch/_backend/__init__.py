@@ -13,6 +13,6 @@ def register() -> None:
     if hasattr(dist, "BackendBase"):
         from ._dispatched import create
     else:
-        from ._adapter import create  # type: ignore[assignment]
+        from ._adapter import create
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])

@@ -16,7 +16,7 @@ from ..._native import Error, Rule, Status
 from ..._regions import Region
 from .. import _streams
 from .._memory import Conversion, Memory, as_output, check_writable, own_view, region_of
-from . import _gradients
+from . import _gradients, _posted
 from ._packing import Packed
 
 T = TypeVar("T")
@@ -71,11 +71,13 @@ class Call:
             for memory in writes:
                 memory.write_back()
 
+        inputs = [*packed_from, reads] if reads else []
+        _posted.start_clocks(inputs, writes)
         handle = self.group.submit(
             operation,
             *arguments,
             finish=finish,
-            reads=[*packed_from, reads] if reads else [],
+            reads=inputs,
             writes=writes,
             name=self.name,
             transient=self.transient,
@@ -399,5 +401,8 @@ def message(
         memory = (Memory if operation == "send" else as_output)(only(tensors))
     arguments = (memory.address, memory.count, memory.type, peer, tag)
     if operation == "send":
-        return call.submit(operation, *arguments, reads=memory, timeout_from_wait=True)
-    return call.submit(operation, *arguments, writes=[memory], timeout_from_wait=True)
+        handle = call.submit(operation, *arguments, reads=memory, timeout_from_wait=True)
+    else:
+        handle = call.submit(operation, *arguments, writes=[memory], timeout_from_wait=True)
+    _posted.add(handle, memory, is_written=operation != "send")
+    return handle

@@ -16,7 +16,7 @@ from ._membership import Membership
 from ._untraced import untraced
 
 # Untyped, because torch's stubs declare only some of its methods.
-_Base: Any = dist.BackendBase
+_Base: Any = dist.BackendBase  # type: ignore[attr-defined]
 
 
 @untraced
@@ -39,7 +39,7 @@ class Backend(Communicator, _Base):  # type: ignore[misc]
     def options(self) -> Any:
         return _Base.Options(NAME, datetime.timedelta(seconds=self._membership.timeout))
 
-    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
+    def split(self, store: object, ranks: Sequence[int], opts: Any) -> "Backend | None":
         if self.rank() not in ranks:
             return None
         return Backend(

@@ -57,7 +57,10 @@ def _barrier(call: Call) -> Handle[None]:
 
     def settle() -> None:
         both._follow = follow
-        both.set_result(None) if own.failure is None else both.set_exception(own.failure)
+        if own.failure is None:
+            both.set_result(None)
+        else:
+            both.set_exception(own.failure)
 
     when_done([*earlier, own], settle)
     return both
