@@ -186,6 +186,7 @@ static void test_a_setting_has_one_form_however_it_is_spelt(void **state) {
     char text[BPSR_SETTING_BYTES];
     (void)state;
     setenv("BPSR_STALENESS", "many", 1);
+    setenv("DMLC_PS_ROOT_PORT", "many", 1);
     for (size_t i = 0; i < BPSR_COUNT(cases); i++) {
         setenv(cases[i][0], cases[i][1], 1);
         REQUIRE_OK(bpsr_get_setting(NULL, cases[i][0], text));
@@ -205,6 +206,7 @@ static void test_a_setting_has_one_form_however_it_is_spelt(void **state) {
     assert_string_equal(text, "7");
     REQUIRE_OK(bpsr_shutdown(job));
     unsetenv("BPSR_STALENESS");
+    unsetenv("DMLC_PS_ROOT_PORT");
 }
 
 int main(void) {

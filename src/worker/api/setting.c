@@ -17,7 +17,11 @@ static int load_for(const struct bpsr_variable *variable, struct bpsr_settings *
         if (count < 2 && (*entry)[length] == '=' && bpsr_variable_find(*entry, length) == variable)
             entries[count++] = *entry;
     }
-    return bpsr_settings_load_for(0, settings, environment, entries, fault);
+    /* The whole environment comes first, since some values follow from others. */
+    struct bpsr_fault ignored;
+    if (bpsr_settings_load_for(0, settings, environment, entries, &ignored) == 0)
+        return 0;
+    return bpsr_settings_load_for(0, settings, NULL, entries, fault);
 }
 
 int bpsr_get_setting(const bpsr_job *job, const char *name, char text[BPSR_SETTING_BYTES]) {
