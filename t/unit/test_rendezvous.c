@@ -112,6 +112,22 @@ static void test_an_invitation_neither_shows_nor_replaces_a_given_secret(void **
     }
 }
 
+/* As where the job spans machines. Such a rank encrypts, and starts reactors for that. */
+static void test_a_rank_beside_a_scheduler_that_listens_everywhere_dials_loopback(void **state) {
+    struct meeting meeting;
+    struct bpsr_invitation invitation;
+    struct bpsr_fault fault;
+    (void)state;
+    introduce(&meeting, NULL, NULL);
+    REQUIRE_OK(host(&meeting));
+    REQUIRE_OK(bpsr_invitation_read(&invitation, meeting.invitations[1], &fault));
+    invitation.scheduler.host[0] = '\0';
+    bpsr_invitation_write(meeting.invitations[1], &invitation);
+    join_and_sum(&meeting);
+    assert_true(meeting.jobs[1]->identity.listens_everywhere);
+    in_threads(SIZE, leave, &meeting);
+}
+
 static void check_all_refuse(struct meeting *meeting, int status, const char *cause) {
     for (int rank = 0; rank < SIZE; rank++) {
         REQUIRE_STATUS(rank == 0 ? host(meeting) : join(meeting, rank), status);
@@ -214,6 +230,7 @@ int main(void) {
         cmocka_unit_test(test_a_setting_has_one_form_however_it_is_spelt),
         cmocka_unit_test(test_each_job_gets_a_name_and_a_secret_that_no_message_shows),
         cmocka_unit_test(test_an_invitation_neither_shows_nor_replaces_a_given_secret),
+        cmocka_unit_test(test_a_rank_beside_a_scheduler_that_listens_everywhere_dials_loopback),
         cmocka_unit_test(test_what_stops_rank_0_stops_every_rank_with_its_cause),
         cmocka_unit_test(test_wrong_calls_and_messages_are_refused),
     };

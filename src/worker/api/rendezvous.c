@@ -243,7 +243,7 @@ static int accept_invitation(bpsr_rendezvous *self, bpsr_job **job,
         invitation->has_secret && !self->own.has_secret ? invitation->sealed_secret : NULL;
     if (secret != NULL && bpsr_secret_mask(secret, &self->keys, invitation->host_key, fault) != 0)
         return fault->status;
-    if (invitation->scheduler.host[0] == '\0')
+    if (invitation->candidates.count > 0)
         choose_candidate(self, invitation);
     return start(self, job, &invitation->scheduler, invitation->nonce, secret, fault);
 }

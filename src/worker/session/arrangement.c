@@ -150,8 +150,6 @@ int bpsr_arrangement_invite(const struct bpsr_arrangement *arrangement,
     bpsr_text_copy(invitation.nonce, sizeof invitation.nonce, arrangement->nonce);
     if (arrangement->own.count > 0 && is_remote(introductions, rank))
         list_candidates(&invitation.candidates, &arrangement->own, &guest->store);
-    else if (arrangement->own.count > 0)
-        bpsr_text_copy(invitation.scheduler.host, sizeof invitation.scheduler.host, loopback);
     if (arrangement->has_secret) {
         memcpy(invitation.sealed_secret, arrangement->secret, BPSR_SEALING_BYTES);
         if (bpsr_secret_mask(invitation.sealed_secret, keys, guest->public_key, fault) != 0)

@@ -8,7 +8,7 @@ struct bpsr_identity {
     struct bpsr_join join;
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded, hosts_scheduler;
-    bool listens_everywhere; /* The scheduler that it hosts does, and it dials it on loopback. */
+    bool listens_everywhere; /* Its scheduler does, on this machine, and it dials loopback. */
     bool announces_port;     /* Its peers learn that scheduler's port from it. */
     const char *warning;     /* Static text, if the settings ask for daemons that won't be used. */
 };
@@ -24,7 +24,7 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
                        const struct bpsr_settings *settings, struct bpsr_fault *fault);
 
 /* The same after a rendezvous, which has put the scheduler in rank 0 at embedded or, for NULL, at
- * DMLC_PS_ROOT_URI. For rank 0, an empty host is everywhere and port 0 a free one. */
+ * DMLC_PS_ROOT_URI. An empty host is all of this machine's, and port 0 a free one. */
 int bpsr_identity_agree(struct bpsr_identity *identity, const bpsr_config *config,
                         const struct bpsr_settings *settings, const struct bpsr_endpoint *embedded,
                         struct bpsr_fault *fault);

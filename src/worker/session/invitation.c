@@ -45,7 +45,6 @@ static void code_invitation(struct bpsr_codec *codec, struct bpsr_invitation *in
     bpsr_code_addresses(codec, &invitation->candidates);
     BPSR_CODE(codec, invitation->has_secret);
     BPSR_CODE(codec, invitation->sealed_secret);
-    codec->bad |= invitation->scheduler.host[0] == '\0' && invitation->candidates.count == 0;
 }
 
 static struct bpsr_codec start_writing(void *message, struct heading heading) {

@@ -22,8 +22,8 @@ struct bpsr_invitation {
     uint8_t guest_key[BPSR_SEALING_BYTES], host_key[BPSR_SEALING_BYTES];
     char nonce[BPSR_TEXT_BYTES];
     uint8_t uses_daemons;             /* Then nothing below is set. */
-    struct bpsr_endpoint scheduler;   /* Without a host, it is at one of the candidates. */
-    struct bpsr_addresses candidates; /* At least one, in that case. */
+    struct bpsr_endpoint scheduler;   /* Without a host, it listens everywhere. */
+    struct bpsr_addresses candidates; /* In that case, for a rank of another machine. */
     uint8_t has_secret;
     uint8_t sealed_secret[BPSR_SEALING_BYTES];
 };
