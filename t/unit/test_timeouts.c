@@ -134,6 +134,31 @@ static void test_an_abort_in_the_middle_of_transfers_spares_other_groups(void **
     cluster_close(&cluster);
 }
 
+static void test_a_failure_lets_other_groups_have_the_memory_that_they_waited_for(void **state) {
+    static const int ranks[] = {0, 1};
+    struct cluster cluster;
+    bpsr_group *groups[2];
+    bpsr_op *running, *waiting, *sums[2];
+    uint32_t first = 1, second = 2, ins[] = {3, 4}, theirs = 0;
+    cluster_open(&cluster, state, 2);
+    make_groups(&cluster, ranks, 2, NULL, groups);
+    const bpsr_options *grouped = BPSR_OPTIONS(.group = groups[0]);
+    bpsr_job *job = cluster.jobs[0];
+    REQUIRE_OK(sum_in_place(job, &first, 1, grouped, &running));
+    REQUIRE_OK(bpsr_push_pull(job, &first, &second, 1, BPSR_INT32, BPSR_SUM, grouped, &waiting));
+    REQUIRE_OK(bpsr_push_pull(job, &ins[0], &second, 1, BPSR_INT32, BPSR_SUM, NULL, &sums[0]));
+    REQUIRE_OK(bpsr_group_abort(job, groups[0], NULL));
+    REQUIRE_OK(
+        bpsr_push_pull(cluster.jobs[1], &ins[1], &theirs, 1, BPSR_INT32, BPSR_SUM, NULL, &sums[1]));
+    REQUIRE_STATUS(finish(running), BPSR_ERR_CANCELLED);
+    REQUIRE_STATUS(finish(waiting), BPSR_ERR_CANCELLED);
+    REQUIRE_OK(finish(sums[0]));
+    REQUIRE_OK(finish(sums[1]));
+    REQUIRE(second == 7 && theirs == 7);
+    destroy_groups(groups, 2);
+    cluster_close(&cluster);
+}
+
 static void test_a_posted_message_is_timed_from_the_wait(void **state) {
     static const int ranks[] = {1, 0};
     struct cluster cluster;
@@ -180,6 +205,7 @@ int main(void) {
         ON_BOTH_BACKENDS(test_a_timeout_fails_all_of_its_group_and_no_other),
         ON_BOTH_BACKENDS(test_groups_outlive_a_timeout_of_the_calls_that_have_none),
         ON_BOTH_BACKENDS(test_an_abort_in_the_middle_of_transfers_spares_other_groups),
+        ON_BOTH_BACKENDS(test_a_failure_lets_other_groups_have_the_memory_that_they_waited_for),
         ON_BOTH_BACKENDS(test_a_posted_message_is_timed_from_the_wait),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

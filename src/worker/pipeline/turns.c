@@ -101,10 +101,14 @@ bool bpsr_turns_step_in(const struct bpsr_op *op) {
     return !op->job->turns.paused;
 }
 
-static void stop_running(struct bpsr_op *op) {
+static void unlist(struct bpsr_op *op) {
     if (op->job->turns.last_bounced == &op->in_turns)
         op->job->turns.last_bounced = op->in_turns.previous;
     bpsr_list_remove(&op->in_turns);
+}
+
+static void stop_running(struct bpsr_op *op) {
+    unlist(op);
     op->job->turns.running -= op->has_begun;
     op->has_begun = false;
     if (op->job->turns.paused)
@@ -142,13 +146,19 @@ void bpsr_turns_resume(bpsr_job *job) {
 
 void bpsr_turns_give_up(bpsr_job *job) {
     struct bpsr_turns *turns = &job->turns;
-    struct bpsr_list *lists[] = {&turns->ready, &turns->late, &turns->joins};
+    struct bpsr_list *lists[] = {&turns->ready, &turns->late, &turns->joins}, stopped;
+    bpsr_list_init(&stopped);
     for (size_t i = 0; i < BPSR_COUNT(lists); i++) {
         BPSR_LIST_EACH (node, lists[i]) {
-            if (!op_at(node)->has_begun && bpsr_op_must_stop(op_at(node)))
-                bpsr_pipeline_drop(op_at(node), NULL);
+            if (op_at(node)->has_begun || !bpsr_op_must_stop(op_at(node)))
+                continue;
+            unlist(op_at(node));
+            bpsr_list_append(&stopped, node);
         }
     }
+    /* Only now, since each may wake another group's, which moves between the lists. */
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&stopped)) != NULL;)
+        bpsr_pipeline_drop(op_at(node), NULL);
 }
 
 void bpsr_turns_init(struct bpsr_turns *turns) {
