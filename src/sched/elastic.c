@@ -39,7 +39,12 @@ void bpsr_elastic_lose(struct bpsr_node *node, const struct bpsr_fault *fault) {
     }
     if (node->linked)
         bpsr_node_dismiss(node, fault);
-    if (sched->phase != BPSR_SCHED_ENDING)
+    if (sched->phase == BPSR_SCHED_ENDING)
+        return;
+    /* Ranks that give up after a timeout would leave the job to those that are stuck. */
+    if (sched->world_fault.status == BPSR_ERR_TIMEOUT)
+        bpsr_sched_fail(sched, &sched->world_fault);
+    else
         end_generation(sched, fault->text);
 }
 

@@ -276,6 +276,28 @@ def test_what_ends_the_job(job, end, moment):
         job.servers[0].check_failed(cause)
 
 
+def test_a_rank_that_is_stuck_does_not_inherit_the_job_from_those_that_timed_out(job):
+    Elastic(job, [0, 1], servers=1)
+    punctual, _ = job.workers
+    punctual.start([job.make.push_pull(9, timeout_ms=50)[0]])
+    punctual.started()
+    cause = "no matching call from rank 1"
+    punctual.results()[0].check_failed("TIMEOUT", cause)
+    punctual.send("drop_out", reason="raised")
+    for daemon in job.daemons:
+        daemon.check_failed(cause)
+
+
+def test_a_job_may_regroup_after_a_timeout(job):
+    elastic = Elastic(job, [0, 1], servers=1)
+    punctual, late = job.workers
+    punctual.start([job.make.push_pull(9, timeout_ms=50)[0]])
+    punctual.started()
+    punctual.results()[0].check_failed("TIMEOUT")
+    regroup([punctual, late], 1, 1)
+    elastic.seat([punctual, late], generation=2, step=1)
+
+
 def test_newcomers_never_go_on_without_the_state(job):
     elastic = Elastic(job, [0])
     (old,) = job.workers
