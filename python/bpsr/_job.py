@@ -156,7 +156,9 @@ class Group:
             learning_rate=learning_rate,
             loss_scale=loss_scale,
             staleness=staleness,
-            transient=transient or _are_names_transient.get(),
+            # A finalizer may free a name's state in the middle of any other call.
+            transient=transient
+            or (_are_names_transient.get() and not operation.endswith("compression_state")),
             timeout_from_wait=timeout_from_wait,
             refusal=encode(refusal),
         )

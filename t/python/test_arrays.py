@@ -18,6 +18,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from bpsr import Rule, Status
+from bpsr._job import transient_names
 from numpy.testing import assert_allclose, assert_array_equal
 
 SIZE = 3
@@ -519,6 +520,16 @@ def refused_weights(rank):
             bpsr.update_weights(**{"delta": x, "name": "w", **bad})
     same(bpsr.share_weights(x * (rank + 2), "w"), 2 * x)
     same(bpsr.update_weights(0 * x, "w"), 2 * x)
+
+
+@check
+def state_is_freed_by_a_finalizer_amid_transient_names(rank):
+    x = np.ones(100_000, np.float32)
+    bpsr.push_pull(x, name="collected", compression="topk:0.01")
+    assert bpsr.get_compression_state("collected") is not None
+    with transient_names():
+        bpsr.free_compression_state("collected")
+    assert bpsr.get_compression_state("collected") is None
 
 
 @check
