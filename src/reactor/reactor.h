@@ -24,7 +24,6 @@ struct bpsr_core {
     int64_t stall_ns, stall_end_ns; /* The last time that it woke far too late. */
     struct bpsr_pool pool;
     struct bpsr_arena arena;
-    uint32_t large_buffers;  /* Of the pool's, that encryption holds. */
     struct bpsr_port *ports; /* See fabric.h. */
     struct bpsr_counters counters;
 
@@ -40,6 +39,7 @@ struct bpsr_core {
     struct bpsr_gate started;
     int start_error;
     bool stopping;
+    uint8_t large_buffers; /* Of the pool's, that encryption holds. */
 };
 
 struct bpsr_reactor {

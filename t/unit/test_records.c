@@ -27,6 +27,7 @@ static void shake_hands(struct bpsr_tls ends[2], enum bpsr_tls_outcome outcomes[
     uint8_t buffer[1024];
     size_t bytes = 0;
     int turn = 0;
+    outcomes[0] = outcomes[1] = BPSR_TLS_CONTINUES;
     do {
         outcomes[turn] = bpsr_tls_advance(&ends[turn], buffer, sizeof buffer, &bytes);
         turn = !turn;
