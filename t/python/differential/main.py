@@ -16,12 +16,13 @@ import bpsr.torch
 import programs
 import torch
 import torch.distributed as dist
+import torch.distributed.tensor  # Dynamo would, in each rank.
 import torch.multiprocessing
 from programs import SIZE
 from runtime import PATIENCE, OnBpsr, OnGloo
 from torch.multiprocessing.spawn import ProcessException
 
-BATCH = 50
+BATCH = 100
 """So many consecutive seeds share their processes, and their number of machines."""
 
 
@@ -31,15 +32,14 @@ def machines_of(seed):
 
 def compare(seen, expected):
     for (name, ours), (_, theirs) in zip(seen, expected, strict=True):
-        if isinstance(theirs, str):
+        if not torch.is_tensor(theirs):
             assert ours == theirs, f"{name} is {ours}, and on Gloo {theirs}"
-        else:
-            torch.testing.assert_close(
-                ours, theirs, rtol=0, atol=0, msg=lambda text, name=name: f"{name}: {text}"
-            )
+        elif ours.dtype != theirs.dtype or not torch.equal(ours, theirs):
+            raise AssertionError(f"{name} is\n{ours}\nand on Gloo\n{theirs}")
 
 
-def run_rank(rank, seeds, folder, running):
+def run_rank(rank, code, folder, running):
+    seeds = list(code)
     torch.set_num_threads(1)
     machines = machines_of(seeds[0])
     machine, local_rank = divmod(rank, SIZE // machines)
@@ -63,16 +63,17 @@ def run_rank(rank, seeds, folder, running):
             dist.barrier()
             dist.destroy_process_group()
 
-    expected = {seed: OnGloo(seed)(programs.write(seed)) for seed in each_seed("gloo")}
+    expected = {seed: OnGloo(seed)(code[seed]) for seed in each_seed("gloo")}
     for seed in each_seed("bpsr"):
-        compare(OnBpsr(seed)(programs.write(seed)), expected.pop(seed))
+        compare(OnBpsr(seed)(code[seed]), expected.pop(seed))
 
 
 def run_batch(seeds):
+    code = {seed: compile(programs.write(seed), "<program>", "exec") for seed in seeds}
     running = multiprocessing.RawArray("q", SIZE)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            arguments = (seeds, folder, running)
+            arguments = (code, folder, running)
             torch.multiprocessing.start_processes(run_rank, arguments, SIZE, start_method="fork")
         except ProcessException as error:
             seed = running[error.error_index]

@@ -12,11 +12,14 @@ import time
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
-from torch.utils._pytree import tree_leaves, tree_map
 
 PATIENCE = datetime.timedelta(seconds=60)
 WORDS = ["make", "see", "overwrite", "spared", "rely_on", "finish", "then", "lag", "compiled"]
 WORDS += ["new_group", "destroy", "monitored_barrier"]
+
+
+def leaves(value):
+    return [x for each in value for x in leaves(each)] if isinstance(value, list) else [value]
 
 
 class Lazy:
@@ -34,12 +37,12 @@ class Run:
         self.seen = []
         self.tensors = []
 
-    def __call__(self, source):
+    def __call__(self, code):
         """Gives what the program saw, and then every tensor's last value."""
         names = {"torch": torch, "dist": dist, "funcol": funcol, "ReduceOp": dist.ReduceOp}
         names |= {"rank": dist.get_rank(), "world": dist.group.WORLD, "Lazy": Lazy}
         names |= {word: getattr(self, word) for word in WORDS}
-        exec(compile(source, "<program>", "exec"), names | {"__name__": "__main__"})
+        exec(code, names | {"__name__": "__main__"})
         self.see("every tensor at the end", self.tensors)
         return self.seen
 
@@ -50,15 +53,16 @@ class Run:
         return self.tensors[-1]
 
     def see(self, name, value):
-        self.seen.append((name, tree_map(lambda x: x.clone() if torch.is_tensor(x) else x, value)))
+        """Using a functional collective's result waits for it."""
+        self.seen += [(name, x.clone() if torch.is_tensor(x) else x) for x in leaves(value)]
 
     def overwrite(self, value):
-        for tensor in tree_leaves(value):
+        for tensor in leaves(value):
             tensor.fill_(1)
 
     def finish(self, work, _way):
         if isinstance(work, Lazy):
-            self.see("a functional result", tree_map(lambda x: x + 0, work.results))
+            self.see("a functional result", work.results)
         else:
             for each in work if isinstance(work, list) else [work]:
                 each.wait()
@@ -116,8 +120,8 @@ class OnBpsr(Run):
         super().__init__(seed)
         self.surroundings = []
 
-    def __call__(self, source):
-        seen = super().__call__(source)
+    def __call__(self, code):
+        seen = super().__call__(code)
         for memory, view in self.surroundings:
             view.fill_(1)
             assert memory.eq(1).all(), "a call wrote outside its tensor"
