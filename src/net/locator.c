@@ -65,11 +65,16 @@ static bool read_locator(int folder, const char *name, struct bpsr_locator *loca
     if (fd < 0)
         return false;
     uint8_t bytes[sizeof *locator];
+    struct stat facts;
     ssize_t length = read(fd, bytes, sizeof bytes);
+    bool is_ours = fstat(fd, &facts) == 0 && facts.st_uid == geteuid();
     close(fd);
     struct bpsr_codec codec = bpsr_reader(bytes, length > 0 ? (size_t)length : 0);
     *locator = (struct bpsr_locator){.credentials.host = bpsr_host_id()};
     code_locator(&codec, locator);
+    /* Root sees every user's, and must not read or change a file that one of them names. */
+    if (!is_ours)
+        locator->credentials.token_file[0] = '\0';
     return !codec.bad;
 }
 

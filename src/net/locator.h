@@ -18,7 +18,7 @@ int bpsr_locator_publish(const struct bpsr_endpoint *scheduler,
 void bpsr_locator_withdraw(int fd);
 
 /* Fills found with the different jobs of one process, or for 0 of all in this network namespace.
- * Returns how many. */
+ * Returns how many. One that another user published names no token file. */
 size_t bpsr_locator_find(int process, struct bpsr_locator *found, size_t capacity);
 
 #endif

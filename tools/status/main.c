@@ -3,6 +3,7 @@
 
 #include "base/parse.h"
 #include "base/program.h"
+#include "base/token.h"
 #include "view.h"
 
 enum {
@@ -42,6 +43,10 @@ static int find_jobs(struct options *options, const struct bpsr_settings *settin
         return bpsr_credentials_init(&jobs->credentials, settings, fault) == 0 ? 1 : fault->status;
     }
     size_t count = bpsr_locator_find((int)options->process, jobs, MOST_JOBS);
+    for (size_t i = 0; i < count; i++) {
+        if (jobs[i].credentials.token_file[0] == '\0')
+            bpsr_token_default_path(jobs[i].credentials.token_file, settings);
+    }
     if (count > 0)
         return (int)count;
     if (options->process != 0)
