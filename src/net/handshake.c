@@ -4,6 +4,7 @@
 #include <stdarg.h>
 
 #include "net/records.h"
+#include "reactor/owner.h"
 #include "reactor/socket.h"
 
 _Static_assert(sizeof(struct bpsr_greeting) == 64, "a greeting has no padding");
@@ -188,6 +189,15 @@ static void check_user(struct bpsr_handshake *handshake) {
         refuse(handshake, bpsr_credentials_check_peer(handshake->credentials, handshake->io.fd));
 }
 
+/* Another user's socket may be a relay's, at a port that the dialer took for this one. Once the
+ * token was proved through it, it would have the connection, unless that is encrypted. */
+static void doubt_other_users(struct bpsr_handshake *handshake) {
+    const struct bpsr_credentials *credentials = handshake->credentials;
+    if (credentials->has_token && credentials->encrypt && !leaves_machine(handshake) &&
+        bpsr_socket_is_ours(handshake->io.fd) != 1)
+        handshake->ours.flags &= ~BPSR_GREETING_STAYS_HERE;
+}
+
 static void on_question(struct bpsr_handshake *handshake) {
     if (handshake->theirs.answer != BPSR_GREETING_ASKS ||
         !bpsr_id_equal(handshake->theirs.job, handshake->job)) {
@@ -197,6 +207,7 @@ static void on_question(struct bpsr_handshake *handshake) {
     }
     compare_flags(handshake);
     check_user(handshake);
+    doubt_other_users(handshake);
     if (handshake->refusal == BPSR_REFUSAL_OTHER_USER)
         answer(handshake, BPSR_GREETING_OTHER_USER);
     else if (handshake->refusal == BPSR_REFUSAL_UNKNOWN_USER)

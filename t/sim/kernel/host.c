@@ -8,6 +8,7 @@
 
 #include "base/ancestry.h"
 #include "base/host.h"
+#include "reactor/owner.h"
 #include "worker/objects/process.h"
 
 LIBC(int, clock_gettime, (clockid_t clock, struct timespec *now)) {
@@ -28,6 +29,12 @@ LIBC(pid_t, getpid, (void)) {
 
 LIBC(uid_t, geteuid, (void)) {
     return 0;
+}
+
+/* Every process is that user's. */
+int bpsr_socket_is_ours(int fd) {
+    (void)fd;
+    return 1;
 }
 
 LIBC(int, getrlimit, (int resource, struct rlimit *limit)) {

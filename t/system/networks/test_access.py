@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import ctypes
 import json
 import os
 import pathlib
@@ -16,7 +17,7 @@ import tempfile
 
 import pytest
 from harness import DEADLINE_SECONDS, NOBODY, UNPRIVILEGED, dialed_by_a_worker, wait_until
-from hosts import ip, on, with_names
+from hosts import Relay, ip, on, with_names
 
 pytestmark = pytest.mark.skipif(UNPRIVILEGED, reason="these tests choose their own users")
 
@@ -81,7 +82,7 @@ def as_nobody(job):
         copies = pathlib.Path(name)
         copies.chmod(0o755)
         (copies / "t/system").mkdir(parents=True)
-        for program in ("bpsr-sched", "bpsr-server", "t/system/driver"):
+        for program in ("bpsr-sched", "bpsr-server", "bpsr-status", "t/system/driver"):
             shutil.copy(job.build / program, copies / program)
         job.build = copies
         yield within
@@ -270,6 +271,43 @@ def test_users_who_share_a_token_may_meet_on_loopback(job, as_nobody):
     add_workers(job)
     job.assemble()
     job.check_it_works()
+
+
+class NobodysRelay(Relay):
+    def _connect(self, near, inner):
+        socket.getaddrinfo(*inner)  # It imports a module, which that user may be unable to read.
+        ctypes.CDLL(None).setfsuid(NOBODY)  # It is this thread's alone, and owns its new sockets.
+        super()._connect(near, inner)
+
+
+def test_what_passes_through_another_users_socket_is_encrypted(job):
+    if os.geteuid() != 0:
+        pytest.skip("only root can connect as another user")
+    job.use_scheduler(2, 0)
+    job.settings["BPSR_TOKEN"] = "ours"
+    job.add_scheduler().wait_to_say("listening on")
+    with NobodysRelay(("127.0.0.1", 0), job.scheduler.listening()[0]) as relay:
+        add_workers(job, DMLC_PS_ROOT_PORT=relay.address[1])
+        job.assemble()
+        job.check_it_works()
+    name = job.settings["BPSR_JOB_ID"].encode()
+    assert [name in from_worker for from_worker, _ in relay.streams] == [False, False]
+
+
+def test_root_observes_with_no_file_that_another_users_rank_names(job, as_nobody):
+    job.use_scheduler(2, 0)
+    job.add_scheduler(BPSR_TOKEN="known")
+    named = job.build / "bpsr/token"
+    for file in (named, token_file(job)):
+        file.parent.mkdir(parents=True)
+        file.write_text("known")
+        file.chmod(0o644)
+    named.parent.chmod(0o755)
+    with as_nobody():
+        add_workers(job, XDG_CONFIG_HOME=job.build)
+    job.assemble()
+    assert status(job, "--pid", job.workers[0].pid).returncode == 0
+    assert mode(named) == 0o644
 
 
 def test_where_a_user_namespace_makes_all_users_alike_the_token_tells_them_apart(job, as_nobody):
