@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from bpsr import _current, _job
+from bpsr.torch._backend import _sends
 from harness import (
     FOLDER,
     IS_DISPATCHED,
@@ -186,6 +187,34 @@ def check_destroy_waits_no_longer_than_the_timeout(rank):
 
 # Nobody reads the send's failure.
 check_destroy_waits_no_longer_than_the_timeout.exit_codes = [1, 0]
+
+
+def check_sends_that_nobody_receives_do_not_hold_each_other_up(rank):
+    """Were they waited out, they would time out unread, and the exit codes would be 1."""
+    _job._GRACE_S, _sends._BEFORE_ASKING_S = 0, 0.05
+    init(rank, SIZE, "unreceived")
+    both, *one_way = (dist.new_group(timeout=PATIENCE) for _ in range(3))
+    dist.isend(torch.ones(1), 1 - rank, both)
+    dist.destroy_process_group(both)
+    assert_sums()
+    dist.isend(torch.ones(1), 1 - rank, one_way[rank])
+    dist.destroy_process_group()
+
+
+def check_a_rank_that_leaves_one_group_may_yet_receive_in_another(rank):
+    _job._GRACE_S, _sends._BEFORE_ASKING_S = 0, 0
+    init(rank, SIZE, "relayed")
+    groups, tensor = [dist.new_group(timeout=PATIENCE) for _ in range(2)], torch.ones(1)
+    work = dist.isend(torch.full((1,), 5.0), 1 - rank, groups[rank])
+    if rank == 0:
+        time.sleep(0.2)
+        dist.recv(tensor, 1, groups[1])
+    dist.destroy_process_group(groups[rank])
+    assert work.is_completed() and work.is_success()
+    if rank == 1:
+        time.sleep(0.2)
+        dist.recv(tensor, 0, groups[0])
+    assert tensor == 5
 
 
 def check_the_job_is_shared_with_other_users(rank):

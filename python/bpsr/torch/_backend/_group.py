@@ -131,7 +131,7 @@ class Communicator:
 
     def _message(self, operation: str, tensors: Tensors, peer: int, tag: int) -> Work:
         membership, is_send = self._membership, operation == "send"
-        in_flight = membership.sends if is_send else set()
+        in_flight = membership.sends.to[peer] if is_send else set()
         call = Call(membership.group, None, membership.timeout, in_flight)
         handle: Handle[None]
         if peer == call.group.rank:

@@ -15,6 +15,7 @@ from ... import _current, _ending, _failures
 from ..._job import Group, Handle, Job
 from ..._native import Error, Status
 from . import _order, _rendezvous
+from ._sends import Sends
 
 # So that a call's own timeout, which names the late ranks, comes before that of finishing.
 _SLACK_S = 1.0
@@ -40,7 +41,7 @@ class Membership:
         self.order = _order.Order()
         self.collectives: set[Handle[Any]] = set()
         """Those in flight."""
-        self.sends: set[Handle[Any]] = set()
+        self.sends = Sends(job, tuple(ranks), self.name)
         if is_shared:
             _current.acquire(self._user)
         _open.append(self)
@@ -63,20 +64,15 @@ class Membership:
         return Membership(self.job, self._is_shared, members, name, timeout)
 
     def finish(self) -> list[Handle[Any]]:
-        """Waits for what the peers count on, and gives the calls that it waited for. Receives are
-        not among them, since one may have been posted in case something comes."""
+        """Waits for the collectives and their callbacks, and gives the calls that it waited for."""
         awaited: list[Handle[Any]] = []
         deadline = time.monotonic() + self.timeout + _SLACK_S
         while self.job.is_open:
             # Before the calls, which a callback may add to as it ends.
             callbacks = [] if _order.in_callback() else self.order.callbacks()
-            calls = [
-                each for each in (*self.collectives.copy(), *self.sends.copy()) if not each.done()
-            ]
+            calls = [each for each in self.collectives.copy() if not each.done()]
             if not calls and not callbacks:
                 break
-            for handle in calls:
-                handle.start_clock()
             awaited += calls
             both: list[Any] = [*calls, *(callback.ended for callback in callbacks)]
             if concurrent.futures.wait(both, deadline - time.monotonic()).not_done:
@@ -100,10 +96,12 @@ class Membership:
         """It raises no failure, which would leave torch with a group that is half destroyed."""
         if self._group is None:
             return
-        for handle in self.finish() if finishes and not _ending.is_failing() else ():
-            # As in shutdown, a call that its peers left without making has been given up.
-            if getattr(handle.failure, "status", None) == Status.LEFT:
-                _failures.dismiss(handle.failure)
+        # Not the receives, since one may have been posted in case something comes.
+        if finishes and self.job.is_open and not _ending.is_failing():
+            for handle in (*self.finish(), *self.sends.finish()):
+                # As in shutdown, a call that its peers left without making has been given up.
+                if not handle.done() or getattr(handle.failure, "status", None) == Status.LEFT:
+                    handle.add_done_callback(lambda done: _failures.dismiss(done.failure))
         _order.keep_for_callbacks(self._group)
         self._group = None
         _open.remove(self)
@@ -145,3 +143,6 @@ def _finish_all() -> None:
     # Twice, since one group's callbacks may start calls on another.
     for membership in 2 * _open:
         membership.finish()
+    for membership in _open.copy():
+        if membership.job.is_open:
+            membership.sends.finish()

@@ -44,7 +44,7 @@ class OwnMessages:
         job, self._rank = membership.job, membership.group.rank
         # A gather from this rank alone is a copy that takes its turn among calls that share memory.
         alone = job.group([job.rank], f"{membership.name} to itself")
-        self._alone = Call(alone, None, membership.timeout, membership.sends)
+        self._alone = Call(alone, None, membership.timeout, membership.sends.to[self._rank])
         self._lock = threading.RLock()
         self._unpaired: dict[tuple[str, int], collections.deque[tuple[_Half, Tensor]]] = {}
 
