@@ -137,11 +137,15 @@ def leave_early(rank, name, leave):
     if rank == 0:
         until(leaving.exists)
         time.sleep(0.2)
-    told, summed, later, sent = torch.full((4, 3), rank + 1.0)
+    told, summed, later, last, sent = torch.full((5, 3), rank + 1.0)
     sparse = torch.ones(3).to_sparse()
 
     def follow(_):
         dist.all_reduce(later, group=other)
+
+    def follow_all(_):
+        time.sleep(0.1)
+        dist.all_reduce(last, group=group)
 
     works = [
         dist.broadcast(told, 1, group, async_op=True),
@@ -149,6 +153,7 @@ def leave_early(rank, name, leave):
         dist.all_reduce(summed, group=group, async_op=True).get_future().then(follow),
         dist.isend(sent, 0, group) if rank else dist.irecv(sent, 1, group),
     ]
+    works.append(torch.futures.collect_all([works[0].get_future()]).then(follow_all))
     if rank == 1:
         dist.irecv(torch.ones(1), 0, group, tag=9)
         leaving.touch()
@@ -156,7 +161,8 @@ def leave_early(rank, name, leave):
     else:
         for work in works:
             work.wait()
-        assert [each[0] for each in (told, summed, later, sent, sparse)] == [2, 3, 3, 2, 2]
+        results = told, summed, later, last, sent, sparse
+        assert [each[0] for each in results] == [2, 3, 3, 3, 2, 2]
 
 
 def check_destroy_finishes_what_the_peers_need(rank):

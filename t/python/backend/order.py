@@ -145,6 +145,36 @@ def check_callbacks_do_not_swap_across_groups_with_different_pasts(*_):
     race([within], across)
 
 
+def check_callbacks_after_collect_all_do_not_swap(ours, gloo):
+    """Nor do those on the futures that it lists. Rank 0 runs them itself, on finished futures."""
+    rank, other = ours.rank(), dist.new_group()
+
+    def nested(number, _):
+        time.sleep(0.002 * (number * rank % 5))
+        return summed(own(2) + number, ours)
+
+    futures = []
+    for number in range(12):
+        groups = (ours, other, gloo)
+        parts = [started(own(1), group).get_future() for group in groups[: 1 + number % 3]]
+        if rank == 0:
+            torch.futures.wait_all(parts)
+        collected = torch.futures.collect_all(parts)
+        futures.append(collected.then(functools.partial(nested, number)))
+    assert_close(torch.futures.wait_all(futures), [total(2) + SIZE * n for n in range(12)])
+    assert all(listed is part for listed, part in zip(collected.value(), parts, strict=True))
+
+
+def check_collect_all_passes_on_failures(ours, _):
+    foreign = torch.futures.Future()
+    collected = torch.futures.collect_all([started(own(1), ours).get_future(), foreign])
+    foreign.set_exception(KeyError("its own"))
+    with pytest.raises(KeyError, match="its own"):
+        [each.wait() for each in collected.wait()]
+    with pytest.raises(RuntimeError, match="rank"):
+        torch.futures.wait_all([started(own(1 + ours.rank()), ours).get_future()])
+
+
 def check_a_chained_callback_may_wait_for_its_parents_sibling(ours, gloo):
     other = dist.new_group()
     if ours.rank() != 0:
@@ -174,7 +204,8 @@ def check_torchs_future_class_is_as_it_was(ours, gloo):
     started(own(1), ours).get_future().then(repr).wait()
     for name in ("then", "add_done_callback", "wait", "value"):
         assert not hasattr(getattr(torch._C.Future, name), "__wrapped__")
-    assert type(started(own(1), gloo).get_future()) is torch._C.Future
+    plain = started(own(1), gloo).get_future()
+    assert type(plain) is type(torch.futures.collect_all([plain])) is torch._C.Future
 
 
 def check_a_timeout_fails_only_its_group(ours, gloo):

@@ -158,7 +158,7 @@ class Future(torch.futures.Future[T]):
         carrier.__cause__ = cause
         if (failure := _failure_behind(cause)) is not None:
             _failures.note(failure)
-            # C++ reads futures too: wait_all raises this, and DDP fails the backward pass.
+            # C++ reads futures too: torch.jit.wait raises this, and DDP fails the backward pass.
             _failures.presume_read(
                 failure,
                 unless=lambda: not carrier.__traceback__ and (not backward or backward.is_set()),
@@ -221,6 +221,53 @@ def future_of(
     else:
         run_after(handles, settle)
     return future
+
+
+class _Collected(Future[list[Any]]):
+    """collect_all's. Its value has no tensors, so the futures in it order the streams."""
+
+    def __init__(self, own: Sequence[Future[Any]]) -> None:
+        after = {order for each in own for order in each._place.after}
+        super().__init__(Place(after=after), [], _watch_backward())
+        self._on_gpus = [each for each in own if each._gpus]
+        self._gpus = list({gpu for each in own for gpu in each._gpus})
+
+    def _reading(self, get: Callable[[], list[Any]]) -> list[Any]:
+        futures = super()._reading(get)
+        for each in self._on_gpus:
+            each.wait()
+        return futures
+
+
+@functools.cache
+def follow_collect_all() -> None:
+    """Has torch.futures.collect_all give one of these futures if it is given any."""
+    torchs: Any = torch._C
+    plain = torchs._collect_all
+
+    @functools.wraps(plain)
+    def collect_all(futures: Sequence[Any]) -> Any:
+        together, futures = plain(futures), list(futures)
+        if not (own := [each for each in futures if isinstance(each, Future)]):
+            return together
+        collected = _Collected(own)
+
+        def settle(done: Any) -> None:
+            try:
+                done.value()
+            except _Carrier as carrier:
+                collected._fail(str(carrier), carrier)
+            except Exception as raised:
+                collected.set_exception(raised)  # type: ignore[arg-type]
+            else:
+                # Not torch's list, which has plain futures in their place.
+                collected.set_result(futures)
+            _threads.run(functools.partial(_run_callbacks, collected))
+
+        together.add_done_callback(settle)
+        return collected
+
+    torchs._collect_all = untraced(collect_all)
 
 
 _PASS_ON = """

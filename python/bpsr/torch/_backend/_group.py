@@ -13,7 +13,7 @@ from ..._job import Handle, Job
 from ..._native import ANY_SOURCE, Error
 from . import _collectives, _gradients, _sparse
 from ._collectives import Call
-from ._futures import when_done
+from ._futures import follow_collect_all, when_done
 from ._membership import Membership
 from ._order import Place
 from ._own_messages import OwnMessages
@@ -83,6 +83,7 @@ class Communicator:
         self._batch = _Batch()
         self._own_messages: OwnMessages | None = None
         _gradients.watch()
+        follow_collect_all()
 
     @property
     def job(self) -> Job:

@@ -5,9 +5,9 @@ group would differ from rank to rank. Its calls are matched by name instead:
 
 - On the group of the collective that it follows, by that collective's place and its own place among
   that future's callbacks. Nothing waits.
-- On another group, whose members may each follow a different collective, by the order in which the
-  callbacks were attached, which is the order in which NCCL runs them. Such a call waits for the
-  earlier callbacks to end.
+- On another group, whose members may each follow a different collective, or after several
+  collectives, by the order in which the callbacks were attached, which is the order in which NCCL
+  runs them. Such a call waits for the earlier callbacks to end.
 """
 
 import concurrent.futures
@@ -16,7 +16,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from ..._native import Error, Status
@@ -59,23 +59,29 @@ class Order:
 
     def callbacks(self) -> list["Callback"]:
         """Those that follow the group's collectives, and have yet to end."""
-        return [each for each in _unfinished.copy() if each.place.order is self]
+        return [each for each in _unfinished.copy() if self in each.place.after]
 
 
 class Place:
-    """A collective, a future or a callback, under a name that all ranks of a group give it."""
+    """A collective, a future or a callback, under a name that all ranks of a group give it.
 
-    __slots__ = ("_followers", "name", "order")
+    One that follows several collectives has no such name or order, and after has their groups'.
+    """
 
-    def __init__(self, order: Order | None = None, name: str = "") -> None:
+    __slots__ = ("_followers", "after", "name", "order")
+
+    def __init__(
+        self, order: Order | None = None, name: str = "", after: Collection[Order] = ()
+    ) -> None:
         self.order, self.name = order, name
+        self.after = after if order is None else (order,)
         self._followers = itertools.count()
 
     def next(self) -> "Place":
         name = f"{self.name}.{next(self._followers)}"
         if len(name) > _LONGEST_NAME:
             name = f"callback {hashlib.blake2b(name.encode(), digest_size=16).hexdigest()}"
-        return Place(self.order, name)
+        return Place(self.order, name, self.after)
 
 
 class Callback:
@@ -112,9 +118,9 @@ class Callback:
         while earlier := [each.ended for each in _unfinished.copy() if is_earlier(each._position)]:
             if concurrent.futures.wait(earlier, deadline - time.monotonic()).not_done:
                 raise Error(
-                    "a callback's collective on another group comes after the callbacks that were "
-                    f"attached before it, and one of those has not ended in {timeout:g} s; attach "
-                    "this one first, or make the call outside a callback",
+                    "this callback's collective comes after the callbacks that were attached "
+                    f"before it, and one of those has not ended in {timeout:g} s; attach this one "
+                    "first, or make the call outside a callback",
                     Status.TIMEOUT,
                 )
 
