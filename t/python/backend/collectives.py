@@ -305,6 +305,25 @@ def check_blocking_calls_in_a_batch_wait_only_at_its_end(ours, _):
     assert_close([received, told], [data((rank - 1) % SIZE, 3), data(1, 2)])
 
 
+def check_calls_wait_again_after_a_batch_that_raised(ours, gloo):
+    with pytest.raises(bpsr.Error), dist._coalescing_manager(ours, torch.device("cpu")):
+        dist.all_reduce(own(3), ReduceOp.BAND, ours)
+    if ours.rank() == 0:
+        with pytest.raises(bpsr.Error, match="wait timed out"):
+            work = dist.barrier(ours, async_op=True)
+            work.wait(datetime.timedelta(milliseconds=1))
+    dist.barrier(gloo)
+    work.wait() if ours.rank() == 0 else dist.barrier(ours)
+
+
+@like_gloo
+def check_a_tensor_that_is_twice_in_a_coalesced_sum(group):
+    """As tied weights' gradients are."""
+    tied, other = own(4), own(3)
+    dist.all_reduce_coalesced([tied, other, tied, tied[1:]], group=group)
+    return tied, other
+
+
 @like_gloo
 def check_the_groups_own_methods_and_old_names(group):
     summed, largest, copied = own(4), own(4), own(4)

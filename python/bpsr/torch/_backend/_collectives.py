@@ -235,7 +235,6 @@ def all_reduce_many(call: Call, tensors: Sequence[Tensor], op: Any) -> Handle[No
         rule, scale = rule_of(op)
         memory = Packed(tensors, rule, fill=True, convert=scale)
         check_writable(memory.regions)
-        _refuse_chains(tensors, [])
     arguments = (memory.address, memory.address, memory.count, memory.type, rule)
     layout = _sizes_tag(tensors)
     return call.submit("push_pull", *arguments, reads=memory, writes=[memory], layout=layout)

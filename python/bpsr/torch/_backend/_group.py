@@ -2,7 +2,7 @@
 
 import datetime
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -66,8 +66,25 @@ def _barrier(call: Call) -> Handle[None]:
     return both
 
 
-class _Batch(threading.local):
-    works: list[Work] | None = None
+class _Batch:
+    """The calls between start_coalescing and end_coalescing."""
+
+    def __init__(self, communicator: "Communicator") -> None:
+        self.works: list[Work] = []
+        self.has_ended = False
+        self._managed = [each for each in list(_managed()) if communicator_of(each) is communicator]
+
+    def is_open(self) -> bool:
+        # _coalescing_manager never ends a batch whose coalesced call raises, but does forget it.
+        return not self.has_ended and all(group in _managed() for group in self._managed)
+
+
+def _managed() -> Collection[dist.ProcessGroup]:
+    return dist.distributed_c10d._world.pg_coalesce_state
+
+
+class _Thread(threading.local):
+    batch: _Batch | None = None
 
 
 @untraced
@@ -80,7 +97,7 @@ class Communicator:
 
     def _open(self, membership: Membership, *, is_default: bool) -> None:
         self._membership, self._is_default = membership, is_default
-        self._batch = _Batch()
+        self._thread = _Thread()
         self._own_messages: OwnMessages | None = None
         _gradients.watch()
         follow_collect_all()
@@ -106,9 +123,13 @@ class Communicator:
         self, kind: str, handles: list[Handle[None]], result: Tensors, place: Place | None = None
     ) -> Work:
         work = Work(kind, handles, result, place)
-        if self._batch.works is not None:
-            work.is_in_open_batch = True
-            self._batch.works.append(work)
+        if (batch := self._thread.batch) is not None:
+            # The manager makes its coalesced call after it has forgotten the batch.
+            if batch.is_open() or kind.endswith("_coalesced"):
+                work.is_deferred = batch.is_open
+                batch.works.append(work)
+            else:
+                self._thread.batch = None
         return work
 
     def _run(self, kind: str, opts: Any, result: Tensors, start: Start, *arguments: Any) -> Work:
@@ -255,14 +276,20 @@ class Communicator:
         return self._message("receive", tensors, ANY_SOURCE, tag)
 
     def start_coalescing(self, device: torch.device | None = None) -> None:
-        self._batch.works = []
+        self._end_batch()
+        self._thread.batch = _Batch(self)
 
     def end_coalescing(self, device: torch.device | None = None) -> Work:
-        works, self._batch.works = self._batch.works or [], None
-        for work in works:
-            work.is_in_open_batch = False
+        works = self._end_batch()
         handles = [handle for work in works for handle in work.handles]
         return Work("coalesced", handles, _flat([work.tensors for work in works]))
+
+    def _end_batch(self) -> list[Work]:
+        batch, self._thread.batch = self._thread.batch, None
+        if batch is None:
+            return []
+        works, batch.works, batch.has_ended = batch.works, [], True
+        return works
 
     # ---- The group itself ----
 

@@ -33,8 +33,9 @@ _lock = threading.RLock()
 
 @untraced
 class Work(dist.Work):
-    is_in_open_batch = False
-    """Then the calls that its peers need first may have yet to be made, so wait doesn't wait."""
+    is_deferred: Callable[[], bool] | None = None
+    """Whether its batch is open. Then the calls that its peers need first may have yet to be made,
+    so wait doesn't wait."""
     _future: Future[Any] | None = None
     _result: Any = None
 
@@ -52,7 +53,7 @@ class Work(dist.Work):
         _profile.in_flight(kind, self.get_future_result)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
-        if self.is_in_open_batch:
+        if self.is_deferred is not None and self.is_deferred():
             return True
         with _profile.waiting(self._kind):
             # To torch, zero means no limit.
