@@ -42,6 +42,27 @@ def check_a_barrier_ends_after_the_earlier_collectives(ours, _):
         assert large[-2:].tolist() == [SIZE**2, SIZE] and sparse[0] == SIZE
 
 
+def check_a_wait_or_a_barrier_ends_after_the_callbacks(ours, gloo):
+    def halve(tensor, _):
+        time.sleep(0.02)
+        return tensor.div_(2)
+
+    for end in (lambda work: work.wait(), lambda _: dist.barrier(ours)):
+        if ours.rank() != 0:
+            dist.barrier(gloo)
+        tensor = own(2)
+        work, step = started(tensor, ours), functools.partial(halve, tensor)
+        last = work.get_future().then(step).then(step)
+        if ours.rank() == 0:
+            dist.barrier(gloo)
+        end(work)
+        assert_close([tensor.clone(), last.value()], [total(2) / 4] * 2)
+    for _ in range(20):
+        future = started(own(2), ours).get_future()
+        dist.barrier(ours)
+        assert_close(future.value(), [total(2)])
+
+
 def check_a_barrier_waits_for_no_message(ours, _):
     rank, received = ours.rank(), torch.empty(2)
     calls = [

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from ... import _failures
-from ..._job import Handle
+from ..._handle import Handle, JobThread
 from ..._native import Error
 from .. import _backward
 from . import _profile, _threads
@@ -43,7 +43,7 @@ def outcome(handles: Sequence[Handle[Any]], result: T) -> T:
     return result
 
 
-def when_done(handles: Sequence[Handle[Any]], task: Callable[[], object]) -> None:
+def when_done(handles: Sequence[concurrent.futures.Future[Any]], task: Callable[[], object]) -> None:
     """Once all are done, on any thread. The task must not wait for an operation."""
     if rest := [handle for handle in handles if not handle.done()]:
         rest[-1].add_done_callback(lambda _: when_done(rest, task))
@@ -95,12 +95,25 @@ class Future(torch.futures.Future[T]):
         self._place, self._gpus, self._backward = place, gpus, backward
         self._lock = threading.RLock()
         self._waiting: list[_Waiting] = []
+        self._handles: Sequence[Handle[Any]] = ()
+        """Those whose outcome it is to get, from another thread."""
+
+    def done(self) -> bool:
+        """True once its operations are, as after a barrier."""
+        is_due = bool(self._handles) and all(handle.done() for handle in self._handles)
+        if super().done() or not is_due or isinstance(threading.current_thread(), JobThread):
+            return super().done()
+        # Not by wait(), whose raising of a failure would count as reading it.
+        is_set = threading.Event()
+        super().add_done_callback(lambda _: is_set.set())
+        return is_set.wait()
 
     def wait(self) -> T:
         with _profile.waiting("future"):
             return self._reading(super().wait)
 
     def value(self) -> T:
+        self.done()
         return self._reading(super().value)
 
     def then(self, callback: Callable[[Any], U]) -> "Future[U]":
@@ -117,6 +130,8 @@ class Future(torch.futures.Future[T]):
                 )
             else:
                 child.set_result(result)
+            finally:
+                turn.end()
 
         self._attach(run, child)
         return child
@@ -131,6 +146,8 @@ class Future(torch.futures.Future[T]):
                 if (failure := _failure_behind(raised)) is not None:
                     _failures.note(failure)
                 traceback.print_exc()
+            finally:
+                turn.end()
 
         self._attach(run, None)
 
@@ -144,7 +161,7 @@ class Future(torch.futures.Future[T]):
 
     def _attach(self, run: Callable[[Any], None], child: "Future[Any] | None") -> None:
         with self._lock:
-            if not self.done():
+            if not super().done():
                 self._waiting.append((run, child))
                 return
         self._call(run)
@@ -219,6 +236,7 @@ def future_of(
     if all(handle.done() for handle in handles):
         settle()
     else:
+        future._handles = handles
         run_after(handles, settle)
     return future
 

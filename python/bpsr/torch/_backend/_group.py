@@ -15,7 +15,7 @@ from . import _collectives, _gradients, _sparse
 from ._collectives import Call
 from ._futures import follow_collect_all, when_done
 from ._membership import Membership
-from ._order import Place
+from ._order import Order, Place, ends_of
 from ._own_messages import OwnMessages
 from ._untraced import untraced
 from ._work import Work
@@ -42,11 +42,13 @@ def _by_dtype(*lists: Tensors) -> list[list[Tensors]]:
     return [[[t for t in tensors if t.dtype == dtype] for tensors in lists] for dtype in dtypes]
 
 
-def _barrier(call: Call) -> Handle[None]:
-    """It ends after the rank's earlier collectives, as Gloo's does."""
+def _barrier(call: Call, order: Order) -> Handle[None]:
+    """It ends after the rank's earlier collectives and their callbacks, as Gloo's does."""
+    # Not collect_all's, which may follow something that comes after the barrier.
+    callbacks = ends_of(each for each in order.callbacks() if each.place.order is order)
     earlier = list(call.in_flight)
     own = call.submit("barrier")
-    if not earlier:
+    if not earlier and not callbacks:
         return own
     both: Handle[None] = Handle()
 
@@ -62,7 +64,7 @@ def _barrier(call: Call) -> Handle[None]:
         else:
             both.set_exception(own.failure)
 
-    when_done([*earlier, own], settle)
+    when_done([*earlier, *callbacks, own], settle)
     return both
 
 
@@ -246,7 +248,7 @@ class Communicator:
         return self._run("all_to_all", opts, [output], start, output, input, *splits)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._run("barrier", opts, [], _barrier)
+        return self._run("barrier", opts, [], _barrier, self._membership.order)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """timeout is a timedelta or torch's options. All late ranks are always named."""
@@ -255,7 +257,7 @@ class Communicator:
         if timeout is not None and timeout.total_seconds() >= 0:
             call.timeout = timeout.total_seconds()
         try:
-            Work("monitored_barrier", [_barrier(call)], []).wait()
+            Work("monitored_barrier", [_barrier(call, self._membership.order)], []).wait()
         except Error as error:
             if late := ", ".join(map(str, error.late_ranks)):
                 # In the words that scripts look for.

@@ -69,12 +69,12 @@ class Membership:
         deadline = time.monotonic() + self.timeout + _SLACK_S
         while self.job.is_open:
             # Before the calls, which a callback may add to as it ends.
-            callbacks = [] if _order.in_callback() else self.order.callbacks()
+            callbacks = _order.ends_of(self.order.callbacks())
             calls = [each for each in self.collectives.copy() if not each.done()]
             if not calls and not callbacks:
                 break
             awaited += calls
-            both: list[Any] = [*calls, *(callback.ended for callback in callbacks)]
+            both: list[Any] = [*calls, *callbacks]
             if concurrent.futures.wait(both, deadline - time.monotonic()).not_done:
                 reason = f"the process group's calls and callbacks didn't end in {self.timeout:g} s"
                 _failures.note(Error(f"{reason}; wait for them before leaving", Status.TIMEOUT))

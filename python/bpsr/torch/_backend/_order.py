@@ -16,7 +16,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from ..._native import Error, Status
@@ -68,7 +68,7 @@ class Place:
     One that follows several collectives has no such name or order, and after has their groups'.
     """
 
-    __slots__ = ("_followers", "after", "name", "order")
+    __slots__ = ("_followers", "_line", "after", "name", "order")
 
     def __init__(
         self, order: Order | None = None, name: str = "", after: Collection[Order] = ()
@@ -76,16 +76,24 @@ class Place:
         self.order, self.name = order, name
         self.after = after if order is None else (order,)
         self._followers = itertools.count()
+        # It is shared with all that follow.
+        self._line = object()
 
     def next(self) -> "Place":
         name = f"{self.name}.{next(self._followers)}"
         if len(name) > _LONGEST_NAME:
             name = f"callback {hashlib.blake2b(name.encode(), digest_size=16).hexdigest()}"
-        return Place(self.order, name, self.after)
+        follower = Place(self.order, name, self.after)
+        follower._line = self._line
+        return follower
+
+    def callbacks(self) -> list["Callback"]:
+        """Those that follow the same collective, and have yet to end."""
+        return [each for each in _unfinished.copy() if each.place._line is self._line]
 
 
 class Callback:
-    """One that has just been attached to the future at that place. It must be run."""
+    """One that has just been attached to the future at that place. It must be run and ended."""
 
     def __init__(self, future: Place) -> None:
         self.place = future.next()
@@ -103,9 +111,11 @@ class Callback:
             return function(future)
         finally:
             _thread.callback = outer
-            _unfinished.discard(self)
-            self.keeps.clear()
-            self.ended.set_result(None)
+
+    def end(self) -> None:
+        _unfinished.discard(self)
+        self.keeps.clear()
+        self.ended.set_result(None)
 
     def wait_for_earlier(self, timeout: float) -> None:
         here, deadline = (*self._position, next(_attachments)), time.monotonic() + timeout
@@ -127,6 +137,11 @@ class Callback:
 
 def in_callback() -> bool:
     return _thread.callback is not None
+
+
+def ends_of(callbacks: Iterable[Callback]) -> list[concurrent.futures.Future[None]]:
+    """To wait for. A callback waits for none, since it might be what they are waiting for."""
+    return [] if in_callback() else [each.ended for each in callbacks]
 
 
 def keep_for_callbacks(thing: object) -> None:

@@ -15,7 +15,7 @@ from ..._job import Handle
 from ..._native import Error, Status
 from . import _profile
 from ._futures import Future, as_tensor_list, future_of, outcome, when_done
-from ._order import Place
+from ._order import Place, ends_of
 from ._untraced import untraced
 
 # torch's WorkResult.
@@ -62,10 +62,15 @@ class Work(dist.Work):
             outcome(self.handles, None)
             if self._future is not None:
                 torch._C.Future.wait(self._future)
+                concurrent.futures.wait(self._callbacks())
         return True
 
+    def _callbacks(self) -> list[concurrent.futures.Future[None]]:
+        """With Gloo and NCCL alike, they have run by the time that a wait returns."""
+        return [] if self._future is None else ends_of(self._future._place.callbacks())
+
     def _wait_at_most(self, seconds: float) -> None:
-        if concurrent.futures.wait(self.handles, seconds).not_done:
+        if concurrent.futures.wait([*self.handles, *self._callbacks()], seconds).not_done:
             raise Error(
                 f"the wait timed out after {seconds:g} s; the operation goes on and still uses its "
                 "tensors, so wait again or abort the process group",
