@@ -404,6 +404,24 @@ def check_messages_to_oneself(ours, _):
         dist.irecv(own(1), rank, ours).wait()
 
 
+def check_tensors_are_freed_without_the_collector(ours, gloo):
+    gc.disable()
+    try:
+        for wait in (lambda w: w.wait(), lambda w: w.get_future().then(lambda f: f.value()).wait()):
+            if ours.rank() != 0:
+                dist.barrier(gloo)
+            tensor = own(3)
+            reference = weakref.ref(tensor)
+            work = dist.all_reduce(tensor, group=ours, async_op=True)
+            if ours.rank() == 0:
+                dist.barrier(gloo)
+            wait(work)
+            del tensor, work
+            until(lambda reference=reference: reference() is None)
+    finally:
+        gc.enable()
+
+
 def check_objects(ours, _):
     rank, before = ours.rank(), moved_bytes()
     objects = [{"rank": "x" * peer} for peer in RANKS]

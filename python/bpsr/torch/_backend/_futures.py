@@ -46,7 +46,9 @@ def outcome(handles: Sequence[Handle[Any]], result: T) -> T:
 def when_done(handles: Sequence[concurrent.futures.Future[Any]], task: Callable[[], object]) -> None:
     """Once all are done, on any thread. The task must not wait for an operation."""
     if rest := [handle for handle in handles if not handle.done()]:
-        rest[-1].add_done_callback(lambda _: when_done(rest, task))
+        # A handle keeps its callbacks, and the cycle would keep the task's tensors until collected.
+        once = [functools.partial(when_done, rest, task)]
+        rest[-1].add_done_callback(lambda _: once.pop()())
     else:
         task()
 
