@@ -159,10 +159,14 @@ def check_outputs_that_overlap_are_refused(ours, _):
         ):
             with pytest.raises(bpsr.Error, match="share their memory" if odd else "refused"):
                 call(output if odd else own(3, 2))
-    tensor = own(4)
-    with pytest.raises(bpsr.Error, match="coalesced" if odd else "refused"):
-        ours.allreduce_coalesced([tensor[:2], tensor[2 - odd : 4 - odd]]).wait()
-    assert_close(reduced(tensor, ours), total(4))
+    first, second = torch.zeros(2, SIZE)
+    with (
+        pytest.raises(bpsr.Error, match="coalesced" if odd else "refused"),
+        dist._coalescing_manager(ours),
+    ):
+        all_gather_single(first, own(1), ours)
+        all_gather_single(second, first[:1] if odd else own(1), ours)
+    assert_close(reduced(own(4), ours), total(4))
 
 
 def check_a_wider_factor_does_not_widen_a_scalar(ours, _):

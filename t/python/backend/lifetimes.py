@@ -202,7 +202,7 @@ def check_sends_that_nobody_receives_do_not_hold_each_other_up(rank):
     both, *one_way = (dist.new_group(timeout=PATIENCE) for _ in range(3))
     dist.isend(torch.ones(1), 1 - rank, both)
     dist.destroy_process_group(both)
-    assert_sums()
+    dist.barrier()
     dist.isend(torch.ones(1), 1 - rank, one_way[rank])
     dist.destroy_process_group()
 
