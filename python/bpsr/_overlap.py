@@ -97,7 +97,8 @@ def is_being_written(region: Region) -> bool:
 
 def _claim(job: object, outcome: Outcome, buffer: Buffer, writes: bool) -> None:
     uses = _claims.setdefault(job, {}).setdefault(outcome, [])
-    uses += [(region, writes) for region in buffer.regions]
+    for region in buffer.regions:
+        uses.append((region, writes))
 
 
 def hold(outcome: Outcome, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
@@ -131,6 +132,8 @@ def enter(
     with _lock:
         for buffer, is_written in uses:
             orderer = None if buffer.is_staged else job
+            if not _claims or (orderer is not None and len(_claims) == 1 and job in _claims):
+                continue
             for region in buffer.regions:
                 for other, wrote in _conflicts(region, is_written, orderer):
                     awaited[other] = awaited.get(other, False) or (wrote and not is_written)

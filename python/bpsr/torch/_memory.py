@@ -50,13 +50,14 @@ def _dense_order(tensor: torch.Tensor) -> list[int] | None:
 
 
 def check_movable(tensor: torch.Tensor) -> None:
-    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
         raise Error(
             f"the tensor is {tensor.layout} on {tensor.device}, but this version of bpsr moves "
             "dense tensors in host memory or on a CUDA device only",
             Status.UNSUPPORTED,
         )
-    _streams.note(tensor.device)
+    if tensor.is_cuda:
+        _streams.note(tensor.device)
 
 
 def own_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,10 +107,10 @@ class Memory:
         may_copy = convert or not view.is_contiguous() or view.is_conj() or view.is_neg()
         # Asked before copying: a call that ends during the copy won't hold this one back.
         self._is_stale = bool(may_copy) and _overlap.is_being_written(self.regions[0])
-        self._run = self._converted().resolve_conj().resolve_neg()
+        self._run = self._converted().resolve_conj().resolve_neg() if may_copy else view
         self.type, self.parts = _element_type(self._run.dtype, rule)
         self.count = tensor.numel() * self.parts
-        if not self._run.is_contiguous():
+        if may_copy and not self._run.is_contiguous():
             order = _dense_order(self._run) if any_order else None
             if order is None:
                 self._run = self._run.contiguous()

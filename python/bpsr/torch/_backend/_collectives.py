@@ -82,7 +82,7 @@ class Call:
             name=self.name,
             transient=self.transient,
             timeout=self.timeout,
-            stream=_streams.of(*(memory.tensor for memory in (reads, *writes) if memory)),
+            stream=_streams.of(*[memory.tensor for memory in (reads, *writes) if memory]),
             **options,
         )
         return self.track(handle)
@@ -102,10 +102,10 @@ def only(items: Sequence[Any]) -> Any:
 def rule_of(op: Any) -> tuple[Rule, Conversion | None]:
     """The rule, and what to do to each input first."""
     kind = getattr(op, "op", op)
-    if kind not in _RULES:
+    if (rule := _RULES.get(kind)) is None:
         raise Error(f"bpsr has no reduce op {kind}; use one that Gloo has", Status.UNSUPPORTED)
-    if kind != ReduceOp.PREMUL_SUM:
-        return _RULES[kind], None
+    if rule is not Rule.SUM or kind != ReduceOp.PREMUL_SUM:
+        return rule, None
     # Older versions of torch show the factor only to pickle.
     factor = op.__getstate__()[1]
     if isinstance(factor, Tensor):
@@ -403,5 +403,5 @@ def message(
         handle = call.submit(operation, *arguments, reads=memory, timeout_from_wait=True)
     else:
         handle = call.submit(operation, *arguments, writes=[memory], timeout_from_wait=True)
-    _posted.add(handle, memory, is_written=operation != "send")
+    _posted.add(handle, memory.regions[0], is_written=operation != "send")
     return handle

@@ -8,19 +8,25 @@ from typing import Any
 
 from ..._job import Handle
 from ..._overlap import Buffer
+from ..._regions import Region
 
-_messages: dict[Handle[Any], tuple[Buffer, bool]] = {}
+_messages: dict[Handle[Any], tuple[Region, bool]] = {}
 
 
-def add(handle: Handle[Any], memory: Buffer, *, is_written: bool) -> None:
-    _messages[handle] = memory, is_written
+def add(handle: Handle[Any], region: Region, *, is_written: bool) -> None:
+    _messages[handle] = region, is_written
     handle.add_done_callback(_messages.pop)
 
 
 def start_clocks(reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
     """Of those that a call with these buffers comes after."""
-    for handle, (memory, is_written) in _messages.copy().items():
-        used = [*reads, *writes] if is_written else writes
-        regions = (region for buffer in used for region in buffer.regions)
-        if any(region.overlaps(own) for region in regions for own in memory.regions):
-            handle.start_clock()
+    if not _messages:
+        return
+    messages = _messages.copy().items()
+    for buffers, is_writer in ((reads, False), (writes, True)):
+        for region in (region for buffer in buffers for region in buffer.regions):
+            start, end = region.start, region.end
+            for handle, (own, is_written) in messages:
+                may_conflict = (is_writer or is_written) and own.start < end and start < own.end
+                if may_conflict and region.overlaps(own):
+                    handle.start_clock()
