@@ -43,7 +43,9 @@ def outcome(handles: Sequence[Handle[Any]], result: T) -> T:
     return result
 
 
-def when_done(handles: Sequence[concurrent.futures.Future[Any]], task: Callable[[], object]) -> None:
+def when_done(
+    handles: Sequence[concurrent.futures.Future[Any]], task: Callable[[], object]
+) -> None:
     """Once all are done, on any thread. The task must not wait for an operation."""
     if rest := [handle for handle in handles if not handle.done()]:
         # A handle keeps its callbacks, and the cycle would keep the task's tensors until collected.
