@@ -196,6 +196,15 @@ static void test_a_posted_message_is_timed_from_the_wait(void **state) {
     require_late(op, 0, -1);
     bpsr_queue_destroy(queue);
     destroy_groups(groups, 2);
+    make_groups(&cluster, ranks, 2, "again", groups);
+    patient.queue = NULL;
+    patient.group = groups[1];
+    for (int i = 0; i < 2; i++)
+        REQUIRE_OK(bpsr_receive(cluster.jobs[0], words, 1, BPSR_INT32, 0, i,
+                                i == 0 ? &patient : BPSR_OPTIONS(.group = groups[1]), &ops[i]));
+    require_late(ops[1], 0, -1);
+    require_late(ops[0], 0, -1);
+    destroy_groups(groups, 2);
     check_sum(&cluster, NULL, BPSR_OPTIONS(.name = NULL));
     cluster_close(&cluster);
 }

@@ -37,10 +37,10 @@ struct bpsr_op {
         BPSR_MATCH_RECEIVE,
         BPSR_MATCH_JOIN,
     } matching;
+    bool is_transient;
     int64_t tag;
     struct bpsr_id name_id;
     char name[BPSR_SHOWN_NAME_BYTES]; /* For messages, so it may be cut short. */
-    bool is_transient;
 
     struct bpsr_description description;
     const uint8_t *in;
@@ -53,17 +53,16 @@ struct bpsr_op {
     int32_t priority;
     uint32_t timeout_ms, staleness;
     uint32_t wait_timeout_ms; /* If it isn't 0, timeout_ms is, and this runs from waited_ns. */
-    uint32_t pinned_node;
     void *user;
     bpsr_queue *queue;
     char *refusal;                     /* Why the call was refused, if it was. */
     struct bpsr_gpu_marker *marker;    /* Of its stream, if it has bytes on a GPU. */
     void (*ended)(struct bpsr_op *op); /* Only for the engine's own, which no caller sees. */
-    bool is_pinned;                    /* To measure one link, all its bytes go to pinned_node. */
-    bool is_probe;                     /* It runs while all others are paused. */
+    uint32_t pinned_node;
+    bool is_pinned; /* To measure one link, all its bytes go to pinned_node. */
+    bool is_probe;  /* It runs while all others are paused. */
 
     /* Set by core 0 before any other sees the operation. */
-    int32_t peer; /* In the group. */
     uint64_t call, circle, balance;
     struct bpsr_id id;
     struct bpsr_id address;       /* Picks the home; a message's is the same from every source. */
@@ -73,6 +72,7 @@ struct bpsr_op {
      * partition exists. */
     struct bpsr_draw draw;
     bool has_one_carrier;
+    int32_t peer; /* In the group. */
 
     struct bpsr_claim claim;
     struct bpsr_list in_turns, in_account;
@@ -105,8 +105,8 @@ struct bpsr_op {
     struct bpsr_fault *fault; /* May be NULL even with a status, if memory ran out. */
     struct bpsr_gate done;
 
-    _Atomic int64_t waited_ns;   /* When a caller first waited for it, or 0. */
     _Atomic uint32_t references; /* The engine's, and the handle's unless it goes to a queue. */
+    _Atomic int64_t waited_ns;   /* When a caller first waited for it, or 0. */
 };
 
 /* What it adds to the job's throughput. */

@@ -88,6 +88,7 @@ bool bpsr_overlap_is_clear(struct bpsr_op *op) {
         return false;
     if (!has_entered(op) || (claim->awaited = find_obstacle(op)) == NULL)
         return true;
+    bpsr_op_start_clock(claim->awaited);
     bpsr_list_append(&claim->awaited->claim.waiters, &claim->in_waiters);
     if (job->overlap.waiting++ == 0) {
         job->overlap.progress_ns = job->member.core->now_ns;
