@@ -162,8 +162,8 @@ class Writer:
 
     # ---- Starting and finishing ----
 
-    def call(self, group, function, arguments, *values):
-        text = f"dist.{function}({arguments}{', ' * bool(arguments)}group={group.name}"
+    def call(self, group, function, arguments, *values, prefix="dist."):
+        text = f"{prefix}{function}({arguments}{', ' * bool(arguments)}group={group.name}"
         if self.chance(0.4):
             self.emit(group.ranks, f"{text})")
             self.look_at(group.ranks, values)
@@ -310,7 +310,7 @@ def scatter(w, group):
 def all_to_all(w, group):
     shape, dtype = w.shape(), w.pick(DTYPES)
     sent, received = (w.make(group.ranks, shape, dtype, count=group.size) for _ in range(2))
-    w.call(group, "all_to_all", f"{received.name}, {sent.name}", received, sent)
+    w.call(group, "all_to_all", f"{received.name}, {sent.name}", received, sent, prefix="")
 
 
 @step(2)

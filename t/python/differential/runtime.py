@@ -15,7 +15,7 @@ import torch.distributed._functional_collectives as funcol
 
 PATIENCE = datetime.timedelta(seconds=60)
 WORDS = ["make", "see", "overwrite", "spared", "rely_on", "finish", "then", "lag", "compiled"]
-WORDS += ["new_group", "destroy", "monitored_barrier"]
+WORDS += ["new_group", "destroy", "monitored_barrier", "all_to_all"]
 
 
 def leaves(value):
@@ -79,6 +79,15 @@ class OnGloo(Run):
     def spared(self, tensor):
         """Gloo's reduce leaves partial sums in the other ranks' tensors."""
         return tensor.clone()
+
+    def all_to_all(self, received, sent, group, async_op=False):
+        """Older versions of Gloo take no lists."""
+        whole = torch.stack(received)
+        work = dist.all_to_all_single(whole, torch.stack(sent), group=group, async_op=True)
+        work.wait()
+        for tensor, block in zip(received, whole, strict=True):
+            tensor.copy_(block)
+        return work
 
     def rely_on(self, work):
         self.finish(work, "wait")
@@ -145,6 +154,8 @@ class OnBpsr(Run):
 
     def spared(self, tensor):
         return tensor
+
+    all_to_all = staticmethod(dist.all_to_all)
 
     def rely_on(self, _work):
         pass
