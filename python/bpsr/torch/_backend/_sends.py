@@ -56,7 +56,8 @@ class Sends:
         _left.setdefault(self._job, []).append(self._for_asking)
         for send in peers:
             send.start_clock()
-        if late := concurrent.futures.wait(peers, _BEFORE_ASKING_S).not_done:
+        concurrent.futures.wait(peers, _BEFORE_ASKING_S)
+        if late := [send for send in peers if not send.done()]:
             answers = self._ask({peers[send] for send in late})
             for send in late:
                 answer = answers.get(peers[send], send)
