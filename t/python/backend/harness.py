@@ -16,22 +16,23 @@ import sys
 import time
 import traceback
 
+import bpsr.torch
 import pytest
 import torch
 import torch.distributed as dist
+from bpsr.torch._backend import _adapter
 
-if os.environ.get("TEST_TORCH_ADAPTER"):
-    vars(dist).pop("BackendBase", None)
-
-import bpsr.torch
-
-IS_DISPATCHED = hasattr(dist, "BackendBase")
+IS_DISPATCHED = hasattr(dist, "BackendBase") and not os.environ.get("TEST_TORCH_ADAPTER")
 FOLDER = pathlib.Path(sys.argv[1])
 PATIENCE = datetime.timedelta(seconds=60)
 PR_SET_PDEATHSIG = 1
 
 # It is slow to load, of no use on a CPU, and reports frozen objects as leaks.
 sys.modules.setdefault("triton", None)
+
+if not IS_DISPATCHED:
+    plugins = dist.Backend._plugins
+    plugins["BPSR"] = plugins["BPSR"]._replace(creator_fn=_adapter.create)
 
 
 def checks_of(namespace):
@@ -104,6 +105,7 @@ def run_together(namespace, size):
 
     def body(rank):
         init(rank, size, "together")
+        assert isinstance(dist.group.WORLD, _adapter.ProcessGroup) != IS_DISPATCHED
         for check in checks_of(namespace):
             groups = [dist.new_group(backend=name, timeout=PATIENCE) for name in ("bpsr", "gloo")]
             with recording(check, rank):
