@@ -263,6 +263,29 @@ def check_servers_sum_when_a_scheduler_is_named(rank):
         assert sum(core["summed_bytes"] for core in cores) > 1_500_000
 
 
+def check_destroy_then_init_at_daemons_that_persist(rank):
+    os.environ.update(
+        DMLC_PS_ROOT_URI=f"127.0.0.1:{SCHEDULER_PORT}",
+        DMLC_NUM_SERVER="1",
+        BPSR_TOKEN="the given secret",
+    )
+    names = ["bpsr-sched", "bpsr-server"] if rank == 0 else []
+    daemons = [subprocess.Popen([PROGRAMS / name, "--persist"]) for name in names]
+    try:
+        os.environ["DMLC_WORKER_ID"] = str(rank)
+        for turn in range(2):
+            init(rank, SIZE, f"persisting-{turn}")
+            assert_sums()
+            assert _current.get().info().servers == 1
+            dist.destroy_process_group()
+        (FOLDER / f"persisted-{rank}").touch()
+        until((FOLDER / f"persisted-{1 - rank}").exists)
+    finally:
+        for daemon in daemons:
+            daemon.kill()
+            daemon.wait()
+
+
 def check_one_machine_needs_no_named_scheduler(rank):
     os.environ.update(DMLC_PS_ROOT_URI=f"127.0.0.1:{SCHEDULER_PORT}", DMLC_NUM_SERVER="2")
     init(rank, SIZE, "one-machine")
