@@ -87,7 +87,7 @@ def test_the_libraries_checkpoints_have_the_error_feedback(compressed):
     [of_trainer] = compressed[0].glob("trainer/*/optimizer.pt")
     [of_lightning] = compressed[0].glob("lightning/*/*.ckpt")
     for state in (torch.load(of_trainer), *torch.load(of_lightning)["optimizer_states"]):
-        [saved] = state["bpsr_compression"].values()
+        [(_, saved)] = state["bpsr_compression"]["rank 0"]
         assert saved.nbytes >= 4 * 64 * 1024
 
 

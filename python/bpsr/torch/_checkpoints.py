@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -75,6 +76,20 @@ def as_dict(states: Sequence[GradientState]) -> dict[int, torch.Tensor]:
     return {number: torch.from_numpy(saved) for number, saved in numbered if saved is not None}
 
 
+def pack(numbered: dict[int, torch.Tensor]) -> dict[Any, Any]:
+    """torch.distributed.checkpoint keeps only one rank's value for each key, and loads a tensor
+    only into one of its size, while a state's size depends on which server has it. It takes a tuple
+    as it is."""
+    if not (numbered and dist.is_available() and dist.is_initialized()):
+        return numbered
+    return {f"rank {dist.get_rank()}": tuple(numbered.items())}
+
+
+def unpack(state_dict: Mapping[str, Any]) -> dict[int, torch.Tensor]:
+    saved = state_dict.get(KEY, {})
+    return dict(next((each for key, each in saved.items() if isinstance(key, str)), saved))
+
+
 def load_dict(states: Sequence[GradientState], saved: Mapping[int, torch.Tensor]) -> None:
     for number, state in enumerate(states):
         state.load(saved[number].cpu() if number in saved else None)
@@ -100,7 +115,7 @@ def extend_optimizers() -> None:
     def state_dict(self: Optimizer) -> dict[str, Any]:
         result = plain_save(self)
         if _may_have_states(self) and (saved := as_dict(states_of(self))):
-            result[KEY] = saved
+            result[KEY] = pack(saved)
         return result
 
     @functools.wraps(plain_load)
@@ -112,7 +127,7 @@ def extend_optimizers() -> None:
             if not hasattr(self, "_state_of"):
                 _loaded_plainly.update(states_of(self))
         if KEY in state_dict or _may_have_states(self):
-            load_dict(states_of(self), state_dict.get(KEY, {}))
+            load_dict(states_of(self), unpack(state_dict))
 
     Optimizer.state_dict = state_dict  # type: ignore[method-assign]
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]

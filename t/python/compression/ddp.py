@@ -8,7 +8,9 @@ import contextlib
 import copy
 import gc
 import io
+import pathlib
 import pickle
+import sys
 import warnings
 import weakref
 
@@ -16,6 +18,7 @@ import bpsr.torch
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support import RANK, SIZE, run_checks, values
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -138,6 +141,19 @@ def check_the_optimizers_checkpoint_has_the_error_feedback():
     torch.save(torch.optim.Adam(model.parameters()).state_dict(), file)
     resumed = replicated()
     torch.optim.Adam(resumed.parameters()).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    follows(resumed, average, range(3, 6))
+
+
+def check_a_distributed_checkpoint_keeps_each_ranks_error_feedback():
+    model, average, folder = replicated(), TopK(), pathlib.Path(sys.argv[1], "checkpoint")
+    follows(model, average)
+    dcp.save(torch.optim.SGD(model.parameters()).state_dict(), checkpoint_id=folder)
+    resumed = replicated()
+    gradients(resumed, 9)
+    optimizer = torch.optim.SGD(resumed.parameters())
+    state = optimizer.state_dict()
+    dcp.load(state, checkpoint_id=folder)
+    optimizer.load_state_dict(state)
     follows(resumed, average, range(3, 6))
 
 

@@ -55,10 +55,13 @@ class CompressionState:
 
     def state_dict(self) -> dict[str, Any]:
         """What an optimizer's state_dict has too, for one that doesn't step DDP's parameters."""
-        return {_checkpoints.KEY: _checkpoints.as_dict(list(self._states)) | (self._loaded or {})}
+        return {_checkpoints.KEY: _checkpoints.pack(self._saved())}
+
+    def _saved(self) -> dict[int, torch.Tensor]:
+        return _checkpoints.as_dict(list(self._states)) | (self._loaded or {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        saved = state_dict.get(_checkpoints.KEY, {})
+        saved = _checkpoints.unpack(state_dict)
         _checkpoints.load_dict(list(self._states), saved)
         self._loaded = {n: each.clone() for n, each in saved.items() if n >= len(self._states)}
 
@@ -73,7 +76,7 @@ class CompressionState:
 
     def __getstate__(self) -> dict[str, Any]:
         """A process group can't be pickled, and a DDP that is must use the default one."""
-        loaded = self.state_dict()[_checkpoints.KEY] or None
+        loaded = self._saved() or None
         return vars(self) | {"_process_group": None, "_states": {}, "_loaded": loaded}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
