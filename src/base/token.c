@@ -87,12 +87,27 @@ int bpsr_token_read(char token[BPSR_TOKEN_BYTES], const char *path, const char *
 
 /* ---- Making the default file ---- */
 
+/* Under sudo -E, root's folders would lock a user out of their own home. Others can't give. */
+static void give_to_folders_owner(const char *path) {
+    char folder[BPSR_PATH_BYTES + 8];
+    struct stat facts;
+    snprintf(folder, sizeof folder, "%.*s/", (int)(strrchr(path, '/') - path), path);
+    int fd = geteuid() == 0 ? open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return;
+    if (fstat(fd, &facts) == 0 && facts.st_uid != 0 && (facts.st_mode & S_IWOTH) == 0)
+        (void)!fchownat(fd, strrchr(path, '/') + 1, facts.st_uid, facts.st_gid,
+                        AT_SYMLINK_NOFOLLOW);
+    close(fd);
+}
+
 /* One that can't be made shows when the file is. */
 static void make_folders(const char *path) {
     char folder[BPSR_PATH_BYTES];
     for (const char *slash = path; (slash = strchr(slash + 1, '/')) != NULL;) {
         snprintf(folder, sizeof folder, "%.*s", (int)(slash - path), path);
-        mkdir(folder, S_IRWXU);
+        if (mkdir(folder, S_IRWXU) == 0)
+            give_to_folders_owner(folder);
     }
 }
 
@@ -123,6 +138,7 @@ static int make_file(const char *path) {
     int fd = mkostemp(draft, O_CLOEXEC);
     if (fd < 0)
         return errno;
+    give_to_folders_owner(draft);
     int error = write_random(fd);
     close(fd);
     if (error == 0 && link(draft, path) != 0 && errno != EEXIST &&
