@@ -1,11 +1,11 @@
 #include "cipher.h"
 
 #include <inttypes.h>
+#include <time.h>
 
 #include "base/host.h"
 #include "base/text.h"
 #include "net/records.h"
-#include "reactor/wait.h"
 
 enum {
     TIMED_BYTES = 128 * 1024
@@ -18,7 +18,13 @@ enum {
 
 static const char check[] = "encryption";
 
-/* Bytes a second for one thread, on the machine as busy as it is. */
+static int64_t thread_cpu_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * BPSR_SECOND + now.tv_nsec;
+}
+
+/* Bytes for a second of CPU time, so that a busy machine isn't taken for a slow cipher. */
 static double cipher_rate(void) {
     size_t capacity = bpsr_sealed_bytes(TIMED_BYTES);
     uint8_t *memory = memset(resize(NULL, 2, capacity), 1, 2 * capacity);
@@ -26,8 +32,8 @@ static double cipher_rate(void) {
     struct bpsr_cipher cipher;
     struct bpsr_sealed sealed;
     bool works = bpsr_cipher_start(&cipher, memory, true);
-    int64_t start_ns = bpsr_clock_ns(), spent_ns = 0, bytes = 0;
-    for (; works && spent_ns < TIMED_NS; spent_ns = bpsr_clock_ns() - start_ns) {
+    int64_t start_ns = thread_cpu_ns(), spent_ns = 0, bytes = 0;
+    for (; works && spent_ns < TIMED_NS; spent_ns = thread_cpu_ns() - start_ns) {
         works = bpsr_cipher_seal(&cipher, &(struct msghdr){.msg_iov = &plain, .msg_iovlen = 1},
                                  memory + capacity, capacity, &sealed);
         bytes += TIMED_BYTES;

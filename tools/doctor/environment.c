@@ -116,19 +116,42 @@ bool environment_is_alone(const struct bpsr_identity *identity) {
            (join->size != BPSR_UNSET ? join->size : join->local_size) == 1;
 }
 
-static void describe_token(struct findings *findings, const struct bpsr_settings *settings) {
-    char path[BPSR_PATH_BYTES];
+/* As a trainer would find it, but no file is made. */
+static int try_default_token(char path[BPSR_PATH_BYTES], const struct bpsr_settings *settings,
+                             struct bpsr_fault *fault) {
+    char token[BPSR_TOKEN_BYTES];
+    struct stat facts;
+    struct bpsr_log log = bpsr_log_for(settings, "bpsr-doctor");
     bpsr_token_default_path(path, settings);
-    if (settings->token[0] != '\0')
+    int status = bpsr_token_read_default(token, path, false, &log, fault);
+    if (status == 0 || path[0] == '\0' || lstat(path, &facts) == 0)
+        return status;
+    int error = probe_folder(path);
+    return error == 0
+               ? 0
+               : bpsr_fail(fault, BPSR_ERR_CONFIG, "can't make the token file \"%.300s\": %s", path,
+                           bpsr_errno_text(error));
+}
+
+static void describe_token(struct findings *findings, const struct bpsr_settings *settings,
+                           const struct bpsr_identity *identity) {
+    char path[BPSR_PATH_BYTES];
+    struct bpsr_fault fault;
+    const char *exception = identity->scheduler_is_embedded
+                                ? "; torch.distributed's backend needs none, as it hands one out"
+                                : "";
+    if (settings->token[0] != '\0' || (!settings->open && settings->launch_token[0] != '\0'))
         return;
     if (settings->open)
         finding_remedy(findings_add(findings, LEVEL_WARNING, check,
                                     "BPSR_OPEN is set, so whoever reaches the job can join it"),
                        "unset it on every node");
-    else if (settings->launch_token[0] == '\0')
-        findings_add(findings, LEVEL_OK, check,
-                     "its token would be that in %s, which every machine must have",
-                     path[0] != '\0' ? path : "~/.config/bpsr/token");
+    else if (try_default_token(path, settings, &fault) != 0)
+        finding_remedy(findings_add(findings, LEVEL_PROBLEM, check, "%s", fault.text),
+                       "mend that, or give every node the same BPSR_TOKEN_FILE%s", exception);
+    else
+        findings_add(findings, LEVEL_OK, check, "every machine must have the same token in %s%s",
+                     path, exception);
 }
 
 static void describe_job(struct findings *findings, const struct bpsr_settings *settings,
@@ -149,7 +172,7 @@ static void describe_job(struct findings *findings, const struct bpsr_settings *
                  identity->scheduler_is_embedded ? "rank 0's scheduler" : "the bpsr-sched",
                  bpsr_endpoint_text(&identity->scheduler).text);
     if (!bpsr_endpoint_is_loopback(&identity->scheduler))
-        describe_token(findings, settings);
+        describe_token(findings, settings, identity);
 }
 
 bool environment_check(struct findings *findings, const struct bpsr_settings *settings,

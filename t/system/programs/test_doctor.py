@@ -130,6 +130,17 @@ def test_doubtful_settings_are_warnings_and_the_token_stays_secret(examine, tmp_
     assert examine("--strict", status=1, **doubtful)["problems"] == 0
 
 
+def test_a_default_token_that_a_trainer_would_refuse_is_a_problem(examine, tmp_path):
+    job = {"DMLC_PS_ROOT_URI": "0.0.0.0", "DMLC_NUM_WORKER": 2}
+    token = tmp_path / "new/bpsr/token"
+    assert str(token) in words(found(examine("-m", XDG_CONFIG_HOME=tmp_path / "new", **job), "ok"))
+    token.parent.mkdir(parents=True)
+    token.touch(exist_ok=False)
+    for folder, cause in ((tmp_path / "new", "it is empty"), (token, "can't make the token file")):
+        report = examine("-m", status=1, XDG_CONFIG_HOME=folder, **job)
+        assert cause in words(found(report, "problem"))
+
+
 def test_low_limits_are_warnings_for_the_job_that_the_variables_describe(examine):
     limits = [(resource.RLIMIT_NOFILE, 200), (resource.RLIMIT_MEMLOCK, 64 << 10)]
     assert found(examine(limits=limits, BPSR_CORES=1), "ok", "descriptors")
@@ -337,7 +348,9 @@ def test_a_cipher_that_limits_a_link_is_named(lab, job, quick):
     job.settings |= {"DMLC_PS_ROOT_URI": lab.address(0), "DMLC_NUM_WORKER": 2}
     job.add_scheduler(lab.command(0, []))
     flags = ["--json", "--time=300ms"]
-    doctors = [start_doctor(job, lab.command(h, []), flags, DMLC_WORKER_ID=h) for h in range(2)]
+    # With a small part of a processor, that and not the cipher would be the limit.
+    urgent = [lab.command(host, ["nice", "-n", "-20"]) for host in range(2)]
+    doctors = [start_doctor(job, urgent[h], flags, DMLC_WORKER_ID=h) for h in range(2)]
     named = found(only_report(job, doctors, status=0), "warning", "encryption")
     assert re.search("the cipher limits the link to .* 1 reactor.*BPSR_CORES", words(named))
 
