@@ -62,6 +62,8 @@ static int prepare(bpsr_rendezvous *self, const bpsr_config *given,
         .counts_other_machines = counts_other_machines(settings),
         .names_scheduler = settings->root_host[0] != '\0',
         .has_secret = settings->token[0] != '\0' || settings->launch_token[0] != '\0',
+        .is_open = settings->open && settings->token[0] == '\0',
+        .encrypts = settings->encrypt != 0,
     };
     if (!self->own.has_secret && bpsr_key_pair_make(&self->keys, fault) != 0)
         return fault->status;

@@ -19,6 +19,13 @@ static bool wants_daemons(const struct bpsr_introduction *introductions,
     return is_wanted && introductions[0].names_scheduler;
 }
 
+static int refuse_flag(const char *name, bool is_set_here, uint32_t rank,
+                       struct bpsr_fault *fault) {
+    return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                     "rank 0 has %s=%d and rank %u %s=%d; give every node the same", name,
+                     is_set_here, rank, name, !is_set_here);
+}
+
 /* Such a rank would otherwise fail alone, and the rest wait for it. */
 static int check_ranks(const struct bpsr_introduction *introductions, bool uses_daemons,
                        struct bpsr_fault *fault) {
@@ -40,6 +47,10 @@ static int check_ranks(const struct bpsr_introduction *introductions, bool uses_
                              "rank %u was given a token and rank %u wasn't; set BPSR_TOKEN or "
                              "BPSR_TOKEN_FILE on every rank, or on none",
                              own->has_secret ? 0 : rank, own->has_secret ? rank : 0);
+        if (other->is_open != own->is_open)
+            return refuse_flag("BPSR_OPEN", own->is_open, rank, fault);
+        if (other->encrypts != own->encrypts)
+            return refuse_flag("BPSR_ENCRYPT", own->encrypts, rank, fault);
     }
     return 0;
 }

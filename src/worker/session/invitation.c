@@ -22,6 +22,8 @@ static void code_introduction(struct bpsr_codec *codec, struct bpsr_introduction
     BPSR_CODE(codec, introduction->counts_other_machines);
     BPSR_CODE(codec, introduction->names_scheduler);
     BPSR_CODE(codec, introduction->has_secret);
+    BPSR_CODE(codec, introduction->is_open);
+    BPSR_CODE(codec, introduction->encrypts);
     BPSR_CODE(codec, introduction->public_key);
     bpsr_code_addresses(codec, &introduction->store);
 }

@@ -12,7 +12,7 @@ struct bpsr_introduction {
     uint32_t rank, size;
     struct bpsr_id host;
     uint8_t counts_other_machines; /* Its launcher does, even if they share a host. */
-    uint8_t names_scheduler, has_secret;
+    uint8_t names_scheduler, has_secret, is_open, encrypts;
     uint8_t public_key[BPSR_SEALING_BYTES];
     struct bpsr_addresses store; /* As this rank resolves the store's host. */
 };
