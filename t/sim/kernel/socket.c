@@ -257,14 +257,10 @@ LIBC(int, setsockopt, (int fd, int level, int name, const void *value, socklen_t
 
 LIBC(int, getsockopt, (int fd, int level, int name, void *value, socklen_t *length)) {
     struct sim_socket *socket = file_find(fd, &socket_type);
-    if (level != SOL_SOCKET || (name != SO_ERROR && name != SO_PEERCRED))
+    if (level != SOL_SOCKET || name != SO_ERROR)
         return refuse_with(ENOPROTOOPT);
-    /* Every process is user 0's. */
-    memset(value, 0, *length);
-    if (name == SO_ERROR) {
-        memcpy(value, &socket->error, sizeof socket->error);
-        socket->error = 0;
-    }
+    memcpy(value, &socket->error, *length = sizeof socket->error);
+    socket->error = 0;
     return 0;
 }
 
