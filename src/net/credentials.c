@@ -19,15 +19,22 @@ static int adopt(struct bpsr_credentials *credentials, char token[BPSR_TOKEN_BYT
     return status;
 }
 
-int bpsr_credentials_load(struct bpsr_credentials *credentials, bool may_make,
-                          const struct bpsr_log *log, struct bpsr_fault *fault) {
+static int load(struct bpsr_credentials *credentials, bool may_make, const char *other_remedy,
+                const struct bpsr_log *log, struct bpsr_fault *fault) {
     char token[BPSR_TOKEN_BYTES];
     if (bpsr_token_read_default(token, credentials->token_file, may_make, log, fault) == 0)
         return adopt(credentials, token, fault);
     bpsr_text_append(fault->text, sizeof fault->text,
-                     "; the job needs a secret, so put a copy of its token file there, or give "
-                     "every node the same BPSR_TOKEN_FILE or BPSR_TOKEN");
+                     "; the job needs a secret, so give every node the same BPSR_TOKEN_FILE or "
+                     "BPSR_TOKEN, or %s",
+                     other_remedy);
     return fault->status;
+}
+
+int bpsr_credentials_load(struct bpsr_credentials *credentials, bool may_make,
+                          const struct bpsr_log *log, struct bpsr_fault *fault) {
+    return load(credentials, may_make, "put a copy of the scheduler's token file there", log,
+                fault);
 }
 
 int bpsr_credentials_init(struct bpsr_credentials *credentials,
@@ -43,6 +50,9 @@ int bpsr_credentials_init(struct bpsr_credentials *credentials,
     if (adopt(credentials, token, fault) != 0)
         return fault->status;
     credentials->is_given = credentials->has_token;
+    credentials->hides_file =
+        settings->token_file[0] != '\0' && bpsr_settings_source(settings, "BPSR_TOKEN") >=
+                                               bpsr_settings_source(settings, "BPSR_TOKEN_FILE");
     if (!bpsr_credentials_may_load(credentials))
         return 0;
     bpsr_token_default_path(credentials->token_file, settings);
@@ -55,7 +65,7 @@ int bpsr_credentials_guard(struct bpsr_credentials *credentials, const struct bp
     if (!bpsr_credentials_may_load(credentials) || bpsr_endpoint_is_loopback(port) ||
         bpsr_endpoint_is_abstract(port))
         return 0;
-    return bpsr_credentials_load(credentials, true, log, fault);
+    return load(credentials, true, "have a job of one machine meet at 127.0.0.1", log, fault);
 }
 
 enum bpsr_refusal bpsr_credentials_check_peer(const struct bpsr_credentials *credentials, int fd) {
@@ -87,14 +97,18 @@ const char *bpsr_refusal_text(enum bpsr_refusal refusal) {
 
 static void advise_on_token(const struct bpsr_credentials *credentials, bool dialing, char *out,
                             size_t capacity) {
-    if (credentials->is_given)
+    if (credentials->hides_file)
+        bpsr_text_append(out, capacity,
+                         "; BPSR_TOKEN is set here, so BPSR_TOKEN_FILE is not read; unset one");
+    else if (credentials->is_given)
         bpsr_text_append(out, capacity,
                          "; give every node the same BPSR_TOKEN or, where that is unset, the same "
                          "token file");
     else if (dialing)
         bpsr_text_append(out, capacity,
-                         "; copy the scheduler's token file (~/.config/bpsr/token on its machine, "
-                         "unless it was given a token) to %.300s here",
+                         "; copy the scheduler's token file (its log names it; usually "
+                         "~/.config/bpsr/token) to %.300s here; if that is the same file, the "
+                         "scheduler was given another token, or started before the file changed",
                          credentials->token_file);
     else
         bpsr_text_append(out, capacity,
@@ -113,7 +127,7 @@ void bpsr_credentials_advise(const struct bpsr_credentials *credentials, enum bp
                          "BPSR_OPEN on all or none");
     else if (refusal == BPSR_REFUSAL_OTHER_USER)
         bpsr_text_append(out, capacity,
-                         "; run all nodes as one user, or have them meet at an address, with the "
-                         "same BPSR_TOKEN");
+                         "; run all nodes as one user, or give all the same BPSR_TOKEN%s",
+                         credentials->has_token ? " and a scheduler's address" : "");
     bpsr_text_tame(out);
 }

@@ -18,9 +18,10 @@ struct bpsr_credentials {
     struct bpsr_id name; /* Of BPSR_JOB_ID: what a dialler names first at a scheduler. */
     struct bpsr_id host; /* bpsr_host_id. */
     bool has_token;
-    bool is_given; /* The token is not the default file's. */
-    bool is_open;  /* BPSR_OPEN. */
-    bool encrypt;  /* BPSR_ENCRYPT. */
+    bool is_given;   /* The token is not the default file's. */
+    bool hides_file; /* It was given in another way, although BPSR_TOKEN_FILE is set. */
+    bool is_open;    /* BPSR_OPEN. */
+    bool encrypt;    /* BPSR_ENCRYPT. */
     uint8_t key[BPSR_KEY_BYTES];
     int64_t timeout_ns;               /* BPSR_PEER_TIMEOUT. */
     char token_file[BPSR_PATH_BYTES]; /* The default one, as far as it is known. */
@@ -41,7 +42,7 @@ enum bpsr_refusal {
 int bpsr_credentials_init(struct bpsr_credentials *credentials,
                           const struct bpsr_settings *settings, struct bpsr_fault *fault);
 
-/* Takes the default file's token. Only for credentials that may load one. */
+/* Takes the default file's token. Only for credentials that may load one, or have done. */
 int bpsr_credentials_load(struct bpsr_credentials *credentials, bool may_make,
                           const struct bpsr_log *log, struct bpsr_fault *fault);
 

@@ -169,6 +169,7 @@ static void fail_for_job(struct bpsr_handshake *handshake) {
 }
 
 static void fail_for_stranger(struct bpsr_handshake *handshake) {
+    handshake->is_stranger = true;
     fail(handshake, BPSR_ERR_CONFIG, "it is not a bpsr node; check the address and the port");
 }
 

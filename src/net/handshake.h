@@ -50,6 +50,7 @@ struct bpsr_handshake {
     /* Results. A status of BPSR_ERR_CONFIG means that trying again is pointless. */
     int status;
     enum bpsr_refusal refusal;
+    bool is_stranger; /* The peer is no node of any job. */
     char reason[BPSR_LINK_REASON_BYTES];
     struct bpsr_connection connection;
     struct bpsr_greeting theirs;

@@ -142,9 +142,23 @@ static void note_failed_handshake(const struct greeter *greeter) {
     char reason[BPSR_FAULT_BYTES];
     bpsr_text_copy(reason, sizeof reason,
                    refusal != BPSR_REFUSAL_NONE ? bpsr_refusal_text(refusal) : handshake->reason);
+    if (handshake->status == BPSR_ERR_CONFIG && !handshake->is_stranger && !is_unknown &&
+        !listener->expects_few) {
+        listener->refusals++;
+        bpsr_text_format(listener->last_refusal, sizeof listener->last_refusal, "%s, because %s",
+                         greeter->host, reason);
+    }
     bpsr_credentials_advise(listener->credentials, refusal, false, reason, sizeof reason);
     bpsr_listener_count_drop(listener, is_unknown ? BPSR_ERR_PEER : handshake->status,
                              greeter->host, reason);
+}
+
+void bpsr_listener_append_refusals(const struct bpsr_listener *listener, struct bpsr_fault *fault) {
+    if (listener->refusals > 0)
+        bpsr_text_append(fault->text, sizeof fault->text,
+                         "; the scheduler refused %u connection%s, the last from %s",
+                         listener->refusals, bpsr_plural(listener->refusals),
+                         listener->last_refusal);
 }
 
 static void greeted(struct bpsr_handshake *handshake) {

@@ -24,6 +24,8 @@ struct bpsr_listener {
     int fd;
     struct bpsr_io io;
     uint64_t drops_logged;
+    uint32_t refusals; /* Of nodes, for their settings. The owner may zero it. */
+    char last_refusal[192];
     struct bpsr_timer pause;
     struct bpsr_task settle;
     struct bpsr_list greeters;
@@ -49,6 +51,9 @@ void bpsr_listener_warn_if_open(const struct bpsr_listener *listener);
 /* Counts, and perhaps logs, a connection that the owner dropped after its handshake. */
 void bpsr_listener_count_drop(struct bpsr_listener *listener, int status, const char *host,
                               const char *reason);
+
+/* Appends how many nodes it has refused, and why it refused the last, if there were any. */
+void bpsr_listener_append_refusals(const struct bpsr_listener *listener, struct bpsr_fault *fault);
 
 /* closed runs once, later, even if the listener was never bound. May be called again. */
 void bpsr_listener_close(struct bpsr_listener *listener);

@@ -292,12 +292,28 @@ static void on_closed(struct bpsr_link *link) {
     }
 }
 
+static void fail_to_dial(struct bpsr_member *member) {
+    const struct bpsr_dial *dial = &member->dial;
+    struct bpsr_fault fault;
+    char own[64] = "this machine";
+    if (dial->status == BPSR_ERR_CONFIG)
+        bpsr_address_host(&dial->route, own, sizeof own);
+    bpsr_fail(&fault, dial->status, "can't join the job at %s from %s: %s",
+              bpsr_endpoint_text(&member->scheduler).text, own, dial->reason);
+    bpsr_credentials_advise(&member->credentials, dial->refusal, true, fault.text,
+                            sizeof fault.text);
+    fail(member, &fault);
+}
+
 static void fetched(struct bpsr_fetch *fetch) {
     struct bpsr_member *member = BPSR_CONTAINER(fetch, struct bpsr_member, fetch);
     if (member->closing) {
         bpsr_task_schedule(member->core, &member->settle, settle);
     } else if (fetch->result.fault.status != 0) {
         fail(member, &fetch->result.fault);
+    } else if (memcmp(fetch->result.credentials.key, member->credentials.key, BPSR_KEY_BYTES) ==
+               0) {
+        fail_to_dial(member);
     } else {
         member->credentials = fetch->result.credentials;
         bpsr_text_copy(member->unreached, sizeof member->unreached, "it doesn't answer");
@@ -321,21 +337,16 @@ static void dialed(struct bpsr_dial *dial) {
         bpsr_task_schedule(member->core, &member->settle, settle);
         return;
     }
-    if (dial->refusal == BPSR_REFUSAL_WE_LACK_TOKEN &&
-        bpsr_credentials_may_load(&member->credentials)) {
+    /* The scheduler's file may have been copied here while this node waited for it. */
+    bool may_be_stale = dial->refusal == BPSR_REFUSAL_TOKEN_DIFFERS &&
+                        !member->credentials.is_given && member->credentials.has_token;
+    if (may_be_stale || (dial->refusal == BPSR_REFUSAL_WE_LACK_TOKEN &&
+                         bpsr_credentials_may_load(&member->credentials))) {
         fetch_token(member);
         return;
     }
     if (dial->status == BPSR_ERR_CONFIG || dial->status == BPSR_ERR_RESOURCE) {
-        struct bpsr_fault fault;
-        char own[64] = "this machine";
-        if (dial->status == BPSR_ERR_CONFIG)
-            bpsr_address_host(&dial->route, own, sizeof own);
-        bpsr_fail(&fault, dial->status, "can't join the job at %s from %s: %s",
-                  bpsr_endpoint_text(&member->scheduler).text, own, dial->reason);
-        bpsr_credentials_advise(&member->credentials, dial->refusal, true, fault.text,
-                                sizeof fault.text);
-        fail(member, &fault);
+        fail_to_dial(member);
         return;
     }
     if (dial->status != 0) {

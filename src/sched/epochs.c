@@ -131,6 +131,7 @@ void bpsr_epochs_place(struct bpsr_sched *sched) {
 static void become_steady(struct bpsr_sched *sched) {
     sched->step = BPSR_STEP_STEADY;
     sched->listener.expects_few = true;
+    sched->listener.refusals = 0;
     bpsr_timer_stop(sched->core, &sched->join_deadline);
     bpsr_epochs_review(sched);
 }

@@ -84,6 +84,7 @@ void bpsr_jobs_append_turned_away(const struct bpsr_sched *sched, struct bpsr_fa
         bpsr_text_append(fault->text, sizeof fault->text,
                          "; this is %s, and a worker of %s was turned away",
                          bpsr_job_label(&sched->name).text, sched->turned_away.text);
+    bpsr_listener_append_refusals(&sched->listener, fault);
 }
 
 /* ---- What a job waits for ---- */
@@ -205,6 +206,7 @@ static void fail(struct bpsr_sched_job *job, const struct bpsr_fault *fault) {
 static void fail_unassembled(struct bpsr_sched_job *job, struct bpsr_fault *fault) {
     bpsr_text_append(fault->text, sizeof fault->text, ": it was still ");
     append_missing(job, fault);
+    bpsr_listener_append_refusals(&job->sched->listener, fault);
     fail(job, fault);
 }
 

@@ -117,6 +117,41 @@ def test_one_home_is_enough_and_another_needs_a_copy_of_the_file(lab, job, embed
     assert not any(ours.read_text().strip() in node.said() for node in job.nodes)
 
 
+def test_a_copy_that_comes_while_a_node_waits_is_used(lab, job):
+    job.use_scheduler(2, 0, lab.address(DAEMONS), PORT)
+    ours, theirs = token_file(job), token_file(job, "elsewhere")
+    add_workers(job, [on(lab, 0), on(lab, 1)], XDG_CONFIG_HOME=job.folder / "elsewhere")
+    for worker in job.workers:
+        worker.wait_to_say("still trying")
+    ours.parent.mkdir(parents=True)
+    for file in (ours, theirs):
+        file.write_text("the scheduler's")
+    job.add_scheduler(on(lab, DAEMONS))
+    job.assemble()
+    job.check_it_works()
+
+
+def test_a_job_that_never_assembles_says_whom_it_refused(job):
+    job.use_scheduler(2, 0)
+    job.add_scheduler(BPSR_TOKEN="right")
+    (job.folder / "token").write_text("right")
+    both = {"BPSR_TOKEN": "stale", "BPSR_TOKEN_FILE": job.folder / "token"}
+    check_refused(job, "BPSR_TOKEN_FILE is not read", **both)
+    job.scheduler.wait_to_say("dropped a connection")
+    first = job.add_worker(RANK=0, WORLD_SIZE=2, BPSR_TOKEN="right", BPSR_JOIN_TIMEOUT=2)
+    cause = "refused 1 connection, the last from 127.0.0.1, because its token differs"
+    first.joined().check_failed("TIMEOUT", cause)
+
+
+def test_what_root_makes_in_a_users_home_is_the_users(lab, job):
+    home = job.folder / "home"
+    home.mkdir()
+    os.chown(home, NOBODY, NOBODY)
+    job.use_scheduler(2, 0, lab.address(0), PORT)
+    job.add_scheduler(on(lab, 0), XDG_CONFIG_HOME=None, HOME=home).wait_to_say("listening on")
+    assert [path.stat().st_uid for path in home.rglob("*")] == [NOBODY] * 3
+
+
 def test_nodes_and_observers_may_dial_a_public_scheduler_on_loopback(lab, job):
     job.use_scheduler(2, 1, "127.0.0.1", PORT)
     job.settings["BPSR_METRICS_PORT"] = 9400
