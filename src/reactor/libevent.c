@@ -5,11 +5,16 @@
 #include <event2/event.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 struct state {
     struct event_base *base;
+    /* libevent's own precise timer is set anew for every wait, which is dear in a virtual machine.
+     */
     struct event *alarm;
+    int alarm_fd;
+    int64_t alarm_ns; /* When it will ring, or BPSR_NEVER. */
 };
 
 /* Stays armed between requests, which saves two epoll_ctl calls for each. */
@@ -21,9 +26,11 @@ struct watch {
 };
 
 static void alarm_rang(evutil_socket_t fd, short what, void *argument) {
-    (void)fd;
     (void)what;
-    (void)argument;
+    struct state *state = argument;
+    uint64_t rings;
+    if (read(fd, &rings, sizeof rings) > 0)
+        state->alarm_ns = BPSR_NEVER;
 }
 
 static void libevent_close(struct bpsr_core *core) {
@@ -32,6 +39,8 @@ static void libevent_close(struct bpsr_core *core) {
         event_free(state->alarm);
     if (state->base != NULL)
         event_base_free(state->base);
+    if (state->alarm_fd >= 0)
+        close(state->alarm_fd);
     free(state);
 }
 
@@ -52,8 +61,7 @@ struct event_base *bpsr_event_base_new(void) {
     struct event_config *config = event_config_new();
     if (config == NULL)
         return NULL;
-    event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV |
-                                      EVENT_BASE_FLAG_PRECISE_TIMER);
+    event_config_set_flag(config, EVENT_BASE_FLAG_NOLOCK | EVENT_BASE_FLAG_IGNORE_ENV);
     struct event_base *base = event_base_new_with_config(config);
     event_config_free(config);
     return base;
@@ -63,11 +71,15 @@ static int libevent_open(struct bpsr_core *core) {
     struct state *state = core->backend_state = calloc(1, sizeof *state);
     if (state == NULL)
         return ENOMEM;
-    state->base = bpsr_event_base_new();
+    state->alarm_ns = BPSR_NEVER;
+    state->alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (state->alarm_fd >= 0)
+        state->base = bpsr_event_base_new();
     int error = state->base == NULL && errno != 0 ? errno : ENOMEM;
     if (state->base != NULL)
-        state->alarm = evtimer_new(state->base, alarm_rang, NULL);
-    if (state->alarm != NULL)
+        state->alarm =
+            event_new(state->base, state->alarm_fd, EV_READ | EV_PERSIST, alarm_rang, state);
+    if (state->alarm != NULL && event_add(state->alarm, NULL) == 0)
         return 0;
     libevent_close(core);
     return error;
@@ -143,12 +155,12 @@ static void libevent_cancel(struct bpsr_core *core, struct bpsr_io *io) {
 
 static void libevent_wait(struct bpsr_core *core, int64_t timeout_ns) {
     struct state *state = core->backend_state;
-    if (timeout_ns == BPSR_NEVER) {
-        evtimer_del(state->alarm);
-    } else if (timeout_ns > 0) {
-        int64_t microseconds = (timeout_ns + BPSR_MICROSECOND - 1) / BPSR_MICROSECOND;
-        evtimer_add(state->alarm,
-                    (&(struct timeval){microseconds / 1000000, microseconds % 1000000}));
+    /* One that rings too early only costs a turn. */
+    if (timeout_ns > 0 && timeout_ns != BPSR_NEVER && core->now_ns + timeout_ns < state->alarm_ns) {
+        state->alarm_ns = core->now_ns + timeout_ns;
+        const struct itimerspec delay = {
+            .it_value = {timeout_ns / BPSR_SECOND, timeout_ns % BPSR_SECOND}};
+        timerfd_settime(state->alarm_fd, 0, &delay, NULL);
     }
     event_base_loop(state->base, EVLOOP_ONCE | (timeout_ns == 0 ? EVLOOP_NONBLOCK : 0));
 }
