@@ -6,6 +6,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -235,8 +236,20 @@ static void end_on(int number) {
         sigaction(number, &action, NULL);
 }
 
+/* jemalloc's first call crashes if it can't map its 8 MiB. No daemon could run in so little. */
+static void check_memory(const struct bpsr_program *program) {
+    const size_t bytes = 12 * BPSR_MIB;
+    void *trial = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (trial == MAP_FAILED) {
+        fprintf(stderr, "%s: fatal: " BPSR_NO_MEMORY "\n", program->name);
+        exit(BPSR_EXIT_FAILED);
+    }
+    munmap(trial, bytes);
+}
+
 void bpsr_program_start_daemon(const struct bpsr_program *program, int argc, char **argv,
                                struct bpsr_settings *settings) {
+    check_memory(program);
     int operand = bpsr_program_start(program, argc, argv, settings);
     if (operand < argc)
         bpsr_program_refuse(program,

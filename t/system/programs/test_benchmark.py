@@ -166,7 +166,10 @@ def test_races_against_open_mpi(benchmark_command, tmp_path):
 @pytest.mark.usefixtures("namespaces", "unsanitized", "peer_programs")
 def test_the_cost_scenarios(benchmark_command):
     runs = measure(benchmark_command, f"{' '.join(COST_SCENARIOS)} --size 256K")
-    assert all(value > 0 for run in runs.values() for value in figures(run).values())
+    measured = [figure for run in runs.values() for figure in figures(run).items()]
+    # That one is a difference of two times, which at this size is noise.
+    assert {what for what, value in measured if value <= 0} <= {"added / openssl speed's"}
+    assert "added / openssl speed's" in figures(runs["cipher"])
     assert "CPU time / iperf3's" in figures(runs["server-cpu"])
     assert runs["64+8"]["bench"]["info"]["machines"] == 64
 
@@ -216,7 +219,8 @@ def test_a_failed_peer_leaves_bpsrs_figures(benchmark_command, tmp_path):
     python.chmod(0o755)
     done = finish(benchmark_command(f"unshaped --size 64K -n 1 --peer gloo --python {python}"))
     assert done.returncode == 1
-    assert re.search(r"unshaped +libevent +time .*\nunshaped .* the job failed +NO", done.stdout)
+    rows = "time .*", "without the cipher .*", "the job failed +NO"
+    assert re.search("\n".join(f"unshaped +libevent +{row}" for row in rows), done.stdout)
     assert re.search(r"Gloo: the job failed.*broken", done.stderr, re.DOTALL)
 
 
