@@ -10,7 +10,8 @@ import numpy as np
 from . import _sizes
 from ._arrays import Array, Input, Output, address, element_type, readable, writable
 from ._call import Call, blocking, choose_coding, choose_group, choose_rule, integer
-from ._job import Group, Handle, block_counts
+from ._group import block_counts
+from ._job import Group, Handle
 from ._native import Error, Rule
 
 

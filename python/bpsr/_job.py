@@ -1,4 +1,4 @@
-"""A rank's membership of a job, with operations on raw memory. Arrays and tensors build on this.
+"""A rank's membership of a job, and its calls in flight. Arrays and tensors build on this.
 
 Reactors never call Python. One thread for each job reaps finished operations and completes their
 handles, so buffers are released even if nobody waits.
@@ -6,7 +6,6 @@ handles, so buffers are released even if nobody waits.
 
 import collections
 import contextlib
-import contextvars
 import ctypes
 import dataclasses
 import functools
@@ -19,14 +18,14 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from . import _ending, _failures, _native, _overlap
+from ._group import MESSAGES, Submission, without_buffers
+from ._group import Group as Group
 from ._handle import Handle as Handle
 from ._handle import JobThread
 from ._native import Error, Status, call, check, encode
-
-T = TypeVar("T")
 
 _REAP_BATCH = 64
 _SIGNAL_CHECK_MS = 50
@@ -34,32 +33,7 @@ _SIGNAL_CHECK_MS = 50
 _GRACE_S = 2.0
 # Any other status comes from the job's failure or a rank's leaving, which many calls share.
 OF_ONE_CALL = (Status.ARGUMENT, Status.MISMATCH, Status.UNSUPPORTED)
-_MESSAGES = ("send", "receive")
 _UNWANTED = _failures.Cause(is_excused=True)
-_are_names_transient = contextvars.ContextVar("are_names_transient", default=False)
-
-
-@contextlib.contextmanager
-def transient_names() -> Iterator[None]:
-    """For calls under names that are made afresh, which the job would otherwise keep for good."""
-    token = _are_names_transient.set(True)
-    try:
-        yield
-    finally:
-        _are_names_transient.reset(token)
-
-
-class Stream(Protocol):
-    """A framework's CUDA stream."""
-
-    @property
-    def pointer(self) -> int: ...
-
-    def entered(self) -> contextlib.AbstractContextManager[None]:
-        """Makes it the calling thread's current stream."""
-
-    def mark(self) -> Callable[[], None]:
-        """Gives a function that makes its caller's current stream wait for what this now holds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,160 +67,12 @@ class Generation:
     newcomers: int
 
 
-class Group:
-    """Some or all of a job's ranks, numbered from 0 in the order of ranks."""
-
-    __module__ = "bpsr"
-
-    def __init__(
-        self, job: "Job", ranks: Sequence[int], pointer: int | None, name: str | None = None
-    ) -> None:
-        self.job = job
-        self.ranks = tuple(ranks)
-        self.rank = self.ranks.index(job.rank)
-        self.size = len(self.ranks)
-        self._pointer = pointer
-        self._identity = job, self.ranks, name or None
-        weakref.finalize(self, call["group_destroy"], pointer).atexit = False
-
-    def submit(
-        self,
-        operation: str,
-        *arguments: Any,
-        finish: Callable[[], T],
-        keep: object = None,
-        reads: Sequence[_overlap.Buffer] = (),
-        writes: Sequence[_overlap.Buffer] = (),
-        is_later_stage: bool = False,
-        name: str | None = None,
-        priority: int = 0,
-        gradient: bool = False,
-        layout: int = 0,
-        timeout: float | None = None,
-        stream: Stream | None = None,
-        compression: str | None = None,
-        momentum: float = 0,
-        learning_rate: float = 0,
-        loss_scale: float = 0,
-        staleness: int = 0,
-        transient: bool = False,
-        timeout_from_wait: bool = False,
-        refusal: str | None = None,
-    ) -> Handle[T]:
-        """Calls bpsr_<operation> with the arguments that come between the job and the options.
-
-        Buffers are addresses, and counts come from block_counts. keep stays alive until the
-        operation ends. If it succeeds, finish runs on the job's thread and gives the result.
-        With a stream the buffers are on its GPU, and finish puts its work in that stream.
-        reads and writes tell what it uses of the caller's memory, so that calls that share some
-        run in order. They stay alive too. For a later stage, _overlap.hold has seen to the order.
-        """
-        options = _native.Options(
-            struct_size=ctypes.sizeof(_native.Options),
-            name=encode(name),
-            priority=max(-(2**31), min(priority, 2**31 - 1)),
-            gradient=gradient,
-            group=self._pointer,
-            layout=layout,
-            timeout_ms=0 if timeout is None else max(1, math.ceil(min(timeout * 1e3, 2**32 - 1))),
-            memory=_native.MEMORY_HOST if stream is None else _native.MEMORY_CUDA,
-            stream=None if stream is None else stream.pointer,
-            compression=encode(compression),
-            momentum=momentum,
-            learning_rate=learning_rate,
-            loss_scale=loss_scale,
-            staleness=staleness,
-            # A finalizer may free a name's state in the middle of any other call.
-            transient=transient
-            or (_are_names_transient.get() and not operation.endswith("compression_state")),
-            timeout_from_wait=timeout_from_wait,
-            refusal=encode(refusal),
-        )
-        entry = _Call(
-            Handle(), self, operation, arguments, options, finish, stream, keep, reads, writes
-        )
-        if timeout_from_wait:
-            entry.handle._start_clock = functools.partial(self.job._start_clock, weakref.ref(entry))
-        self.job._enter(entry, is_later_stage)
-        return entry.handle
-
-    def abort(self, reason: str) -> None:
-        """Fails the group's calls on all its members, now and later. Other groups go on."""
-        with self.job._in_use():
-            self.job._cause_of(Status.CANCELLED, self).is_excused = True
-            check(call["group_abort"](self.job._pointer, self._pointer, encode(reason)))
-
-    @contextlib.contextmanager
-    def counting_refusals(
-        self,
-        operation: str,
-        name: str | None = None,
-        peer: int = 0,
-        tag: int = 0,
-        *,
-        transient: bool = False,
-    ) -> Iterator[None]:
-        """Wraps the checks that come before a submit. If they raise, the call still uses up its
-        count and fails its peers; otherwise their step would meet this rank's next one."""
-        try:
-            yield
-        except Exception as error:
-            operation, arguments = _without_buffers(operation, peer, tag)
-            try:
-                held = self.submit(
-                    operation,
-                    *arguments,
-                    finish=lambda: None,
-                    name=name if isinstance(name, str) else None,
-                    transient=transient,
-                    refusal=str(error) or type(error).__name__,
-                )
-            except (Error, ctypes.ArgumentError) as refusal:
-                _failures.dismiss(refusal)
-            else:
-                held.add_done_callback(lambda done: _failures.dismiss(done.failure))
-            raise
-
-
-def _without_buffers(operation: str, peer: int = 0, tag: int = 0) -> tuple[str, tuple[Any, ...]]:
-    """All collectives share their counts, so any of them can carry another's refusal."""
-    return (operation, (None, 0, 0, peer, tag)) if operation in _MESSAGES else ("barrier", ())
-
-
 def _late_ranks(op: int | None) -> tuple[int, ...]:
     if (count := call["op_late_ranks"](op, None, 0)) <= 0:
         return ()
     ranks = (ctypes.c_int * count)()
     call["op_late_ranks"](op, ranks, count)
     return tuple(ranks)
-
-
-def block_counts(counts: Sequence[int] | None) -> Any:
-    """The C form of each rank's count. The caller checks that there is one for each."""
-    return None if counts is None else (ctypes.c_size_t * len(counts))(*counts)
-
-
-@dataclasses.dataclass
-class _Call:
-    handle: Handle[Any]
-    group: Group
-    operation: str
-    arguments: tuple[Any, ...]
-    options: _native.Options
-    finish: Callable[[], Any]
-    stream: Stream | None
-    keep: object
-    reads: Sequence[_overlap.Buffer]
-    writes: Sequence[_overlap.Buffer]
-    op: ctypes.c_void_p | None = None
-    """With timeout_from_wait, while the library has the call."""
-    is_awaited: bool = False
-
-    def series(self) -> tuple[object, ...]:
-        """Calls that the library may count together have the same."""
-        # A receive from any source competes with all others of its tag.
-        address = {"send": self.arguments[-2:], "receive": self.arguments[-1:]}.get(self.operation)
-        return self.group._identity, self.options.name or None, address
 
 
 before_leaving: list[Callable[["Job"], None]] = []
@@ -315,7 +141,7 @@ class Job:
         self._has_failed = False
         self._failure: Error | None = None
         self._causes: dict[object, _failures.Cause] = collections.defaultdict(_failures.Cause)
-        self._in_flight: dict[int, _Call] = {}
+        self._in_flight: dict[int, Submission] = {}
         self._numbers = itertools.count(1)
         self._join(step)
         self.rank: int = call["rank"](self._pointer)
@@ -374,7 +200,7 @@ class Job:
         """For a status that may be one group's alone. The job ends with that of the world."""
         return self._causes[status if group is self.world else (status, group._identity[1:])]
 
-    def _attribute(self, error: Error, entry: _Call | None = None) -> None:
+    def _attribute(self, error: Error, entry: Submission | None = None) -> None:
         """Finds the cause that error shares with others."""
         status, group = error.status, self.world if entry is None else entry.group
         is_unmet = status in (Status.CANCELLED, Status.LEFT)
@@ -514,7 +340,7 @@ class Job:
         self._causes[Status.CANCELLED].is_excused = True
         self._start_leaving()
 
-    def _enter(self, entry: _Call, is_later_stage: bool) -> None:
+    def _enter(self, entry: Submission, is_later_stage: bool) -> None:
         self._check_open()
         if entry.operation == "free_compression_state":
             # Finalizers make this call, under any lock, so it stays clear of _overlap's.
@@ -537,7 +363,7 @@ class Job:
                 _overlap.release(self, handle)
                 raise
 
-    def _start_held(self, entry: _Call, awaited: Mapping[Handle[Any], bool]) -> None:
+    def _start_held(self, entry: Submission, awaited: Mapping[Handle[Any], bool]) -> None:
         failures = (other.failure for other, gives_input in awaited.items() if gives_input)
         try:
             if (lost_input := next(filter(None, failures), None)) is not None:
@@ -554,7 +380,7 @@ class Job:
         except Exception as error:
             entry.handle.set_exception(error.with_traceback(None))
 
-    def _start(self, entry: _Call, *, was_held: bool) -> None:
+    def _start(self, entry: Submission, *, was_held: bool) -> None:
         try:
             for buffer in {id(each): each for each in (*entry.reads, *entry.writes)}.values():
                 buffer.prepare(was_held)
@@ -563,15 +389,15 @@ class Job:
             raise
         self._submit(entry)
 
-    def _count_refusal(self, entry: _Call, reason: str) -> None:
+    def _count_refusal(self, entry: Submission, reason: str) -> None:
         # No peer expects an update.
         if entry.operation != "update_weights":
-            operation, arguments = _without_buffers(entry.operation, *entry.arguments[-2:])
+            operation, arguments = without_buffers(entry.operation, *entry.arguments[-2:])
             entry.options.refusal = encode(reason)
             with contextlib.suppress(Error):
                 self._submit(dataclasses.replace(entry, operation=operation, arguments=arguments))
 
-    def _submit(self, entry: _Call) -> None:
+    def _submit(self, entry: Submission) -> None:
         entry.options.user = number = next(self._numbers)
         entry.options.queue = self._queue
         with self._lock:
@@ -589,7 +415,7 @@ class Job:
             if entry.is_awaited:
                 call["op_start_clock"](op)
 
-    def _start_clock(self, reference: "weakref.ref[_Call]") -> None:
+    def _start_clock(self, reference: "weakref.ref[Submission]") -> None:
         with self._lock:
             if (entry := reference()) is not None:
                 entry.is_awaited = True
@@ -597,7 +423,7 @@ class Job:
 
     def _complete(self, op: int | None) -> None:
         entry = self._in_flight.pop(call["op_user"](op))
-        peer = call["op_peer"](op) if entry.operation in (*_MESSAGES, "join") else None
+        peer = call["op_peer"](op) if entry.operation in (*MESSAGES, "join") else None
         late_ranks = _late_ranks(op)
         if entry.options.timeout_from_wait:
             with self._lock:

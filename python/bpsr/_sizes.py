@@ -11,7 +11,8 @@ import numpy as np
 from . import _overlap
 from ._arrays import Array, address, native, region_of, writable
 from ._call import Call, then
-from ._job import Handle, transient_names
+from ._group import transient_names
+from ._job import Handle
 from ._native import Error, Status, Type
 
 # The blocks go out when the sizes have come, which is at another point in each rank's order of

@@ -18,7 +18,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from bpsr import Rule, Status
-from bpsr._job import transient_names
+from bpsr._group import transient_names
 from numpy.testing import assert_allclose, assert_array_equal
 
 SIZE = 3

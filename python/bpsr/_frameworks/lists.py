@@ -20,7 +20,8 @@ import numpy as np
 from .. import _blocks, _elementwise
 from .._arrays import Array
 from .._compression import Choice, Coding
-from .._job import Handle, transient_names
+from .._group import transient_names
+from .._job import Handle
 from .._native import MOST_URGENT, Error, Rule, Status
 from .._objects import allgather_state
 from .basics import current_job

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..._job import Group, Handle, block_counts
+from ..._group import block_counts
+from ..._job import Group, Handle
 from ..._native import Error, Rule, Status
 from ..._regions import Region
 from .. import _streams

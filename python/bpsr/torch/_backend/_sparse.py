@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ... import _overlap
-from ..._job import Handle, block_counts
+from ..._group import block_counts
+from ..._job import Handle
 from ..._native import Error, Rule, Status, Type
 from ..._regions import Region
 from .. import _sparse_sums, _streams

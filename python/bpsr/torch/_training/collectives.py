@@ -13,7 +13,8 @@ import torch
 from ... import _overlap
 from ..._compression import Coding
 from ..._frameworks.arguments import check_texts
-from ..._job import Group, Handle, block_counts
+from ..._group import block_counts
+from ..._job import Group, Handle
 from ..._layout import shape_tag
 from ..._native import Error, Rule
 from .. import _streams
