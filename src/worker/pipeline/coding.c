@@ -43,9 +43,9 @@ enum unheeded {
 
 static void warn_unheeded(bpsr_job *job) {
     static const char *const causes[] = {
-        [UNHEEDED_UNMARKED] = "no call is marked as a gradient; set the option gradient or, with "
-                              "DDP, run under -m bpsr.torch or register "
-                              "bpsr.torch.compression_hook. FSDP1 and DeepSpeed mark none",
+        [UNHEEDED_UNMARKED] = ("no call is marked as a gradient; set the option gradient or, with "
+                               "DDP, run under -m bpsr.torch or register "
+                               "bpsr.torch.compression_hook. FSDP1 and DeepSpeed mark none"),
         [UNHEEDED_SMALL] = "every gradient is smaller than BYTEPS_MIN_COMPRESS_BYTES",
         [UNHEEDED_OVERRIDDEN] = "the program names its own compressor",
         [UNHEEDED_FEEDBACK] = "a reduce-scatter has no error feedback; use bf16, fp16 or int8"};
