@@ -36,7 +36,7 @@ struct bpsr_channel {
         CLOSING,
     } state;
     struct bpsr_task settle;
-    char unopened[BPSR_LINK_REASON_BYTES]; /* Why there is no circuit. */
+    struct bpsr_fault unopened; /* Why there is no circuit. */
     struct bpsr_link socket;
     struct bpsr_circuit circuit;
     bool socket_open, circuit_open, connected;
@@ -182,9 +182,11 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
     if (bytes >= sizeof header)
         memcpy(&header, message, sizeof header);
     if (!is_in_turn(channel, &header)) {
-        bpsr_stream_fail(&channel->stream, BPSR_ERR_PROTOCOL,
-                         "it broke the protocol with an RDMA message of kind %u and length %zu",
-                         header.kind, bytes);
+        struct bpsr_fault fault;
+        bpsr_fail_because(&fault, BPSR_CAUSE_PROTOCOL,
+                          "it broke the protocol with an RDMA message of kind %u and length %zu",
+                          header.kind, bytes);
+        bpsr_stream_fail(&channel->stream, &fault);
         return;
     }
     if (!header.can_wait)
@@ -207,22 +209,18 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
 }
 
 static void explain_silence(const struct bpsr_stream *stream, double seconds,
-                            char reason[BPSR_LINK_REASON_BYTES]) {
+                            struct bpsr_fault *fault) {
     (void)stream;
-    snprintf(reason, BPSR_LINK_REASON_BYTES,
-             "nothing came from it by RDMA for %g s (1.5 times BPSR_PEER_TIMEOUT), so the fabric "
-             "is down",
-             seconds);
+    bpsr_fail_because(fault, BPSR_CAUSE_SILENT,
+                      "nothing came from it by RDMA for %g s (1.5 times BPSR_PEER_TIMEOUT)",
+                      seconds);
+    bpsr_fault_add_guess(fault, "the fabric is down");
 }
 
 /* ---- Closing ---- */
 
-static void on_failed(struct bpsr_circuit *circuit, int status, const char *error) {
-    struct bpsr_stream *stream = &channel_of(circuit)->stream;
-    if (status == BPSR_ERR_PEER)
-        bpsr_stream_fail(stream, status, "RDMA to it failed (%s), so it has probably died", error);
-    else
-        bpsr_stream_fail(stream, status, "%s", error);
+static void on_failed(struct bpsr_circuit *circuit, const struct bpsr_fault *fault) {
+    bpsr_stream_fail(&channel_of(circuit)->stream, fault);
 }
 
 static void on_circuit_closed(struct bpsr_circuit *circuit) {
@@ -233,7 +231,7 @@ static void on_circuit_closed(struct bpsr_circuit *circuit) {
 static void on_socket_closed(struct bpsr_link *socket) {
     struct bpsr_channel *channel = BPSR_CONTAINER(socket, struct bpsr_channel, socket);
     channel->socket_open = false;
-    bpsr_stream_fail(&channel->stream, socket->status, "%s", socket->reason);
+    bpsr_stream_fail(&channel->stream, &socket->fault);
     flush(&channel->stream);
 }
 
@@ -259,7 +257,7 @@ static void settle(struct bpsr_task *task) {
     if (channel->state != CLOSING && channel->circuit_open)
         send_message(channel);
     else if (channel->state != CLOSING)
-        bpsr_stream_fail(&channel->stream, BPSR_ERR_RESOURCE, "%s", channel->unopened);
+        bpsr_stream_fail(&channel->stream, &channel->unopened);
     else if (!channel->socket_open && !channel->circuit_open)
         destroy(channel);
 }
@@ -284,7 +282,7 @@ static bool connect_to(struct bpsr_channel *channel, struct bpsr_codec *card) {
     if (card->bad)
         return false;
     if (bpsr_circuit_connect(&channel->circuit, &channel->theirs, &fault) != 0) {
-        bpsr_stream_fail(&channel->stream, fault.status, "%s", fault.text);
+        bpsr_stream_fail(&channel->stream, &fault);
         return true;
     }
     channel->connected = true;
@@ -324,11 +322,10 @@ struct bpsr_stream *bpsr_channel_open(struct bpsr_core *core,
     bpsr_link_open(&channel->socket, core, &beside, timeout_ns, &socket_handler);
 
     struct bpsr_address near;
-    struct bpsr_fault fault;
     bpsr_socket_local_address(connection->fd, &near);
     if (bpsr_circuit_open(&channel->circuit, core, connection->rdma_device, &near, &handler,
-                          &fault) != 0) {
-        bpsr_text_copy(channel->unopened, sizeof channel->unopened, fault.text);
+                          &channel->unopened) != 0) {
+        channel->unopened.status = BPSR_ERR_RESOURCE; /* Whatever it is, the peer isn't to blame. */
         flush(&channel->stream);
         return &channel->stream;
     }

@@ -4,36 +4,32 @@
 
 #include "reactor/owner.h"
 
-static const char no_answer[] = "it doesn't answer; is a firewall in the way?";
-
-static void note_failure(struct bpsr_dial *dial, int status, const char *reason) {
-    dial->status = status;
-    dial->refusal = BPSR_REFUSAL_NONE;
-    bpsr_text_copy(dial->reason, sizeof dial->reason, reason);
-}
-
 static void note_error(struct bpsr_dial *dial, int result) {
-    if (result == -ECANCELED)
-        note_failure(dial, BPSR_ERR_PEER, no_answer);
-    else if (bpsr_shortage_text(-result) != NULL)
-        note_failure(dial, BPSR_ERR_RESOURCE, bpsr_shortage_text(-result));
+    dial->refusal = BPSR_REFUSAL_NONE;
+    if (bpsr_shortage(-result) != NULL)
+        dial->fault = *bpsr_shortage(-result);
     else
-        note_failure(dial, BPSR_ERR_PEER, bpsr_errno_text(-result));
+        bpsr_fail_because(&dial->fault, BPSR_CAUSE_UNREACHABLE, "%s",
+                          result == -ECANCELED ? "it doesn't answer; is a firewall in the way?"
+                                               : bpsr_errno_text(-result));
 }
 
 static void note_refusal(struct bpsr_dial *dial, enum bpsr_refusal refusal) {
     /* A listener that is closing has no owner either, so that is worth another try. */
-    note_failure(dial, refusal == BPSR_REFUSAL_UNKNOWN_USER ? BPSR_ERR_PEER : BPSR_ERR_CONFIG,
-                 bpsr_refusal_text(refusal));
+    bpsr_fail_because(&dial->fault,
+                      refusal == BPSR_REFUSAL_UNKNOWN_USER ? BPSR_CAUSE_UNREACHABLE
+                                                           : BPSR_CAUSE_REFUSED,
+                      "%s", bpsr_refusal_text(refusal));
     dial->refusal = refusal;
 }
 
 static void report(struct bpsr_task *task) {
     struct bpsr_dial *dial = BPSR_CONTAINER(task, struct bpsr_dial, report);
     if (dial->cancelled) {
-        if (dial->status == 0)
+        if (dial->fault.status == 0)
             bpsr_socket_close(dial->connection.fd);
-        note_failure(dial, BPSR_ERR_CANCELLED, "the attempt was cancelled");
+        dial->refusal = BPSR_REFUSAL_NONE;
+        bpsr_fail(&dial->fault, BPSR_ERR_CANCELLED, "the attempt was cancelled");
     }
     dial->running = false;
     dial->done(dial);
@@ -47,7 +43,7 @@ static void finish(struct bpsr_dial *dial) {
 static void interrupt(struct bpsr_dial *dial) {
     bpsr_io_cancel(dial->core, &dial->io);
     if (bpsr_io_busy(&dial->handshake.io))
-        bpsr_handshake_abort(&dial->handshake, BPSR_ERR_PEER,
+        bpsr_handshake_abort(&dial->handshake, BPSR_CAUSE_SILENT,
                              "it accepted the connection and then said nothing");
 }
 
@@ -87,7 +83,8 @@ static void try_next_address(struct bpsr_dial *dial) {
 
 static void shook_hands(struct bpsr_handshake *handshake) {
     struct bpsr_dial *dial = BPSR_CONTAINER(handshake, struct bpsr_dial, handshake);
-    note_failure(dial, handshake->status, handshake->reason);
+    dial->fault = handshake->fault;
+    dial->refusal = BPSR_REFUSAL_NONE;
     if (handshake->refusal != BPSR_REFUSAL_NONE)
         note_refusal(dial, handshake->refusal);
     if (handshake->refusal == BPSR_REFUSAL_UNKNOWN_USER &&
@@ -95,12 +92,12 @@ static void shook_hands(struct bpsr_handshake *handshake) {
         note_error(dial, -EMFILE);
     dial->connection = handshake->connection;
     bpsr_socket_local_address(handshake->connection.fd, &dial->route);
-    if (dial->status == 0) {
+    if (dial->fault.status == 0) {
         finish(dial);
         return;
     }
     bpsr_socket_close(handshake->connection.fd);
-    if (dial->status == BPSR_ERR_CONFIG)
+    if (dial->fault.cause == BPSR_CAUSE_REFUSED)
         finish(dial);
     else
         try_next_address(dial);
@@ -130,8 +127,8 @@ static void looked_up(struct bpsr_io *io, int result) {
     if (!answered)
         dial->lookup.count = 0;
     if (dial->lookup.count == 0)
-        snprintf(dial->reason, sizeof dial->reason, "its name doesn't resolve: %s",
-                 answered ? dial->lookup.error : "no answer");
+        bpsr_fail_because(&dial->fault, BPSR_CAUSE_UNREACHABLE, "its name doesn't resolve: %s",
+                          answered ? dial->lookup.error : "no answer");
     try_next_address(dial);
 }
 
@@ -139,7 +136,7 @@ void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
                      const struct bpsr_endpoint *endpoint,
                      const struct bpsr_credentials *credentials, struct bpsr_lane_claim claim,
                      void (*done)(struct bpsr_dial *dial)) {
-    *dial = (struct bpsr_dial){.status = BPSR_ERR_PEER,
+    *dial = (struct bpsr_dial){.fault = {.status = BPSR_ERR_PEER, .cause = BPSR_CAUSE_UNREACHABLE},
                                .core = core,
                                .credentials = credentials,
                                .claim = claim,

@@ -8,11 +8,10 @@
 #include "reactor/socket.h"
 
 struct bpsr_dial {
-    /* Results. With a status of 0 the connection is the caller's. BPSR_ERR_CONFIG means that
+    /* Results. If the fault's status is 0, the connection is the caller's. With BPSR_CAUSE_REFUSED,
      * trying again is pointless. */
-    int status;
+    struct bpsr_fault fault;
     enum bpsr_refusal refusal; /* Without a token, nothing beyond this machine is even tried. */
-    char reason[BPSR_LINK_REASON_BYTES];
     struct bpsr_connection connection;
     struct bpsr_address route; /* This end's address, if anything answered. */
 

@@ -117,9 +117,11 @@ static void sent(void *filter, size_t bytes) {
 /* ---- Receiving ---- */
 
 static void reject(struct encryption *encryption) {
-    bpsr_stream_fail(&encryption->filter.stream, BPSR_ERR_PEER,
-                     "what came from it failed TLS's check, so something between the nodes has "
-                     "changed, dropped or repeated bytes");
+    struct bpsr_fault fault;
+    bpsr_fail_because(&fault, BPSR_CAUSE_NETWORK, "what came from it failed TLS's check");
+    bpsr_fault_add_guess(&fault,
+                         "something between the nodes has changed, dropped or repeated bytes");
+    bpsr_stream_fail(&encryption->filter.stream, &fault);
 }
 
 /* Gives the length of those that were whole. */
@@ -202,10 +204,10 @@ static void take(void *filter, const uint8_t *bytes, size_t count) {
 }
 
 static void explain_silence(const struct bpsr_stream *stream, double seconds,
-                            char reason[BPSR_LINK_REASON_BYTES]) {
-    bpsr_filter_explain_silence(stream, seconds, reason);
+                            struct bpsr_fault *fault) {
+    bpsr_filter_explain_silence(stream, seconds, fault);
     if (encryption_of(stream)->receiving.filled > 0)
-        bpsr_text_append(reason, BPSR_LINK_REASON_BYTES,
+        bpsr_text_append(fault->text, sizeof fault->text,
                          ", or something between the nodes has changed or dropped bytes");
 }
 

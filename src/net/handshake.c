@@ -35,21 +35,22 @@ int64_t bpsr_handshake_timeout_ns(const struct bpsr_credentials *credentials) {
 
 /* The first cause stands. */
 BPSR_PRINTF(3, 4)
-static void fail(struct bpsr_handshake *handshake, int status, const char *format, ...) {
-    if (handshake->status != 0)
+static void fail(struct bpsr_handshake *handshake, enum bpsr_cause cause, const char *format, ...) {
+    if (handshake->fault.status != 0)
         return;
-    handshake->status = status;
+    char text[BPSR_FAULT_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    bpsr_text_vformat(handshake->reason, sizeof handshake->reason, format, arguments);
+    bpsr_text_vformat(text, sizeof text, format, arguments);
     va_end(arguments);
+    bpsr_fail_because(&handshake->fault, cause, "%s", text);
 }
 
 static void refuse(struct bpsr_handshake *handshake, enum bpsr_refusal refusal) {
-    if (handshake->status != 0 || refusal == BPSR_REFUSAL_NONE)
+    if (handshake->fault.status != 0 || refusal == BPSR_REFUSAL_NONE)
         return;
     handshake->refusal = refusal;
-    fail(handshake, BPSR_ERR_CONFIG, "%s", bpsr_refusal_text(refusal));
+    fail(handshake, BPSR_CAUSE_REFUSED, "%s", bpsr_refusal_text(refusal));
 }
 
 /* next runs when all the bytes have moved, unless something has failed by then. The handshake is
@@ -67,12 +68,12 @@ static void transferred(struct bpsr_io *io, int result) {
     struct bpsr_handshake *handshake = BPSR_CONTAINER(io, struct bpsr_handshake, io);
     struct iovec *vector = &handshake->vector;
     if (result <= 0)
-        fail(handshake, BPSR_ERR_PEER, "%s",
+        fail(handshake, result == 0 ? BPSR_CAUSE_HUNG_UP : BPSR_CAUSE_NETWORK, "%s",
              result == 0 ? "it hung up during the handshake" : bpsr_errno_text(-result));
     else if ((size_t)result < vector->iov_len && !handshake->is_aborted)
         transfer(handshake, io->kind, (char *)vector->iov_base + result, vector->iov_len - result,
                  handshake->next);
-    else if (handshake->status == 0 && handshake->next != NULL)
+    else if (handshake->fault.status == 0 && handshake->next != NULL)
         handshake->next(handshake);
     if (bpsr_io_busy(io))
         return;
@@ -84,7 +85,7 @@ static void transferred(struct bpsr_io *io, int result) {
 /* ---- TLS ---- */
 
 static void fail_tls(struct bpsr_handshake *handshake, const char *error) {
-    fail(handshake, BPSR_ERR_PROTOCOL,
+    fail(handshake, BPSR_CAUSE_PROTOCOL,
          "the TLS handshake failed (%s), so something between the nodes has changed it", error);
 }
 
@@ -102,7 +103,7 @@ static void advance_tls(struct bpsr_handshake *handshake, size_t bytes) {
     } else if (outcome == BPSR_TLS_FAILED) {
         fail_tls(handshake, tls->error);
     } else if (outcome == BPSR_TLS_NO_MEMORY) {
-        fail(handshake, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        fail(handshake, BPSR_CAUSE_NO_MEMORY, BPSR_NO_MEMORY);
     }
     bool continues = outcome == BPSR_TLS_CONTINUES;
     if (bytes > 0)
@@ -164,13 +165,13 @@ static void answer(struct bpsr_handshake *handshake, enum bpsr_greeting_answer a
 }
 
 static void fail_for_job(struct bpsr_handshake *handshake) {
-    fail(handshake, BPSR_ERR_CONFIG,
+    fail(handshake, BPSR_CAUSE_REFUSED,
          "it belongs to another job, or has another role; check the address and the port");
 }
 
 static void fail_for_stranger(struct bpsr_handshake *handshake) {
     handshake->is_stranger = true;
-    fail(handshake, BPSR_ERR_CONFIG, "it is not a bpsr node; check the address and the port");
+    fail(handshake, BPSR_CAUSE_REFUSED, "it is not a bpsr node; check the address and the port");
 }
 
 static void compare_flags(struct bpsr_handshake *handshake) {
@@ -180,13 +181,13 @@ static void compare_flags(struct bpsr_handshake *handshake) {
         refuse(handshake,
                credentials->has_token ? BPSR_REFUSAL_THEY_LACK_TOKEN : BPSR_REFUSAL_WE_LACK_TOKEN);
     else if (differences & BPSR_GREETING_ENCRYPTS)
-        fail(handshake, BPSR_ERR_CONFIG,
+        fail(handshake, BPSR_CAUSE_REFUSED,
              "it has BPSR_ENCRYPT=%d and this node BPSR_ENCRYPT=%d; give every node the same",
              !credentials->encrypt, credentials->encrypt);
 }
 
 static void check_user(struct bpsr_handshake *handshake) {
-    if (handshake->status == 0)
+    if (handshake->fault.status == 0)
         refuse(handshake, bpsr_credentials_check_peer(handshake->credentials, handshake->io.fd));
 }
 
@@ -214,7 +215,8 @@ static void on_question(struct bpsr_handshake *handshake) {
     else if (handshake->refusal == BPSR_REFUSAL_UNKNOWN_USER)
         answer(handshake, BPSR_GREETING_UNKNOWN_USER);
     else
-        answer(handshake, handshake->status != 0 ? BPSR_GREETING_DIFFERS : BPSR_GREETING_ACCEPTS);
+        answer(handshake,
+               handshake->fault.status != 0 ? BPSR_GREETING_DIFFERS : BPSR_GREETING_ACCEPTS);
 }
 
 static void on_answer(struct bpsr_handshake *handshake) {
@@ -232,19 +234,19 @@ static void on_answer(struct bpsr_handshake *handshake) {
     else if (theirs != BPSR_GREETING_ACCEPTS)
         fail_for_stranger(handshake);
     check_user(handshake);
-    if (handshake->status == 0)
+    if (handshake->fault.status == 0)
         on_agreement(handshake);
 }
 
 static void on_magic(struct bpsr_handshake *handshake) {
     struct bpsr_greeting *theirs = &handshake->theirs;
     if ((uint8_t)theirs->magic[0] == ZEROMQ_FIRST_BYTE) {
-        fail(handshake, BPSR_ERR_CONFIG,
+        fail(handshake, BPSR_CAUSE_REFUSED,
              "it speaks ZeroMQ, as BytePS and ps-lite do; all roles of a job must be bpsr");
     } else if (memcmp(theirs->magic, magic, sizeof magic) != 0) {
         fail_for_stranger(handshake);
     } else if (theirs->version != BPSR_PROTOCOL_VERSION) {
-        fail(handshake, BPSR_ERR_CONFIG,
+        fail(handshake, BPSR_CAUSE_REFUSED,
              "it speaks protocol %u and this node %u; install one version of bpsr everywhere",
              theirs->version, BPSR_PROTOCOL_VERSION);
         if (!handshake->dialing)
@@ -282,7 +284,7 @@ static void name_job(struct bpsr_handshake *handshake) {
         return;
     if (!bpsr_tls_mac(mac, credentials->key, BPSR_KEY_BYTES, &credentials->job,
                       sizeof credentials->job))
-        fail(handshake, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        fail(handshake, BPSR_CAUSE_NO_MEMORY, BPSR_NO_MEMORY);
     memcpy(&handshake->job, mac, sizeof handshake->job);
 }
 
@@ -317,11 +319,12 @@ void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *co
     if (bpsr_socket_is_abstract(fd))
         check_user(handshake);
     transfer(handshake, BPSR_IO_SEND, &handshake->ours,
-             handshake->status == 0 ? sizeof handshake->ours : MAGIC_BYTES, receive_greeting);
+             handshake->fault.status == 0 ? sizeof handshake->ours : MAGIC_BYTES, receive_greeting);
 }
 
-void bpsr_handshake_abort(struct bpsr_handshake *handshake, int status, const char *reason) {
+void bpsr_handshake_abort(struct bpsr_handshake *handshake, enum bpsr_cause cause,
+                          const char *reason) {
     handshake->is_aborted = true;
-    fail(handshake, status, "%s", reason);
+    fail(handshake, cause, "%s", reason);
     bpsr_io_cancel(handshake->core, &handshake->io);
 }

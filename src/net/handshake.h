@@ -47,11 +47,10 @@ enum {
 };
 
 struct bpsr_handshake {
-    /* Results. A status of BPSR_ERR_CONFIG means that trying again is pointless. */
-    int status;
+    /* Results. With BPSR_CAUSE_REFUSED, trying again is pointless. */
+    struct bpsr_fault fault;
     enum bpsr_refusal refusal;
     bool is_stranger; /* The peer is no node of any job. */
-    char reason[BPSR_LINK_REASON_BYTES];
     struct bpsr_connection connection;
     struct bpsr_greeting theirs;
 
@@ -77,7 +76,8 @@ void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *co
                           void (*done)(struct bpsr_handshake *handshake));
 
 /* Makes a running handshake fail soon, with this status and reason. */
-void bpsr_handshake_abort(struct bpsr_handshake *handshake, int status, const char *reason);
+void bpsr_handshake_abort(struct bpsr_handshake *handshake, enum bpsr_cause cause,
+                          const char *reason);
 
 /* How long a connection and its handshake may take. */
 int64_t bpsr_handshake_timeout_ns(const struct bpsr_credentials *credentials);

@@ -1,7 +1,6 @@
 #include "net/link.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
 
 #include "net/channel.h"
 #include "net/encryption.h"
@@ -47,29 +46,22 @@ void bpsr_link_close(struct bpsr_link *link) {
     link->stream->type->close(link->stream);
 }
 
-void bpsr_link_break(struct bpsr_link *link, int status, const char *format, ...) {
-    if (link->state == BPSR_LINK_OPEN) {
-        va_list arguments;
-        va_start(arguments, format);
-        bpsr_text_vformat(link->reason, sizeof link->reason, format, arguments);
-        va_end(arguments);
-        link->status = status;
-    }
+void bpsr_link_break(struct bpsr_link *link, const struct bpsr_fault *fault) {
+    if (link->state == BPSR_LINK_OPEN)
+        link->fault = *fault;
     bpsr_link_close(link);
 }
 
 void bpsr_link_reject(struct bpsr_link *link, const struct bpsr_frame *frame) {
-    bpsr_link_break(link, BPSR_ERR_PROTOCOL,
-                    "it broke the protocol with a frame of kind %u and length %u", frame->kind,
-                    frame->length);
+    struct bpsr_fault fault;
+    bpsr_fail_because(&fault, BPSR_CAUSE_PROTOCOL,
+                      "it broke the protocol with a frame of kind %u and length %u", frame->kind,
+                      frame->length);
+    bpsr_link_break(link, &fault);
 }
 
-static void break_for_memory(struct bpsr_link *link) {
-    bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
-}
-
-static void on_failed(void *link, int status, const char *reason) {
-    bpsr_link_break(link, status, "%s", reason);
+static void on_failed(void *link, const struct bpsr_fault *fault) {
+    bpsr_link_break(link, fault);
 }
 
 static void linger_over(struct bpsr_timer *timer) {
@@ -95,7 +87,7 @@ static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame 
     uint32_t own_bytes = BPSR_FRAME_BYTES + copied_bytes;
     struct outgoing *out = bpsr_pool_get(&link->core->pool, sizeof *out + own_bytes);
     if (out == NULL) {
-        break_for_memory(link);
+        bpsr_link_break(link, &bpsr_no_memory);
         return NULL;
     }
     *out = (struct outgoing){.own_bytes = own_bytes};
@@ -232,7 +224,7 @@ static size_t begin_frame(struct bpsr_link *link, const uint8_t *staged, size_t 
         link->body = bpsr_pool_get(&link->core->pool, length);
     }
     if (link->body == NULL) {
-        break_for_memory(link);
+        bpsr_link_break(link, &bpsr_no_memory);
         return 0;
     }
     link->body_bytes = length < available ? length : available;
@@ -349,9 +341,9 @@ static void pulse(struct bpsr_timer *timer) {
     struct bpsr_link *link = BPSR_CONTAINER(timer, struct bpsr_link, pulse);
     struct bpsr_stream *stream = link->stream;
     if (link->unheard_ns >= link->timeout_ns) {
-        char reason[BPSR_LINK_REASON_BYTES];
-        stream->type->explain_silence(stream, bpsr_seconds(link->timeout_ns), reason);
-        bpsr_link_break(link, BPSR_ERR_PEER, "%s", reason);
+        struct bpsr_fault fault;
+        stream->type->explain_silence(stream, bpsr_seconds(link->timeout_ns), &fault);
+        bpsr_link_break(link, &fault);
         return;
     }
     link->unheard_ns += link->pulse_ns;
@@ -421,7 +413,7 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->pulse_ns =
         bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 8);
     if (!open_streams(link, connection))
-        break_for_memory(link);
+        bpsr_link_break(link, &bpsr_no_memory);
     if (link->state == BPSR_LINK_OPEN)
         schedule_pulse(link);
 }

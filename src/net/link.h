@@ -61,10 +61,9 @@ struct bpsr_link {
         BPSR_LINK_FINISHING,
         BPSR_LINK_CLOSING,
     } state;
-    /* Why it closed by itself, as a status and words about the peer. 0 if it was asked to. The
-     * words say what was seen, and any guess follows ", so ", which a verdict may cut off. */
-    int status;
-    char reason[BPSR_LINK_REASON_BYTES];
+    /* Why it closed by itself, with a status of 0 if it was asked to. It speaks of the peer as
+     * "it", and names no node: the link's owner knows who that is. */
+    struct bpsr_fault fault;
     int number; /* In the log. */
 
     struct bpsr_stream *stream; /* The topmost. */
@@ -110,7 +109,7 @@ void bpsr_link_finish(struct bpsr_link *link, int64_t linger_ns);
 
 /* Closes without sending the rest. All three may be called again until closed has run. */
 void bpsr_link_close(struct bpsr_link *link);
-void bpsr_link_break(struct bpsr_link *link, int status, const char *format, ...) BPSR_PRINTF(3, 4);
+void bpsr_link_break(struct bpsr_link *link, const struct bpsr_fault *fault);
 
 /* Breaks the link over a frame that is malformed or out of turn. */
 void bpsr_link_reject(struct bpsr_link *link, const struct bpsr_frame *frame);

@@ -118,8 +118,8 @@ static void note_failed_accept(struct bpsr_listener *listener, int error) {
     if (shortage != NULL && listener->greeter_count > 0)
         return;
     if (shortage != NULL && listener->starved != NULL && !listener->expects_few) {
-        struct bpsr_fault fault;
-        bpsr_fail(&fault, BPSR_ERR_RESOURCE, "can't accept a connection: %s", shortage);
+        struct bpsr_fault fault = *bpsr_shortage(error);
+        bpsr_fault_reword(&fault, "can't accept a connection: %s", shortage);
         listener->starved(listener, &fault);
         return;
     }
@@ -141,15 +141,16 @@ static void note_failed_handshake(const struct greeter *greeter) {
     }
     char reason[BPSR_FAULT_BYTES];
     bpsr_text_copy(reason, sizeof reason,
-                   refusal != BPSR_REFUSAL_NONE ? bpsr_refusal_text(refusal) : handshake->reason);
-    if (handshake->status == BPSR_ERR_CONFIG && !handshake->is_stranger && !is_unknown &&
+                   refusal != BPSR_REFUSAL_NONE ? bpsr_refusal_text(refusal)
+                                                : handshake->fault.text);
+    if (handshake->fault.status == BPSR_ERR_CONFIG && !handshake->is_stranger && !is_unknown &&
         !listener->expects_few) {
         listener->refusals++;
         bpsr_text_format(listener->last_refusal, sizeof listener->last_refusal, "%s, because %s",
                          greeter->host, reason);
     }
     bpsr_credentials_advise(listener->credentials, refusal, false, reason, sizeof reason);
-    bpsr_listener_count_drop(listener, is_unknown ? BPSR_ERR_PEER : handshake->status,
+    bpsr_listener_count_drop(listener, is_unknown ? BPSR_ERR_PEER : handshake->fault.status,
                              greeter->host, reason);
 }
 
@@ -170,7 +171,7 @@ static void greeted(struct bpsr_handshake *handshake) {
     if (listener->closing) {
         bpsr_socket_close(handshake->connection.fd);
         bpsr_task_schedule(listener->core, &listener->settle, settle);
-    } else if (handshake->status != 0) {
+    } else if (handshake->fault.status != 0) {
         note_failed_handshake(greeter);
         bpsr_socket_close(handshake->connection.fd);
     } else {
@@ -180,8 +181,8 @@ static void greeted(struct bpsr_handshake *handshake) {
 }
 
 static void greeter_late(struct bpsr_timer *timer) {
-    bpsr_handshake_abort(&BPSR_CONTAINER(timer, struct greeter, deadline)->handshake, BPSR_ERR_PEER,
-                         "it didn't finish the handshake in time");
+    bpsr_handshake_abort(&BPSR_CONTAINER(timer, struct greeter, deadline)->handshake,
+                         BPSR_CAUSE_SILENT, "it didn't finish the handshake in time");
 }
 
 static int accept_one(struct bpsr_listener *listener) {
@@ -251,6 +252,6 @@ void bpsr_listener_close(struct bpsr_listener *listener) {
     bpsr_io_cancel(listener->core, &listener->io);
     BPSR_LIST_EACH (node, &listener->greeters) {
         bpsr_handshake_abort(&BPSR_CONTAINER(node, struct greeter, node)->handshake,
-                             BPSR_ERR_CANCELLED, "the listener closed");
+                             BPSR_CAUSE_NONE, "the listener closed");
     }
 }

@@ -105,8 +105,7 @@ void bpsr_member_give_up(struct bpsr_member *member, const struct bpsr_fault *fa
 }
 
 void bpsr_member_report_no_memory(struct bpsr_member *member) {
-    bpsr_member_report(member, BPSR_NO_NODE,
-                       &(struct bpsr_fault){BPSR_ERR_RESOURCE, BPSR_NO_MEMORY});
+    bpsr_member_report(member, BPSR_NO_NODE, &bpsr_no_memory);
 }
 
 static void stayed_too_long(struct bpsr_timer *timer) {
@@ -249,18 +248,23 @@ static void describe_unreached(const struct bpsr_member *member, struct bpsr_fau
 
 static void dial_scheduler(struct bpsr_timer *timer);
 
-static void lose_scheduler(struct bpsr_member *member, int status, const char *reason) {
-    struct bpsr_fault fault;
+static void lose_scheduler(struct bpsr_member *member, struct bpsr_fault fault) {
     char scheduler[BPSR_TEXT_BYTES + 64];
     name_scheduler(member, scheduler, sizeof scheduler);
-    bpsr_fail(&fault, status, "lost %s: %s; see its log, and restart the job", scheduler, reason);
+    /* One that runs inside rank 0 is lost with that rank. */
+    fault.culprit = (struct bpsr_node_id){
+        member->scheduler_is_embedded ? BPSR_NODE_RANK : BPSR_NODE_SCHEDULER, 0};
+    bpsr_fault_reword(&fault, "lost %s: %s; see its log, and restart the job", scheduler,
+                      fault.text);
     bpsr_core_mention_stall(member->core, &fault);
     fail(member, &fault);
 }
 
 static void try_again(struct bpsr_member *member, const char *reason) {
     if (member->is_returning) {
-        lose_scheduler(member, BPSR_ERR_PEER, reason);
+        struct bpsr_fault fault;
+        bpsr_fail_because(&fault, BPSR_CAUSE_UNREACHABLE, "%s", reason);
+        lose_scheduler(member, fault);
         return;
     }
     bpsr_text_copy(member->unreached, sizeof member->unreached, reason);
@@ -282,24 +286,24 @@ static void on_closed(struct bpsr_link *link) {
         bpsr_task_schedule(member->core, &member->settle, settle);
     } else if (member->reported && member->blames_itself) {
         fail(member, &member->report);
-    } else if (link->status == BPSR_ERR_RESOURCE) {
-        fail(member, &(struct bpsr_fault){BPSR_ERR_RESOURCE, BPSR_NO_MEMORY});
+    } else if (link->fault.status == BPSR_ERR_RESOURCE) {
+        fail(member, &bpsr_no_memory);
     } else if (!member->heard && !member->reported) {
         /* The scheduler of a job that is ending hangs up on those who want the next one. */
         try_again(member, "it hung up");
     } else {
-        lose_scheduler(member, link->status, link->reason);
+        lose_scheduler(member, link->fault);
     }
 }
 
 static void fail_to_dial(struct bpsr_member *member) {
     const struct bpsr_dial *dial = &member->dial;
-    struct bpsr_fault fault;
+    struct bpsr_fault fault = dial->fault;
     char own[64] = "this machine";
-    if (dial->status == BPSR_ERR_CONFIG)
+    if (dial->fault.status == BPSR_ERR_CONFIG)
         bpsr_address_host(&dial->route, own, sizeof own);
-    bpsr_fail(&fault, dial->status, "can't join the job at %s from %s: %s",
-              bpsr_endpoint_text(&member->scheduler).text, own, dial->reason);
+    bpsr_fault_reword(&fault, "can't join the job at %s from %s: %s",
+                      bpsr_endpoint_text(&member->scheduler).text, own, dial->fault.text);
     bpsr_credentials_advise(&member->credentials, dial->refusal, true, fault.text,
                             sizeof fault.text);
     fail(member, &fault);
@@ -345,12 +349,12 @@ static void dialed(struct bpsr_dial *dial) {
         fetch_token(member);
         return;
     }
-    if (dial->status == BPSR_ERR_CONFIG || dial->status == BPSR_ERR_RESOURCE) {
+    if (dial->fault.status == BPSR_ERR_CONFIG || dial->fault.status == BPSR_ERR_RESOURCE) {
         fail_to_dial(member);
         return;
     }
-    if (dial->status != 0) {
-        try_again(member, dial->reason);
+    if (dial->fault.status != 0) {
+        try_again(member, dial->fault.text);
         return;
     }
     member->route = dial->route;

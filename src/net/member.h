@@ -65,7 +65,7 @@ struct bpsr_member {
     int64_t retry_ns, complained_ns;
     struct bpsr_timer retry, join_deadline, verdict_deadline, stay_deadline;
     struct bpsr_task settle;
-    char unreached[BPSR_LINK_REASON_BYTES];
+    char unreached[BPSR_FAULT_BYTES];
     struct bpsr_fetch fetch;
     struct bpsr_dial dial;
     struct bpsr_link link;

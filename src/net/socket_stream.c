@@ -80,10 +80,11 @@ static void received(struct bpsr_io *io, int result) {
 }
 
 static void explain_silence(const struct bpsr_stream *stream, double seconds,
-                            char reason[BPSR_LINK_REASON_BYTES]) {
+                            struct bpsr_fault *fault) {
     (void)stream;
-    snprintf(reason, BPSR_LINK_REASON_BYTES,
-             "it was silent for %g s (BPSR_PEER_TIMEOUT), so it is stopped or cut off", seconds);
+    bpsr_fail_because(fault, BPSR_CAUSE_SILENT, "it was silent for %g s (BPSR_PEER_TIMEOUT)",
+                      seconds);
+    bpsr_fault_add_guess(fault, "it is stopped or cut off");
 }
 
 /* ---- Its life ---- */

@@ -1,29 +1,27 @@
 #include "net/stream.h"
 
 #include <errno.h>
-#include <stdarg.h>
 
-void bpsr_stream_fail(struct bpsr_stream *stream, int status, const char *format, ...) {
-    char reason[BPSR_LINK_REASON_BYTES];
-    va_list arguments;
-    va_start(arguments, format);
-    bpsr_text_vformat(reason, sizeof reason, format, arguments);
-    va_end(arguments);
-    stream->handler->failed(stream->user, status, reason);
+void bpsr_stream_fail(struct bpsr_stream *stream, const struct bpsr_fault *fault) {
+    stream->handler->failed(stream->user, fault);
 }
 
 void bpsr_stream_fail_for_result(struct bpsr_stream *stream, int result) {
-    if (result == 0 || result == -ECONNRESET || result == -EPIPE)
-        bpsr_stream_fail(stream, BPSR_ERR_PEER, BPSR_HUNG_UP ", so it has probably died");
-    else if (result == -EFAULT)
-        bpsr_stream_fail(stream, BPSR_ERR_DEVICE,
-                         "a tensor is not in host memory, or has been freed; for one on a GPU, set "
-                         "memory to BPSR_MEMORY_CUDA");
-    else if (result == -ENOMEM || result == -ENOBUFS)
-        bpsr_stream_fail(stream, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
-    else
-        bpsr_stream_fail(stream, BPSR_ERR_PEER, "its connection failed: %s",
-                         bpsr_errno_text(-result));
+    struct bpsr_fault fault;
+    if (result == 0 || result == -ECONNRESET || result == -EPIPE) {
+        bpsr_fail_because(&fault, BPSR_CAUSE_HUNG_UP, "its connection closed");
+        bpsr_fault_add_guess(&fault, "it has probably died");
+    } else if (result == -EFAULT) {
+        bpsr_fail(&fault, BPSR_ERR_DEVICE,
+                  "a tensor is not in host memory, or has been freed; for one on a GPU, set "
+                  "memory to BPSR_MEMORY_CUDA");
+    } else if (result == -ENOMEM || result == -ENOBUFS) {
+        fault = bpsr_no_memory;
+    } else {
+        bpsr_fail_because(&fault, BPSR_CAUSE_NETWORK, "its connection failed: %s",
+                          bpsr_errno_text(-result));
+    }
+    bpsr_stream_fail(stream, &fault);
 }
 
 /* ---- Filters ---- */
@@ -60,11 +58,10 @@ void bpsr_filter_pulse(struct bpsr_stream *stream) {
 }
 
 void bpsr_filter_explain_silence(const struct bpsr_stream *stream, double seconds,
-                                 char reason[BPSR_LINK_REASON_BYTES]) {
-    below(stream)->type->explain_silence(below(stream), seconds, reason);
+                                 struct bpsr_fault *fault) {
+    below(stream)->type->explain_silence(below(stream), seconds, fault);
 }
 
-void bpsr_filter_failed(void *filter, int status, const char *reason) {
-    const struct bpsr_stream *stream = &((struct bpsr_filter *)filter)->stream;
-    stream->handler->failed(stream->user, status, reason);
+void bpsr_filter_failed(void *filter, const struct bpsr_fault *fault) {
+    bpsr_stream_fail(&((struct bpsr_filter *)filter)->stream, fault);
 }

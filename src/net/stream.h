@@ -10,13 +10,9 @@
 #include "net/wire.h"
 #include "reactor/reactor.h"
 
-/* In a link's reason: what an end sees when the other has closed, for whatever cause. */
-#define BPSR_HUNG_UP "its connection closed"
-
 enum {
     BPSR_SEND_VECTORS = 128,
     BPSR_RECEIVE_VECTORS = 2,
-    BPSR_LINK_REASON_BYTES = 256,
 };
 
 /* Bytes to send. */
@@ -39,8 +35,8 @@ struct bpsr_stream_handler {
     void (*filled)(void *user, struct msghdr *message, size_t bytes);
     void (*take)(void *user, const uint8_t *bytes, size_t count);
 
-    /* With a link's status and reason. The user must close the stream at once. */
-    void (*failed)(void *user, int status, const char *reason);
+    /* The fault speaks of the peer as "it". The user must close the stream at once. */
+    void (*failed)(void *user, const struct bpsr_fault *fault);
     /* The last call. Nothing is lent any more, and the stream is gone. */
     void (*closed)(void *user);
 };
@@ -52,9 +48,9 @@ struct bpsr_stream_type {
     void (*end)(struct bpsr_stream *stream);   /* When that has gone, the peer is to see the end. */
     void (*close)(struct bpsr_stream *stream); /* Once, and no other call follows. */
     void (*pulse)(struct bpsr_stream *stream); /* At least twice a second. May be NULL. */
-    /* Writes a link's reason for so long a silence. */
+    /* Makes the fault for so long a silence. */
     void (*explain_silence)(const struct bpsr_stream *stream, double seconds,
-                            char reason[BPSR_LINK_REASON_BYTES]);
+                            struct bpsr_fault *fault);
 
     /* Only a stream that has a way round itself for bodies has these, and no filter is above it.
      * The first may take over a body, and then says in frame where it went. The second sees each
@@ -71,8 +67,7 @@ struct bpsr_stream {
     void *user;
 };
 
-void bpsr_stream_fail(struct bpsr_stream *stream, int status, const char *format, ...)
-    BPSR_PRINTF(3, 4);
+void bpsr_stream_fail(struct bpsr_stream *stream, const struct bpsr_fault *fault);
 
 /* For the result of a socket's call: 0 at the end, or -errno. */
 void bpsr_stream_fail_for_result(struct bpsr_stream *stream, int result);
@@ -96,7 +91,7 @@ void bpsr_filter_end(struct bpsr_stream *stream);
 void bpsr_filter_close(struct bpsr_stream *stream);
 void bpsr_filter_pulse(struct bpsr_stream *stream);
 void bpsr_filter_explain_silence(const struct bpsr_stream *stream, double seconds,
-                                 char reason[BPSR_LINK_REASON_BYTES]);
-void bpsr_filter_failed(void *filter, int status, const char *reason);
+                                 struct bpsr_fault *fault);
+void bpsr_filter_failed(void *filter, const struct bpsr_fault *fault);
 
 #endif

@@ -111,8 +111,16 @@ void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open) {
 }
 
 void bpsr_code_fault(struct bpsr_codec *codec, struct bpsr_fault *fault) {
+    _Static_assert(sizeof fault->cause == sizeof(uint32_t), "a cause is a u32");
     BPSR_CODE(codec, fault->status);
+    BPSR_CODE(codec, fault->cause);
+    BPSR_CODE(codec, fault->culprit);
+    BPSR_CODE(codec, fault->reporter);
+    BPSR_CODE(codec, fault->guess_offset);
     BPSR_CODE_TEXT(codec, fault->text);
+    codec->bad |=
+        (uint32_t)fault->cause >= BPSR_CAUSE_COUNT || fault->culprit.kind > BPSR_NODE_SCHEDULER ||
+        fault->reporter.kind > BPSR_NODE_SCHEDULER || fault->guess_offset > strlen(fault->text);
     /* Whatever a peer sends, a failure must never read as success, or as "not yet". */
     if (!codec->writing &&
         (fault->status >= BPSR_PENDING || bpsr_status_name(fault->status) == NULL))

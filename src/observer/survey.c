@@ -44,8 +44,9 @@ static void end(struct asking *asking, int status, const char *reason) {
 }
 
 static void patience_ran_out(struct bpsr_timer *timer) {
-    bpsr_link_break(&BPSR_CONTAINER(timer, struct asking, patience)->link, BPSR_ERR_PEER,
-                    "it doesn't answer");
+    struct bpsr_fault fault;
+    bpsr_fail_because(&fault, BPSR_CAUSE_SILENT, "it doesn't answer");
+    bpsr_link_break(&BPSR_CONTAINER(timer, struct asking, patience)->link, &fault);
 }
 
 static bool take_overview(struct asking *asking, struct bpsr_codec *body) {
@@ -78,7 +79,7 @@ static bool has_all_reports(const struct bpsr_survey *survey) {
 static void take_refusal(struct bpsr_link *link, struct bpsr_codec *body) {
     struct bpsr_fault fault;
     bpsr_code_fault(body, &fault);
-    bpsr_link_break(link, fault.status, "%s", fault.text);
+    bpsr_link_break(link, &fault);
 }
 
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
@@ -95,14 +96,14 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
 }
 
 static void on_closed(struct bpsr_link *link) {
-    end(BPSR_CONTAINER(link, struct asking, link), link->status, link->reason);
+    end(BPSR_CONTAINER(link, struct asking, link), link->fault.status, link->fault.text);
 }
 
 static void dialed(struct bpsr_dial *dial) {
     static const struct bpsr_link_handler handler = {.frame = on_frame, .closed = on_closed};
     struct asking *asking = BPSR_CONTAINER(dial, struct asking, dial);
-    if (dial->status != 0) {
-        end(asking, dial->status, dial->reason);
+    if (dial->fault.status != 0) {
+        end(asking, dial->fault.status, dial->fault.text);
         return;
     }
     int64_t timeout_ns = asking->job.credentials.timeout_ns;

@@ -119,10 +119,11 @@ static void wait_for_work(struct bpsr_core *core) {
 
 void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fault) {
     if (core->stall_ns > 0 && core->now_ns - core->stall_end_ns < BPSR_SECOND)
-        bpsr_fail(fault, fault->status,
-                  "this process was stopped for about %.1f s, so its peers may have given up on it "
-                  "(BPSR_PEER_TIMEOUT): %s",
-                  bpsr_seconds(core->stall_ns), fault->text);
+        bpsr_fault_reword(
+            fault,
+            "this process was stopped for about %.1f s, so its peers may have given up on it "
+            "(BPSR_PEER_TIMEOUT): %s",
+            bpsr_seconds(core->stall_ns), fault->text);
 }
 
 void bpsr_core_run(struct bpsr_core *core) {

@@ -103,7 +103,7 @@ static void await_survivors(struct bpsr_sched *sched) {
 
 void bpsr_elastic_job_ends(struct bpsr_sched *sched) {
     static const struct bpsr_fault too_late = {
-        BPSR_ERR_LEFT, "the job ended before this worker was admitted to it"};
+        .status = BPSR_ERR_LEFT, .text = "the job ended before this worker was admitted to it"};
     struct bpsr_lobby *lobby = &sched->lobby;
     if (bpsr_is_regrouping(sched)) {
         await_survivors(sched);
@@ -154,9 +154,10 @@ void bpsr_elastic_receive(struct bpsr_node *guest) {
     }
     struct bpsr_node *place = find_place(guest);
     if (place == NULL) {
-        bpsr_lobby_dismiss(guest, &(struct bpsr_fault){BPSR_ERR_PEER,
-                                                       "this rank has lost its place in the job; "
-                                                       "see the scheduler's log, and restart it"});
+        bpsr_lobby_dismiss(guest,
+                           &(struct bpsr_fault){.status = BPSR_ERR_PEER,
+                                                .text = "this rank has lost its place in the job; "
+                                                        "see the scheduler's log, and restart it"});
         return;
     }
     if (sched->phase != BPSR_SCHED_ENDING) {
@@ -228,9 +229,10 @@ void bpsr_elastic_describe_awaited(const struct bpsr_sched *sched, char *out, si
 }
 
 void bpsr_elastic_remind(struct bpsr_sched *sched) {
-    struct bpsr_fault notice = {BPSR_ERR_TIMEOUT,
-                                "still waiting to be admitted, which takes the job's next commit "
-                                "(bpsr_admit) and all of this machine's ranks"};
+    struct bpsr_fault notice = {
+        .status = BPSR_ERR_TIMEOUT,
+        .text = "still waiting to be admitted, which takes the job's next commit "
+                "(bpsr_admit) and all of this machine's ranks"};
     if (bpsr_timer_running(&sched->lobby.deadline)) {
         char awaited[384];
         bpsr_elastic_describe_awaited(sched, awaited, sizeof awaited);

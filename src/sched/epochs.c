@@ -105,11 +105,12 @@ void bpsr_epochs_place(struct bpsr_sched *sched) {
     if (sched->measures) {
         bpsr_gauge_deal(sched);
     } else if (!bpsr_shares_deal(sched)) {
-        bpsr_sched_fail(sched, &(struct bpsr_fault){
-                                   BPSR_ERR_CONFIG,
-                                   "nobody would sum: BPSR_EMBED_SERVER is 0 on every worker, and "
-                                   "the job has no server; unset it, or set DMLC_NUM_SERVER and "
-                                   "start bpsr-server"});
+        bpsr_sched_fail(sched,
+                        &(struct bpsr_fault){
+                            .status = BPSR_ERR_CONFIG,
+                            .text = "nobody would sum: BPSR_EMBED_SERVER is 0 on every worker, and "
+                                    "the job has no server; unset it, or set DMLC_NUM_SERVER and "
+                                    "start bpsr-server"});
         return;
     }
     sched->awaited = 0;

@@ -163,7 +163,7 @@ static void tell_to_wait(struct bpsr_sched_job *job) {
 void bpsr_jobs_remind(struct bpsr_sched *sched) {
     BPSR_LIST_EACH (each, &sched->lobby.jobs) {
         struct bpsr_sched_job *job = job_at(each);
-        struct bpsr_fault notice = {BPSR_ERR_TIMEOUT, "the job is still "};
+        struct bpsr_fault notice = {.status = BPSR_ERR_TIMEOUT, .text = "the job is still "};
         if (job == sched->lobby.elastic_job)
             continue;
         if (!lacks_nobody(job)) {
@@ -252,7 +252,7 @@ void bpsr_jobs_hear_fault(struct bpsr_node *guest, struct bpsr_fault *fault) {
 void bpsr_jobs_lose(struct bpsr_node *guest) {
     struct bpsr_fault fault;
     bpsr_fail(&fault, BPSR_ERR_PEER, "%s was lost: %s; %s", bpsr_node_name(guest).text,
-              guest->link.reason, bpsr_remedy_for_loss(guest->sched));
+              guest->link.fault.text, bpsr_remedy_for_loss(guest->sched));
     fail(guest->guest.job, &fault);
 }
 
@@ -311,7 +311,8 @@ static int absorb_namesakes(struct bpsr_sched_job *job, struct bpsr_fault *fault
 void bpsr_jobs_enter(struct bpsr_node *guest) {
     const struct bpsr_job_name *name = &guest->applicant.join.name;
     struct bpsr_sched_job *job = find_or_open(guest->sched, name);
-    struct bpsr_fault fault = {BPSR_ERR_RESOURCE, "the scheduler ran out of memory"};
+    struct bpsr_fault fault = {.status = BPSR_ERR_RESOURCE,
+                               .text = "the scheduler ran out of memory"};
     if (job == NULL) {
         bpsr_lobby_dismiss(guest, &fault);
         return;

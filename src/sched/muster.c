@@ -203,7 +203,8 @@ void bpsr_muster(struct bpsr_sched *sched) {
     qsort(seats, count, sizeof *seats, by_seniority);
     if (size > BPSR_MAX_RANKS)
         bpsr_lobby_dismiss(seats[size - 1].guest,
-                           &(struct bpsr_fault){BPSR_ERR_CONFIG, "the job has no room for a rank"});
+                           &(struct bpsr_fault){.status = BPSR_ERR_CONFIG,
+                                                .text = "the job has no room for a rank"});
     else if (assemble(sched, seats, count, size))
         begin_generation(sched, seats, count, size);
     free(seats);

@@ -53,6 +53,9 @@ struct bpsr_node_name {
 /* Such as "rank 3 (node3, 192.0.2.7, pid 4242)". */
 struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node);
 
+/* No node, until it has a number. */
+struct bpsr_node_id bpsr_node_id(const struct bpsr_node *node);
+
 /* Such as "ranks 2, 3 and 1 of 2 servers". */
 void bpsr_sched_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity);
 

@@ -64,9 +64,9 @@ bool bpsr_observers_admit(struct bpsr_node *observer) {
         count++;
     }
     if (count == MOST_OBSERVERS) {
-        bpsr_link_send_fault(
-            &observer->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT},
-            &(struct bpsr_fault){BPSR_ERR_RESOURCE, "too many are asking it at once"});
+        bpsr_link_send_fault(&observer->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT},
+                             &(struct bpsr_fault){.status = BPSR_ERR_RESOURCE,
+                                                  .text = "too many are asking it at once"});
         bpsr_link_finish(&observer->link, BPSR_SECOND);
         return true;
     }

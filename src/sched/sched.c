@@ -15,6 +15,15 @@ enum {
     LARGEST_FIRST_BODY_BYTES = 4096
 };
 
+struct bpsr_node_id bpsr_node_id(const struct bpsr_node *node) {
+    uint32_t number = node->applicant.number;
+    if (!node->has_roster)
+        return (struct bpsr_node_id){0};
+    if (bpsr_node_is_worker(node))
+        return (struct bpsr_node_id){BPSR_NODE_RANK, number};
+    return (struct bpsr_node_id){BPSR_NODE_SERVER, number - node->sched->assembly.worker_total};
+}
+
 struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
     const struct bpsr_applicant *applicant = &node->applicant;
     struct bpsr_node_name name;
@@ -24,8 +33,7 @@ struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node) {
                  applicant->origin);
     else
         snprintf(name.text, sizeof name.text, "%s %u (%s)", worker ? "rank" : "server",
-                 applicant->number - (worker ? 0 : node->sched->assembly.worker_total),
-                 applicant->origin);
+                 bpsr_node_id(node).number, applicant->origin);
     return name;
 }
 
@@ -112,8 +120,8 @@ void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
 }
 
 void bpsr_sched_fail_for_memory(struct bpsr_sched *sched) {
-    bpsr_sched_fail(sched,
-                    &(struct bpsr_fault){BPSR_ERR_RESOURCE, "the scheduler ran out of memory"});
+    bpsr_sched_fail(sched, &(struct bpsr_fault){.status = BPSR_ERR_RESOURCE,
+                                                .text = "the scheduler ran out of memory"});
 }
 
 /* ---- Waiting for nodes ---- */
@@ -262,8 +270,8 @@ void bpsr_sched_append_stayers(const struct bpsr_sched *sched, struct bpsr_fault
 /* Ranks that host a role are blocked in bpsr_shutdown meanwhile; the others have hung up. */
 static void remind_leavers(struct bpsr_timer *timer) {
     struct bpsr_sched *sched = BPSR_CONTAINER(timer, struct bpsr_sched, reminder);
-    struct bpsr_fault notice = {BPSR_ERR_TIMEOUT,
-                                "this rank has shut down, but serves the job until "};
+    struct bpsr_fault notice = {.status = BPSR_ERR_TIMEOUT,
+                                .text = "this rank has shut down, but serves the job until "};
     uint32_t size = sched->assembly.worker_total;
     bpsr_sched_append_stayers(sched, &notice);
     bpsr_text_append(notice.text, sizeof notice.text, " shut down too");
@@ -370,19 +378,22 @@ static void on_closed(struct bpsr_link *link) {
     bpsr_observers_forget(node);
     bpsr_lobby_forget(node);
     bpsr_timer_stop(sched->core, &node->first_frame_deadline);
-    if (link->status == BPSR_ERR_RESOURCE && sched->phase == BPSR_SCHED_ASSEMBLING)
+    if (link->fault.status == BPSR_ERR_RESOURCE && sched->phase == BPSR_SCHED_ASSEMBLING)
         bpsr_sched_fail_for_memory(sched);
     if (!node->admitted) {
-        if (link->status == BPSR_ERR_PROTOCOL && sched->phase != BPSR_SCHED_ENDING)
-            bpsr_listener_count_drop(&sched->listener, link->status, node->address, link->reason);
+        if (link->fault.status == BPSR_ERR_PROTOCOL && sched->phase != BPSR_SCHED_ENDING)
+            bpsr_listener_count_drop(&sched->listener, link->fault.status, node->address,
+                                     link->fault.text);
         bpsr_list_remove(&node->in_sched);
         free(node);
-    } else if (link->status == BPSR_ERR_RESOURCE) {
+    } else if (link->fault.status == BPSR_ERR_RESOURCE) {
         bpsr_sched_fail_for_memory(sched);
     } else if (!node->left || node->serves) {
-        struct bpsr_fault fault;
-        bpsr_fail(&fault, link->status != 0 ? link->status : BPSR_ERR_PEER, "%s was lost: %s; %s",
-                  bpsr_node_name(node).text, link->reason, bpsr_remedy_for_loss(sched));
+        struct bpsr_fault fault = link->fault;
+        fault.status = fault.status != 0 ? fault.status : BPSR_ERR_PEER;
+        fault.culprit = bpsr_node_id(node);
+        bpsr_fault_reword(&fault, "%s was lost: %s; %s", bpsr_node_name(node).text,
+                          link->fault.text, bpsr_remedy_for_loss(sched));
         bpsr_core_mention_stall(sched->core, &fault);
         bpsr_elastic_lose(node, &fault);
     }
@@ -392,8 +403,9 @@ static void on_closed(struct bpsr_link *link) {
 /* ---- Listening ---- */
 
 static void first_frame_late(struct bpsr_timer *timer) {
-    bpsr_link_break(&BPSR_CONTAINER(timer, struct bpsr_node, first_frame_deadline)->link,
-                    BPSR_ERR_PROTOCOL, "it passed the handshake, and then didn't join");
+    struct bpsr_fault fault;
+    bpsr_fail_because(&fault, BPSR_CAUSE_PROTOCOL, "it passed the handshake, and then didn't join");
+    bpsr_link_break(&BPSR_CONTAINER(timer, struct bpsr_node, first_frame_deadline)->link, &fault);
 }
 
 static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
@@ -424,8 +436,8 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
 
 static void starved(struct bpsr_listener *listener, const struct bpsr_fault *cause) {
     struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, cause->status, "the scheduler failed: %s", cause->text);
+    struct bpsr_fault fault = *cause;
+    bpsr_fault_reword(&fault, "the scheduler failed: %s", cause->text);
     if (sched->phase == BPSR_SCHED_ASSEMBLING)
         bpsr_sched_fail(sched, &fault);
 }

@@ -72,9 +72,9 @@ static bool has_server(const struct bpsr_sched *sched) {
 static void route_around(struct bpsr_node *reporter, struct bpsr_node *target,
                          struct bpsr_fault *fault) {
     struct bpsr_sched *sched = reporter->sched;
-    bpsr_fail(fault, fault->status, "%s can't reach %s at %s: %s", bpsr_node_name(reporter).text,
-              bpsr_node_name(target).text, bpsr_endpoint_text(&target->service.endpoint).text,
-              fault->text);
+    bpsr_fault_reword(fault, "%s can't reach %s at %s: %s", bpsr_node_name(reporter).text,
+                      bpsr_node_name(target).text,
+                      bpsr_endpoint_text(&target->service.endpoint).text, fault->text);
     if (!bpsr_node_is_worker(target) || !has_server(sched)) {
         bpsr_text_append(fault->text, sizeof fault->text,
                          "; open that port (DMLC_PORT fixes it), or correct the address with "
@@ -98,10 +98,11 @@ static void route_apart(struct bpsr_node *reporter, struct bpsr_node *target,
     struct bpsr_sched *sched = reporter->sched;
     sched->dials_near = false;
     sched->has_local_stage &= !bpsr_node_is_worker(target);
-    bpsr_fail(fault, fault->status,
-              "%s can't share memory with %s, which counts as on its machine: %s; the job uses the "
-              "network instead, which is slower; run them as one user in one network namespace",
-              bpsr_node_name(reporter).text, bpsr_node_name(target).text, fault->text);
+    bpsr_fault_reword(
+        fault,
+        "%s can't share memory with %s, which counts as on its machine: %s; the job uses the "
+        "network instead, which is slower; run them as one user in one network namespace",
+        bpsr_node_name(reporter).text, bpsr_node_name(target).text, fault->text);
     bpsr_link_send_fault(&bpsr_node_at(sched, 0)->link,
                          (struct bpsr_frame){.kind = BPSR_FRAME_WAITING}, fault);
     bpsr_epochs_place(sched);

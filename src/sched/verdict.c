@@ -15,8 +15,7 @@ static void conclude(struct bpsr_timer *timer) {
 static bool is_the_cause(const struct bpsr_inquiry *inquiry, const struct bpsr_node *reporter,
                          const struct bpsr_node *suspect, const struct bpsr_fault *account) {
     return reporter == inquiry->suspect && suspect == inquiry->reporter &&
-           strstr(inquiry->if_alive.text, BPSR_HUNG_UP) != NULL &&
-           strstr(account->text, BPSR_HUNG_UP) == NULL;
+           inquiry->if_alive.cause == BPSR_CAUSE_HUNG_UP && account->cause != BPSR_CAUSE_HUNG_UP;
 }
 
 /* A node that has died loses its link to the scheduler too, and one that hung up for a reason of
@@ -45,20 +44,24 @@ void bpsr_verdict_inquire(struct bpsr_node *reporter, struct bpsr_node *suspect,
 static void hear_accusation(struct bpsr_node *reporter, struct bpsr_node *suspect,
                             const struct bpsr_fault *report) {
     struct bpsr_node_name accuser = bpsr_node_name(reporter), accused = bpsr_node_name(suspect);
-    struct bpsr_fault lost, parted;
-    bpsr_fail(&lost, report->status, "%s was lost: %s; %s; reported by %s", accused.text,
-              report->text, bpsr_remedy_for_loss(suspect->sched), accuser.text);
+    struct bpsr_fault lost = *report;
+    lost.culprit = bpsr_node_id(suspect);
+    lost.reporter = bpsr_node_id(reporter);
+    bpsr_fault_reword(&lost, "%s was lost: %s; %s; reported by %s", accused.text, report->text,
+                      bpsr_remedy_for_loss(suspect->sched), accuser.text);
     if (report->status != BPSR_ERR_PEER) {
         bpsr_elastic_lose(suspect, &lost);
         return;
     }
-    /* What the reporter saw, without what it concluded. */
-    const char *guess = strstr(report->text, ", so ");
-    int seen = (int)(guess != NULL ? (size_t)(guess - report->text) : strlen(report->text));
-    bpsr_fail(&parted, BPSR_ERR_PEER,
-              "the link from %s to %s broke, though both are alive: %.*s; check the route, the "
-              "firewalls and the MTU between them",
-              accuser.text, accused.text, seen, report->text);
+    struct bpsr_fault parted = *report;
+    parted.culprit = (struct bpsr_node_id){0};
+    parted.reporter = lost.reporter;
+    bpsr_fault_drop_guess(&parted);
+    bpsr_fault_reword(
+        &parted,
+        "the link from %s to %s broke, though both are alive: %s; check the route, the "
+        "firewalls and the MTU between them",
+        accuser.text, accused.text, parted.text);
     bpsr_verdict_inquire(reporter, suspect, &lost, &parted);
 }
 
@@ -76,8 +79,9 @@ void bpsr_verdict_confess(struct bpsr_node *node, struct bpsr_fault *fault, bool
         bpsr_sched_fail_unassembled(sched, fault);
         return;
     }
-    bpsr_fail(fault, fault->status, fault->status == BPSR_ERR_CANCELLED ? "%s %s" : "%s failed: %s",
-              bpsr_node_name(node).text, fault->text);
+    fault->culprit = bpsr_node_id(node);
+    bpsr_fault_reword(fault, fault->status == BPSR_ERR_CANCELLED ? "%s %s" : "%s failed: %s",
+                      bpsr_node_name(node).text, fault->text);
     if (fault->status == BPSR_ERR_TIMEOUT && node->left) {
         bpsr_text_append(fault->text, sizeof fault->text, "; it was waiting for ");
         bpsr_sched_append_stayers(sched, fault);

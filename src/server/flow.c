@@ -94,7 +94,7 @@ static bool lost_a_receiver(const struct bpsr_slot *slot) {
     for (uint32_t rank = 0; rank < slot->size; rank++) {
         const struct bpsr_client *client = &slot->slots->clients[rank];
         if (slot->parts[rank].receives &&
-            (client->lost || (client->link != NULL && client->link->status != 0)))
+            (client->lost || (client->link != NULL && client->link->fault.status != 0)))
             return true;
     }
     return false;
@@ -132,16 +132,18 @@ static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
 
 void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_link *link) {
     if (!bpsr_slots_are_past_limit(slots)) {
-        bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        bpsr_link_break(link, &bpsr_no_memory);
         return;
     }
     bool is_store = slots->store.used_bytes > slots->used_bytes;
-    bpsr_link_break(link, BPSR_ERR_RESOURCE,
-                    "%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
-                    "node, or %s",
-                    is_store ? "residuals and weights" : "unfinished operations",
-                    (double)slots->limit_bytes * slots->core->reactor->core_count / BPSR_MIB,
-                    is_store ? "add servers" : "keep fewer in flight");
+    struct bpsr_fault fault;
+    bpsr_fail_because(&fault, BPSR_CAUSE_LIMIT,
+                      "%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
+                      "node, or %s",
+                      is_store ? "residuals and weights" : "unfinished operations",
+                      (double)slots->limit_bytes * slots->core->reactor->core_count / BPSR_MIB,
+                      is_store ? "add servers" : "keep fewer in flight");
+    bpsr_link_break(link, &fault);
 }
 
 static void give_up_for_memory(struct bpsr_slot *slot) {

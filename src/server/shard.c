@@ -23,11 +23,11 @@ static void deliver_fault(struct bpsr_mail *mail) {
     shard->failed(shard);
 }
 
-static void report(struct bpsr_shard *shard, uint32_t suspect, int status, const char *text) {
+static void report(struct bpsr_shard *shard, uint32_t suspect, const struct bpsr_fault *fault) {
     if (shard->fault.status != 0 || shard->stopping)
         return;
     shard->suspect = suspect;
-    bpsr_fail(&shard->fault, status, "%s", text);
+    shard->fault = *fault;
     bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->fault_report, deliver_fault);
 }
 
@@ -94,7 +94,7 @@ static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
     inlet->arriving = bpsr_piece_new(link->core, frame->length);
     if (inlet->arriving != NULL)
         return inlet->arriving->data;
-    bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+    bpsr_link_break(link, &bpsr_no_memory);
     return NULL;
 }
 
@@ -175,7 +175,7 @@ static void on_borrowed(struct bpsr_link *link, const struct bpsr_frame *frame,
     } else if ((inlet->arriving = bpsr_piece_of_loan(link->core, loan, frame->length)) != NULL) {
         on_frame(link, frame, NULL);
     } else {
-        bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        bpsr_link_break(link, &bpsr_no_memory);
     }
 }
 
@@ -191,9 +191,10 @@ static void on_closed(struct bpsr_link *link) {
     if (inlet->arriving != NULL)
         bpsr_piece_free(shard->core, inlet->arriving);
     /* A rank ends a past epoch's link by hanging up. If it misses a record, it reports that. */
-    if (link->status != 0 && (!has_parted(inlet) || link->status == BPSR_ERR_RESOURCE)) {
+    if (link->fault.status != 0 &&
+        (!has_parted(inlet) || link->fault.status == BPSR_ERR_RESOURCE)) {
         shard->slots.clients[inlet->claim.rank].lost = true;
-        report(shard, shard->slots.ranks->node_of[inlet->claim.rank], link->status, link->reason);
+        report(shard, shard->slots.ranks->node_of[inlet->claim.rank], &link->fault);
     }
     remove_inlet(inlet);
     retire_if_drained(shard);

@@ -156,13 +156,15 @@ static void all_have_opened(struct bpsr_slot *slot) {
         else
             bpsr_slot_spoil(slot);
     } else if (!bpsr_slot_has_carriers(slot)) {
-        fail(slot, &(struct bpsr_fault){BPSR_ERR_PROTOCOL,
-                                        "a machine's ranks disagree on who pushes their sum; "
-                                        "install one version of bpsr everywhere"});
+        fail(slot,
+             &(struct bpsr_fault){.status = BPSR_ERR_PROTOCOL,
+                                  .text = "a machine's ranks disagree on who pushes their sum; "
+                                          "install one version of bpsr everywhere"});
     } else if (bpsr_slot_is_anchored(slot) && bpsr_anchored_lacks_weights(slot)) {
-        fail(slot, &(struct bpsr_fault){BPSR_ERR_MISMATCH,
-                                        "the servers hold other weights under this name; call "
-                                        "bpsr_share_weights again, on every rank"});
+        fail(slot,
+             &(struct bpsr_fault){.status = BPSR_ERR_MISMATCH,
+                                  .text = "the servers hold other weights under this name; call "
+                                          "bpsr_share_weights again, on every rank"});
     } else if (slot->terms.description.collective == BPSR_COLLECTIVE_FREE_STATE) {
         bpsr_residuals_free(slot);
         finish(slot);

@@ -66,9 +66,9 @@ static void shook_hands(struct bpsr_handshake *handshake) {
     static const struct bpsr_link_handler handler = {.frame = on_frame, .closed = on_closed};
     static uint8_t body[STRETCH_BYTES];
     struct end *end = BPSR_CONTAINER(handshake, struct end, handshake);
-    end->is_linked = handshake->status == 0;
+    end->is_linked = handshake->fault.status == 0;
     if (!end->is_linked) {
-        sim_say("refuses: %s", handshake->reason);
+        sim_say("refuses: %s", handshake->fault.text);
         bpsr_socket_close(end->fd);
         bpsr_gate_open(&end->ended);
         return;

@@ -279,9 +279,10 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
         frame->index = 1;
         break;
     case BPSR_FRAME_GROUP_FAULT:
-        bpsr_code_group_fault(&codec, &(struct bpsr_group_fault){
-                                          .members = {{UINT8_MAX}},
-                                          .failure = {{BPSR_ERR_TIMEOUT, "so it says"}, {{1}}}});
+        bpsr_code_group_fault(
+            &codec, &(struct bpsr_group_fault){
+                        .members = {{UINT8_MAX}},
+                        .failure = {{.status = BPSR_ERR_TIMEOUT, .text = "so it says"}, {{1}}}});
         break;
     case BPSR_FRAME_UNREACHABLE:
     case BPSR_FRAME_APART:
@@ -290,8 +291,9 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
     case BPSR_FRAME_FAULT:
     case BPSR_FRAME_WAITING:
     case BPSR_FRAME_ABORT:
-        bpsr_code_fault(&codec, &(struct bpsr_fault){regroups ? BPSR_ERR_REGROUP : BPSR_ERR_PEER,
-                                                     "so it says"});
+        bpsr_code_fault(&codec,
+                        &(struct bpsr_fault){.status = regroups ? BPSR_ERR_REGROUP : BPSR_ERR_PEER,
+                                             .text = "so it says"});
         frame->index = 1;
         break;
     case BPSR_FRAME_KEEP:

@@ -116,8 +116,8 @@ static struct end *open_encrypted_end(struct bpsr_core *core, int fd, int64_t ti
 
 static void expect_closed(struct end *end, int status, const char *reason) {
     await(&end->closed);
-    assert_int_equal(end->link.status, status);
-    REQUIRE_MENTION(end->link.reason, reason);
+    assert_int_equal(end->link.fault.status, status);
+    REQUIRE_MENTION(end->link.fault.text, reason);
     for (int i = 0; i < FRAMES; i++)
         free(end->messages[i].body);
     free(end->placed);

@@ -14,7 +14,7 @@ struct link {
     double rate;
     double echo_rate; /* There and back at once, so the slower direction's. To spare servers. */
     char endpoint[96];
-    char reason[BPSR_LINK_REASON_BYTES]; /* Why it is blocked. */
+    char reason[BPSR_FAULT_BYTES]; /* Why it is blocked. */
 };
 
 struct speed {

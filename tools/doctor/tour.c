@@ -31,9 +31,9 @@ static void note_dial(struct bpsr_dial_watcher *watcher, const struct bpsr_roste
     link->is_loopback = bpsr_endpoint_is_loopback(endpoint);
     link->is_encrypted = dial->connection.is_encrypted;
     bpsr_text_copy(link->endpoint, sizeof link->endpoint, bpsr_endpoint_text(endpoint).text);
-    if (dial->status != 0) {
+    if (dial->fault.status != 0) {
         link->is_blocked = true;
-        bpsr_text_copy(link->reason, sizeof link->reason, dial->reason);
+        bpsr_text_copy(link->reason, sizeof link->reason, dial->fault.text);
     }
 }
 

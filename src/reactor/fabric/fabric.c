@@ -52,11 +52,15 @@ static struct bpsr_message *message_of(struct bpsr_list *node) {
 
 /* libfabric's errors are errno's, and more. */
 static void fail(struct bpsr_circuit *circuit, int error) {
-    const char *shortage = bpsr_shortage_text(error);
-    if (shortage != NULL)
-        circuit->handler->failed(circuit, BPSR_ERR_RESOURCE, shortage);
-    else
-        circuit->handler->failed(circuit, BPSR_ERR_PEER, bpsr_libfabric()->strerror(error));
+    if (bpsr_shortage(error) != NULL) {
+        circuit->handler->failed(circuit, bpsr_shortage(error));
+        return;
+    }
+    struct bpsr_fault fault;
+    bpsr_fail_because(&fault, BPSR_CAUSE_NETWORK, "RDMA to it failed (%s)",
+                      bpsr_libfabric()->strerror(error));
+    bpsr_fault_add_guess(&fault, "it has probably died");
+    circuit->handler->failed(circuit, &fault);
 }
 
 static void poll_due(struct bpsr_timer *timer);

@@ -44,8 +44,7 @@ struct bpsr_circuit_handler {
     void (*arrived)(struct bpsr_circuit *circuit, const uint8_t *message, size_t bytes);
     /* After bpsr_circuit_buffer gave NULL: it is worth asking again. */
     void (*ready)(struct bpsr_circuit *circuit);
-    /* BPSR_ERR_RESOURCE comes with words about this node, and BPSR_ERR_PEER with libfabric's. */
-    void (*failed)(struct bpsr_circuit *circuit, int status, const char *error);
+    void (*failed)(struct bpsr_circuit *circuit, const struct bpsr_fault *fault);
     void (*closed)(struct bpsr_circuit *circuit);
 };
 

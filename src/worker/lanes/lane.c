@@ -382,7 +382,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     struct bpsr_partition *partition = find(lane, frame);
     if (frame->kind == BPSR_FRAME_OFFER) {
         if (!bpsr_station_pass_offer(lane->station, frame->slot, frame->value))
-            bpsr_link_break(link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+            bpsr_link_break(link, &bpsr_no_memory);
     } else if (frame->kind == BPSR_FRAME_FENCED || frame->kind == BPSR_FRAME_KEEP) {
         bpsr_station_act_on(lane->station, lane, frame, body);
     } else if (frame->kind == BPSR_FRAME_BYE && lane->is_local) {

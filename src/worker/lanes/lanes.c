@@ -53,8 +53,7 @@ static void report_failure(const struct lane_dial *lane) {
     struct bpsr_frame frame = {.kind = lane->is_near ? BPSR_FRAME_APART : BPSR_FRAME_UNREACHABLE,
                                .index = lane->attempt->epoch,
                                .value = lane->node};
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, lane->dial.status, "%s", lane->dial.reason);
+    struct bpsr_fault fault = lane->dial.fault;
     if (fault.status == BPSR_ERR_RESOURCE)
         bpsr_member_report(member, BPSR_NO_NODE, &fault);
     else
@@ -70,10 +69,10 @@ static void dialed(struct bpsr_dial *dial) {
     struct bpsr_attempt *attempt = lane->attempt;
     struct bpsr_lanes *lanes = attempt->lanes;
     struct bpsr_frame frame = {.index = attempt->epoch, .value = lane->node};
-    lane->connected = dial->status == 0;
+    lane->connected = dial->fault.status == 0;
     attempt->running--;
     bool watched = lanes->watcher != NULL && !lane->is_near && !attempt->abandoned &&
-                   dial->status != BPSR_ERR_RESOURCE;
+                   dial->fault.status != BPSR_ERR_RESOURCE;
     if (watched)
         lanes->watcher->dialed(lanes->watcher, attempt->roster, lane->node, &lane->endpoint, dial);
     if (attempt->abandoned) {

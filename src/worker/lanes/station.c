@@ -100,7 +100,7 @@ static void take_record(struct bpsr_station *station, struct bpsr_lane *lane,
     }
     struct bpsr_handed *record = malloc(sizeof *record + frame->length);
     if (record == NULL) {
-        bpsr_link_break(&lane->link, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        bpsr_link_break(&lane->link, &bpsr_no_memory);
         return;
     }
     record->length = frame->length;
@@ -176,7 +176,7 @@ void bpsr_station_lane_closed(struct bpsr_station *station, const struct bpsr_la
     station->lanes_linked--;
     if (!station->closing && !lane->departed && station->fault.status == 0) {
         station->suspect = lane->node;
-        bpsr_fail(&station->fault, lane->link.status, "%s", lane->link.reason);
+        station->fault = lane->link.fault;
         bpsr_mail_send(station->core, bpsr_first_core(station->core), &station->fault_report,
                        deliver_fault);
     }

@@ -47,7 +47,7 @@ static struct bpsr_series *need_series(bpsr_job *job, struct bpsr_id id) {
                   "again in each step",
                   BPSR_MAX_NAMES);
     else
-        bpsr_fail(&fault, BPSR_ERR_RESOURCE, BPSR_NO_MEMORY);
+        fault = bpsr_no_memory;
     bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
     return NULL;
 }
@@ -277,7 +277,8 @@ static void await_offer(struct bpsr_op *op) {
         if (matcher->has_left == NULL) {
             /* The call goes uncounted, so the next receive would take its message. */
             bpsr_member_report_no_memory(&job->member);
-            bpsr_pipeline_drop(op, &(struct bpsr_fault){BPSR_ERR_RESOURCE, "out of memory"});
+            bpsr_pipeline_drop(
+                op, &(struct bpsr_fault){.status = BPSR_ERR_RESOURCE, .text = "out of memory"});
             return;
         }
         bpsr_member_send(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_WATCH}, NULL);

@@ -74,9 +74,7 @@ static void probe_ended(struct bpsr_op *probe) {
     free(probe->out);
     if (probe->status != 0) {
         bpsr_member_report(&job->member, BPSR_NO_NODE,
-                           probe->fault != NULL
-                               ? probe->fault
-                               : &(struct bpsr_fault){BPSR_ERR_RESOURCE, BPSR_NO_MEMORY});
+                           probe->fault != NULL ? probe->fault : &bpsr_no_memory);
         return;
     }
     bpsr_member_send(&job->member,
