@@ -50,6 +50,7 @@ BPSR_NEED([URING], [liburing >= 2.1], [liburing-dev])
 BPSR_NEED([EVENT], [libevent_extra >= 2.1 libevent_core], [libevent-dev])
 BPSR_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
 BPSR_NEED([OPENSSL], [libssl >= 3.0 libcrypto], [libssl-dev])
+BPSR_NEED([JANSSON], [jansson >= 2.13], [libjansson-dev])
 BPSR_NEED([HWLOC], [hwloc >= 2.1], [libhwloc-dev])
 AS_IF([test "$with_jemalloc" != no], [
   BPSR_NEED([JEMALLOC], [jemalloc], [libjemalloc-dev])

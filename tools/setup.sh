@@ -5,7 +5,7 @@
 
 # shellcheck disable=SC2034 # The scripts that source this file read it.
 BUILD_PACKAGES=(gcc libc6-dev make autoconf automake libtool pkg-config liburing-dev libevent-dev
-    libxxhash-dev libssl-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
+    libxxhash-dev libssl-dev libjansson-dev libhwloc-dev libjemalloc-dev zlib1g-dev)
 # shellcheck disable=SC2034
 RELEASE_OPTIONS=(CC=gcc --enable-werror)
 
@@ -45,6 +45,7 @@ provided() {
     zlib1g-dev) pkg-config --exists zlib ;;
     libcmocka-dev) pkg-config --exists cmocka ;;
     libhwloc-dev) pkg-config --exists hwloc ;;
+    libjansson-dev) pkg-config --exists jansson ;;
     libjemalloc-dev) pkg-config --exists jemalloc ;;
     libopenmpi-dev) links mpicc.openmpi -include mpi.h ;;
     lib*-dev) pkg-config --exists "${1%-dev}" ;;

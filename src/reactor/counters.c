@@ -2,18 +2,22 @@
 #include "reactor/reactor.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <unistd.h>
 
+#include "base/json.h"
 #include "reactor/output.h"
 #include "reactor/random.h"
 
-static void print_core(FILE *file, const struct bpsr_core *core) {
-    fprintf(file, "%s\n  {\"io\": \"%s\"", core->index > 0 ? "," : "", core->backend->name);
-#define PRINT_COUNTER(name) fprintf(file, ", \"" #name "\": %" PRIu64, core->counters.name);
-    BPSR_COUNTERS(PRINT_COUNTER)
-#undef PRINT_COUNTER
-    fputc('}', file);
+static json_t *json_of_cores(const struct bpsr_reactor *reactor) {
+    json_t *document = json_object(), *cores = json_array();
+    for (uint32_t i = 0; i < reactor->core_count; i++) {
+        json_t *core = json_object();
+        bpsr_json_set(&core, "io", json_string(reactor->cores[i].backend->name));
+        bpsr_json_set_counters(&core, &reactor->cores[i].counters);
+        bpsr_json_append(&cores, core);
+    }
+    bpsr_json_set(&document, "cores", cores);
+    return document;
 }
 
 static bool knows_run(const struct bpsr_reactor *reactor) {
@@ -38,13 +42,8 @@ void bpsr_reactor_write_counters(const struct bpsr_reactor *reactor, const char 
         snprintf(path, sizeof path, "%s/%s-%u.json",
                  bpsr_output_of_run(directory, "counters", run).path, role, number);
     FILE *file = fopen(path, "we");
-    if (file != NULL) {
-        fputs("{\"cores\": [", file);
-        for (uint32_t i = 0; i < reactor->core_count; i++)
-            print_core(file, &reactor->cores[i]);
-        fputs("\n]}\n", file);
-    }
-    if (file == NULL || fclose(file) != 0)
+    bool is_written = file != NULL && bpsr_json_print(file, json_of_cores(reactor), JSON_INDENT(2));
+    if (file == NULL || fclose(file) != 0 || !is_written)
         bpsr_log(log, BPSR_LOG_WARNING, "can't write %s: %s; check BPSR_COUNTERS_DIR", path,
                  bpsr_errno_text(errno));
 }

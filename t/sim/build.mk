@@ -9,7 +9,7 @@ CC_fast := gcc -O2 -g
 CC_sanitized := clang -O1 -gline-tables-only $(SANITIZERS)
 CC := $(CC_$(FLAVOUR))
 
-LIBRARIES := liburing libevent libxxhash libssl libcrypto
+LIBRARIES := liburing libevent libxxhash libssl libcrypto jansson
 LIBS := $(shell pkg-config --libs $(LIBRARIES)) -lm
 # A fortified call has another name, which the stand-ins would miss.
 FLAGS := -std=c11 -pthread -ffp-contract=off -Werror -Wall -Wextra -Wshadow -Wformat=2 \

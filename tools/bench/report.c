@@ -1,9 +1,11 @@
 #include "report.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/error.h"
 #include "base/util.h"
 
 /* A row as all the ranks saw it. */
@@ -99,69 +101,82 @@ static void print_table_row(const struct bench *bench, const struct row *row,
     fflush(stdout);
 }
 
-static void print_seconds(FILE *out, const int64_t *times_ns, int64_t count) {
+static json_t *json_of_times(const int64_t *times_ns, int64_t count) {
+    json_t *seconds = json_array();
     for (int64_t i = 0; i < count; i++)
-        fprintf(out, "%s%.9f", i == 0 ? "" : i % 8 ? ", " : ",\n    ", bpsr_seconds(times_ns[i]));
+        bpsr_json_append(&seconds, json_real(bpsr_seconds(times_ns[i])));
+    return seconds;
 }
 
-static void print_json_row(const struct report *report, const struct row *row,
+static json_t *json_of_row(const struct bench *bench, const struct row *row,
                            const struct summary *summary) {
-    FILE *out = report->json_rows;
-    fprintf(out, "%s\n  {\"name\": \"%s\", \"bytes\": %zu, \"count\": %zu, ",
-            report->rows > 0 ? "," : "", row->name, summary->bytes, row->tensor->count);
-    fprintf(out, "\"type\": \"%s\", \"rule\": \"%s\", \"wrong\": %" PRId64 ",\n", summary->type,
-            summary->rule, summary->wrong);
-    fprintf(out, "   \"median_seconds\": %.9f, \"algorithm_bytes_per_second\": %.1f, ",
-            summary->median_seconds, summary->algorithm_rate);
-    fprintf(out, "\"bus_bytes_per_second\": %.1f,\n   \"seconds\": [", summary->bus_rate);
-    print_seconds(out, row->times_ns, row->time_count);
-    fputs("],\n   \"ended\": [", out);
-    print_seconds(out, row->ends_ns, row->time_count);
+    json_t *json = json_object();
+    bpsr_json_set(&json, "name", bpsr_json_text(row->name));
+    bpsr_json_set(&json, "bytes", json_integer(summary->bytes));
+    bpsr_json_set(&json, "count", json_integer(row->tensor->count));
+    bpsr_json_set(&json, "type", json_string(summary->type));
+    bpsr_json_set(&json, "rule", json_string(summary->rule));
+    bpsr_json_set(&json, "wrong", json_integer(summary->wrong));
+    bpsr_json_set(&json, "median_seconds", bpsr_json_real(summary->median_seconds));
+    bpsr_json_set(&json, "algorithm_bytes_per_second", bpsr_json_real(summary->algorithm_rate));
+    bpsr_json_set(&json, "bus_bytes_per_second", bpsr_json_real(summary->bus_rate));
+    bpsr_json_set(&json, "seconds", json_of_times(row->times_ns, row->time_count));
+    bpsr_json_set(&json, "ended", json_of_times(row->ends_ns, row->time_count));
     if (summary->figures != NULL) {
-        fprintf(out, "],\n   \"%s\": [", row->figure_name);
-        for (int rank = 0; rank < report->bench->size; rank++)
-            fprintf(out, "%s%" PRId64, rank > 0 ? ", " : "", summary->figures[rank]);
+        json_t *figures = json_array();
+        for (int rank = 0; rank < bench->size; rank++)
+            bpsr_json_append(&figures, json_integer(summary->figures[rank]));
+        bpsr_json_set(&json, row->figure_name, figures);
     }
-    fputs("]}", out);
+    return json;
+}
+
+static json_t *json_of_info(bpsr_info info) {
+    json_t *json = json_object();
+    bpsr_json_set(&json, "machines", json_integer(info.machines));
+    bpsr_json_set(&json, "servers", json_integer(info.servers));
+    bpsr_json_set(&json, "embedded_servers", json_integer(info.embedded_servers));
+    bpsr_json_set(&json, "reactors", json_integer(info.reactors));
+    bpsr_json_set(&json, "io", json_string(info.io));
+    bpsr_json_set(&json, "operations", json_integer(info.operations));
+    bpsr_json_set(&json, "operation_bytes", json_integer(info.operation_bytes));
+    return json;
 }
 
 static void print_json(const struct report *report, int64_t join_ns) {
     const struct bench *bench = report->bench;
-    const struct options *options = bench->options;
-    bpsr_info info = bench_info(bench);
-    printf("{\"version\": \"%s\", \"workload\": \"%s\", \"in_place\": %s, ", bpsr_version(),
-           workload_name(options->workload), options->in_place ? "true" : "false");
-    printf("\"device\": \"%s\", ", bench->device != NULL ? "cuda" : "cpu");
-    printf("\"ranks\": %d, \"wrong\": %" PRId64 ",\n", bench->size, report->wrong);
-    printf(" \"join_seconds\": %.9f,\n", bpsr_seconds(join_ns));
-    printf(" \"info\": {\"machines\": %d, \"servers\": %d, \"embedded_servers\": %d, ",
-           info.machines, info.servers, info.embedded_servers);
-    printf("\"reactors\": %d, \"io\": \"%s\",\n", info.reactors, info.io);
-    printf("  \"operations\": %" PRIu64 ", \"operation_bytes\": %" PRIu64 "},\n", info.operations,
-           info.operation_bytes);
-    printf(" \"results\": [%s]}\n", report->json_text);
+    json_t *json = json_object();
+    bpsr_json_set(&json, "version", json_string(bpsr_version()));
+    bpsr_json_set(&json, "workload", json_string(workload_name(bench->options->workload)));
+    bpsr_json_set(&json, "in_place", json_boolean(bench->options->in_place));
+    bpsr_json_set(&json, "device", json_string(bench->device != NULL ? "cuda" : "cpu"));
+    bpsr_json_set(&json, "ranks", json_integer(bench->size));
+    bpsr_json_set(&json, "wrong", json_integer(report->wrong));
+    bpsr_json_set(&json, "join_seconds", json_real(bpsr_seconds(join_ns)));
+    bpsr_json_set(&json, "info", json_of_info(bench_info(bench)));
+    bpsr_json_set(&json, "results", report->json_rows);
+    /* Short lines, since a launcher may cut long ones. */
+    if (!bpsr_json_print(stdout, json, JSON_INDENT(1)))
+        bench_fail(bench, "can't write the report: %s", bpsr_errno_text(errno));
 }
 
 void report_begin(struct report *report, const struct bench *bench) {
     *report = (struct report){.bench = bench};
     if (bench->rank != 0)
         return;
-    if (!bench->options->json) {
+    if (bench->options->json)
+        report->json_rows = json_array();
+    else
         print_table_head(bench);
-        return;
-    }
-    report->json_rows = open_memstream(&report->json_text, &report->json_bytes);
-    if (report->json_rows == NULL)
-        bench_fail(bench, "there is no memory for the report; free some");
 }
 
 void report_row(struct report *report, struct row *row) {
-    struct summary summary = summarize(report->bench, row);
-    if (report->json_rows != NULL)
-        print_json_row(report, row, &summary);
-    else if (report->bench->rank == 0)
-        print_table_row(report->bench, row, &summary);
-    report->rows++;
+    const struct bench *bench = report->bench;
+    struct summary summary = summarize(bench, row);
+    if (bench->rank == 0 && bench->options->json)
+        bpsr_json_append(&report->json_rows, json_of_row(bench, row, &summary));
+    else if (bench->rank == 0)
+        print_table_row(bench, row, &summary);
     report->wrong += summary.wrong;
     free(summary.figures);
     free(row->times_ns);
@@ -170,13 +185,10 @@ void report_row(struct report *report, struct row *row) {
 
 void report_end(struct report *report) {
     int64_t join_ns = bench_combine(report->bench, report->bench->join_ns, BPSR_MAX);
-    if (report->json_rows != NULL) {
-        bool complete = !ferror(report->json_rows);
-        if (fclose(report->json_rows) != 0 || !complete)
-            bench_fail(report->bench, "there is no memory for the report; run fewer iterations");
+    if (report->bench->rank != 0)
+        return;
+    if (report->bench->options->json)
         print_json(report, join_ns);
-        free(report->json_text);
-    } else if (report->bench->rank == 0) {
+    else
         printf("# wrong elements: %" PRId64 "\n", report->wrong);
-    }
 }

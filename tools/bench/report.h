@@ -3,18 +3,15 @@
 #ifndef BPSR_BENCH_REPORT_H
 #define BPSR_BENCH_REPORT_H
 
-#include <stdio.h>
-
+#include "base/json.h"
 #include "bench.h"
 #include "tensor.h"
 
 struct report {
     const struct bench *bench;
-    int64_t rows, wrong;
+    int64_t wrong;
     /* The JSON rows are held back, so that a failed run prints no half of a document. */
-    FILE *json_rows;
-    char *json_text;
-    size_t json_bytes;
+    json_t *json_rows;
 };
 
 /* One thing, measured over the iterations. */

@@ -68,8 +68,12 @@ static void parse(struct options *options, struct bpsr_settings *settings,
 static int report(const struct options *options, const struct findings *findings,
                   const struct network *network) {
     struct forecast forecast = forecast_make(network);
-    (options->json ? report_json : report_text)(findings, network, &forecast);
-    if (fflush(stdout) != 0 || ferror(stdout)) {
+    bool is_written = true;
+    if (options->json)
+        is_written = report_json(findings, network, &forecast);
+    else
+        report_text(findings, network, &forecast);
+    if (!is_written || fflush(stdout) != 0 || ferror(stdout)) {
         fprintf(stderr, "bpsr-doctor: can't write the report: %s\n", bpsr_errno_text(errno));
         return BPSR_EXIT_FAILED;
     }

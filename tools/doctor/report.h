@@ -7,8 +7,8 @@
 void report_text(const struct findings *findings, const struct network *network,
                  const struct forecast *forecast);
 
-/* One object on one line, as bpsr-doctor(1) describes it. */
-void report_json(const struct findings *findings, const struct network *network,
+/* One object on one line, as bpsr-doctor(1) describes it. False, with errno, if that fails. */
+bool report_json(const struct findings *findings, const struct network *network,
                  const struct forecast *forecast);
 
 #endif

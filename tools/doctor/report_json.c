@@ -1,112 +1,91 @@
 #include "report.h"
 
-#include "base/text.h"
+#include "base/json.h"
 
-static void print_text(const char *key, const char *text) {
-    printf("\"%s\": ", key);
-    bpsr_text_print_quoted(stdout, text);
+static json_t *json_of_node_number(uint32_t node) {
+    return node != BPSR_NO_NODE ? json_integer(node) : json_null();
 }
 
-static void print_node_number(const char *key, uint32_t node) {
-    if (node == BPSR_NO_NODE)
-        printf(", \"%s\": null", key);
-    else
-        printf(", \"%s\": %u", key, node);
+static json_t *json_of_measure(double value) {
+    return value > 0 ? bpsr_json_real(value) : json_null();
 }
 
-static void print_measure(const char *key, double value) {
-    if (value > 0)
-        printf(", \"%s\": %.6g", key, value);
-    else
-        printf(", \"%s\": null", key);
+static void set_speed(json_t **json, const char *key, const char *floor_key, struct speed speed) {
+    bpsr_json_set(json, key, json_of_measure(speed.rate));
+    bpsr_json_set(json, floor_key, json_boolean(speed.rate > 0 && speed.is_floor));
 }
 
-static void print_speed(const char *key, struct speed speed) {
-    print_measure(key, speed.rate);
-    printf(", \"%s_is_floor\": %s", key, speed.rate > 0 && speed.is_floor ? "true" : "false");
+static json_t *json_of_finding(const struct finding *finding) {
+    json_t *json = json_object();
+    bpsr_json_set(&json, "level", json_string(level_name(finding->level)));
+    bpsr_json_set(&json, "check", bpsr_json_text(finding->check));
+    bpsr_json_set(&json, "node", json_of_node_number(finding->node));
+    bpsr_json_set(&json, "peer", json_of_node_number(finding->peer));
+    bpsr_json_set(&json, "text", bpsr_json_text(finding->text));
+    bpsr_json_set(&json, "remedy", bpsr_json_text(finding->remedy));
+    return json;
 }
 
-static void begin_item(size_t index) {
-    fputs(index > 0 ? ", {" : "{", stdout);
+static json_t *json_of_node(const struct network *network, const struct node *node) {
+    json_t *json = json_object();
+    bpsr_json_set(&json, "name", bpsr_json_text(node->name));
+    set_speed(&json, "sends", "sends_is_floor", network->nodes[node->site].out);
+    set_speed(&json, "receives", "receives_is_floor", network->nodes[node->site].in);
+    return json;
 }
 
-static void print_findings(const struct findings *findings) {
-    fputs(", \"findings\": [", stdout);
-    for (size_t i = 0; i < findings->count; i++) {
-        const struct finding *finding = &findings->all[i];
-        begin_item(i);
-        printf("\"level\": \"%s\", ", level_name(finding->level));
-        print_text("check", finding->check);
-        print_node_number("node", finding->node);
-        print_node_number("peer", finding->peer);
-        fputs(", ", stdout);
-        print_text("text", finding->text);
-        fputs(", ", stdout);
-        print_text("remedy", finding->remedy);
-        putchar('}');
-    }
-    putchar(']');
+static json_t *json_of_link(const struct link *link) {
+    json_t *json = json_object();
+    bpsr_json_set(&json, "from", json_integer(link->from));
+    bpsr_json_set(&json, "to", json_integer(link->to));
+    bpsr_json_set(&json, "blocked", json_boolean(link->is_blocked));
+    bpsr_json_set(&json, "endpoint", bpsr_json_text(link->endpoint));
+    bpsr_json_set(&json, "reason", bpsr_json_text(link->reason));
+    bpsr_json_set(&json, "round_trip_seconds", json_of_measure(link->round_trip_seconds));
+    bpsr_json_set(&json, "there", json_of_measure(link->rate));
+    set_speed(&json, "back", "back_is_floor", link_way_back(link));
+    return json;
 }
 
-static void print_nodes(const struct network *network) {
-    fputs(", \"nodes\": [", stdout);
-    for (uint32_t number = 0; number < network_node_count(network); number++) {
-        const struct node *node = &network->nodes[number];
-        begin_item(number);
-        print_text("name", node->name);
-        print_speed("sends", network->nodes[node->site].out);
-        print_speed("receives", network->nodes[node->site].in);
-        putchar('}');
-    }
-    putchar(']');
-}
-
-static void print_links(const struct network *network) {
-    fputs(", \"links\": [", stdout);
-    for (size_t i = 0; i < network->link_count; i++) {
-        const struct link *link = &network->links[i];
-        begin_item(i);
-        printf("\"from\": %u, \"to\": %u, \"blocked\": %s, ", link->from, link->to,
-               link->is_blocked ? "true" : "false");
-        print_text("endpoint", link->endpoint);
-        fputs(", ", stdout);
-        print_text("reason", link->reason);
-        print_measure("round_trip_seconds", link->round_trip_seconds);
-        print_measure("there", link->rate);
-        print_speed("back", link_way_back(link));
-        putchar('}');
-    }
-    putchar(']');
-}
-
-static void print_forecast(const struct forecast *forecast) {
-    fputs(", \"forecast\": [", stdout);
+static json_t *json_of_forecast(const struct forecast *forecast) {
+    json_t *rows = json_array();
     for (size_t i = 0; i < forecast->count; i++) {
-        begin_item(i);
-        printf("\"servers\": %u", forecast->rows[i].servers);
-        print_measure("seconds_per_gib", forecast->rows[i].seconds_per_gib);
-        print_measure("gain", forecast->rows[i].gain);
-        putchar('}');
+        json_t *row = json_object();
+        bpsr_json_set(&row, "servers", json_integer(forecast->rows[i].servers));
+        bpsr_json_set(&row, "seconds_per_gib", json_of_measure(forecast->rows[i].seconds_per_gib));
+        bpsr_json_set(&row, "gain", json_of_measure(forecast->rows[i].gain));
+        bpsr_json_append(&rows, row);
     }
-    putchar(']');
+    return rows;
 }
 
-void report_json(const struct findings *findings, const struct network *network,
+static json_t *json_of_job(const struct network *network, const struct forecast *forecast) {
+    if (network->nodes == NULL)
+        return json_null();
+    json_t *json = json_object(), *nodes = json_array(), *links = json_array();
+    for (uint32_t number = 0; number < network_node_count(network); number++)
+        bpsr_json_append(&nodes, json_of_node(network, &network->nodes[number]));
+    for (size_t i = 0; i < network->link_count; i++)
+        bpsr_json_append(&links, json_of_link(&network->links[i]));
+    bpsr_json_set(&json, "whole", json_boolean(network->is_whole));
+    bpsr_json_set(&json, "ranks", json_integer(network->ranks));
+    bpsr_json_set(&json, "machines", json_integer(network->machines));
+    bpsr_json_set(&json, "servers", json_integer(network->servers));
+    bpsr_json_set(&json, "nodes", nodes);
+    bpsr_json_set(&json, "links", links);
+    bpsr_json_set(&json, "forecast", json_of_forecast(forecast));
+    return json;
+}
+
+bool report_json(const struct findings *findings, const struct network *network,
                  const struct forecast *forecast) {
-    putchar('{');
-    print_text("version", bpsr_version());
-    printf(", \"problems\": %zu, \"warnings\": %zu", findings_count(findings, LEVEL_PROBLEM),
-           findings_count(findings, LEVEL_WARNING));
-    print_findings(findings);
-    if (network->nodes == NULL) {
-        puts(", \"job\": null}");
-        return;
-    }
-    printf(", \"job\": {\"whole\": %s, \"ranks\": %u, \"machines\": %u, \"servers\": %u",
-           network->is_whole ? "true" : "false", network->ranks, network->machines,
-           network->servers);
-    print_nodes(network);
-    print_links(network);
-    print_forecast(forecast);
-    puts("}}");
+    json_t *json = json_object(), *all = json_array();
+    for (size_t i = 0; i < findings->count; i++)
+        bpsr_json_append(&all, json_of_finding(&findings->all[i]));
+    bpsr_json_set(&json, "version", json_string(bpsr_version()));
+    bpsr_json_set(&json, "problems", json_integer(findings_count(findings, LEVEL_PROBLEM)));
+    bpsr_json_set(&json, "warnings", json_integer(findings_count(findings, LEVEL_WARNING)));
+    bpsr_json_set(&json, "findings", all);
+    bpsr_json_set(&json, "job", json_of_job(network, forecast));
+    return bpsr_json_print(stdout, json, 0);
 }

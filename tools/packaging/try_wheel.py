@@ -17,7 +17,7 @@ total = bpsr.push_pull(parts[bpsr.rank()].astype(np.float32), average=False)
 assert bpsr.size() > 1 and np.array_equal(total, np.sum(parts, axis=0))
 
 mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-for name in ("liburing", "libevent_core", "libxxhash"):
+for name in ("liburing", "libevent_core", "libxxhash", "libjansson"):
     (path,) = (path for path in mapped if name in path)
     assert "/bpsr.libs/" in path, f"{path} is not the wheel's"
 for name in ("libssl", "libcrypto"):

@@ -1,93 +1,107 @@
-#include <inttypes.h>
+#include "base/json.h"
 
+#include <errno.h>
+#include <math.h>
+
+#include "base/program.h"
 #include "view.h"
 
-static void print_text(const char *key, const char *text) {
-    printf("\"%s\": ", key);
-    bpsr_text_print_quoted(stdout, text);
+static json_t *json_of_rates(struct rates rates) {
+    json_t *json = json_object();
+    bpsr_json_set(&json, "operations", bpsr_json_real(round(rates.operations * 10) / 10));
+    bpsr_json_set(&json, "operation_bytes", json_integer(llround(rates.operation_bytes)));
+    bpsr_json_set(&json, "pushed_bytes", json_integer(llround(rates.pushed_bytes)));
+    bpsr_json_set(&json, "pulled_bytes", json_integer(llround(rates.pulled_bytes)));
+    bpsr_json_set(&json, "summed_bytes", json_integer(llround(rates.summed_bytes)));
+    return json;
 }
 
-static void print_report(const struct view *view, uint32_t node) {
+static json_t *json_of_totals(const struct bpsr_report *report) {
+    json_t *json = json_object();
+    bpsr_json_set(&json, "operations", json_integer(report->operations));
+    bpsr_json_set(&json, "operation_bytes", json_integer(report->operation_bytes));
+    bpsr_json_set_counters(&json, &report->counters);
+    return json;
+}
+
+static void set_report(json_t **json, const struct view *view, uint32_t node) {
     const struct bpsr_report *report = &view->now.reports[node];
-    struct rates rates = view_rates(view, node);
-    printf(", \"reactors\": %u, \"operations_in_flight\": %" PRIu64 ", \"held_bytes\": %" PRIu64
-           ", \"load\": %.4f",
-           report->reactors, report->operations_in_flight, report->held_bytes,
-           view_load(view, node));
-    printf(", \"per_second\": {\"operations\": %.1f, \"operation_bytes\": %.0f, \"pushed_bytes\": "
-           "%.0f, \"pulled_bytes\": %.0f, \"summed_bytes\": %.0f}",
-           rates.operations, rates.operation_bytes, rates.pushed_bytes, rates.pulled_bytes,
-           rates.summed_bytes);
-    printf(", \"totals\": {\"operations\": %" PRIu64 ", \"operation_bytes\": %" PRIu64,
-           report->operations, report->operation_bytes);
-#define PRINT_COUNTER(name) printf(", \"" #name "\": %" PRIu64, report->counters.name);
-    BPSR_COUNTERS(PRINT_COUNTER)
-#undef PRINT_COUNTER
-    putchar('}');
+    bpsr_json_set(json, "reactors", json_integer(report->reactors));
+    bpsr_json_set(json, "operations_in_flight", json_integer(report->operations_in_flight));
+    bpsr_json_set(json, "held_bytes", json_integer(report->held_bytes));
+    bpsr_json_set(json, "load", bpsr_json_real(view_load(view, node)));
+    bpsr_json_set(json, "per_second", json_of_rates(view_rates(view, node)));
+    bpsr_json_set(json, "totals", json_of_totals(report));
 }
 
-static void print_node(const struct view *view, uint32_t node) {
+static json_t *json_of_node(const struct view *view, uint32_t node) {
     const struct bpsr_listed_node *listed = &view->now.overview.nodes[node];
-    printf("{\"role\": \"%s\", \"state\": \"%s\", \"pid\": %d, ", view_role(view, node),
-           view_state(view, node), listed->process);
-    print_text("host", listed->host_name);
-    printf(", ");
-    print_text("address", listed->address);
-    if (view->now.overview.is_running)
-        printf(", \"number\": %u, \"serves\": %s", bpsr_survey_number(&view->now, node),
-               listed->serves ? "true" : "false");
+    json_t *json = json_object();
+    bpsr_json_set(&json, "role", json_string(view_role(view, node)));
+    bpsr_json_set(&json, "state", json_string(view_state(view, node)));
+    bpsr_json_set(&json, "pid", json_integer(listed->process));
+    bpsr_json_set(&json, "host", bpsr_json_text(listed->host_name));
+    bpsr_json_set(&json, "address", bpsr_json_text(listed->address));
+    if (view->now.overview.is_running) {
+        bpsr_json_set(&json, "number", json_integer(bpsr_survey_number(&view->now, node)));
+        bpsr_json_set(&json, "serves", json_boolean(listed->serves));
+    }
     if (listed->machine != BPSR_NO_MACHINE)
-        printf(", \"machine\": %u", listed->machine);
+        bpsr_json_set(&json, "machine", json_integer(listed->machine));
     if (bpsr_survey_heard(&view->now, node))
-        print_report(view, node);
-    putchar('}');
+        set_report(&json, view, node);
+    return json;
 }
 
-static void print_awaited(const struct bpsr_awaited *awaited) {
+static json_t *json_of_awaited(const struct bpsr_awaited *awaited) {
     const struct bpsr_reported_wait *wait = &awaited->wait;
     char described[BPSR_DESCRIPTION_TEXT_BYTES];
     bpsr_description_format(&wait->description, described, sizeof described);
-    putchar('{');
-    print_text("operation", awaited->label);
-    printf(", ");
-    print_text("description", described);
-    printf(", \"seconds\": %.3f, \"late_count\": %u, \"late_ranks\": [",
-           bpsr_seconds(wait->waited_ns), wait->late_count);
+    json_t *json = json_object(), *late = json_array();
     for (int64_t i = 0; i < bpsr_min(wait->late_count, BPSR_MOST_NAMED_LATE); i++)
-        printf("%s%u", i > 0 ? ", " : "", wait->late[i]);
-    printf("]}");
+        bpsr_json_append(&late, json_integer(wait->late[i]));
+    bpsr_json_set(&json, "operation", bpsr_json_text(awaited->label));
+    bpsr_json_set(&json, "description", bpsr_json_text(described));
+    bpsr_json_set(&json, "seconds", bpsr_json_real(bpsr_seconds(wait->waited_ns)));
+    bpsr_json_set(&json, "late_count", json_integer(wait->late_count));
+    bpsr_json_set(&json, "late_ranks", late);
+    return json;
 }
 
-static void print_waiting_job(const struct bpsr_listed_job *job) {
-    putchar('{');
-    print_text("name", job->name.text);
-    printf(", \"workers\": %u, ", job->workers);
-    print_text("missing", job->awaited);
-    putchar('}');
+static json_t *json_of_waiting_job(const struct bpsr_listed_job *job) {
+    json_t *json = json_object();
+    bpsr_json_set(&json, "name", bpsr_json_text(job->name.text));
+    bpsr_json_set(&json, "workers", json_integer(job->workers));
+    bpsr_json_set(&json, "missing", bpsr_json_text(job->awaited));
+    return json;
+}
+
+static json_t *json_of_view(const struct view *view) {
+    const struct bpsr_survey *survey = &view->now;
+    json_t *nodes = json_array(), *unfinished = json_array(), *waiting = json_array();
+    for (uint32_t node = 0; node < survey->overview.node_count; node++)
+        bpsr_json_append(&nodes, json_of_node(view, node));
+    for (uint32_t i = 0; i < survey->awaited_count; i++)
+        bpsr_json_append(&unfinished, json_of_awaited(&survey->awaited[i]));
+    for (int64_t i = 0; i < bpsr_min(survey->overview.waiting_count, BPSR_MOST_REPORTED); i++)
+        bpsr_json_append(&waiting, json_of_waiting_job(&survey->overview.waiting[i]));
+
+    json_t *json = json_object();
+    bpsr_json_set(&json, "scheduler",
+                  bpsr_json_text(bpsr_endpoint_text(&view->job.scheduler).text));
+    bpsr_json_set(&json, "name", bpsr_json_text(survey->overview.job.name.text));
+    bpsr_json_set(&json, "running", json_boolean(survey->overview.is_running));
+    bpsr_json_set(&json, "missing", bpsr_json_text(survey->overview.awaited));
+    bpsr_json_set(&json, "nodes", nodes);
+    bpsr_json_set(&json, "unfinished", unfinished);
+    bpsr_json_set(&json, "waiting_count", json_integer(survey->overview.waiting_count));
+    bpsr_json_set(&json, "waiting", waiting);
+    return json;
 }
 
 void view_print_json(const struct view *view) {
-    const struct bpsr_survey *survey = &view->now;
-    putchar('{');
-    print_text("scheduler", bpsr_endpoint_text(&view->job.scheduler).text);
-    printf(", ");
-    print_text("name", survey->overview.job.name.text);
-    printf(", \"running\": %s, ", survey->overview.is_running ? "true" : "false");
-    print_text("missing", survey->overview.awaited);
-    printf(", \"nodes\": [");
-    for (uint32_t node = 0; node < survey->overview.node_count; node++) {
-        fputs(node > 0 ? ", " : "", stdout);
-        print_node(view, node);
-    }
-    printf("], \"unfinished\": [");
-    for (uint32_t i = 0; i < survey->awaited_count; i++) {
-        fputs(i > 0 ? ", " : "", stdout);
-        print_awaited(&survey->awaited[i]);
-    }
-    printf("], \"waiting_count\": %u, \"waiting\": [", survey->overview.waiting_count);
-    for (int64_t i = 0; i < bpsr_min(survey->overview.waiting_count, BPSR_MOST_REPORTED); i++) {
-        fputs(i > 0 ? ", " : "", stdout);
-        print_waiting_job(&survey->overview.waiting[i]);
-    }
-    printf("]}\n");
+    if (bpsr_json_print(stdout, json_of_view(view), 0))
+        return;
+    fprintf(stderr, "bpsr-status: can't write the report: %s\n", bpsr_errno_text(errno));
+    exit(BPSR_EXIT_FAILED);
 }

@@ -28,6 +28,8 @@ static inline const char *view_role(const struct view *view, uint32_t node) {
 }
 
 void view_print_table(const struct view *view);
+
+/* One line. Ends the process if it can't be written. */
 void view_print_json(const struct view *view);
 
 #endif
