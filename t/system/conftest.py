@@ -9,8 +9,7 @@ import sys
 
 import pytest
 
-SOURCE = pathlib.Path(__file__).resolve().parents[2]
-sys.path[:0] = [str(SOURCE / "t/system/support"), str(SOURCE / "tools")]
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent / "support"))
 pytest.register_assert_rewrite("harm", "harness")
 
 collect_ignore = ["networks/test_rdma.py"]  # t/fabric/run names it.
@@ -41,16 +40,6 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def build(tmp_path_factory):
-    """The build directory under test. No job's variables, and no user's token, are left."""
-    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
-    for name in list(os.environ):
-        if name.startswith(("DMLC_", "BYTEPS_", "BPSR_", "SLURM_", "OMPI_", "PMI")):
-            del os.environ[name]
-    return pathlib.Path(os.environ.get("TEST_BUILD_DIR", SOURCE / "build/release")).resolve()
-
-
-@pytest.fixture(scope="session")
 def sanitized(build):
     return "-fsanitize" in (build / "Makefile").read_text()
 
@@ -66,7 +55,7 @@ def new_job(build, tmp_path):
         def make():
             folder = tmp_path / f"job-{next(numbers)}"
             folder.mkdir()
-            return stack.enter_context(contextlib.closing(Job(build, folder)))
+            return stack.enter_context(Job(build, folder))
 
         yield make
 
@@ -115,14 +104,10 @@ def engine(request, io):
 
 
 @pytest.fixture
-def launcher(build, tmp_path):
+def launcher(build, processes):
     from launching import Launcher
 
-    launcher = Launcher(build / "bpsr-run", tmp_path)
-    yield launcher
-    for process in launcher.processes:
-        with process:
-            process.kill()
+    return Launcher(build / "bpsr-run", processes)
 
 
 @pytest.fixture

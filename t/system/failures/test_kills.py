@@ -16,10 +16,11 @@ SEED = os.environ.get("TEST_SEED", "1")
 
 def own_files(job):
     """What the job's processes have open that could outlive them."""
+    logs = {os.readlink(f"/proc/{node.pid}/fd/{fd}") for node in job.nodes for fd in (1, 2)}
     return {
         path
         for node in job.nodes
-        for path in node.descriptors()
+        for path in set(node.descriptors()) - logs
         if path.startswith("/") and not path.startswith(("/memfd:", str(job.folder)))
     }
 
@@ -51,7 +52,7 @@ def test_survivors_of_a_kill_end_in_order_with_one_cause(job, why_no_uring, numb
 
     causes = {last_word(node) for node in job.nodes if node is not victim}
     print(f"{shape}, {moment}, {victim.name}: all ended in {time.monotonic() - killed_at:.3f} s")
-    assert {path.suffix for path in job.folder.iterdir()} == {".log"}
+    assert list(job.folder.iterdir()) == []
     if moment == "starting":
         assert None not in causes
         return

@@ -16,8 +16,9 @@ import sys
 import tempfile
 
 import pytest
-from harness import DEADLINE_SECONDS, NOBODY, UNPRIVILEGED, dialed_by_a_worker, wait_until
+from harness import NOBODY, UNPRIVILEGED, dialed_by_a_worker, wait_until
 from hosts import Relay, ip, on, with_names
+from processes import run
 
 pytestmark = pytest.mark.skipif(UNPRIVILEGED, reason="these tests choose their own users")
 
@@ -47,13 +48,8 @@ def mode(path):
 
 def status(job, *flags, prefix=(), **variables):
     variables = {"XDG_CONFIG_HOME": job.folder / "config"} | variables
-    return subprocess.run(
-        [*prefix, job.build / "bpsr-status", "--json", "--interval", "10ms", *map(str, flags)],
-        env={"PATH": os.environ["PATH"]} | {name: str(value) for name, value in variables.items()},
-        capture_output=True,
-        text=True,
-        timeout=DEADLINE_SECONDS,
-    )
+    command = [*prefix, job.build / "bpsr-status", "--json", "--interval", "10ms", *flags]
+    return run(*command, status=None, bare=True, env=variables)
 
 
 def add_workers(job, prefixes=((), ()), **variables):

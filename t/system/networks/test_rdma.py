@@ -13,9 +13,10 @@ import time
 
 import numpy as np
 import pytest
-from harness import DEADLINE_SECONDS, INHERITED, over_rdma, wait_until
+from harness import DEADLINE_SECONDS, over_rdma, wait_until
 from hosts import on, packet_socket
 from operations import MIB
+from processes import run
 
 DOUBLES = ["double:verbs", "double:efa"]
 BUFFER_BYTES = 16 * 1024  # On verbs. An endpoint needs 16 to receive and one to send.
@@ -270,11 +271,9 @@ def test_lanes_that_open_again_and_again_leave_nothing_behind(job, provider):
 
 def test_the_doctor_names_the_device_or_its_lack(build):
     def examine(**settings):
-        environment = {k: v for k, v in os.environ.items() if INHERITED.fullmatch(k)}
         settings = over_rdma(build, DOUBLES[0]) | settings
-        environment |= {k: str(v) for k, v in settings.items() if v is not None}
         command = ["prlimit", f"--memlock={MIB}", build / "bpsr-doctor", "--json"]
-        result = subprocess.run(command, env=environment, capture_output=True, timeout=120)
+        result = run(*command, status=None, seconds=120, bare=True, env=settings)
         findings = json.loads(result.stdout)["findings"]
         return "\n".join(f"{each['level']}: {each['text']}" for each in findings)
 

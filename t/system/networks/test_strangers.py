@@ -16,6 +16,7 @@ import pytest
 from harness import DEADLINE_SECONDS, dialed_by_a_worker, wait_until
 from hosts import Relay
 from operations import MIB
+from processes import run
 
 GREETING_BYTES = 64
 HAS_TOKEN, ENCRYPTS = 1, 2
@@ -155,10 +156,9 @@ def test_the_token_is_not_in_the_printed_settings(build, tmp_path, program):
     token = secrets.token_hex(16)
     (tmp_path / "token").write_text(token)
     for variables in ({"BPSR_TOKEN": token}, {"BPSR_TOKEN_FILE": str(tmp_path / "token")}):
-        command = [build / program, "--print-config"]
-        printed = subprocess.check_output(command, env=variables, stderr=subprocess.STDOUT)
-        assert b"BPSR_TOKEN=(hidden)" in printed
-        assert token.encode() not in printed
+        result = run(build / program, "--print-config", bare=True, env=variables)
+        assert "BPSR_TOKEN=(hidden)" in result.stdout + result.stderr
+        assert token not in result.stdout + result.stderr
 
 
 def test_the_launchers_token_is_in_no_argument_list(build):
@@ -173,9 +173,8 @@ def test_the_launchers_token_is_in_no_argument_list(build):
     )
     if not pathlib.Path(f"/proc/self/task/{os.getpid()}/children").exists():
         pytest.skip("this kernel doesn't list a process's children")
-    variables = os.environ | {"TRAINER": str(build / "t/system/trainer"), "TRAINER_STEPS": "1"}
-    command = [build / "bpsr-run", "-n", "1", "-s", "1", sys.executable, "-c", script]
-    subprocess.run(command, env=variables, check=True, timeout=DEADLINE_SECONDS)
+    variables = {"TRAINER": build / "t/system/trainer", "TRAINER_STEPS": 1}
+    run(build / "bpsr-run", "-n", "1", "-s", "1", sys.executable, "-c", script, env=variables)
 
 
 def test_a_crowd_of_idle_connections_takes_few_descriptors_and_no_processor(job, io):

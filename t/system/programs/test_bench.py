@@ -1,16 +1,13 @@
 """bpsr-bench, as real processes. Nothing here asserts a speed."""
 
 import json
-import os
 import re
 import socket
 import statistics
-import subprocess
 import time
 
 import pytest
-from lab.processes import free_port
-from launching import finish
+from processes import run
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 INTEGERS = ["int8", "uint8", "int16", "int32", "int64", "bool"]
@@ -19,46 +16,33 @@ BITWISE = ["band", "bor", "bxor"]
 MIB = 1 << 20
 
 
-class Cluster:
-    """Starts bpsr-bench in any role on loopback, and ends whatever is left."""
+class Bench:
+    """bpsr-bench in each role, on loopback."""
 
-    def __init__(self, build):
-        self.build = build
-        self.processes = []
+    def __init__(self, build, processes):
+        self._program = build / "bpsr-bench"
+        self._processes = processes
 
     def start(self, arguments, **variables):
-        process = subprocess.Popen(
-            [self.build / "bpsr-bench", *arguments.split()],
-            env={**os.environ, **{name: str(value) for name, value in variables.items()}},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        self.processes.append(process)
-        return process
+        return self._processes.spawn(self._program, *arguments.split(), env=variables)
 
     def run_alone(self, arguments, **variables):
-        return finish(self.start(arguments, **variables))
+        return self.start(arguments, **variables).finish(status=None, seconds=None)
 
     def run(self, arguments, workers=2, servers=1, **variables):
         """Returns the workers' results. arguments is one string, or one for each worker."""
         each = [arguments] * workers if isinstance(arguments, str) else arguments
-        variables.update(
-            DMLC_PS_ROOT_URI="127.0.0.1",
-            DMLC_PS_ROOT_PORT=free_port(),
-            DMLC_NUM_WORKER=workers,
-            DMLC_NUM_SERVER=servers,
-        )
+        self._processes.use_scheduler(workers, servers)
         roles = ["scheduler"] + ["server"] * servers
         daemons = [self.start("", DMLC_ROLE=role, **variables) for role in roles]
         ranks = [
             self.start(each[rank], DMLC_ROLE="worker", DMLC_WORKER_ID=rank, **variables)
             for rank in range(workers)
         ]
-        results = [finish(rank) for rank in ranks]
+        results = [rank.finish(status=None, seconds=None) for rank in ranks]
         if all(result.returncode == 0 for result in results):
-            for daemon in map(finish, daemons):
-                assert daemon.returncode == 0, daemon.stderr
+            for daemon in daemons:
+                daemon.finish()
         return results
 
     def measure(self, arguments, **shape):
@@ -70,12 +54,6 @@ class Cluster:
         assert document["wrong"] == 0
         return document
 
-    def end(self):
-        for process in self.processes:
-            if process.returncode is None:
-                process.kill()
-                process.communicate()
-
 
 def assert_succeeded(results):
     assert all(result.returncode == 0 for result in results), [r.stderr for r in results]
@@ -86,17 +64,14 @@ def column(document, key):
 
 
 @pytest.fixture
-def cluster(build):
-    cluster = Cluster(build)
-    yield cluster
-    cluster.end()
+def cluster(build, processes):
+    return Bench(build, processes)
 
 
 def test_sweep_prints_a_table_under_the_launcher(build):
     flags = ["-b", "1K", "-e", "256K", "-f", "16", "-n", "2", "-w", "1"]
     command = [build / "bpsr-run", "-n", "3", "-s", "1", build / "bpsr-bench", *flags]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+    done = run(*command)
     rows = re.findall(r"push-pull +(\d+) +(\d+) +float32 +sum(?: +[\d.]+){3} +0\n", done.stdout)
     assert rows == [("1024", "256"), ("16384", "4096"), ("262144", "65536")]
     assert "ranks 3, machines 3, servers 1" in done.stdout

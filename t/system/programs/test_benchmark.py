@@ -20,7 +20,6 @@ from lab.scenarios.costs import COST_SCENARIOS
 from lab.scenarios.races import RACES
 from lab.scenarios.tensors import gradient_counts, one_tensor, small_counts, tensor_list
 from lab.work import MIB, Cluster, limit_seconds
-from launching import finish
 
 BENCHMARK = Path(__file__).resolve().parents[3] / "tools" / "benchmark"
 
@@ -46,21 +45,14 @@ def peer_programs():
 
 
 @pytest.fixture
-def benchmark_command(build):
+def benchmark_command(build, processes):
     """Starts tools/benchmark on one back end, and lets it clean up if the test fails."""
-    started = []
+    command = [sys.executable, BENCHMARK, "--build", build, "--io", "libevent"]
+    return lambda arguments: processes.spawn(*command, *arguments.split(), polite=True)
 
-    def start(arguments):
-        command = [sys.executable, BENCHMARK, "--build", build, "--io", "libevent"]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen([*command, *arguments.split()], **pipes))
-        return started[-1]
 
-    yield start
-    for process in started:
-        if process.returncode is None:
-            process.terminate()
-            process.communicate()
+def finish(process):
+    return process.finish(status=None, seconds=None)
 
 
 def namespaces_of(process):
@@ -235,10 +227,10 @@ def test_benchmark_reports_a_failed_job(benchmark_command):
 def test_benchmark_cleans_up_when_told_to_stop(benchmark_command):
     process = benchmark_command("4+0 --no-peers --size 1M --rate 10mbit -n 100")
     while len(workers := workers_of(process)) < 4:
-        assert process.poll() is None
+        assert process.process.poll() is None
         time.sleep(0.05)
     assert len(namespaces_of(process)) == 5
-    process.send_signal(signal.SIGTERM)
+    process.process.send_signal(signal.SIGTERM)
     assert finish(process).returncode == 130
     assert namespaces_of(process) == []
     assert not any(worker.exists() for worker in workers)

@@ -2,10 +2,10 @@
 
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
+import processes
 import pytest
 
 # As Linux numbers them: cores 0-7 and 8-15 are the sockets, and CPU i + 16 is the sibling of i.
@@ -20,16 +20,8 @@ needs_two_cpus = pytest.mark.skipif(len(MINE) < 2, reason="needs two CPUs")
 @pytest.fixture
 def run(build):
     def run(*words, status=0, mask=MINE, **variables):
-        kept = {k: v for k, v in os.environ.items() if re.fullmatch("PATH|.*SAN_OPTIONS", k)}
-        result = subprocess.run(
-            ["taskset", "-c", ",".join(map(str, mask)), build / "bpsr-run", *map(str, words)],
-            env=kept | {name: str(value) for name, value in variables.items()},
-            capture_output=True,
-            text=True,
-            timeout=60,
-        )
-        assert result.returncode == status, result.stderr
-        return result
+        command = ["taskset", "-c", ",".join(map(str, mask)), build / "bpsr-run", *words]
+        return processes.run(*command, status=status, bare=True, env=variables)
 
     return run
 

@@ -84,7 +84,7 @@ class TestBpslaunch:
     def test_daemon_roles_become_the_daemon(self, launcher, role, status):
         launcher.stand_in_daemons(scheduler="mark me; exit 11", server="mark me; exit 12")
         process = launcher.start("ignored", env={"DMLC_ROLE": role, "DMLC_PS_ROOT_URI": "::1"})
-        assert launcher.finish(process).returncode == status
+        process.finish(status)
         assert launcher.marked("me") == process.pid
 
     @pytest.mark.parametrize("role", ["scheduler", "server"])

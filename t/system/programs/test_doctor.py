@@ -10,8 +10,9 @@ import shutil
 import statistics
 import subprocess
 
+import processes
 import pytest
-from harness import DEADLINE_SECONDS, INHERITED, SANITIZER_REPORT, Node
+from harness import DEADLINE_SECONDS, SANITIZER_REPORT, Node
 from lab import Lab
 
 GIB = 1 << 30
@@ -20,27 +21,13 @@ MACHINE_CHECKS = {"settings", "processors", "io_uring", "memlock", "descriptors"
 MACHINE_CHECKS |= {"interfaces", "cuda", "nccl", "libfabric", "encryption"}
 
 
-def environment(variables):
-    inherited = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)}
-    return inherited | {name: str(value) for name, value in variables.items()}
-
-
 def run(*command, status=0, limits=(), **variables):
     def set_limits():
         for kind, soft in limits:
             resource.setrlimit(kind, (soft, resource.getrlimit(kind)[1]))
 
-    result = subprocess.run(
-        command,
-        env=environment(variables),
-        preexec_fn=set_limits if limits else None,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=DEADLINE_SECONDS,
-    )
-    assert result.returncode == status, result.stdout + result.stderr
+    options = {"env": variables, "preexec_fn": set_limits if limits else None}
+    result = processes.run(*command, status=status, errors="replace", bare=True, **options)
     assert not SANITIZER_REPORT.search(result.stderr), result.stderr
     return result
 
@@ -193,14 +180,12 @@ def test_a_bad_flag_is_refused(build, flags):
 
 def start_doctor(job, prefix=(), flags=("--json", "--time=20ms"), **variables):
     command = [*prefix, job.build / "bpsr-doctor", *flags]
-    name = f"{len(job.nodes)}-doctor"
-    job.nodes.append(Node(name, command, environment(job.settings | variables), job.folder))
-    return job.nodes[-1]
+    return job.spawn(*command, env=variables, role="doctor", kind=Node)
 
 
 def outputs(doctors, status):
     assert [doctor.exit_status() for doctor in doctors] == [status] * len(doctors)
-    return [doctor.process.stdout.read() for doctor in doctors]
+    return [doctor.printed() for doctor in doctors]
 
 
 def only_report(job, doctors, status):

@@ -6,10 +6,10 @@ import random
 import re
 import signal
 import struct
-import subprocess
 from pathlib import Path
 
 import pytest
+from processes import run, wait_until
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 AGREEMENT = "every rank holds the same weights"
@@ -45,14 +45,6 @@ def stripes(tmp_path):
     return tmp_path
 
 
-def run(*command, status=0, env=None):
-    result = subprocess.run(
-        command, capture_output=True, text=True, check=False, env={**os.environ, **(env or {})}
-    )
-    assert result.returncode == status, result.stderr
-    return result
-
-
 def reports(result):
     """Each report's loss and accuracy, from a run that ended in agreement."""
     assert result.stdout.count(AGREEMENT) == 1
@@ -64,9 +56,9 @@ def test_it_learns_fashion_mnist(build, trainer, sanitized):
     if not DATA.exists():
         pytest.skip("needs the package dataset-fashion-mnist")
     if sanitized:
-        assert reports(run(build / "bpsr-run", "-n", "2", trainer, "--steps", "3"))
+        assert reports(run(build / "bpsr-run", "-n", "2", trainer, "--steps", "3", seconds=None))
         return
-    first, *_, last = reports(run(build / "bpsr-run", "-n", "4", trainer))
+    first, *_, last = reports(run(build / "bpsr-run", "-n", "4", trainer, seconds=None))
     assert last[0] < first[0]
     assert last[1] > 86
 
@@ -88,18 +80,13 @@ def test_under_bpslaunch(build, trainer, stripes):
 
 
 @pytest.mark.parametrize("job", ["-n 3", "-n 3 -s 1"])
-def test_a_killed_rank_is_named_and_not_its_victims(build, trainer, stripes, job):
+def test_a_killed_rank_is_named_and_not_its_victims(build, trainer, stripes, processes, job):
     note_pid = ["sh", "-c", f'echo $$ > "{stripes}/rank$RANK"; exec "$@"', "sh"]
     endless = [trainer, "--data", stripes, "--steps", "1000000000"]
-    command = [build / "bpsr-run", *job.split(), *note_pid, *endless]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        try:
-            assert any(b"on 3 ranks" in line for line in process.stdout)
-            os.kill(int((stripes / "rank2").read_text()), signal.SIGKILL)
-            errors = process.communicate()[1].decode()
-        finally:
-            process.kill()
-    assert process.returncode == 137
+    launcher = processes.spawn(build / "bpsr-run", *job.split(), *note_pid, *endless)
+    wait_until(lambda: "on 3 ranks" in launcher.printed(), "the training")
+    os.kill(int((stripes / "rank2").read_text()), signal.SIGKILL)
+    errors = launcher.finish(137).stderr
     assert "bpsr-run: rank 2 was killed by SIGKILL" in errors
     assert "[0] fashion-mnist: " in errors
 

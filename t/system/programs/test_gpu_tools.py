@@ -3,9 +3,9 @@
 import json
 import os
 import pathlib
-import subprocess
 import sys
 
+import processes
 import pytest
 
 SOURCE = pathlib.Path(__file__).resolve().parents[3]
@@ -13,15 +13,8 @@ UUIDS = ",".join(f"GPU-{n}8a7b6c5-d4e3-f2a1-b0c9-d8e7f6a5b4c3" for n in range(3)
 
 
 def run(*command, **variables):
-    environment = {k: v for k, v in os.environ.items() if not k.endswith("_VISIBLE_DEVICES")}
-    return subprocess.run(
-        command,
-        env=environment | variables,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
+    hidden = {name: None for name in os.environ if name.endswith("_VISIBLE_DEVICES")}
+    return processes.run(*command, status=None, seconds=200, env=hidden | variables)
 
 
 @pytest.fixture

@@ -12,15 +12,8 @@ import subprocess
 import sys
 
 import pytest
-from launching import (
-    FAMILY,
-    PATIENCE,
-    includes,
-    is_alive,
-    read_until,
-    shell,
-    wait_until,
-)
+from launching import FAMILY, includes, is_alive, read_until, shell
+from processes import DEADLINE_SECONDS, wait_until
 
 
 class TestFlags:
@@ -140,8 +133,9 @@ class TestEnvironment:
 
     def test_only_rank_0_gets_stdin(self, launcher):
         script = "[ $RANK = 0 ] && await read; cat; mark read"
-        process = launcher.start("-n", "2", *shell(script), stdin=subprocess.PIPE)
-        assert launcher.finish(process, b"hello\n").stdout == "[0] hello\n"
+        started = launcher.start("-n", "2", *shell(script), stdin=subprocess.PIPE)
+        started.process.stdin.write(b"hello\n")
+        assert started.finish().stdout == "[0] hello\n"
 
     @pytest.mark.parametrize("variable", ["DMLC_PS_ROOT_URI=node0", "DMLC_NUM_WORKER=2"])
     def test_ranks_that_would_train_apart_are_warned(self, launcher, variable):
@@ -195,12 +189,12 @@ class TestOutput:
         script = r"""
         if [ $RANK = 0 ]; then printf '\r10%%'; await again; printf '\r20%%\n'
         else await shown; echo news; fi"""
-        process = launcher.start("-n", "2", *shell(script))
-        assert read_until(process.stdout.fileno(), b"10%") == b"\r[0] 10%"
+        started = launcher.start("-n", "2", *shell(script))
+        assert read_until(started.process.stdout.fileno(), b"10%") == b"\r[0] 10%"
         (tmp_path / "shown").write_text("yes")
-        assert read_until(process.stdout.fileno(), b"news\n") == b"\n[1] news\n"
+        assert read_until(started.process.stdout.fileno(), b"news\n") == b"\n[1] news\n"
         (tmp_path / "again").write_text("yes")
-        assert launcher.finish(process).stdout == "[0] 20%\n"
+        assert started.finish().stdout == "[0] 20%\n"
 
     def test_without_prefixes_stdout_is_the_ranks_bytes(self, launcher):
         launcher.stand_in_daemons(scheduler="echo chatter", server="")
@@ -259,18 +253,17 @@ class TestFailure:
         launcher.stand_in_daemons(scheduler=f"mark sched; await go; {scheduler}", server="")
         script = f"""mark supervisor $PPID; mark rank$RANK; await go
         if [ $RANK = 0 ]; then {rank_0}; else {rank_1}; fi"""
-        process = launcher.start("-n", "2", "-s", "0", *shell(script))
+        started = launcher.start("-n", "2", "-s", "0", *shell(script))
         children = [launcher.marked(name) for name in ("sched", "rank0", "rank1")]
         # While it is stopped, no amount of load can spread the ends out.
         supervisor = launcher.marked("supervisor")
         os.kill(supervisor, signal.SIGSTOP)
         try:
             (tmp_path / "go").write_text("yes")
-            wait_until(lambda: not any(map(is_alive, children)))
+            wait_until(lambda: not any(map(is_alive, children)), "their ends")
         finally:
             os.kill(supervisor, signal.SIGCONT)
-        result = launcher.finish(process)
-        assert result.returncode == status
+        result = started.finish(status)
         assert report in result.stderr
 
     @pytest.mark.parametrize(
@@ -337,12 +330,12 @@ class TestFailure:
 
 class TestEnding:
     def start_family(self, launcher, rest="wait", **options):
-        process = launcher.start("-n", "2", "--kill-after", "0.1", *shell(FAMILY + rest), **options)
-        return process, launcher.family()
+        started = launcher.start("-n", "2", "--kill-after", "0.1", *shell(FAMILY + rest), **options)
+        return started, launcher.family()
 
     def test_success_leaves_nothing(self, launcher):
-        process, family = self.start_family(launcher, "")
-        assert launcher.finish(process).returncode == 0
+        started, family = self.start_family(launcher, "")
+        started.finish()
         assert not any(map(is_alive, family))
 
     @pytest.mark.parametrize("servers", ["0", "1"])
@@ -361,44 +354,45 @@ class TestEnding:
     @pytest.mark.parametrize("send", [os.kill, os.killpg])
     @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
     def test_a_signal_ends_everything(self, launcher, send, number):
-        process, family = self.start_family(launcher)
-        send(process.pid, number)
-        result = launcher.finish(process)
-        assert result.returncode == 128 + number
+        started, family = self.start_family(launcher)
+        send(started.pid, number)
+        result = started.finish(128 + number)
         assert f"ended the job on {number.name}" in result.stderr
         assert not any(map(is_alive, family))
 
     def test_ranks_get_the_signal_even_if_stopped(self, launcher):
         script = "trap 'echo saved; exit' HUP; mark rank; while :; do sleep 0.01; done"
-        process = launcher.start("-n", "1", "--kill-after", "1h", *shell(script))
+        started = launcher.start("-n", "1", "--kill-after", "1h", *shell(script))
         os.kill(launcher.marked("rank"), signal.SIGSTOP)
-        process.send_signal(signal.SIGHUP)
-        assert launcher.finish(process).stdout == "[0] saved\n"
+        started.process.send_signal(signal.SIGHUP)
+        assert started.finish(128 + signal.SIGHUP).stdout == "[0] saved\n"
 
     def test_a_second_signal_kills_at_once(self, launcher):
         script = "trap '' TERM; mark rank; sleep 600"
-        process = launcher.start("-n", "1", "--kill-after", "1h", *shell(script))
+        started = launcher.start("-n", "1", "--kill-after", "1h", *shell(script))
         rank = launcher.marked("rank")
-        wait_until(lambda: process.terminate() or process.poll() is not None)
-        assert process.returncode == 143
+        wait_until(
+            lambda: started.process.terminate() or started.process.poll() is not None, "its end"
+        )
+        assert started.process.returncode == 143
         assert not is_alive(rank)
 
     def test_nohup_is_respected(self, launcher, tmp_path):
-        process = launcher.start("-n", "1", *shell("mark rank; await go"), before=["nohup"])
+        started = launcher.start("-n", "1", *shell("mark rank; await go"), before=["nohup"])
         launcher.marked("rank")
-        os.killpg(process.pid, signal.SIGHUP)
+        os.killpg(started.pid, signal.SIGHUP)
         (tmp_path / "go").write_text("yes")
-        assert launcher.finish(process).returncode == 0
+        started.finish()
 
     def test_killing_the_launcher(self, launcher):
-        process, family = self.start_family(launcher)
-        process.kill()
-        wait_until(lambda: not any(map(is_alive, family)))
+        started, family = self.start_family(launcher)
+        started.kill()
+        wait_until(lambda: not any(map(is_alive, family)), "their ends")
 
     def test_killing_its_supervisor(self, launcher):
-        process, family = self.start_family(launcher, "mark supervisor$RANK $PPID; wait")
+        started, family = self.start_family(launcher, "mark supervisor$RANK $PPID; wait")
         os.kill(launcher.marked("supervisor0"), signal.SIGKILL)
-        assert launcher.finish(process).returncode == 137
+        started.finish(137)
         assert not any(map(is_alive, family))
 
     def test_a_child_left_by_the_shell_is_spared(self, launcher):
@@ -409,17 +403,17 @@ class TestEnding:
         os.kill(bystander, signal.SIGKILL)
 
     def test_closing_its_stdout(self, launcher):
-        process, family = self.start_family(launcher)
-        process.stdout.close()
-        assert process.wait(PATIENCE) == 141
+        started, family = self.start_family(launcher)
+        started.process.stdout.close()
+        assert started.process.wait(DEADLINE_SECONDS) == 141
         assert not any(map(is_alive, family))
 
     def test_a_stalled_reader_does_not_block_a_signal(self, launcher):
         reading, writing = os.pipe()
-        process, family = self.start_family(launcher, "yes", stdout=writing)
-        wait_until(lambda: not select.select([], [writing], [], 0)[1])
-        process.terminate()
-        assert process.wait(PATIENCE) == 143
+        started, family = self.start_family(launcher, "yes", stdout=writing)
+        wait_until(lambda: not select.select([], [writing], [], 0)[1], "a full pipe")
+        started.process.terminate()
+        assert started.process.wait(DEADLINE_SECONDS) == 143
         assert not any(map(is_alive, family))
         os.close(reading)
         os.close(writing)
@@ -432,9 +426,9 @@ class TestEnding:
             cleanup.callback(os.close, terminal)
             # A session leader takes the first terminal that it opens as its own.
             attach = ["sh", "-c", f'exec "$@" <>{os.ttyname(terminal)} >&0 2>&0', "sh"]
-            process = launcher.start("-n", "1", *shell(script), before=attach)
+            started = launcher.start("-n", "1", *shell(script), before=attach)
             read_until(keyboard, b"[0] name? ")
             os.write(keyboard, b"Ada\n")
             read_until(keyboard, b"hello Ada")
             os.write(keyboard, b"\x03")
-            assert process.wait(PATIENCE) == -signal.SIGINT
+            assert started.process.wait(DEADLINE_SECONDS) == -signal.SIGINT

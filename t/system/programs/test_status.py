@@ -10,6 +10,7 @@ import urllib.request
 import pytest
 from harness import DEADLINE_SECONDS, wait_until
 from operations import MIB
+from processes import run
 from prometheus_client.parser import text_string_to_metric_families
 
 WILD_NAME = 'a"b\\c\x1b[2J\x9b\u202e\u00e9\u6f22'
@@ -17,15 +18,14 @@ TAMED_NAME = 'a"b\\c?[2J?????\u00e9\u6f22'
 
 
 def status(job, *flags, **variables):
-    command = [job.build / "bpsr-status", "--interval", "20ms", *map(str, flags)]
+    command = [job.build / "bpsr-status", "--interval", "20ms", *flags]
     variables["XDG_CONFIG_HOME"] = job.folder / "config"
-    environment = {name: str(value) for name, value in variables.items()}
-    return subprocess.run(command, env=environment, capture_output=True, timeout=DEADLINE_SECONDS)
+    return run(*command, status=None, bare=True, env=variables)
 
 
 def look(job, node=None):
     result = status(job, "--json", "--pid", (node or job.workers[-1]).pid)
-    assert (result.returncode, result.stderr) == (0, b"")
+    assert (result.returncode, result.stderr) == (0, "")
     return json.loads(result.stdout)
 
 
@@ -88,7 +88,7 @@ def test_it_names_the_operation_and_who_is_late_and_names_stay_text(job, embedde
     assert seen["unfinished"][0]["description"] == f"a push-pull (sum) of {MIB} float32"
     assert [node["operations_in_flight"] for node in seen["nodes"]] == [1, 0, 1]
     assert sum(node["held_bytes"] for node in seen["nodes"]) > 0
-    table = status(job, "--pid", job.workers[0].pid).stdout.decode()
+    table = status(job, "--pid", job.workers[0].pid).stdout
     assert re.search(rf"{re.escape(TAMED_NAME)}.*; late: rank 1 \(", table)
     catch_up(job, 1, call)
 
@@ -130,31 +130,25 @@ def test_from_elsewhere_it_needs_the_token(job):
     job.start(2, BPSR_TOKEN="a secret")
     flags = ["-S", f"127.0.0.1:{job.settings['DMLC_PS_ROOT_PORT']}"]
     flags += ["--job-id", job.settings["BPSR_JOB_ID"]]
-    assert b"2 ranks and 0 servers" in status(job, *flags, BPSR_TOKEN="a secret").stdout
+    assert "2 ranks and 0 servers" in status(job, *flags, BPSR_TOKEN="a secret").stdout
     for wrong in ({}, {"BPSR_TOKEN": "a guess"}):
         result = status(job, *flags, **wrong)
-        assert result.returncode != 0 and not result.stdout and b"token" in result.stderr
+        assert result.returncode != 0 and not result.stdout and "token" in result.stderr
     job.check_it_works()
 
 
-def test_watching_gives_rates_and_loads_until_the_job_ends(job):
+def test_watching_gives_rates_and_loads_until_the_job_ends(job, processes):
     job.start(2, servers=2)
-    command = [job.build / "bpsr-status", "-wj", "-i", "200ms", "-p", str(job.scheduler.pid)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env={}, **pipes) as watcher:
-        try:
-            first = watcher.stdout.readline()
-            job.check(job.make.push_pull(MIB))
-            lines = [json.loads(first)]
-            while sum(n["totals"]["summed_bytes"] for n in lines[-1]["nodes"]) < 4 * MIB:
-                lines.append(json.loads(watcher.stdout.readline()))
-            job.finish()
-            _, said = watcher.communicate(timeout=DEADLINE_SECONDS)
-        finally:
-            watcher.kill()
-    assert watcher.returncode == 0
-    assert said.endswith(b" has ended\n")
-    assert b"error" not in said
+    command = [job.build / "bpsr-status", "-wj", "-i", "200ms", "-p", job.scheduler.pid]
+    watcher = processes.spawn(*command, stdout=subprocess.PIPE)
+    lines = [json.loads(watcher.process.stdout.readline())]
+    job.check(job.make.push_pull(MIB))
+    while sum(n["totals"]["summed_bytes"] for n in lines[-1]["nodes"]) < 4 * MIB:
+        lines.append(json.loads(watcher.process.stdout.readline()))
+    job.finish()
+    said = watcher.finish().stderr
+    assert said.endswith(" has ended\n")
+    assert "error" not in said
     for before, now in zip(lines, lines[1:], strict=False):
         for old, new in zip(before["nodes"], now["nodes"], strict=True):
             summed = new["totals"]["summed_bytes"] - old["totals"]["summed_bytes"]
@@ -166,7 +160,7 @@ def test_a_process_outside_any_job_is_an_error(job):
     job.start(1)
     job.finish()
     result = status(job, "--pid", job.workers[0].pid)
-    assert result.returncode == 1 and b"is in no job" in result.stderr
+    assert result.returncode == 1 and "is in no job" in result.stderr
     assert status(job, "--interval", "soon").returncode == 2
 
 

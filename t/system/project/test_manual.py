@@ -1,11 +1,10 @@
 """The manual says what the code does, wherever a program can compare the two."""
 
-import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
+import processes
 import pytest
 
 SOURCE = Path(__file__).resolve().parents[3]
@@ -22,9 +21,7 @@ EXAMPLES = {
 
 
 def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return processes.run(*command, seconds=120, **options).stdout
 
 
 def section(page, title):
@@ -37,7 +34,7 @@ def functions_of(page):
 
 def declared_variables(build):
     """(name, alias, default, kind) for each row of the table in the code."""
-    for line in run(build / "bpsr-sched", "--print-config", env={}).splitlines():
+    for line in run(build / "bpsr-sched", "--print-config", bare=True).splitlines():
         name, default, help_text, alias = re.fullmatch(
             r"(\w+)=(\S*) +# default: (.*?)(?: \(also (\w+)\))?", line
         ).groups("")
@@ -150,5 +147,4 @@ def test_example_compiles_and_runs(build, sanitized, tmp_path, name):
     program = tmp_path / "example"
     run(*command, "-o", program, "-L", build / ".libs", "-lbpsr")
     if "argv" not in code:
-        environment = {**os.environ, "LD_LIBRARY_PATH": str(build / ".libs")}
-        run(build / "bpsr-run", "-n", "3", program, env=environment, stdin=subprocess.DEVNULL)
+        run(build / "bpsr-run", "-n", "3", program, env={"LD_LIBRARY_PATH": build / ".libs"})

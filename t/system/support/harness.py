@@ -1,4 +1,4 @@
-"""Starts jobs of the real programs, with driver.c as the worker, and leaves nothing running.
+"""Jobs of the real programs, with driver.c as the worker.
 
 TEST_RDMA=PROVIDER puts every job's lanes on that provider of libfabric, and TEST_UNPRIVILEGED=1
 runs its programs as an ordinary user who may lock 8 MiB.
@@ -17,17 +17,15 @@ import signal
 import socket
 import subprocess
 import threading
-import time
 
 import numpy as np
 import pytest
 import reference
 from operations import Call, Operations, by_rank
+from processes import DEADLINE_SECONDS, Process, Processes, wait_until
 
-# Only a hang takes this long. The job's own timeouts are longer, so that none can hide one.
-DEADLINE_SECONDS = 60
+# Longer than the tests' deadline, so that no timeout can hide a hang.
 PATIENT = {"BPSR_JOIN_TIMEOUT": 150, "BPSR_PEER_TIMEOUT": 150}
-INHERITED = re.compile(r"PATH|LD_LIBRARY_PATH|[A-Z]+SAN_(OPTIONS|SYMBOLIZER_PATH)")
 SANITIZER_REPORT = re.compile(r"Sanitizer|runtime error:")
 CODES = {"type": list(reference.TYPES), "rule": list(reference.RULES)}
 RDMA = os.environ.get("TEST_RDMA")
@@ -58,14 +56,6 @@ def without_privilege():
     return limit + user if os.geteuid() == 0 else limit
 
 
-def wait_until(condition, what, seconds=DEADLINE_SECONDS):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.002)
-    return result
-
-
 @dataclasses.dataclass
 class Reply:
     """A status, without its BPSR_ or BPSR_ERR_, and the rest of what the driver said."""
@@ -93,37 +83,11 @@ class Reply:
             assert re.search(pattern, self.error), f"{pattern!r} is not in {self.error!r}"
 
 
-class Node:
-    """One process."""
-
-    def __init__(self, name, command, environment, folder):
-        self.name = name
-        self.killed = False
-        self._log = folder / f"{name}.log"
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                command,
-                env=environment,
-                cwd=folder,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-        self.pid = self.process.pid
-
-    def said(self):
-        return self._log.read_text(errors="replace")
-
-    def wait_to_say(self, pattern):
-        wait_until(lambda: re.search(pattern, self.said()), f"{self.name} to say {pattern!r}")
-
-    def end_input(self):
-        """A worker then returns from main, once it has obeyed all that it was sent."""
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.close()
+class Node(Process):
+    """A process that must not crash, and what /proc shows of it."""
 
     def exit_status(self):
+        """A worker returns from main, once it has obeyed all that it was sent."""
         self.end_input()
         wait_until(lambda: self.process.poll() is not None, f"{self.name} to exit")
         self.check_unharmed()
@@ -140,12 +104,6 @@ class Node:
         assert not SANITIZER_REPORT.search(self.said()), f"{self.name}: {self.said()}"
         status = self.process.poll() or 0
         assert status >= 0 or self.killed, f"{self.name} died of {signal.Signals(-status).name}"
-
-    def kill(self):
-        if self.process.poll() is None:
-            self.killed = True
-            self.process.kill()
-            self.process.wait()
 
     def stop(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -191,14 +149,11 @@ class Node:
         return found
 
     def listening(self):
-
         sockets = self.tcp_sockets(with_flags=OWN_FLAGS)
         return sorted({(host, port) for host, port, listens in sockets if listens})
 
     def close(self):
-        self.kill()
-        self.end_input()
-        self.process.stdout.close()
+        super().close()
         # libfabric's provider shm leaves these behind when it is killed.
         for path in pathlib.Path("/dev/shm").glob(f"{self.pid}:*:*"):
             path.unlink(missing_ok=True)
@@ -208,7 +163,7 @@ class Worker(Node):
     """A driver. init, start and shutdown only send; the other methods wait for replies."""
 
     def __init__(self, name, command, environment, folder):
-        super().__init__(name, command, environment, folder)
+        super().__init__(name, command, environment, folder, stdout=subprocess.PIPE, text=True)
         self.facts = {}
         self._files = (folder / f"{name}-{number}.tensor" for number in itertools.count())
         self._calls = []
@@ -224,7 +179,8 @@ class Worker(Node):
 
     def send(self, verb, *extra, **fields):
         words = [f"{k}={int(v) if isinstance(v, bool) else v}" for k, v in fields.items()]
-        print(verb, *words, *extra, sep="\t", file=self.process.stdin, flush=True)
+        self.process.stdin.write("\t".join(map(str, [verb, *words, *extra])) + "\n")
+        self.process.stdin.flush()
 
     def reply(self, verb):
         try:
@@ -308,7 +264,7 @@ class Worker(Node):
         super().close()
 
 
-class Job:
+class Job(Processes):
     """The processes of one job, in a folder of their own.
 
     start brings up a whole job. For the rest there are add_scheduler, add_server and add_worker,
@@ -316,8 +272,8 @@ class Job:
     """
 
     def __init__(self, build, folder):
+        super().__init__(folder, bare=True)
         self.build = build
-        self.folder = folder
         self.settings = PATIENT | {
             "BPSR_COUNTERS_DIR": folder,
             "BPSR_JOB_ID": secrets.token_hex(8),
@@ -328,49 +284,27 @@ class Job:
         if RDMA:
             self.settings |= over_rdma(build, RDMA)
         self.unprivileged = UNPRIVILEGED
-        self.nodes = []
         self.scheduler = None
         self.servers = []
         self.workers = []
         self.make = None
-        self._reservations = []
         self._closed = False
 
     # ---- Starting ----
-
-    def reserve_port(self, host="127.0.0.1"):
-        """A port that stays bound, so that nobody else is given it, yet that bpsr can listen on."""
-        holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self._reservations.append(holder)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((host, 0))
-        return holder.getsockname()[1]
-
-    def use_scheduler(self, machines, servers, host="127.0.0.1", port=None):
-        """Sets the variables of a job that meets at a bpsr-sched."""
-        self.settings |= {
-            "DMLC_PS_ROOT_URI": host,
-            "DMLC_PS_ROOT_PORT": port or self.reserve_port(host),
-            "DMLC_NUM_WORKER": machines,
-            "DMLC_NUM_SERVER": servers,
-        }
 
     def _add(self, kind, role, program, prefix, variables):
         path = self.build / program
         if not path.exists():
             pytest.fail(f"{path} is missing; make it, or set TEST_BUILD_DIR")
-        environment = {k: v for k, v in os.environ.items() if INHERITED.fullmatch(k)}
-        environment |= {k: str(v) for k, v in (self.settings | variables).items() if v is not None}
         if self.unprivileged:
             prefix = [*prefix, *without_privilege()]
             self.folder.chmod(0o777)
-            if environment.get("BPSR_COUNTERS_DIR") == str(self.folder):
-                environment["BPSR_COUNTERS_DIR"] = "."  # The folders above it are closed.
-            if environment.get("XDG_CONFIG_HOME") == str(self.folder / "config"):
-                environment["XDG_CONFIG_HOME"] = "/proc/self/cwd/config"
-        node = kind(f"{len(self.nodes)}-{role}", [*prefix, path], environment, self.folder)
-        self.nodes.append(node)
-        return node
+            given = self.settings | variables
+            if str(given.get("BPSR_COUNTERS_DIR")) == str(self.folder):
+                variables["BPSR_COUNTERS_DIR"] = "."  # The folders above it are closed.
+            if str(given.get("XDG_CONFIG_HOME")) == str(self.folder / "config"):
+                variables["XDG_CONFIG_HOME"] = "/proc/self/cwd/config"
+        return self.spawn(*prefix, path, env=variables, role=role, kind=kind)
 
     def add_scheduler(self, prefix=(), **variables):
         self.scheduler = self._add(Node, "scheduler", "bpsr-sched", prefix, variables)
@@ -500,16 +434,11 @@ class Job:
         return sum(values)
 
     def close(self):
-        """Ends what still runs, and prints the logs, which pytest shows after a failure."""
+        """Fails if a process crashed, or a sanitizer reported."""
         if self._closed:
             return
         self._closed = True
-        for node in self.nodes:
-            node.close()
-            print(f"---- {node.name}, pid {node.pid}, status {node.process.returncode}")
-            print(node.said(), end="")
-        for holder in self._reservations:
-            holder.close()
+        super().close()
         for path in self.folder.glob("*.tensor"):
             path.unlink()
         for node in self.nodes:

@@ -1,4 +1,4 @@
-"""What the tests of bpsr-run, bpslaunch and the benchmarks share."""
+"""What the tests of bpsr-run and bpslaunch share."""
 
 import json
 import os
@@ -7,10 +7,10 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
-PATIENCE = 60
+from processes import DEADLINE_SECONDS, wait_until
+
 SHOW_ENVIRONMENT = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
 ONE_WORKER = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "1"}
 TWO_WORKERS = {"DMLC_ROLE": "worker", "DMLC_NUM_WORKER": "2", "DMLC_PS_ROOT_URI": "127.0.0.1"}
@@ -35,13 +35,6 @@ def shell(script):
     return ["sh", "-c", TURNS + script]
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-
-
 def is_alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -52,7 +45,7 @@ def is_alive(pid):
 def read_until(fd, wanted):
     seen = b""
     while wanted not in seen:
-        assert select.select([fd], [], [], PATIENCE)[0], seen
+        assert select.select([fd], [], [], DEADLINE_SECONDS)[0], seen
         more = os.read(fd, 4096)
         assert more, seen
         seen += more
@@ -71,36 +64,22 @@ def restore_signals():
 
 
 class Launcher:
-    """Starts bpsr-run in a scratch folder."""
+    """Starts bpsr-run as a shell would, with pipes for its output."""
 
-    def __init__(self, program, folder):
+    def __init__(self, program, processes):
         self.program = program
-        self.folder = folder
-        self.processes = []
+        self.folder = processes.folder
+        self._processes = processes
+        processes.settings["NVIDIA_VISIBLE_DEVICES"] = None
 
-    def start(self, *arguments, env=None, before=(), **options):
+    def start(self, *arguments, before=(), **options):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        inherited = {k: v for k, v in os.environ.items() if k != "NVIDIA_VISIBLE_DEVICES"}
-        process = subprocess.Popen(
-            [*before, self.program, *arguments],
-            cwd=self.folder,
-            env={**inherited, **(env or {})},
-            start_new_session=True,
-            preexec_fn=restore_signals,  # noqa: PLW1509 (these tests start no thread)
-            **{**pipes, **options},
-        )
-        self.processes.append(process)
-        return process
-
-    def finish(self, process, stdin=None):
-        out, err = process.communicate(stdin, timeout=PATIENCE)
-        texts = [(data or b"").decode() for data in (out, err)]
-        return subprocess.CompletedProcess(process.args, process.returncode, *texts)
+        session = {"start_new_session": True, "preexec_fn": restore_signals}
+        command = [*before, self.program, *arguments]
+        return self._processes.spawn(*command, **session, **(pipes | options))
 
     def run(self, *arguments, status=0, **options):
-        result = self.finish(self.start(*arguments, **options))
-        assert result.returncode == status, result.stderr
-        return result
+        return self.start(*arguments, **options).finish(status)
 
     def environments(self, *arguments, **options):
         lines = self.run(*arguments, *SHOW_ENVIRONMENT, **options).stdout.splitlines()
@@ -117,7 +96,7 @@ class Launcher:
 
     def marked(self, name):
         path = self.folder / name
-        wait_until(lambda: path.exists() and path.read_text().endswith("\n"))
+        wait_until(lambda: path.exists() and path.read_text().endswith("\n"), name)
         return int(path.read_text())
 
     def family(self):
@@ -126,8 +105,3 @@ class Launcher:
 
 def includes(mapping, **wanted):
     return {name: mapping.get(name) for name in wanted} == wanted
-
-
-def finish(process):
-    stdout, stderr = process.communicate()
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
