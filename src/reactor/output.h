@@ -16,7 +16,30 @@ struct bpsr_folder {
  * can't be made, writing to it says why. */
 struct bpsr_folder bpsr_output_of_run(const char *parent, const char *kind, struct bpsr_id run);
 
-/* parent/name, made if need be. */
-struct bpsr_folder bpsr_output_within(const char *parent, const char *name);
+/* Makes the folder that the user named, and gives its absolute path, from malloc. NULL, with errno,
+ * unless it can be written. */
+char *bpsr_output_prepare(const char *path);
+
+struct bpsr_output_rank {
+    struct bpsr_id run;
+    uint32_t machine, rank, local_rank;
+};
+
+/* A rank's timeline, which goes to two files: rank-N.json, and BytePS's comm.json. Both appear at
+ * the close, whole or not at all. It has no FILE, whose buffer a forked child would flush again. */
+struct bpsr_output_trace {
+    char paths[2][PATH_MAX + 64], drafts[2][PATH_MAX + 64];
+    int fds[2];
+    int error; /* The first errno value. From then on nothing is written. */
+    char buffer[1 << 16];
+    size_t buffered;
+};
+
+void bpsr_output_trace_open(struct bpsr_output_trace *trace, const char *parent,
+                            struct bpsr_output_rank rank);
+/* text must be shorter than the buffer. */
+void bpsr_output_trace_add(struct bpsr_output_trace *trace, const char *text);
+/* Returns the error. */
+int bpsr_output_trace_close(struct bpsr_output_trace *trace);
 
 #endif

@@ -231,6 +231,7 @@ int bpsr_job_check(const bpsr_job *job) {
         return BPSR_ERR_ARGUMENT;
     if (!bpsr_gate_is_open(&job->failed))
         return 0;
+    bpsr_timeline_wait_briefly(&job->journal.timeline);
     *bpsr_thread_fault() = job->fault;
     return job->fault.status;
 }
@@ -271,6 +272,7 @@ int bpsr_shutdown(bpsr_job *job) {
     int status = has_successor ? pass_place_on(job) : 0;
     bpsr_job_leave(job);
     bpsr_gate_wait(&job->closed, BPSR_NEVER);
+    bpsr_timeline_wait(&job->journal.timeline);
     if (!has_successor && !job->join_cancelled)
         status = bpsr_job_check(job);
     if (status == 0 && !has_successor && bpsr_timeouts_world_fault(job) != NULL)

@@ -186,9 +186,8 @@ static const char *name_of_step(const struct bpsr_batch *batch) {
 static void work_ended(struct bpsr_mail *mail) {
     struct bpsr_batch *batch = BPSR_CONTAINER(mail, struct bpsr_batch, work.mail);
     struct bpsr_op *op = op_of(batch);
-    if (op->is_traced)
-        bpsr_timeline_add_step(&op->job->journal.timeline, op, name_of_step(batch), batch->number,
-                               batch->begun_ns, op->job->member.core->now_ns);
+    bpsr_journal_trace(op, name_of_step(batch), batch->number, batch->begun_ns,
+                       op->job->member.core->now_ns);
     if (bpsr_passage_work_went_well(batch->flow->passage, batch->work.fault))
         advance(batch);
     else

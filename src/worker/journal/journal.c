@@ -1,5 +1,7 @@
 #include "worker/journal/journal.h"
 
+#include <inttypes.h>
+
 #include "worker/job.h"
 #include "worker/journal/sample.h"
 
@@ -9,10 +11,9 @@ static int64_t now_ns(const bpsr_job *job) {
 
 int bpsr_journal_init(struct bpsr_journal *journal, const struct bpsr_settings *settings,
                       struct bpsr_fault *fault) {
-    int64_t unix_offset_ns = bpsr_clock_unix_offset_ns();
     bpsr_list_init(&journal->unfinished);
-    journal->speed.unix_offset_ns = unix_offset_ns;
-    return bpsr_timeline_init(&journal->timeline, settings, unix_offset_ns, fault);
+    journal->speed.unix_offset_ns = bpsr_clock_unix_offset_ns();
+    return bpsr_timeline_init(&journal->timeline, settings, fault);
 }
 
 void bpsr_journal_destroy(struct bpsr_journal *journal) {
@@ -53,18 +54,74 @@ static void log_last_operations(const bpsr_job *job) {
     }
 }
 
+/* ---- The timeline ---- */
+
+static struct bpsr_traced_call traced_call(const struct bpsr_op *op) {
+    return (struct bpsr_traced_call){op->series, op->track, op->call};
+}
+
+static struct bpsr_output_rank own_rank(const struct bpsr_roster *roster) {
+    return (struct bpsr_output_rank){roster->job, roster->machine_of[roster->node], roster->node,
+                                     roster->local_rank};
+}
+
+static void begin_trace(struct bpsr_op *op) {
+    char name[BPSR_SHOWN_NAME_BYTES + 32] = "join";
+    if (op->matching == BPSR_MATCH_COLLECTIVE)
+        bpsr_text_copy(name, sizeof name,
+                       op->is_transient      ? "transient"
+                       : op->name[0] != '\0' ? op->name
+                                             : "unnamed");
+    else if (op->matching != BPSR_MATCH_JOIN)
+        bpsr_text_format(name, sizeof name, "%s.%d.tag.%" PRId64,
+                         op->matching == BPSR_MATCH_SEND ? "send.to" : "receive.from", op->peer,
+                         op->tag);
+    if (op->group != NULL)
+        bpsr_text_append(name, sizeof name, "@%04x", (uint16_t)op->group->id.low);
+    struct bpsr_traced_call call = traced_call(op);
+    op->is_traced = bpsr_timeline_begin(&op->job->journal.timeline, &call, name);
+    op->track = call.track;
+}
+
+void bpsr_journal_trace(const struct bpsr_op *op, const char *stage, uint32_t partition,
+                        int64_t begun_ns, int64_t ended_ns) {
+    if (op->is_traced)
+        bpsr_timeline_add(&op->job->journal.timeline, traced_call(op), stage, partition, begun_ns,
+                          ended_ns);
+}
+
+static void trace_stage(const struct bpsr_partition *partition, int64_t ended_ns) {
+    const struct bpsr_op *op = partition->op;
+    int64_t begun_ns = partition->begun_ns;
+    if (partition->stage == BPSR_STAGE_PUSH_PULL && partition->pushed > 0) {
+        /* Each core reads its clock once a turn, so theirs may lag one another. */
+        int64_t first_ns = bpsr_clamp(partition->first_push_ns, begun_ns, ended_ns);
+        int64_t last_ns = bpsr_clamp(partition->last_push_ns, first_ns, ended_ns);
+        bpsr_journal_trace(op, "COORDINATE_PUSH", partition->number, begun_ns, first_ns);
+        bpsr_journal_trace(op, "PUSH", partition->number, first_ns, last_ns);
+        begun_ns = last_ns;
+    }
+    bpsr_journal_trace(op, bpsr_stage_name(partition->stage), partition->number, begun_ns,
+                       ended_ns);
+}
+
 /* The window may not have begun, and what was under way matters most. */
 static void end_timeline(bpsr_job *job) {
     struct bpsr_timeline *timeline = &job->journal.timeline;
     if (!timeline->recording || !bpsr_job_has_started(job))
         return;
     BPSR_LIST_EACH (node, &job->journal.unfinished) {
-        bpsr_timeline_add_unfinished(timeline, BPSR_CONTAINER(node, struct bpsr_op, in_journal),
-                                     now_ns(job));
+        struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, in_journal);
+        if (!op->is_traced && op->call > 0)
+            begin_trace(op);
+        if (op->is_traced)
+            bpsr_timeline_end(timeline, traced_call(op), "unfinished", op->arrived_ns, now_ns(job));
+        op->is_traced = false;
     }
-    bpsr_timeline_write(timeline, &job->roster, &job->log);
-    timeline->recording = false;
+    bpsr_timeline_finish(timeline, own_rank(&job->roster), now_ns(job));
 }
+
+/* ---- The job ---- */
 
 void bpsr_journal_job_failed(bpsr_job *job) {
     log_last_operations(job);
@@ -79,7 +136,6 @@ void bpsr_journal_group_failed(bpsr_job *job, const struct bpsr_fault *fault) {
 void bpsr_journal_job_left(bpsr_job *job) {
     bpsr_reactor_note_run(&job->reactor, job->roster.job);
     end_timeline(job);
-    bpsr_timeline_wait(&job->journal.timeline);
 }
 
 /* ---- Operations ---- */
@@ -92,7 +148,8 @@ void bpsr_journal_arrived(struct bpsr_op *op) {
 }
 
 void bpsr_journal_matched(struct bpsr_op *op) {
-    bpsr_timeline_begin(&op->job->journal.timeline, op);
+    if (bpsr_timeline_wants(&op->job->journal.timeline, traced_call(op)))
+        begin_trace(op);
 }
 
 /* Not for the caller's own doing, nor for the way that a receive from anyone properly ends. */
@@ -115,8 +172,10 @@ void bpsr_journal_ended(struct bpsr_op *op) {
         journal->told_of_operation = true;
         log_last_operations(job);
     }
-    if (bpsr_timeline_end(&journal->timeline, op, now_ns(job)))
-        bpsr_timeline_write(&journal->timeline, &job->roster, &job->log);
+    if (op->is_traced &&
+        bpsr_timeline_end(&journal->timeline, traced_call(op), op->status == 0 ? NULL : "failed",
+                          op->arrived_ns, now_ns(job)))
+        bpsr_timeline_write(&journal->timeline, own_rank(&job->roster));
 }
 
 void bpsr_journal_partition_begins(const struct bpsr_partition *partition) {
@@ -130,7 +189,7 @@ void bpsr_journal_stage_ended(const struct bpsr_partition *partition) {
     if (partition->cut.bytes == 0)
         return;
     if (partition->op->is_traced)
-        bpsr_timeline_add_stage(&job->journal.timeline, partition, now_ns(job));
+        trace_stage(partition, now_ns(job));
     if (job->settings.sampled[0] != '\0' && partition->status == 0)
         bpsr_sample_log(partition, job->settings.sampled, true, &job->log);
 }

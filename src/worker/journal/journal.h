@@ -40,8 +40,11 @@ void bpsr_journal_ended(struct bpsr_op *op);
 void bpsr_journal_partition_begins(const struct bpsr_partition *partition);
 void bpsr_journal_stage_ended(const struct bpsr_partition *partition);
 
-/* Each comes before any caller hears of it, since the process may end the moment that one does.
- * Only the second waits for a long timeline to be written. */
+/* A stage of a partition, for the timeline, if the operation is traced. stage is static text. */
+void bpsr_journal_trace(const struct bpsr_op *op, const char *stage, uint32_t partition,
+                        int64_t begun_ns, int64_t ended_ns);
+
+/* Each comes before any caller hears of it, since that caller then waits for the timeline. */
 void bpsr_journal_job_failed(bpsr_job *job);
 void bpsr_journal_job_left(bpsr_job *job);
 

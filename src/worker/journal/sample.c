@@ -47,7 +47,8 @@ void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted,
     const struct bpsr_op *op = partition->op;
     char *end;
     uint64_t key = strtoull(wanted, &end, strchr(wanted, 'x') != NULL ? 16 : 10);
-    if (strcmp(op->name, wanted) != 0 && (*end != '\0' || key != bpsr_partition_key(partition)))
+    uint64_t own_key = bpsr_timeline_key(op->series, partition->number);
+    if (strcmp(op->name, wanted) != 0 && (*end != '\0' || key != own_key))
         return;
     if (bpsr_collective_is_on_state(op->description.collective) ||
         (has_begun && partition->stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL))
@@ -63,8 +64,8 @@ void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted,
         return;
     bpsr_type type = op->description.type;
     bpsr_log(log, BPSR_LOG_NOTICE, "%s, key %" PRIu64 ": %s %s its %s runs from %s to %s",
-             bpsr_op_label(op).text, bpsr_partition_key(partition), has_begun ? "after" : "before",
-             bpsr_timeline_stage_name(partition), is_result ? "result" : "input",
+             bpsr_op_label(op).text, own_key, has_begun ? "after" : "before",
+             bpsr_stage_name(partition->stage), is_result ? "result" : "input",
              show(type, values).text,
              show(type, values + partition->cut.bytes - bpsr_type_size(type)).text);
 }

@@ -156,6 +156,7 @@ int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
         return BPSR_PENDING;
     if (op->status == 0)
         return 0;
+    bpsr_timeline_wait_briefly(&op->job->journal.timeline);
     /* Receiving from anyone until nobody is left is a proper way to end. */
     if (op->status == BPSR_ERR_LEFT && op->peer != BPSR_ANY_SOURCE)
         atomic_store(&op->job->deserted, true);

@@ -87,6 +87,20 @@ struct bpsr_partition {
     bool opened, over;
 };
 
+/* As BytePS calls it. */
+static inline const char *bpsr_stage_name(enum bpsr_stage stage) {
+    static const char *const names[BPSR_STAGE_DONE] = {
+        [BPSR_STAGE_COPY] = "COPY",
+        [BPSR_STAGE_WITHIN_MACHINE] = "REDUCE",
+        [BPSR_STAGE_LOCAL_SUM] = "REDUCE",
+        [BPSR_STAGE_PUSH_PULL] = "PULL",
+        [BPSR_STAGE_ENCODE] = "COMPRESS",
+        [BPSR_STAGE_DECODE] = "DECOMPRESS",
+        [BPSR_STAGE_LOCAL_SPREAD] = "BROADCAST",
+    };
+    return names[stage];
+}
+
 /* Its stage is over: mails it to core 0, which sends it on to the next. */
 void bpsr_partition_advance(struct bpsr_partition *partition);
 

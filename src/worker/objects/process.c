@@ -53,6 +53,7 @@ static void at_exit(int status, void *argument) {
         if (each->exiting == NULL)
             continue;
         bpsr_gate_wait(&each->exiting->closed, BPSR_NEVER);
+        bpsr_timeline_wait(&each->exiting->journal.timeline);
         atomic_store(&each->job, each->exiting);
     }
 }

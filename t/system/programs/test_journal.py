@@ -1,7 +1,9 @@
 """What a rank records of its operations: the timeline, sampled values, and the logs."""
 
 import collections
+import contextlib
 import json
+import os
 import re
 import time
 
@@ -174,6 +176,50 @@ def test_a_failure_writes_the_timeline_and_logs_the_last_operations(job):
     assert logged[:4] == [("finished", f"done.{n}", str(10 + n)) for n in range(2, 6)]
     assert logged[4:] == [("unfinished", f"stuck.{n}", "5") for n in range(4)]
     assert "and 3 more unfinished" in survivor.said()
+
+
+@contextlib.contextmanager
+def stalled_disk(job):
+    """Whoever opens the folder's marker waits for a pipe. Afterwards another run has the folder."""
+    marker = job.folder / "trace/run.txt"
+    marker.parent.mkdir()
+    os.mkfifo(marker)
+    yield
+    with marker.open("rb+", buffering=0):
+        (job.folder / "other").write_text("another run")
+        (job.folder / "other").replace(marker)
+
+
+def late_events_of(job, rank):
+    (path,) = job.folder.glob(f"trace/timeline-*/rank-{rank}.json")
+    return json.loads(path.read_bytes())["traceEvents"]
+
+
+def test_a_stalled_disk_delays_only_the_timeline(job):
+    names = ("first", "second", "third")
+    with stalled_disk(job):
+        job.start(2, servers=1, **TRACING)
+        for name in names:
+            for _ in range(4):
+                job.check(job.make.push_pull(9, name=name))
+        job.workers[0].shutdown()
+        job.workers[1].end_input()
+    for rank, worker in enumerate(job.workers):
+        assert worker.exit_status() == 0
+        assert {event["pid"] for event in late_events_of(job, rank)} == {f"Comm.{n}" for n in names}
+
+
+def test_a_stalled_disk_loses_neither_a_failure_nor_its_timeline(job):
+    with stalled_disk(job):
+        job.start(2, BYTEPS_TRACE_ON=1)
+        survivor, victim = job.workers
+        survivor.start([job.make.push_pull(5, name="stuck")[0]])
+        survivor.started()
+        victim.kill()
+        survivor.results()[0].check_failed("PEER")
+        survivor.end_input()
+    survivor.exit_status()
+    assert [event["args"]["outcome"] for event in late_events_of(job, 0)] == ["unfinished"]
 
 
 def test_the_first_mismatch_logs_them_too(job):
