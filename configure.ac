@@ -57,6 +57,7 @@ AS_IF([test "$with_jemalloc" != no], [
   AC_DEFINE([BPSR_JEMALLOC], [1], [The programs use jemalloc.])])
 AS_IF([test -n "$missing"],
   [AC_MSG_ERROR([libraries are missing; on Debian or Ubuntu: apt-get install$missing])])
+AC_SUBST([ENGINE_LIBS], ["$URING_LIBS $EVENT_LIBS $XXHASH_LIBS $OPENSSL_LIBS $JANSSON_LIBS -lm"])
 
 saved_LIBS=$LIBS
 LIBS="$URING_LIBS $LIBS"
@@ -147,6 +148,8 @@ PKG_CHECK_MODULES([ZLIB], [zlib], [have_zlib=yes], [have_zlib=no])
 AM_CONDITIONAL([HAVE_ZLIB], [test "$have_zlib" = yes])
 
 AC_CONFIG_FILES([Makefile bpsr.pc:src/bpsr.pc.in])
+AC_CONFIG_FILES([bpsr-config.cmake:src/bpsr-config.cmake.in])
+AC_CONFIG_FILES([bpsr-config-version.cmake:src/bpsr-config-version.cmake.in])
 AC_OUTPUT
 
 AC_MSG_NOTICE([jemalloc in the programs: $with_jemalloc])

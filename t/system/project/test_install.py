@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -137,6 +138,45 @@ def test_a_program_builds_with_pkg_config(prefix, tmp_path, compiler, standard, 
     assert run(program, env=env) == "sum 1 with 0 servers\n"
     output = run(prefix / "bin/bpsr-run", "-n", "3", "-s", "1", program, env=env)
     assert output.count("sum 6 with 1 servers") == 3
+
+
+def configure_with_cmake(prefix, folder, lines):
+    if shutil.which("cmake") is None:
+        pytest.skip("needs cmake")
+    (folder / "CMakeLists.txt").write_text("cmake_minimum_required(VERSION 3.19)\n" + lines)
+    return run("cmake", "-S", folder, "-B", folder / "out", f"-DCMAKE_PREFIX_PATH={prefix}")
+
+
+@pytest.mark.parametrize("linking", ["shared", "static"])
+def test_a_program_builds_with_cmake_from_a_moved_installation(prefix, tmp_path, linking):
+    moved, program = tmp_path / "new home", tmp_path / "out/trainer"
+    left_out = ["bin", "share", "libbpsr.so*" if linking == "static" else "libbpsr.a"]
+    shutil.copytree(prefix, moved, symlinks=True, ignore=shutil.ignore_patterns(*left_out))
+    (tmp_path / "main.c").write_text(TRAINER)
+    project = """
+        project(trainer C)
+        find_package(bpsr REQUIRED)
+        find_package(bpsr 0.1 REQUIRED)
+        add_executable(trainer main.c)
+        target_link_libraries(trainer bpsr::bpsr)
+    """
+    configure_with_cmake(moved, tmp_path, project)
+    commands = run("cmake", "--build", tmp_path / "out", "--verbose")
+    assert f"{moved}/include" in commands and f"{moved}/lib/libbpsr." in commands
+    assert ("libbpsr.so.0" in needed(program)) == (linking == "shared")
+    assert run(program) == "sum 1 with 0 servers\n"
+
+
+def test_cmake_accepts_only_the_versions_that_are_asked_for(prefix, tmp_path):
+    (ours,) = pkg_config(prefix, "--modversion")
+    good = ["0.0.1", ours, f"{ours} EXACT", f"0.0.1...{ours}", f"{ours}...<99"]
+    bad = ["99", "0.0.1 EXACT", f"0.0.1...<{ours}", "0.0.1...0.0.2"]
+    project = "project(versions NONE)\n" + "".join(
+        f'find_package(bpsr {wanted} QUIET)\nmessage(STATUS "[{wanted}] ${{bpsr_FOUND}}")\n'
+        for wanted in good + bad
+    )
+    found = dict(re.findall(r"\[(.+)\] (\d)", configure_with_cmake(prefix, tmp_path, project)))
+    assert found == dict.fromkeys(good, "1") | dict.fromkeys(bad, "0")
 
 
 def test_the_exports_are_the_headers_functions_all_versioned(prefix, library):
