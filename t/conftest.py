@@ -8,7 +8,7 @@ import pytest
 
 SOURCE = pathlib.Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(SOURCE / "t/support"), str(SOURCE / "tools")]
-pytest.register_assert_rewrite("processes")
+pytest.register_assert_rewrite("facts", "processes")
 
 from lab.processes import SETTING_NAMES  # noqa: E402
 from processes import Processes  # noqa: E402

@@ -1,20 +1,11 @@
-import contextlib
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 SOURCE = Path(__file__).resolve().parents[2]
 NOT_SOURCE = shutil.ignore_patterns("_built", "__pycache__")
-sys.path.insert(0, str(SOURCE / "tools"))
 pytest.register_assert_rewrite("machines")
-
-
-@pytest.fixture(scope="session")
-def build():
-    return Path(os.environ.get("TEST_BUILD_DIR", SOURCE / "build/release")).resolve()
 
 
 @pytest.fixture
@@ -27,7 +18,7 @@ def machines(build, tmp_path_factory):
         pytest.skip(reason)
     # A short name, since Unix sockets are made in it.
     folder = tmp_path_factory.mktemp("m")
-    with Lab(len(NAMES), rate=None) as lab, contextlib.closing(Machines(lab, folder)) as made:
+    with Lab(len(NAMES), rate=None) as lab, Machines(lab, folder) as made:
         for program in ("bpsr-sched", "bpsr-server"):
             (made.bin / program).symlink_to(build / program)
         (made.bin / "bpslaunch").symlink_to(build / "bpsr-run")

@@ -7,10 +7,10 @@ import re
 import shlex
 import signal
 import subprocess
-import tempfile
 import textwrap
-import time
 from pathlib import Path
+
+from processes import Processes
 
 SOURCE = Path(__file__).resolve().parents[2]
 EXAMPLES = SOURCE / "examples/clusters"
@@ -46,14 +46,6 @@ torch.distributed.destroy_process_group()
 """
 
 
-def wait_until(condition, what):
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still waiting for {what}"
-        time.sleep(0.02)
-    return result
-
-
 def section(heading):
     return (SOURCE / "docs/clusters.md").read_text().split(f"\n## {heading}")[1]
 
@@ -64,13 +56,13 @@ def recipe(heading):
     return re.split(r"(?<!\\)\n", textwrap.dedent(block).strip())
 
 
-class Machines:
+class Machines(Processes):
     """They share the folder home, and have Slurm and the programs of the folder bin."""
 
     def __init__(self, lab, folder):
-        self.lab, self.folder = lab, folder
+        super().__init__(folder)
+        self.lab = lab
         self.home, self.bin = folder / "home", folder / "bin"
-        self._processes = []
         for path in (self.home, self.bin):
             path.mkdir()
         self.add_program("ssh", SSH.format(folder=folder))
@@ -113,21 +105,13 @@ class Machines:
         (own / "enter").write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (own / "enter").chmod(0o755)
 
-    def start(self, name, line, **options):
+    def start(self, name, line):
         command = [self.folder / name / "enter", "bash", "-c", line]
-        self._processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, **options))
-        return self._processes[-1]
+        return self.spawn(*command, role=name, stdin=subprocess.DEVNULL)
 
     def run(self, name, line):
-        """What it printed, which pytest also shows after a failure."""
-        with tempfile.TemporaryFile("w+") as file:
-            try:
-                status = self.start(name, line, stdout=file).wait(DEADLINE_SECONDS)
-            finally:
-                file.seek(0)
-                print(output := file.read(), end="")
-        assert status == 0, line
-        return output
+        """What it printed."""
+        return self.start(name, line).finish(seconds=DEADLINE_SECONDS, errors="replace").stdout
 
     def processes(self):
         """The machine and the program of each, by its id."""
@@ -153,21 +137,8 @@ class Machines:
 
     def close(self):
         """Daemons leave their parents, but not their machines."""
-        for process in self._processes:
-            process.kill()
-            process.wait()
+        super().close()
         while left := self.processes():
             for pid in left:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-
-
-def wait_for_success(processes):
-    """Fails as soon as one of them does."""
-
-    def ended():
-        statuses = [process.poll() for process in processes]
-        assert not any(statuses), statuses
-        return None not in statuses
-
-    wait_until(ended, "the job")

@@ -1,7 +1,8 @@
 """The launchers' recipes, run as docs/clusters.md has them."""
 
 import pytest
-from machines import NAMES, SERVERS, WORKERS, recipe, section, wait_for_success, wait_until
+from machines import DEADLINE_SECONDS, NAMES, SERVERS, WORKERS, recipe, section
+from processes import wait_for_success, wait_until
 
 # The lab has no way out, so there is nobody to authenticate.
 SLURM_CONF = """
@@ -32,7 +33,8 @@ def test_torchrun(machines):
     lines = recipe("torchrun")
     machines.train_with_torch('torch.distributed.init_process_group("bpsr")')
     wait_for_success(
-        [machines.start(name, line) for line in lines for name in places[line.split("# ")[-1]]]
+        [machines.start(name, line) for line in lines for name in places[line.split("# ")[-1]]],
+        DEADLINE_SECONDS,
     )
     machines.check_servers_summed(ranks=6)
 
@@ -60,8 +62,8 @@ def test_mpirun_gives_a_failed_trainers_status_and_ends_the_daemons(machines, ho
     job = machines.start("node0", host_files)
     wait_until(lambda: ("cpu1", "bpsr-server") in machines.processes().values(), "the servers")
     (machines.home / "fail").touch()
-    wait_until(lambda: job.poll() is not None and not machines.processes(), "all to end")
-    assert job.returncode == 7
+    wait_until(lambda: job.process.poll() is not None and not machines.processes(), "all to end")
+    job.finish(7)
 
 
 def test_the_host_files_of_dist_launcher(machines):
@@ -90,7 +92,7 @@ def test_slurm(machines):
         states = machines.run("node0", f"squeue -h -t all -j {number} -o %T").split()
         return not {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING"} & set(states) and states
 
-    states = wait_until(ending, "the job")
+    states = wait_until(ending, "the job", DEADLINE_SECONDS)
     output = (machines.home / f"slurm-{number}.out").read_text()
     assert states == ["COMPLETED"] * 2, output
     assert "3 machines, 6 ranks, 3 servers" in output

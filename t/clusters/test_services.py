@@ -11,7 +11,8 @@ import uuid
 import pytest
 import yaml
 from kubernetes_validate import ValidationError, validate
-from machines import DEADLINE_SECONDS, EXAMPLES, SERVERS, WORKERS, recipe, wait_for_success
+from machines import DEADLINE_SECONDS, EXAMPLES, SERVERS, WORKERS, recipe
+from processes import wait_for_success
 
 UNITS = sorted(EXAMPLES.glob("systemd/*.service"))
 
@@ -28,12 +29,12 @@ def with_variables(variables, words):
 
 def stop(sched, *servers):
     """As either manager would. They have outlived the job, and the servers end in good order."""
-    assert [each.poll() for each in (sched, *servers)] == [None] * (1 + len(SERVERS))
+    assert [each.process.poll() for each in (sched, *servers)] == [None] * (1 + len(SERVERS))
     for server in servers:
-        server.terminate()
+        server.process.terminate()
     wait_for_success(servers)
-    sched.terminate()
-    sched.wait(DEADLINE_SECONDS)
+    sched.process.terminate()
+    sched.finish(status=None)
 
 
 def test_systemd_accepts_the_units(build, tmp_path):
@@ -118,6 +119,9 @@ def test_the_manifests_commands_run_a_job(machines):
         return machines.start(machine, with_variables(variables, words))
 
     daemons = [start("node1", sched), *(start(name, server) for name in SERVERS)]
-    wait_for_success([start(name, job, JOB_COMPLETION_INDEX=i) for i, name in enumerate(WORKERS)])
+    wait_for_success(
+        [start(name, job, JOB_COMPLETION_INDEX=i) for i, name in enumerate(WORKERS)],
+        DEADLINE_SECONDS,
+    )
     stop(*daemons)
     machines.check_servers_summed(ranks=6)

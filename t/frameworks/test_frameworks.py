@@ -5,8 +5,8 @@ import json
 import os
 import pathlib
 import re
-import subprocess
 
+import processes
 import pytest
 
 HERE = pathlib.Path(__file__).resolve().parent
@@ -25,18 +25,12 @@ CHECKS = [
 
 def launch(venv, folder, *arguments):
     bin = HERE.parents[1] / f"build/venv-{venv}/bin"
-    ours = ("DMLC_", "BYTEPS_", "BPSR_", "KERAS_")
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    variables = {name: None for name in os.environ if name.startswith("KERAS_")}
     launcher = [bin / "bpsr-run", "-n", str(RANKS), "--op-timeout=60", "--peer-timeout=60"]
     # So few threads that operations which wait for one another would soon have them all.
     variables.update(KERAS_HOME=str(folder), OMP_NUM_THREADS="1", TF_NUM_INTEROP_THREADS="2")
-    return subprocess.run(
-        ["timeout", "280", *launcher, bin / "python", *arguments],
-        cwd=folder,
-        env=variables,
-        capture_output=True,
-        text=True,
-    )
+    command = ["timeout", "280", *launcher, bin / "python", *arguments]
+    return processes.run(*command, status=None, seconds=None, cwd=folder, env=variables)
 
 
 @pytest.fixture(scope="module")

@@ -3,21 +3,16 @@
 import contextlib
 import os
 import pathlib
-import sys
 
 import bpsr
+import processes
 import pytest
 import warm
+from elastic_jobs.cluster import Cluster
 
-sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2] / "tools"))
-
-for _name in [name for name in os.environ if name.startswith(("DMLC_", "BYTEPS_", "BPSR_"))]:
-    del os.environ[_name]
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _own_token_file(tmp_path_factory):
-    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+# For the ranks' scripts that start daemons of their own.
+_paths = [os.environ.get("PYTHONPATH"), os.path.dirname(processes.__file__)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 
 @pytest.fixture(scope="session")
@@ -50,8 +45,6 @@ def torch_python():
 
 
 @pytest.fixture
-def cluster(bpsr_run):
-    from elastic_jobs.cluster import Cluster  # Here, so that other tests needn't import torch.
-
-    with contextlib.ExitStack() as stack:
-        yield Cluster(stack, bpsr_run.parent)
+def cluster(tmp_path, bpsr_run, torch_python):
+    with Cluster(tmp_path, bpsr_run.parent, torch_python) as made:
+        yield made

@@ -6,7 +6,6 @@ import functools
 import gc
 import json
 import pathlib
-import subprocess
 import sys
 import threading
 import traceback
@@ -20,6 +19,7 @@ import pytest
 from bpsr import Rule, Status
 from bpsr._group import transient_names
 from numpy.testing import assert_allclose, assert_array_equal
+from processes import run
 
 SIZE = 3
 CHECKS = {}
@@ -548,7 +548,7 @@ def joining(rank):
 def outcomes(bpsr_run, torch_python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("outcomes")
     command = [bpsr_run, "-n", str(SIZE), "-s", "1", "--op-timeout", "60"]
-    subprocess.run([*command, torch_python, __file__, folder], check=True)
+    run(*command, torch_python, __file__, folder, seconds=None)
     return [json.loads((folder / str(rank)).read_text()) for rank in range(SIZE)]
 
 

@@ -2,11 +2,10 @@
 
 import functools
 import json
-import os
 import pathlib
 import re
-import subprocess
 
+import processes
 import pytest
 
 FOLDER = pathlib.Path(__file__).parent / "byteps_jobs"
@@ -39,9 +38,7 @@ def outcome_of(bpsr_run, torch_python, tmp_path_factory):
         folder = tmp_path_factory.mktemp(job)
         launcher = [bpsr_run, "-n", str(RANKS), *flags, "--op-timeout=60", "--peer-timeout=60"]
         command = [*launcher, torch_python, FOLDER / "main.py", folder, *checks_of(job)]
-        ended = subprocess.run(
-            ["timeout", "160", *command], env=os.environ | variables, capture_output=True, text=True
-        )
+        ended = processes.run("timeout", 160, *command, status=None, seconds=None, env=variables)
         return ended, [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 
     return run

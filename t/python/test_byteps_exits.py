@@ -1,9 +1,9 @@
 """What byteps.torch's ranks say as they end, and their status."""
 
-import subprocess
 import sys
 import textwrap
 
+import processes
 import pytest
 
 PRELUDE = """
@@ -24,7 +24,7 @@ def run(bpsr_run, torch_python, tmp_path):
     def run(code):
         (script := tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(code))
         command = [bpsr_run, "-n", "2", "--peer-timeout=60", torch_python, script]
-        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+        return processes.run(*command, status=None, seconds=120)
 
     return run
 
@@ -83,5 +83,5 @@ def test_rank_0_warns_of_updates_to_arrays_that_it_never_pulled(bpsr_run, ending
         {ending}
     """
     command = [bpsr_run, "-n", "2", "--peer-timeout=60", sys.executable, "-c", code]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    ended = processes.run(*command, status=None, seconds=120)
     assert ended.returncode == 0 and "'lost' has updates" in ended.stderr, ended.stderr

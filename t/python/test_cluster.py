@@ -1,19 +1,16 @@
 """The README's commands for several machines, run on the lab as they are written."""
 
-import contextlib
 import itertools
 import json
 import os
 import pathlib
 import re
-import subprocess
 import sysconfig
 import textwrap
-import time
 
 import pytest
 from lab import Lab
-from lab.processes import SETTING_NAMES
+from processes import wait_for_success
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
@@ -57,50 +54,30 @@ def homes(lab, tmp_path):
 
 
 @pytest.fixture
-def start(lab, homes, bpsr_run):
+def start(lab, homes, bpsr_run, processes):
     """Runs a line of shell on a host, and ends it with the test."""
     path = [str(bpsr_run.parent), sysconfig.get_path("scripts"), os.environ["PATH"]]
-    inherited = {
-        key: value for key, value in os.environ.items() if not SETTING_NAMES.fullmatch(key)
+    processes.settings |= {
+        "PATH": os.pathsep.join(path),
+        "OMP_NUM_THREADS": 1,
+        # Measuring the servers would add to the counters, and vary with the load.
+        "BPSR_SERVER_SHARE": 100,
     }
 
-    def end(process):
-        # Not a kill at first, which would leave torchrun's rank running.
-        process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(40)
-        process.kill()
-        process.wait()
-
     def start(host, line):
-        process = subprocess.Popen(
-            lab.command(host, ["bash", "-c", line.replace("node0", lab.address(WORKERS[0]))]),
-            cwd=homes[host],
-            env={
-                **inherited,
-                "PATH": os.pathsep.join(path),
-                "NODE": str(host),
-                "OMP_NUM_THREADS": "1",
-                # Measuring the servers would add to the counters, and vary with the load.
-                "BPSR_SERVER_SHARE": "100",
-                "BPSR_COUNTERS_DIR": str(homes[host]),
-            },
-            stdin=subprocess.DEVNULL,
-        )
-        stack.callback(end, process)
-        return process
+        shell = [
+            "env",
+            "-C",
+            str(homes[host]),
+            "bash",
+            "-c",
+            line.replace("node0", lab.address(WORKERS[0])),
+        ]
+        variables = {"NODE": host, "BPSR_COUNTERS_DIR": homes[host]}
+        command = lab.command(host, shell)
+        return processes.spawn(*command, env=variables, role=f"host-{host}", polite=True)
 
-    with contextlib.ExitStack() as stack:
-        yield start
-
-
-def wait_for_success(processes):
-    while True:
-        statuses = {name: process.poll() for name, process in processes.items()}
-        assert not any(statuses.values()), statuses
-        if None not in statuses.values():
-            return
-        time.sleep(0.1)
+    return start
 
 
 def counter(home, role, name):
@@ -112,13 +89,8 @@ def test_torchrun_on_several_machines_with_servers(homes, start):
     commands = readme_commands()
     assert list(commands) == list(HOSTS_BY_COMMENT)
 
-    wait_for_success(
-        {
-            f"host {host}, {comment}": start(host, commands[comment])
-            for comment, hosts in HOSTS_BY_COMMENT.items()
-            for host in hosts
-        }
-    )
+    places = [(host, comment) for comment, hosts in HOSTS_BY_COMMENT.items() for host in hosts]
+    wait_for_success([start(host, commands[comment]) for host, comment in places], seconds=180)
 
     summed = [counter(homes[host], "server", "summed_bytes") for host in SERVERS]
     assert all(summed)

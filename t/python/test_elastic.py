@@ -1,9 +1,9 @@
 """Training that outlives its workers and servers, and daemons that serve job after job."""
 
+import os
 import pathlib
-import subprocess
+import signal
 import sys
-import time
 
 import bpsr
 import bpsr.elastic
@@ -12,16 +12,10 @@ import pytest
 import torch
 from bpsr.torch.elastic import TorchState
 from elastic_jobs import ranks
-from elastic_jobs.cluster import DEADLINE_SECONDS, FORKS
+from elastic_jobs.cluster import DEADLINE_SECONDS
+from processes import wait_for_success, wait_until
 
 EXAMPLE = pathlib.Path(__file__).resolve().parents[2] / "examples" / "torch_elastic.py"
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + DEADLINE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def replay(sizes):
@@ -41,18 +35,17 @@ def replay(sizes):
 
 @pytest.mark.parametrize("wrapper", ["DistributedOptimizer", "DistributedDataParallel"])
 def test_training_loses_no_sample_to_deaths_and_arrivals(cluster, wrapper):
-    cluster.variables["BPSR_MIN_SIZE"] = "2"
-    scheduler = cluster.start("bpsr-sched", "--workers=3", "--servers=1")
-    server = cluster.start("bpsr-server")
-    victim, *workers = (cluster.fork_machine(ranks.train, n, wrapper) for n in range(3))
+    cluster.settings["BPSR_MIN_SIZE"] = "2"
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=3", "--servers=1")
+    server = cluster.add_daemon("bpsr-server")
+    victim, *workers = (cluster.add_machine(ranks.train, n, wrapper) for n in range(3))
     assert [worker.news() for worker in workers] == ["add a worker"] * 2
-    assert victim.exit_status() == -9
-    workers.append(cluster.fork_machine(ranks.train, 7, wrapper))
+    victim.finish(128 + signal.SIGKILL)
+    workers.append(cluster.add_machine(ranks.train, 7, wrapper))
     assert [worker.news() for worker in workers] == ["kill the server"] * 3
     server.kill()
     results = [worker.news() for worker in workers]
-    assert [worker.exit_status() for worker in workers] == [0] * 3
-    assert scheduler.wait(DEADLINE_SECONDS) == 0
+    wait_for_success([*workers, scheduler])
 
     assert [result["rank"] for result in results] == [0, 1, 2]
     resets = [(ranks.DEATH_STEP - 1, 2), (ranks.NEWCOMER_STEP, 3), (ranks.SERVER_STEP, 3)]
@@ -65,14 +58,14 @@ def test_training_loses_no_sample_to_deaths_and_arrivals(cluster, wrapper):
 
 
 def test_asynchronous_and_compressed_training_lose_no_committed_step(cluster):
-    cluster.variables |= {"BYTEPS_ENABLE_ASYNC": "1", "BPSR_COMPRESSION": "topk:0.25"}
-    cluster.variables["BPSR_MIN_SIZE"] = "1"
-    scheduler = cluster.start("bpsr-sched", "--workers=2")
-    veteran, _ = (cluster.fork_machine(ranks.train_with_state_in_the_job, n) for n in range(2))
+    cluster.settings |= {"BYTEPS_ENABLE_ASYNC": "1", "BPSR_COMPRESSION": "topk:0.25"}
+    cluster.settings["BPSR_MIN_SIZE"] = "1"
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=2")
+    veteran, _ = (cluster.add_machine(ranks.train_with_state_in_the_job, n) for n in range(2))
     assert veteran.news() == "add a worker"
-    newcomer = cluster.fork_machine(ranks.train_with_state_in_the_job, 2)
+    newcomer = cluster.add_machine(ranks.train_with_state_in_the_job, 2)
     results = [veteran.news(), newcomer.news()]
-    assert scheduler.wait(DEADLINE_SECONDS) == 0
+    scheduler.finish()
 
     steps = [(1, 2)] * 2 + [(2, 1)] * 8 + [(3, 2)] * 4
     shared, compressed, hastened = (ranks.target(0, 0).astype(float) for _ in range(3))
@@ -105,26 +98,28 @@ def test_a_state_refuses_a_list_of_models():
 
 
 def test_a_newcomer_to_a_later_part_of_the_program_is_turned_away(cluster):
-    cluster.variables["BPSR_MIN_SIZE"] = "1"
-    scheduler = cluster.start("bpsr-sched", "--workers=1")
-    veteran = cluster.fork(ranks.work_in_two_parts)
+    cluster.settings["BPSR_MIN_SIZE"] = "1"
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=1")
+    veteran = cluster.add_rank(ranks.work_in_two_parts)
     assert veteran.news() == 1
-    assert "call 1 of a function" in cluster.fork(ranks.work_in_two_parts).news()
+    assert "call 1 of a function" in cluster.add_rank(ranks.work_in_two_parts).news()
     while (news := veteran.news()) != 3:
         assert news == 2
-    assert scheduler.wait(DEADLINE_SECONDS) == 0
+    scheduler.finish()
 
 
 def test_a_step_that_one_survivor_committed_counts_for_all(cluster):
-    scheduler = cluster.start("bpsr-sched", "--workers=3", "--min-size=1")
-    summed = FORKS.Barrier(3)
-    _, *survivors = (cluster.fork_machine(ranks.add_up, n, summed) for n in range(3))
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=3", "--min-size=1")
+    workers = [cluster.add_machine(ranks.add_up, n) for n in range(3)]
+    assert [worker.news() for worker in workers] == ["summed"] * 3
+    for worker in workers:
+        worker.end_input()
     steps = enumerate([(0, 1, 2), (0, 1, 2), (1, 2)])
     expected = sum(ranks.addend(machine, step) for step, machines in steps for machine in machines)
-    for survivor in survivors:
+    for survivor in workers[1:]:
         total, holder, behind = survivor.news()
         assert (total.tolist(), holder, behind) == (expected.tolist(), 1, 1)
-    assert scheduler.wait(DEADLINE_SECONDS) == 0
+    scheduler.finish()
 
 
 @pytest.mark.parametrize(
@@ -133,18 +128,17 @@ def test_a_step_that_one_survivor_committed_counts_for_all(cluster):
     ids=["exception", "exit"],
 )
 def test_a_rank_whose_program_fails_only_drops_out(cluster, ending, cause):
-    cluster.variables["BPSR_MIN_SIZE"] = "1"
-    scheduler = cluster.start("bpsr-sched", "--workers=1", stderr=subprocess.PIPE, text=True)
-    veteran = cluster.fork(ranks.outlast, 3)
+    cluster.settings["BPSR_MIN_SIZE"] = "1"
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=1")
+    veteran = cluster.add_rank(ranks.outlast, 3)
     assert veteran.news() == 1
     code = f"import bpsr.elastic as e, bpsr; bpsr.init(); e.run(lambda state: {ending})(e.State())"
-    assert cluster.start(sys.executable, "-c", code).wait(DEADLINE_SECONDS) != 0
+    assert cluster.spawn(sys.executable, "-c", code).finish(None).returncode != 0
     assert [veteran.news() for _ in range(2)] == [2, 3]
-    assert veteran.exit_status() == 0
-    log = scheduler.communicate(timeout=DEADLINE_SECONDS)[1]
+    veteran.finish()
+    log = scheduler.finish().stderr
     (line,) = (line for line in log.splitlines() if f"dropped out: {cause}" in line)
     assert "2718" in line
-    assert scheduler.returncode == 0
 
 
 def test_a_state_also_serves_a_job_that_is_not_elastic():
@@ -177,20 +171,20 @@ def test_a_state_also_serves_a_job_that_is_not_elastic():
 
 
 def test_the_example_trains(cluster, torch_python):
-    cluster.variables["BPSR_MIN_SIZE"] = "1"
-    cluster.start("bpsr-sched", "--workers=2")
-    command = [torch_python, EXAMPLE, "--epochs=2"]
-    workers = [cluster.start(*command, stdout=subprocess.PIPE, text=True) for _ in range(2)]
-    printed = "".join(worker.communicate(timeout=DEADLINE_SECONDS)[0] for worker in workers)
-    assert [worker.returncode for worker in workers] == [0, 0]
+    cluster.settings["BPSR_MIN_SIZE"] = "1"
+    cluster.add_daemon("bpsr-sched", "--workers=2")
+    workers = [cluster.spawn(torch_python, EXAMPLE, "--epochs=2") for _ in range(2)]
+    printed = "".join(worker.finish(seconds=DEADLINE_SECONDS).stdout for worker in workers)
     assert float(printed.partition("epoch 1: 2 ranks, loss ")[2]) < 0.5
 
 
 def test_suspend_and_resume_with_fewer_workers(cluster):
     jobs = [[0, 1, 2], [0, 2], [0, 2]]
-    daemons = [cluster.start(program, "--persist") for program in ("bpsr-sched", "bpsr-server")]
-    cluster.variables |= {"DMLC_NUM_WORKER": "3", "DMLC_NUM_SERVER": "1", "BPSR_JOB_ID": "resumed"}
-    workers = [cluster.fork_machine(ranks.suspend_and_resume, n, jobs) for n in range(3)]
+    daemons = [
+        cluster.add_daemon(program, "--persist") for program in ("bpsr-sched", "bpsr-server")
+    ]
+    cluster.settings |= {"DMLC_NUM_WORKER": "3", "DMLC_NUM_SERVER": "1", "BPSR_JOB_ID": "resumed"}
+    workers = [cluster.add_machine(ranks.suspend_and_resume, n, jobs) for n in range(3)]
     learner, data = ranks.learner(seed=0), ranks.dataset()
     for machines in jobs:
         samples = [ranks.BATCH * machine + i for machine in machines for i in range(ranks.BATCH)]
@@ -199,8 +193,8 @@ def test_suspend_and_resume_with_fewer_workers(cluster):
             *place, weights = workers[machine].news()
             assert place == [rank, len(machines), 1]
             np.testing.assert_allclose(weights, ranks.weights(learner[0]), atol=1e-9)
-    assert [worker.exit_status() for worker in workers] == [0] * 3
-    assert [daemon.poll() for daemon in daemons] == [None] * 2
+    wait_for_success(workers)
+    assert [daemon.process.poll() for daemon in daemons] == [None] * 2
 
 
 @pytest.mark.slow
@@ -209,15 +203,15 @@ def test_elastic_torchrun_with_three_nodes_then_two_then_a_replacement(
     cluster, tmp_path, torch_python
 ):
     daemons = [
-        cluster.start("bpsr-sched", "--persist", "--servers=1"),
-        cluster.start("bpsr-server", "--persist"),
+        cluster.add_daemon("bpsr-sched", "--persist", "--servers=1"),
+        cluster.add_daemon("bpsr-server", "--persist"),
     ]
     port, attempts = cluster.reserve_port(), tmp_path / "attempts"
     attempts.touch()
 
     def start_node(name):
         patience = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=2"
-        return cluster.fork(
+        return cluster.add_rank(
             ranks.torchrun,
             *("--nnodes=2:3", "--max-restarts=20", "--local-addr=127.0.0.1", "--rdzv-id=test"),
             *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"),
@@ -233,15 +227,17 @@ def test_elastic_torchrun_with_three_nodes_then_two_then_a_replacement(
         )
 
     def await_attempt(names):
-        wait_until(lambda: attempts.read_text().endswith(f"{names} with 1 server\n"))
+        line = f"{names} with 1 server\n"
+        wait_until(lambda: attempts.read_text().endswith(line), line, DEADLINE_SECONDS)
 
     nodes = {name: start_node(name) for name in "abc"}
     await_attempt("a b c")
-    nodes.pop("b").kill()
+    # torchrun itself, for the end of its stand-in would reach it as SIGTERM.
+    os.kill(nodes.pop("b").news(), signal.SIGKILL)
     (tmp_path / "kill b").touch()
     await_attempt("a c")
     nodes["d"] = start_node("d")
     await_attempt("a c d")
     (tmp_path / "stop").touch()
-    assert [node.exit_status() for node in nodes.values()] == [0] * 3
-    assert [daemon.poll() for daemon in daemons] == [None] * 2
+    wait_for_success(nodes.values(), DEADLINE_SECONDS)
+    assert [daemon.process.poll() for daemon in daemons] == [None] * 2

@@ -3,9 +3,7 @@
 Rank 0 hosts the scheduler and a server. No launcher runs, which would end the survivors.
 """
 
-import os
 import secrets
-import socket
 import subprocess
 import sys
 import textwrap
@@ -52,42 +50,23 @@ def caught(call):
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(processes, tmp_path):
     """Starts a rank for each text, or two for one."""
-    processes = []
+    address = f"127.0.0.1:{processes.reserve_port()}"
+    processes.settings |= {"ADDRESS": address, "BPSR_TOKEN": secrets.token_hex(16)}
 
     def start(*codes, python=sys.executable, join=JOIN):
         for rank, code in enumerate(codes * (2 // len(codes))):
             script = tmp_path / f"rank{rank}.py"
             script.write_text(PRELUDE + join + textwrap.dedent(code))
-            process = subprocess.Popen(
-                [python, script],
-                cwd=tmp_path,
-                env=os.environ | variables | {"DMLC_WORKER_ID": str(rank)},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            processes.append(process)
-        return processes
+            processes.spawn(python, script, env={"DMLC_WORKER_ID": rank}, stderr=subprocess.STDOUT)
+        return processes.nodes
 
-    # Bound but not listening: rank 0 can take the port, and nothing else is given it.
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{reservation.getsockname()[1]}"
-        variables = {"ADDRESS": address, "BPSR_TOKEN": secrets.token_hex(16)}
-        yield start
-        for process in processes:
-            with process:
-                process.kill()
+    return start
 
 
 def ends(process, status):
-    output = process.communicate(timeout=60)[0]
-    assert process.returncode == status, output
-    return output
+    return process.finish(status).stdout
 
 
 @pytest.mark.parametrize(
@@ -244,7 +223,6 @@ BUSY = "bpsr.barrier_async(); sys.stdin.read(); print('heard', failure(bpsr.barr
 )
 def test_a_host_that_ends_with_an_error_ends_at_once(start, code, status, reason):
     host, other = start("bpsr.barrier()\n" + code, BUSY)
-    host.wait(60)
     assert UNREAD not in ends(host, status)
     heard = ends(other, 0).split("heard")[1]
     assert any(each in heard for each in reason.split("|")), heard

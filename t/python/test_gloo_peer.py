@@ -2,11 +2,11 @@
 
 import json
 import pathlib
-import subprocess
 import sys
 
 import pytest
 from lab import Lab
+from processes import run
 
 BENCHMARK = pathlib.Path(__file__).resolve().parents[2] / "tools" / "benchmark"
 
@@ -18,8 +18,8 @@ def test_gloo_gives_right_results_on_the_lab(bpsr_run):
     names = ["2x2+2", "all-to-all"]
     command = [sys.executable, BENCHMARK, "--build", bpsr_run.parent, "--python", sys.executable]
     command += ["--json", "--io=libevent", "--peer=gloo", "--size=256K", "-n", "2", *names]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = run(*command, status=None, seconds=None)
     assert done.stdout, done.stderr
     runs = json.loads(done.stdout)["runs"]
-    assert [run["error"] for run in runs] == [None] * len(names)
-    assert [len(run["timings"]["Gloo"]["seconds"]) for run in runs] == [2] * len(names)
+    assert [each["error"] for each in runs] == [None] * len(names)
+    assert [len(each["timings"]["Gloo"]["seconds"]) for each in runs] == [2] * len(names)

@@ -1,31 +1,24 @@
 """CUDA tensors in Python, as far as they go without a GPU: see gpu/pretend.py."""
 
-import os
 import pathlib
 import re
-import subprocess
 
 import pytest
+from warm import run
 
 HERE = pathlib.Path(__file__).resolve().parent
 SCRIPT = HERE / "gpu" / "tensors.py"
-BUILD = pathlib.Path(os.environ.get("TEST_BUILD_DIR", HERE.parents[1] / "build/release"))
-DOUBLES = BUILD / "t/gpu/doubles/.libs"
 
 pytestmark = pytest.mark.timeout(300)
 
 
 @pytest.fixture(scope="module")
-def outcomes(torch_python, tmp_path_factory):
-    if not (DOUBLES / "libcuda.so.1").exists():
-        pytest.skip(f"needs the driver's double: make -C {BUILD} t/gpu/trial")
+def outcomes(build, torch_python, tmp_path_factory):
+    doubles = build / "t/gpu/doubles/.libs"
+    if not (doubles / "libcuda.so.1").exists():
+        pytest.skip(f"needs the driver's double: make -C {build} t/gpu/trial")
     folder = tmp_path_factory.mktemp("gpu")
-    variables = {"TEST_DOUBLES": str(DOUBLES), "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        [torch_python, SCRIPT, folder], env=os.environ | variables, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    return folder, result.stderr
+    return folder, run(folder, [torch_python, SCRIPT, folder], TEST_DOUBLES=doubles)
 
 
 @pytest.mark.parametrize("check", re.findall(r"^def check_(\w+)", SCRIPT.read_text(), re.M))
@@ -37,11 +30,9 @@ def test_tensors(outcomes, check):
 
 def test_the_nccl_that_torch_loaded_is_found(outcomes):
     """Had it not been, that would be the reason given."""
-    assert "not NCCL, since ranks 0 and 1 share a GPU" in outcomes[1]
+    assert re.search("not NCCL.* 0 and 1 .*GPU", outcomes[1])
 
 
-def test_the_script_for_real_gpus_runs_on_the_processor(torch_python):
+def test_the_script_for_real_gpus_runs_on_the_processor(torch_python, tmp_path):
     command = [torch_python, HERE.parent / "gpu/real_torch.py", "cpu"]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert result.returncode == 0 and "times Gloo" in result.stdout, result.stdout + result.stderr
+    assert "times Gloo" in run(tmp_path, command)

@@ -9,24 +9,25 @@ import os
 
 import pytest
 from elastic_jobs import loops
+from processes import wait_for_success
 
 
 @pytest.mark.timeout(0)  # Each loop has a deadline of its own.
 def test_drawn_loops(cluster, tmp_path):
-    cluster.variables |= {
+    cluster.settings |= {
         "BPSR_MIN_SIZE": "4",
         "BYTEPS_LOCAL_SIZE": "2",
         "BPSR_SERVER_SHARE": "100",
     }
-    cluster.start("bpsr-sched", "--workers=2", "--servers=1")
-    cluster.start("bpsr-server")
+    cluster.add_daemon("bpsr-sched", "--workers=2", "--servers=1")
+    cluster.add_daemon("bpsr-server")
     first, _, last = os.environ.get("TEST_LOOPS", "0-39").partition("-")
     seeds = range(int(first), int(last or first) + 1)
     ranks = [
-        cluster.fork(loops.run, tmp_path, seeds, DMLC_WORKER_ID=n // 2, BYTEPS_LOCAL_RANK=n % 2)
+        cluster.add_rank(loops.run, tmp_path, seeds, DMLC_WORKER_ID=n // 2, BYTEPS_LOCAL_RANK=n % 2)
         for n in range(4)
     ]
     for _ in seeds:
         failures = [failure for rank in ranks if (failure := rank.news()) is not None]
         assert not failures, "\n".join(failures)
-    assert [rank.exit_status() for rank in ranks] == [0] * 4
+    wait_for_success(ranks)

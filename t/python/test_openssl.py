@@ -1,8 +1,5 @@
 """bpsr's use of OpenSSL and that of Python's ssl module, in one process."""
 
-import os
-import socket
-import subprocess
 import sys
 
 import pytest
@@ -56,17 +53,9 @@ print("ssl works" if works() else "ssl is crippled")
     [("first", "", "works"), ("last", "", "works"), ("last", CRIPPLED, "is crippled")],
     ids=["ssl-first", "bpsr-first", "crippled"],
 )
-def test_neither_affects_the_other(tmp_path, ssl_comes, configuration, outcome):
+def test_neither_affects_the_other(processes, tmp_path, ssl_comes, configuration, outcome):
     """The ranks prove their token in TLS, and the process exits with its jobs still open."""
     (tmp_path / "openssl.cnf").write_text(configuration)
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        result = subprocess.run(
-            [sys.executable, "-c", RANKS, f"127.0.0.1:{holder.getsockname()[1]}", ssl_comes],
-            env=os.environ | {"OPENSSL_CONF": str(tmp_path / "openssl.cnf")},
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-    assert (result.returncode, result.stdout) == (0, f"ssl {outcome}\n"), result.stderr
+    command = [sys.executable, "-c", RANKS, f"127.0.0.1:{processes.reserve_port()}", ssl_comes]
+    ranks = processes.spawn(*command, env={"OPENSSL_CONF": tmp_path / "openssl.cnf"})
+    assert ranks.finish(seconds=120).stdout == f"ssl {outcome}\n"

@@ -4,10 +4,8 @@ import base64
 import csv
 import email
 import hashlib
-import os
 import shutil
 import signal
-import subprocess
 import sys
 import sysconfig
 import tarfile
@@ -16,13 +14,13 @@ from pathlib import Path
 
 import bpsr
 import pytest
+from processes import run as run_process
+from processes import wait_until
 
 SOURCE = Path(__file__).resolve().parents[2]
 BUILT = Path(bpsr.__file__).parent / "_built"
 PROGRAMS = sorted(page.stem for page in (SOURCE / "man").glob("*.1"))
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
-    "PYTHONDONTWRITEBYTECODE": "1",
-}
+VARIABLES = {"PYTHONPATH": None, "PYTHONDONTWRITEBYTECODE": 1}
 SUM = """
 import sys, bpsr, numpy
 bpsr.init()
@@ -43,11 +41,7 @@ def _run(tree, *command):
 
 
 def run(*command, status=0, cwd="/", **variables):
-    result = subprocess.run(
-        command, cwd=cwd, env=ENVIRONMENT | variables, capture_output=True, text=True
-    )
-    assert result.returncode == status, result.stdout + result.stderr
-    return result
+    return run_process(*command, status=status, seconds=None, cwd=cwd, env=VARIABLES | variables)
 
 
 def hook(tree, name, folder, **options):
@@ -155,13 +149,13 @@ def test_programs_keep_their_names_and_statuses(bin, program):
     run(bin / program, "--no-such-flag", status=2)
 
 
-def test_the_launcher_passes_on_statuses_and_signals(bin):
+def test_the_launcher_passes_on_statuses_and_signals(bin, processes):
     run(bin / "bpsr-run", "-n", "1", "sh", "-c", "exit 7", status=7)
     command = [bin / "bpsr-run", "-n", "1", "sh", "-c", "echo up; exec sleep 60"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
-        assert b"up" in launcher.stdout.readline()
-        launcher.terminate()
-        assert launcher.wait(30) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+    launcher = processes.spawn(*command)
+    wait_until(lambda: "up" in launcher.printed(), "the rank")
+    launcher.process.terminate()
+    assert launcher.finish(None, 30).returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 def test_an_editable_install_adds_only_the_built_folder(editable):

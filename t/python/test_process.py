@@ -1,14 +1,12 @@
 """How a Python process lives with its job: threads, Ctrl-C, exits and forks."""
 
-import os
 import secrets
 import signal
-import socket
-import subprocess
 import sys
 import textwrap
 
 import pytest
+from processes import Processes, run
 
 PRELUDE = """
 import os, signal, sys, threading, time
@@ -32,64 +30,39 @@ def interrupted(call):
 """
 
 
-class Cluster:
+class Cluster(Processes):
     """Nodes with no launcher, which would end the survivors of a failure before they saw it."""
 
-    def __init__(self, programs, port):
-        self.programs, self.processes = programs, []
-        self.variables = {
-            "DMLC_PS_ROOT_URI": "127.0.0.1",
-            "DMLC_PS_ROOT_PORT": str(port),
-            "DMLC_NUM_WORKER": "2",
-            "DMLC_NUM_SERVER": "1",
+    def __init__(self, programs):
+        super().__init__()
+        self._programs = programs
+        self.use_scheduler(machines=2, servers=1)
+        self.settings |= {
             "BPSR_TOKEN": secrets.token_hex(16),
-            "BPSR_EMBED_SERVER": "0",
+            "BPSR_EMBED_SERVER": 0,
             # Past the tests' own limit, so that only a closed socket can reveal a death.
-            "BPSR_PEER_TIMEOUT": "600",
+            "BPSR_PEER_TIMEOUT": 600,
         }
 
-    def start(self, *command, **variables):
-        process = subprocess.Popen(
-            command,
-            env=os.environ | self.variables | variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        self.processes.append(process)
-        return process
-
     def daemons(self):
-        return [self.start(self.programs / name) for name in ("bpsr-sched", "bpsr-server")]
+        return [self.spawn(self._programs / name) for name in ("bpsr-sched", "bpsr-server")]
 
     def rank(self, rank, code):
-        command = (sys.executable, "-c", PRELUDE + textwrap.dedent(code))
-        return self.start(*command, DMLC_ROLE="worker", DMLC_WORKER_ID=str(rank))
+        return self.spawn(*python(code), env={"DMLC_ROLE": "worker", "DMLC_WORKER_ID": rank})
 
 
 @pytest.fixture
 def cluster(bpsr_run):
-    # Bound but not listening: the scheduler can take the port, and nothing else is given it.
-    with socket.socket() as reservation:
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
-        cluster = Cluster(bpsr_run.parent, reservation.getsockname()[1])
-        yield cluster
-        for process in cluster.processes:
-            with process:
-                process.kill()
+    with Cluster(bpsr_run.parent) as made:
+        yield made
 
 
-def ends(process, status=0):
-    output = process.communicate(timeout=30)[0]
-    assert process.returncode == status, output
-    return output
+def python(code):
+    return [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
 
 
 def launch(bpsr_run, code):
-    command = [bpsr_run, "-n", "2", sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
-    subprocess.run(command, check=True)
+    run(bpsr_run, "-n", "2", *python(code))
 
 
 def test_a_wait_lets_threads_run_and_ctrl_c_interrupts_it(bpsr_run):
@@ -145,7 +118,7 @@ def test_an_exit_in_a_callback_fails_the_job(cluster):
         bpsr.send_async(b"x", 1)
         assert "SystemExit" in str(failure(never.wait))
     """
-    ends(cluster.rank(0, code))
+    cluster.rank(0, code).finish()
 
 
 def test_a_cancelled_operations_callback_may_shut_down(cluster):
@@ -156,7 +129,7 @@ def test_a_cancelled_operations_callback_may_shut_down(cluster):
         bpsr.barrier_async().add_done_callback(lambda _: bpsr.shutdown())
         bpsr.shutdown()
     """
-    ends(cluster.rank(0, code))
+    cluster.rank(0, code).finish()
 
 
 def test_a_signal_handler_may_shut_down_in_the_middle_of_a_call(cluster):
@@ -172,7 +145,7 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_a_call(cluster):
         bpsr._native.call["barrier"] = signalled
         assert "NULL" in str(failure(bpsr.barrier))
     """
-    ends(cluster.rank(0, code))
+    cluster.rank(0, code).finish()
 
 
 def test_ctrl_c_cancels_init(cluster):
@@ -181,7 +154,7 @@ def test_ctrl_c_cancels_init(cluster):
         assert not bpsr.is_initialized()
         assert "init()" in str(failure(bpsr.rank))
     """
-    ends(cluster.rank(0, code))
+    cluster.rank(0, code).finish()
 
 
 def test_init_works_again_after_shutdown(bpsr_run):
@@ -202,7 +175,7 @@ def test_init_works_again_after_shutdown(bpsr_run):
 def test_daemons_exit_well_with_or_without_shutdown(cluster, ending):
     nodes = cluster.daemons() + [cluster.rank(rank, f"bpsr.init()\n{ending}") for rank in (0, 1)]
     for node in nodes:
-        ends(node)
+        node.finish()
 
 
 def test_exit_is_clean_with_operations_in_flight(cluster):
@@ -219,9 +192,9 @@ def test_exit_is_clean_with_operations_in_flight(cluster):
     """
     daemons = cluster.daemons()
     for rank in [cluster.rank(rank, code) for rank in (0, 1)]:
-        assert "Traceback" not in ends(rank)
+        assert "Traceback" not in rank.finish().stderr
     # 1 if the first rank to leave failed an operation of the other, which is a race.
-    assert all(daemon.wait(30) in (0, 1) for daemon in daemons)
+    assert all(daemon.finish(None).returncode in (0, 1) for daemon in daemons)
 
 
 @pytest.mark.parametrize(
@@ -236,10 +209,10 @@ def test_a_failure_reaches_the_peers_with_its_text(cluster, cause, status):
         bpsr.send_async(b"x", 0)
         print("error:", failure(handle.wait))
     """
-    lines = ends(cluster.rank(1, code)).splitlines()
+    lines = cluster.rank(1, code).finish().stdout.splitlines()
     assert any(line.startswith("error:") and "bad batch" in line for line in lines)
-    ends(culprit, status)
-    assert all(daemon.wait(30) != 0 for daemon in daemons)
+    culprit.finish(status)
+    assert all(daemon.finish(None).returncode != 0 for daemon in daemons)
 
 
 def test_a_late_peer_times_out(cluster):
@@ -249,7 +222,7 @@ def test_a_late_peer_times_out(cluster):
         bpsr.init()
         assert failure(bpsr.push_pull, 1.0, timeout=0.05).status == bpsr.Status.TIMEOUT
     """
-    ends(cluster.rank(0, code))
+    cluster.rank(0, code).finish()
 
 
 def test_forked_children_leave_the_job_alone(bpsr_run):
@@ -291,5 +264,5 @@ def test_a_forked_child_does_not_hide_its_parents_death(cluster):
         bpsr.send_async(b"x", 0)
         assert failure(handle.wait).status == bpsr.Status.PEER
     """
-    ends(cluster.rank(1, code))
-    ends(parent, -signal.SIGKILL)
+    cluster.rank(1, code).finish()
+    parent.finish(-signal.SIGKILL)

@@ -1,22 +1,20 @@
 """How torch's ranks find their scheduler, their secret and their time limit."""
 
-import concurrent.futures
 import pathlib
 import subprocess
 import sys
 
 import pytest
 from lab import Lab
-from warm import run
+from processes import Processes, wait_for_success
+from warm import VARIABLES
 
 RANKS = pathlib.Path(__file__).parent / "rendezvous" / "ranks.py"
 
 
 def run_together(folder, commands):
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        ranks = [threads.submit(run, folder, command) for command in commands]
-    if failures := [str(error) for rank in ranks if (error := rank.exception())]:
-        pytest.fail("\n".join(failures), pytrace=False)
+    with Processes(folder) as ranks:
+        wait_for_success([ranks.spawn(*each, env=VARIABLES) for each in commands], seconds=180)
 
 
 def test_on_one_machine(torch_python, tmp_path):

@@ -91,6 +91,7 @@ class Process:
         """
         self.end_input()
         piped = self.process.communicate(timeout=seconds)
+        self._release()
         out, err = (
             (data or log.read()).decode(errors=errors)
             for data, log in zip(piped, (self._out, self._err), strict=True)
@@ -111,6 +112,9 @@ class Process:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(DEADLINE_SECONDS)
         self.kill()
+        self._release()
+
+    def _release(self):
         self.end_input()
         for stream in filter(None, [self.process.stdout, self.process.stderr]):
             stream.close()
@@ -164,8 +168,9 @@ class Processes(contextlib.AbstractContextManager):
         with self._stack:
             for node in self.nodes:
                 node.close()
-                print(f"---- {node.name}, pid {node.pid}, status {node.process.returncode}")
-                print(node.printed() + node.said(), end="")
+                output, status = node.printed() + node.said(), node.process.returncode
+                if output or status != 0:
+                    print(f"---- {node.name}, pid {node.pid}, status {status}\n{output}", end="")
 
     def __exit__(self, *_):
         self.close()

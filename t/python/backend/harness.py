@@ -11,9 +11,7 @@ import gc
 import os
 import pathlib
 import signal
-import socket
 import sys
-import time
 import traceback
 
 import bpsr.torch
@@ -21,6 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from bpsr.torch._backend import _adapter
+from processes import wait_until
 
 IS_DISPATCHED = hasattr(dist, "BackendBase") and not os.environ.get("TEST_TORCH_ADAPTER")
 FOLDER = pathlib.Path(sys.argv[1])
@@ -55,14 +54,6 @@ def recording(check, rank):
         outcome.write_text("passed")
 
 
-@contextlib.contextmanager
-def reserved_port():
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
 def fork_ranks(size, body):
     """Gives the exit codes. The ranks end as any Python program does, exit handlers and all."""
     # Otherwise each rank spends a second at exit collecting torch's modules.
@@ -90,10 +81,7 @@ def needs_the_dispatcher():
 
 
 def until(condition):
-    deadline = time.monotonic() + PATIENCE.total_seconds()
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until(condition, "a condition", PATIENCE.total_seconds())
 
 
 def moved_bytes():

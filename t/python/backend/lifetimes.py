@@ -6,7 +6,6 @@ import json
 import os
 import pathlib
 import signal
-import subprocess
 import time
 
 import bpsr
@@ -23,10 +22,10 @@ from harness import (
     init,
     moved_bytes,
     needs_the_dispatcher,
-    reserved_port,
     run_apart,
     until,
 )
+from processes import Processes, wait_for_success
 from torch.nn.parallel import DistributedDataParallel
 
 SIZE = 2
@@ -245,8 +244,8 @@ def check_servers_sum_when_a_scheduler_is_named(rank):
         BPSR_COUNTERS_DIR=str(counters),
     )
     names = ["bpsr-sched", "bpsr-server", "bpsr-server"] if rank == 0 else []
-    daemons = [subprocess.Popen([PROGRAMS / name]) for name in names]
-    try:
+    with Processes() as processes:
+        daemons = [processes.spawn(PROGRAMS / name) for name in names]
         os.environ["DMLC_WORKER_ID"] = str(rank)
         init(rank, SIZE, "servers")
         model = DistributedDataParallel(torch.nn.Linear(1000, 1000), init_sync=False)
@@ -254,10 +253,7 @@ def check_servers_sum_when_a_scheduler_is_named(rank):
         assert model.module.weight.grad.unique().tolist() == [1.5]
         assert _current.get().info().servers == 2 and moved_bytes() >= 4_000_000
         dist.destroy_process_group()
-        assert not any(daemon.wait(PATIENCE.total_seconds()) for daemon in daemons)
-    finally:
-        for daemon in daemons:
-            daemon.kill()
+        wait_for_success(daemons)
     for number in range(2 if rank == 0 else 0):
         cores = json.loads((counters / f"server-{number}.json").read_text())["cores"]
         assert sum(core["summed_bytes"] for core in cores) > 1_500_000
@@ -270,8 +266,9 @@ def check_destroy_then_init_at_daemons_that_persist(rank):
         BPSR_TOKEN="the given secret",
     )
     names = ["bpsr-sched", "bpsr-server"] if rank == 0 else []
-    daemons = [subprocess.Popen([PROGRAMS / name, "--persist"]) for name in names]
-    try:
+    with Processes() as processes:
+        for name in names:
+            processes.spawn(PROGRAMS / name, "--persist")
         os.environ["DMLC_WORKER_ID"] = str(rank)
         for turn in range(2):
             init(rank, SIZE, f"persisting-{turn}")
@@ -280,10 +277,6 @@ def check_destroy_then_init_at_daemons_that_persist(rank):
             dist.destroy_process_group()
         (FOLDER / f"persisted-{rank}").touch()
         until((FOLDER / f"persisted-{1 - rank}").exists)
-    finally:
-        for daemon in daemons:
-            daemon.kill()
-            daemon.wait()
 
 
 def check_one_machine_needs_no_named_scheduler(rank):
@@ -375,5 +368,6 @@ def check_forked_loaders_leave_the_job_alone(rank):
 
 # DDP would import it in each check.
 importlib.import_module("torch._dynamo")
-with reserved_port() as PORT, reserved_port() as SCHEDULER_PORT:
+with Processes() as holder:
+    PORT, SCHEDULER_PORT = holder.reserve_port(), holder.reserve_port()
     run_apart(globals(), SIZE)

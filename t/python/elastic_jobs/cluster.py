@@ -1,68 +1,44 @@
-"""Daemons, and ranks that are forked from one import of torch."""
+"""Daemons on loopback, and ranks that run a function of this package and tell the test its news."""
 
 import multiprocessing
-import os
-import socket
-import subprocess
+import pathlib
+import pickle
 
-from . import ranks
+from processes import Process, Processes
 
 DEADLINE_SECONDS = 120
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["torch._dynamo", "torch.distributed.run", "byteps.torch"])
+MAIN = pathlib.Path(__file__).with_name("main.py")
 
 
-class Rank:
-    def __init__(self, function, variables, arguments):
-        self._pipe, theirs = FORKS.Pipe(duplex=False)
-        self.process = FORKS.Process(
-            target=ranks.enter, args=(function, variables, theirs, arguments)
-        )
-        self.process.start()
-        theirs.close()
+class Rank(Process):
+    def __init__(self, *arguments):
+        self._news, theirs = multiprocessing.Pipe(duplex=False)
+        with theirs:
+            super().__init__(*arguments, stdout=theirs.fileno())
 
     def news(self):
-        assert self._pipe.poll(DEADLINE_SECONDS), "the rank is stuck"
-        return self._pipe.recv()
+        assert self._news.poll(DEADLINE_SECONDS), f"{self.name} is stuck"
+        return self._news.recv()
 
-    def exit_status(self):
-        self.process.join(DEADLINE_SECONDS)
-        return self.process.exitcode
-
-    def kill(self):
-        self.process.kill()
-        self.process.join()
+    def close(self):
+        super().close()
+        self._news.close()
 
 
-class Cluster:
-    """Processes on loopback, which end with the test."""
+class Cluster(Processes):
+    def __init__(self, folder, programs, python):
+        super().__init__(folder)
+        self._programs, self._python = programs, python
+        self.settings |= {"BPSR_PEER_TIMEOUT": 100, "OMP_NUM_THREADS": 1}
+        self.use_scheduler()
 
-    def __init__(self, stack, programs):
-        self._stack, self._programs = stack, programs
-        self.variables = os.environ | {
-            "DMLC_PS_ROOT_URI": "127.0.0.1",
-            "DMLC_PS_ROOT_PORT": str(self.reserve_port()),
-            "BPSR_PEER_TIMEOUT": "100",
-            "OMP_NUM_THREADS": "1",
-        }
+    def add_daemon(self, program, *flags):
+        return self.spawn(self._programs / program, *flags)
 
-    def reserve_port(self):
-        holder = self._stack.enter_context(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        return holder.getsockname()[1]
+    def add_rank(self, function, *arguments, **variables):
+        """It calls function(tell, *arguments)."""
+        call = pickle.dumps((function, arguments)).hex()
+        return self.spawn(self._python, MAIN, call, env=variables, role="rank", kind=Rank)
 
-    def start(self, program, *arguments, **options):
-        command = [self._programs / program, *arguments]
-        process = subprocess.Popen(command, env=self.variables, **options)
-        self._stack.enter_context(process)
-        self._stack.callback(process.kill)
-        return process
-
-    def fork(self, function, *arguments, **variables):
-        rank = Rank(function, self.variables | {k: str(v) for k, v in variables.items()}, arguments)
-        self._stack.callback(rank.kill)
-        return rank
-
-    def fork_machine(self, function, machine, *arguments):
-        return self.fork(function, machine, *arguments, DMLC_WORKER_ID=machine)
+    def add_machine(self, function, machine, *arguments):
+        return self.add_rank(function, machine, *arguments, DMLC_WORKER_ID=machine)

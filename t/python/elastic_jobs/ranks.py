@@ -1,4 +1,4 @@
-"""Ranks that are forked from one import of torch. Each tells the test its news through a pipe."""
+"""The functions that ranks run. Each tells the test its news."""
 
 import os
 import signal
@@ -11,20 +11,12 @@ import bpsr.elastic
 import byteps.torch as bps
 import numpy as np
 import torch
-import torch._dynamo  # The first optimizer would import it, in every rank.
 import torch.distributed.run
 from torch.utils.data import DataLoader, TensorDataset
 
 SAMPLES, BATCH, EPOCHS = 101, 5, 3
 SHUFFLING_SEED = 17
 DEATH_STEP, NEWCOMER_STEP, SERVER_STEP = 3, 10, 14
-
-
-def enter(function, variables, pipe, arguments):
-    os.environ.clear()
-    os.environ.update(variables)
-    torch.set_num_threads(1)
-    function(pipe.send, *arguments)
 
 
 def die(*_):
@@ -170,7 +162,7 @@ def addend(machine, step):
     return np.random.default_rng([machine, step]).integers(1000, size=5)
 
 
-def add_up(tell, machine, summed):
+def add_up(tell, machine):
     """In step 1 all get the sum. Then machine 0 dies, and only machine 2 can commit."""
     bpsr.init()
 
@@ -180,7 +172,8 @@ def add_up(tell, machine, summed):
             state.total += bpsr.push_pull(addend(machine, state.step), average=False)
             state.step += 1
             if state.step == 2 and bpsr.size() == 3:
-                summed.wait()
+                tell("summed")
+                sys.stdin.read()
                 if machine == 0:
                     die()
                 if machine == 1:
@@ -238,6 +231,7 @@ def suspend_and_resume(tell, machine, jobs):
         bps.suspend()
 
 
-def torchrun(_, *arguments):
+def torchrun(tell, *arguments):
+    tell(os.getpid())
     sys.argv = ["torchrun", *arguments]
     torch.distributed.run.main()

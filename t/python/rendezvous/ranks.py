@@ -6,7 +6,6 @@ import itertools
 import os
 import pathlib
 import socket
-import subprocess
 import sys
 import threading
 from unittest import mock
@@ -17,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from bpsr import _current
+from processes import Processes
 
 PATIENCE = datetime.timedelta(seconds=60)
 SCHEDULER = pathlib.Path(bpsr.__file__).parent / "_built" / "bpsr-sched"
@@ -88,11 +88,9 @@ def check_one_machine():
 
 
 def check_torchs_timeout_governs_the_join():
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+    with Processes() as daemons:
         if RANK == 0:
-            FILES.set("port", str(holder.getsockname()[1]))
+            FILES.set("port", str(daemons.reserve_port()))
         address = f"127.0.0.1:{int(FILES.get('port'))}"
         variables = {"DMLC_PS_ROOT_URI": address, "BYTEPS_FORCE_DISTRIBUTED": "'Yes'\r"}
         with pytest.raises(bpsr.Error, match=r"within 1 s") as late:
@@ -102,15 +100,17 @@ def check_torchs_timeout_governs_the_join():
         FILES.set(f"timed out {RANK}", "")
         FILES.wait(["timed out 0", "timed out 1"])
 
-        command = ["timeout", "60", SCHEDULER, "--listen", address]
-        options = {"env": dict(os.environ), "check": True}
-        starter = threading.Timer(0.5, subprocess.run, [command], options)
+        # The scheduler must not inherit what joined sets meanwhile.
+        unset = dict.fromkeys([*variables, "BPSR_JOIN_TIMEOUT"])
+        command = [SCHEDULER, "--listen", address]
+        starter = threading.Timer(0.5, daemons.spawn, command, {"env": unset})
         if RANK == 0:
             starter.start()
         with joined(BPSR_JOIN_TIMEOUT="0.1", **variables):
             assert _current.setting("BPSR_LAUNCH_TOKEN") == ""
         if RANK == 0:
             starter.join()
+            daemons.nodes[0].finish()
 
 
 def store_on(host):

@@ -1,12 +1,13 @@
 """Pythons that start at once, where importing a framework would take each process seconds."""
 
 import contextlib
-import os
 import pathlib
 import shlex
 import subprocess
 import sys
 import tempfile
+
+import processes
 
 HERE = pathlib.Path(__file__).resolve().parent
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
@@ -21,38 +22,22 @@ def python_with(*modules):
     It runs in this process's network namespace, wherever it is started.
     """
     # Not pytest's folder, whose path can be too long for a socket.
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, processes.Processes() as started:
         address, program = f"{folder}/socket", pathlib.Path(folder, "python")
         client = shlex.join([sys.executable, "-IS", str(HERE / "client.py"), address])
         program.write_text(f'#!/bin/sh\nexec {client} "$@"\n')
         program.chmod(0o755)
-        with subprocess.Popen(
-            [sys.executable, HERE / "server.py", address, *modules],
-            env=os.environ | VARIABLES,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        ) as server:
-            assert b"ready\n" in server.stdout
-            yield program
+        command = [sys.executable, HERE / "server.py", address, *modules]
+        server = started.spawn(*command, env=VARIABLES, stdout=subprocess.PIPE)
+        assert b"ready\n" in server.process.stdout, server.said()
+        yield program
+        server.finish()
 
 
 def run(folder, command, **variables):
-    """Gives all that the command printed. It must succeed."""
-    with subprocess.Popen(
-        command,
-        cwd=folder,
-        env=os.environ | VARIABLES | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            printed, _ = process.communicate()
-        finally:
-            # Not a kill, which would leave torchrun's ranks running.
-            process.terminate()
-    assert process.returncode == 0, printed
-    return printed
+    """A job that may use Gloo, on loopback. It must succeed. Gives all that it printed."""
+    options = {"cwd": folder, "env": VARIABLES | variables, "stderr": subprocess.STDOUT}
+    return processes.run(*command, seconds=None, **options).stdout
 
 
 def torchrun(python, folder, *arguments, **variables):
