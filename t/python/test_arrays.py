@@ -411,7 +411,7 @@ def objects(rank):
     assert bpsr.allgather_object("x" * rank, name="words") == ["", "x", "xx"]
     obj = threading.Lock() if rank == 2 else rank
     for call in (bpsr.allgather_object, lambda obj: bpsr.broadcast_object(obj, 2)):
-        with pytest.raises(bpsr.Error, match="rank 2's object can't be pickled.*lock"):
+        with pytest.raises(bpsr.Error, match=r"rank 2\D*pickled.*lock"):
             call(obj)
     assert bpsr.broadcast_object(obj, 1) == 1
 

@@ -92,7 +92,7 @@ def test_asynchronous_and_compressed_training_lose_no_committed_step(cluster):
 def test_a_state_refuses_a_list_of_models():
     model, optimizer, _ = ranks.learner(seed=0)
     for hidden in ([model], {"a": (1, optimizer)}):
-        with pytest.raises(ValueError, match=r"parts holds .* a name of its own"):
+        with pytest.raises(ValueError, match="parts.*name"):
             TorchState(parts=hidden)
     TorchState(parts=torch.nn.ModuleList([model]), best=model.state_dict())
 
@@ -142,7 +142,7 @@ def test_a_rank_whose_program_fails_only_drops_out(cluster, ending, cause):
 
 
 def test_a_state_also_serves_a_job_that_is_not_elastic():
-    with pytest.raises(ValueError, match="can't have an attribute called commit"):
+    with pytest.raises(ValueError, match="attribute.*commit"):
         bpsr.elastic.State(commit=1)
     state = bpsr.elastic.State(seen=[1])
 

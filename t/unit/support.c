@@ -1,5 +1,6 @@
 #include "support.h"
 
+#include <ctype.h>
 #include <dirent.h>
 #include <time.h>
 #include <unistd.h>
@@ -26,9 +27,25 @@ void give_up(const char *file, int line, const char *format, ...) {
     _exit(EXIT_FAILURE);
 }
 
-void require_mention(const char *text, const char *part, const char *file, int line) {
-    if (strstr(text, part) == NULL)
-        give_up(file, line, "\"%s\" doesn't mention \"%s\"", text, part);
+static bool begins_with(const char *text, const char *facts) {
+    for (; *facts != '*'; text++, facts++) {
+        if (*facts == '\0')
+            return true;
+        if (*text != *facts)
+            return false;
+    }
+    for (; !begins_with(text, facts + 1); text++) {
+        if (*text == '\0' || isdigit((unsigned char)*text))
+            return false;
+    }
+    return true;
+}
+
+void require_mention(const char *text, const char *facts, const char *file, int line) {
+    for (const char *rest = text; !begins_with(rest, facts); rest++) {
+        if (*rest == '\0')
+            give_up(file, line, "\"%s\" doesn't mention \"%s\"", text, facts);
+    }
 }
 
 struct random random_stream(uint64_t stream) {

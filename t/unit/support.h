@@ -21,10 +21,12 @@
 #define REQUIRE(condition) ((condition) ? (void)0 : give_up(__FILE__, __LINE__, "%s", #condition))
 #define REQUIRE_STATUS(call, status) require_status(call, status, __FILE__, __LINE__)
 #define REQUIRE_OK(call) REQUIRE_STATUS(call, BPSR_OK)
-#define REQUIRE_MENTION(text, part) require_mention(text, part, __FILE__, __LINE__)
+
+/* A * in facts stands for any wording without a digit, and so without another rank or value. */
+#define REQUIRE_MENTION(text, facts) require_mention(text, facts, __FILE__, __LINE__)
 
 _Noreturn void give_up(const char *file, int line, const char *format, ...) BPSR_PRINTF(3, 4);
-void require_mention(const char *text, const char *part, const char *file, int line);
+void require_mention(const char *text, const char *facts, const char *file, int line);
 
 static inline void require_status(int status, int expected, const char *file, int line) {
     if (status != expected)

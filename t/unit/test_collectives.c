@@ -268,35 +268,33 @@ static void check_calls_that_differ(void **state, const char *layout) {
         REQUIRE_OK(bpsr_all_to_all(cluster.jobs[rank], in, outs[rank], BLOCK, NULL,
                                    rank == 3 ? expected : NULL, BPSR_INT32, NULL, &ops[rank]));
     }
-    expect_mismatch(&cluster, ops, "an all-to-all of int32 whose counts don't pair up");
+    expect_mismatch(&cluster, ops, "all-to-all*int32*counts*pair");
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++)
         REQUIRE_OK(bpsr_gather(cluster.jobs[rank], in, outs[rank], rank == 2 ? 0 : BLOCK, NULL,
                                BPSR_INT32, 1, NULL, &ops[rank]));
-    expect_mismatch(&cluster, ops, "a gather to rank 1 of int32 whose counts");
+    expect_mismatch(&cluster, ops, "gather to rank 1*int32*counts");
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++) {
         size_t counts[MOST_RANKS] = {BLOCK, BLOCK - 1, BLOCK + 1, BLOCK};
         REQUIRE_OK(bpsr_all_gather(cluster.jobs[rank], in, outs[rank], BLOCK,
                                    rank == 3 ? counts : NULL, BPSR_INT32, NULL, &ops[rank]));
     }
-    expect_mismatch(&cluster, ops,
-                    "rank 3 submitted an all-gather of 400000 int32 in all with uneven");
+    expect_mismatch(&cluster, ops, "rank 3*all-gather*400000 int32*uneven");
     REQUIRE_OK(bpsr_reduce_scatter(cluster.jobs[0], in, outs[0], BLOCK, NULL, BPSR_INT32, BPSR_MAX,
                                    NULL, &ops[0]));
     for (uint32_t rank = 1; rank < MOST_RANKS; rank++)
         REQUIRE_OK(bpsr_all_gather(cluster.jobs[rank], in, outs[rank], BLOCK, NULL, BPSR_INT32,
                                    NULL, &ops[rank]));
-    expect_mismatch(&cluster, ops, "rank 0 submitted a reduce-scatter (max)");
+    expect_mismatch(&cluster, ops, "rank 0*reduce-scatter (max)");
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++)
         REQUIRE_STATUS(bpsr_all_to_all(cluster.jobs[rank], in, rank == 1 ? in : outs[rank], BLOCK,
                                        NULL, NULL, BPSR_INT32, NULL, &ops[rank]),
                        rank == 1 ? BPSR_ERR_ARGUMENT : BPSR_OK);
-    expect_mismatch(&cluster, ops,
-                    "rank 1's call was refused: bpsr_all_to_all: in and out overlap");
+    expect_mismatch(&cluster, ops, "rank 1*refused*bpsr_all_to_all*overlap");
     /* Sizes that take different ways. */
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++)
         REQUIRE_OK(
             sum_in_place(cluster.jobs[rank], outs[rank], rank == 2 ? 1 : BLOCK, NULL, &ops[rank]));
-    expect_mismatch(&cluster, ops, "rank 2 submitted a push-pull (sum) of 1 int32");
+    expect_mismatch(&cluster, ops, "rank 2*push-pull (sum)*1 int32");
     run_round(&cluster, &random);
     cluster_close(&cluster);
     free(in);

@@ -81,7 +81,7 @@ static void test_other_collectives_fail_and_all_learn_who_was_last(void **state)
     REQUIRE_OK(bpsr_barrier(cluster.jobs[0], NULL, &op));
     REQUIRE_OK(bpsr_join(cluster.jobs[1], NULL, &joins[1]));
     REQUIRE_STATUS(finish(op), BPSR_ERR_MISMATCH);
-    REQUIRE_MENTION(bpsr_error(), "it is a barrier, but rank 1 called bpsr_join");
+    REQUIRE_MENTION(bpsr_error(), "barrier*rank 1*bpsr_join");
     REQUIRE_OK(
         bpsr_push_pull(cluster.jobs[0], &value, &value, 1, BPSR_FLOAT32, BPSR_MAX, NULL, &op));
     REQUIRE_OK(finish(op));

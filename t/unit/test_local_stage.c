@@ -54,7 +54,7 @@ static void check_leaver(void **state, const char *layout, bool leaves_first) {
         leave(&cluster, 3);
     for (uint32_t rank = 0; rank < 3; rank++) {
         REQUIRE_STATUS(finish(ops[rank]), BPSR_ERR_LEFT);
-        REQUIRE_MENTION(bpsr_error(), "rank 3 left the job without making this call");
+        REQUIRE_MENTION(bpsr_error(), "rank 3*left*this call");
         free(tensors[rank]);
         tensors[rank] = tensor_new(4, rank, COUNT);
         REQUIRE_OK(bpsr_group_create(cluster.jobs[rank], (int[]){2, 0, 1}, 3, NULL, &groups[rank]));

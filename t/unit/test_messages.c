@@ -119,7 +119,7 @@ static void test_a_message_that_differs_or_is_refused_fails_both_ends(void **sta
     REQUIRE_STATUS(bpsr_send(sender, NULL, 2, BPSR_INT32, 1, 0, NULL, &send), BPSR_ERR_ARGUMENT);
     REQUIRE_OK(bpsr_receive(receiver, out, 2, BPSR_INT32, BPSR_ANY_SOURCE, 0, NULL, &receive));
     REQUIRE_STATUS(finish(receive), BPSR_ERR_MISMATCH);
-    REQUIRE_MENTION(bpsr_error(), "rank 0's call was refused");
+    REQUIRE_MENTION(bpsr_error(), "rank 0*refused");
     for (size_t count = 1; count <= 2; count++) {
         int status = count == 2 ? BPSR_OK : BPSR_ERR_MISMATCH;
         REQUIRE_OK(bpsr_send(sender, in, 2, BPSR_INT32, 1, 0, NULL, &send));
@@ -127,8 +127,7 @@ static void test_a_message_that_differs_or_is_refused_fails_both_ends(void **sta
         REQUIRE_STATUS(finish(send), status);
         REQUIRE_STATUS(finish(receive), status);
     }
-    REQUIRE_MENTION(bpsr_error(),
-                    "a message of 2 int32, but rank 1 submitted a message of 1 int32");
+    REQUIRE_MENTION(bpsr_error(), "2 int32*rank 1*1 int32");
     REQUIRE(out[0] == 11 && out[1] == 12);
     cluster_close(&cluster);
 }
@@ -140,7 +139,7 @@ static void test_a_receive_from_any_source_never_waits_for_ever(void **state) {
     REQUIRE_OK(bpsr_receive(cluster.jobs[0], NULL, 0, BPSR_INT8, BPSR_ANY_SOURCE, TAG,
                             BPSR_OPTIONS(.timeout_ms = 20), &op));
     REQUIRE_STATUS(finish(op), BPSR_ERR_TIMEOUT);
-    REQUIRE_MENTION(bpsr_error(), "a receive from any rank (tag 7) failed: no rank sent");
+    REQUIRE_MENTION(bpsr_error(), "receive*any rank*tag 7*no rank");
     cluster_end(&cluster);
 
     cluster_open_with_servers(&cluster, state, 3, 3);

@@ -53,7 +53,7 @@ static void test_a_callers_refusal_counts_and_reaches_its_peers(void **state) {
                    BPSR_ERR_ARGUMENT);
     REQUIRE_OK(sum_in_place(cluster.jobs[0], &words[0], 1, NULL, &ops[0]));
     REQUIRE_STATUS(finish(ops[0]), BPSR_ERR_MISMATCH);
-    REQUIRE_MENTION(bpsr_error(), "rank 1's call was refused: 100%s no");
+    REQUIRE_MENTION(bpsr_error(), "rank 1*refused*100%s no");
     for (int rank = 0; rank < 2; rank++)
         REQUIRE_OK(sum_in_place(cluster.jobs[rank], &words[rank], 1, NULL, &ops[rank]));
     for (int rank = 0; rank < 2; rank++) {

@@ -276,7 +276,7 @@ static void test_opposite_orders_are_named_as_the_cause(void **state) {
     finish(send);
     for (int i = 0; i < 4; i++) {
         REQUIRE_STATUS(finish(ops[i]), BPSR_ERR_TIMEOUT);
-        REQUIRE_MENTION(bpsr_error(), "on rank 1, operation \"a\" (call 1) shares its memory");
+        REQUIRE_MENTION(bpsr_error(), "rank 1*\"a\" (call 1)*memory");
     }
     cluster_end(&cluster);
 }

@@ -141,13 +141,13 @@ static void test_what_stops_rank_0_stops_every_rank_with_its_cause(void **state)
     struct meeting meeting;
     (void)state;
     introduce(&meeting, NULL, "BPSR_TOKEN=x");
-    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "rank 2 was given a token and rank 0 wasn't");
+    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "rank 2 was*token*rank 0");
     introduce(&meeting, NULL, "BPSR_ENCRYPT=0");
-    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "BPSR_ENCRYPT=1 and rank 2 BPSR_ENCRYPT=0");
+    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "BPSR_ENCRYPT=1*rank 2*BPSR_ENCRYPT=0");
     introduce(&meeting, NULL, "BPSR_OPEN=1");
-    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "BPSR_OPEN=0 and rank 2 BPSR_OPEN=1");
+    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "BPSR_OPEN=0*rank 2*BPSR_OPEN=1");
     introduce(&meeting, "DMLC_PS_ROOT_URI=127.0.0.1", "DMLC_WORKER_ID=1");
-    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "set on rank 0 but not on rank 2");
+    check_all_refuse(&meeting, BPSR_ERR_CONFIG, "rank 0*not*rank 2");
     introduce(&meeting, "BPSR_MIN_SIZE=1", NULL);
     check_all_refuse(&meeting, BPSR_ERR_CONFIG, "BPSR_MIN_SIZE");
     introduce(&meeting, NULL, NULL);

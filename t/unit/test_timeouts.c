@@ -68,7 +68,7 @@ static void test_a_timeout_fails_all_of_its_group_and_no_other(void **state) {
         bpsr_op *const waiting[] = {sums[0], sums[1], chained, receive, join};
         for (size_t i = 0; i < BPSR_COUNT(waiting); i++) {
             require_late(waiting[i], 2, 3);
-            REQUIRE_MENTION(bpsr_error(), "no matching call from ranks 1, 3");
+            REQUIRE_MENTION(bpsr_error(), "no matching*ranks 1, 3");
         }
         for (int i = 0; i < MOST_RANKS; i++) {
             REQUIRE_OK(sum_in_place(cluster.jobs[ranks[i]], tensors[i], LARGE,

@@ -440,7 +440,7 @@ def check_steps_that_were_never_pulled_are_reported():
 def check_ranks_with_different_bounds_are_told_at_once():
     start = values("bounds", 7)
     job = support.another_job(BYTEPS_ENABLE_ASYNC="1", BPSR_STALENESS=str(2 * RANK))
-    with job, raises(bpsr.Error, "unbounded on one rank and 2 on another"):
+    with job, raises(bpsr.Error, r"unbounded\D*rank\D*2"):
         one_parameter(start, "sgd", {})[1](start)
 
 

@@ -267,7 +267,7 @@ def check_errors_reach_every_rank_and_the_next_call_works():
     one = tf.ones(2)
     with raises(bpsr.Error, r"shape \(2, 3\).* on rank 0, but .*\(3, 2\).* on rank 1"):
         bps.push_pull(tf.ones([2 + RANK, 3 - RANK]))
-    with raises(bpsr.Error, r"rank 0 has 1 tensors \(unnamed.0\) and rank 1 has 2 .*same tensors$"):
+    with raises(bpsr.Error, r"rank 0\D*1\D*unnamed.0\D*rank 1\D*2 .*same tensors$"):
         bps.grouped_push_pull([one] * (1 + RANK))
     with raises(tf.errors.OpError, "tensor 1 is None.* with zeros"):
         tf.function(lambda: bps.grouped_push_pull([one, one if RANK else None]))()
@@ -278,7 +278,7 @@ def check_errors_reach_every_rank_and_the_next_call_works():
     with raises(bpsr.Error):
         bps.grouped_push_pull([one, one], op=bps.Sum if RANK else bps.Average)
     rows = tf.IndexedSlices(one, tf.constant([0, 1]), tf.constant([3]))
-    with raises(bpsr.Error, "rank 0 makes a push-pull by AVG and rank 1 a push-pull by SUM"):
+    with raises(bpsr.Error, r"rank 0\D*AVG\D*rank 1\D*SUM"):
         bps.push_pull(rows, op=bps.Sum if RANK else bps.Average)
     with raises(bpsr.Error, "out of 3 .* on rank 0, but .* out of 4"):
         bps.push_pull(tf.IndexedSlices(one, rows.indices, tf.constant([3 + RANK])))
@@ -328,7 +328,7 @@ def check_a_skipped_step_is_suggested():
             optimizer.apply([tf.constant(1.0)], [weights])
         bps.push_pull(1.0, name=name)
 
-    with raises(bpsr.Error, "rank 0 exchanges gradients while rank 1 .* the same steps"):
+    with raises(bpsr.Error, r"rank 0\D*gradients\D*rank 1 .*same steps"):
         skip_a_step(None)
     late = mock.patch(
         "bpsr._elementwise.push_pull", side_effect=bpsr.Error("", bpsr.Status.TIMEOUT)

@@ -352,7 +352,7 @@ def check_a_synchronous_start_and_what_scripts_call_around_a_step() -> None:
 def check_ranks_that_disagree_are_told_at_once() -> None:
     for other in (None, 3):
         optimizer = plain(nn.Parameter(torch.ones(2)), staleness=2 if RANK else other)
-        with raises(bpsr.Error, "2 on one rank and 3" if other else "unbounded on one rank and 2"):
+        with raises(bpsr.Error, r"\b2\D*rank\D*3" if other else r"unbounded\D*rank\D*2"):
             optimizer.step()
     optimizer = plain(parameter := nn.Parameter(torch.ones(2)), asynchronous=RANK > 0)
     with raises(bpsr.Error, "same asynchronous="):

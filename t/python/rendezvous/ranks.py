@@ -70,7 +70,7 @@ def check_values_as_files_give_them():
             assert _current.setting("BPSR_LAUNCH_TOKEN") == "(hidden)"
     with joined(BPSR_TOKEN="'given'\r" if RANK else "given"):
         assert _current.setting("BPSR_LAUNCH_TOKEN") == ""
-    with pytest.raises(bpsr.Error, match="rank 1 was given a token and rank 0 wasn't"):
+    with pytest.raises(bpsr.Error, match=r"rank 1 was\b\D*token\D*rank 0"):
         joined(BPSR_TOKEN="given" * RANK).__enter__()
 
 

@@ -1,8 +1,11 @@
 """Compression in real jobs, bit for bit against compressors.py."""
 
+import re
+
 import numpy as np
 import pytest
 from compressors import Compressor
+from facts import check_names
 from gradients import THRESHOLD, Gradient, reduce_scatter
 from operations import Call, by_rank
 
@@ -85,7 +88,7 @@ def test_the_variable_compresses_a_reduce_scatter_only_if_it_keeps_no_state(job,
         call.fields = {key: value for key, value in call.fields.items() if key != "compression"}
     job.check(calls)
     for (reply,) in job.run(by_rank([[call.but(compression="onebit") for call in calls]])):
-        reply.check_failed("ARGUMENT", "no error feedback", "ef=0")
+        reply.check_failed("ARGUMENT", "error feedback", "ef=0")
     job.finish()
 
 
@@ -154,15 +157,15 @@ def test_the_variable_touches_only_large_float_gradients(job):
 
 def test_a_bad_variable_stops_the_start(job):
     worker = job.add_worker(BPSR_COMPRESSION="topk")
-    worker.joined().check_failed("CONFIG", 'BPSR_COMPRESSION is "topk"', "as in topk:0.01")
+    worker.joined().check_failed("CONFIG", 'BPSR_COMPRESSION is "topk"', "topk:0.01")
 
 
 def test_bad_choices_are_refused_and_the_job_goes_on(job):
     job.start(2)
     make, count = job.make, 20_000
     for operation, complaint in [
-        (make.push_pull(count, "int32", compression="int8"), "sums or averages a floating"),
-        (make.push_pull(count, rule="max", compression="fp16"), "sums or averages a floating"),
+        (make.push_pull(count, "int32", compression="int8"), "sum.*floating"),
+        (make.push_pull(count, rule="max", compression="fp16"), "sum.*floating"),
         (make.broadcast(count, 0, compression="fp16"), "only for a push-pull"),
         (make.push_pull(count, compression="zip"), "the compressors are"),
         (make.push_pull(count, compression="onebit"), "kept by name"),
@@ -225,7 +228,7 @@ def test_state_is_bounded(job):
         job.check(tensor.step(), tensor.step())
     too_much = Gradient(job, "another", "onebit", 100_000).step()
     for (reply,) in job.run(by_rank([too_much])):
-        reply.check_failed("RESOURCE", "BPSR_FEEDBACK_MEMORY, which is 1 MiB")
+        reply.check_failed("RESOURCE", r"BPSR_FEEDBACK_MEMORY\D*1 MiB")
 
 
 def test_topk_of_float16_keeps_the_last_and_survives_an_overflow(job):
@@ -250,7 +253,10 @@ def test_a_variable_that_no_call_heeds_or_that_is_misspelt_gets_a_warning(job, m
     job.check(job.make.push_pull(20_000), steps=101)
     job.finish()
     said = job.workers[0].said()
-    assert said.count("BPSR_COMPRESSION has had no effect") == (not marked)
-    assert "BPSR_ENABLE_ASYNC is not a bpsr variable; did you mean BYTEPS_ENABLE_ASYNC?" in said
-    assert "BPSR_COMPRESS is not a bpsr variable; did you mean BPSR_COMPRESSION?" in said
-    assert "BPSR_RDMA is not a bpsr variable; did you mean DMLC_ENABLE_RDMA?" in said
+    assert len(re.findall("BPSR_COMPRESSION .*no effect", said)) == (not marked)
+    for misspelt, meant in [
+        ("BPSR_ENABLE_ASYNC", "BYTEPS_ENABLE_ASYNC"),
+        ("BPSR_COMPRESS", "BPSR_COMPRESSION"),
+        ("BPSR_RDMA", "DMLC_ENABLE_RDMA"),
+    ]:
+        check_names(said, rf"warning: {misspelt}\b.*{meant}")

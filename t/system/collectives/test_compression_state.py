@@ -206,10 +206,10 @@ def test_bad_states_are_refused_and_change_nothing(job):
     worker = job.workers[0]
     saved = worker.get_state("w")
     for state, complaint in [
-        (saved[:-1], f"has {len(saved) - 1} bytes, but it was saved with {len(saved)}"),
-        (saved[:40], "not a state of compression"),
-        (b"PK" + saved[2:], "not a state of compression"),
-        (saved[:4] + b"\x09" + saved[5:], "format 9.*install a later one"),
+        (saved[:-1], rf"{len(saved) - 1} bytes\D*saved\D*{len(saved)}"),
+        (saved[:40], "not a state"),
+        (b"PK" + saved[2:], "not a state"),
+        (saved[:4] + b"\x09" + saved[5:], "format 9.*later"),
         (saved[:24] + b"\xff" + saved[25:], "damaged"),
         (saved[:71] + b"\xff" + saved[72:], "damaged"),
     ]:

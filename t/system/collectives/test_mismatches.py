@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+from facts import about
 from operations import by_rank
 
 N = 409_600
@@ -90,9 +91,9 @@ def test_a_refused_call_fails_its_peers_and_no_steps_are_mixed(job, io, name, co
     for rank, replies in enumerate(job.run(by_rank(steps))):
         refused = replies.pop(1)
         if rank == 2:
-            refused.check_failed("ARGUMENT", "a buffer is NULL")
+            refused.check_failed("ARGUMENT", "buffer.*NULL")
         else:
-            refused.check_failed("MISMATCH", "rank 2's call was refused", "a buffer is NULL")
+            refused.check_failed("MISMATCH", about("rank 2", "refused"), "buffer.*NULL")
         for reply in replies:
             reply.check()
     finish_behind_the_cancellations(job)
@@ -103,8 +104,8 @@ def test_a_call_that_every_rank_refuses_leaves_them_in_step(job):
     bad_rule = [call.but(rule="band") for call in job.make.push_pull(N)]
     bad_root = [call.but(root=2) for call in job.make.broadcast(N, 0)]
     for rule, root, good in job.run(by_rank([bad_rule, bad_root, job.make.push_pull(N)])):
-        rule.check_failed("ARGUMENT", "band needs an integer type")
-        root.check_failed("ARGUMENT", "the root is 2")
+        rule.check_failed("ARGUMENT", "band", "integer")
+        root.check_failed("ARGUMENT", r"root\D*2")
         good.check()
     job.finish()
 

@@ -68,7 +68,7 @@ def test_ranks_that_share_different_tensors_all_fail_and_keep_the_old_weights(jo
     job.check(weights.share())
     calls = [Weights(job.make, "w", COUNT + rank).share()[rank] for rank in range(2)]
     for (reply,) in job.run(by_rank([calls])):
-        reply.check_failed("MISMATCH", f"sharing of weights of {COUNT + 1} float32")
+        reply.check_failed("MISMATCH", rf"weights\D*{COUNT + 1} float32")
     alone(job.workers[0], weights.update())[0].check()
     job.check_it_works()
 
@@ -127,7 +127,7 @@ def test_a_rank_that_stays_behind_is_a_timeout_and_one_that_has_left_is_not(new_
         if leaves:
             replies[2].check()
         else:
-            replies[1].check_failed("TIMEOUT", "more than 1 update behind", "staleness")
+            replies[1].check_failed("TIMEOUT", r"\b1 update", "staleness")
 
 
 def test_weights_count_against_a_servers_memory(job):
@@ -138,7 +138,7 @@ def test_weights_count_against_a_servers_memory(job):
         if any(reply.status != "OK" for reply in replies):
             break
     failure = next(reply for reply in replies if reply.status != "OK")
-    failure.check_failed("RESOURCE", "residuals and weights need more than BPSR_SERVER_MEMORY")
+    failure.check_failed("RESOURCE", "weights", "BPSR_SERVER_MEMORY")
     assert 25 < tensors.index(tensor) < 34
 
 

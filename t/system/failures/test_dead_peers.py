@@ -5,6 +5,7 @@ import socket
 import time
 
 import pytest
+from facts import about
 from operations import MIB, by_rank
 
 HOST = re.escape(socket.gethostname()[:63])
@@ -13,7 +14,7 @@ HOST = re.escape(socket.gethostname()[:63])
 VICTIMS = {
     "worker": ({"servers": 1}, lambda job: job.workers[1], r"rank 1 \({host}, .*pid {pid}\)"),
     "server": ({"servers": 2}, lambda job: job.servers[0], r"server \d \({host}, .*pid {pid}\)"),
-    "scheduler": ({"servers": 1}, lambda job: job.scheduler, r"the scheduler at 127\.0\.0\.1:\d+"),
+    "scheduler": ({"servers": 1}, lambda job: job.scheduler, r"scheduler\D*127\.0\.0\.1:\d+"),
     "embedding-rank-0": ({"embedded": True}, lambda job: job.workers[0], r"rank 0"),
 }
 
@@ -118,7 +119,9 @@ def test_a_rank_with_fewer_batches_is_named_with_the_call_it_never_joined(job, i
             job.workers[leaver].shutdown()
         for worker in others:
             (reply,) = worker.results()
-            reply.check_failed("LEFT", f"rank {leaver} left", rf'"gradient" \(call {call}\)')
+            reply.check_failed(
+                "LEFT", about(f"rank {leaver}", "left"), rf'"gradient" \(call {call}\)'
+            )
     job.shut_down(others)
     job.workers[leaver].reply("shutdown").check()
     assert job.workers[leaver].exit_status() == 0
@@ -152,8 +155,8 @@ def test_a_call_that_a_rank_never_makes_times_out_on_every_rank_and_fails_the_jo
 ):
     job.start(3, servers=1, BPSR_IO=io, BPSR_OP_TIMEOUT=0.3 if given_by == "variable" else None)
     calls = job.make.push_pull(MIB, name="gradient", timeout_ms=300 * (given_by == "option"))
-    causes = ['"gradient"', r"no matching call from ranks 1, 2\b", "BPSR_OP_TIMEOUT"]
-    causes.append(f"the host of rank 1 is {HOST}")
+    causes = ['"gradient"', r"no matching\D*ranks 1, 2\b", "BPSR_OP_TIMEOUT"]
+    causes.append(about("rank 1", HOST))
     punctual, *late = job.workers
     punctual.start([calls[0]])
     punctual.started()

@@ -8,6 +8,7 @@ import random
 import time
 
 import pytest
+from facts import about, check_names
 from harm import SHAPES, last_word, launch, wait_until_running
 
 KILLS = int(os.environ.get("TEST_KILLS", len(SHAPES) * 2))
@@ -62,5 +63,5 @@ def test_survivors_of_a_kill_end_in_order_with_one_cause(job, why_no_uring, numb
         assert len(causes) == 1
     hosts_scheduler = victim is job.nodes[0]
     for cause in causes:
-        assert ("lost " if hosts_scheduler else f"pid {victim.pid}) was lost") in cause
+        check_names(cause, "lost" if hosts_scheduler else about(f"pid {victim.pid}", "lost"))
         assert not hosts_scheduler or "scheduler" in cause or "rank 0" in cause

@@ -5,6 +5,7 @@ import resource
 import socket
 
 import pytest
+from facts import about
 from harm import last_word, launch, wait_until_running
 from operations import MIB, by_rank
 
@@ -89,7 +90,7 @@ def test_a_node_that_runs_out_of_memory_mid_job_is_named_by_all(job, io, sanitiz
         worker.send("flood", count=0)
         worker.reply("flood").check()
     resource.prlimit(victim.pid, resource.RLIMIT_DATA, (victim.memory("VmData"),) * 2)
-    causes = [rf"pid {victim.pid}\) failed: .*out of memory"]
+    causes = [about(f"pid {victim.pid}", "out of memory")]
     for worker in job.workers:
         worker.start([])
         worker.started()
@@ -124,7 +125,10 @@ def test_a_server_refuses_to_hold_more_than_its_limit(job, engine, filling):
     else:
         early.start([job.make.push_pull(MIB)[0]])
     early.started()
-    causes = [rf"server 0 \(.*pid {job.servers[0].pid}\) failed", "BPSR_SERVER_MEMORY.*raise it"]
+    causes = [
+        about("server 0", rf"pid {job.servers[0].pid}\)\D*failed"),
+        "BPSR_SERVER_MEMORY.*raise",
+    ]
     early.results()[0].check_failed("RESOURCE", *causes)
     for daemon in job.daemons:
         daemon.check_failed(*causes)
@@ -134,7 +138,7 @@ def test_too_long_a_name_is_refused_and_the_next_call_works(job):
     job.start(2, servers=1)
     job.check(job.make.push_pull(100, name="n" * 4096))
     for (reply,) in job.run(by_rank([job.make.push_pull(100, name="n" * 4097)])):
-        reply.check_failed("ARGUMENT", "longer than 4096 bytes")
+        reply.check_failed("ARGUMENT", "name", "4096 bytes")
     job.check_it_works()
 
 
@@ -182,6 +186,6 @@ def test_millions_of_fresh_names_leave_the_daemons_flat_and_meet_a_limit(job, sa
     flood_with_millions(job, 2, fresh=True)
     check_growth(job, before, lambda node: 2 * MIB + (node in job.workers) * 2_000_000 * 72)
     (reply,) = flood(job, 100_000, fresh=True)
-    reply.check_failed("RESOURCE", f"{2**21} different names", "use the same ones")
+    reply.check_failed("RESOURCE", rf"{2**21}\D*names", "same")
     for daemon in job.daemons:
-        daemon.check_failed("which is the limit")
+        daemon.check_failed(rf"{2**21}\D*names")

@@ -4,6 +4,7 @@ import re
 import time
 
 import pytest
+from facts import about
 from harness import wait_until
 
 MINUTE = 60
@@ -28,9 +29,9 @@ def lacking(job, role):
     for machine in range(1 if role == "worker" else 2):
         job.add_worker(DMLC_WORKER_ID=machine)
     missing = {
-        "scheduler": r"can't reach the scheduler at 127\.0\.0\.1:\d+",
-        "server": r"waiting for 1 of 1 server \(start bpsr-server\)",
-        "worker": r"waiting for worker 1 \(by DMLC_WORKER_ID\)",
+        "scheduler": r"reach\D*scheduler\D*127\.0\.0\.1:\d+",
+        "server": r"waiting\D*1 of 1 server\D*bpsr-server",
+        "worker": r"waiting\D*worker 1\D*DMLC_WORKER_ID",
     }[role]
 
     def check():
@@ -53,7 +54,7 @@ def with_a_late_rank(job):
 
     def check():
         for rank in (0, 2):
-            late = r'"gradient" \(call 1\) is still waiting: no matching call from rank 1 in 6\d'
+            late = r'"gradient" \(call 1\)\D*waiting\D*rank 1\D+6\d'
             wait_for_warnings(job.workers[rank], late, 1)
         job.workers[1].start([calls[1]])
         job.workers[1].started()
@@ -69,8 +70,8 @@ def with_a_rank_that_stays(job):
     job.workers[1].send("receive")
 
     def check():
-        wait_for_warnings(job.workers[0], "serves the job until ranks 1, 2 shut down too", 1)
-        wait_for_warnings(job.workers[1], r"a receive from any rank \(tag 0\) is still waiting", 1)
+        wait_for_warnings(job.workers[0], r"ranks 1, 2\D*shut down", 1)
+        wait_for_warnings(job.workers[1], r"receive\D*any rank\D*tag 0\D*waiting", 1)
         job.workers[2].shutdown()
         job.workers[1].reply("receive").check_failed("LEFT")
         job.workers[1].shutdown()
@@ -98,7 +99,7 @@ def test_those_who_wait_say_for_whom_every_10_s_at_the_start_and_every_minute_af
 def test_a_hosting_rank_waits_for_the_others_to_shut_down_only_so_long(job, how):
     job.start(3, embedded=True, BPSR_OP_TIMEOUT=0.5)
     host, *others = job.workers
-    causes = [r"rank 0 \(.*it shut down 0.5 s ago", "BPSR_OP_TIMEOUT", "waiting for ranks 1, 2"]
+    causes = [about("rank 0", r"shut down\D*0.5 s"), "BPSR_OP_TIMEOUT", r"waiting\D*ranks 1, 2"]
     if how == "shutdown":
         job.shut_down([host])[0].check_failed("TIMEOUT", *causes)
     else:

@@ -16,6 +16,7 @@ import sys
 import tempfile
 
 import pytest
+from facts import check_names
 from harness import NOBODY, UNPRIVILEGED, dialed_by_a_worker, wait_until
 from hosts import Relay, ip, on, with_names
 from processes import run
@@ -99,8 +100,8 @@ def test_one_home_is_enough_and_another_needs_a_copy_of_the_file(lab, job, embed
     job.add_worker(on(lab, 0), RANK=0, WORLD_SIZE=2, DMLC_WORKER_ID=0)
     ours, theirs = token_file(job), token_file(job, "elsewhere/.config")
     elsewhere = {"XDG_CONFIG_HOME": None, "HOME": job.folder / "elsewhere"}
-    check_refused(job, f"token differs; copy .* to {theirs} here", prefix=on(lab, 1), **elsewhere)
-    job.nodes[0].wait_to_say(f"warning: .*from {lab.address(1)} .*differs.* copy {ours} from here")
+    check_refused(job, "token differs", f"copy .* to {theirs}", prefix=on(lab, 1), **elsewhere)
+    job.nodes[0].wait_to_say(f"warning: .*from {lab.address(1)} .*differs.* copy {ours}")
     assert (mode(ours), mode(ours.parent), os.listdir(ours.parent)) == (0o600, 0o700, ["token"])
     assert ours.read_text() != theirs.read_text()
 
@@ -135,7 +136,7 @@ def test_a_job_that_never_assembles_says_whom_it_refused(job):
     check_refused(job, "BPSR_TOKEN_FILE is not read", **both)
     job.scheduler.wait_to_say("dropped a connection")
     first = job.add_worker(RANK=0, WORLD_SIZE=2, BPSR_TOKEN="right", BPSR_JOIN_TIMEOUT=2)
-    cause = "refused 1 connection, the last from 127.0.0.1, because its token differs"
+    cause = r"refused 1\D+127.0.0.1\D*token differs"
     first.joined().check_failed("TIMEOUT", cause)
 
 
@@ -154,7 +155,7 @@ def test_nodes_and_observers_may_dial_a_public_scheduler_on_loopback(lab, job):
     here = on(lab, 0)
     job.add_server(here)
     job.add_worker(here, DMLC_WORKER_ID=0)
-    job.add_scheduler(here, DMLC_PS_ROOT_URI=None).wait_to_say(f"the token in {token_file(job)}")
+    job.add_scheduler(here, DMLC_PS_ROOT_URI=None).wait_to_say(f"token.* {token_file(job)}")
     job.add_worker(on(lab, 1), DMLC_WORKER_ID=1, DMLC_PS_ROOT_URI=lab.address(0))
     job.assemble()
     assert not job.scheduler.warnings()
@@ -176,14 +177,14 @@ def test_nodes_and_observers_may_dial_a_public_scheduler_on_loopback(lab, job):
 
     stranger = job.add_server(here, XDG_CONFIG_HOME=job.folder / "other")
     job.servers.pop()
-    stranger.check_failed("its token differs")
+    stranger.check_failed("token differs")
     job.check_it_works()
 
 
 @pytest.mark.parametrize("embedded", [False, True], ids=["bpsr-sched", "embedded"])
 def test_without_a_home_nothing_listens_or_dials_beyond_loopback(lab, job, embedded):
     job.settings |= NO_HOME
-    cause = 'can\'t make the token file "/proc/nobody/.config/bpsr/token".*BPSR_TOKEN'
+    cause = 'token file.*"/proc/nobody/.config/bpsr/token".*BPSR_TOKEN'
     if embedded:
         job.settings |= {"MASTER_ADDR": lab.address(0), "MASTER_PORT": 29500}
     else:
@@ -207,12 +208,12 @@ def test_an_open_job_says_so_and_has_only_nodes_that_asked_for_it(lab, new_job):
     assert not token_file(job).parent.parent.exists()
     for node in job.nodes:
         (line,) = node.warnings()
-        assert "BPSR_OPEN is set, so anyone who can reach 198.18.0." in line
+        check_names(line, "BPSR_OPEN", r"anyone\D*198.18.0.")
 
     job = new_job()
     job.use_scheduler(2, 0, lab.address(0), PORT)
     job.add_scheduler(on(lab, 0), DMLC_PS_ROOT_URI=None, BPSR_OPEN=1)
-    check_refused(job, "it has no token.*BPSR_OPEN", prefix=on(lab, 1))
+    check_refused(job, "no token", "BPSR_OPEN", prefix=on(lab, 1))
     check_refused(job, "open to anyone.*BPSR_OPEN", prefix=on(lab, 0), DMLC_PS_ROOT_URI="127.0.0.1")
 
 
@@ -291,7 +292,7 @@ def test_nor_does_a_scheduler_take_another_users_node_that_would_come(job, as_no
     job.add_scheduler()
     with as_nobody():
         job.add_server(BPSR_OPEN=1)
-    job.scheduler.wait_to_say("warning: dropped a connection .* another user")
+    job.scheduler.wait_to_say("warning: dropped.*another user")
 
 
 def test_users_who_share_a_token_may_meet_on_loopback(job, as_nobody):
@@ -349,7 +350,7 @@ def test_where_a_user_namespace_makes_all_users_alike_the_token_tells_them_apart
     job.add_scheduler(unmapped).wait_to_say("listening on")
     with as_nobody():
         home = {"XDG_CONFIG_HOME": "/proc/self/cwd/theirs"}
-        check_refused(job, "its token differs", **home)
+        check_refused(job, "token differs", **home)
     add_workers(job, [unmapped] * 2)
     job.assemble()
     job.check_it_works()
@@ -373,7 +374,7 @@ def test_an_abstract_socket_admits_no_other_user_even_with_the_token(job, new_jo
         finally:
             os.seteuid(0)
         passed_on.sendall(theirs.recv(4096))
-        first.wait_to_say("dropped a connection .* another user")
+        first.wait_to_say("dropped.*another user")
     job.add_worker(RANK=1)
     job.assemble([0, 0])
     job.check_it_works()
@@ -429,7 +430,7 @@ def test_a_token_that_another_user_left_in_a_shared_home_is_refused(job, theirs)
     (home / ".config/bpsr/token").write_text("known")
     os.chown(home / theirs, NOBODY, NOBODY)
     home.chmod(0o1777)
-    check_refused(job, "may be another user's", XDG_CONFIG_HOME=None, HOME=home)
+    check_refused(job, "another user", XDG_CONFIG_HOME=None, HOME=home)
     # As when a container's root is lent a user's folder.
     home.chmod(0o755)
     add_workers(job, XDG_CONFIG_HOME=None, HOME=home)

@@ -5,6 +5,7 @@ import subprocess
 import time
 
 import pytest
+from facts import check_names
 from hosts import Relay, ip, on, with_names
 
 DAEMONS = 2  # The host of the scheduler and the server.
@@ -37,7 +38,7 @@ def test_a_scheduler_at_a_public_address_listens_on_all_its_own_and_says_so(lab,
         launch(lab, job, public)
         job.assemble()
         assert hosts_of(job.scheduler) in (["::"], ["0.0.0.0"])
-        assert f"{public} is not an address of this machine" in job.scheduler.said()
+        check_names(job.scheduler.said(), rf"{public}\D*not\D*this machine")
         job.check_it_works()
     assert len(gateway.streams) == 3
     assert job.total("server-0", "summed_bytes") > 0
@@ -60,7 +61,7 @@ def test_the_schedulers_name_may_resolve_only_later(lab, job, sanitized):
     names.write_text("127.0.0.1 localhost\n")
     launch(lab, job, "head.test", prefixes=dict.fromkeys(range(3), with_names(names)))
     began = time.monotonic()
-    job.workers[0].wait_to_say(r"head\.test:9000 \(its name doesn't resolve")
+    job.workers[0].wait_to_say(r"head\.test:9000\D*resolve")
     time.sleep(0 if sanitized else max(0, began + 20 - time.monotonic()))
     with names.open("a") as file:
         file.write(f"{lab.address(DAEMONS)} head.test\n")

@@ -13,7 +13,7 @@ SCHEDULER_PORT, SERVER_PORT, RELAY_PORT = 9000, 9001, 19001
 GREETING_BYTES, FLAGS, HOST = 64, 6, slice(56, 64)
 ENCRYPTS, STAYS_HERE = 2, 4
 MARK = b"a tensor's bytes"
-TAMPERED = "failed TLS's check, so something between the nodes|failed TLS's check;"
+TAMPERED = "TLS's check(;|.*between the nodes)"
 
 needs_sockets = pytest.mark.skipif(bool(RDMA), reason="a relay doesn't see a fabric's messages")
 
@@ -170,7 +170,7 @@ def test_nodes_that_disagree_are_refused_with_both_values(job, ours):
     job.use_scheduler(machines=2, servers=0)
     job.add_scheduler(BPSR_ENCRYPT=1 - ours)
     reply = job.add_worker(DMLC_WORKER_ID=0, BPSR_ENCRYPT=ours).joined()
-    both = "it has BPSR_ENCRYPT={} and this node BPSR_ENCRYPT={}"
+    both = r"BPSR_ENCRYPT={}\D*this node\D*BPSR_ENCRYPT={}"
     reply.check_failed("CONFIG", both.format(1 - ours, ours))
     job.scheduler.wait_to_say(both.format(ours, 1 - ours))
 
@@ -178,7 +178,7 @@ def test_nodes_that_disagree_are_refused_with_both_values(job, ours):
 def test_without_the_cipher_the_token_must_still_be_proved(lab, job):
     start_scheduler(lab, job, BPSR_ENCRYPT=0)
     reply = job.add_worker(on(lab, 0), DMLC_WORKER_ID=0, BPSR_TOKEN="a guess").joined()
-    reply.check_failed("CONFIG", "its token differs")
+    reply.check_failed("CONFIG", "token differs")
 
 
 class TalkingDown:
@@ -207,5 +207,5 @@ def test_a_relay_cannot_talk_a_node_down(lab, job, lie):
     job.settings["BPSR_ENCRYPT"] = 1
     with relay_on_loopback(lab, job, TalkingDown(lie)) as relay:
         add_worker_behind(lab, job, relay)
-        job.scheduler.wait_to_say("the two ends saw different greetings")
+        job.scheduler.wait_to_say("different greetings")
     assert job.settings["BPSR_JOB_ID"].encode() not in passed(relay)

@@ -1,6 +1,7 @@
 """Jobs across hosts, which are network namespaces: there, any port is free and routes can break."""
 
 import pytest
+from facts import about, check_names
 from harness import RDMA
 from hosts import Relay, block, on
 from operations import MIB
@@ -49,14 +50,13 @@ def test_workers_that_cannot_reach_one_another_use_the_servers_and_say_so_once(l
     assert job.total("rank-*", "summed_bytes") == 0
     lines = [line for node in job.nodes for line in node.said().splitlines() if "warning" in line]
     assert len(lines) == 1
-    assert "can't reach" in lines[0]
-    assert "only the servers will sum" in lines[0]
+    check_names(lines[0], "can't reach", "only.*servers")
 
 
 def test_workers_that_cannot_reach_one_another_and_have_no_server_say_what_to_do(lab, job):
     block(lab, 0, 1, "refused")
     launch(lab, job, servers=0)
-    causes = [f"rank 0 .* can't reach rank 1 .* at {lab.address(1)}:", "add a bpsr-server"]
+    causes = [about("rank 0", "reach " + about("rank 1", f"{lab.address(1)}:")), "bpsr-server"]
     for worker in job.workers:
         worker.joined().check_failed("PEER", *causes)
         assert worker.exit_status() == 0
@@ -98,7 +98,7 @@ def test_a_host_that_is_cut_off_is_named_by_the_rest(lab, job):
 
 def check_link_is_blamed(job, *causes):
     (one,), (other,) = job.run([[call] for call in job.make.push_pull(MIB)])
-    causes += ("the link from .* broke, though both are alive", "firewalls")
+    causes += ("link.*both.*alive", "firewall")
     for reply in (one, other):
         reply.check_failed("PEER", *causes)
     verdicts = {reply.error for reply in job.shut_down()}
@@ -120,7 +120,7 @@ def test_a_gateway_that_resets_a_link_is_not_taken_for_a_death(lab, job):
         launch(lab, job, servers=1, DMLC_NODE_HOST=f"{outer[0]}:{outer[1]}", DMLC_PORT=9001)
         job.assemble()
         gateway.reset()
-        check_link_is_blamed(job, "server 0", "its connection closed;")
+        check_link_is_blamed(job, "server 0", "connection closed;")
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import time
 
 import numpy as np
 import pytest
+from facts import about
 from harness import DEADLINE_SECONDS, over_rdma, wait_until
 from hosts import on, packet_socket
 from operations import MIB
@@ -118,13 +119,13 @@ def test_the_host_keeps_its_signals_and_listens_only_on_loopback(new_job, provid
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({}, "finds no RDMA device; .* unset it to use TCP"),
-        ({"DMLC_ENABLE_RDMA": "IBVerbs"}, "finds no RDMA device"),
-        ({"DMLC_ENABLE_RDMA": "zmq", "DMLC_ENABLE_UCX": 1}, "finds no RDMA device"),
-        ({"FI_PROVIDER": "^tcp"}, r'no RDMA device with FI_PROVIDER set to "\^tcp"'),
-        ({"FI_PROVIDER": "verbs,tcpx"}, "no RDMA device with FI_PROVIDER"),
+        ({}, "no RDMA device.*unset.*TCP"),
+        ({"DMLC_ENABLE_RDMA": "IBVerbs"}, "no RDMA device"),
+        ({"DMLC_ENABLE_RDMA": "zmq", "DMLC_ENABLE_UCX": 1}, "no RDMA device"),
+        ({"FI_PROVIDER": "^tcp"}, r'no RDMA device.*FI_PROVIDER.*"\^tcp"'),
+        ({"FI_PROVIDER": "verbs,tcpx"}, "no RDMA device.*FI_PROVIDER"),
         ({"FABRIC_DOUBLE": "efa", "BPSR_RDMA_DEVICE": "mlx5_0"}, "are: double_0, double_1$"),
-        ({"LD_LIBRARY_PATH": "."}, r"libfabric can't be loaded \(.*libfabric.so.1.*install it"),
+        ({"LD_LIBRARY_PATH": "."}, "libfabric.so.1.*install"),
     ],
 )
 def test_without_a_device_a_node_fails_and_never_falls_back_to_software(job, settings, cause):
@@ -139,7 +140,7 @@ def test_the_real_librarys_software_providers_are_not_taken_for_devices(job):
     if any(pathlib.Path("/sys/class/infiniband").glob("*")):
         pytest.skip("this machine has an RDMA device")
     use(job, "tcp", FI_PROVIDER=None)
-    job.add_worker(RANK=0, WORLD_SIZE=1).joined().check_failed("CONFIG", "finds no RDMA device")
+    job.add_worker(RANK=0, WORLD_SIZE=1).joined().check_failed("CONFIG", "no RDMA device")
 
 
 def test_nodes_must_agree_on_rdma_but_the_scheduler_needs_no_device(job):
@@ -147,7 +148,7 @@ def test_nodes_must_agree_on_rdma_but_the_scheduler_needs_no_device(job):
     job.use_scheduler(1, 1)
     job.add_scheduler(FABRIC_DOUBLE=None)
     job.add_server(DMLC_ENABLE_RDMA=0)
-    cause = "DMLC_ENABLE_RDMA is . on one node .* but . on another"
+    cause = r"DMLC_ENABLE_RDMA\D*(0 .* 1|1 .* 0) "
     job.add_worker(DMLC_WORKER_ID=0).joined().check_failed("CONFIG", cause)
     for daemon in job.daemons:
         daemon.check_failed(cause)
@@ -176,8 +177,8 @@ def test_nodes_must_agree_on_the_provider(job):
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [
-        pytest.param("fabric-down", "nothing came from it by RDMA for 3 s", marks=pytest.mark.slow),
-        ("fabric-failing", r"RDMA to it failed \(Input/output error\)"),
+        pytest.param("fabric-down", r"RDMA\D*3 s", marks=pytest.mark.slow),
+        ("fabric-failing", "RDMA.*Input/output error"),
     ],
 )
 def test_a_broken_fabric_between_live_nodes_is_named(job, harm, cause):
@@ -185,13 +186,13 @@ def test_a_broken_fabric_between_live_nodes_is_named(job, harm, cause):
     start_pair(job)
     job.check(job.make.push_pull(MIB))
     (job.folder / harm).touch()
-    check_job_fails(job, "PEER", "the link from .* broke, though both are alive", cause)
+    check_job_fails(job, "PEER", "link.*both.*alive", cause)
 
 
 def test_too_little_locked_memory_is_that_nodes_failure(job):
     use(job, DOUBLES[0])
     start_pair(job, ["prlimit", f"--memlock={16 * BUFFER_BYTES}", *without_locking_at_will()])
-    check_job_fails(job, "RESOURCE", r"rank 1 \(.*\) failed: .*register memory", "ulimit -l")
+    check_job_fails(job, "RESOURCE", about("rank 1", "register memory"), "ulimit -l")
 
 
 def without_locking_at_will():

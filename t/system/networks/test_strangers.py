@@ -13,6 +13,7 @@ import sys
 import tempfile
 
 import pytest
+from facts import check_names
 from harness import DEADLINE_SECONDS, dialed_by_a_worker, wait_until
 from hosts import Relay
 from operations import MIB
@@ -64,7 +65,7 @@ def test_a_ps_lite_node_is_told_apart_by_its_signature_and_the_job_goes_on(job):
     with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as old:
         old.sendall(ZEROMQ_SIGNATURE)
         read_to_end(old)
-    job.scheduler.wait_to_say("ps-lite.*all roles of a job must be bpsr")
+    job.scheduler.wait_to_say("ps-lite.*all roles.*bpsr")
     start_the_rest(job)
     job.check_it_works()
 
@@ -72,7 +73,7 @@ def test_a_ps_lite_node_is_told_apart_by_its_signature_and_the_job_goes_on(job):
 def test_a_worker_that_dials_ps_lite_says_so(job):
     with dialed_by_a_worker(job) as connection:
         connection.sendall(ZEROMQ_SIGNATURE)
-        job.workers[0].joined().check_failed("CONFIG", "ps-lite.*all roles of a job must be bpsr")
+        job.workers[0].joined().check_failed("CONFIG", "ps-lite.*all roles.*bpsr")
 
 
 def test_another_protocol_version_is_refused_with_both_values_and_addresses(new_job):
@@ -81,14 +82,14 @@ def test_another_protocol_version_is_refused_with_both_values_and_addresses(new_
     with dialed_by_a_worker(job) as connection:
         connection.sendall(newer)
         ends = rf"at 127\.0\.0\.1:{connection.getsockname()[1]} from 127\.0\.0\.1"
-        job.workers[0].joined().check_failed("CONFIG", ends, r"protocol 77 and this node \d")
+        job.workers[0].joined().check_failed("CONFIG", ends, r"protocol 77\D*this node \d")
     job = new_job()
     job.use_scheduler(machines=2, servers=0)
     job.add_scheduler()
     host, port = scheduler_address(job)
     with socket.create_connection((host, port), source_address=("127.0.0.2", 0)) as connection:
         connection.sendall(newer)
-        job.scheduler.wait_to_say(rf"from 127.0.0.2 to {host}:{port}: .*77 and this node \d")
+        job.scheduler.wait_to_say(rf"from 127.0.0.2 to {host}:{port}: .*77\D*this node \d")
 
 
 def test_a_node_of_the_first_protocol_hears_this_ones_version_at_either_end(new_job):
@@ -98,14 +99,14 @@ def test_a_node_of_the_first_protocol_hears_this_ones_version_at_either_end(new_
     with dialed_by_a_worker(job) as connection:
         connection.sendall(older)
         assert read_exactly(connection, 6) == b"bpsr\2\0"
-        job.workers[0].joined().check_failed("CONFIG", "protocol 1 and this node 2; install one")
+        job.workers[0].joined().check_failed("CONFIG", r"protocol 1\D*this node 2\D*install")
     job = new_job()
     job.use_scheduler(machines=2, servers=0)
     job.add_scheduler()
     with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as connection:
         connection.sendall(older)
         assert read_exactly(connection, 6) == b"bpsr\2\0"
-    job.scheduler.wait_to_say("protocol 1 and this node 2; install one")
+    job.scheduler.wait_to_say(r"protocol 1\D*this node 2\D*install")
 
 
 def greeting(flags, answer):
@@ -130,7 +131,7 @@ def test_a_listener_with_a_certificate_in_place_of_the_token_is_told_nothing(job
 def test_a_listener_that_only_echoes_is_no_scheduler(job):
     with dialed_by_a_worker(job) as connection:
         connection.sendall(read_exactly(connection, GREETING_BYTES))
-        job.workers[0].joined().check_failed("CONFIG", "it is not a bpsr node")
+        job.workers[0].joined().check_failed("CONFIG", "not a bpsr node")
         assert read_to_end(connection) == b""
 
 
@@ -144,7 +145,7 @@ def test_the_token_is_never_sent_or_logged_and_a_recording_is_of_no_use(job):
         with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as replay:
             replay.sendall(relay.streams[0][0])
             read_to_end(replay)
-        job.scheduler.wait_to_say("the TLS handshake failed")
+        job.scheduler.wait_to_say("TLS handshake failed")
         job.check_it_works()
     assert job.total("scheduler-0", "connections_dropped") == 1
     assert not any(token.encode() in stream for pair in relay.streams for stream in pair)
@@ -216,7 +217,7 @@ def test_slow_and_malformed_connections_are_dropped_and_take_no_rank(job):
     start_the_rest(job)
     job.check_it_works()
     assert job.total("scheduler-0", "connections_dropped") == 5
-    assert f"kind {JOIN} and length {8 * MIB}" in job.scheduler.said()
+    check_names(job.scheduler.said(), rf"kind {JOIN}\D+{8 * MIB}")
 
 
 def shake_hands(connection):

@@ -12,6 +12,7 @@ import subprocess
 
 import processes
 import pytest
+from facts import check_names
 from harness import DEADLINE_SECONDS, SANITIZER_REPORT, Node
 from lab import Lab
 
@@ -98,7 +99,7 @@ def test_every_bad_variable_is_named_and_no_job_is_joined(examine, tmp_path):
 
 
 def test_half_of_a_launchers_variables_is_a_problem(examine):
-    assert "RANK is set without WORLD_SIZE" in words(found(examine(status=1, RANK=1), "problem"))
+    check_names(words(found(examine(status=1, RANK=1), "problem")), r"\bRANK\b.*WORLD_SIZE")
 
 
 def test_doubtful_settings_are_warnings_and_the_token_stays_secret(examine, tmp_path):
@@ -109,10 +110,10 @@ def test_doubtful_settings_are_warnings_and_the_token_stays_secret(examine, tmp_
     doubtful |= {"BPSR_COUNTERS_DIR": tmp_path / "absent", "BPSR_TOKN": "swordfish"}
     report = examine(**doubtful)
     warnings = words(found(report, "warning", "settings"))
-    assert re.search(r"BPSR_PEER_TIMOUT .* did you mean BPSR_PEER_TIMEOUT\?", warnings)
+    check_names(warnings, "BPSR_PEER_TIMOUT .*BPSR_PEER_TIMEOUT")
     assert f"chmod 600 {token}" in warnings
     assert "BPSR_COUNTERS_DIR" in warnings
-    assert "BYTEPS_NCCL_NUM_RINGS has no effect" in words(found(report, "note"))
+    check_names(words(found(report, "note")), "BYTEPS_NCCL_NUM_RINGS .*no effect")
     assert "swordfish" not in json.dumps(report)
     assert examine("--strict", status=1, **doubtful)["problems"] == 0
 
@@ -252,7 +253,7 @@ def test_under_bpsr_run_the_report_is_text(build, quick):
 def test_a_scheduler_that_is_not_there_is_a_problem(examine, job):
     address = f"127.0.0.1:{job.reserve_port()}"
     report = examine("-S", address, "--join-timeout=200ms", status=1)
-    assert f"can't reach the scheduler at {address}" in words(found(report, "problem", "job"))
+    check_names(words(found(report, "problem", "job")), rf"reach\D*scheduler\D*{address}")
 
 
 # ---- On hosts ----
@@ -337,7 +338,7 @@ def test_a_cipher_that_limits_a_link_is_named(lab, job, quick):
     urgent = [lab.command(host, ["nice", "-n", "-20"]) for host in range(2)]
     doctors = [start_doctor(job, urgent[h], flags, DMLC_WORKER_ID=h) for h in range(2)]
     named = found(only_report(job, doctors, status=0), "warning", "encryption")
-    assert re.search("the cipher limits the link to .* 1 reactor.*BPSR_CORES", words(named))
+    check_names(words(named), "cipher.* 1 reactor.*BPSR_CORES")
 
 
 def test_a_slow_link_between_two_sound_machines_is_named(lab, job, quick):

@@ -9,6 +9,7 @@ import struct
 from pathlib import Path
 
 import pytest
+from facts import about, check_names
 from processes import run, wait_until
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
@@ -87,7 +88,7 @@ def test_a_killed_rank_is_named_and_not_its_victims(build, trainer, stripes, pro
     wait_until(lambda: "on 3 ranks" in launcher.printed(), "the training")
     os.kill(int((stripes / "rank2").read_text()), signal.SIGKILL)
     errors = launcher.finish(137).stderr
-    assert "bpsr-run: rank 2 was killed by SIGKILL" in errors
+    check_names(errors, about("bpsr-run: rank 2", "SIGKILL"))
     assert "[0] fashion-mnist: " in errors
 
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 
 import pytest
+from facts import about, check_names
 from launching import FAMILY, includes, is_alive, read_until, shell
 from processes import DEADLINE_SECONDS, wait_until
 
@@ -140,7 +141,7 @@ class TestEnvironment:
     @pytest.mark.parametrize("variable", ["DMLC_PS_ROOT_URI=node0", "DMLC_NUM_WORKER=2"])
     def test_ranks_that_would_train_apart_are_warned(self, launcher, variable):
         result = launcher.run("-n", "2", "true", before=["env", variable])
-        assert f"{variable.partition('=')[0]} is ignored, so these ranks train" in result.stderr
+        check_names(result.stderr, f"{variable.partition('=')[0]} .*ignored")
 
     def test_an_elastic_job_needs_its_scheduler(self, launcher):
         result = launcher.run("-n", "2", "true", before=["env", "BPSR_MIN_SIZE=1"], status=2)
@@ -225,7 +226,7 @@ class TestFailure:
 
     def test_death_by_signal(self, launcher):
         result = launcher.run("-n", "1", *shell("kill -KILL $$"), status=137)
-        assert "rank 0 was killed by SIGKILL" in result.stderr
+        check_names(result.stderr, about("rank 0", "SIGKILL"))
 
     def test_survivors_get_to_speak_but_not_the_blame(self, launcher):
         script = """
@@ -233,18 +234,18 @@ class TestFailure:
         await_death first; sleep 0.5; echo lost a peer >&2; exit 9"""
         result = launcher.run("-n", "2", *shell(script), status=1)
         assert "[0] lost a peer" in result.stderr
-        assert "rank 1 exited with status 1, and 1 other process failed with it" in result.stderr
+        check_names(result.stderr, about("rank 1", r"status 1\D+1 other"))
 
     @pytest.mark.parametrize(
         ("scheduler", "rank_0", "rank_1", "status", "report"),
         [
-            ("exit 1", "exit 1", "kill -KILL $$", 137, "rank 1 was killed"),
-            ("exit 1", "exit 3", "exit 139", 139, "rank 1 exited with status 139, which stands"),
-            ("exit 1", "exit 1", "exit 3", 3, "rank 1 exited with status 3"),
-            ("exit 1", "exit 0", "exit 1", 1, "rank 1 exited with status 1"),
-            ("kill -TERM $$", "exit 1", "exit 3", 143, "the scheduler was killed by SIGTERM"),
-            ("exit 2", "exit 1", "exit 1", 2, "the scheduler exited with status 2"),
-            ("exit 1", "exit 0", "exit 0", 1, "the scheduler exited with status 1"),
+            ("exit 1", "exit 1", "kill -KILL $$", 137, about("rank 1", "SIGKILL")),
+            ("exit 1", "exit 3", "exit 139", 139, about("rank 1", r"status 139\D*SIGSEGV")),
+            ("exit 1", "exit 1", "exit 3", 3, about("rank 1", "status 3")),
+            ("exit 1", "exit 0", "exit 1", 1, about("rank 1", "status 1")),
+            ("kill -TERM $$", "exit 1", "exit 3", 143, about("the scheduler", "SIGTERM")),
+            ("exit 2", "exit 1", "exit 1", 2, about("the scheduler", "status 2")),
+            ("exit 1", "exit 0", "exit 0", 1, about("the scheduler", "status 1")),
         ],
     )
     def test_the_root_cause_among_simultaneous_ends(
@@ -264,7 +265,7 @@ class TestFailure:
         finally:
             os.kill(supervisor, signal.SIGCONT)
         result = started.finish(status)
-        assert report in result.stderr
+        check_names(result.stderr, report)
 
     @pytest.mark.parametrize(
         "error",
@@ -281,7 +282,7 @@ class TestFailure:
         [ $RANK = 0 ] && await cause && echo "Error: {error}" >&2 && mark follower && exit 134
         mark cause; await_death follower; sleep {2.3 if "aborted" in error else 0.3}; exit 1"""
         result = launcher.run("-n", "2", *shell(script), status=1)
-        assert "bpsr-run: rank 1 exited with status 1, and 1 other" in result.stderr
+        check_names(result.stderr, about("bpsr-run: rank 1", r"status 1\D+1 other"))
 
     def test_a_real_rank_that_gives_up_is_blamed_though_it_ends_last(self, launcher, build):
         script = f"""
@@ -289,7 +290,7 @@ class TestFailure:
         printf 'init\\nabort\\treason=bad batch\\nshutdown\\n' | {build}/t/system/driver
         await_death rank0; await_death rank2; exit 1"""
         result = launcher.run("-n", "3", "-s", "1", *shell(script), status=1)
-        assert "bpsr-run: rank 1 exited with status 1" in result.stderr
+        check_names(result.stderr, about("bpsr-run: rank 1", "status 1"))
 
     def test_a_slow_rank_is_blamed_before_the_daemon_that_it_failed(self, launcher):
         launcher.stand_in_daemons(scheduler="mark sched; exit 1", server="")
@@ -357,7 +358,7 @@ class TestEnding:
         started, family = self.start_family(launcher)
         send(started.pid, number)
         result = started.finish(128 + number)
-        assert f"ended the job on {number.name}" in result.stderr
+        check_names(result.stderr, f"bpsr-run: .*{number.name}")
         assert not any(map(is_alive, family))
 
     def test_ranks_get_the_signal_even_if_stopped(self, launcher):

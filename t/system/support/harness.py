@@ -21,6 +21,7 @@ import threading
 import numpy as np
 import pytest
 import reference
+from facts import check_names
 from operations import Call, Operations, by_rank
 from processes import DEADLINE_SECONDS, Process, Processes, wait_until
 
@@ -79,8 +80,7 @@ class Reply:
 
     def check_failed(self, status, *patterns):
         assert self.status == status, f"{self.status}: {self.error}"
-        for pattern in patterns:
-            assert re.search(pattern, self.error), f"{pattern!r} is not in {self.error!r}"
+        check_names(self.error, *patterns)
 
 
 class Node(Process):
@@ -96,9 +96,7 @@ class Node(Process):
     def check_failed(self, *patterns):
         """Asserts that a daemon exits with a failure, and with a last word that gives the cause."""
         assert self.exit_status() != 0, f"{self.name} exited as if all were well"
-        verdict = self.said().partition("fatal: ")[2]
-        for pattern in patterns:
-            assert re.search(pattern, verdict), f"{pattern!r} is not in {self.said()!r}"
+        check_names(self.said().partition("fatal: ")[2], *patterns)
 
     def check_unharmed(self):
         assert not SANITIZER_REPORT.search(self.said()), f"{self.name}: {self.said()}"
