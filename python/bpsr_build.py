@@ -1,191 +1,157 @@
-"""The PEP 517 and PEP 660 backend: bpsr's metadata, and the archives that pip installs."""
+"""Hooks for pdm-backend. They build the library and the programs with autotools, in a copy of the
+sources. Nothing is written to the checkout, but for what an editable install needs there."""
 
 from __future__ import annotations
 
-import base64
-import csv
-import hashlib
-import io
+import atexit
+import os
 import re
 import shlex
-import stat
+import shutil
+import site
+import subprocess
+import sys
 import sysconfig
-import tarfile
-import zipfile
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from bpsr_compile import LIBRARY, ROOT, compile_native, sources
+# make dist asks for sources(), and has no backend.
+if TYPE_CHECKING:
+    from pdm.backend.hooks import Context
 
-_PACKAGES = ("bpsr", "byteps")
-_BUILT = "bpsr/_built"
-_REQUIREMENTS = ("numpy>=1.23", "ml_dtypes")
-_EXTRAS = {
-    "torch": ("torch",),
-    "lightning": ("torch", "lightning"),
-    "transformers": ("torch", "accelerate", "transformers"),
-    "tensorflow": ("tensorflow",),
-    "keras": ("keras>=3", "tensorflow"),
-    "jax": ("jax",),
-    "mxnet": ("mxnet==1.9.1", "numpy<1.24"),
+ROOT = Path(__file__).resolve().parents[1]
+LIBRARY = "libbpsr.so"
+
+_TOP_FILES = (
+    *(".clang-format", ".clang-tidy", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE", "README"),
+    *("README.md", "SECURITY.md", "Makefile.am", "configure.ac", "pyproject.toml"),
+)
+_FOLDERS = (".ci", "docs", "examples", "man", "python", "src", "t", "tools")
+_MADE = re.compile(r"(^|/)(\.[^/]+|__pycache__|_built)(/|$)|\.(o|lo|la|log|trs)$|~$")
+_TOOLS = {
+    "make": "make",
+    "autoreconf": "autoconf",
+    "automake": "automake",
+    "libtoolize": "libtool",
+    "pkg-config": "pkg-config",
 }
-_ENTRY_POINTS = "[torch.distributed.backends]\nbpsr = bpsr.torch:register\n"
-# The library is loaded by ctypes, so it is tied to the platform but to no Python.
-_TAG = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
-_VERSION = re.findall(r"AC_INIT\(\[bpsr\], \[(.+?)\]", (ROOT / "configure.ac").read_text("utf-8"))[
-    0
-]
-_STEM = f"bpsr-{_VERSION}"
-_DIST_INFO = f"{_STEM}.dist-info"
-
-_Files = dict[str, bytes]
-_Settings = dict[str, Any]
 
 
-def _metadata() -> bytes:
-    lines = [
-        "Metadata-Version: 2.1",
-        "Name: bpsr",
-        f"Version: {_VERSION}",
-        "Summary: Sums gradients for distributed training",
-        "License: Apache-2.0",
-        "Classifier: Operating System :: POSIX :: Linux",
-        "Classifier: Typing :: Typed",
-        "Requires-Python: >=3.10",
-        "Description-Content-Type: text/markdown",
-        *(f"Requires-Dist: {requirement}" for requirement in _REQUIREMENTS),
-    ]
-    for extra, requirements in _EXTRAS.items():
-        lines.append(f"Provides-Extra: {extra}")
-        lines += [f'Requires-Dist: {each}; extra == "{extra}"' for each in requirements]
-    return "\n".join([*lines, "", ""]).encode() + (ROOT / "README.md").read_bytes()
+def _is_compiled(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
-def _dist_info() -> _Files:
-    wheel = f"Wheel-Version: 1.0\nGenerator: bpsr_build\nRoot-Is-Purelib: false\nTag: {_TAG}\n"
-    return {
-        f"{_DIST_INFO}/METADATA": _metadata(),
-        f"{_DIST_INFO}/WHEEL": wheel.encode(),
-        f"{_DIST_INFO}/entry_points.txt": _ENTRY_POINTS.encode(),
-        f"{_DIST_INFO}/LICENSE": (ROOT / "LICENSE").read_bytes(),
-    }
+def sources() -> Iterator[str]:
+    """The tree, less what builds have left. Not git ls-files: a tarball has no repository."""
+    yield from _TOP_FILES
+    for folder in _FOLDERS:
+        for path in sorted((ROOT / folder).rglob("*")):
+            name = path.relative_to(ROOT / folder).as_posix()
+            if path.is_file() and not _MADE.search(name) and not _is_compiled(path):
+                yield f"{folder}/{name}"
 
 
-def _modules() -> _Files:
-    top = ROOT / "python"
-    return {
-        path.relative_to(top).as_posix(): path.read_bytes()
-        for package in _PACKAGES
-        for path in sorted((top / package).rglob("*"))
-        if path.suffix in (".py", ".pyi", ".typed")
-    }
+def _succeeds(*command: str, text: str = "") -> bool:
+    try:
+        return subprocess.run(command, input=text.encode(), capture_output=True).returncode == 0
+    except OSError:
+        return False
 
 
-def _on_path(native: _Files) -> _Files:
-    """The programs themselves. Console scripts would pass on Python's ignored signals and locale,
-    and would load NumPy to start a server."""
-    return {
-        f"{_STEM}.data/scripts/{name}": data for name, data in native.items() if name != LIBRARY
-    }
+def _missing_packages() -> list[str]:
+    """All at once, where autoreconf and configure would each stop at their own."""
+    missing = [package for tool, package in _TOOLS.items() if shutil.which(tool) is None]
+    compiler = shlex.split(os.environ.get("CC") or shutil.which("gcc") or "cc")
+    if not _succeeds(*compiler, "-E", "-", text="#include <stdio.h>\n"):
+        missing += ["gcc", "libc6-dev"]
+    needs = r"BPSR_NEED\(\[\w+\], \[(.+?)\], \[(.+?)\]\)"
+    for module, package in re.findall(needs, (ROOT / "configure.ac").read_text("utf-8")):
+        if not _succeeds(os.environ.get("PKG_CONFIG", "pkg-config"), "--exists", module):
+            missing.append(package)
+    return missing
 
 
-def _manual() -> _Files:
-    """man looks beside each folder of PATH. A wheel holds no links, so .so stands in for them."""
-    files = {}
-    for page in sorted((ROOT / "man").glob("*.[1-9]")):
-        section, text = f"man{page.suffix[1]}", page.read_bytes()
-        folder = f"{_STEM}.data/data/share/man/{section}"
-        for name in re.findall(r"^\.Nm (\S+)", text.decode().partition("\n.Nd")[0], re.MULTILINE):
-            files[f"{folder}/{name}{page.suffix}"] = f".so {section}/{page.name}\n".encode()
-        files[f"{folder}/{page.name}"] = text
-    return files
+def _sites() -> str:
+    """Where NVIDIA's wheels may be. pip hides the first two from a build's sys.path."""
+    return ":".join([sysconfig.get_path("purelib"), site.getusersitepackages(), *sys.path])
 
 
-def _configure_options(config_settings: _Settings | None) -> list[str]:
+def _run(tree: Path, *command: str) -> None:
+    # Debugging information would make the wheel several times its size.
+    environment = {"CFLAGS": "-O2", "CUDA_SITES": _sites(), **os.environ}
+    if subprocess.run(command, cwd=tree, env=environment, stdin=subprocess.DEVNULL).returncode:
+        sys.exit(f"bpsr: {command[0]} failed; the lines above say why")
+
+
+def _compile(configure_options: list[str], built: Path) -> None:
+    """Puts the library and the programs in built."""
+    if sys.platform != "linux":
+        sys.exit("bpsr runs on Linux only")
+    if missing := _missing_packages():
+        sys.exit(
+            f"bpsr can't be built yet; on Debian or Ubuntu: apt-get install {' '.join(missing)}"
+        )
+    with tempfile.TemporaryDirectory(prefix="bpsr-build-") as folder:
+        tree, stage = Path(folder, "tree"), Path(folder, "stage")
+        for name in sources():
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(ROOT / name, tree / name)
+        (tree / "build-aux/m4").mkdir(parents=True)
+        _run(tree, "autoreconf", "--install")
+        _run(
+            tree,
+            *("./configure", "--quiet", "--disable-static", "--disable-dependency-tracking"),
+            *(f"--prefix={stage}", f"--libdir={stage}/lib", *configure_options),
+        )
+        _run(tree, "make", f"-j{len(os.sched_getaffinity(0))}", "install-exec", "DESTDIR=")
+        # New files, since a running process may have the old ones mapped.
+        shutil.rmtree(built, ignore_errors=True)
+        built.mkdir(parents=True)
+        for path in (stage / "lib" / LIBRARY, *(stage / "bin").iterdir()):
+            shutil.copy(path, built)
+
+
+def _copy_manual(top: Path) -> None:
+    """A wheel holds no links, so .so stands in for them."""
+    for page in (ROOT / "man").glob("*.[1-9]"):
+        section = top / f"man{page.suffix[1]}"
+        section.mkdir(parents=True, exist_ok=True)
+        head = page.read_text("utf-8").partition("\n.Nd")[0]
+        for name in re.findall(r"^\.Nm (\S+)", head, re.MULTILINE):
+            (section / f"{name}{page.suffix}").write_text(f".so {section.name}/{page.name}\n")
+        shutil.copyfile(page, section / page.name)
+
+
+def _configure_options(given: str | list[str]) -> list[str]:
     """From pip's --config-settings configure='--with-cuda ...', which may be repeated."""
-    given = (config_settings or {}).get("configure", [])
     lines = [given] if isinstance(given, str) else given
     return [word for line in lines for word in shlex.split(line)]
 
 
-def _record(files: _Files) -> bytes:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for name, data in files.items():
-        digest = base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
-        writer.writerow((name, f"sha256={digest}", len(data)))
-    writer.writerow((f"{_DIST_INFO}/RECORD", "", ""))
-    return text.getvalue().encode()
+def pdm_build_initialize(context: Context) -> None:
+    context.build_dir = Path(tempfile.mkdtemp(prefix="bpsr-wheel-"))
+    atexit.register(shutil.rmtree, context.build_dir, ignore_errors=True)
+    # The library is loaded by ctypes, so it is tied to the platform but to no Python.
+    context.config_settings.setdefault("--python-tag", "py3")
+    context.config_settings.setdefault("--py-limited-api", "none")
+    context.config_settings.setdefault("--plat-name", sysconfig.get_platform())
 
 
-def write_wheel(path: Path, plain: _Files, executable: _Files) -> None:
-    """Archives the files, and adds their RECORD."""
-    files = executable | plain
-    files[f"{_DIST_INFO}/RECORD"] = _record(files)
-    with zipfile.ZipFile(path, "w") as wheel:
-        for name, data in files.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = (stat.S_IFREG | (0o755 if name in executable else 0o644)) << 16
-            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
-
-
-def _write_local_wheel(folder: str, plain: _Files, executable: _Files) -> str:
-    path = Path(folder, f"{_STEM}-{_TAG}.whl")
-    write_wheel(path, plain | _dist_info(), executable)
-    return path.name
-
-
-def prepare_metadata_for_build_wheel(
-    metadata_directory: str, config_settings: object = None
-) -> str:
-    Path(metadata_directory, _DIST_INFO).mkdir(parents=True, exist_ok=True)
-    for name, data in _dist_info().items():
-        Path(metadata_directory, name).write_bytes(data)
-    return _DIST_INFO
-
-
-prepare_metadata_for_build_editable = prepare_metadata_for_build_wheel
-
-
-def build_wheel(
-    wheel_directory: str,
-    config_settings: _Settings | None = None,
-    metadata_directory: object = None,
-) -> str:
-    native = compile_native(_configure_options(config_settings))
-    # Inside the package too, so that it can find its own programs wherever pip has put the others.
-    inside = {f"{_BUILT}/{name}": data for name, data in native.items()}
-    return _write_local_wheel(wheel_directory, _modules() | _manual(), inside | _on_path(native))
-
-
-def build_editable(
-    wheel_directory: str,
-    config_settings: _Settings | None = None,
-    metadata_directory: object = None,
-) -> str:
-    native = compile_native(_configure_options(config_settings))
-    built = ROOT / "python" / _BUILT
-    built.mkdir(exist_ok=True)
-    for name, data in native.items():
-        # A new file, since a running process may have the old one mapped.
-        (built / name).unlink(missing_ok=True)
-        (built / name).write_bytes(data)
-        (built / name).chmod(0o755)
-    link = {"bpsr.pth": bytes(ROOT / "python") + b"\n"}
-    return _write_local_wheel(wheel_directory, link | _manual(), _on_path(native))
-
-
-def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
-    path = Path(sdist_directory, f"{_STEM}.tar.gz")
-    files = [("PKG-INFO", _metadata(), False)] + [
-        (name, (ROOT / name).read_bytes(), bool((ROOT / name).stat().st_mode & stat.S_IXUSR))
-        for name in sources()
-    ]
-    changed = int(max((ROOT / name).stat().st_mtime for name in sources()))
-    with tarfile.open(path, "w:gz", format=tarfile.PAX_FORMAT) as archive:
-        for name, data, is_executable in files:
-            entry = tarfile.TarInfo(f"{_STEM}/{name}")
-            entry.size, entry.mode = len(data), 0o755 if is_executable else 0o644
-            entry.mtime = changed
-            archive.addfile(entry, io.BytesIO(data))
-    return path.name
+def pdm_build_update_files(context: Context, files: dict[str, Path]) -> None:
+    """A wheel also gets all that this leaves in build_dir."""
+    if context.target == "sdist":
+        files.clear()
+        files.update({name: ROOT / name for name in sources()})
+        return
+    # Inside the package, so that it finds its own programs wherever pip has put their copies.
+    built = (ROOT / "python" if context.target == "editable" else context.build_dir) / "bpsr/_built"
+    _compile(_configure_options(context.config_settings.get("configure", [])), built)
+    data = context.build_dir / f"bpsr-{context.config.metadata['version']}.data"
+    # The programs themselves. Console scripts would pass on Python's ignored signals and locale,
+    # and would load NumPy to start a server.
+    shutil.copytree(built, data / "scripts", ignore=shutil.ignore_patterns(LIBRARY))
+    # man looks beside each folder of PATH.
+    _copy_manual(data / "data/share/man")

@@ -163,3 +163,13 @@ need_venv() {
     fi
     echo "$wanted" >"$venv/installed"
 }
+
+# need_backend PYTHON puts the pinned build backend in build/backend, for pip's --find-links.
+need_backend() {
+    local folder=$root/build/backend requirements=$root/tools/setup-backend.txt
+    cmp -s "$requirements" "$folder/downloaded" && return 0
+    rm -rf "$folder"
+    "$1" -m pip download --quiet --no-input --disable-pip-version-check --dest "$folder" \
+        --requirement "$requirements" || die "can't download the packages in $requirements"
+    cp "$requirements" "$folder/downloaded"
+}

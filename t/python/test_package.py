@@ -18,9 +18,11 @@ from processes import run as run_process
 from processes import wait_until
 
 SOURCE = Path(__file__).resolve().parents[2]
+BACKEND = SOURCE / "build/backend"
 BUILT = Path(bpsr.__file__).parent / "_built"
 PROGRAMS = sorted(page.stem for page in (SOURCE / "man").glob("*.1"))
 VARIABLES = {"PYTHONPATH": None, "PYTHONDONTWRITEBYTECODE": 1}
+CONFIGURE = ["--config-settings", "configure=--with-a='b c' --with-d"]
 SUM = """
 import sys, bpsr, numpy
 bpsr.init()
@@ -33,6 +35,7 @@ REUSE = f"""
 def _run(tree, *command):
     assert tree.resolve().parts[: len(ROOT.parts)] != ROOT.parts and str(ROOT) not in str(command)
     assert (tree / "src/bpsr.h").exists()
+    assert command[0] != "./configure" or command[-2:] == ("--with-a=b c", "--with-d")
     for built in Path({str(BUILT)!r}).iterdir() if command[0] == "make" else ():
         folder = tree.with_name("stage") / ("lib" if built.name == LIBRARY else "bin")
         folder.mkdir(parents=True, exist_ok=True)
@@ -45,16 +48,26 @@ def run(*command, status=0, cwd="/", **variables):
 
 
 def hook(tree, name, folder, **options):
-    code = f"import bpsr_build; print(bpsr_build.{name}({str(folder)!r}))"
-    return run(sys.executable, "-c", code, cwd=tree, PYTHONPATH=str(tree / "python"), **options)
+    """Calls the backend as a front end would."""
+    (archive,) = BACKEND.glob("*.whl")
+    shutil.unpack_archive(archive, backend := folder / "backend", "zip")
+    code = f"import pdm.backend; pdm.backend.{name}({str(folder)!r})"
+    return run(sys.executable, "-c", code, cwd=tree, PYTHONPATH=str(backend), **options)
 
 
 def pip(*arguments, python=sys.executable):
-    run(sys.executable, "-m", "pip", "--python", python, *arguments, "--no-deps", "--no-index")
+    offline = ["--no-deps", "--no-index", "--find-links", BACKEND]
+    run(sys.executable, "-m", "pip", "--python", python, *arguments, *offline)
+
+
+def make_sdist(folder):
+    hook(SOURCE, "build_sdist", folder)
+    (path,) = folder.glob("*.tar.gz")
+    return path
 
 
 def unpack_sdist(folder):
-    name = hook(SOURCE, "build_sdist", folder).stdout.strip()
+    name = make_sdist(folder).name
     run("tar", "-xf", name, cwd=folder)
     return folder / name.removesuffix(".tar.gz")
 
@@ -86,13 +99,13 @@ def editable(tmp_path_factory):
     """Of a git clone of the sdist. Gives that, its files before, and the venv's."""
     folder = tmp_path_factory.mktemp("editable")
     origin, tree = unpack_sdist(folder), folder / "a checkout"
-    with (origin / "python/bpsr_compile.py").open("a") as module:
+    with (origin / "python/bpsr_build.py").open("a") as module:
         module.write(REUSE)
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
         git(origin, *words)
     git(folder, "clone", origin, tree)
     before = files(tree)
-    return tree, before, install(folder / "venv", "--editable", tree)
+    return tree, before, install(folder / "venv", *CONFIGURE, "--editable", tree)
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +113,7 @@ def wheel(editable, tmp_path_factory):
     """From a git URL."""
     folder = tmp_path_factory.mktemp("wheel")
     git(folder, "clone", editable[0], tree := folder / "tree")
-    pip("wheel", "--wheel-dir", folder, f"git+file://{tree}")
+    pip("wheel", *CONFIGURE, "--wheel-dir", folder, f"git+file://{tree}")
     shutil.rmtree(tree)
     (path,) = folder.glob("*.whl")
     return path
@@ -117,6 +130,9 @@ def test_the_wheel_serves_every_python_and_records_its_files(wheel):
         contents = {name: archive.read(name) for name in archive.namelist()}
     assert {"bpsr/py.typed", "byteps/py.typed", "bpsr/_built/libbpsr.so"} <= set(contents)
     info = "-".join(wheel.name.split("-")[:2]) + ".dist-info"
+    manual = info.replace(".dist-info", ".data/data/share/man")
+    assert contents[f"{manual}/man3/bpsr_size.3"] == b".so man3/bpsr_rank.3\n"
+    assert contents[f"{manual}/man3/bpsr_rank.3"] == (SOURCE / "man/bpsr_rank.3").read_bytes()
     for name, digest, size in csv.reader(contents.pop(f"{info}/RECORD").decode().splitlines()):
         if digest:
             data = contents.pop(name)
@@ -166,7 +182,7 @@ def test_an_editable_install_adds_only_the_built_folder(editable):
 
 
 def test_the_sdist_holds_sources_only(tmp_path):
-    with tarfile.open(tmp_path / hook(SOURCE, "build_sdist", tmp_path).stdout.strip()) as archive:
+    with tarfile.open(make_sdist(tmp_path)) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
     assert {"PKG-INFO", "configure.ac", "t/python/conftest.py", "docs/python.md"} <= names
     assert {"CHANGELOG.md", "CONTRIBUTING.md"} <= names
@@ -174,10 +190,10 @@ def test_the_sdist_holds_sources_only(tmp_path):
 
 
 def test_the_sdist_holds_all_that_a_wheel_is_built_from(tmp_path):
-    """A build sees nothing but a copy of these files."""
+    """A build sees nothing but a copy of these files. The backend puts the version in one."""
     code = """
-import bpsr_compile as build, hashlib
-for name in build.sources():
+import bpsr_build as build, hashlib
+for name in sorted(set(build.sources()) - {"pyproject.toml"}):
     print(name, hashlib.sha256((build.ROOT / name).read_bytes()).hexdigest())
 """
     ours, theirs = (

@@ -1,12 +1,10 @@
-"""Completes a wheel that auditwheel has repaired: finish_wheel.py WHEEL CONDA-ENVIRONMENT FOLDER"""
+"""Completes a repaired and unpacked wheel: finish_wheel.py FOLDER CONDA-ENVIRONMENT"""
 
 import json
 import re
+import shutil
 import sys
-import zipfile
 from pathlib import Path
-
-from bpsr_build import write_wheel
 
 SCRIPT = Path(__file__).with_name("script.py")
 
@@ -33,26 +31,19 @@ def licences(library: str, environment: Path) -> dict[str, bytes]:
     sys.exit(f"{library} has no licence in {environment}; remove that folder to have it made again")
 
 
-def finish(repaired: Path, environment: Path, folder: Path) -> None:
-    plain, executable = {}, {}
-    info = "-".join(repaired.name.split("-")[:2]) + ".dist-info"
-    with zipfile.ZipFile(repaired) as wheel:
-        for entry in wheel.infolist():
-            name, (place, _, base) = entry.filename, entry.filename.rpartition("/")
-            # auditwheel keeps a second copy of each program, behind a script that changes its
-            # signals and its locale.
-            if entry.is_dir() or place == "bpsr.scripts" or name == f"{info}/RECORD":
-                continue
-            if place.endswith(".data/scripts"):
-                executable[name] = SCRIPT.read_text().replace("@NAME@", base).encode()
-            elif place in ("bpsr/_built", "bpsr.libs"):
-                executable[name] = wheel.read(entry)
-            else:
-                plain[name] = wheel.read(entry)
-            if place == "bpsr.libs":
-                for file, text in licences(base, environment).items():
-                    plain[f"{info}/licenses/{file}"] = text
-    write_wheel(folder / repaired.name, plain, executable)
+def finish(top: Path, environment: Path) -> None:
+    # auditwheel keeps a second copy of each program, behind a script that changes its signals and
+    # its locale.
+    shutil.rmtree(top / "bpsr.scripts")
+    for script in top.glob("*.data/scripts/*"):
+        script.write_text(SCRIPT.read_text().replace("@NAME@", script.name))
+        script.chmod(0o755)
+    (info,) = top.glob("*.dist-info")
+    for library in (top / "bpsr.libs").iterdir():
+        for name, text in licences(library.name, environment).items():
+            path = info / "licenses" / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text)
 
 
 if __name__ == "__main__":
