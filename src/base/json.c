@@ -24,6 +24,10 @@ json_t *bpsr_json_real(double value) {
     return isfinite(value) ? json_real(value) : json_null();
 }
 
+json_t *bpsr_json_count(uint64_t count) {
+    return count <= INT64_MAX ? json_integer((json_int_t)count) : json_real((double)count);
+}
+
 void bpsr_json_append(json_t **array, json_t *item) {
     if (json_array_append_new(*array, item) == 0)
         return;
@@ -39,7 +43,7 @@ void bpsr_json_set(json_t **object, const char *key, json_t *value) {
 }
 
 void bpsr_json_set_counters(json_t **object, const struct bpsr_counters *counters) {
-#define SET_COUNTER(name) bpsr_json_set(object, #name, json_integer(counters->name));
+#define SET_COUNTER(name) bpsr_json_set(object, #name, bpsr_json_count(counters->name));
     BPSR_COUNTERS(SET_COUNTER)
 #undef SET_COUNTER
 }

@@ -16,6 +16,9 @@ json_t *bpsr_json_text(const char *text);
 /* JSON has no NaN or infinity, so those become null. json_real refuses them. */
 json_t *bpsr_json_real(double value);
 
+/* Jansson's integers are signed, so a count of 2^63 or more becomes a real. */
+json_t *bpsr_json_count(uint64_t count);
+
 void bpsr_json_append(json_t **array, json_t *item);
 void bpsr_json_set(json_t **object, const char *key, json_t *value);
 

@@ -25,15 +25,16 @@ static json_t *odd_document(void) {
     bpsr_json_append(&values, bpsr_json_real(NAN));
     bpsr_json_append(&values, bpsr_json_real(-INFINITY));
     bpsr_json_append(&values, bpsr_json_real(1800000000.000001));
-    bpsr_json_append(&values, json_integer(INT64_MAX));
+    bpsr_json_append(&values, bpsr_json_count(INT64_MAX));
+    bpsr_json_append(&values, bpsr_json_count(UINT64_MAX));
     bpsr_json_set(&document, "values", values);
     bpsr_json_set(&document, "last", json_true());
     return document;
 }
 
 #define ODD_TEXT                                                                                   \
-    "{\"values\": [\"a\\\"\\\\??\xc3\xa9\", null, null, 1800000000.000001, 9223372036854775807], " \
-    "\"last\": true}\n"
+    "{\"values\": [\"a\\\"\\\\??\xc3\xa9\", null, null, 1800000000.000001, 9223372036854775807, "  \
+    "1.844674407370955e19], \"last\": true}\n"
 
 static void test_odd_values_cost_no_document_and_no_digit(void **state) {
     (void)state;

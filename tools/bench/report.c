@@ -112,8 +112,8 @@ static json_t *json_of_row(const struct bench *bench, const struct row *row,
                            const struct summary *summary) {
     json_t *json = json_object();
     bpsr_json_set(&json, "name", bpsr_json_text(row->name));
-    bpsr_json_set(&json, "bytes", json_integer(summary->bytes));
-    bpsr_json_set(&json, "count", json_integer(row->tensor->count));
+    bpsr_json_set(&json, "bytes", bpsr_json_count(summary->bytes));
+    bpsr_json_set(&json, "count", bpsr_json_count(row->tensor->count));
     bpsr_json_set(&json, "type", json_string(summary->type));
     bpsr_json_set(&json, "rule", json_string(summary->rule));
     bpsr_json_set(&json, "wrong", json_integer(summary->wrong));
@@ -138,8 +138,8 @@ static json_t *json_of_info(bpsr_info info) {
     bpsr_json_set(&json, "embedded_servers", json_integer(info.embedded_servers));
     bpsr_json_set(&json, "reactors", json_integer(info.reactors));
     bpsr_json_set(&json, "io", json_string(info.io));
-    bpsr_json_set(&json, "operations", json_integer(info.operations));
-    bpsr_json_set(&json, "operation_bytes", json_integer(info.operation_bytes));
+    bpsr_json_set(&json, "operations", bpsr_json_count(info.operations));
+    bpsr_json_set(&json, "operation_bytes", bpsr_json_count(info.operation_bytes));
     return json;
 }
 

@@ -83,8 +83,8 @@ bool report_json(const struct findings *findings, const struct network *network,
     for (size_t i = 0; i < findings->count; i++)
         bpsr_json_append(&all, json_of_finding(&findings->all[i]));
     bpsr_json_set(&json, "version", json_string(bpsr_version()));
-    bpsr_json_set(&json, "problems", json_integer(findings_count(findings, LEVEL_PROBLEM)));
-    bpsr_json_set(&json, "warnings", json_integer(findings_count(findings, LEVEL_WARNING)));
+    bpsr_json_set(&json, "problems", bpsr_json_count(findings_count(findings, LEVEL_PROBLEM)));
+    bpsr_json_set(&json, "warnings", bpsr_json_count(findings_count(findings, LEVEL_WARNING)));
     bpsr_json_set(&json, "findings", all);
     bpsr_json_set(&json, "job", json_of_job(network, forecast));
     return bpsr_json_print(stdout, json, 0);

@@ -18,8 +18,8 @@ static json_t *json_of_rates(struct rates rates) {
 
 static json_t *json_of_totals(const struct bpsr_report *report) {
     json_t *json = json_object();
-    bpsr_json_set(&json, "operations", json_integer(report->operations));
-    bpsr_json_set(&json, "operation_bytes", json_integer(report->operation_bytes));
+    bpsr_json_set(&json, "operations", bpsr_json_count(report->operations));
+    bpsr_json_set(&json, "operation_bytes", bpsr_json_count(report->operation_bytes));
     bpsr_json_set_counters(&json, &report->counters);
     return json;
 }
@@ -27,8 +27,8 @@ static json_t *json_of_totals(const struct bpsr_report *report) {
 static void set_report(json_t **json, const struct view *view, uint32_t node) {
     const struct bpsr_report *report = &view->now.reports[node];
     bpsr_json_set(json, "reactors", json_integer(report->reactors));
-    bpsr_json_set(json, "operations_in_flight", json_integer(report->operations_in_flight));
-    bpsr_json_set(json, "held_bytes", json_integer(report->held_bytes));
+    bpsr_json_set(json, "operations_in_flight", bpsr_json_count(report->operations_in_flight));
+    bpsr_json_set(json, "held_bytes", bpsr_json_count(report->held_bytes));
     bpsr_json_set(json, "load", bpsr_json_real(view_load(view, node)));
     bpsr_json_set(json, "per_second", json_of_rates(view_rates(view, node)));
     bpsr_json_set(json, "totals", json_of_totals(report));

@@ -132,7 +132,7 @@ static json_t *json_of_event(const struct bpsr_event *event, int64_t unix_offset
 
     json_t *json = json_pack("{ss ss}", "ph", "X", "cat", "Comm"), *arguments = json_object();
     bpsr_json_set(&arguments, "name", bpsr_json_text(event->name));
-    bpsr_json_set(&arguments, "step", json_integer(event->call.call));
+    bpsr_json_set(&arguments, "step", bpsr_json_count(event->call.call));
     if (is_whole && event->stage != NULL)
         bpsr_json_set(&arguments, "outcome", json_string(event->stage));
     bpsr_json_set(&json, "ts", json_integer(begun_us));
