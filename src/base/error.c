@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/c_locale.h"
 #include "base/text.h"
 
 static _Thread_local struct bpsr_fault thread_fault;
@@ -88,7 +89,9 @@ const char *bpsr_error(void) {
 const char *bpsr_errno_text(int error) {
     /* glibc writes into the buffer only for a number that it doesn't know. */
     char unknown[32];
+    locale_t hosts = uselocale(bpsr_c_locale()); /* A translation would be read from a file. */
     const char *text = strerror_r(error, unknown, sizeof unknown);
+    uselocale(hosts);
     return text != unknown ? text : "unknown error";
 }
 

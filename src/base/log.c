@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "base/settings.h"
+#include "base/spool.h"
 #include "base/text.h"
 
 struct bpsr_log bpsr_log_for(const struct bpsr_settings *settings, const char *source) {
@@ -34,7 +34,7 @@ void bpsr_log(const struct bpsr_log *log, enum bpsr_log_level level, const char 
     };
     if ((level == BPSR_LOG_NOTICE ? BPSR_LOG_WARNING : level) < log->least)
         return;
-    char line[BPSR_FAULT_BYTES + 256] = "";
+    char line[BPSR_SPOOL_LINE_BYTES] = "";
     if (log->show_time)
         append_time(line, sizeof line);
     bpsr_text_append(line, sizeof line, "%s: %s", log->source, labels[level]);
@@ -46,6 +46,5 @@ void bpsr_log(const struct bpsr_log *log, enum bpsr_log_level level, const char 
     bpsr_text_tame(line);
     length = strlen(line);
     line[length++] = '\n';
-    ssize_t ignored = write(STDERR_FILENO, line, length); /* Nowhere else to report it. */
-    (void)ignored;
+    bpsr_spool_write(line, length);
 }

@@ -1,4 +1,4 @@
-/* One-line messages on standard error. Any thread; each line is a single write. */
+/* One-line messages on standard error. Any thread; a reactor never waits for one (spool.h). */
 #ifndef BPSR_BASE_LOG_H
 #define BPSR_BASE_LOG_H
 

@@ -8,7 +8,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/uio.h>
 #include <unistd.h>
 #ifdef BPSR_JEMALLOC
 #include <jemalloc/jemalloc.h>
@@ -16,6 +15,7 @@
 
 #include "base/log.h"
 #include "base/parse.h"
+#include "base/spool.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "base/variables.h"
@@ -216,19 +216,19 @@ int bpsr_program_start(const struct bpsr_program *program, int argc, char **argv
     return optind;
 }
 
+static char last_words[2][128];
+
 /* Peers will send the user to this log. */
 static void say_why_and_end(int number) {
-    static const char interrupted[] = ": ended on SIGINT\n", terminated[] = ": ended on SIGTERM\n";
-    struct iovec line[] = {{program_invocation_short_name, strlen(program_invocation_short_name)},
-                           {(void *)(number == SIGINT ? interrupted : terminated),
-                            (number == SIGINT ? sizeof interrupted : sizeof terminated) - 1}};
-    ssize_t ignored = writev(STDERR_FILENO, line, 2);
-    (void)ignored;
+    const char *line = last_words[number == SIGINT];
+    bpsr_spool_write(line, strlen(line));
     raise(number);
     _exit(128 + number); /* A container's first process doesn't die of its own signal. */
 }
 
 static void end_on(int number) {
+    snprintf(last_words[number == SIGINT], sizeof *last_words, "%.64s: ended on %s\n",
+             program_invocation_short_name, number == SIGINT ? "SIGINT" : "SIGTERM");
     struct sigaction action = {.sa_handler = say_why_and_end,
                                .sa_flags = SA_RESETHAND | SA_NODEFER},
                      before;
@@ -256,8 +256,11 @@ void bpsr_program_start_daemon(const struct bpsr_program *program, int argc, cha
                             "it takes no operand, but got \"%s\"; an address needs its flag",
                             argv[operand]);
     signal(SIGPIPE, SIG_IGN);
-    end_on(SIGINT);
-    end_on(SIGTERM);
+    /* For good, since a signal handler must start no thread. */
+    if (bpsr_spool_hold() == 0) {
+        end_on(SIGINT);
+        end_on(SIGTERM);
+    }
     bpsr_program_raise_descriptor_limit();
 }
 

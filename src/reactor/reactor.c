@@ -9,6 +9,7 @@
 
 #include "base/host.h"
 #include "base/parse.h"
+#include "base/spool.h"
 #include "base/text.h"
 #include "base/util.h"
 
@@ -44,6 +45,7 @@ static void *core_thread(void *argument) {
     char name[16];
     snprintf(name, sizeof name, "bpsr-core-%u", core->index % BPSR_MAX_CORES);
     pthread_setname_np(pthread_self(), name);
+    bpsr_spool_never_wait();
     /* A trainer may flush subnormals to zero, which threads inherit and which changes sums. */
     fesetenv(FE_DFL_ENV);
     /* A ring takes requests only from the thread that made it. */
@@ -124,18 +126,30 @@ uint32_t bpsr_reactor_count(const char *cpus, int64_t otherwise) {
                                                    : otherwise);
 }
 
+static int refuse_to_start(uint32_t core_count, int error, struct bpsr_fault *fault) {
+    return bpsr_fail(fault, BPSR_ERR_RESOURCE,
+                     "can't start %" PRIu32 " reactors: %s; raise the limit, or lower BPSR_CORES",
+                     core_count, bpsr_errno_text(error));
+}
+
 int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, const char *cpus,
                        enum bpsr_io_choice io, const struct bpsr_log *log,
                        struct bpsr_fault *fault) {
     struct bpsr_cpu_list pins;
     if (read_pins(cpus, &pins, fault) != 0)
         return fault->status;
+    int error = bpsr_spool_hold();
+    if (error != 0)
+        return refuse_to_start(core_count, error, fault);
     *reactor = (struct bpsr_reactor){.core_count = core_count, .io = io, .log = *log};
     reactor->cores =
         aligned_alloc(_Alignof(struct bpsr_core), core_count * sizeof(struct bpsr_core));
-    if (reactor->cores == NULL)
-        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while starting reactors");
-    int error = start_cores(reactor, &pins, log);
+    if (reactor->cores == NULL) {
+        bpsr_spool_release();
+        return bpsr_fail_because(fault, BPSR_CAUSE_NO_MEMORY,
+                                 "out of memory while starting reactors");
+    }
+    error = start_cores(reactor, &pins, log);
     if (error == 0) {
         if (reactor->uring_error != 0)
             bpsr_log(log, BPSR_LOG_INFO, "io_uring is unavailable (%s), so libevent serves",
@@ -148,9 +162,7 @@ int bpsr_reactor_start(struct bpsr_reactor *reactor, uint32_t core_count, const 
                          "BPSR_IO is uring, but io_uring is unavailable (%s): it needs Linux 6.1, "
                          "and containers often forbid it; unset BPSR_IO to use libevent",
                          bpsr_errno_text(error));
-    return bpsr_fail(fault, BPSR_ERR_RESOURCE,
-                     "can't start %" PRIu32 " reactors: %s; raise the limit, or lower BPSR_CORES",
-                     core_count, bpsr_errno_text(error));
+    return refuse_to_start(core_count, error, fault);
 }
 
 void bpsr_reactor_stop(struct bpsr_reactor *reactor) {
@@ -165,4 +177,5 @@ void bpsr_reactor_destroy(struct bpsr_reactor *reactor) {
     }
     free(reactor->cores);
     reactor->cores = NULL;
+    bpsr_spool_release();
 }

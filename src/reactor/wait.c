@@ -2,7 +2,6 @@
 
 #include <limits.h>
 #include <linux/futex.h>
-#include <signal.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -51,18 +50,4 @@ bool bpsr_gate_wait(struct bpsr_gate *gate, int64_t deadline_ns) {
                 deadline_ns != BPSR_NEVER ? &deadline : NULL, NULL, FUTEX_BITSET_MATCH_ANY);
     }
     return true;
-}
-
-int bpsr_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument) {
-    sigset_t blocked, before;
-    sigfillset(&blocked);
-    /* A blocked fault would kill the process without running the host's crash handler. */
-    sigdelset(&blocked, SIGSEGV);
-    sigdelset(&blocked, SIGBUS);
-    sigdelset(&blocked, SIGILL);
-    sigdelset(&blocked, SIGFPE);
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    int error = pthread_create(thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return error;
 }

@@ -2,10 +2,11 @@
 #ifndef BPSR_REACTOR_WAIT_H
 #define BPSR_REACTOR_WAIT_H
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+
+#include "base/thread.h"
 
 #define BPSR_NEVER INT64_MAX
 
@@ -28,8 +29,5 @@ bool bpsr_gate_is_open(const struct bpsr_gate *gate);
 
 /* False if the deadline came first. */
 bool bpsr_gate_wait(struct bpsr_gate *gate, int64_t deadline_ns);
-
-/* Starts a thread that takes none of the process's signals. Returns 0 or an errno value. */
-int bpsr_thread_start(pthread_t *thread, void *(*run)(void *argument), void *argument);
 
 #endif

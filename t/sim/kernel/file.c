@@ -9,6 +9,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/spool.h"
+
 enum {
     /* Above any real one, so that a call without a stand-in fails with EBADF. */
     FIRST_FD = 1 << 30
@@ -102,13 +104,32 @@ LIBC(int, close, (int fd)) {
     return 0;
 }
 
-/* The engine writes only its log. */
+/* ---- The log, which here needs no thread ---- */
+
+int bpsr_spool_hold(void) {
+    return 0;
+}
+
+void bpsr_spool_release(void) {
+}
+
+void bpsr_spool_never_wait(void) {
+}
+
+void bpsr_spool_flush(void) {
+}
+
+void bpsr_spool_write(const char *line, size_t length) {
+    sim_record(XXH3_64bits(line, length));
+    sim_say("%.*s", (int)length - 1, line);
+}
+
+/* ---- Files ---- */
+
 LIBC(ssize_t, write, (int fd, const void *bytes, size_t length)) {
-    if (fd != STDERR_FILENO)
-        sim_fail("the simulator can't write to descriptor %d", fd);
-    sim_record(XXH3_64bits(bytes, length));
-    sim_say("%.*s", (int)length - 1, (const char *)bytes);
-    return (ssize_t)length;
+    (void)bytes;
+    (void)length;
+    sim_fail("the simulator can't write to descriptor %d", fd);
 }
 
 void sim_provide_file(const void *bytes, size_t length) {
