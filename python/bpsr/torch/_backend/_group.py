@@ -261,7 +261,8 @@ class Communicator:
         except Error as error:
             if late := ", ".join(map(str, error.late_ranks)):
                 # In the words that scripts look for.
-                who = f"Ranks {late}" if wait_all_ranks or "," in late else f"Rank {late}"
+                is_plural = wait_all_ranks or len(error.late_ranks) > 1
+                who = f"Ranks {late}" if is_plural else f"Rank {late}"
                 limit = f"{call.timeout * 1e3:.0f} ms"
                 error.args = (f"{who} failed to pass monitoredBarrier in {limit}: {error}",)
             raise

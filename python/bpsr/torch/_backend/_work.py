@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ... import _failures
 from ..._job import Handle
 from ..._native import Error, Status
 from . import _profile
@@ -59,7 +60,14 @@ class Work(dist.Work):
             # To torch, zero means no limit.
             if timeout and (seconds := timeout.total_seconds()) > 0:
                 self._wait_at_most(seconds)
-            outcome(self.handles, None)
+            try:
+                outcome(self.handles, None)
+            except Error as failure:
+                # The thread that settles the future notes the failure anew, so it must go first.
+                if self._future is not None:
+                    self._future.done()
+                    _failures.read(failure)
+                raise
             if self._future is not None:
                 torch._C.Future.wait(self._future)
                 concurrent.futures.wait(self._callbacks())
