@@ -119,16 +119,18 @@ static const struct bpsr_flag *next_flag(const struct bpsr_program *program,
     bpsr_program_refuse(program, "%s is not a flag that it takes", typed);
 }
 
-/* fault speaks of a variable, which the user may have set through a flag. */
-static _Noreturn void refuse_setting(const struct bpsr_program *program, char **assignments,
+/* The user may have set the variable through a flag. */
+static _Noreturn void refuse_setting(const struct bpsr_program *program,
+                                     const struct bpsr_settings *settings, char **assignments,
                                      const struct bpsr_fault *fault) {
-    for (; *assignments != NULL; assignments++) {
-        for (const struct bpsr_flag *flag = program->flags; flag->name != NULL; flag++) {
-            size_t length = flag->variable != NULL ? strlen(flag->variable) : 0;
-            if (length > 0 && strncmp(*assignments, flag->variable, length) == 0 &&
-                strstr(fault->text, flag->variable) != NULL)
-                bpsr_program_refuse(program, "--%s: %s", flag->name, fault->text);
-        }
+    const char *name = settings->refused != NULL ? settings->refused : "";
+    size_t length = strlen(name);
+    bool is_assigned = false;
+    for (; *assignments != NULL; assignments++)
+        is_assigned |= strncmp(*assignments, name, length) == 0 && (*assignments)[length] == '=';
+    for (const struct bpsr_flag *flag = program->flags; is_assigned && flag->name != NULL; flag++) {
+        if (flag->variable != NULL && strcmp(flag->variable, name) == 0)
+            bpsr_program_refuse(program, "--%s: %s", flag->name, fault->text);
     }
     bpsr_program_refuse(program, "%s", fault->text);
 }
@@ -145,7 +147,7 @@ static void apply(const struct bpsr_program *program, unsigned readers, char **a
     struct bpsr_fault fault;
     if (bpsr_settings_load_for(readers, settings, (const char *const *)environ,
                                (const char *const *)assignments, &fault) != 0)
-        refuse_setting(program, assignments, &fault);
+        refuse_setting(program, settings, assignments, &fault);
     for (; *assignments != NULL; assignments++) {
         char *name = *assignments, *value = strchr(name, '=');
         *value++ = '\0';

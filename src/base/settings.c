@@ -135,6 +135,11 @@ static const char *look_up(const char *const *entries, const char *name) {
     return value == NULL || bpsr_parse_trim(value, nothing, sizeof nothing) ? NULL : value;
 }
 
+static int blame(struct bpsr_settings *settings, const char *name, const struct bpsr_fault *fault) {
+    settings->refused = name;
+    return fault->status;
+}
+
 static int load_variable(struct bpsr_settings *settings, size_t row, unsigned readers,
                          const char *const *environment, const char *const *overrides,
                          struct bpsr_fault *fault) {
@@ -155,7 +160,7 @@ static int load_variable(struct bpsr_settings *settings, size_t row, unsigned re
         }
         if (is_read || is_callers) {
             *fault = refusal;
-            return fault->status;
+            return blame(settings, name, fault);
         }
     }
     if (variable->initial != NULL)
@@ -228,13 +233,14 @@ int bpsr_settings_load_for(unsigned readers, struct bpsr_settings *settings,
     }
     settings->rdma |= settings->ucx;
     if (settings->root_host[0] != '\0' && split_root_address(settings, fault) != 0)
-        return fault->status;
+        return blame(settings, "DMLC_PS_ROOT_URI", fault);
     bool may_serve = (readers & (BPSR_READ_BY_WORKER | BPSR_READ_BY_SERVER)) != 0;
     if (may_serve && settings->node_host[0] != '\0' && split_node_address(settings, fault) != 0)
-        return fault->status;
+        return blame(settings, "DMLC_NODE_HOST", fault);
     if (bpsr_settings_source(settings, "BPSR_TOKEN_FILE") >
-        bpsr_settings_source(settings, "BPSR_TOKEN"))
-        return bpsr_token_read(settings->token, settings->token_file, "BPSR_TOKEN_FILE", fault);
+            bpsr_settings_source(settings, "BPSR_TOKEN") &&
+        bpsr_token_read(settings->token, settings->token_file, "BPSR_TOKEN_FILE", fault) != 0)
+        return blame(settings, "BPSR_TOKEN_FILE", fault);
     return 0;
 }
 

@@ -82,6 +82,7 @@ struct bpsr_settings {
     char job_id[BPSR_TEXT_BYTES];
     char job_nonce[BPSR_TEXT_BYTES];
     char launch_id[BPSR_TEXT_BYTES];
+    char notify_socket[BPSR_TEXT_BYTES];
     char token[BPSR_TOKEN_BYTES]; /* The user's: from BPSR_TOKEN, or read from token_file. */
     char token_file[BPSR_PATH_BYTES];
     char launch_token[BPSR_TEXT_BYTES];
@@ -148,6 +149,7 @@ struct bpsr_settings {
     int64_t bench_keys_per_server, bench_log_rounds, bench_total_rounds;
 
     uint8_t sources[BPSR_MAX_VARIABLES]; /* A bpsr_source for each row of the table. */
+    const char *refused; /* After a failed load: the variable at fault, or NULL. Static. */
 };
 
 /* Parses environment, then overrides. Each is a NULL-ended array of "NAME=value", or NULL.

@@ -10,39 +10,14 @@
 
 static const char check[] = "settings";
 
-/* The variable without which the fault would be another, or none. */
-static const char *find_culprit(const struct bpsr_fault *fault) {
-    size_t count = 0;
-    while (environ[count] != NULL)
-        count++;
-    const char **others = resize(NULL, count + 1, sizeof *others), *culprit = NULL;
-    memcpy((void *)others, (void *)environ, (count + 1) * sizeof *others);
-    for (size_t i = 0; i < count && culprit == NULL; i++) {
-        struct bpsr_settings settings;
-        struct bpsr_fault without;
-        if (bpsr_variable_find(environ[i], strcspn(environ[i], "=")) == NULL)
-            continue;
-        others[i] = "";
-        if (bpsr_settings_load(&settings, others, NULL, &without) == 0 ||
-            strcmp(without.text, fault->text) != 0)
-            culprit = environ[i];
-        others[i] = environ[i];
-    }
-    free((void *)others);
-    return culprit;
-}
-
 void environment_drop_refused(struct findings *findings) {
     struct bpsr_settings settings;
     struct bpsr_fault fault;
-    const char *culprit;
     while (bpsr_settings_load(&settings, (const char *const *)environ, NULL, &fault) != 0 &&
-           (culprit = find_culprit(&fault)) != NULL) {
-        char name[BPSR_TEXT_BYTES];
-        snprintf(name, sizeof name, "%.*s", (int)strcspn(culprit, "="), culprit);
+           settings.refused != NULL && getenv(settings.refused) != NULL) {
         finding_remedy(findings_add(findings, LEVEL_PROBLEM, check, "%s", fault.text),
-                       "correct or unset %s; see bpsr-env(7)", name);
-        unsetenv(name);
+                       "correct or unset %s; see bpsr-env(7)", settings.refused);
+        unsetenv(settings.refused);
     }
 }
 
