@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "base/notify.h"
 #include "base/program.h"
 #include "observer/metrics.h"
 #include "sched/sched.h"
@@ -72,5 +73,6 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
     if (daemon.sched.fault.status == 0)
         return EXIT_SUCCESS;
     bpsr_log(&log, BPSR_LOG_FATAL, "%s", daemon.sched.fault.text);
+    bpsr_notify_failed(settings, &daemon.sched.fault);
     return status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
 }

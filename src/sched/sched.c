@@ -316,12 +316,14 @@ static bool on_leave(struct bpsr_node *node, bool was_deserted) {
     sched->deserted |= was_deserted;
     if (sched->ranks_left < sched->assembly.worker_total || sched->inquiry.suspect != NULL)
         return true;
-    if (sched->world_fault.status != 0)
+    if (sched->world_fault.status != 0) {
         sched->fault = sched->world_fault;
-    else if (sched->deserted)
+    } else if (sched->deserted) {
         bpsr_fail(&sched->fault, BPSR_ERR_LEFT,
                   "operations failed because a rank left early; the first to leave was %s",
                   bpsr_node_name(bpsr_node_at(sched, sched->first_leaver)).text);
+        sched->fault.culprit = bpsr_node_id(bpsr_node_at(sched, sched->first_leaver));
+    }
     end_job(sched);
     return true;
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/notify.h"
 #include "base/program.h"
 #include "net/locator.h"
 #include "server/census.h"
@@ -44,6 +45,8 @@ static bool enrol(struct daemon *daemon, struct bpsr_codec *body) {
         daemon->enrolled = true;
         bpsr_reactor_note_run(&daemon->reactor, roster.job);
         daemon->number = roster.node - roster.size;
+        bpsr_notify_joined(daemon->member.settings,
+                           (struct bpsr_node_id){BPSR_NODE_SERVER, daemon->number});
         bpsr_server_serve(&daemon->server, &roster);
         bpsr_log(&daemon->log, BPSR_LOG_INFO, "server %u sums for %u ranks on %s, with %u reactors",
                  daemon->number, roster.size,
@@ -234,5 +237,6 @@ int bpsr_server_run(const struct bpsr_settings *settings, struct bpsr_drain *dra
     if (daemon.fault.status == 0)
         return EXIT_SUCCESS;
     bpsr_log(&daemon.log, BPSR_LOG_FATAL, "%s", daemon.fault.text);
+    bpsr_notify_failed(settings, &daemon.fault);
     return BPSR_EXIT_FAILED;
 }

@@ -10,6 +10,10 @@ static void append_host(const struct bpsr_slot *slot, uint32_t rank, struct bpsr
                          ranks->node_of[rank], ranks->host_names[ranks->machine_of[rank]].text);
 }
 
+static struct bpsr_node_id node_of(const struct bpsr_slot *slot, uint32_t rank) {
+    return (struct bpsr_node_id){BPSR_NODE_RANK, slot->slots->ranks->node_of[rank]};
+}
+
 static bool is_excused(const void *context, uint32_t rank) {
     const struct bpsr_slot *slot = context;
     return slot->parts[rank].presence == BPSR_EXCUSED;
@@ -20,6 +24,7 @@ void bpsr_slot_explain_mismatch(const struct bpsr_slot *slot, struct bpsr_fault 
         bpsr_fail(fault, BPSR_ERR_MISMATCH, "rank %u's call was refused: %s", slot->refuser,
                   slot->terms.refusal);
         append_host(slot, slot->refuser, fault);
+        fault->culprit = node_of(slot, slot->refuser);
         return;
     }
     char ours[BPSR_DESCRIPTION_TEXT_BYTES] = "", theirs[BPSR_DESCRIPTION_TEXT_BYTES];
@@ -75,6 +80,7 @@ void bpsr_slot_explain_leaver(const struct bpsr_slot *slot, uint32_t rank,
     bpsr_fail(fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, slot->slots->ranks->node_of[rank],
               slot->parts[rank].presence == BPSR_PRESENT ? "finishing" : "making");
     append_host(slot, rank, fault);
+    fault->culprit = node_of(slot, rank);
 }
 
 static bool is_absent(const void *context, uint32_t rank) {
@@ -94,6 +100,8 @@ void bpsr_slot_explain_absence(const struct bpsr_slot *slot, int64_t waited_ns,
     uint32_t first = 0;
     while (first < slot->size && !is_absent(slot, first))
         first++;
-    if (first < slot->size)
-        append_host(slot, first, fault);
+    if (first == slot->size)
+        return;
+    append_host(slot, first, fault);
+    fault->culprit = node_of(slot, first);
 }

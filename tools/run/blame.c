@@ -1,13 +1,12 @@
 #include "blame.h"
 
-#include <regex.h>
 #include <string.h>
 #include <sys/wait.h>
 
 #include "base/text.h"
 #include "support.h"
 
-#define LATE_WORDS "no matching call from rank"
+#define RECENT_NS (60 * BPSR_SECOND)
 
 /* From the likeliest to have merely followed, to the likeliest to be the cause. */
 enum suspicion {
@@ -31,50 +30,22 @@ static enum suspicion suspicion(const struct child *child) {
     return child_is_rank(child) ? RANK_GAVE_UP : DAEMON_GAVE_UP;
 }
 
-/* The last of bpsr's errors among a child's last lines. bpsr-troubleshooting(7) has these. */
-static struct accusation find_accusation(const struct tail *tail) {
-    static const char pattern[] =
-        "(rank|server) ([0-9]+) \\([^()]*, pid ([0-9]+)\\) "
-        "(was lost|failed:|aborted the job|exited with status|shut down before)|"
-        "rank ([0-9]+)('s call was refused| left the job without)|"
-        "lost rank (0)(,|'s scheduler)|lost the scheduler at|because a rank left early";
-    enum {
-        NUMBER = 2,
-        PID = 3,
-        RANK = 5,
-        HOST_RANK = 7,
-        PARTS
-    };
-    struct accusation found = {.rank = BPSR_UNSET, .pid = BPSR_UNSET};
-    regex_t regex;
-    regmatch_t parts[PARTS];
-    if (regcomp(&regex, pattern, REG_EXTENDED) != 0)
-        return found;
-    for (uint64_t back = 1; back <= tail->count && back <= TAIL_LINES && !found.made; back++) {
-        const char *line = tail->lines[(tail->count - back) % TAIL_LINES];
-        if (regexec(&regex, line, PARTS, parts, 0) != 0)
-            continue;
-        found.made = true;
-        found.is_ending = strstr(line, "was silent") == NULL;
-        if (parts[PID].rm_so >= 0)
-            found.pid = strtol(line + parts[PID].rm_so, NULL, 10);
-        int part = parts[PID].rm_so >= 0 ? NUMBER : parts[RANK].rm_so >= 0 ? RANK : HOST_RANK;
-        if (parts[part].rm_so >= 0 && line[parts[0].rm_so] != 's')
-            found.rank = strtol(line + parts[part].rm_so, NULL, 10);
-        const char *late = strstr(line, LATE_WORDS);
-        if (late != NULL)
-            found = (struct accusation){.made = true,
-                                        .pid = BPSR_UNSET,
-                                        .rank = strtol(late + strlen(LATE_WORDS) + 1, NULL, 10)};
-    }
-    regfree(&regex);
-    return found;
+static bool is_same(struct bpsr_node_id a, struct bpsr_node_id b) {
+    return a.kind == b.kind && a.number == b.number;
 }
 
-/* By rank too, since the process may be a script's child. */
-static bool accuses(const struct accusation *accusation, const struct child *child, pid_t pid) {
-    return accusation->made && (accusation->pid == pid ||
-                                (child_is_rank(child) && accusation->rank == child->plan->rank));
+static bool is_made(const struct bpsr_notice *accusation) {
+    return accusation->node.kind != BPSR_NODE_NONE;
+}
+
+static bool accuses(const struct bpsr_notice *accusation, const struct child *child) {
+    return is_made(accusation) && is_same(accusation->node, child->notices.self);
+}
+
+/* A program that ran on for long after an error has dealt with it. */
+static struct bpsr_notice accusation_of(const struct child *failed) {
+    bool is_recent = failed->ended_ns - failed->notices.failure_ns <= RECENT_NS;
+    return is_recent ? failed->notices.failure : (struct bpsr_notice){0};
 }
 
 static bool is_likelier(struct blame *blame, const struct child *failed, bool followed) {
@@ -91,13 +62,16 @@ static bool is_likelier(struct blame *blame, const struct child *failed, bool fo
            suspicion(failed) > suspicion(blame->culprit);
 }
 
-void blame_consider(struct blame *blame, const struct child *failed, pid_t pid) {
-    blame->failures =
-        allocated(realloc(blame->failures, (blame->failure_count + 1) * sizeof *blame->failures));
-    blame->failures[blame->failure_count++] = (struct failure){failed, pid};
-    struct accusation own = find_accusation(&failed->tail);
-    bool followed = own.made && !accuses(&own, failed, pid);
-    if (!blame->accusation.made)
+void blame_consider(struct blame *blame, const struct child *failed) {
+    blame->failures = allocated(
+        realloc((void *)blame->failures, (blame->failure_count + 1) * sizeof *blame->failures));
+    blame->failures[blame->failure_count++] = failed;
+    struct bpsr_notice own = accusation_of(failed);
+    bool followed = is_made(&own) && !accuses(&own, failed);
+    /* The others know only that this one gave up, and not that it waited for a third in vain. */
+    bool passes_on =
+        followed && own.status == BPSR_ERR_TIMEOUT && accuses(&blame->accusation, failed);
+    if (!is_made(&blame->accusation) || passes_on)
         blame->accusation = own;
     if (blame->culprit == NULL)
         blame->first_failure_ns = failed->ended_ns;
@@ -106,17 +80,20 @@ void blame_consider(struct blame *blame, const struct child *failed, pid_t pid) 
         blame->culprit_followed = followed;
     }
     for (int i = 0; i < blame->failure_count; i++) {
-        if (accuses(&blame->accusation, blame->failures[i].child, blame->failures[i].pid))
-            blame->culprit = blame->failures[i].child;
+        if (accuses(&blame->accusation, blame->failures[i]))
+            blame->culprit = blame->failures[i];
     }
 }
 
 bool blame_awaits(const struct blame *blame, const struct child *running) {
-    return blame->accusation.is_ending && accuses(&blame->accusation, running, running->pid);
+    const struct bpsr_notice *accusation = &blame->accusation;
+    bool is_stuck =
+        accusation->cause == BPSR_CAUSE_SILENT || accusation->status == BPSR_ERR_TIMEOUT;
+    return !is_stuck && accuses(accusation, running);
 }
 
 void blame_clear(struct blame *blame) {
-    free(blame->failures);
+    free((void *)blame->failures);
     *blame = (struct blame){0};
 }
 
@@ -164,9 +141,8 @@ void blame_report(const struct blame *blame, struct sink *sink) {
     uint64_t first = tail->count > TAIL_LINES ? tail->count - TAIL_LINES : 0;
     for (uint64_t i = first; i < tail->count; i++)
         sink_say(sink, "    %s", tail->lines[i % TAIL_LINES]);
-    const struct accusation *accusation = &blame->accusation;
-    if (accusation->made && accusation->rank != BPSR_UNSET &&
-        accusation->rank != culprit->plan->rank)
+    const struct bpsr_notice *accusation = &blame->accusation;
+    if (accusation->node.kind == BPSR_NODE_RANK && !accuses(accusation, culprit))
         sink_say(sink, "%s: the cause lies with rank %d, which didn't fail by itself",
-                 launcher_name(), (int)accusation->rank);
+                 launcher_name(), (int)accusation->node.number);
 }

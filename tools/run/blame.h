@@ -1,6 +1,6 @@
 /* Picks the root cause among failed children, and reports it. One death fails all the others within
  * milliseconds, often before the kernel has finished with the first, so order alone misleads.
- * The best witness is bpsr's own error, if a child printed it. */
+ * The best witness is the library, which names the culprit of each error that a child gets. */
 #ifndef BPSR_RUN_BLAME_H
 #define BPSR_RUN_BLAME_H
 
@@ -10,23 +10,13 @@
 /* Failures closer than this say nothing by their order. */
 #define NEARLY_TOGETHER_NS (250 * BPSR_MILLISECOND)
 
-/* The node that an error of bpsr's gives as the cause. BPSR_UNSET for what it doesn't say. */
-struct accusation {
-    bool made;
-    bool is_ending; /* The node has hung up, and has not just fallen silent. */
-    long rank, pid;
-};
-
 /* Starts zeroed. */
 struct blame {
-    struct accusation accusation; /* The first that a failed child made. */
-    bool culprit_followed;        /* It accused another. */
-    const struct child *culprit;  /* NULL while no child has failed. */
+    struct bpsr_notice accusation; /* The first that a failed child made. */
+    bool culprit_followed;         /* It accused another. */
+    const struct child *culprit;   /* NULL while no child has failed. */
     int64_t first_failure_ns;
-    struct failure {
-        const struct child *child;
-        pid_t pid;
-    } * failures;
+    const struct child **failures;
     int failure_count;
 };
 
@@ -34,7 +24,7 @@ struct blame {
 void blame_clear(struct blame *blame);
 
 /* Call for each child that fails without having been told to end, in the order that they do. */
-void blame_consider(struct blame *blame, const struct child *failed, pid_t pid);
+void blame_consider(struct blame *blame, const struct child *failed);
 
 /* Whether a child that is still running is the likely cause, and on its way out. */
 bool blame_awaits(const struct blame *blame, const struct child *running);

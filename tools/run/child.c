@@ -41,8 +41,9 @@ static int open_pipes(struct pipes *pipes) {
     return 0;
 }
 
-static int execute(const struct child_plan *plan, const struct child_setup *setup,
+static int execute(const struct child *child, const struct child_setup *setup,
                    const struct pipes *pipes) {
+    const struct child_plan *plan = child->plan;
     if (!plan->gets_stdin) {
         close(STDIN_FILENO);
         if (open("/dev/null", O_RDONLY) != STDIN_FILENO)
@@ -53,6 +54,7 @@ static int execute(const struct child_plan *plan, const struct child_setup *setu
         return errno;
     for (int i = 0; i < plan->variable_count; i++)
         export_number(plan->variables[i].name, plan->variables[i].value);
+    export_text("BPSR_NOTIFY_SOCKET", child->notices.name.text);
     binding_apply(&plan->binding, &setup->plan->topology, plan->name);
     if (setup->plan->under_gdb)
         gdb_watch();
@@ -66,7 +68,7 @@ static int spawn(struct child *child, const struct child_setup *setup, struct pi
     pid_t supervisor = getpid(), pid = fork();
     if (pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        int error = getppid() == supervisor ? execute(child->plan, setup, pipes) : ESRCH;
+        int error = getppid() == supervisor ? execute(child, setup, pipes) : ESRCH;
         ssize_t written = write(pipes->writing[PIPE_EXEC_ERROR], &error, sizeof error);
         _exit(written > 0 ? EXIT_CANNOT_RUN : BPSR_EXIT_FAILED);
     }
@@ -90,7 +92,9 @@ static struct stream stream_for(struct child *child, const struct child_setup *s
 
 int child_start(struct child *child, const struct child_setup *setup, struct bpsr_fault *fault) {
     struct pipes pipes = {0};
-    int error = open_pipes(&pipes);
+    int error = notices_open(&child->notices, child->plan->rank);
+    if (error == 0)
+        error = open_pipes(&pipes);
     if (error == 0)
         error = spawn(child, setup, &pipes);
     if (error != 0)

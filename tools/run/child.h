@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/resource.h>
 
+#include "notices.h"
 #include "plan.h"
 #include "stream.h"
 
@@ -15,6 +16,7 @@ struct child {
     int64_t ended_ns;
     struct stream out, err;
     struct tail tail;
+    struct notices notices;
 };
 
 /* What all children start from: the launcher's state before it changed that for its own needs. */

@@ -36,7 +36,7 @@ enum {
     POLLED_SIGNALS,
     POLLED_OUT,
     POLLED_ERR,
-    POLLED_STREAMS, /* Two for each child from here on. */
+    POLLED_STREAMS, /* Two for each child from here on, and then each one's notices. */
 };
 
 struct supervisor {
@@ -148,7 +148,6 @@ static void handle_ending_signal(struct supervisor *self, int signal, bool from_
 }
 
 static void handle_exit(struct supervisor *self, struct child *child, int wait_status) {
-    pid_t pid = child->pid;
     child->pid = 0;
     child->wait_status = wait_status;
     child->ended_ns = now_ns();
@@ -156,11 +155,12 @@ static void handle_exit(struct supervisor *self, struct child *child, int wait_s
     self->ranks_running -= child_is_rank(child);
     stream_drain(&child->out);
     stream_drain(&child->err);
+    notices_read(&child->notices);
     if (self->phase >= TERMINATING)
         return;
     bool failed = child_exit_status(child) != 0;
     if (failed)
-        blame_consider(&self->blame, child, pid);
+        blame_consider(&self->blame, child);
     else if (self->plan->announces_exits && child_is_rank(child))
         sink_say(self->out, "BytePS launcher: joined local rank  %d", child->plan->rank);
     bool last_rank = child_is_rank(child) && self->ranks_running == 0;
@@ -228,7 +228,14 @@ static void wait_and_serve(struct supervisor *self, int64_t deadline_ns) {
         polled[POLLED_STREAMS + i] = stream_interest(stream_at(self, i));
         deadline_ns = bpsr_min(deadline_ns, stream_deadline_ns(stream_at(self, i)));
     }
-    poll(polled, POLLED_STREAMS + stream_count, milliseconds_until(deadline_ns));
+    struct pollfd *notices = polled + POLLED_STREAMS + stream_count;
+    for (int i = 0; i < self->started; i++)
+        notices[i] = (struct pollfd){.fd = self->children[i].notices.fd, .events = POLLIN};
+    poll(polled, POLLED_STREAMS + stream_count + self->started, milliseconds_until(deadline_ns));
+    for (int i = 0; i < self->started; i++) {
+        if (notices[i].revents != 0)
+            notices_read(&self->children[i].notices);
+    }
     for (int i = 0; i < stream_count; i++)
         stream_pump(stream_at(self, i), polled[POLLED_STREAMS + i].revents != 0);
     read_signals(self);
@@ -306,7 +313,7 @@ int supervise(const struct plan *plan, const struct guard *guard) {
     self.out = &self.sinks[0];
     self.err = outputs_are_one() ? self.out : &self.sinks[1];
     self.children = allocated(calloc(plan->child_count, sizeof *self.children));
-    self.polled = allocated(calloc(POLLED_STREAMS + 2 * plan->child_count, sizeof *self.polled));
+    self.polled = allocated(calloc(POLLED_STREAMS + 3 * plan->child_count, sizeof *self.polled));
 
     start_children(&self);
     run_job(&self);

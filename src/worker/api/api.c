@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/notify.h"
 #include "base/parse.h"
 #include "worker/api/abi.h"
 #include "worker/api/start.h"
@@ -232,8 +233,7 @@ int bpsr_job_check(const bpsr_job *job) {
     if (!bpsr_gate_is_open(&job->failed))
         return 0;
     bpsr_timeline_wait_briefly(&job->journal.timeline);
-    *bpsr_thread_fault() = job->fault;
-    return job->fault.status;
+    return bpsr_fault_deliver(&job->settings, &job->fault);
 }
 
 int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
@@ -241,7 +241,10 @@ int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
         return BPSR_ERR_ARGUMENT;
     if (!bpsr_gate_wait(&job->joined, bpsr_deadline_ns(timeout_ms)))
         return BPSR_PENDING;
-    return bpsr_job_has_started(job) ? 0 : bpsr_job_check(job);
+    if (!bpsr_job_has_started(job))
+        return bpsr_job_check(job);
+    bpsr_notify_joined(&job->settings, (struct bpsr_node_id){BPSR_NODE_RANK, job->roster.node});
+    return 0;
 }
 
 int bpsr_init(bpsr_job **job, const bpsr_config *config) {
@@ -256,11 +259,10 @@ int bpsr_init(bpsr_job **job, const bpsr_config *config) {
 /* The scheduler hangs up once the successor has its place, which leaving sooner would give away. */
 static int pass_place_on(bpsr_job *job) {
     int64_t patience_ns = 2 * bpsr_handshake_timeout_ns(&job->member.credentials);
-    struct bpsr_fault *fault = bpsr_thread_fault();
     if (!bpsr_gate_wait(&job->parted, bpsr_clock_ns() + patience_ns))
         return 0;
     if (bpsr_gate_is_open(&job->member.evicted))
-        return (*fault = job->member.eviction).status;
+        return bpsr_fault_deliver(&job->settings, &job->member.eviction);
     return job->fault.status != BPSR_ERR_REGROUP ? bpsr_job_check(job) : 0;
 }
 
@@ -276,7 +278,7 @@ int bpsr_shutdown(bpsr_job *job) {
     if (!has_successor && !job->join_cancelled)
         status = bpsr_job_check(job);
     if (status == 0 && !has_successor && bpsr_timeouts_world_fault(job) != NULL)
-        status = (*bpsr_thread_fault() = *bpsr_timeouts_world_fault(job)).status;
+        status = bpsr_fault_deliver(&job->settings, bpsr_timeouts_world_fault(job));
     if (status == 0 && !has_successor)
         bpsr_coding_end(job);
     /* Only now, so that an exit with an error can still fail a job that this rank was serving. */

@@ -1,6 +1,7 @@
 /* The calls of an elastic job. They run on callers' threads. */
 #include <inttypes.h>
 
+#include "base/notify.h"
 #include "worker/api/abi.h"
 #include "worker/job.h"
 
@@ -12,10 +13,8 @@ static int check_elastic(const bpsr_job *job) {
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
     if (bpsr_gate_is_open(&job->failed) && job->fault.status != BPSR_ERR_REGROUP)
         return bpsr_job_check(job);
-    if (bpsr_gate_is_open(&job->member.evicted)) {
-        *fault = job->member.eviction;
-        return fault->status;
-    }
+    if (bpsr_gate_is_open(&job->member.evicted))
+        return bpsr_fault_deliver(&job->settings, &job->member.eviction);
     if (job->member.seal.number == 0)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "the job isn't elastic; start a bpsr-sched with --min-size");

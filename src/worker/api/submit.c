@@ -158,7 +158,7 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
         bpsr_collective_is_on_state(call->collective))
         fate = IGNORED;
     if (status != 0 && fate != DECLINED)
-        bpsr_fail(fault, status, "%s: %s", call->function, fault->text);
+        bpsr_fault_reword(fault, "%s: %s", call->function, fault->text);
     if (status == 0 || fate == COUNTED || fate == DECLINED) {
         op->refusal = status != 0 ? strdup(fault->text) : NULL;
         bpsr_pipeline_post(op);

@@ -157,7 +157,7 @@ static void decline(struct bpsr_passage *passage, struct bpsr_fault *why) {
     const struct bpsr_gpu_card *cards = clique_of(passage)->cards;
     if (any_chose(cards, job->seating.count, 1)) {
         bpsr_fault_reword(why, "BPSR_NCCL is 1, but %s; mend that, or unset BPSR_NCCL", why->text);
-        bpsr_op_fail(passage->op, why->status, why->text);
+        bpsr_op_fail(passage->op, why);
         bpsr_member_report(&job->member, BPSR_NO_NODE, why);
     } else if (job->seating.own_seat == 0) {
         bpsr_log(&job->log,

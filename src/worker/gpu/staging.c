@@ -89,13 +89,14 @@ bool bpsr_passage_work_went_well(struct bpsr_passage *passage, const struct bpsr
     const struct bpsr_fault *verdict = &op->job->fault;
     if (fault == NULL)
         return true;
-    struct bpsr_fault cause = *fault;
-    if (fault->status == BPSR_ERR_CANCELLED && verdict->status != 0)
-        bpsr_fail(&cause, verdict->status, "%s (so %s)", verdict->text, fault->text);
+    bool follows_verdict = fault->status == BPSR_ERR_CANCELLED && verdict->status != 0;
+    struct bpsr_fault cause = follows_verdict ? *verdict : *fault;
+    if (follows_verdict)
+        bpsr_fault_reword(&cause, "%s (so %s)", verdict->text, fault->text);
     else if (fault->status == BPSR_ERR_CANCELLED)
         bpsr_fail(&cause, fault->status, "this rank shut down, so %s", fault->text);
     if (op->status != BPSR_ERR_LEFT)
-        bpsr_op_fail(op, cause.status, cause.text);
+        bpsr_op_fail(op, &cause);
     return false;
 }
 

@@ -217,6 +217,7 @@ static void fail(struct bpsr_lane *lane, struct bpsr_partition *partition,
 static void fail_for_departure(struct bpsr_lane *lane, struct bpsr_partition *partition) {
     struct bpsr_failure failure = {0};
     bpsr_fail(&failure.fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, lane->node, "making");
+    failure.fault.culprit = (struct bpsr_node_id){BPSR_NODE_RANK, lane->node};
     fail(lane, partition, &failure);
 }
 

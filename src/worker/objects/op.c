@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <sys/mman.h>
 
+#include "base/notify.h"
 #include "worker/job.h"
 #include "worker/objects/process.h"
 #include "worker/objects/queue.h"
@@ -110,12 +111,14 @@ struct bpsr_op_label bpsr_op_naming_label(const struct bpsr_op_naming *op) {
     return label;
 }
 
-void bpsr_op_fail(struct bpsr_op *op, int status, const char *cause) {
-    op->status = status;
+void bpsr_op_fail(struct bpsr_op *op, const struct bpsr_fault *fault) {
+    op->status = fault->status;
     if (op->fault == NULL)
         op->fault = malloc(sizeof *op->fault);
-    if (op->fault != NULL)
-        bpsr_fail(op->fault, status, "%s failed: %s", bpsr_op_label(op).text, cause);
+    if (op->fault == NULL)
+        return;
+    *op->fault = *fault;
+    bpsr_fault_reword(op->fault, "%s failed: %s", bpsr_op_label(op).text, fault->text);
 }
 
 void bpsr_op_complete(struct bpsr_op *op) {
@@ -160,8 +163,9 @@ int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
     /* Receiving from anyone until nobody is left is a proper way to end. */
     if (op->status == BPSR_ERR_LEFT && op->peer != BPSR_ANY_SOURCE)
         atomic_store(&op->job->deserted, true);
-    return bpsr_fail(bpsr_thread_fault(), op->status, "%s",
-                     op->fault != NULL ? op->fault->text : "out of memory while failing");
+    if (op->fault != NULL)
+        return bpsr_fault_deliver(&op->job->settings, op->fault);
+    return bpsr_fail(bpsr_thread_fault(), op->status, "out of memory while failing");
 }
 
 int bpsr_test(bpsr_op *op) {

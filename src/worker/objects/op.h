@@ -160,7 +160,7 @@ struct bpsr_op_naming bpsr_op_naming(const struct bpsr_op *op);
 struct bpsr_op_label bpsr_op_naming_label(const struct bpsr_op_naming *op);
 
 /* On core 0: sets the outcome, replacing any earlier one. */
-void bpsr_op_fail(struct bpsr_op *op, int status, const char *cause);
+void bpsr_op_fail(struct bpsr_op *op, const struct bpsr_fault *fault);
 
 /* On core 0: publishes the outcome, and gives up the engine's reference, or gives it to the queue.
  */

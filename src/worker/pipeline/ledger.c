@@ -155,7 +155,7 @@ static void waited_too_long(struct bpsr_timer *timer) {
               "it waited %.1f s for a rank that is more than %u update%s behind; bpsr-status shows "
               "which; give every rank the same staleness, or raise it or BPSR_OP_TIMEOUT",
               op->timeout_ms / 1e3, lead, bpsr_plural(lead));
-    bpsr_timeouts_expire(op, fault.text, NULL);
+    bpsr_timeouts_expire(op, &fault, NULL);
 }
 
 static uint32_t allowed_lead(const struct bpsr_op *update) {
@@ -205,7 +205,7 @@ static bool prepare_update(struct bpsr_op *op) {
                   "it has %llu %s, but the weights that were shared have %llu %s",
                   (unsigned long long)op->count, bpsr_type_name(op->description.type),
                   (unsigned long long)account->count, bpsr_type_name(account->type));
-    bpsr_op_fail(op, fault.status, fault.text);
+    bpsr_op_fail(op, &fault);
     return false;
 }
 

@@ -92,7 +92,7 @@ static void watch_join(struct bpsr_timer *timer) {
               "the ranks that haven't joined made no call in %g s; bpsr-status "
               "shows which they are, and BPSR_OP_TIMEOUT allows more",
               bpsr_seconds(timeout_ns));
-    bpsr_timeouts_expire(op, fault.text, NULL);
+    bpsr_timeouts_expire(op, &fault, NULL);
 }
 
 /* Sets op's circle, and returns its group's joins. */
@@ -253,7 +253,7 @@ static void patience_ran_out(struct bpsr_timer *timer) {
               "no rank sent in %.1f s; check the tag and the group, or raise the call's timeout "
               "(by default BPSR_OP_TIMEOUT)",
               op->timeout_ms / 1e3);
-    bpsr_timeouts_expire(op, fault.text, NULL);
+    bpsr_timeouts_expire(op, &fault, NULL);
 }
 
 static void drop_if_alone(struct bpsr_op *op) {

@@ -130,7 +130,7 @@ static bool still_holds_state(struct bpsr_op *op) {
     struct bpsr_fault fault;
     if (bpsr_saved_check(op->in, op->bytes, &fault) == 0)
         return true;
-    bpsr_op_fail(op, fault.status, fault.text);
+    bpsr_op_fail(op, &fault);
     return false;
 }
 
@@ -139,7 +139,10 @@ bool bpsr_overlap_check_input(struct bpsr_op *op) {
     if (!op->claim.lacks_input)
         return !restores || still_holds_state(op);
     if (restores || op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS) {
-        bpsr_op_fail(op, BPSR_ERR_MISMATCH, op->refusal != NULL ? op->refusal : "it has no input");
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, BPSR_ERR_MISMATCH, "%s",
+                  op->refusal != NULL ? op->refusal : "it has no input");
+        bpsr_op_fail(op, &fault);
         return false;
     }
     if (op->account != NULL) {

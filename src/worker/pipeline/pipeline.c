@@ -129,9 +129,11 @@ static void fail_as_stopped(struct bpsr_op *op) {
     if (op->status == BPSR_ERR_TIMEOUT)
         return;
     if (fault->status != 0)
-        bpsr_op_fail(op, fault->status, fault->text);
+        bpsr_op_fail(op, fault);
     else
-        bpsr_op_fail(op, BPSR_ERR_CANCELLED, "this rank shut down before it had finished");
+        bpsr_op_fail(op,
+                     &(struct bpsr_fault){.status = BPSR_ERR_CANCELLED,
+                                          .text = "this rank shut down before it had finished"});
 }
 
 static void message_returned(struct bpsr_op *op) {
@@ -165,7 +167,7 @@ static void message_returned(struct bpsr_op *op) {
 
 void bpsr_pipeline_drop(struct bpsr_op *op, const struct bpsr_fault *fault) {
     if (fault != NULL)
-        bpsr_op_fail(op, fault->status, fault->text);
+        bpsr_op_fail(op, fault);
     else
         fail_as_stopped(op);
     message_returned(op);
@@ -230,9 +232,9 @@ static void note_failure(const struct bpsr_partition *partition) {
     else if (failure == NULL)
         bpsr_pipeline_fail_for_memory(op);
     else if (partition->status == BPSR_ERR_TIMEOUT)
-        bpsr_timeouts_expire(op, failure->fault.text, &failure->late);
+        bpsr_timeouts_expire(op, &failure->fault, &failure->late);
     else if (op->status == 0 || partition->cut.is_home)
-        bpsr_op_fail(op, partition->status, failure->fault.text);
+        bpsr_op_fail(op, &failure->fault);
     if (partition->cut.is_home && !op->recalled && op->messages_away > 1)
         recall_partitions(op, false);
 }
@@ -337,7 +339,7 @@ static bool cut_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfe
 }
 
 void bpsr_pipeline_fail_for_memory(struct bpsr_op *op) {
-    bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
+    bpsr_op_fail(op, &bpsr_no_memory);
     bpsr_member_report_no_memory(&op->job->member);
 }
 

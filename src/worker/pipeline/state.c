@@ -87,7 +87,7 @@ static bool need_floats(struct bpsr_op *op, float **floats) {
                   "MiB; use the same names in each step, free the state of those that are done "
                   "with, or raise it",
                   (double)most / BPSR_MIB);
-        bpsr_op_fail(op, fault.status, fault.text);
+        bpsr_op_fail(op, &fault);
         bpsr_member_report(&op->job->member, BPSR_NO_NODE, &fault);
     } else if ((*floats = calloc(count, sizeof(float))) == NULL) {
         bpsr_pipeline_fail_for_memory(op);
@@ -176,7 +176,7 @@ static bool prepare_reading(struct bpsr_op *op) {
                                      .first_record = account->first_record,
                                      .records = has_records ? account->records : 0};
     if ((op->out = calloc(1, bpsr_saved_lay_out(&saved).end)) == NULL) {
-        bpsr_op_fail(op, BPSR_ERR_RESOURCE, "out of memory");
+        bpsr_op_fail(op, &bpsr_no_memory);
         return false;
     }
     memcpy(op->out, &saved, sizeof saved);

@@ -59,16 +59,17 @@ static void fail_everywhere(bpsr_job *job, const bpsr_group *group,
             body);
 }
 
-void bpsr_timeouts_expire(struct bpsr_op *op, const char *cause, const struct bpsr_rank_set *late) {
-    bpsr_op_fail(op, BPSR_ERR_TIMEOUT, cause);
+void bpsr_timeouts_expire(struct bpsr_op *op, const struct bpsr_fault *cause,
+                          const struct bpsr_rank_set *late) {
+    bpsr_op_fail(op, cause);
     if (op->fault != NULL)
         bpsr_overlap_explain(op);
-    struct bpsr_failure failure = {0};
+    struct bpsr_failure failure = {.fault = *cause};
     if (late != NULL)
         failure.late = *late;
-    bpsr_fail(&failure.fault, BPSR_ERR_TIMEOUT, "%s has timed out: on rank %u, %s",
-              op->group != NULL ? "the group" : "the group of all ranks", op->job->roster.node,
-              op->fault != NULL ? op->fault->text : cause);
+    bpsr_fault_reword(&failure.fault, "%s has timed out: on rank %u, %s",
+                      op->group != NULL ? "the group" : "the group of all ranks",
+                      op->job->roster.node, op->fault != NULL ? op->fault->text : cause->text);
     /* The operation, and with it the group, may end in there. */
     bpsr_group *group = bpsr_group_retain(op->group);
     fail_everywhere(op->job, group, &failure);
@@ -100,13 +101,13 @@ static void watch_for_wait(struct bpsr_timer *timer) {
     struct bpsr_rank_set late = {0};
     if (op->peer != BPSR_ANY_SOURCE)
         bpsr_rank_set_add(&late, bpsr_job_rank_of(op->group, op->peer));
-    char cause[192];
-    bpsr_text_format(cause, sizeof cause,
-                     "it was waited for in vain for %.1f s; check that a matching call is made, "
-                     "with the same tag and group, or raise the call's timeout",
-                     op->wait_timeout_ms / 1e3);
+    struct bpsr_fault cause;
+    bpsr_fail(&cause, BPSR_ERR_TIMEOUT,
+              "it was waited for in vain for %.1f s; check that a matching call is made, "
+              "with the same tag and group, or raise the call's timeout",
+              op->wait_timeout_ms / 1e3);
     if (!bpsr_op_must_stop(op))
-        bpsr_timeouts_expire(op, cause, &late);
+        bpsr_timeouts_expire(op, &cause, &late);
 }
 
 void bpsr_timeouts_enter(struct bpsr_op *op) {

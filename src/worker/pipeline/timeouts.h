@@ -21,7 +21,8 @@ void bpsr_timeouts_enter(struct bpsr_op *op);
 
 /* op has waited too long: gives it that outcome, and fails its group. It may end inside this
  * call, unless it has begun. late may be NULL. */
-void bpsr_timeouts_expire(struct bpsr_op *op, const char *cause, const struct bpsr_rank_set *late);
+void bpsr_timeouts_expire(struct bpsr_op *op, const struct bpsr_fault *cause,
+                          const struct bpsr_rank_set *late);
 
 /* GROUP_FAULT. False if it is malformed. */
 bool bpsr_timeouts_hear(bpsr_job *job, struct bpsr_codec *body);

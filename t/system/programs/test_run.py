@@ -268,21 +268,48 @@ class TestFailure:
         check_names(result.stderr, report)
 
     @pytest.mark.parametrize(
-        "error",
+        ("misdeed", "seconds"),
         [
-            "rank 1 (node, 127.0.0.1, pid 1) aborted the job: ValueError",
-            "rank 9 (node, 127.0.0.1, pid $(cat cause)) was lost: its connection closed",
-            "operation 3 failed: rank 1's call was refused",
+            (r"abort\treason=bad batch\nshutdown", 2.3),
+            (r"exit\tstatus=5", 0.3),
+            ("shutdown", 0.3),
+            (r"push_pull\ttype=3\trule=1\tcount=1\tnull=1\nstart", 0.3),
         ],
-        ids=["by-rank", "by-process", "refusal"],
+        ids=["abort", "exit", "leaving", "refusal"],
     )
-    def test_a_follow_on_error_is_not_blamed_though_it_came_first(self, launcher, error):
-        """It outranks the cause by its status too, and the cause outlasts the usual 2 seconds."""
+    def test_a_follower_is_not_blamed_though_it_came_first(self, launcher, build, misdeed, seconds):
+        """It prints nothing, its status outranks the cause's, and the cause may outlast the usual
+        2 seconds."""
         script = f"""
-        [ $RANK = 0 ] && await cause && echo "Error: {error}" >&2 && mark follower && exit 134
-        mark cause; await_death follower; sleep {2.3 if "aborted" in error else 0.3}; exit 1"""
+        drive() {{ printf "init\\n$1\\n" | {build}/t/system/driver > /dev/null 2>&1; }}
+        [ $RANK = 0 ] && {{ drive 'barrier\\nstart\\nwait\\tcount=1'; mark follower; exit 134; }}
+        drive '{misdeed}'; await_death follower; sleep {seconds}; exit 1"""
         result = launcher.run("-n", "2", *shell(script), status=1)
         check_names(result.stderr, about("bpsr-run: rank 1", r"status 1\D+1 other"))
+
+    def test_a_line_that_only_quotes_an_error_accuses_nobody(self, launcher):
+        script = """
+        [ $RANK = 1 ] && await_death first && exit 1
+        echo "rank 1 (node, 127.0.0.1, pid 1) aborted the job"; mark first; exit 3"""
+        result = launcher.run("-n", "2", *shell(script), status=3)
+        assert "bpsr-run: rank 0 exited" in result.stderr
+
+    def test_a_rank_that_was_waited_for_in_vain_is_named(self, launcher, build):
+        script = f"""
+        if [ $RANK = 1 ]; then
+            {{ echo init; await_death waiter; }} | {build}/t/system/driver; exit 0
+        fi
+        printf 'init\\nbarrier\\ttimeout_ms=100\\nstart\\nwait\\tcount=1\\nabort\\nshutdown\\n' |
+            {build}/t/system/driver > /dev/null
+        mark waiter; exit 4"""
+        result = launcher.run("-n", "2", *shell(script), status=4)
+        assert "the cause lies with rank 1" in result.stderr
+
+    def test_a_server_that_fails_is_blamed_though_its_status_is_the_usual(self, launcher, build):
+        command = ["-n", "2", "-s", "1", build / "t/system/trainer"]
+        too_little = ["env", "BPSR_EMBED_SERVER=0", "BPSR_SERVER_MEMORY=1"]
+        result = launcher.run(*command, before=too_little, status=1)
+        assert "bpsr-run: server 0 exited with status 1" in result.stderr
 
     def test_a_real_rank_that_gives_up_is_blamed_though_it_ends_last(self, launcher, build):
         script = f"""
