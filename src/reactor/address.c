@@ -2,19 +2,16 @@
 #include "reactor/socket.h"
 
 #include <arpa/inet.h>
-#include <errno.h>
 #include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #include "base/settings.h"
 #include "base/text.h"
-#include "reactor/wait.h"
+#include "reactor/offload.h"
 
 static void set_address(struct bpsr_address *address, const struct sockaddr *from) {
     *address =
@@ -126,39 +123,17 @@ bool bpsr_address_of_interface(struct bpsr_address *address, const char *name,
 }
 
 struct request {
-    int fd;
     uint16_t port;
     char host[BPSR_TEXT_BYTES];
 };
 
-static void *look_up_thread(void *argument) {
-    struct request *request = argument;
-    struct bpsr_lookup lookup;
-    resolve(request->host, request->port, 0, &lookup);
-    send(request->fd, &lookup, sizeof lookup, MSG_NOSIGNAL);
-    close(request->fd);
-    free(request);
-    return NULL;
+static void look_up(const void *argument, void *lookup) {
+    const struct request *request = argument;
+    resolve(request->host, request->port, 0, lookup);
 }
 
 int bpsr_socket_look_up(const char *host, uint16_t port) {
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) != 0)
-        return -errno;
-    struct request *request = malloc(sizeof *request);
-    int error = ENOMEM;
-    pthread_t thread;
-    if (request != NULL) {
-        *request = (struct request){.fd = ends[1], .port = port};
-        bpsr_text_copy(request->host, sizeof request->host, host);
-        error = bpsr_thread_start(&thread, look_up_thread, request);
-    }
-    if (error == 0) {
-        pthread_detach(thread);
-        return ends[0];
-    }
-    free(request);
-    close(ends[0]);
-    close(ends[1]);
-    return -error;
+    struct request request = {.port = port};
+    bpsr_text_copy(request.host, sizeof request.host, host);
+    return bpsr_offload(look_up, &request, sizeof request, sizeof(struct bpsr_lookup));
 }
