@@ -307,6 +307,24 @@ def test_torchs_ways_to_read_a_failure(start, torch_python):
         assert UNREAD not in ends(process, 0)
 
 
+def test_a_wait_reads_a_failure_that_its_future_notes_late(start, torch_python):
+    code = """
+        import time
+        from bpsr.torch._backend._futures import Future
+        fail = Future._fail
+        Future._fail = lambda *arguments: (time.sleep(0.2), fail(*arguments))
+        dist.barrier()
+        time.sleep(0.1 * rank)
+        work = mismatch()
+        future = work.get_future()
+        caught(work.wait)
+        future.done()
+        dist.destroy_process_group()
+    """
+    for process in start(code, python=torch_python, join=TORCH):
+        assert UNREAD not in ends(process, 0)
+
+
 def test_the_host_of_torchs_store_ends_at_once_through_destroy(start, torch_python):
     code = """
         dist.barrier()

@@ -118,6 +118,11 @@ static void invent_what_is_optional(struct random *random, struct bpsr_open *ope
         random_fill(random, &open->draw, sizeof open->draw);
 }
 
+static struct bpsr_node_id invent_node(struct random *random) {
+    uint32_t kind = random_below(random, BPSR_NODE_SCHEDULER + 1);
+    return (struct bpsr_node_id){kind, (uint32_t)random_next(random)};
+}
+
 static void invent(enum kind kind, struct random *random, union message *message) {
     memset(message, 0, sizeof *message);
     if (kind == JOIN) {
@@ -137,7 +142,12 @@ static void invent(enum kind kind, struct random *random, union message *message
         message->open.members = members;
     } else {
         message->fault.status = BPSR_ERR_ARGUMENT - (int)random_below(random, 10);
+        message->fault.cause = random_below(random, BPSR_CAUSE_COUNT);
+        message->fault.culprit = invent_node(random);
+        message->fault.reporter = invent_node(random);
         random_text(random, message->fault.text, BPSR_FAULT_BYTES);
+        message->fault.guess_offset =
+            (uint16_t)random_below(random, strlen(message->fault.text) + 1);
     }
 }
 
@@ -279,9 +289,45 @@ static void test_pieces_tile_a_partition(void **state) {
     }
 }
 
+static void test_a_fault_with_impossible_facts_is_refused(void **state) {
+    (void)state;
+    static const struct bpsr_fault faults[] = {
+        {.status = BPSR_ERR_PEER, .cause = BPSR_CAUSE_COUNT},
+        {.status = BPSR_ERR_PEER, .culprit.kind = BPSR_NODE_SCHEDULER + 1},
+        {.status = BPSR_ERR_PEER, .reporter.kind = BPSR_NODE_SCHEDULER + 1},
+        {.status = BPSR_ERR_PEER, .guess_offset = 4, .text = "abc"},
+    };
+    for (size_t i = 0; i < BPSR_COUNT(faults); i++) {
+        struct bpsr_fault fault = faults[i];
+        uint8_t bytes[ROOM];
+        struct bpsr_codec writer = bpsr_writer(bytes, sizeof bytes);
+        bpsr_code_fault(&writer, &fault);
+        struct bpsr_codec reader = bpsr_reader(bytes, writer.used);
+        bpsr_code_fault(&reader, &fault);
+        assert_true(reader.bad && reader.used == writer.used);
+    }
+}
+
+static void test_rewording_keeps_facts_that_a_new_fault_lacks(void **state) {
+    (void)state;
+    struct bpsr_fault fault;
+    assert_int_equal(bpsr_fail_because(&fault, BPSR_CAUSE_SILENT, "a, so b"), BPSR_ERR_PEER);
+    fault.culprit = (struct bpsr_node_id){BPSR_NODE_RANK, 3};
+    bpsr_fault_add_guess(&fault, "c");
+    assert_string_equal(fault.text, "a, so b, so c");
+    bpsr_fault_drop_guess(&fault);
+    assert_int_equal(bpsr_fault_reword(&fault, "(%s)", fault.text), BPSR_ERR_PEER);
+    assert_string_equal(fault.text, "(a, so b)");
+    assert_true(fault.cause == BPSR_CAUSE_SILENT && fault.culprit.number == 3);
+    bpsr_fail(&fault, BPSR_ERR_CONFIG, "d");
+    assert_true(fault.cause == BPSR_CAUSE_NONE && fault.culprit.kind == BPSR_NODE_NONE);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_fields_are_little_endian_and_text_has_a_length),
+        cmocka_unit_test(test_a_fault_with_impossible_facts_is_refused),
+        cmocka_unit_test(test_rewording_keeps_facts_that_a_new_fault_lacks),
         cmocka_unit_test(test_messages_survive_a_round_trip_but_no_truncation),
         cmocka_unit_test(test_a_damaged_message_is_refused_or_in_range),
         cmocka_unit_test(test_pieces_tile_a_partition),

@@ -114,10 +114,12 @@ static struct end *open_encrypted_end(struct bpsr_core *core, int fd, int64_t ti
     return end;
 }
 
-static void expect_closed(struct end *end, int status, const char *reason) {
+static void expect_closed(struct end *end, enum bpsr_cause cause) {
     await(&end->closed);
-    assert_int_equal(end->link.fault.status, status);
-    REQUIRE_MENTION(end->link.fault.text, reason);
+    assert_int_equal(end->link.fault.cause, cause);
+    assert_int_equal(end->link.fault.status, cause == BPSR_CAUSE_NONE       ? 0
+                                             : cause == BPSR_CAUSE_PROTOCOL ? BPSR_ERR_PROTOCOL
+                                                                            : BPSR_ERR_PEER);
     for (int i = 0; i < FRAMES; i++)
         free(end->messages[i].body);
     free(end->placed);
@@ -202,8 +204,8 @@ static void cross(void **state, struct end *(*open)(struct bpsr_core *, int, int
         await(&a->received_all);
         await(&b->received_all);
         run_on(a->core, close_link, a);
-        expect_closed(a, 0, "");
-        expect_closed(b, BPSR_ERR_PEER, "closed");
+        expect_closed(a, BPSR_CAUSE_NONE);
+        expect_closed(b, BPSR_CAUSE_HUNG_UP);
     }
     stop_reactor(reactor);
 }
@@ -225,8 +227,10 @@ static void test_heartbeats_that_a_damaged_length_swallows_are_no_sign_of_life(v
     write_all(fds[0], (uint8_t[]){23, 3, 3, 64, 0}, 5);
     struct end *patient = open_encrypted_end(reactor->cores, fds[0], LONG_NS, short_ns);
     struct end *hasty = open_encrypted_end(reactor->cores, fds[1], short_ns, LONG_NS);
-    expect_closed(hasty, BPSR_ERR_PEER, "has changed or dropped bytes");
-    expect_closed(patient, BPSR_ERR_PEER, "closed");
+    await(&hasty->closed);
+    REQUIRE_MENTION(hasty->link.fault.text, "has changed or dropped bytes");
+    expect_closed(hasty, BPSR_CAUSE_SILENT);
+    expect_closed(patient, BPSR_CAUSE_HUNG_UP);
     stop_reactor(reactor);
 }
 
@@ -249,7 +253,7 @@ static void test_frames_may_arrive_split_anywhere_or_batched(void **state) {
     }
     await(&end->received_all);
     close(fds[1]);
-    expect_closed(end, BPSR_ERR_PEER, "closed");
+    expect_closed(end, BPSR_CAUSE_HUNG_UP);
     free(bytes);
     stop_reactor(reactor);
 }
@@ -273,7 +277,7 @@ static void test_finishing_sends_everything_first(void **state) {
     close(fds[1]);
     await(&end->closed);
     assert_int_equal(end->received, 0);
-    expect_closed(end, 0, "");
+    expect_closed(end, BPSR_CAUSE_NONE);
     free(expected);
     stop_reactor(reactor);
 }
@@ -287,7 +291,7 @@ static void test_an_oversize_frame_breaks_the_link(void **state) {
         struct end *end = open_end(reactor->cores, fds[0], LONG_NS, LONG_NS);
         struct bpsr_frame frames[2] = {{.kind = BPSR_FRAME_PUSH, .length = lengths[i]}};
         write_all(fds[1], frames, sizeof frames);
-        expect_closed(end, BPSR_ERR_PROTOCOL, "protocol");
+        expect_closed(end, BPSR_CAUSE_PROTOCOL);
         close(fds[1]);
     }
     stop_reactor(reactor);
@@ -305,7 +309,7 @@ static void test_a_truncated_frame_is_never_delivered(void **state) {
         close(fds[1]);
         await(&end->closed);
         assert_int_equal(end->received, 0);
-        expect_closed(end, BPSR_ERR_PEER, "closed");
+        expect_closed(end, BPSR_CAUSE_HUNG_UP);
     }
     stop_reactor(reactor);
 }
@@ -330,8 +334,9 @@ static void test_lent_buffers_return_however_the_link_ends(void **state) {
             shutdown(fds[1], SHUT_RDWR);
         else if (way != PEER_SILENT)
             run_on(end->core, way == CLOSED ? close_link : finish_link_soon, end);
-        expect_closed(end, way >= PEER_CLOSED ? BPSR_ERR_PEER : 0,
-                      way == PEER_SILENT ? "silent" : "");
+        expect_closed(end, way == PEER_SILENT   ? BPSR_CAUSE_SILENT
+                           : way == PEER_CLOSED ? BPSR_CAUSE_HUNG_UP
+                                                : BPSR_CAUSE_NONE);
         assert_true(way != PEER_SILENT || bpsr_clock_ns() - start_ns >= timeout_ns);
         close(fds[1]);
     }
@@ -348,8 +353,8 @@ static void test_heartbeats_follow_the_peers_timeout(void **state) {
     struct end *hasty = open_end(reactor->cores, fds[1], short_ns, LONG_NS);
     assert_false(bpsr_gate_wait(&hasty->closed, bpsr_clock_ns() + 3 * short_ns));
     run_on(hasty->core, close_link, hasty);
-    expect_closed(hasty, 0, "");
-    expect_closed(patient, BPSR_ERR_PEER, "closed");
+    expect_closed(hasty, BPSR_CAUSE_NONE);
+    expect_closed(patient, BPSR_CAUSE_HUNG_UP);
     stop_reactor(reactor);
 }
 

@@ -98,12 +98,12 @@ static void expect_all_in_order(int flags) {
     expect_end_of_output(&child);
 }
 
-static void lines_of_many_threads_come_whole_and_in_order(void **state) {
+static void test_lines_of_many_threads_come_whole_and_in_order(void **state) {
     (void)state;
     expect_all_in_order(0);
 }
 
-static void a_nonblocking_descriptor_loses_none(void **state) {
+static void test_a_nonblocking_descriptor_loses_none(void **state) {
     (void)state;
     expect_all_in_order(O_NONBLOCK);
 }
@@ -121,7 +121,7 @@ static void overflow_and_stop(void) {
     await_parent();
 }
 
-static void a_gap_is_reported_with_its_count(void **state) {
+static void test_a_gap_is_reported_with_its_count(void **state) {
     (void)state;
     struct child child = start(overflow_and_stop, 0);
     assert_int_equal(waitpid(child.pid, NULL, WUNTRACED), child.pid);
@@ -153,7 +153,7 @@ static void overflow_and_go_on(void) {
     bpsr_spool_release();
 }
 
-static void a_stuck_reader_holds_neither_callers_nor_the_exit(void **state) {
+static void test_a_stuck_reader_holds_neither_callers_nor_the_exit(void **state) {
     (void)state;
     struct child child = start(overflow_and_go_on, 0);
     expect_exit(&child);
@@ -181,7 +181,7 @@ static void fork_and_end(void) {
     in_threads(1, queue_line, (char[]){"last\n"});
 }
 
-static void each_line_appears_once_across_a_fork_and_exits(void **state) {
+static void test_each_line_appears_once_across_a_fork_and_exits(void **state) {
     (void)state;
 #ifdef __SANITIZE_THREAD__
     skip(); /* It can't follow a thread that starts after a fork among threads. */
@@ -213,7 +213,7 @@ static void write_unheld_and_vanish(void) {
     _exit(0);
 }
 
-static void without_a_holder_lines_appear_and_no_thread_stays(void **state) {
+static void test_without_a_holder_lines_appear_and_no_thread_stays(void **state) {
     (void)state;
     struct child child = start(write_unheld_and_vanish, 0);
     char line[2 * LINE_BYTES];
@@ -225,12 +225,12 @@ static void without_a_holder_lines_appear_and_no_thread_stays(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(lines_of_many_threads_come_whole_and_in_order),
-        cmocka_unit_test(a_nonblocking_descriptor_loses_none),
-        cmocka_unit_test(a_gap_is_reported_with_its_count),
-        cmocka_unit_test(a_stuck_reader_holds_neither_callers_nor_the_exit),
-        cmocka_unit_test(each_line_appears_once_across_a_fork_and_exits),
-        cmocka_unit_test(without_a_holder_lines_appear_and_no_thread_stays),
+        cmocka_unit_test(test_lines_of_many_threads_come_whole_and_in_order),
+        cmocka_unit_test(test_a_nonblocking_descriptor_loses_none),
+        cmocka_unit_test(test_a_gap_is_reported_with_its_count),
+        cmocka_unit_test(test_a_stuck_reader_holds_neither_callers_nor_the_exit),
+        cmocka_unit_test(test_each_line_appears_once_across_a_fork_and_exits),
+        cmocka_unit_test(test_without_a_holder_lines_appear_and_no_thread_stays),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
