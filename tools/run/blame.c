@@ -64,7 +64,7 @@ static bool is_likelier(struct blame *blame, const struct child *failed, bool fo
 
 void blame_consider(struct blame *blame, const struct child *failed) {
     blame->failures = allocated(
-        realloc((void *)blame->failures, (blame->failure_count + 1) * sizeof *blame->failures));
+        realloc((void *)blame->failures, (blame->failure_count + 1) * sizeof(struct child *)));
     blame->failures[blame->failure_count++] = failed;
     struct bpsr_notice own = accusation_of(failed);
     bool followed = is_made(&own) && !accuses(&own, failed);
