@@ -15,6 +15,13 @@ struct bpsr_list {
     for (struct bpsr_list * (node) = (head)->next, *node##_after = (node)->next; (node) != (head); \
          (node) = node##_after, node##_after = (node)->next)
 
+/* Likewise, but declares a pointer to each object, whose member is in the list. The body must not
+ * break. */
+#define BPSR_LIST_EACH_OF(type, member, object, head)                                              \
+    BPSR_LIST_EACH (object##_node, head)                                                           \
+        for (type * (object) = BPSR_CONTAINER(object##_node, type, member); (object) != NULL;      \
+             (object) = NULL)
+
 static inline void bpsr_list_init(struct bpsr_list *node) {
     node->next = node->previous = node;
 }

@@ -48,7 +48,7 @@ const struct bpsr_variable bpsr_variables[] = {
     {"BPSR_MIN_SIZE", SIZE(min_size), BY(WORKER | SCHEDULER | LAUNCHER),
      .help = "make the job elastic: it outlives losses while it has this many ranks"},
     {"BPSR_PERSIST", BOOLEAN(persist), .initial = "0", BY(SERVER | SCHEDULER),
-     .help = "a daemon serves one job after another"},
+     .help = "a daemon serves many jobs at once"},
     {"BPSR_PORT", INTEGER(embedded_port, 1, 65535), .initial = "auto", BY(WORKER),
      .help = "the port of a scheduler embedded in rank 0"},
     {"BPSR_JOB_ID", "BYTEPS_JOB_ID", TEXT(job_id),

@@ -32,12 +32,6 @@ struct bpsr_join {
     char source[96];           /* A worker's: where its rank and size come from. */
 };
 
-/* The index of a WAITING or an ABORT from the scheduler. */
-enum {
-    BPSR_WAITING_ITS_TURN = 1, /* The job has all its workers, and another is being served. */
-    BPSR_ABORT_FOR_GOOD = 1,   /* This node doesn't belong here, whichever job comes next. */
-};
-
 /* Fills in what every role says. Not on a reactor. */
 void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
                     const struct bpsr_settings *settings);

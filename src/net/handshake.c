@@ -201,8 +201,12 @@ static void doubt_other_users(struct bpsr_handshake *handshake) {
 }
 
 static void on_question(struct bpsr_handshake *handshake) {
-    if (handshake->theirs.answer != BPSR_GREETING_ASKS ||
-        !bpsr_id_equal(handshake->theirs.job, handshake->job)) {
+    struct bpsr_id job = handshake->connection.job = handshake->theirs.job;
+    bool is_known = handshake->knows_job != NULL ? handshake->knows_job(handshake, job)
+                                                 : bpsr_id_equal(job, handshake->job);
+    /* On a Unix socket, naming the job is what shows the token. */
+    is_known |= !handshake->is_unix_lane && bpsr_id_equal(job, BPSR_CHECK_JOB);
+    if (handshake->theirs.answer != BPSR_GREETING_ASKS || !is_known) {
         fail_for_job(handshake);
         answer(handshake, BPSR_GREETING_OTHER_JOB);
         return;

@@ -11,6 +11,9 @@
 int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
                               struct bpsr_fault *fault);
 
+/* What a dialer names in place of a job, if it only wants to know that it can get through. */
+#define BPSR_CHECK_JOB ((struct bpsr_id){1, 0})
+
 /* Which lane a worker is opening. Zero on the scheduler's port. */
 struct bpsr_lane_claim {
     uint32_t rank, lane, epoch;
@@ -57,6 +60,8 @@ struct bpsr_handshake {
     struct bpsr_core *core;
     const struct bpsr_credentials *credentials;
     void (*done)(struct bpsr_handshake *handshake);
+    /* An acceptor may set it after starting, to take jobs other than its credentials'. */
+    bool (*knows_job)(const struct bpsr_handshake *handshake, struct bpsr_id job);
     void (*next)(struct bpsr_handshake *handshake);
     bool dialing, is_aborted;
     bool is_unix_lane;

@@ -11,6 +11,7 @@
 /* A socket after its handshake. */
 struct bpsr_connection {
     int fd;
+    struct bpsr_id job;      /* As the dialer named it, at the end that accepted. */
     int64_t peer_timeout_ns; /* The silence after which the peer would give up on us. */
     int64_t round_trip_ns;   /* As the handshake saw it. */
     bool shares_memory;      /* It takes effect only if both ends set it. */

@@ -174,6 +174,8 @@ static void greeted(struct bpsr_handshake *handshake) {
     } else if (handshake->fault.status != 0) {
         note_failed_handshake(greeter);
         bpsr_socket_close(handshake->connection.fd);
+    } else if (bpsr_id_equal(handshake->connection.job, BPSR_CHECK_JOB)) {
+        bpsr_socket_close(handshake->connection.fd);
     } else {
         listener->accepted(listener, &handshake->connection, handshake->theirs.claim);
     }
@@ -183,6 +185,11 @@ static void greeted(struct bpsr_handshake *handshake) {
 static void greeter_late(struct bpsr_timer *timer) {
     bpsr_handshake_abort(&BPSR_CONTAINER(timer, struct greeter, deadline)->handshake,
                          BPSR_CAUSE_SILENT, "it didn't finish the handshake in time");
+}
+
+static bool knows_job(const struct bpsr_handshake *handshake, struct bpsr_id job) {
+    struct bpsr_listener *listener = BPSR_CONTAINER(handshake, struct greeter, handshake)->listener;
+    return listener->knows_job(listener, job);
 }
 
 static int accept_one(struct bpsr_listener *listener) {
@@ -207,6 +214,8 @@ static int accept_one(struct bpsr_listener *listener) {
                      bpsr_handshake_timeout_ns(listener->credentials), greeter_late);
     bpsr_handshake_start(&greeter->handshake, listener->core, fd, listener->credentials, NULL,
                          greeted);
+    if (listener->knows_job != NULL)
+        greeter->handshake.knows_job = knows_job;
     return 0;
 }
 

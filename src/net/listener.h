@@ -15,6 +15,8 @@ struct bpsr_listener {
     void (*closed)(struct bpsr_listener *listener);
     /* May be NULL. A peer can't be accepted for a shortage that no stranger has caused. */
     void (*starved)(struct bpsr_listener *listener, const struct bpsr_fault *fault);
+    /* May be NULL. Whether to accept a job's lanes, whatever job the credentials name. */
+    bool (*knows_job)(struct bpsr_listener *listener, struct bpsr_id job);
 
     uint16_t port; /* The one that was bound. */
     bool bound, closing;

@@ -8,8 +8,14 @@
 
 static void settle(struct bpsr_task *task) {
     struct bpsr_member *member = BPSR_CONTAINER(task, struct bpsr_member, settle);
-    if (!member->linked && !member->dial.running && !bpsr_io_busy(&member->fetch.io))
+    if (!bpsr_member_is_linked(member) && !member->dial.running &&
+        !bpsr_io_busy(&member->fetch.io) && bpsr_reach_is_idle(&member->reach))
         member->handler->closed(member);
+}
+
+static void on_reach_idle(struct bpsr_reach *reach) {
+    if (reach->member->closing)
+        bpsr_task_schedule(reach->member->core, &reach->member->settle, settle);
 }
 
 void bpsr_member_close(struct bpsr_member *member) {
@@ -21,8 +27,9 @@ void bpsr_member_close(struct bpsr_member *member) {
     bpsr_timer_stop(member->core, &member->verdict_deadline);
     bpsr_timer_stop(member->core, &member->stay_deadline);
     bpsr_dial_cancel(&member->dial);
+    bpsr_reach_stop(&member->reach);
     bpsr_io_cancel(member->core, &member->fetch.io);
-    if (member->linked)
+    if (bpsr_member_is_linked(member))
         bpsr_link_finish(&member->link, LINGER_NS);
     bpsr_task_schedule(member->core, &member->settle, settle);
 }
@@ -51,22 +58,46 @@ static void on_abort(struct bpsr_member *member, const struct bpsr_fault *fault)
 
 void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame,
                       const void *body) {
-    if (member->linked)
+    if (bpsr_member_is_linked(member))
         bpsr_link_send(&member->link, frame, body);
 }
 
 void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
                             const struct bpsr_fault *fault) {
-    if (member->linked)
+    if (bpsr_member_is_linked(member))
         bpsr_link_send_fault(&member->link, frame, fault);
 }
 
-void bpsr_member_send_service(struct bpsr_member *member, struct bpsr_service service) {
+void bpsr_member_offer_service(struct bpsr_member *member, struct bpsr_frame frame,
+                               struct bpsr_service service) {
     uint8_t body[sizeof service + 8];
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_service(&codec, &service);
-    bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .length = codec.used},
-                     body);
+    frame.length = (uint32_t)codec.used;
+    bpsr_member_send(member, &frame, body);
+}
+
+void bpsr_member_send_service(struct bpsr_member *member, struct bpsr_service service) {
+    bpsr_member_offer_service(member, (struct bpsr_frame){.kind = BPSR_FRAME_SERVING}, service);
+}
+
+/* Returns whom it blames. A shortage or a bad tensor here is no fault of the peer whose link it
+ * broke. */
+static uint32_t send_report(struct bpsr_member *member, struct bpsr_id job, uint32_t suspect,
+                            const struct bpsr_fault *fault) {
+    if (fault->status == BPSR_ERR_RESOURCE || fault->status == BPSR_ERR_DEVICE)
+        suspect = BPSR_NO_NODE;
+    struct bpsr_frame frame = {
+        .kind = BPSR_FRAME_FAULT, .slot = job, .index = member->fails_alone, .value = suspect};
+    member->core->pool.may_use_reserve = true;
+    bpsr_member_send_fault(member, frame, fault);
+    member->core->pool.may_use_reserve = false;
+    return suspect;
+}
+
+void bpsr_member_report_tenant(struct bpsr_member *member, struct bpsr_id job, uint32_t suspect,
+                               const struct bpsr_fault *fault) {
+    send_report(member, job, suspect, fault);
 }
 
 static void no_verdict(struct bpsr_timer *timer) {
@@ -80,22 +111,13 @@ void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
         return;
     member->reported = true;
     member->report = *fault;
-    /* A shortage or a bad tensor here is no fault of the peer whose link it broke. */
-    if (fault->status == BPSR_ERR_RESOURCE || fault->status == BPSR_ERR_DEVICE)
-        suspect = BPSR_NO_NODE;
-    member->blames_itself = suspect == BPSR_NO_NODE;
-    member->core->pool.may_use_reserve = true;
-    bpsr_member_send_fault(member,
-                           (struct bpsr_frame){.kind = BPSR_FRAME_FAULT,
-                                               .index = member->fails_alone,
-                                               .value = suspect},
-                           fault);
-    member->core->pool.may_use_reserve = false;
+    member->blames_itself =
+        send_report(member, (struct bpsr_id){0}, suspect, fault) == BPSR_NO_NODE;
     /* A peer may have hung up because the scheduler fell silent. Then no verdict comes, but this
      * link times out too, and names the real cause. */
-    if (suspect == BPSR_NO_NODE || !member->linked)
+    if (member->blames_itself || !bpsr_member_is_linked(member))
         bpsr_timer_start(member->core, &member->verdict_deadline,
-                         member->linked ? VERDICT_WAIT_NS : 0, no_verdict);
+                         bpsr_member_is_linked(member) ? VERDICT_WAIT_NS : 0, no_verdict);
 }
 
 void bpsr_member_give_up(struct bpsr_member *member, const struct bpsr_fault *fault) {
@@ -136,8 +158,8 @@ static bool on_elastic_frame(struct bpsr_member *member, const struct bpsr_frame
         atomic_store(&member->newcomers, (uint32_t)bpsr_min(frame->value, BPSR_MAX_RANKS));
         return true;
     }
-    if (frame->kind != BPSR_FRAME_GENERATION || member->seal.number != 0 || member->started ||
-        member->join.role != BPSR_ROLE_WORKER)
+    if (frame->kind != BPSR_FRAME_GENERATION || member->seal.number != 0 ||
+        member->state == BPSR_MEMBER_STARTED || member->join.role != BPSR_ROLE_WORKER)
         return false;
     struct bpsr_seal seal;
     bpsr_code_seal(body, &seal);
@@ -146,16 +168,6 @@ static bool on_elastic_frame(struct bpsr_member *member, const struct bpsr_frame
         member->place = frame->value;
     }
     return !body->bad;
-}
-
-static void on_waiting(struct bpsr_member *member, const struct bpsr_frame *frame,
-                       const struct bpsr_fault *notice) {
-    if (notice->text[0] != '\0')
-        bpsr_log(member->log, BPSR_LOG_WARNING, "%s", notice->text);
-    /* The job ahead may train for days, and the default is meant for ranks that never come. */
-    if (frame->index == BPSR_WAITING_ITS_TURN && !member->settings->has_rendezvous_timeout &&
-        bpsr_settings_source(member->settings, "BPSR_JOIN_TIMEOUT") == BPSR_FROM_DEFAULT)
-        bpsr_timer_stop(member->core, &member->join_deadline);
 }
 
 /* Its server would listen beyond loopback, as the scheduler does. */
@@ -172,7 +184,8 @@ static void refuse_open_job(struct bpsr_member *member) {
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
-    if (!member->heard && frame->kind == BPSR_FRAME_WAITING) {
+    bool is_first = member->state == BPSR_MEMBER_JOINING;
+    if (is_first && frame->kind == BPSR_FRAME_WAITING) {
         member->scheduler_is_public = frame->value != 0;
         if (member->scheduler_is_public && bpsr_credentials_may_load(&member->credentials)) {
             refuse_open_job(member);
@@ -181,31 +194,33 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         if (member->handler->connected != NULL)
             member->handler->connected(member);
     }
-    member->heard = true;
+    if (is_first)
+        member->state = BPSR_MEMBER_WAITING;
     if (frame->kind == BPSR_FRAME_ABORT || frame->kind == BPSR_FRAME_WAITING) {
         struct bpsr_fault fault;
         bpsr_code_fault(&codec, &fault);
         if (codec.bad) {
             bpsr_link_reject(link, frame);
         } else if (frame->kind == BPSR_FRAME_ABORT) {
-            member->blames_itself |= frame->index == BPSR_ABORT_FOR_GOOD;
+            member->blames_itself |= is_first && fault.cause == BPSR_CAUSE_REFUSED;
             on_abort(member, &fault);
-        } else {
-            on_waiting(member, frame, &fault);
+        } else if (fault.text[0] != '\0') {
+            bpsr_log(member->log, BPSR_LOG_WARNING, "%s", fault.text);
         }
         return;
     }
     if (frame->kind == BPSR_FRAME_PROBE) {
-        bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_ALIVE}, NULL);
+        bpsr_member_send(member,
+                         &(struct bpsr_frame){.kind = BPSR_FRAME_ALIVE, .slot = frame->slot}, NULL);
         return;
     }
-    if (on_elastic_frame(member, frame, &codec))
+    if (on_elastic_frame(member, frame, &codec) || bpsr_reach_frame(&member->reach, frame, &codec))
         return;
     /* A node that has failed takes no further step, whatever the scheduler sent before it knew. */
     if (member->reported)
         return;
     if (frame->kind == BPSR_FRAME_START) {
-        member->started = true;
+        member->state = BPSR_MEMBER_STARTED;
         bpsr_timer_stop(member->core, &member->join_deadline);
     }
     if (member->handler->frame(member, frame, &codec))
@@ -281,14 +296,14 @@ static void try_again(struct bpsr_member *member, const char *reason) {
 
 static void on_closed(struct bpsr_link *link) {
     struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
-    member->linked = false;
     if (member->closing) {
         bpsr_task_schedule(member->core, &member->settle, settle);
     } else if (member->reported && member->blames_itself) {
         fail(member, &member->report);
     } else if (link->fault.status == BPSR_ERR_RESOURCE) {
         fail(member, &bpsr_no_memory);
-    } else if (!member->heard && !member->reported) {
+    } else if (member->state == BPSR_MEMBER_JOINING && !member->reported) {
+        member->state = BPSR_MEMBER_DIALING;
         /* The scheduler of a job that is ending hangs up on those who want the next one. */
         try_again(member, "it hung up");
     } else {
@@ -361,17 +376,20 @@ static void dialed(struct bpsr_dial *dial) {
     bpsr_socket_peer_address(dial->connection.fd, &member->scheduler_address);
     bpsr_link_open(&member->link, member->core, &dial->connection,
                    member->settings->peer_timeout_ns, &handler);
-    member->linked = true;
+    member->state = BPSR_MEMBER_JOINING;
+    bpsr_reach_init(&member->reach, member, on_reach_idle);
     uint8_t body[sizeof member->join + sizeof member->ticket];
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_join(&codec, &member->join);
     bool has_ticket = member->ticket.generation > 0 || member->ticket.min_size > 0;
     if (has_ticket)
         bpsr_code_ticket(&codec, &member->ticket);
-    bpsr_member_send(
-        member,
-        &(struct bpsr_frame){.kind = BPSR_FRAME_JOIN, .length = codec.used, .value = has_ticket},
-        body);
+    bpsr_member_send(member,
+                     &(struct bpsr_frame){.kind = BPSR_FRAME_JOIN,
+                                          .length = codec.used,
+                                          .index = member->is_patient,
+                                          .value = has_ticket},
+                     body);
 }
 
 static void dial_scheduler(struct bpsr_timer *timer) {
@@ -383,11 +401,12 @@ static void dial_scheduler(struct bpsr_timer *timer) {
 static void join_late(struct bpsr_timer *timer) {
     struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, join_deadline);
     struct bpsr_fault fault = {0};
-    if (!member->linked)
+    if (!bpsr_member_is_linked(member))
         describe_unreached(member, &fault);
     bpsr_fail(&fault, BPSR_ERR_TIMEOUT, "the job didn't assemble within %g s (%s)%s%s",
               bpsr_seconds(member->settings->join_timeout_ns),
-              bpsr_settings_join_limit(member->settings), member->linked ? "" : ": ", fault.text);
+              bpsr_settings_join_limit(member->settings), bpsr_member_is_linked(member) ? "" : ": ",
+              fault.text);
     bpsr_member_report(member, BPSR_NO_NODE, &fault);
 }
 

@@ -9,6 +9,7 @@
 #include "net/control.h"
 #include "net/dial.h"
 #include "net/fetch.h"
+#include "net/reach.h"
 
 #define BPSR_FORCED_NEEDS                                                                          \
     "BYTEPS_FORCE_DISTRIBUTED=1 needs both a scheduler and a server, even for one worker: run "    \
@@ -16,6 +17,13 @@
     "variables"
 
 struct bpsr_member;
+
+enum bpsr_member_state {
+    BPSR_MEMBER_DIALING,
+    BPSR_MEMBER_JOINING, /* It has sent JOIN, and heard nothing. */
+    BPSR_MEMBER_WAITING,
+    BPSR_MEMBER_STARTED,
+};
 
 struct bpsr_member_handler {
     /* May be NULL. The scheduler has admitted this node, and the addresses below are known. */
@@ -42,7 +50,7 @@ struct bpsr_member {
     struct bpsr_join join;
     struct bpsr_ticket ticket; /* Sent if it has a generation or a minimum size. */
     bool is_returning; /* It knows the scheduler, and so takes one failed dial as its loss. */
-    bool is_patient;   /* It waits for a job without limit. */
+    bool is_patient;   /* It serves any number of jobs, and waits for them without limit. */
     bool fails_alone;  /* An elastic job should outlive the failure that it reports. */
 
     /* In an elastic job. Other threads may read seal and place once it has started or failed. */
@@ -59,17 +67,22 @@ struct bpsr_member {
     bool scheduler_is_public; /* It listens beyond loopback, whichever way this node came. */
     bool reported;            /* A failure has been reported, so failed will be called. */
 
-    bool linked, heard, started, closing;
-    bool blames_itself;
+    enum bpsr_member_state state; /* As far as it has got. Closing leaves that as it is. */
+    bool closing, blames_itself;
     struct bpsr_fault report;
     int64_t retry_ns, complained_ns;
     struct bpsr_timer retry, join_deadline, verdict_deadline, stay_deadline;
     struct bpsr_task settle;
     char unreached[BPSR_FAULT_BYTES];
     struct bpsr_fetch fetch;
+    struct bpsr_reach reach;
     struct bpsr_dial dial;
     struct bpsr_link link;
 };
+
+static inline bool bpsr_member_is_linked(const struct bpsr_member *member) {
+    return member->link.stream != NULL;
+}
 
 /* Dials until the scheduler answers or BPSR_JOIN_TIMEOUT passes, and joins. */
 void bpsr_member_start(struct bpsr_member *member);
@@ -77,6 +90,8 @@ void bpsr_member_start(struct bpsr_member *member);
 /* Dropped if there is no link. */
 void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame, const void *body);
 void bpsr_member_send_service(struct bpsr_member *member, struct bpsr_service service);
+void bpsr_member_offer_service(struct bpsr_member *member, struct bpsr_frame frame,
+                               struct bpsr_service service);
 void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
                             const struct bpsr_fault *fault);
 
@@ -85,6 +100,10 @@ void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
 void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
                         const struct bpsr_fault *fault);
 void bpsr_member_report_no_memory(struct bpsr_member *member);
+
+/* Likewise, for one tenant of a bpsr-server. The scheduler ends that, and the member goes on. */
+void bpsr_member_report_tenant(struct bpsr_member *member, struct bpsr_id job, uint32_t suspect,
+                               const struct bpsr_fault *fault);
 
 /* For a failure that the caller has chosen, which counts even while the member holds a place. */
 void bpsr_member_give_up(struct bpsr_member *member, const struct bpsr_fault *fault);

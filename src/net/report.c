@@ -85,20 +85,25 @@ void bpsr_code_report(struct bpsr_codec *codec, struct bpsr_report *report) {
     }
 }
 
+void bpsr_code_question(struct bpsr_codec *codec, struct bpsr_question *question) {
+    BPSR_CODE(codec, question->name);
+    BPSR_CODE(codec, question->host);
+    BPSR_CODE(codec, question->process);
+}
+
 static void code_listed_job(struct bpsr_codec *codec, struct bpsr_listed_job *job) {
-    BPSR_CODE(codec, job->id);
     BPSR_CODE(codec, job->workers);
+    BPSR_CODE(codec, job->is_running);
     BPSR_CODE_TEXT(codec, job->name.text);
     BPSR_CODE_TEXT(codec, job->awaited);
 }
 
 void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview) {
+    BPSR_CODE(codec, overview->has_job);
     code_listed_job(codec, &overview->job);
-    BPSR_CODE(codec, overview->waiting_count);
-    for (uint32_t i = 0; i < overview->waiting_count && i < BPSR_MOST_REPORTED; i++)
-        code_listed_job(codec, &overview->waiting[i]);
-    BPSR_CODE(codec, overview->is_running);
-    BPSR_CODE_TEXT(codec, overview->awaited);
+    BPSR_CODE(codec, overview->other_count);
+    for (uint32_t i = 0; i < bpsr_overview_listed(overview); i++)
+        code_listed_job(codec, &overview->others[i]);
     code_count(codec, &overview->node_count, BPSR_MAX_RANKS + BPSR_MAX_SERVERS);
     if (!codec->writing)
         overview->nodes = calloc(overview->node_count + 1, sizeof *overview->nodes);
@@ -106,6 +111,7 @@ void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview
     for (uint32_t i = 0; !codec->bad && i < overview->node_count; i++) {
         struct bpsr_listed_node *node = &overview->nodes[i];
         BPSR_CODE(codec, node->role);
+        BPSR_CODE(codec, node->number);
         BPSR_CODE(codec, node->machine);
         BPSR_CODE(codec, node->serves);
         BPSR_CODE(codec, node->has_left);

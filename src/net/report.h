@@ -4,10 +4,12 @@
 #define BPSR_NET_REPORT_H
 
 #include "base/counters.h"
+#include "base/util.h"
 #include "net/control.h"
 
 enum {
     BPSR_MOST_REPORTED = 8, /* Of waits and of calls; the oldest. */
+    BPSR_MOST_LISTED_JOBS = 64,
     BPSR_MOST_NAMED_LATE = 16,
     BPSR_LABEL_BYTES = 168,
 };
@@ -49,29 +51,41 @@ void bpsr_code_report(struct bpsr_codec *codec, struct bpsr_report *report);
 
 struct bpsr_listed_node {
     uint32_t role;    /* A bpsr_role. */
+    uint32_t number;  /* Once the job runs, the node's. A server that has gone leaves a gap. */
     uint32_t machine; /* BPSR_NO_MACHINE for a spare one, and before the job has assembled. */
     uint32_t serves, has_left;
     int32_t process;
     char host_name[64], address[64];
 };
 
-/* A job that the scheduler serves, or that waits for it. */
+/* Which job an observer wants, if the scheduler has several. Zero for any. */
+struct bpsr_question {
+    struct bpsr_id name; /* Of its BPSR_JOB_ID, or of its whole name. */
+    struct bpsr_id host; /* Without a name, these tell one of its workers. */
+    int32_t process;
+};
+
+void bpsr_code_question(struct bpsr_codec *codec, struct bpsr_question *question);
+
 struct bpsr_listed_job {
-    struct bpsr_id id; /* Of its BPSR_JOB_ID. */
-    uint32_t workers;  /* That have come. */
+    uint32_t workers; /* That have come. */
+    uint32_t is_running;
     struct bpsr_job_label name;
-    char awaited[192]; /* If it waits: who is missing. Empty if it only waits its turn. */
+    char awaited[384]; /* Until it runs, who is missing. */
 };
 
 struct bpsr_overview {
-    struct bpsr_listed_job job; /* The one that is served; it has no workers if none is. */
-    uint32_t waiting_count;     /* Of the others, the first are listed. */
-    struct bpsr_listed_job waiting[BPSR_MOST_REPORTED];
-    uint32_t is_running;
-    char awaited[384];              /* Until then, who is missing. */
-    uint32_t node_count;            /* Once it runs, they come by number. */
+    uint32_t has_job; /* Without one, job is zero and the nodes are the pool's servers. */
+    struct bpsr_listed_job job;
+    uint32_t other_count; /* The first of them are listed. */
+    struct bpsr_listed_job others[BPSR_MOST_LISTED_JOBS];
+    uint32_t node_count;            /* The workers come first; once the job runs, by rank. */
     struct bpsr_listed_node *nodes; /* Reading allocates it, and the reader frees it. */
 };
+
+static inline uint32_t bpsr_overview_listed(const struct bpsr_overview *overview) {
+    return (uint32_t)bpsr_min(overview->other_count, BPSR_MOST_LISTED_JOBS);
+}
 
 void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview);
 

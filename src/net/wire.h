@@ -61,6 +61,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_ALIVE,
     BPSR_FRAME_REPORT,      /* The scheduler passes it on to observers. */
     BPSR_FRAME_GROUP_FAULT, /* The scheduler passes it on to the group's members. */
+    BPSR_FRAME_ABANDONED,   /* The scheduler passes it on to the other ranks. */
 
     /* The scheduler to a node. */
     BPSR_FRAME_WAITING = 64,
@@ -77,6 +78,13 @@ enum bpsr_frame_kind {
     /* The scheduler of an elastic job to a node. */
     BPSR_FRAME_ELASTIC = 80, /* It keeps the time; the value counts the newcomers. */
     BPSR_FRAME_GENERATION,
+
+    /* The check of a new worker: the scheduler's frame, and then the node's reply. */
+    BPSR_FRAME_DIAL = 88,
+    BPSR_FRAME_DIALED,
+    BPSR_FRAME_LISTEN,
+    BPSR_FRAME_LISTENING,
+    BPSR_FRAME_CHECKED, /* It is over. */
 
     /* A change of epoch: the scheduler's frame, and then the worker's reply. */
     BPSR_FRAME_PROPOSE = 96,

@@ -76,12 +76,17 @@ static void print_waits(FILE *out, const struct bpsr_survey *survey) {
 }
 
 void bpsr_exposition_print(FILE *out, const struct bpsr_survey *survey) {
+    print_head(out, "jobs", "gauge", "The scheduler's jobs, running or not.");
+    fprintf(out, "bpsr_jobs %u\n", survey->overview.other_count + (survey->overview.has_job != 0));
+    /* Of several, none was asked for, and zeros would read as a job that has stopped. */
+    if (!survey->overview.has_job && survey->overview.other_count > 0)
+        return;
     print_head(out, "running", "gauge", "Whether the job has assembled.");
-    fprintf(out, "bpsr_running %d\n", survey->overview.is_running != 0);
+    fprintf(out, "bpsr_running %d\n", survey->overview.job.is_running != 0);
     print_head(out, "nodes", "gauge", "Ranks and separate servers that have joined.");
     fprintf(out, "bpsr_nodes{role=\"rank\"} %u\nbpsr_nodes{role=\"server\"} %u\n",
             survey->rank_count, survey->overview.node_count - survey->rank_count);
-    if (survey->overview.is_running) {
+    if (survey->overview.job.is_running) {
         print_nodes(out, survey);
         print_waits(out, survey);
     }

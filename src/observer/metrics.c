@@ -4,6 +4,7 @@
 #include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
+#include <event2/keyvalq_struct.h>
 #include <event2/listener.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -33,15 +34,29 @@ struct bpsr_metrics {
     pthread_t thread;
 };
 
+/* As in /metrics?job=resnet. */
+static struct bpsr_question read_question(struct evhttp_request *request) {
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(request));
+    struct bpsr_question question = {0};
+    struct evkeyvalq fields;
+    if (query == NULL || evhttp_parse_query_str(query, &fields) != 0)
+        return question;
+    const char *name = evhttp_find_header(&fields, "job");
+    question.name = bpsr_name_part(name != NULL ? name : "").hash;
+    evhttp_clear_headers(&fields);
+    return question;
+}
+
 static void reply(struct evhttp_request *request, void *argument) {
     struct bpsr_metrics *metrics = argument;
     struct bpsr_survey survey;
     struct bpsr_fault fault;
     char *text = NULL;
     size_t length = 0;
-    FILE *out = bpsr_survey_take(&survey, metrics->core, &metrics->job, &fault) == 0
-                    ? open_memstream(&text, &length)
-                    : NULL;
+    FILE *out =
+        bpsr_survey_take(&survey, metrics->core, &metrics->job, read_question(request), &fault) == 0
+            ? open_memstream(&text, &length)
+            : NULL;
     if (out != NULL)
         bpsr_exposition_print(out, &survey);
     if (out != NULL && fclose(out) == 0 &&

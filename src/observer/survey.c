@@ -11,6 +11,7 @@ struct asking {
     struct bpsr_survey *survey;
     struct bpsr_core *core;
     struct bpsr_locator job;
+    struct bpsr_question question;
     struct bpsr_fault *fault;
     bool has_overview;
     int64_t begun_ns;
@@ -60,15 +61,22 @@ static bool take_overview(struct asking *asking, struct bpsr_codec *body) {
     return asking->has_overview;
 }
 
-static bool take_report(struct asking *asking, uint32_t node, struct bpsr_codec *body) {
-    if (!asking->has_overview || node >= asking->survey->overview.node_count)
+/* One that isn't listed is of a server that came after the overview. */
+static bool take_report(struct asking *asking, uint32_t number, struct bpsr_codec *body) {
+    const struct bpsr_overview *overview = &asking->survey->overview;
+    if (!asking->has_overview)
         return false;
-    bpsr_code_report(body, &asking->survey->reports[node]);
+    int64_t node = bpsr_min(number, (int64_t)overview->node_count - 1);
+    while (node >= 0 && overview->nodes[node].number > number)
+        node--;
+    if (node >= 0 && overview->nodes[node].number == number)
+        bpsr_code_report(body, &asking->survey->reports[node]);
     return !body->bad;
 }
 
 static bool has_all_reports(const struct bpsr_survey *survey) {
-    for (uint32_t node = survey->overview.node_count; survey->overview.is_running && node-- > 0;) {
+    for (uint32_t node = survey->overview.node_count;
+         survey->overview.job.is_running && node-- > 0;) {
         const struct bpsr_listed_node *listed = &survey->overview.nodes[node];
         if (!bpsr_survey_heard(survey, node) && (!listed->has_left || listed->serves))
             return false;
@@ -108,7 +116,11 @@ static void dialed(struct bpsr_dial *dial) {
     }
     int64_t timeout_ns = asking->job.credentials.timeout_ns;
     bpsr_link_open(&asking->link, asking->core, &dial->connection, timeout_ns, &handler);
-    bpsr_link_send(&asking->link, &(struct bpsr_frame){.kind = BPSR_FRAME_SURVEY}, NULL);
+    uint8_t body[sizeof asking->question];
+    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
+    bpsr_code_question(&codec, &asking->question);
+    bpsr_link_send(&asking->link,
+                   &(struct bpsr_frame){.kind = BPSR_FRAME_SURVEY, .length = codec.used}, body);
     bpsr_timer_start(asking->core, &asking->patience, timeout_ns, patience_ran_out);
 }
 
@@ -167,9 +179,11 @@ static void gather_awaited(struct bpsr_survey *survey) {
 }
 
 int bpsr_survey_take(struct bpsr_survey *survey, struct bpsr_core *core,
-                     const struct bpsr_locator *job, struct bpsr_fault *fault) {
+                     const struct bpsr_locator *job, struct bpsr_question question,
+                     struct bpsr_fault *fault) {
     *survey = (struct bpsr_survey){0};
-    struct asking asking = {.survey = survey, .core = core, .job = *job, .fault = fault};
+    struct asking asking = {
+        .survey = survey, .core = core, .job = *job, .question = question, .fault = fault};
     asking.job.credentials.timeout_ns = 4 * PATIENCE_NS;
     if (job->scheduler.host[0] == '\0')
         bpsr_text_copy(asking.job.scheduler.host, sizeof asking.job.scheduler.host, "localhost");

@@ -1,4 +1,4 @@
-/* An observer's side: asks a scheduler how its job is doing. Not on a reactor. */
+/* An observer's side: asks a scheduler how a job is doing. Not on a reactor. */
 #ifndef BPSR_OBSERVER_SURVEY_H
 #define BPSR_OBSERVER_SURVEY_H
 
@@ -17,7 +17,8 @@ enum {
 
 struct bpsr_survey {
     struct bpsr_overview overview;
-    struct bpsr_report *reports; /* By node. One that didn't answer has no reactors. */
+    struct bpsr_report
+        *reports; /* As the nodes are listed. One that didn't answer has no reactors. */
     uint32_t rank_count;
     uint32_t awaited_count;
     struct bpsr_awaited awaited[BPSR_MOST_AWAITED]; /* The oldest first. */
@@ -27,7 +28,8 @@ struct bpsr_survey {
 /* Blocks while core does the asking, and gives nodes a second to answer. Destroy it either way.
  * BPSR_ERR_TIMEOUT and BPSR_ERR_RESOURCE mean that the job may well be alive. */
 int bpsr_survey_take(struct bpsr_survey *survey, struct bpsr_core *core,
-                     const struct bpsr_locator *job, struct bpsr_fault *fault);
+                     const struct bpsr_locator *job, struct bpsr_question question,
+                     struct bpsr_fault *fault);
 void bpsr_survey_destroy(struct bpsr_survey *survey);
 
 static inline bool bpsr_survey_heard(const struct bpsr_survey *survey, uint32_t node) {
@@ -36,7 +38,8 @@ static inline bool bpsr_survey_heard(const struct bpsr_survey *survey, uint32_t 
 
 /* A rank's, or a bpsr-server's among those. */
 static inline uint32_t bpsr_survey_number(const struct bpsr_survey *survey, uint32_t node) {
-    return node < survey->rank_count ? node : node - survey->rank_count;
+    uint32_t number = survey->overview.nodes[node].number;
+    return node < survey->rank_count ? number : number - survey->rank_count;
 }
 
 #endif

@@ -53,8 +53,8 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
                                       .log = &log,
                                       .credentials = &credentials,
                                       .finished = on_finished,
-                                      .lobby.persists = settings->persist,
-                                      .lobby.min_size = (uint32_t)bpsr_max(settings->min_size, 0)}};
+                                      .persists = settings->persist,
+                                      .min_size = (uint32_t)bpsr_max(settings->min_size, 0)}};
     bpsr_join_init(&daemon.counts, BPSR_ROLE_SCHEDULER, settings);
     struct bpsr_metrics *metrics;
     int status = bpsr_metrics_start(&metrics, settings, daemon.sched.core, &endpoint,

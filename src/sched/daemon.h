@@ -4,7 +4,8 @@
 
 #include "base/settings.h"
 
-/* Schedules one job and logs its failure, if any. Returns the exit status. Not on a reactor. */
+/* Runs a scheduler to its end, and logs its failure, if any. Returns the exit status.
+ * Not on a reactor. */
 int bpsr_sched_run(const struct bpsr_settings *settings);
 
 #endif

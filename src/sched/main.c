@@ -8,7 +8,7 @@ int main(int argc, char **argv) {
         {"workers", 'n', "N", "DMLC_NUM_WORKER", "worker machines (default: ask the workers)"},
         {"servers", 's', "K", "DMLC_NUM_SERVER", "servers to wait for"},
         {"min-size", 'm', "RANKS", "BPSR_MIN_SIZE", "go on after losses, with at least so many"},
-        {"persist", 0, NULL, "BPSR_PERSIST", "serve one job after another"},
+        {"persist", 0, NULL, "BPSR_PERSIST", "serve any number of jobs, at once"},
         {"metrics-port", 0, "[HOST:]PORT", "BPSR_METRICS_PORT", "serve Prometheus metrics there"},
         BPSR_DAEMON_FLAGS,
         {0},

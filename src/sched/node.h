@@ -1,120 +1,102 @@
-/* A connection to the scheduler, and the node behind it. Private to this folder. */
+/* A peer is a connection to the scheduler. A node is a peer's place in one job: a worker has one,
+ * and a server has one in each job that it serves. Private to this folder. */
 #ifndef BPSR_SCHED_NODE_H
 #define BPSR_SCHED_NODE_H
 
+#include "sched/assembly.h"
+#include "sched/placer.h"
 #include "sched/sched.h"
 
-struct bpsr_node {
-    struct bpsr_list in_sched;
+struct bpsr_peer {
     struct bpsr_sched *sched;
-    char address[64];
-    struct bpsr_applicant applicant;
-    bool linked, admitted, serves, left;
-    bool watches;  /* It wants to hear of each rank that leaves. */
-    bool is_late;  /* The calls that have no group have failed for want of it. */
-    bool surveyed; /* It owes a report. */
-    bool observes; /* It is no node of the job, and has only asked how that is doing. */
-    bool awaited;  /* The phase needs a frame from it. */
-    struct bpsr_service service;
-    bool has_roster, listens;
-    bool is_new; /* A server that came to the assembled job, until an epoch has started with it. */
-    bool is_retiring, is_measured;
-    bool knows_delay;   /* It has been told why it can't retire yet. */
-    bool is_negligible; /* It measured below the least share. */
-    uint32_t share;     /* In percent of a worker's rate; 0 until it has been measured. */
-    uint32_t weight;
-    double rate; /* In bytes a second. */
-    bool is_far; /* Then its rate is known only roughly. */
-    /* The first worker of its machine; NULL for a bpsr-server on a spare one. */
-    struct bpsr_applicant *machine;
-    struct bpsr_guest guest;
-    struct bpsr_list among_observers;
-    struct bpsr_timer observation;
-    struct bpsr_timer first_frame_deadline;
+    struct bpsr_list in_sched, in_role, nodes;
+    enum {
+        BPSR_PEER_NEW,
+        BPSR_PEER_WORKER,
+        BPSR_PEER_SERVER,
+        BPSR_PEER_RETIRING, /* A server that goes once no job needs it. */
+        BPSR_PEER_OBSERVER,
+    } state;
+    struct bpsr_join join;
+    struct bpsr_ticket ticket;
+    bool persists; /* A server that outlives its first job. */
+    char address[64], origin[BPSR_ORIGIN_BYTES];
+    struct bpsr_id observed; /* A generation. */
+    struct bpsr_timer deadline;
     struct bpsr_link link;
 };
 
-static inline struct bpsr_node *bpsr_node_at(const struct bpsr_sched *sched, uint32_t number) {
-    return BPSR_CONTAINER(sched->seats[number], struct bpsr_node, applicant);
-}
+enum bpsr_node_state {
+    BPSR_NODE_GONE,     /* Also before it is admitted. It is freed at the end of the turn. */
+    BPSR_NODE_CHECKING, /* A new worker, until it has shown that it can reach the job. */
+    BPSR_NODE_WAITING,  /* A new worker, for the rest of its machine. */
+    BPSR_NODE_RESTING,  /* A server that was turned down, until it is tried again. */
+    BPSR_NODE_READY,    /* For the next generation. */
+    BPSR_NODE_SEATED,   /* In this one. */
+    BPSR_NODE_LEFT,     /* A rank of this one that has shut down. */
+    BPSR_NODE_HELD,     /* A rank of the last one, whose link shows that it lives. */
+    BPSR_NODE_STATES,
+};
 
-static inline uint32_t bpsr_node_count(const struct bpsr_sched *sched) {
-    return sched->assembly.worker_total + sched->assembly.server_total;
-}
+struct bpsr_node {
+    struct bpsr_sched_job *job;
+    struct bpsr_peer *peer; /* NULL once its link has closed. */
+    struct bpsr_list in_job, in_peer, among_watchers;
+    enum bpsr_node_state state;
+    struct bpsr_applicant applicant;
+    char address[64];
+    struct bpsr_ticket ticket;
+    struct bpsr_seat seat;
+    struct bpsr_service service;
+    uint32_t serial;
+    uint32_t first_generation;
+    struct bpsr_list on_machine;     /* A ring of the job's workers there. */
+    struct bpsr_map_node by_machine; /* In the job's map, for one of them. */
+    uint32_t check, answers_due;     /* The serial of its latest check, and what that lacks. */
+    uint32_t failures;               /* Checks that it failed, or times that it was turned down. */
+    struct bpsr_timer retry;
+    bool is_early; /* It came as its job was ending, and so may want the next of that name. */
+    bool is_late;  /* The calls that have no group have failed for want of it. */
+    bool owes_report;
+};
 
 static inline bool bpsr_node_is_worker(const struct bpsr_node *node) {
     return node->applicant.join.role == BPSR_ROLE_WORKER;
 }
 
-struct bpsr_node_name {
-    char text[224];
-};
-
-/* Such as "rank 3 (node3, 192.0.2.7, pid 4242)". */
-struct bpsr_node_name bpsr_node_name(const struct bpsr_node *node);
-
-/* No node, until it has a number. */
-struct bpsr_node_id bpsr_node_id(const struct bpsr_node *node);
-
-/* Such as "ranks 2, 3 and 1 of 2 servers". */
-void bpsr_sched_describe_awaited(const struct bpsr_sched *sched, char *out, size_t capacity);
-
-static inline bool bpsr_node_is_open(const struct bpsr_node *node) {
-    return node->linked && node->link.state == BPSR_LINK_OPEN;
+static inline bool bpsr_node_is_seated(const struct bpsr_node *node) {
+    return node->state == BPSR_NODE_SEATED || node->state == BPSR_NODE_LEFT;
 }
 
-/* SURVEY and REPORT (observers.c). False if the frame is out of turn. */
-bool bpsr_observers_admit(struct bpsr_node *observer);
-bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame, const void *body);
+static inline bool bpsr_peer_is_open(const struct bpsr_peer *peer) {
+    return peer != NULL && peer->link.state == BPSR_LINK_OPEN;
+}
 
-/* GROUP_FAULT (groups.c). False if it is malformed or out of turn. */
-bool bpsr_groups_pass_fault_on(struct bpsr_node *reporter, const struct bpsr_frame *frame,
-                               struct bpsr_codec *body);
+/* Each declares a pointer. The body may take that one from the list, but no other. */
+#define BPSR_EACH_NODE(node, head) BPSR_LIST_EACH_OF (struct bpsr_node, in_job, node, head)
+#define BPSR_EACH_PLACE(node, peer)                                                                \
+    BPSR_LIST_EACH_OF (struct bpsr_node, in_peer, node, &(peer)->nodes)
+#define BPSR_EACH_PEER(peer, head) BPSR_LIST_EACH_OF (struct bpsr_peer, in_role, peer, head)
 
-/* If the calls that have no group have failed, and only late ranks are left, the job soon fails:
- * those may never leave. */
-void bpsr_groups_note_leaver(struct bpsr_sched *sched);
+/* Sends ABORT with why, or END for NULL, and hangs up. */
+void bpsr_peer_dismiss(struct bpsr_peer *peer, const struct bpsr_fault *why);
 
-/* Its link has closed. Harmless for any other node. */
-void bpsr_observers_forget(struct bpsr_node *observer);
+/* NULL without the memory. The caller gives it its first state. */
+struct bpsr_node *bpsr_node_new(struct bpsr_sched_job *job, struct bpsr_peer *peer);
 
-/* Adds "ranks 1, 2": those that haven't left. */
-void bpsr_sched_append_stayers(const struct bpsr_sched *sched, struct bpsr_fault *fault);
+/* The one way to change a node's state. */
+void bpsr_node_move(struct bpsr_node *node, enum bpsr_node_state state);
 
-/* fault says that the time to assemble is up; this adds for whom, and fails the job. */
-void bpsr_sched_fail_unassembled(struct bpsr_sched *sched, struct bpsr_fault *fault);
+/* Takes it from its job, and hangs up unless its peer is a server with more to do. why may be
+ * NULL. Harmless for one that has gone. */
+void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *why);
 
-void bpsr_sched_fail_for_memory(struct bpsr_sched *sched);
+/* These do nothing without a link. To a server, the first names the job's generation in slot. */
+void bpsr_node_send(struct bpsr_node *node, struct bpsr_frame frame, const void *body);
+void bpsr_node_tell(struct bpsr_node *node, uint32_t kind, const struct bpsr_fault *fault);
 
-/* Each sends fault, and hangs up. After the second, even a server that persists gives up. */
-void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *fault);
-void bpsr_node_refuse(struct bpsr_node *node, const struct bpsr_fault *fault);
-
-/* Sends END, and hangs up. */
-void bpsr_node_release(struct bpsr_node *node);
-
-/* Answers its JOIN. */
-void bpsr_node_welcome(struct bpsr_node *node);
-
-/* For the lobby: forgets a job whose links have closed; starts the time that the next has to
- * assemble; and adds a node to it, or turns that away. */
-void bpsr_sched_begin_job(struct bpsr_sched *sched, const struct bpsr_join *own);
-void bpsr_sched_start_clock(struct bpsr_sched *sched);
-void bpsr_sched_admit(struct bpsr_node *node);
-
-/* A node's own failure. With alone it asks an elastic job to go on without it. */
-void bpsr_verdict_confess(struct bpsr_node *node, struct bpsr_fault *fault, bool alone);
-
-/* FAULT or ALIVE (verdict.c). False if it is malformed or out of turn. */
-bool bpsr_verdict_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
-                        struct bpsr_codec *body);
-
-/* Fails the job with one of two causes, once suspect has had a moment to show a better one.
- * Only the first call counts. */
-void bpsr_verdict_inquire(struct bpsr_node *reporter, struct bpsr_node *suspect,
-                          const struct bpsr_fault *if_silent, const struct bpsr_fault *if_alive);
-
-/* Seats a complete assembly, and begins its first epoch (startup.c). */
-void bpsr_startup_begin(struct bpsr_sched *sched);
+/* Such as "rank 3 (node3, 192.0.2.7, pid 4242)", or "a worker (...)" until it has a rank. */
+struct bpsr_seat_name bpsr_node_name(const struct bpsr_node *node);
+struct bpsr_node_id bpsr_node_id(const struct bpsr_node *node);
 
 #endif

@@ -1,8 +1,8 @@
-/* Those who ask how the job is doing. Each gets one overview and the nodes' next reports, so that
+/* Those who ask how a job is doing. Each gets one overview and the nodes' next reports, so that
  * however many ask, a node owes at most one report, and the scheduler keeps none. */
-#include "sched/jobs.h"
+#include "sched/job.h"
 
-#include <stdlib.h>
+#include "net/report.h"
 
 #define OBSERVATION_NS (5 * BPSR_SECOND)
 
@@ -10,40 +10,112 @@ enum {
     MOST_OBSERVERS = 16
 };
 
-static struct bpsr_listed_node list_node(const struct bpsr_node *node) {
-    struct bpsr_listed_node listed = {.role = (uint32_t)node->applicant.join.role,
-                                      .machine = node->machine != NULL ? node->machine->machine
-                                                                       : BPSR_NO_MACHINE,
-                                      .serves = node->serves,
-                                      .has_left = node->left,
-                                      .process = node->applicant.join.process};
-    bpsr_text_copy(listed.host_name, sizeof listed.host_name, node->applicant.join.host_name);
-    bpsr_text_copy(listed.address, sizeof listed.address, node->address);
+static bool is_asked_for(const struct bpsr_sched_job *job, const struct bpsr_question *question) {
+    if (!bpsr_id_equal(question->name, (struct bpsr_id){0}))
+        return bpsr_id_equal(question->name, job->name.id.hash) ||
+               bpsr_id_equal(question->name, bpsr_id_of_text(bpsr_job_name_text(&job->name).text));
+    BPSR_EACH_NODE (worker, &job->workers) {
+        const struct bpsr_join *join = &worker->applicant.join;
+        if (join->process == question->process && bpsr_id_equal(join->host, question->host))
+            return true;
+    }
+    return false;
+}
+
+/* The one that was asked for; or, unless a name was given, the only one, or the only one that has
+ * begun. */
+static struct bpsr_sched_job *choose_job(const struct bpsr_sched *sched,
+                                         const struct bpsr_question *question) {
+    struct bpsr_sched_job *last[2] = {NULL, NULL};
+    uint32_t counts[2] = {0, 0};
+    BPSR_EACH_JOB (job, sched) {
+        if (job->state == BPSR_JOB_ENDED)
+            continue;
+        if (is_asked_for(job, question))
+            return job;
+        last[job->seal.number > 0] = job;
+        counts[job->seal.number > 0]++;
+    }
+    bool has_begun = counts[true] > 0;
+    if (counts[has_begun] != 1)
+        return NULL;
+    bool is_named = !bpsr_id_equal(question->name, (struct bpsr_id){0});
+    return is_named && !bpsr_list_empty(&last[has_begun]->workers) ? NULL : last[has_begun];
+}
+
+static struct bpsr_listed_job list_job(const struct bpsr_sched_job *job) {
+    struct bpsr_listed_job listed = {.workers = (uint32_t)job->worker_count,
+                                     .is_running = job->state == BPSR_JOB_RUNNING,
+                                     .name = bpsr_job_name_text(&job->name)};
+    bpsr_sched_job_describe_awaited(job, listed.awaited, sizeof listed.awaited);
     return listed;
 }
 
-static void send_overview(struct bpsr_node *observer) {
-    const struct bpsr_sched *sched = observer->sched;
-    struct bpsr_overview overview = {
-        .is_running = sched->phase == BPSR_SCHED_RUNNING,
-        .nodes = calloc(bpsr_node_count(sched) + 1, sizeof *overview.nodes)};
-    size_t capacity = sizeof overview + bpsr_node_count(sched) * sizeof *overview.nodes + 64;
+/* seat is NULL unless the job runs. */
+static void list_node(struct bpsr_overview *overview, const struct bpsr_join *join,
+                      const char *address, const struct bpsr_seat *seat) {
+    struct bpsr_listed_node *listed = &overview->nodes[overview->node_count];
+    *listed = (struct bpsr_listed_node){.role = (uint32_t)join->role,
+                                        .number = overview->node_count++,
+                                        .machine = BPSR_NO_MACHINE,
+                                        .process = join->process};
+    bpsr_text_copy(listed->host_name, sizeof listed->host_name, join->host_name);
+    bpsr_text_copy(listed->address, sizeof listed->address, address);
+    if (seat == NULL)
+        return;
+    listed->number = seat->number;
+    listed->machine = seat->machine;
+    listed->serves = seat->serves;
+    listed->has_left = seat->has_left;
+}
+
+static void list_and_ask_seated(struct bpsr_sched_job *job, struct bpsr_overview *overview) {
+    for (uint32_t number = 0; number < job->placer.seat_count; number++) {
+        struct bpsr_seat *seat = bpsr_placer_seat(&job->placer, number);
+        if (seat == NULL)
+            continue;
+        struct bpsr_node *node = BPSR_CONTAINER(seat, struct bpsr_node, seat);
+        list_node(overview, seat->join, node->address, seat);
+        if (!node->owes_report)
+            bpsr_node_send(node, (struct bpsr_frame){.kind = BPSR_FRAME_SURVEY}, NULL);
+        node->owes_report = true;
+    }
+}
+
+/* job may be NULL. */
+static void fill(struct bpsr_overview *overview, const struct bpsr_sched *sched,
+                 struct bpsr_sched_job *job) {
+    BPSR_EACH_JOB (each, sched) {
+        if (each->state != BPSR_JOB_ENDED && each != job &&
+            overview->other_count++ < BPSR_MOST_LISTED_JOBS)
+            overview->others[overview->other_count - 1] = list_job(each);
+    }
+    overview->has_job = job != NULL;
+    if (job != NULL)
+        overview->job = list_job(job);
+    if (overview->job.is_running) {
+        list_and_ask_seated(job, overview);
+        return;
+    }
+    if (job != NULL) {
+        BPSR_EACH_NODE (worker, &job->workers) {
+            if (worker->state != BPSR_NODE_HELD)
+                list_node(overview, &worker->applicant.join, worker->address, NULL);
+        }
+    }
+    BPSR_EACH_PEER (server, &sched->servers)
+        list_node(overview, &server->join, server->address, NULL);
+}
+
+static void send_overview(struct bpsr_peer *observer, struct bpsr_sched_job *job) {
+    size_t most_nodes = (job != NULL ? job->worker_count : 0) + observer->sched->server_count + 1;
+    struct bpsr_overview overview = {.nodes = calloc(most_nodes, sizeof *overview.nodes)};
+    size_t capacity = 2 * sizeof overview + most_nodes * sizeof *overview.nodes;
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
     if (overview.nodes == NULL || codec.bytes == NULL) {
         bpsr_link_close(&observer->link);
     } else {
-        bpsr_jobs_list(sched, &overview);
-        if (!overview.is_running)
-            bpsr_sched_describe_awaited(sched, overview.awaited, sizeof overview.awaited);
-        for (; overview.is_running && overview.node_count < bpsr_node_count(sched);
-             overview.node_count++)
-            overview.nodes[overview.node_count] =
-                list_node(bpsr_node_at(sched, overview.node_count));
-        BPSR_LIST_EACH (each, &sched->nodes) {
-            const struct bpsr_node *node = BPSR_CONTAINER(each, struct bpsr_node, in_sched);
-            if (node->admitted && !node->left && overview.node_count < bpsr_node_count(sched))
-                overview.nodes[overview.node_count++] = list_node(node);
-        }
+        fill(&overview, observer->sched, job);
         bpsr_code_overview(&codec, &overview);
         bpsr_link_send(&observer->link,
                        &(struct bpsr_frame){.kind = BPSR_FRAME_OVERVIEW, .length = codec.used},
@@ -54,52 +126,42 @@ static void send_overview(struct bpsr_node *observer) {
 }
 
 static void end_observation(struct bpsr_timer *timer) {
-    bpsr_link_close(&BPSR_CONTAINER(timer, struct bpsr_node, observation)->link);
+    bpsr_link_close(&BPSR_CONTAINER(timer, struct bpsr_peer, deadline)->link);
 }
 
-bool bpsr_observers_admit(struct bpsr_node *observer) {
+bool bpsr_observers_admit(struct bpsr_peer *observer, struct bpsr_codec *body) {
+    static const struct bpsr_fault too_many = {.status = BPSR_ERR_RESOURCE,
+                                               .cause = BPSR_CAUSE_LIMIT,
+                                               .text = "too many are asking it at once"};
     struct bpsr_sched *sched = observer->sched;
-    uint32_t count = 0;
-    BPSR_LIST_EACH (each, &sched->observers) {
-        count++;
-    }
-    if (count == MOST_OBSERVERS) {
-        bpsr_link_send_fault(&observer->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT},
-                             &(struct bpsr_fault){.status = BPSR_ERR_RESOURCE,
-                                                  .text = "too many are asking it at once"});
-        bpsr_link_finish(&observer->link, BPSR_SECOND);
+    struct bpsr_question question;
+    bpsr_code_question(body, &question);
+    if (body->bad)
+        return false;
+    if (sched->observer_count == MOST_OBSERVERS) {
+        bpsr_peer_dismiss(observer, &too_many);
         return true;
     }
-    observer->observes = true;
-    bpsr_list_append(&sched->observers, &observer->among_observers);
-    bpsr_timer_start(sched->core, &observer->observation, OBSERVATION_NS, end_observation);
-    send_overview(observer);
-    for (uint32_t number = 0; sched->phase == BPSR_SCHED_RUNNING && number < bpsr_node_count(sched);
-         number++) {
-        struct bpsr_node *node = bpsr_node_at(sched, number);
-        if (!node->surveyed)
-            bpsr_link_send(&node->link, &(struct bpsr_frame){.kind = BPSR_FRAME_SURVEY}, NULL);
-        node->surveyed = true;
-    }
+    struct bpsr_sched_job *job = choose_job(sched, &question);
+    observer->state = BPSR_PEER_OBSERVER;
+    if (job != NULL && job->state == BPSR_JOB_RUNNING)
+        observer->observed = job->placer.roster.job;
+    sched->observer_count++;
+    bpsr_list_append(&sched->observers, &observer->in_role);
+    bpsr_timer_start(sched->core, &observer->deadline, OBSERVATION_NS, end_observation);
+    send_overview(observer, job);
     return true;
 }
 
 bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame, const void *body) {
-    if (!node->surveyed || frame->length > 4 * sizeof(struct bpsr_report))
+    if (!node->owes_report || frame->length > 4 * sizeof(struct bpsr_report))
         return false;
-    node->surveyed = false;
+    node->owes_report = false;
     struct bpsr_frame passed = {
-        .kind = BPSR_FRAME_REPORT, .length = frame->length, .value = node->applicant.number};
-    BPSR_LIST_EACH (each, &node->sched->observers) {
-        bpsr_link_send(&BPSR_CONTAINER(each, struct bpsr_node, among_observers)->link, &passed,
-                       body);
+        .kind = BPSR_FRAME_REPORT, .length = frame->length, .value = node->seat.number};
+    BPSR_EACH_PEER (observer, &node->job->sched->observers) {
+        if (bpsr_id_equal(observer->observed, node->job->placer.roster.job))
+            bpsr_link_send(&observer->link, &passed, body);
     }
     return true;
-}
-
-void bpsr_observers_forget(struct bpsr_node *observer) {
-    if (!observer->observes)
-        return;
-    bpsr_timer_stop(observer->sched->core, &observer->observation);
-    bpsr_list_remove(&observer->among_observers);
 }

@@ -34,9 +34,13 @@ static void visit(struct bpsr_mail *mail) {
     struct bpsr_census *census = BPSR_CONTAINER(mail, struct bpsr_census, mail);
     struct bpsr_core *core = census->core;
     core->counters.pool_bytes = core->pool.mapped_bytes;
+    uint64_t summed_bytes = census->report.counters.summed_bytes;
 #define ADD_COUNTER(name) census->report.counters.name += core->counters.name;
     BPSR_COUNTERS(ADD_COUNTER)
 #undef ADD_COUNTER
+    /* A core's count has every tenant's. */
+    if (census->server->tenancy != NULL && census->slots[0] != NULL)
+        census->report.counters.summed_bytes = summed_bytes + census->slots[0]->summed_bytes;
     for (size_t i = 0; i < BPSR_COUNT(census->slots); i++) {
         if (census->slots[i] != NULL)
             add_slots(&census->report, census->slots[i]);
@@ -72,7 +76,10 @@ static void go_on(struct bpsr_mail *mail) {
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_report(&codec, &census->report);
     bpsr_member_send(server->member,
-                     &(struct bpsr_frame){.kind = BPSR_FRAME_REPORT, .length = codec.used}, body);
+                     &(struct bpsr_frame){.kind = BPSR_FRAME_REPORT,
+                                          .slot = server->credentials.job,
+                                          .length = codec.used},
+                     body);
 }
 
 void bpsr_census_take(struct bpsr_census *census) {

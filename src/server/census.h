@@ -5,7 +5,7 @@
 #include "net/report.h"
 #include "server/server.h"
 
-/* It must last until the reactor has stopped, so nothing has to wait for it. */
+/* It and its server must last while it is running, or until the reactor has stopped. */
 struct bpsr_census {
     /* The owner sets these first. */
     struct bpsr_server *server;

@@ -9,8 +9,9 @@
 #include "net/locator.h"
 #include "server/census.h"
 
-/* So that a job that fails as soon as it is joined isn't joined in a tight loop. */
-#define PAUSE_AFTER_FAILURE_NS (100 * BPSR_MILLISECOND)
+/* So that a scheduler that turns it away isn't joined in a tight loop. */
+#define FIRST_PAUSE_NS (100 * BPSR_MILLISECOND)
+#define LONGEST_PAUSE_NS (30 * BPSR_SECOND)
 
 #define DRAIN_WATCH_NS (50 * BPSR_MILLISECOND)
 
@@ -19,64 +20,174 @@ struct daemon {
     struct bpsr_reactor reactor;
     struct bpsr_mail start;
     struct bpsr_timer pause, drain_watch;
+    int64_t pause_ns;
     bool is_draining;
-    struct bpsr_member fresh_member; /* What member is at the start of each job. */
+    struct bpsr_member fresh_member; /* What member is before it dials a scheduler. */
     struct bpsr_member member;
-    struct bpsr_server server;
-    struct bpsr_census census;
-    bool enrolled;
-    uint32_t number;
+    struct bpsr_listener listener;
+    struct bpsr_tenancy tenancy;
+    struct bpsr_list tenants;
+    uint32_t parts_running; /* The listener and the tenants. */
+    uint32_t number;        /* In the latest job, or BPSR_NO_NODE. */
     struct bpsr_fault fault;
     struct bpsr_gate finished;
+};
+
+struct tenant {
+    struct bpsr_list node;
+    struct bpsr_server server;
+    struct bpsr_census census;
+    struct bpsr_timer disposal;
+    bool has_started;
 };
 
 static struct daemon *daemon_of(struct bpsr_member *member) {
     return BPSR_CONTAINER(member, struct daemon, member);
 }
 
-static void on_connected(struct bpsr_member *member) {
-    bpsr_server_listen(&daemon_of(member)->server);
+static void part_stopped(struct daemon *daemon);
+
+/* ---- Tenants ---- */
+
+static struct tenant *find_tenant(struct daemon *daemon, struct bpsr_id job) {
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon->tenants) {
+        if (bpsr_id_equal(tenant->server.credentials.job, job))
+            return tenant;
+    }
+    return NULL;
 }
 
-static bool enrol(struct daemon *daemon, struct bpsr_codec *body) {
+static void review_listener(struct daemon *daemon) {
+    daemon->listener.expects_few = true;
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon->tenants)
+        daemon->listener.expects_few &= tenant->has_started;
+}
+
+static void dispose(struct bpsr_timer *timer) {
+    struct tenant *tenant = BPSR_CONTAINER(timer, struct tenant, disposal);
+    struct daemon *daemon = daemon_of(tenant->server.member);
+    if (tenant->census.running) {
+        bpsr_timer_start(daemon->member.core, timer, BPSR_MILLISECOND, dispose);
+        return;
+    }
+    free(tenant);
+    part_stopped(daemon);
+}
+
+static void tenant_stopped(struct bpsr_server *server) {
+    bpsr_timer_start(server->member->core, &BPSR_CONTAINER(server, struct tenant, server)->disposal,
+                     0, dispose);
+}
+
+static void end_tenant(struct tenant *tenant) {
+    bpsr_list_remove(&tenant->node);
+    bpsr_server_stop(&tenant->server);
+}
+
+static void add_tenant(struct daemon *daemon, const struct bpsr_roster *roster) {
+    struct tenant *tenant = calloc(1, sizeof *tenant);
+    if (tenant == NULL) {
+        bpsr_member_report_tenant(&daemon->member, roster->job, BPSR_NO_NODE, &bpsr_no_memory);
+        return;
+    }
+    daemon->parts_running++;
+    daemon->number = roster->node - roster->size;
+    bpsr_notify_joined(daemon->member.settings,
+                       (struct bpsr_node_id){BPSR_NODE_SERVER, daemon->number});
+    bpsr_list_append(&daemon->tenants, &tenant->node);
+    bpsr_reactor_note_run(&daemon->reactor, roster->job);
+    tenant->census.server = &tenant->server;
+    bpsr_server_init(&tenant->server, &daemon->member, tenant_stopped);
+    bpsr_server_serve_tenant(&tenant->server, roster, &daemon->tenancy);
+    bpsr_log(&daemon->log, BPSR_LOG_INFO, "server %u sums for %u ranks on %s, with %u reactors",
+             daemon->number, roster->size, bpsr_endpoint_text(&daemon->tenancy.endpoint).text,
+             daemon->reactor.core_count);
+}
+
+static bool on_roster(struct daemon *daemon, struct bpsr_id job, struct bpsr_codec *body) {
     struct bpsr_roster roster = {0};
     bpsr_code_roster(body, &roster);
-    if (!body->bad) {
-        daemon->enrolled = true;
-        bpsr_reactor_note_run(&daemon->reactor, roster.job);
-        daemon->number = roster.node - roster.size;
-        bpsr_notify_joined(daemon->member.settings,
-                           (struct bpsr_node_id){BPSR_NODE_SERVER, daemon->number});
-        bpsr_server_serve(&daemon->server, &roster);
-        bpsr_log(&daemon->log, BPSR_LOG_INFO, "server %u sums for %u ranks on %s, with %u reactors",
-                 daemon->number, roster.size,
-                 bpsr_endpoint_text(&daemon->server.service.endpoint).text,
-                 daemon->reactor.core_count);
-    }
+    bool is_good = !body->bad && bpsr_id_equal(roster.job, job);
+    if (is_good)
+        add_tenant(daemon, &roster);
     free(roster.machine_of);
-    return !body->bad;
+    return is_good;
 }
 
-static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
-                     struct bpsr_codec *body) {
-    struct daemon *daemon = daemon_of(member);
+static bool on_tenant_frame(struct tenant *tenant, const struct bpsr_frame *frame) {
     switch (frame->kind) {
-    case BPSR_FRAME_ROSTER:
-        return !daemon->enrolled && enrol(daemon, body);
     case BPSR_FRAME_START:
-        return bpsr_server_start(&daemon->server, frame->index);
-    case BPSR_FRAME_PAUSE:
-        bpsr_server_expect_lanes(&daemon->server);
-        return true;
+        tenant->has_started = true;
+        return bpsr_server_start(&tenant->server, frame->index);
     case BPSR_FRAME_SURVEY:
-        bpsr_census_take(&daemon->census);
+        bpsr_census_take(&tenant->census);
         return true;
     case BPSR_FRAME_END:
-        bpsr_member_close(member);
+        end_tenant(tenant);
         return true;
     default:
         return false;
     }
+}
+
+/* ---- The port ---- */
+
+static bool knows_job(struct bpsr_listener *listener, struct bpsr_id job) {
+    return find_tenant(BPSR_CONTAINER(listener, struct daemon, listener), job) != NULL;
+}
+
+static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
+                     struct bpsr_lane_claim claim) {
+    struct tenant *tenant =
+        find_tenant(BPSR_CONTAINER(listener, struct daemon, listener), connection->job);
+    if (tenant != NULL)
+        bpsr_server_take_lane(&tenant->server, *connection, claim);
+    else
+        bpsr_socket_close(connection->fd);
+}
+
+/* The jobs that run have the descriptors that they need. */
+static void starved(struct bpsr_listener *listener, const struct bpsr_fault *fault) {
+    struct daemon *daemon = BPSR_CONTAINER(listener, struct daemon, listener);
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon->tenants) {
+        if (!tenant->has_started)
+            bpsr_member_report_tenant(&daemon->member, tenant->server.credentials.job, BPSR_NO_NODE,
+                                      fault);
+    }
+}
+
+static void listener_closed(struct bpsr_listener *listener) {
+    part_stopped(BPSR_CONTAINER(listener, struct daemon, listener));
+}
+
+/* ---- The scheduler ---- */
+
+static void on_connected(struct bpsr_member *member) {
+    struct daemon *daemon = daemon_of(member);
+    struct bpsr_fault fault;
+    if (bpsr_reach_listen(member, &daemon->listener, false, &daemon->tenancy.endpoint, &fault) !=
+        0) {
+        bpsr_member_report(member, BPSR_NO_NODE, &fault);
+        return;
+    }
+    bpsr_listener_accept(&daemon->listener, &member->credentials);
+    bpsr_listener_warn_if_open(&daemon->listener);
+}
+
+/* A frame's slot names a tenant's job. One that has none is for the whole server. */
+static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
+                     struct bpsr_codec *body) {
+    struct daemon *daemon = daemon_of(member);
+    struct tenant *tenant = find_tenant(daemon, frame->slot);
+    bool is_good = true; /* There may have been no memory for its tenant. */
+    if (tenant != NULL)
+        is_good = on_tenant_frame(tenant, frame);
+    else if (bpsr_id_equal(frame->slot, (struct bpsr_id){0}) && frame->kind == BPSR_FRAME_END)
+        bpsr_member_close(member);
+    else if (frame->kind == BPSR_FRAME_ROSTER)
+        is_good = on_roster(daemon, frame->slot, body);
+    review_listener(daemon);
+    return is_good;
 }
 
 static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
@@ -84,7 +195,10 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
 }
 
 static void on_closed(struct bpsr_member *member) {
-    bpsr_server_stop(&daemon_of(member)->server);
+    struct daemon *daemon = daemon_of(member);
+    bpsr_listener_close(&daemon->listener);
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon->tenants)
+        end_tenant(tenant);
 }
 
 /* ---- Draining ---- */
@@ -92,7 +206,7 @@ static void on_closed(struct bpsr_member *member) {
 /* Without a link, no job relies on this server. */
 static void leave_if_unlinked(struct bpsr_timer *timer) {
     struct daemon *daemon = BPSR_CONTAINER(timer, struct daemon, drain_watch);
-    if (daemon->member.linked)
+    if (bpsr_member_is_linked(&daemon->member))
         bpsr_timer_start(daemon->member.core, timer, DRAIN_WATCH_NS, leave_if_unlinked);
     else
         bpsr_member_close(&daemon->member);
@@ -104,6 +218,8 @@ static void deliver_drain(struct bpsr_mail *mail) {
     bpsr_log(&daemon->log, BPSR_LOG_NOTICE, "draining");
     bpsr_member_send(&daemon->member, &(struct bpsr_frame){.kind = BPSR_FRAME_RETIRE}, NULL);
     leave_if_unlinked(&daemon->drain_watch);
+    if (bpsr_timer_running(&daemon->pause))
+        bpsr_timer_start(daemon->member.core, &daemon->pause, 0, daemon->pause.fire);
 }
 
 void bpsr_server_drain(struct bpsr_drain *drain) {
@@ -113,64 +229,60 @@ void bpsr_server_drain(struct bpsr_drain *drain) {
         bpsr_mail_post(core, &drain->mail, deliver_drain);
 }
 
-/* ---- From job to job ---- */
+/* ---- From one scheduler to the next ---- */
 
-static void start(struct bpsr_mail *mail);
+static void start(struct bpsr_mail *mail) {
+    struct daemon *daemon = BPSR_CONTAINER(mail, struct daemon, start);
+    daemon->member = daemon->fresh_member;
+    daemon->listener = (struct bpsr_listener){.core = daemon->member.core,
+                                              .log = &daemon->log,
+                                              .accepted = accepted,
+                                              .closed = listener_closed,
+                                              .starved = starved,
+                                              .knows_job = knows_job,
+                                              .expects_few = true};
+    daemon->parts_running = 1;
+    bpsr_member_start(&daemon->member);
+}
 
 static void finish(struct daemon *daemon) {
     bpsr_timer_stop(daemon->member.core, &daemon->drain_watch);
     /* It was leaving anyway, and its scheduler may have been told to stop at the same time. */
-    bool was_idle = daemon->fault.status == BPSR_ERR_PEER && !daemon->member.started;
-    if (daemon->is_draining && (daemon->fault.status == BPSR_ERR_REGROUP || was_idle))
+    if (daemon->is_draining && daemon->fault.status == BPSR_ERR_PEER &&
+        daemon->member.state != BPSR_MEMBER_STARTED)
         daemon->fault.status = 0;
     bpsr_gate_open(&daemon->finished);
 }
 
 static void join_next(struct bpsr_timer *timer) {
     struct daemon *daemon = BPSR_CONTAINER(timer, struct daemon, pause);
-    if (daemon->is_draining) {
-        finish(daemon);
-        return;
-    }
-    if (daemon->census.running) {
-        bpsr_timer_start(daemon->member.core, timer, BPSR_MILLISECOND, join_next);
-        return;
-    }
     /* Its scheduler keeps the token that it has, whatever becomes of the file. */
     daemon->fresh_member.credentials = daemon->member.credentials;
-    daemon->fresh_member.is_returning = !daemon->member.is_patient;
-    daemon->enrolled = false;
     daemon->fault.status = 0;
-    start(&daemon->start);
+    if (daemon->is_draining)
+        finish(daemon);
+    else
+        start(&daemon->start);
 }
 
-/* A failure that comes of this server's own settings would only come again. */
-static bool serves_next(const struct daemon *daemon) {
+static void part_stopped(struct daemon *daemon) {
     const struct bpsr_member *member = &daemon->member;
-    return daemon->fault.status == BPSR_ERR_REGROUP ||
-           (member->is_patient && member->heard && (member->started || !member->blames_itself));
-}
-
-static void on_stopped(struct bpsr_server *server) {
-    struct daemon *daemon = BPSR_CONTAINER(server, struct daemon, server);
-    if (daemon->is_draining || !serves_next(daemon)) {
+    bool has_served = member->state == BPSR_MEMBER_STARTED;
+    if (--daemon->parts_running > 0)
+        return;
+    /* A failure that comes of this server's own settings would only come again. */
+    if (daemon->is_draining || !member->is_patient || member->state < BPSR_MEMBER_WAITING ||
+        (member->blames_itself && !has_served)) {
         finish(daemon);
         return;
     }
-    bool failed = daemon->fault.status != 0 && daemon->fault.status != BPSR_ERR_REGROUP;
-    if (failed)
+    if (daemon->fault.status != 0)
         bpsr_log(&daemon->log, BPSR_LOG_ERROR, "the job failed: %s; waiting for the next",
                  daemon->fault.text);
-    bpsr_timer_start(daemon->member.core, &daemon->pause,
-                     failed && !daemon->member.started ? PAUSE_AFTER_FAILURE_NS : 0, join_next);
-}
-
-static void start(struct bpsr_mail *mail) {
-    struct daemon *daemon = BPSR_CONTAINER(mail, struct daemon, start);
-    daemon->member = daemon->fresh_member;
-    bpsr_server_init(&daemon->server, &daemon->member, on_stopped);
-    daemon->census.server = &daemon->server;
-    bpsr_member_start(&daemon->member);
+    bool was_of_use = daemon->fault.status == 0 || has_served;
+    daemon->pause_ns =
+        was_of_use ? 0 : bpsr_clamp(2 * daemon->pause_ns, FIRST_PAUSE_NS, LONGEST_PAUSE_NS);
+    bpsr_timer_start(member->core, &daemon->pause, daemon->pause_ns, join_next);
 }
 
 static uint32_t choose_cores(const struct bpsr_settings *settings) {
@@ -208,6 +320,9 @@ static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) 
 
 static void serve(struct daemon *daemon, struct bpsr_drain *drain) {
     struct bpsr_core *core = daemon->fresh_member.core = &daemon->reactor.cores[0];
+    bpsr_list_init(&daemon->tenants);
+    for (uint32_t i = 0; i < daemon->reactor.core_count; i++)
+        bpsr_list_init(&daemon->tenancy.shards[i]);
     bpsr_mail_post(core, &daemon->start, start);
     drain->daemon = daemon;
     drain->core = core;
@@ -219,7 +334,7 @@ static void serve(struct daemon *daemon, struct bpsr_drain *drain) {
 
 int bpsr_server_run(const struct bpsr_settings *settings, struct bpsr_drain *drain) {
     struct bpsr_drain unused = {0};
-    struct daemon daemon = {.log = bpsr_log_for(settings, "bpsr-server")};
+    struct daemon daemon = {.log = bpsr_log_for(settings, "bpsr-server"), .number = BPSR_NO_NODE};
     bpsr_settings_report(settings, (const char *const *)environ, &daemon.log);
     if (prepare(&daemon, settings) != 0) {
         bpsr_log(&daemon.log, BPSR_LOG_FATAL, "%s", daemon.fault.text);
@@ -230,7 +345,7 @@ int bpsr_server_run(const struct bpsr_settings *settings, struct bpsr_drain *dra
     serve(&daemon, drain != NULL ? drain : &unused);
     bpsr_locator_withdraw(locator);
     bpsr_reactor_stop(&daemon.reactor);
-    if (daemon.enrolled)
+    if (daemon.number != BPSR_NO_NODE)
         bpsr_reactor_write_counters(&daemon.reactor, settings->counters_dir, "server",
                                     daemon.number, &daemon.log);
     bpsr_reactor_destroy(&daemon.reactor);

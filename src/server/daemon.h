@@ -13,11 +13,11 @@ struct bpsr_drain {
     struct daemon *daemon;
 };
 
-/* Has the job take the server's share and records elsewhere, after which bpsr_server_run returns
+/* Has its jobs take the server's share and records elsewhere, after which bpsr_server_run returns
  * success. Safe in a signal handler of that function's thread, and may be called again. */
 void bpsr_server_drain(struct bpsr_drain *drain);
 
-/* Serves one job and logs its failure, if any. Returns the exit status. drain may be NULL.
+/* Serves until it ends, and logs its failure. Returns the exit status. drain may be NULL.
  * Not on a reactor. */
 int bpsr_server_run(const struct bpsr_settings *settings, struct bpsr_drain *drain);
 

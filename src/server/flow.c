@@ -138,9 +138,10 @@ void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_lin
     bool is_store = slots->store.used_bytes > slots->used_bytes;
     struct bpsr_fault fault;
     bpsr_fail_because(&fault, BPSR_CAUSE_LIMIT,
-                      "%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
+                      "%s%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
                       "node, or %s",
                       is_store ? "residuals and weights" : "unfinished operations",
+                      slots->others_bytes > 0 ? ", with other jobs'," : "",
                       (double)slots->limit_bytes * slots->core->reactor->core_count / BPSR_MIB,
                       is_store ? "add servers" : "keep fewer in flight");
     bpsr_link_break(link, &fault);
@@ -164,6 +165,7 @@ void bpsr_slot_answer_piece(struct bpsr_slot *slot) {
     struct bpsr_counters *counters = &slots->core->counters;
     *(slots->ranks->is_local ? &counters->local_summed_bytes : &counters->summed_bytes) +=
         piece->bytes;
+    slots->summed_bytes += piece->bytes;
     slots->answers_away++;
     slots->used_bytes += piece->bytes;
     piece->slot = slot;

@@ -13,7 +13,7 @@ static void on_termination(int number) {
 int main(int argc, char **argv) {
     static const struct bpsr_flag flags[] = {
         {"scheduler", 'S', "HOST[:PORT]", "DMLC_PS_ROOT_URI", NULL},
-        {"persist", 0, NULL, "BPSR_PERSIST", "serve one job after another"},
+        {"persist", 0, NULL, "BPSR_PERSIST", "serve any number of jobs, at once"},
         {"host", 0, "ADDRESS", "DMLC_NODE_HOST", NULL},
         {"interface", 'i', "NAME", "DMLC_INTERFACE", NULL},
         {"port", 'p', "PORT", "DMLC_PORT", NULL},

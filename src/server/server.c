@@ -33,63 +33,16 @@ int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr
 
 /* ---- Listening ---- */
 
-/* Peers are sent to the address by which this node reaches the scheduler, unless told otherwise. */
-static int choose_host(const struct bpsr_member *member, struct bpsr_endpoint *endpoint,
-                       struct bpsr_fault *fault) {
-    const struct bpsr_settings *settings = member->settings;
-    struct bpsr_address address = member->route;
-    char others[384];
-    if (bpsr_endpoint_is_abstract(&member->scheduler)) {
-        snprintf(endpoint->host, sizeof endpoint->host, "%.100s-sum", member->scheduler.host);
-        return 0;
-    }
-    if (member->scheduler_is_public) {
-        if (settings->node_host[0] != '\0') {
-            bpsr_text_copy(endpoint->host, sizeof endpoint->host, settings->node_host);
-            return 0;
-        }
-        if (settings->interface[0] != '\0' &&
-            !bpsr_address_of_interface(&address, settings->interface, &member->route, others,
-                                       sizeof others))
-            return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                             "DMLC_INTERFACE is \"%s\", but the interfaces with an address are: %s",
-                             settings->interface, others);
-        /* This is the scheduler's machine, and others reach it however they reach that. */
-        if (bpsr_address_is_loopback(&address))
-            return 0;
-    }
-    bpsr_address_host(&address, endpoint->host, sizeof endpoint->host);
-    return 0;
-}
-
-void bpsr_server_listen(struct bpsr_server *server) {
-    if (server->listener.bound)
-        return;
-    const struct bpsr_settings *settings = server->member->settings;
-    struct bpsr_endpoint *endpoint = &server->service.endpoint;
-    struct bpsr_fault fault;
-    *endpoint = (struct bpsr_endpoint){.port = (uint16_t)bpsr_max(settings->node_port, 0)};
-    /* Behind a forwarded port, peers dial another than the one that is bound. */
-    bool forwarded = server->member->scheduler_is_public && settings->published_port != BPSR_UNSET;
-    if (forwarded && settings->node_port == BPSR_UNSET)
-        endpoint->port = (uint16_t)settings->published_port;
-    const char *remedy = "choose another (--port, DMLC_PORT), or give none";
-    int status = choose_host(server->member, endpoint, &fault);
-    if (status == 0)
-        status = bpsr_listener_bind(&server->listener, endpoint, remedy, &fault);
-    if (status == BPSR_ERR_RESOURCE && server->may_take_any_port && endpoint->port != 0) {
-        forwarded = false;
-        endpoint->port = 0;
-        status = bpsr_listener_bind(&server->listener, endpoint, remedy, &fault);
-    }
-    if (status != 0)
-        bpsr_member_report(server->member, BPSR_NO_NODE, &fault);
-    endpoint->port = forwarded ? (uint16_t)settings->published_port : server->listener.port;
+static void report(struct bpsr_server *server, uint32_t suspect, const struct bpsr_fault *fault) {
+    if (server->tenancy == NULL)
+        bpsr_member_report(server->member, suspect, fault);
+    else if (!server->stopping)
+        bpsr_member_report_tenant(server->member, server->credentials.job, suspect, fault);
 }
 
 /* Each lane goes to the core that will sum what it brings. */
-static void take_lane(struct bpsr_server *server, struct bpsr_connection connection,
-                      struct bpsr_lane_claim claim) {
+void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection connection,
+                           struct bpsr_lane_claim claim) {
     const struct bpsr_settings *settings = server->member->settings;
     if (claim.rank >= server->ranks.size || claim.lane >= server->shard_count) {
         bpsr_socket_close(connection.fd);
@@ -98,27 +51,27 @@ static void take_lane(struct bpsr_server *server, struct bpsr_connection connect
     }
     bpsr_connection_tune(&connection, settings);
     if (!bpsr_shard_add_lane(&server->shards[claim.lane], &connection, claim))
-        bpsr_member_report_no_memory(server->member);
+        report(server, BPSR_NO_NODE, &bpsr_no_memory);
 }
 
 static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
                      struct bpsr_lane_claim claim) {
-    take_lane(BPSR_CONTAINER(listener, struct bpsr_server, listener), *connection, claim);
+    bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, listener), *connection,
+                          claim);
 }
 
 static void accepted_near(struct bpsr_listener *listener, const struct bpsr_connection *connection,
                           struct bpsr_lane_claim claim) {
-    take_lane(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), *connection, claim);
+    bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), *connection,
+                          claim);
 }
 
 static void starved(struct bpsr_listener *listener, const struct bpsr_fault *fault) {
-    bpsr_member_report(BPSR_CONTAINER(listener, struct bpsr_server, listener)->member, BPSR_NO_NODE,
-                       fault);
+    report(BPSR_CONTAINER(listener, struct bpsr_server, listener), BPSR_NO_NODE, fault);
 }
 
 static void starved_near(struct bpsr_listener *listener, const struct bpsr_fault *fault) {
-    bpsr_member_report(BPSR_CONTAINER(listener, struct bpsr_server, near_listener)->member,
-                       BPSR_NO_NODE, fault);
+    report(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), BPSR_NO_NODE, fault);
 }
 
 /* A failure here shows as a failed dial, for which the scheduler has a way round. */
@@ -163,7 +116,7 @@ static void shard_stopped(struct bpsr_shard *shard) {
 }
 
 static void shard_failed(struct bpsr_shard *shard) {
-    bpsr_member_report(shard->server->member, shard->suspect, &shard->fault);
+    report(shard->server, shard->suspect, &shard->fault);
 }
 
 void bpsr_server_stop(struct bpsr_server *server) {
@@ -230,6 +183,9 @@ static bool make_shards(struct bpsr_server *server) {
         *shard = (struct bpsr_shard){.server = server,
                                      .core = &reactor->cores[server->shard_count],
                                      .settings = settings,
+                                     .tenants = server->tenancy != NULL
+                                                    ? &server->tenancy->shards[server->shard_count]
+                                                    : NULL,
                                      .failed = shard_failed,
                                      .retired = shard_retired,
                                      .stopped = shard_stopped};
@@ -241,25 +197,42 @@ static bool make_shards(struct bpsr_server *server) {
 
 static bool prepare(struct bpsr_server *server, const struct bpsr_roster *roster,
                     const uint32_t *nodes, uint32_t size) {
-    if (!copy_ranks(&server->ranks, roster, nodes, size) || !make_shards(server)) {
-        bpsr_member_report_no_memory(server->member);
-        return false;
-    }
     server->credentials = server->member->credentials;
     server->credentials.job = roster->job;
+    if (!copy_ranks(&server->ranks, roster, nodes, size) || !make_shards(server)) {
+        report(server, BPSR_NO_NODE, &bpsr_no_memory);
+        return false;
+    }
     listen_near(server, roster);
     return true;
 }
 
+static void offer_service(struct bpsr_server *server, struct bpsr_endpoint endpoint) {
+    bpsr_member_offer_service(
+        server->member,
+        (struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .slot = server->credentials.job},
+        (struct bpsr_service){endpoint, server->shard_count});
+}
+
 void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster) {
-    bpsr_server_listen(server);
-    if (!server->listener.bound || !prepare(server, roster, NULL, roster->size))
-        return;
-    bpsr_listener_accept(&server->listener, &server->credentials);
-    if (!server->member->hosts_scheduler)
-        bpsr_listener_warn_if_open(&server->listener);
-    server->service.lane_count = server->shard_count;
-    bpsr_member_send_service(server->member, server->service);
+    struct bpsr_endpoint endpoint;
+    struct bpsr_fault fault;
+    if (bpsr_reach_listen(server->member, &server->listener, server->may_take_any_port, &endpoint,
+                          &fault) != 0) {
+        report(server, BPSR_NO_NODE, &fault);
+    } else if (prepare(server, roster, NULL, roster->size)) {
+        bpsr_listener_accept(&server->listener, &server->credentials);
+        if (!server->member->hosts_scheduler)
+            bpsr_listener_warn_if_open(&server->listener);
+        offer_service(server, endpoint);
+    }
+}
+
+void bpsr_server_serve_tenant(struct bpsr_server *server, const struct bpsr_roster *roster,
+                              struct bpsr_tenancy *tenancy) {
+    server->tenancy = tenancy;
+    if (prepare(server, roster, NULL, roster->size))
+        offer_service(server, tenancy->endpoint);
 }
 
 void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_roster *roster,
@@ -274,7 +247,7 @@ bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch) {
     server->listener.expects_few = server->near_listener.expects_few = true;
     for (uint32_t i = 0; i < server->shard_count; i++) {
         if (!bpsr_shard_start(&server->shards[i], epoch))
-            bpsr_member_report_no_memory(server->member);
+            report(server, BPSR_NO_NODE, &bpsr_no_memory);
     }
     return true;
 }

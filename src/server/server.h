@@ -1,5 +1,6 @@
-/* The summation service, on every core of a reactor. bpsr-server runs one, and a worker may embed
- * one. A worker that shares its machine also runs a local one, for that machine's ranks alone.
+/* The summation service for one generation of one job, on every core of a reactor. bpsr-server runs
+ * one, a tenant, for each job that it serves, and a worker may embed one. A worker that shares its
+ * machine also runs a local one, for that machine's ranks alone.
  * Call it on core 0. It reports its failures, and its address, through its owner's member. */
 #ifndef BPSR_SERVER_SERVER_H
 #define BPSR_SERVER_SERVER_H
@@ -8,11 +9,17 @@
 #include "net/member.h"
 #include "server/shard.h"
 
+/* What the tenants of a bpsr-server share. */
+struct bpsr_tenancy {
+    struct bpsr_endpoint endpoint;
+    struct bpsr_list shards[BPSR_MAX_CORES]; /* Each list is its core's. */
+};
+
 struct bpsr_server {
     struct bpsr_member *member;
     void (*stopped)(struct bpsr_server *server);
 
-    struct bpsr_service service;
+    struct bpsr_tenancy *tenancy; /* NULL in a worker. */
     struct bpsr_credentials credentials;
     bool may_take_any_port; /* If its own is taken, as by a server that is about to drain. */
     struct bpsr_listener listener;
@@ -30,13 +37,16 @@ int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr
 void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,
                       void (*stopped)(struct bpsr_server *server));
 
-/* Binds the port, once the member is connected. Does nothing the second time. */
-void bpsr_server_listen(struct bpsr_server *server);
-
 /* Listens, prepares for the roster's ranks, and tells the scheduler where to send them. */
 void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster);
 
-/* Instead of the two above. ranks are this machine's, in order. If it can't listen, their dials
+/* Likewise, but its owner listens, and hands it each lane that names its job. */
+void bpsr_server_serve_tenant(struct bpsr_server *server, const struct bpsr_roster *roster,
+                              struct bpsr_tenancy *tenancy);
+void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection connection,
+                           struct bpsr_lane_claim claim);
+
+/* Instead of those. ranks are this machine's, in order. If it can't listen, their dials
  * fail, and the job goes on without a local stage. */
 void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_roster *roster,
                                const uint32_t *ranks, uint32_t count);

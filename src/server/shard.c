@@ -39,6 +39,7 @@ static void deliver_stopped(struct bpsr_mail *mail) {
 static void stop_if_empty(struct bpsr_shard *shard) {
     if (!shard->stopping || shard->inlet_count > 0)
         return;
+    bpsr_list_remove(&shard->among_tenants);
     bpsr_slots_destroy(&shard->slots);
     free(shard->inlets);
     bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->stop, deliver_stopped);
@@ -156,8 +157,23 @@ static int act_on(struct bpsr_inlet *inlet, const struct bpsr_frame *frame, cons
     }
 }
 
+/* A tenant that has passed the limit is about to go, and must not take the others with it. */
+static void count_other_tenants(struct bpsr_shard *shard) {
+    if (shard->tenants == NULL)
+        return;
+    if (bpsr_list_empty(&shard->among_tenants))
+        bpsr_list_append(shard->tenants, &shard->among_tenants);
+    shard->slots.others_bytes = 0;
+    BPSR_LIST_EACH_OF (struct bpsr_shard, among_tenants, other, shard->tenants) {
+        if (other != shard && other->fault.status == 0 && !other->stopping &&
+            !bpsr_slots_are_past_limit(&other->slots))
+            shard->slots.others_bytes += other->slots.used_bytes + other->slots.store.used_bytes;
+    }
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_inlet *inlet = BPSR_CONTAINER(link, struct bpsr_inlet, link);
+    count_other_tenants(inlet->shard);
     int status = act_on(inlet, frame, body);
     if (status == BPSR_ERR_PROTOCOL)
         bpsr_link_reject(link, frame);
@@ -279,6 +295,7 @@ bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
                      const struct bpsr_kernels *kernels) {
     shard->inlets = calloc(ranks->size, sizeof(struct bpsr_inlet *));
     bpsr_list_init(&shard->parted);
+    bpsr_list_init(&shard->among_tenants);
     if (bpsr_slots_init(&shard->slots, shard->core, ranks, kernels) && shard->inlets != NULL) {
         /* Each core has an equal part, since lanes have equal weights. */
         shard->slots.limit_bytes =

@@ -11,6 +11,7 @@ struct bpsr_shard {
     struct bpsr_server *server;
     struct bpsr_core *core;
     const struct bpsr_settings *settings;
+    struct bpsr_list *tenants; /* The shards on its core that share its limit. May be NULL. */
     void (*failed)(struct bpsr_shard *shard);
     void (*retired)(struct bpsr_shard *shard);
     void (*stopped)(struct bpsr_shard *shard);
@@ -18,6 +19,7 @@ struct bpsr_shard {
     struct bpsr_fault fault;
     uint32_t suspect;
 
+    struct bpsr_list among_tenants;
     struct bpsr_slots slots;
     struct bpsr_inlet **inlets; /* By rank. */
     struct bpsr_list parted;    /* Inlets of past epochs, until their ranks hang up. */

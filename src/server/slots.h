@@ -45,7 +45,9 @@ struct bpsr_slots {
     int64_t asked_bytes, reserve_bytes;
     uint64_t answers_away;
     int64_t used_bytes;  /* By slots, the pieces that wait in them, and answers on their way. */
-    int64_t limit_bytes; /* On that and the store together. The owner sets it. */
+    int64_t limit_bytes; /* On that, the store and others_bytes. The owner sets both. */
+    int64_t others_bytes;
+    uint64_t summed_bytes;
 
     struct bpsr_store store;
     uint32_t fence, ranks_at_fence;
@@ -74,7 +76,7 @@ int bpsr_slots_fence(struct bpsr_slots *slots, uint32_t rank, uint32_t fence);
 int bpsr_slots_keep(struct bpsr_slots *slots, const void *body, uint32_t length);
 
 static inline bool bpsr_slots_are_past_limit(const struct bpsr_slots *slots) {
-    return slots->used_bytes + slots->store.used_bytes > slots->limit_bytes;
+    return slots->used_bytes + slots->store.used_bytes + slots->others_bytes > slots->limit_bytes;
 }
 
 /* Breaks link for want of memory, naming the limit if that is the cause. */

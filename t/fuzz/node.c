@@ -7,7 +7,7 @@
  * deep states. */
 #include "peer.h"
 
-#include "net/control.h"
+#include "net/report.h"
 #include "sched/daemon.h"
 #include "server/daemon.h"
 #include "worker/pipeline/saved.h"
@@ -244,6 +244,11 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
     struct slot slot = choose_slot(&scene->peer, number);
     bool regroups = scene->is_elastic && (frame->kind == BPSR_FRAME_ABORT) == (number == 0);
     frame->slot = slot.id;
+    /* A server's control frames are for a tenant, or else for the whole server. */
+    if (frame->kind >= BPSR_FRAME_JOIN && number % 2 == 0)
+        frame->slot = scene->role == BPSR_ROLE_SERVER ? job_id : end->tenant;
+    else if (frame->kind >= BPSR_FRAME_JOIN)
+        frame->slot = (struct bpsr_id){0};
     switch (frame->kind) {
     case BPSR_FRAME_OPEN:
         bpsr_code_open(&codec, &slot.open);
@@ -268,6 +273,11 @@ static void write_honestly(struct scene *scene, struct end *end, uint32_t number
     case BPSR_FRAME_GENERATION:
         bpsr_code_seal(&codec, &(struct bpsr_seal){.step = number, .number = number + 1});
         break;
+    case BPSR_FRAME_SURVEY:
+        bpsr_code_question(&codec, &(struct bpsr_question){0});
+        break;
+    case BPSR_FRAME_DIAL:
+    case BPSR_FRAME_LISTENING:
     case BPSR_FRAME_SERVING:
         bpsr_code_service(&codec, &(struct bpsr_service){{HOST, PEER_PORT}, 1});
         break;

@@ -143,6 +143,8 @@ static void digest(struct peer *peer, struct end *end) {
     default:
         if (end->frame.kind == BPSR_FRAME_OPEN)
             note_open(peer, end);
+        if (end->frame.kind == BPSR_FRAME_ROSTER)
+            end->tenant = end->frame.slot;
         end->state = AWAITING_HEADER;
     }
 }

@@ -35,6 +35,7 @@ struct end {
     struct bpsr_greeting ours;
     struct patch patch; /* For the greeting. */
     struct bpsr_frame frame;
+    struct bpsr_id tenant; /* As the last ROSTER named it. */
     size_t received;
     uint8_t start[256]; /* Of what is arriving. */
     uint32_t next_piece[MOST_SLOTS];

@@ -38,8 +38,9 @@ struct job {
     int number, size;
     int absent;   /* The rank that never comes, or NONE. */
     int quitter;  /* In such a job, one that gives up early, or NONE. */
-    bool is_long; /* It keeps the scheduler for longer than the join timeout. */
-    int finished;
+    bool is_long; /* It runs for longer than the join timeout, and must hold up no other. */
+    bool aborts;  /* In the middle of a sum, which must harm no other. */
+    int running, finished;
     struct rank ranks[MOST_RANKS];
 };
 
@@ -47,7 +48,7 @@ struct crowd {
     struct dice dice;
     struct jobs_tally *tally;
     bool persists, is_elastic;
-    bool restarts_servers; /* They end with each job, and others come long after. */
+    bool restarts_servers; /* Each serves one job, and another then takes its place. */
     enum naming naming;
     enum protection protection;
     int job_count, server_count, ranks_running;
@@ -80,19 +81,22 @@ static void check_sum(const struct rank *self, bpsr_job *handle) {
     job->crowd->tally->exact_sums++;
 }
 
-static bool has_long_job(const struct crowd *crowd) {
-    bool found = false;
-    for (int i = 0; i < crowd->job_count; i++)
-        found |= crowd->jobs[i].is_long;
-    return found;
+static void abort_midway(struct rank *self, bpsr_job *handle) {
+    int64_t values[ELEMENTS] = {0};
+    bpsr_op *op = NULL;
+    bpsr_push_pull(handle, values, values, ELEMENTS, BPSR_INT64, BPSR_SUM, NULL, &op);
+    sim_sleep(dice_spread(&self->node.dice, 1, 300 * BPSR_MILLISECOND));
+    bpsr_abort(handle, "the simulator said so");
+    if (op != NULL)
+        bpsr_wait(op);
 }
 
 /* All come within seconds, and an incomplete job waits for much longer than that. */
 static void check_start(const struct job *job, int64_t waited_ns) {
-    if (!has_long_job(job->crowd) && !job->crowd->restarts_servers &&
-        waited_ns > JOIN_TIMEOUT_NS / 2)
-        sim_fail("starved: job %d waited %g s for its turn", job->number, bpsr_seconds(waited_ns));
-    job->crowd->tally->long_waits += waited_ns > JOIN_TIMEOUT_NS;
+    if (waited_ns > JOIN_TIMEOUT_NS / 2)
+        sim_fail("starved: job %d waited %g s to start", job->number, bpsr_seconds(waited_ns));
+    for (const struct job *other = job->crowd->jobs; other < job; other++)
+        job->crowd->tally->overlaps += other->running > 0;
 }
 
 static void check_failure(const struct job *job, int status) {
@@ -136,16 +140,21 @@ static void rank_run(void *argument) {
     int status = bpsr_init_wait(
         handle, self->node.rank == job->quitter ? dice_below(&self->node.dice, 2000) : -1);
     sim_record((uint64_t)status);
-    if (status == 0) {
+    if (status == 0 && job->aborts) {
+        abort_midway(self, handle);
+    } else if (status == 0) {
+        job->running++;
         check_sum(self, handle);
         check_start(job, sim_now_ns() - began_ns);
         sim_sleep(job->is_long ? JOIN_TIMEOUT_NS * 5 / 4
                                : dice_spread(&self->node.dice, 1, 300 * BPSR_MILLISECOND));
+        check_sum(self, handle);
+        job->running--;
         job->finished++;
-    } else if (status != BPSR_PENDING) {
+    } else if (status != BPSR_PENDING && !job->aborts) {
         check_failure(job, status);
     }
-    if (bpsr_shutdown(handle) != 0 && status == 0)
+    if (bpsr_shutdown(handle) != 0 && status == 0 && !job->aborts)
         sim_fail("needless failure: %s", bpsr_error());
     if (--crowd->ranks_running == 0)
         sim_schedule(&crowd->end, sim_now_ns() + BPSR_SECOND, end_daemons);
@@ -164,7 +173,7 @@ static void daemon_run(void *argument) {
 static void restart_server(void *argument) {
     for (;;) {
         daemon_run(argument);
-        sim_sleep(JOIN_TIMEOUT_NS * 4 / 5);
+        sim_sleep(BPSR_SECOND);
     }
 }
 
@@ -214,7 +223,9 @@ static void lay_out_job(struct crowd *crowd, int number, int size) {
         job->absent = dice_below(dice, size);
         job->quitter = dice_one_in(dice, 3) ? (job->absent + 1) % size : NONE;
     }
-    job->is_long = crowd->persists && job->absent == NONE && dice_one_in(dice, 8);
+    job->is_long =
+        crowd->persists && !crowd->restarts_servers && job->absent == NONE && dice_one_in(dice, 8);
+    job->aborts = crowd->persists && job->absent == NONE && dice_one_in(dice, 5);
     bool shares_hosts = dice_one_in(dice, 2);
     for (int rank = 0; rank < size; rank++) {
         struct node *node = &job->ranks[rank].node;
@@ -224,9 +235,7 @@ static void lay_out_job(struct crowd *crowd, int number, int size) {
         node->host = rank > 0 && shares_hosts ? dice_below(dice, 3) : number + rank * MOST_JOBS;
         set_what_all_share(crowd, node);
         set_place_and_name(crowd, job, node);
-        /* The default lets a job wait its turn without limit. */
-        if (!crowd->persists)
-            layout_set(node, "BPSR_JOIN_TIMEOUT=%g", bpsr_seconds(JOIN_TIMEOUT_NS));
+        layout_set(node, "BPSR_JOIN_TIMEOUT=%g", bpsr_seconds(JOIN_TIMEOUT_NS));
         if (rank == job->absent)
             continue;
         char name[24];
@@ -273,7 +282,7 @@ void jobs_run(struct dice dice, struct jobs_tally *tally) {
     bool are_complete = true;
     int served = 0;
     for (const struct job *job = crowd->jobs; job < crowd->jobs + crowd->job_count; job++) {
-        are_complete &= job->absent == NONE;
+        are_complete &= job->absent == NONE && !job->aborts;
         served += job->finished == job->size;
     }
     if (are_complete && served == 0)
@@ -284,8 +293,8 @@ void jobs_run(struct dice dice, struct jobs_tally *tally) {
 
 void jobs_print(const struct jobs_tally *tally, uint64_t trace) {
     printf("%" PRIu64 " seeds of several jobs passed: %" PRIu64 " jobs served, %" PRIu64
-           " exact sums, %" PRIu64 " ranks waited past the join timeout, %" PRIu64
+           " exact sums, %" PRIu64 " ranks started beside another job, %" PRIu64
            " failed to join; trace %016" PRIx64 "\n",
-           tally->seeds, tally->jobs, tally->exact_sums, tally->long_waits, tally->failed_joins,
+           tally->seeds, tally->jobs, tally->exact_sums, tally->overlaps, tally->failed_joins,
            trace);
 }

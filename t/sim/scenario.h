@@ -151,7 +151,7 @@ struct tally {
         uint64_t seeds, finished, generations, losses, newcomers, exact_steps;
     } elastic;
     struct jobs_tally {
-        uint64_t seeds, jobs, exact_sums, long_waits, failed_joins;
+        uint64_t seeds, jobs, exact_sums, overlaps, failed_joins;
     } jobs;
 };
 

@@ -47,6 +47,8 @@ static void begin(int32_t machine_count, int32_t server_count) {
     struct bpsr_join own = silent(BPSR_ROLE_SCHEDULER);
     own.machine_count = machine_count;
     own.server_count = server_count;
+    if (applicant_count > 0)
+        bpsr_assembly_clear(&assembly);
     bpsr_assembly_init(&assembly, &own);
     applicant_count = 0;
 }
@@ -68,11 +70,8 @@ static void assemble(struct random *random, const struct bpsr_join *joins, uint3
     }
     assert_true(bpsr_assembly_is_complete(&assembly));
     REQUIRE_OK(bpsr_assembly_seat(&assembly, seats, machine_of, &fault));
-    for (uint32_t i = 0; i < count; i++) {
-        assert_ptr_equal(seats[applicants[i].number], &applicants[i]);
-        if (joins[order[i]].role == BPSR_ROLE_WORKER)
-            assert_int_equal(applicants[i].number, order[i]);
-    }
+    for (uint32_t i = 0; i < count; i++)
+        assert_ptr_equal(seats[order[i]], &applicants[i]);
 }
 
 static void test_given_ranks_stand_however_they_are_spread(void **state) {
@@ -80,12 +79,11 @@ static void test_given_ranks_stand_however_they_are_spread(void **state) {
     struct random random = random_stream(0);
     struct bpsr_join joins[MOST_NODES] = {{0}};
     for (int round = 0; round < 300; round++) {
-        uint32_t size = 1 + random_below(&random, 20), servers = random_below(&random, 4);
-        for (uint32_t i = 0; i < size + servers; i++)
-            joins[i] = i < size ? ranked(i, size, random_below(&random, MOST_MACHINES))
-                                : silent(BPSR_ROLE_SERVER);
-        begin(BPSR_UNSET, (int32_t)servers);
-        assemble(&random, joins, size + servers);
+        uint32_t size = 1 + random_below(&random, 20);
+        for (uint32_t i = 0; i < size; i++)
+            joins[i] = ranked(i, size, random_below(&random, MOST_MACHINES));
+        begin(BPSR_UNSET, 0);
+        assemble(&random, joins, size);
         uint32_t machines = 0;
         for (uint32_t rank = 0; rank < size; rank++) {
             uint32_t before = 0, beside = 0;
@@ -136,9 +134,9 @@ static void test_machines_without_an_id_take_the_free_ones(void **state) {
     }
     REQUIRE_OK(admit(placed(1, 0, 1)));
     REQUIRE_OK(bpsr_assembly_seat(&assembly, seats, machine_of, &fault));
-    assert_int_equal(applicants[0].number, 0);
-    assert_int_equal(applicants[1].number, 2);
-    assert_int_equal(applicants[2].number, 1);
+    assert_ptr_equal(seats[0], &applicants[0]);
+    assert_ptr_equal(seats[2], &applicants[1]);
+    assert_ptr_equal(seats[1], &applicants[2]);
 }
 
 static void clash(int32_t machines, struct bpsr_join a, struct bpsr_join b, const char *cause) {
@@ -163,7 +161,7 @@ static void test_disagreements_name_the_cause_and_the_node(void **state) {
     clash(1, a, b, "one too many");
     b.machine_count = 3;
     clash(2, a, b, "DMLC_NUM_WORKER");
-    b = silent(BPSR_ROLE_SERVER);
+    b = placed(1, 0, 1);
     a.server_count = a.partition_bytes = 1;
     b.partition_bytes = 2;
     clash(2, a, b, "BYTEPS_PARTITION_BYTES");
@@ -181,7 +179,8 @@ static void test_disagreements_name_the_cause_and_the_node(void **state) {
 
 static const char *missing(void) {
     static char text[256];
-    bpsr_assembly_describe_missing(&assembly, text, sizeof text);
+    text[0] = '\0';
+    bpsr_assembly_append_missing(&assembly, text, sizeof text);
     return text;
 }
 
@@ -191,15 +190,22 @@ static void test_the_missing_are_named(void **state) {
     REQUIRE_MENTION(missing(), "all the workers");
     REQUIRE_OK(admit(ranked(0, 4, 0)));
     REQUIRE_OK(admit(ranked(2, 4, 0)));
-    REQUIRE_OK(admit(silent(BPSR_ROLE_SERVER)));
     REQUIRE_MENTION(missing(), "ranks 1, 3");
-    REQUIRE_MENTION(missing(), "1 of 2 servers");
 
     begin(3, 0);
     REQUIRE_OK(admit(placed(0, 0, 2)));
     REQUIRE_OK(admit(placed(1, 0, 1)));
     REQUIRE_MENTION(missing(), "workers 0, 2");
-    assert_null(strstr(missing(), "server"));
+}
+
+static void test_a_node_that_disagrees_settles_nothing(void **state) {
+    (void)state;
+    begin(2, BPSR_UNSET);
+    struct bpsr_join odd = silent(BPSR_ROLE_SERVER);
+    odd.server_count = 5;
+    odd.asynchronous = 1;
+    REQUIRE_STATUS(bpsr_terms_agree(&assembly.terms, &odd, "host9", &fault), BPSR_ERR_CONFIG);
+    assert_int_equal(assembly.terms.server_count.value, BPSR_UNSET);
 }
 
 int main(void) {
@@ -209,6 +215,7 @@ int main(void) {
         cmocka_unit_test(test_machines_without_an_id_take_the_free_ones),
         cmocka_unit_test(test_disagreements_name_the_cause_and_the_node),
         cmocka_unit_test(test_the_missing_are_named),
+        cmocka_unit_test(test_a_node_that_disagrees_settles_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

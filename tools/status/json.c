@@ -42,7 +42,7 @@ static json_t *json_of_node(const struct view *view, uint32_t node) {
     bpsr_json_set(&json, "pid", json_integer(listed->process));
     bpsr_json_set(&json, "host", bpsr_json_text(listed->host_name));
     bpsr_json_set(&json, "address", bpsr_json_text(listed->address));
-    if (view->now.overview.is_running) {
+    if (view->now.overview.job.is_running) {
         bpsr_json_set(&json, "number", json_integer(bpsr_survey_number(&view->now, node)));
         bpsr_json_set(&json, "serves", json_boolean(listed->serves));
     }
@@ -68,10 +68,11 @@ static json_t *json_of_awaited(const struct bpsr_awaited *awaited) {
     return json;
 }
 
-static json_t *json_of_waiting_job(const struct bpsr_listed_job *job) {
+static json_t *json_of_other_job(const struct bpsr_listed_job *job) {
     json_t *json = json_object();
     bpsr_json_set(&json, "name", bpsr_json_text(job->name.text));
     bpsr_json_set(&json, "workers", json_integer(job->workers));
+    bpsr_json_set(&json, "running", json_boolean(job->is_running));
     bpsr_json_set(&json, "missing", bpsr_json_text(job->awaited));
     return json;
 }
@@ -79,23 +80,30 @@ static json_t *json_of_waiting_job(const struct bpsr_listed_job *job) {
 static json_t *json_of_view(const struct view *view) {
     const struct bpsr_survey *survey = &view->now;
     json_t *nodes = json_array(), *unfinished = json_array(), *waiting = json_array();
+    json_t *others = json_array();
     for (uint32_t node = 0; node < survey->overview.node_count; node++)
         bpsr_json_append(&nodes, json_of_node(view, node));
     for (uint32_t i = 0; i < survey->awaited_count; i++)
         bpsr_json_append(&unfinished, json_of_awaited(&survey->awaited[i]));
-    for (int64_t i = 0; i < bpsr_min(survey->overview.waiting_count, BPSR_MOST_REPORTED); i++)
-        bpsr_json_append(&waiting, json_of_waiting_job(&survey->overview.waiting[i]));
+    for (uint32_t i = 0; i < bpsr_overview_listed(&survey->overview); i++) {
+        const struct bpsr_listed_job *job = &survey->overview.others[i];
+        bpsr_json_append(&others, json_of_other_job(job));
+        if (!job->is_running)
+            bpsr_json_append(&waiting, json_of_other_job(job));
+    }
 
     json_t *json = json_object();
     bpsr_json_set(&json, "scheduler",
                   bpsr_json_text(bpsr_endpoint_text(&view->job.scheduler).text));
     bpsr_json_set(&json, "name", bpsr_json_text(survey->overview.job.name.text));
-    bpsr_json_set(&json, "running", json_boolean(survey->overview.is_running));
-    bpsr_json_set(&json, "missing", bpsr_json_text(survey->overview.awaited));
+    bpsr_json_set(&json, "running", json_boolean(survey->overview.job.is_running));
+    bpsr_json_set(&json, "missing", bpsr_json_text(survey->overview.job.awaited));
     bpsr_json_set(&json, "nodes", nodes);
     bpsr_json_set(&json, "unfinished", unfinished);
-    bpsr_json_set(&json, "waiting_count", json_integer(survey->overview.waiting_count));
+    bpsr_json_set(&json, "waiting_count", json_integer((json_int_t)json_array_size(waiting)));
     bpsr_json_set(&json, "waiting", waiting);
+    bpsr_json_set(&json, "other_count", json_integer(survey->overview.other_count));
+    bpsr_json_set(&json, "others", others);
     return json;
 }
 

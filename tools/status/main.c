@@ -36,8 +36,11 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
 /* Returns how many, or a status. */
 static int find_jobs(struct options *options, const struct bpsr_settings *settings,
                      struct bpsr_locator *jobs, struct bpsr_fault *fault) {
-    if (options->process == 0 && settings->root_host[0] != '\0') {
+    /* The variable may be left from a job that is over, and shouldn't hide those that are found. */
+    if (options->process == 0 && (settings->root_host[0] != '\0' ||
+                                  bpsr_settings_source(settings, "BPSR_JOB_ID") == BPSR_FROM_CALLER))
         options->id = bpsr_name_part(settings->job_id);
+    if (options->process == 0 && settings->root_host[0] != '\0') {
         jobs->scheduler.port = (uint16_t)settings->root_port;
         bpsr_text_copy(jobs->scheduler.host, sizeof jobs->scheduler.host, settings->root_host);
         return bpsr_credentials_init(&jobs->credentials, settings, fault) == 0 ? 1 : fault->status;
@@ -68,29 +71,25 @@ static const char *advice_for(const struct view *view, bool may_live) {
 
 static int check_id(const struct view *view, struct bpsr_fault *fault) {
     const struct bpsr_overview *overview = &view->now.overview;
-    bool may_have_it = !bpsr_name_part_is_set(&view->id) || overview->job.workers == 0 ||
-                       bpsr_id_equal(overview->job.id, view->id.hash) ||
-                       overview->waiting_count > BPSR_MOST_REPORTED;
-    for (uint32_t i = 0; !may_have_it && i < overview->waiting_count; i++)
-        may_have_it = bpsr_id_equal(overview->waiting[i].id, view->id.hash);
-    if (may_have_it)
+    if (!bpsr_name_part_is_set(&view->id) || overview->has_job || overview->other_count == 0)
         return 0;
     return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                     "the scheduler at %s serves \"%s\", and has no job with the id \"%s\"",
-                     bpsr_endpoint_text(&view->job.scheduler).text, overview->job.name.text,
-                     view->id.text);
+                     "the scheduler at %s serves \"%s\"%s, and has no job with the id \"%s\"",
+                     bpsr_endpoint_text(&view->job.scheduler).text, overview->others[0].name.text,
+                     overview->other_count > 1 ? " and others" : "", view->id.text);
 }
 
 /* A new token file would be no running job's. */
 static int survey(struct view *view, struct bpsr_core *core, const struct bpsr_log *log,
                   struct bpsr_fault *fault) {
     struct bpsr_credentials *credentials = &view->job.credentials;
-    int status = bpsr_survey_take(&view->now, core, &view->job, fault);
+    struct bpsr_question question = {view->id.hash, credentials->host, view->process};
+    int status = bpsr_survey_take(&view->now, core, &view->job, question, fault);
     if (!view->now.lacked_token || !bpsr_credentials_may_load(credentials))
         return status;
     if (bpsr_credentials_load(credentials, false, log, fault) != 0)
         return fault->status;
-    return bpsr_survey_take(&view->now, core, &view->job, fault);
+    return bpsr_survey_take(&view->now, core, &view->job, question, fault);
 }
 
 /* Keeps the views of the jobs that answer, and with patience those that may later. */
@@ -142,6 +141,7 @@ static bool show(const struct bpsr_locator *jobs, int count, const struct option
     for (int i = 0; i < count; i++) {
         views[i].job = jobs[i];
         views[i].id = options->id;
+        views[i].process = (int32_t)options->process;
     }
     count = survey_all(views, count, options->watch, core, log);
     while (count > 0 && written && (options->watch || !shown)) {
@@ -163,7 +163,7 @@ int main(int argc, char **argv) {
     static const struct bpsr_flag flags[] = {
         {"scheduler", 'S', "HOST[:PORT]", "DMLC_PS_ROOT_URI", "a bpsr-sched, for a job elsewhere"},
         {"token-file", 't', "FILE", "BPSR_TOKEN_FILE", "that job's secret"},
-        {"job-id", 0, "NAME", "BPSR_JOB_ID", "fail if it has only jobs with other ids"},
+        {"job-id", 0, "NAME", "BPSR_JOB_ID", "the job to show, of a scheduler's several"},
         {"pid", 'p', "PID", NULL, "only the job that this process is in"},
         {"watch", 'w', NULL, NULL, "go on until the job ends"},
         {"interval", 'i', "TIME", NULL, "over which rates are taken (default: 1s)"},

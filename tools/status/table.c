@@ -9,7 +9,7 @@ static void print_node(const struct view *view, uint32_t node) {
     struct rates rates = view_rates(view, node);
     char name[32];
     bpsr_text_copy(name, sizeof name, view_role(view, node));
-    if (survey->overview.is_running)
+    if (survey->overview.job.is_running)
         bpsr_text_append(name, sizeof name, " %u", bpsr_survey_number(survey, node));
     printf("%-11s %-8s", name, view_state(view, node));
     if (bpsr_survey_heard(survey, node))
@@ -39,19 +39,21 @@ static void print_awaited(const struct bpsr_survey *survey, const struct bpsr_aw
     putchar('\n');
 }
 
-static void print_waiting_jobs(const struct bpsr_overview *overview) {
-    if (overview->waiting_count > 0)
-        printf("\nJobs that wait for the scheduler:\n");
-    for (int64_t i = 0; i < bpsr_min(overview->waiting_count, BPSR_MOST_REPORTED); i++) {
-        const struct bpsr_listed_job *job = &overview->waiting[i];
-        printf("  \"%s\" has %u worker%s, and is waiting for %s\n", job->name.text, job->workers,
-               bpsr_plural(job->workers), job->awaited[0] != '\0' ? job->awaited : "its turn");
+static void print_other_jobs(const struct bpsr_overview *overview) {
+    if (overview->other_count > 0)
+        printf("\nThe scheduler's %sjobs, of which --job-id shows one:\n",
+               overview->has_job ? "other " : "");
+    for (uint32_t i = 0; i < bpsr_overview_listed(overview); i++) {
+        const struct bpsr_listed_job *job = &overview->others[i];
+        printf("  \"%s\" has %u worker%s, and is %s%s\n", job->name.text, job->workers,
+               bpsr_plural(job->workers), job->is_running ? "running" : "waiting for ",
+               job->awaited);
     }
-    if (overview->waiting_count > BPSR_MOST_REPORTED)
-        printf("  and %u more\n", overview->waiting_count - BPSR_MOST_REPORTED);
+    if (overview->other_count > BPSR_MOST_LISTED_JOBS)
+        printf("  and %u more\n", overview->other_count - BPSR_MOST_LISTED_JOBS);
 }
 
-void view_print_table(const struct view *view) {
+static void print_job(const struct view *view) {
     const struct bpsr_survey *survey = &view->now;
     uint32_t ranks = survey->rank_count, servers = survey->overview.node_count - ranks;
     printf("The job at %s has %u rank%s and %u server%s",
@@ -62,12 +64,23 @@ void view_print_table(const struct view *view) {
         double rate = view_rates(view, rank).operation_bytes;
         fastest = rate > fastest ? rate : fastest;
     }
-    if (survey->overview.is_running)
+    if (survey->overview.job.is_running)
         printf(", and moves %.1f MB of tensors a second.\n", fastest / 1e6);
     else
-        printf(", and is waiting for %s.\n", survey->overview.awaited);
+        printf(", and is waiting for %s.\n", survey->overview.job.awaited);
     if (survey->overview.job.name.text[0] != '\0')
         printf("Its name is \"%s\".\n", survey->overview.job.name.text);
+}
+
+void view_print_table(const struct view *view) {
+    const struct bpsr_survey *survey = &view->now;
+    if (survey->overview.has_job)
+        print_job(view);
+    else
+        printf("The scheduler at %s has %u job%s and %u server%s.\n",
+               bpsr_endpoint_text(&view->job.scheduler).text, survey->overview.other_count,
+               bpsr_plural(survey->overview.other_count), survey->overview.node_count,
+               bpsr_plural(survey->overview.node_count));
     if (survey->overview.node_count > 0)
         printf("\n%-11s %-8s %9s %8s %9s %9s %9s %5s %7s  %s\n", "NODE", "STATE", "IN-FLIGHT",
                "OPS/S", "PUSH-MB/S", "PULL-MB/S", "SUM-MB/S", "LOAD", "HELD-MB", "WHERE");
@@ -77,5 +90,5 @@ void view_print_table(const struct view *view) {
         printf("\nThe oldest unfinished operations:\n");
     for (uint32_t i = 0; i < survey->awaited_count; i++)
         print_awaited(survey, &survey->awaited[i]);
-    print_waiting_jobs(&survey->overview);
+    print_other_jobs(&survey->overview);
 }

@@ -25,7 +25,7 @@ double view_load(const struct view *view, uint32_t node) {
 }
 
 const char *view_state(const struct view *view, uint32_t node) {
-    if (!view->now.overview.is_running)
+    if (!view->now.overview.job.is_running)
         return "joined";
     if (view->now.overview.nodes[node].has_left)
         return "left";

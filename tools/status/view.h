@@ -7,6 +7,7 @@
 struct view {
     struct bpsr_locator job;
     struct bpsr_name_part id; /* If it is set, the scheduler should have a job with it. */
+    int32_t process;          /* Or else 0, or a worker of the job that is wanted. */
     struct bpsr_survey before, now;
 };
 

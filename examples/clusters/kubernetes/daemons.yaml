@@ -1,4 +1,4 @@
-# The scheduler and the servers, which serve one job after another.
+# The scheduler and the servers, which serve many jobs at once.
 apiVersion: v1
 kind: Service
 metadata: {name: bpsr-sched}

@@ -1,13 +1,17 @@
 """Jobs that outlive their nodes, and daemons that outlive their jobs."""
 
 import re
+import resource
 
 import pytest
 from gradients import THRESHOLD, Gradient
 from harness import wait_until
-from operations import Operations, by_rank
+from hosts import block, on
+from operations import MIB, Operations, by_rank
+from states import Weights
 
 NO_STEP = -1
+ENDED = '" has ended|" failed: '
 
 
 class Elastic:
@@ -128,7 +132,7 @@ def test_survivors_go_on_through_losses_and_arrivals(job, engine):
     check_regrouping(elastic.interrupt(lost), rf"server \d \(.*pid {lost.pid}\) was lost")
     regroup([b, c], 8, 8)
     replacement = elastic.add_worker(0, 0, 2)
-    job.scheduler.wait_to_say(f"{replacement.pid}. wants to join")
+    job.scheduler.wait_to_say(f"{replacement.pid}. joined")
     regroup([d], 9)
     replacement_facts = {"generation": 3, "step": 9, "holder": 2, "behind": 3}
     elastic.seat([b, c, d, replacement], **replacement_facts)
@@ -317,10 +321,8 @@ def test_a_bad_or_late_newcomer_harms_nobody(job):
     stray = elastic.add_worker(2, BPSR_MIN_SIZE=3)
     stray.joined().check_failed("CONFIG", "is 3 on a worker", "set it to 2 on the worker")
     odd = elastic.add_worker(2, BYTEPS_PARTITION_BYTES=32768)
-    elastic.await_newcomers(1)
-    regroup(job.workers, 1, 1)
     odd.joined().check_failed("CONFIG", "BYTEPS_PARTITION_BYTES")
-    elastic.seat(job.workers[:], generation=2, behind=0)
+    assert elastic.admit() == ["OK"] * 2
     dying = elastic.add_worker(2)
     elastic.await_newcomers(1)
     dying.kill()
@@ -331,6 +333,86 @@ def test_a_bad_or_late_newcomer_harms_nobody(job):
     job.workers[0].joined().check_failed("ARGUMENT", "BPSR_NO_STEP")
     elastic.finish([job.scheduler])
     late.joined().check_failed("LEFT", "ended before this worker was admitted")
+
+
+def start_on_lab(lab, job, servers):
+    """Its two workers are on host 0, with the scheduler, and its servers on host 1."""
+    job.use_scheduler(machines=2, servers=servers, host=lab.address(0), port=9000)
+    job.settings |= {"BPSR_TOKEN": "secret", "BPSR_MIN_SIZE": 2}
+    job.add_scheduler(on(lab, 0))
+    for _ in range(servers):
+        job.add_server(on(lab, 1))
+    for machine in range(2):
+        job.add_worker(on(lab, 0), DMLC_WORKER_ID=machine)
+    job.assemble()
+
+
+@pytest.mark.parametrize("fault", ["can't reach", "can't be reached"])
+def test_a_newcomer_that_is_cut_off_is_turned_away_before_the_job_hears_of_it(lab, job, fault):
+    start_on_lab(lab, job, servers=1)
+    if fault == "can't reach":
+        block(lab, 2, 1, "refused")
+        stray = job.add_worker(on(lab, 2), DMLC_WORKER_ID=2)
+        cause = rf"pid {stray.pid}\) can't reach server 0"
+    else:
+        stray = job.add_worker(on(lab, 2), DMLC_WORKER_ID=2, DMLC_NODE_HOST=lab.address(1))
+        cause = rf"rank \d .* can't reach a worker .*pid {stray.pid}"
+    job.workers.pop().joined().check_failed("PEER", cause)
+    assert [reply.status for reply in everywhere(job.workers, "admit")] == ["OK"] * 2
+    job.check_it_works()
+    assert "regrouping" not in job.scheduler.said()
+
+
+def test_a_server_that_persists_keeps_its_place_when_a_job_turns_it_down(lab, job):
+    job.use_scheduler(machines=2, servers=1, host=lab.address(0), port=9000)
+    job.settings |= {"BPSR_TOKEN": "secret", "BPSR_MIN_SIZE": 2}
+    job.add_scheduler(on(lab, 0), BPSR_LOG_LEVEL="info")
+    server = job.add_server(on(lab, 1), BPSR_PERSIST=1, DMLC_NODE_HOST=lab.address(2))
+    for machine in range(2):
+        job.add_worker(on(lab, 0), DMLC_WORKER_ID=machine)
+    job.assemble()
+    server.wait_to_say("can't reach server 0")
+    job.check(job.make.push_pull(70_001))
+    assert job.scheduler.said().count(f"pid {server.pid}) joined") == 1
+
+
+def test_a_drain_that_has_to_wait_carries_over_into_the_next_generation(job):
+    job.settings["BPSR_EMBED_SERVER"] = 0
+    elastic = Elastic(job, [0, 1], servers=1)
+    (old,) = job.servers
+    old.process.terminate()
+    old.wait_to_say("can't drain yet")
+    regroup(job.workers, 1, 1)
+    elastic.seat(job.workers[:], generation=2, servers=1)
+    assert old.process.poll() is None
+    new = job.add_server()
+    job.scheduler.wait_to_say(f"{new.pid}. joined")
+    regroup(job.workers, 2, 2)
+    elastic.seat(job.workers[:], generation=3, servers=1)
+    assert old.exit_status() == 0
+    elastic.finish([job.scheduler, new])
+
+
+def test_a_newcomer_for_which_a_server_lacks_descriptors_goes_and_the_server_stays(job, sanitized):
+    if sanitized:
+        pytest.skip("the sanitizers need descriptors of their own")
+    job.settings |= {"BPSR_CORES": 4, "BPSR_TOKEN": "secret"}
+    elastic = Elastic(job, [0, 1], servers=1)
+    (server,) = job.servers
+    newcomer = elastic.add_worker(2)
+    elastic.await_newcomers(1)
+    resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (len(server.descriptors()) + 1,) * 2)
+    regroup(job.workers, 1, 1)
+    newcomer.joined().check_failed("RESOURCE", "out of descriptors")
+    elastic.seat(job.workers[:], servers=1)
+
+
+def test_a_limit_that_every_generation_would_pass_ends_the_job(job):
+    job.settings |= {"BPSR_EMBED_SERVER": 0, "BPSR_SERVER_MEMORY": "8M"}
+    Elastic(job, [0, 1], servers=1)
+    for (reply,) in job.run(by_rank([Weights(job.make, "w", 4 * MIB).share()])):
+        reply.check_failed("RESOURCE", "BPSR_SERVER_MEMORY")
+    job.scheduler.check_failed("BPSR_SERVER_MEMORY")
 
 
 def test_the_first_generation_settles_for_the_minimum_in_the_end(job):
@@ -376,14 +458,14 @@ def test_persistent_daemons_serve_jobs_of_any_size_however_they_end(job, least):
         job.check(job.make.push_pull(70_001), job.make.barrier())
         if end == "abort":
             job.workers[0].send("abort", reason="on purpose")
-            job.scheduler.wait_to_say("the job failed: .*on purpose")
+            job.scheduler.wait_to_say("failed: .*on purpose")
             job.workers[0].reply("abort")
         if end == "kill":
             job.workers.pop().kill()
             job.scheduler.wait_to_say("was lost")
         assert {reply.status == "OK" for reply in job.shut_down()} == {end == "finish"}
         wait_until(
-            lambda ended=number + 1: job.scheduler.said().count("waiting for the next") == ended,
+            lambda ended=number + 1: len(re.findall(ENDED, job.scheduler.said())) == ended,
             "the job to end",
         )
     assert all(node.process.poll() is None for node in job.daemons)
@@ -395,7 +477,7 @@ def test_a_worker_that_came_early_for_the_next_job_has_the_join_timeout_too(job)
     a, b = job.workers
     job.shut_down([a])[0].check()
     early = elastic.add_worker(0)
-    job.scheduler.wait_to_say(f"{early.pid}. wants to join")
+    job.scheduler.wait_to_say(f"{early.pid}. joined")
     job.shut_down([b])[0].check()
     early.joined().check_failed("TIMEOUT", "didn't assemble within 3 s")
 
@@ -416,7 +498,7 @@ def test_a_server_that_dies_between_jobs_harms_nobody(job):
     assert "failed" not in job.scheduler.said()
 
 
-def test_a_job_queues_behind_another_and_servers_outlive_their_scheduler(job):
+def test_a_job_starts_beside_another_of_its_name_and_servers_outlive_their_scheduler(job):
     job.use_scheduler(None, 1)
     job.settings["BYTEPS_FORCE_DISTRIBUTED"] = 1
     job.add_scheduler(BPSR_PERSIST=1)
@@ -424,16 +506,15 @@ def test_a_job_queues_behind_another_and_servers_outlive_their_scheduler(job):
     run_attempt(job, 2)
     job.assemble()
     first = job.workers[:]
-    impatient = job.add_worker(RANK=0, WORLD_SIZE=1, BPSR_JOIN_TIMEOUT=0.5)
-    impatient.joined().check_failed("TIMEOUT", "still serving another job")
+    calls_by_rank = by_rank([job.make.push_pull(1000)])
     run_attempt(job, 3)
-    for worker, calls in zip(first, by_rank([job.make.push_pull(1000)]), strict=True):
+    job.assemble()
+    for worker, calls in zip(first, calls_by_rank, strict=True):
         worker.start(calls)
     for worker in first:
         worker.started()
         worker.results()[0].check()
     job.shut_down(first)
-    job.assemble()
     job.check(job.make.push_pull(70_001))
 
     job.scheduler.kill()

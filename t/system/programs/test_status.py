@@ -186,6 +186,23 @@ def test_metrics_follow_the_job(job, embedded):
     catch_up(job, 2, call)
 
 
+def test_the_metrics_of_a_pool_show_the_job_that_is_asked_for(job):
+    port = job.reserve_port()
+    job.use_scheduler(machines=None, servers=0)
+    job.settings |= {"BPSR_JOB_ID": None, "BYTEPS_FORCE_DISTRIBUTED": 1}
+    job.add_scheduler(BPSR_PERSIST=1, BPSR_METRICS_PORT=port)
+    for name, size in [("one", 1), ("two & more", 2)]:
+        for rank in range(size):
+            job.add_worker(RANK=rank, WORLD_SIZE=size, BPSR_JOB_ID=name)
+    for worker in job.workers:
+        worker.joined().check()
+    assert scrape(port) == {("bpsr_jobs", None, None): 2}
+    for query, size in [("one", 1), ("two%20%26%20more", 2)]:
+        metrics = scrape(port, f"/metrics?job={query}")
+        assert metrics["bpsr_nodes", "rank", None] == size
+        assert metrics["bpsr_node_up", "rank", str(size - 1)] == 1
+
+
 def test_idle_connections_to_the_metrics_are_bounded(job):
     port = job.reserve_port()
     job.start(2, BPSR_METRICS_PORT=f"127.0.0.1:{port}")

@@ -1,0 +1,99 @@
+/* Decides who sums what in one generation of a job: takes its nodes from their rosters to the
+ * start, and then remaps lanes as servers come, drain, or turn out slow. It knows nothing of how
+ * nodes are admitted. On the scheduler's core.
+ *
+ * A handler may run inside any call. Only failed may stop the placer. */
+#ifndef BPSR_SCHED_PLACER_H
+#define BPSR_SCHED_PLACER_H
+
+#include "net/control.h"
+#include "reactor/reactor.h"
+
+/* One node's part in one generation. It must last until it is released, or the placer stops. */
+struct bpsr_seat {
+    /* The owner zeroes it, and sets these. */
+    const struct bpsr_join *join;
+    const char *origin;              /* Such as "node3, 192.0.2.7, pid 4242". */
+    uint32_t local_rank, local_size; /* A rank's. */
+
+    /* The placer sets these, and the owner may read them. */
+    struct bpsr_placer *placer;
+    uint32_t number;  /* The ranks come first. A server that has gone leaves its number free. */
+    uint32_t machine; /* BPSR_NO_MACHINE for a bpsr-server on a spare one. */
+    bool serves;      /* The job relies on its server. */
+    bool has_left;    /* A rank that has shut down. */
+
+    struct bpsr_service service;
+    bool awaited, listens, has_roster;
+};
+
+struct bpsr_placer_handler {
+    void (*send)(struct bpsr_seat *seat, const struct bpsr_frame *frame, const void *body);
+    /* Every node has been sent START. */
+    void (*started)(struct bpsr_placer *placer);
+    /* The last word about a server. With NULL it has drained. Otherwise it came to the running job
+     * and was of no use, which has disturbed nothing. */
+    void (*released)(struct bpsr_seat *server, const struct bpsr_fault *why);
+    /* Before the start: one node can't dial another, and there is no way round that. */
+    void (*unreachable)(struct bpsr_seat *reporter, struct bpsr_seat *target,
+                        const struct bpsr_fault *fault);
+    /* The job can't go on, whoever its members are. */
+    void (*failed)(struct bpsr_placer *placer, const struct bpsr_fault *fault);
+};
+
+struct bpsr_placer {
+    /* The owner zeroes it, and sets these. What the roster points to must outlast it. */
+    struct bpsr_core *core;
+    const struct bpsr_log *log;
+    const struct bpsr_placer_handler *handler;
+    struct bpsr_roster roster; /* job, size, machine_count, machine_of and host_names. */
+    int32_t partition_bytes;   /* As the nodes agree; BPSR_UNSET for the default. */
+    int32_t default_share;     /* For servers that name none; BPSR_UNSET has traffic decide. */
+
+    /* The placer sets this, and the owner may read it. */
+    uint32_t seat_count; /* One more than the highest number. */
+
+    struct bpsr_seat **seats;
+    uint32_t awaited, epoch;
+    bool is_linking, avoids_workers, dials_far;
+};
+
+/* seats has the ranks in order, and then the servers. The array itself is not kept. */
+void bpsr_placer_start(struct bpsr_placer *placer, struct bpsr_seat *const *seats, uint32_t count);
+
+/* Frees what it holds. No handler runs from then on. Harmless if it never started. */
+void bpsr_placer_stop(struct bpsr_placer *placer);
+
+/* NULL if nobody has that number. */
+struct bpsr_seat *bpsr_placer_seat(const struct bpsr_placer *placer, uint32_t number);
+
+/* A server that comes at any time after bpsr_placer_start. It gets a share once every machine has
+ * dialled it. */
+void bpsr_placer_add(struct bpsr_placer *placer, struct bpsr_seat *server);
+
+/* Moves the server's share and state elsewhere, and releases it. While that can't be done the
+ * server serves on, and is told why with WAITING. May be called again. */
+void bpsr_placer_drain(struct bpsr_seat *server);
+
+/* For a server that has failed, or has reported a broken lane. True if the job didn't rely on it
+ * and has forgotten it, with no call to released. */
+bool bpsr_placer_lose(struct bpsr_seat *server);
+
+/* A rank has sent LEAVE. */
+void bpsr_placer_note_leaver(struct bpsr_seat *rank);
+
+/* Any frame of the node's that is not the owner's. False if it is malformed or out of turn. */
+bool bpsr_placer_frame(struct bpsr_seat *seat, const struct bpsr_frame *frame,
+                       struct bpsr_codec *body);
+
+/* Before the start: a node that it is waiting for, or NULL. */
+struct bpsr_seat *bpsr_placer_awaited(const struct bpsr_placer *placer);
+
+struct bpsr_seat_name {
+    char text[224];
+};
+
+/* Such as "rank 3 (node3, 192.0.2.7, pid 4242)" or "server 0 (...)". */
+struct bpsr_seat_name bpsr_seat_name(const struct bpsr_seat *seat);
+
+#endif

@@ -1,0 +1,107 @@
+/* Which of the pool's servers a job has. */
+#include "sched/job.h"
+
+#define FIRST_REST_NS BPSR_SECOND
+
+enum {
+    MOST_DOUBLINGS = 9
+};
+
+static bool is_free(const struct bpsr_peer *server) {
+    return server->state == BPSR_PEER_SERVER && bpsr_peer_is_open(server) &&
+           (server->persists || bpsr_list_empty(&server->nodes));
+}
+
+uint32_t bpsr_servers_count(const struct bpsr_sched_job *job, struct bpsr_terms *terms,
+                            struct bpsr_fault *misfit) {
+    uint32_t count = 0;
+    misfit->status = 0;
+    BPSR_EACH_NODE (server, &job->servers)
+        count += server->state == BPSR_NODE_READY;
+    if (job->seal.number > 0)
+        return count;
+    BPSR_EACH_PEER (server, &job->sched->servers)
+        count +=
+            is_free(server) && bpsr_terms_agree(terms, &server->join, server->origin, misfit) == 0;
+    return count;
+}
+
+struct bpsr_seat *bpsr_servers_seat(struct bpsr_node *server) {
+    server->seat =
+        (struct bpsr_seat){.join = &server->applicant.join, .origin = server->applicant.origin};
+    server->owes_report = false;
+    if (server->first_generation == 0)
+        server->first_generation = server->job->seal.number;
+    bpsr_node_move(server, BPSR_NODE_SEATED);
+    return &server->seat;
+}
+
+static void try_out(struct bpsr_node *server) {
+    bpsr_node_move(server, BPSR_NODE_READY);
+    if (bpsr_sched_job_has_generation(server->job))
+        bpsr_placer_add(&server->job->placer, bpsr_servers_seat(server));
+}
+
+void bpsr_servers_offer(struct bpsr_sched_job *job, struct bpsr_peer *server) {
+    struct bpsr_fault fault = bpsr_sched_no_memory;
+    struct bpsr_node *node = NULL;
+    if (!is_free(server))
+        return;
+    if (bpsr_sched_job_agree(job, &job->assembly.terms, &server->join, server->origin, &fault) == 0)
+        node = bpsr_node_new(job, server);
+    if (node != NULL) {
+        try_out(node);
+        return;
+    }
+    bpsr_log(job->sched->log, BPSR_LOG_WARNING, "%s goes without a server (%s): %s",
+             bpsr_job_label(&job->name).text, server->origin, fault.text);
+    if (job->sched->persists || server->persists)
+        bpsr_link_send_fault(&server->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING},
+                             &fault);
+    else
+        bpsr_peer_dismiss(server, &fault);
+}
+
+static void rest_is_over(struct bpsr_timer *timer) {
+    try_out(BPSR_CONTAINER(timer, struct bpsr_node, retry));
+}
+
+void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *why) {
+    const struct bpsr_sched *sched = server->job->sched;
+    if (server->state == BPSR_NODE_SEATED && !server->seat.serves)
+        bpsr_log(sched->log, BPSR_LOG_WARNING, "the job goes on without a new server: %s",
+                 why->text);
+    if (!bpsr_peer_is_open(server->peer) || !server->peer->persists ||
+        server->peer->state == BPSR_PEER_RETIRING) {
+        bpsr_node_dismiss(server, why);
+        return;
+    }
+    bpsr_node_tell(server, BPSR_FRAME_WAITING, why);
+    bpsr_node_move(server, BPSR_NODE_RESTING);
+    bpsr_timer_start(sched->core, &server->retry,
+                     FIRST_REST_NS << bpsr_min(server->failures++, MOST_DOUBLINGS), rest_is_over);
+}
+
+void bpsr_servers_release_spare(struct bpsr_sched_job *job) {
+    bool has_other = job->ready.summers > 0;
+    BPSR_EACH_NODE (server, &job->servers)
+        has_other |= server->state == BPSR_NODE_READY && server->peer->state == BPSR_PEER_SERVER;
+    BPSR_EACH_NODE (server, &job->servers) {
+        if (has_other && server->peer->state == BPSR_PEER_RETIRING)
+            bpsr_node_dismiss(server, NULL);
+    }
+}
+
+void bpsr_servers_retire(struct bpsr_peer *server) {
+    server->state = BPSR_PEER_RETIRING;
+    if (bpsr_list_empty(&server->nodes))
+        bpsr_peer_dismiss(server, NULL);
+    BPSR_EACH_PLACE (node, server) {
+        if (node->state == BPSR_NODE_SEATED)
+            bpsr_placer_drain(&node->seat);
+        else if (node->state == BPSR_NODE_RESTING)
+            bpsr_node_dismiss(node, NULL);
+        else
+            bpsr_servers_release_spare(node->job);
+    }
+}
