@@ -1,8 +1,10 @@
 /* Tensors whose servers keep something from call to call: residuals, or weights. They are arrays
- * of records, and a record's server follows from its anchor and the placement alone. All of these
- * lie on the wire as they are. */
+ * of records, and a record's virtual lane follows from its anchor alone. All of these lie on the
+ * wire as they are. */
 #ifndef BPSR_NET_ANCHOR_H
 #define BPSR_NET_ANCHOR_H
+
+#include <string.h>
 
 #include "base/id.h"
 
@@ -16,6 +18,7 @@ struct bpsr_anchor {
     uint64_t record, record_count;
     uint32_t record_bytes;        /* On the wire. */
     uint32_t tensor_record_bytes; /* Of the elements that one stands for. */
+    uint64_t position;            /* Of its virtual lane. */
 };
 
 /* What a step does with its gradients. 0 means as the other ranks say, or else as in the last. */
@@ -29,20 +32,35 @@ struct bpsr_draw {
     uint64_t name, call;
 };
 
-/* The body of AGREED. */
-struct bpsr_agreement {
-    struct bpsr_draw draw; /* The latest that any rank brought. */
-    struct bpsr_pace pace;
-    uint64_t has_one_carrier; /* Any rank had BPSR_OPEN_ONE_CARRIER. */
-};
-
-/* What precedes a record's state in KEEP. */
+/* What precedes a record's state in RECORDS and KEEP_RECORDS. */
 struct bpsr_kept {
+    uint64_t bytes;
     struct bpsr_anchor anchor;
     struct bpsr_pace pace; /* Of the step that made it. */
 };
 
-_Static_assert(sizeof(struct bpsr_kept) == 56, "a kept record's header has no padding");
+_Static_assert(sizeof(struct bpsr_kept) == 72, "a kept record's header has no padding");
+
+/* False unless so many bytes begin with a whole record. */
+static inline bool bpsr_kept_read(struct bpsr_kept *header, const uint8_t *record, size_t bytes) {
+    if (bytes < sizeof *header)
+        return false;
+    memcpy(header, record, sizeof *header);
+    return header->bytes <= bytes - sizeof *header;
+}
+
+/* Virtual lanes have positions from 0 up to this. */
+#define BPSR_POSITIONS ((uint64_t)1 << 32)
+
+/* The positions that one lane has. The body of TAKE_RECORDS, which asks for those outside it. */
+struct bpsr_arc {
+    uint64_t start, end;
+};
+
+/* What a lane's store holds once the records that follow this in RECORDS have left it. */
+struct bpsr_stock {
+    uint64_t stored_bytes, free_bytes;
+};
 
 /* A server's residual of one record, as it is read and restored: its pace, and then a float for
  * each element. A tensor's last is padded. */

@@ -108,6 +108,7 @@ void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {
 
 void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service) {
     BPSR_CODE(codec, service->lane_count);
+    BPSR_CODE(codec, service->memory_bytes);
     BPSR_CODE(codec, service->endpoint.port);
     BPSR_CODE_TEXT(codec, service->endpoint.host);
     codec->bad |= service->lane_count < 1 || service->lane_count > BPSR_MAX_CORES;
@@ -116,7 +117,9 @@ void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service) {
 void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placement) {
     BPSR_CODE(codec, placement->partition_bytes);
     BPSR_CODE(codec, placement->local_lanes);
+    BPSR_CODE(codec, placement->sums_locally);
     BPSR_CODE(codec, placement->dials_near);
+    BPSR_CODE(codec, placement->wants_rates);
     BPSR_CODE(codec, placement->server_count);
     BPSR_CODE(codec, placement->share_count);
     codec->bad |= placement->local_lanes > BPSR_MAX_CORES || placement->partition_bytes < 1 ||
@@ -128,15 +131,17 @@ void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placem
             codec->bad ? NULL : calloc(placement->share_count, sizeof(struct bpsr_share));
     codec->lacks_memory = !codec->bad && placement->shares == NULL;
     codec->bad |= placement->shares == NULL;
+    bool has_weight = false;
     for (uint32_t i = 0; !codec->bad && i < placement->share_count; i++) {
         struct bpsr_share *share = &placement->shares[i];
         BPSR_CODE(codec, share->node);
         BPSR_CODE(codec, share->machine);
         BPSR_CODE(codec, share->weight);
-        BPSR_CODE(codec, share->piece_bytes);
+        BPSR_CODE(codec, share->first_lane);
         bpsr_code_service(codec, &share->service);
-        codec->bad |= share->weight == 0 || share->piece_bytes == 0 ||
-                      share->piece_bytes > BPSR_MAX_PIECE_BYTES ||
-                      share->piece_bytes % BPSR_ALIGNMENT_BYTES != 0;
+        codec->bad |= share->first_lane == 0 || share->first_lane > INT32_MAX ||
+                      (i > 0 && share->machine < share[-1].machine);
+        has_weight |= share->weight > 0;
     }
+    codec->bad |= !has_weight;
 }

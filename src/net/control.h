@@ -71,34 +71,49 @@ struct bpsr_roster {
 
 void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster);
 
-/* A node that sums. An empty host means the scheduler's, however the reader reaches that. A worker
- * without a share gives only its number of cores. */
+/* A node that sums. An empty host means the scheduler's, however the reader reaches that. A rank
+ * that hasn't been asked to listen gives only its number of cores. */
 struct bpsr_service {
     struct bpsr_endpoint endpoint;
     uint32_t lane_count;
+    uint64_t memory_bytes; /* BPSR_SERVER_MEMORY. */
 };
 
 void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service);
 
 struct bpsr_share {
     uint32_t node;
-    uint32_t machine; /* BPSR_NO_MACHINE for a bpsr-server on a spare one. */
-    uint32_t weight;
-    uint32_t piece_bytes; /* On each of its lanes; a multiple of BPSR_ALIGNMENT_BYTES. */
+    uint32_t machine;    /* BPSR_NO_MACHINE for a bpsr-server on a spare one. */
+    uint32_t weight;     /* With 0 it is dialled, but has no virtual lane. */
+    uint32_t first_lane; /* The number of its first core's. No number is 0, or is used twice. */
     struct bpsr_service service;
 };
 
 /* Who sums what, during one epoch. */
 struct bpsr_placement {
     uint32_t partition_bytes;
-    uint32_t local_lanes; /* To each local server; 0 if the job has no local stage. */
-    uint32_t
-        dials_near; /* Whether a server on a rank's machine is reached by its abstract socket. */
-    uint32_t server_count; /* bpsr-servers in the job, with a share or without. */
+    uint32_t local_lanes;  /* To each rank of one's machine; 0 if the job has no relays. */
+    uint32_t sums_locally; /* Whether a call within one machine may stay off the servers. */
+    uint32_t dials_near;   /* Whether a server on a rank's machine is reached by its Unix socket. */
+    uint32_t wants_rates;
+    uint32_t server_count; /* The bpsr-servers that the job has, with a share or without. */
     uint32_t share_count;
-    struct bpsr_share *shares; /* Reading allocates it, and the reader frees it. */
+    struct bpsr_share *shares; /* By machine. Reading allocates it, and the reader frees it. */
 };
 
 void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placement);
+
+/* The body of HANDED_OVER is an array of these. */
+struct bpsr_lane_stock {
+    uint64_t node;
+    struct bpsr_stock stock;
+};
+
+/* The body of RATES has one for each share: what its lanes have moved, and how long that took.
+ * With no time, they were idle. */
+struct bpsr_lane_rate {
+    uint64_t bytes, busy_ns;
+    uint64_t is_bound; /* They are still at work on those bytes. */
+};
 
 #endif

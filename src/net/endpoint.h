@@ -21,8 +21,8 @@ struct bpsr_endpoint_text bpsr_endpoint_text(const struct bpsr_endpoint *endpoin
  * which many systems map to loopback although other machines can reach it. */
 bool bpsr_endpoint_is_loopback(const struct bpsr_endpoint *endpoint);
 
-/* The abstract socket on which a node's server, or its local server, meets its machine's ranks. */
-struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node, bool is_local_server);
+/* The abstract socket on which a node's server meets its machine's ranks. */
+struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node);
 
 static inline bool bpsr_endpoint_is_abstract(const struct bpsr_endpoint *endpoint) {
     return endpoint->host[0] == '@';

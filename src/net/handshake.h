@@ -16,7 +16,8 @@ int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
 
 /* Which lane a worker is opening. Zero on the scheduler's port. */
 struct bpsr_lane_claim {
-    uint32_t rank, lane, epoch;
+    uint32_t rank, lane;
+    uint32_t relays; /* The link carries all of the rank's machine. */
 };
 
 enum bpsr_greeting_flag {

@@ -92,18 +92,31 @@ static void code_description(struct bpsr_codec *codec, struct bpsr_description *
                         sizeof *description - plain_bytes - 1);
 }
 
+static void code_home(struct bpsr_codec *codec, struct bpsr_open *open) {
+    uint8_t lists_members = open->members != NULL;
+    BPSR_CODE(codec, open->timeout_ms);
+    BPSR_CODE(codec, open->waited_ms);
+    BPSR_CODE(codec, open->balance);
+    BPSR_CODE_TEXT(codec, open->refusal);
+    BPSR_CODE(codec, lists_members);
+    if (lists_members)
+        bpsr_code_view(codec, &open->members, open->part_count * sizeof(uint16_t));
+}
+
 void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open) {
     code_description(codec, &open->description);
     BPSR_CODE(codec, open->bytes);
     BPSR_CODE(codec, open->piece_bytes);
+    BPSR_CODE(codec, open->first_piece);
     BPSR_CODE(codec, open->priority);
-    BPSR_CODE(codec, open->timeout_ms);
     BPSR_CODE(codec, open->flags);
+    BPSR_CODE(codec, open->part_count);
+    BPSR_CODE(codec, open->summands);
+    BPSR_CODE(codec, open->excused);
+    BPSR_CODE(codec, open->machine);
     BPSR_CODE(codec, open->circle);
-    BPSR_CODE(codec, open->balance);
-    BPSR_CODE_TEXT(codec, open->refusal);
-    BPSR_CODE(codec, open->member_count);
-    bpsr_code_view(codec, &open->members, open->member_count * sizeof(uint16_t));
+    if (open->flags & BPSR_OPEN_HOME)
+        code_home(codec, open);
     if (open->flags & BPSR_OPEN_ANCHORED)
         BPSR_CODE(codec, open->anchor);
     if (open->flags & (BPSR_OPEN_ANCHORED | BPSR_OPEN_AGREES))

@@ -10,14 +10,14 @@
 #include "ops/compress.h"
 
 enum {
-    BPSR_PROTOCOL_VERSION = 2,
-    BPSR_FRAME_BYTES = 32,
+    BPSR_PROTOCOL_VERSION = 3,
+    BPSR_FRAME_BYTES = 40,
     BPSR_MAX_BODY_BYTES = 8 << 20,
     BPSR_MAX_PIECE_BYTES = 1 << 20,
+    BPSR_USUAL_RUN_BYTES = 32 * 1024,
     BPSR_LONGEST_RUN_BYTES = 256 * 1024,
     BPSR_MAX_PARTITION_BYTES = 1 << 30,
     BPSR_MAX_WINDOW_BYTES = 16 << 20,
-    BPSR_LARGEST_PROBE_BYTES = 32 << 20,
     BPSR_REFUSAL_BYTES = 160,
     BPSR_OPEN_BYTES = 192 + BPSR_REFUSAL_BYTES + 2 * BPSR_MAX_RANKS,
 };
@@ -29,25 +29,30 @@ enum bpsr_frame_kind {
     BPSR_FRAME_FABRIC,
     BPSR_FRAME_WAKE,
 
-    /* A worker to a server. */
+    /* A rank to a server. */
     BPSR_FRAME_OPEN = 16,
     BPSR_FRAME_PUSH,
     BPSR_FRAME_CANCEL,
-    BPSR_FRAME_BYE,   /* Also from a local server whose rank is leaving. */
+    BPSR_FRAME_MOVE,  /* The slot's lane has been remapped, in the epoch that the value gives. */
+    BPSR_FRAME_BYE,   /* From either end: the link ends in good order. */
     BPSR_FRAME_OFFER, /* The server passes it on to the receiver. */
-    BPSR_FRAME_FENCE = 24,
-    BPSR_FRAME_KEEP, /* Also from a server that hands the record over. */
+    BPSR_FRAME_EXCUSE,
+    BPSR_FRAME_TAKE_RECORDS,
+    BPSR_FRAME_KEEP_RECORDS,
+    /* Notices, which go to every lane. */
+    BPSR_FRAME_GONE = 28,
+    BPSR_FRAME_JOINED,
+    BPSR_FRAME_JOIN_ENDED,
 
-    /* A server to a worker. */
+    /* A server to a rank. */
     BPSR_FRAME_ANSWER = 32,
     BPSR_FRAME_ASK,
     BPSR_FRAME_FAIL,
     BPSR_FRAME_LATE,
-    BPSR_FRAME_BYPASS,   /* There will be no local sum, so each rank pushes its own data. */
-    BPSR_FRAME_PROGRESS, /* To those in a join: the others are still making calls. */
-    BPSR_FRAME_AGREED,   /* Before the answer of a home with BPSR_OPEN_AGREES. */
-    BPSR_FRAME_FENCED = 40,
-    BPSR_FRAME_BOUNCE, /* From a home: the operation is to be run again in the next epoch. */
+    BPSR_FRAME_AGREED, /* In place of a home's answer. */
+    BPSR_FRAME_MOVED,  /* The slot is to be opened again, from the piece that the index gives. */
+    BPSR_FRAME_WANTED, /* To a rank that has joined: a home lacks it. */
+    BPSR_FRAME_RECORDS,
 
     /* A node to the scheduler. */
     BPSR_FRAME_JOIN = 48,
@@ -61,7 +66,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_ALIVE,
     BPSR_FRAME_REPORT,      /* The scheduler passes it on to observers. */
     BPSR_FRAME_GROUP_FAULT, /* The scheduler passes it on to the group's members. */
-    BPSR_FRAME_ABANDONED,   /* The scheduler passes it on to the other ranks. */
+    BPSR_FRAME_ABANDONED,   /* Likewise, to all ranks: the operations that a leaver had begun. */
 
     /* The scheduler to a node. */
     BPSR_FRAME_WAITING = 64,
@@ -86,31 +91,18 @@ enum bpsr_frame_kind {
     BPSR_FRAME_LISTENING,
     BPSR_FRAME_CHECKED, /* It is over. */
 
-    /* A change of epoch: the scheduler's frame, and then the worker's reply. */
-    BPSR_FRAME_PROPOSE = 96,
-    BPSR_FRAME_READY,
-    BPSR_FRAME_PAUSE,
-    BPSR_FRAME_DRAINED,
-    BPSR_FRAME_MEASURE,
-    BPSR_FRAME_MEASURED,
-    BPSR_FRAME_SERVE,    /* The reply is SERVING. */
-    BPSR_FRAME_WITHDRAW, /* The proposal, since a rank has left. */
-    /* What asks for one. */
+    /* Remapping. A rank replies to PLACEMENT with READY, and with LINKED once it has dialled. */
+    BPSR_FRAME_READY = 96,
+    BPSR_FRAME_HAND_OVER,
+    BPSR_FRAME_HANDED_OVER,
+    BPSR_FRAME_SETTLED,
+    BPSR_FRAME_SERVE,  /* The reply is SERVING. */
     BPSR_FRAME_RETIRE, /* From a server. */
-    BPSR_FRAME_SLOWED, /* From rank 0. */
+    BPSR_FRAME_RATES,  /* From rank 0. */
 };
 
-/* The value of START. */
-enum {
-    BPSR_START_MEASURES = 1 /* The epoch is only for the scheduler's probes. */
-};
-
-/* The index of FENCE and FENCED. */
-enum bpsr_fence {
-    BPSR_FENCE_STOP = 1,  /* The rank begins no more operations. */
-    BPSR_FENCE_HAND_OVER, /* It has none left. The last frame of an epoch. */
-    BPSR_FENCE_RESUME,    /* It has passed on all the records that it was handed. */
-};
+/* In a frame's rank: the slot is one that a relay sums for its machine. */
+#define BPSR_MERGED 0x8000
 
 /* As it lies on the wire. */
 struct bpsr_frame {
@@ -118,7 +110,11 @@ struct bpsr_frame {
     uint32_t length; /* Of what follows. */
     struct bpsr_id slot;
     uint32_t index; /* A piece's number; on control links, an epoch. */
-    uint32_t value; /* The sender's window in OPEN and PUSH; elsewhere a node, or nothing. */
+    /* The sender's window in OPEN and PUSH. In ASK and ANSWER, a relay's round trip in µs. */
+    uint32_t value;
+    uint32_t lane; /* To a relay: the lane that it is for. 0 for that server itself. */
+    uint16_t rank; /* That it comes from, or is for. */
+    uint16_t part; /* That rank's place in the slot. */
 };
 
 _Static_assert(sizeof(struct bpsr_frame) == BPSR_FRAME_BYTES, "a frame has no padding");
@@ -199,42 +195,43 @@ enum bpsr_open_flag {
     BPSR_OPEN_CONTRIBUTES = 1,
     BPSR_OPEN_RECEIVES = 2,
     BPSR_OPEN_HOME = 4, /* The one slot that every rank's call reaches, however it differs. */
-    BPSR_OPEN_PUSH_FOLLOWS = 8,  /* Without it the frame is an announcement. */
-    BPSR_OPEN_JOINS = 16,        /* The slot is its circle's join. */
-    BPSR_OPEN_PARTIAL = 32,      /* The slot makes one machine's part of a sum. */
-    BPSR_OPEN_CARRIED = 64,      /* This rank's data is in what another on its machine pushes. */
-    BPSR_OPEN_ANCHORED = 128,    /* The slot holds records. */
-    BPSR_OPEN_AGREES = 256,      /* It is an empty home that settles the call's draw and pace. */
-    BPSR_OPEN_ONE_CARRIER = 512, /* With that: a machine's first rank carries every record. */
+    BPSR_OPEN_PUSH_FOLLOWS = 8, /* Without it the frame is an announcement. */
+    BPSR_OPEN_PARTIAL = 16,     /* The slot makes one machine's part of a sum. */
+    BPSR_OPEN_ANCHORED = 32,    /* The slot holds records. */
+    BPSR_OPEN_AGREES = 64,      /* It is an empty home that settles the call's draw and pace. */
+    BPSR_OPEN_ONE_CARRIER = 128, /* With that: a machine's first rank carries every record. */
+    BPSR_OPEN_LOCAL = 256, /* It stays within one machine, and is counted so. */
 };
 
-/* A rank's entry into a slot. */
+/* A place in a slot. Parts are in the order of the sum: by machine, and then by rank. */
+struct bpsr_place {
+    uint16_t part, part_count;
+};
+
+/* An entry into a slot, by a rank or for a whole machine. */
 struct bpsr_open {
     struct bpsr_description description;
     uint32_t bytes, piece_bytes;
+    uint32_t first_piece; /* Those before it were answered on another lane. */
     int32_t priority;
-    uint32_t timeout_ms; /* 0: no limit. */
-    uint32_t flags;
-    uint64_t circle;  /* A group between two joins; 0 for a message, which no join affects. */
-    uint64_t balance; /* At home, the ranks' add up to 0 if their blocks pair up. */
+    uint16_t flags;
+    uint16_t part_count;
+    uint16_t summands;         /* The ranks whose data it contributes. */
+    uint16_t excused;          /* The ranks that have joined, and count as zeros. */
+    struct bpsr_place machine; /* With BPSR_MERGED: the relay's, in the server's slot. */
+    uint64_t circle;           /* A group between two joins; 0 if no join affects the slot. */
+
+    /* With BPSR_OPEN_HOME. */
+    uint32_t timeout_ms, waited_ms; /* The first is 0 for no limit, and includes the second. */
+    uint64_t balance;               /* The ranks' add up to 0 if their blocks pair up. */
     char refusal[BPSR_REFUSAL_BYTES];
-    uint16_t member_count; /* 0: every rank. */
-    const void *members;   /* 16-bit ranks. After reading, it points into the frame. */
+    /* A 16-bit rank for each part, or NULL for the whole job. It points into a frame that is read.
+     */
+    const void *members;
 
     struct bpsr_anchor anchor; /* With BPSR_OPEN_ANCHORED: its first record. */
     struct bpsr_draw draw;     /* With that, or BPSR_OPEN_AGREES. */
 };
-
-static inline uint32_t bpsr_open_member(const struct bpsr_open *open, uint32_t index) {
-    uint16_t rank = (uint16_t)index;
-    if (open->member_count > 0)
-        memcpy(&rank, (const uint8_t *)open->members + index * sizeof rank, sizeof rank);
-    return rank;
-}
-
-static inline struct bpsr_id bpsr_join_slot(uint64_t circle) {
-    return (struct bpsr_id){circle, 0};
-}
 
 void bpsr_code_open(struct bpsr_codec *codec, struct bpsr_open *open);
 
@@ -266,6 +263,15 @@ struct bpsr_failure {
 };
 
 void bpsr_code_failure(struct bpsr_codec *codec, struct bpsr_failure *failure);
+
+/* The body of AGREED. A bpsr_rank_set of the excused follows, if there are any. */
+struct bpsr_agreement {
+    struct bpsr_draw draw; /* The latest that any rank brought. */
+    struct bpsr_pace pace;
+    uint16_t has_one_carrier; /* Any rank had BPSR_OPEN_ONE_CARRIER. */
+    uint16_t last_opener;
+    uint32_t excused;
+};
 
 /* The body of GROUP_FAULT. */
 struct bpsr_group_fault {
@@ -308,9 +314,12 @@ static inline uint32_t bpsr_run_end(uint32_t bytes, uint32_t piece_bytes, uint32
 /* Long runs cost a fast link fewer system calls, but would stall a slow one's pipeline. Runs end on
  * multiples of this power of two, so that those of ranks with different windows line up. */
 static inline uint32_t bpsr_run_pieces(int64_t window_bytes, uint32_t piece_bytes) {
+    int64_t most = window_bytes / 2 < BPSR_USUAL_RUN_BYTES   ? window_bytes / 2
+                   : window_bytes / 8 > BPSR_USUAL_RUN_BYTES ? window_bytes / 8
+                                                             : BPSR_USUAL_RUN_BYTES;
     uint32_t pieces = 1;
-    for (int64_t twice = 2 * (int64_t)piece_bytes;
-         twice <= BPSR_LONGEST_RUN_BYTES && twice <= window_bytes / 8; twice *= 2)
+    for (int64_t twice = 2 * (int64_t)piece_bytes; twice <= BPSR_LONGEST_RUN_BYTES && twice <= most;
+         twice *= 2)
         pieces *= 2;
     return pieces;
 }

@@ -31,7 +31,7 @@ void bpsr_checks_begin(struct bpsr_node *newcomer) {
         const struct bpsr_seat *seat = bpsr_placer_seat(&job->placer, number);
         if (seat == NULL || !seat->serves)
             continue;
-        const struct bpsr_service *service = &BPSR_CONTAINER(seat, struct bpsr_node, seat)->service;
+        const struct bpsr_service *service = &seat->service;
         if (service->endpoint.port == 0)
             continue;
         ranks_sum |= number < job->size;

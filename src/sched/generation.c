@@ -351,7 +351,6 @@ bool bpsr_generation_frame(struct bpsr_node *node, const struct bpsr_frame *fram
     struct bpsr_sched_job *job = node->job;
     bool is_running_rank = job->state == BPSR_JOB_RUNNING && bpsr_node_is_worker(node);
     bool may_call = is_running_rank && node->state == BPSR_NODE_SEATED;
-    struct bpsr_codec copy = *body;
     switch (frame->kind) {
     case BPSR_FRAME_FAULT:
         return on_fault(node, frame, body);
@@ -374,9 +373,6 @@ bool bpsr_generation_frame(struct bpsr_node *node, const struct bpsr_frame *fram
         if (may_call)
             on_leave(node, frame->value != 0);
         return may_call;
-    case BPSR_FRAME_SERVING:
-        bpsr_code_service(&copy, &node->service); /* For newcomers to dial. */
-        return bpsr_placer_frame(&node->seat, frame, body);
     default:
         return bpsr_placer_frame(&node->seat, frame, body);
     }

@@ -47,7 +47,6 @@ struct bpsr_node {
     char address[64];
     struct bpsr_ticket ticket;
     struct bpsr_seat seat;
-    struct bpsr_service service;
     uint32_t serial;
     uint32_t first_generation;
     struct bpsr_list on_machine;     /* A ring of the job's workers there. */

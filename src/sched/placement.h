@@ -1,5 +1,5 @@
-/* Where bytes are summed. The scheduler weighs the servers; every worker then cuts each tensor
- * the same way from the weights and the operation's identity alone. Pure; any thread. */
+/* Where bytes are summed. Every rank cuts a tensor in the same way, whatever the servers, and gives
+ * each partition a virtual lane. The placement maps those to lanes. Pure; any thread. */
 #ifndef BPSR_SCHED_PLACEMENT_H
 #define BPSR_SCHED_PLACEMENT_H
 
@@ -7,6 +7,7 @@
 
 enum {
     BPSR_UNSPLIT_BYTES = 64 * 1024,
+    BPSR_PIECE_BYTES = 8 * 1024,
     BPSR_DEFAULT_PARTITION_BYTES = 1024 * 1024,
     BPSR_WHOLE_SHARE = 100, /* That of a server whose link is as fast as a worker's. */
 };
@@ -14,38 +15,8 @@ enum {
 /* The weights that keep every link equally busy, for so many worker machines and for bpsr-servers
  * whose shares add up to spare_share. A machine's is 0 once they are as fast as all the machines.
  */
-uint32_t bpsr_server_weight(uint32_t machines, uint32_t spare_share, uint32_t share);
-uint32_t bpsr_machine_weight(uint32_t machines, uint32_t spare_share);
-
-/* Makes pieces proportional to weights, so that windows of equally many keep lanes in step. */
-void bpsr_placement_size_pieces(struct bpsr_placement *placement);
-
-/* A placement, lane by lane. */
-struct bpsr_plan {
-    uint32_t partition_bytes;
-    uint32_t lane_count;
-    struct bpsr_planned_lane {
-        uint32_t share;  /* Its index in the placement. */
-        uint32_t number; /* Among that server's lanes. */
-        uint32_t node, machine;
-        uint32_t piece_bytes;
-        uint64_t weight;
-    } * lanes;
-    uint64_t total_weight;
-};
-
-/* False without the memory. Destroying a zeroed or a failed plan is harmless. */
-bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placement);
-void bpsr_plan_destroy(struct bpsr_plan *plan);
-
-/* One partition of a tensor. */
-struct bpsr_cut {
-    uint32_t lane;
-    uint32_t ordinal; /* Among the tensor's partitions on that lane. */
-    bool is_home;     /* The first on the home lane, which always has one, if only an empty one. */
-    uint64_t offset;
-    uint32_t bytes;
-};
+double bpsr_server_weight(uint32_t machines, double spare_share, double share);
+double bpsr_machine_weight(uint32_t machines, double spare_share);
 
 /* A machine that should sum none of a tensor, or all of it, if the placement allows that. */
 struct bpsr_leaning {
@@ -53,31 +24,49 @@ struct bpsr_leaning {
         BPSR_LEAN_NOWHERE,
         BPSR_LEAN_AWAY,
         BPSR_LEAN_ONTO,
+        BPSR_LEAN_ONTO_NODE,
     } way;
-    uint32_t machine;
+    uint32_t target;
 };
 
-struct bpsr_cutter {
-    const struct bpsr_plan *plan;
+struct bpsr_virtual_lane {
+    uint32_t position;
     struct bpsr_leaning leaning;
-    uint64_t bytes, dither, total_weight, weight_so_far;
-    uint32_t home; /* UINT32_MAX if there is none. */
-    uint32_t lane, ordinal;
-    uint64_t offset, lane_end;
 };
 
-/* Of an operation's tensors, exactly one has the home. */
-void bpsr_cutter_start(struct bpsr_cutter *cutter, const struct bpsr_plan *plan, struct bpsr_id id,
-                       uint64_t bytes, struct bpsr_leaning leaning, bool has_home);
+/* A placement, lane by lane. Each has an arc of the positions, as long as its weight. */
+struct bpsr_plan {
+    uint32_t lane_count;
+    struct bpsr_planned_lane {
+        uint32_t number;
+        uint32_t share, core; /* Its index in the placement, and among that server's lanes. */
+        uint32_t node, machine;
+        struct bpsr_arc arc;
+    } * lanes;
+};
 
-/* False after the last. */
-bool bpsr_cutter_next(struct bpsr_cutter *cutter, struct bpsr_cut *cut);
+/* False without the memory. Destroying a zeroed or a failed plan is harmless. */
+bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placement);
+void bpsr_plan_destroy(struct bpsr_plan *plan);
 
-/* Anchored tensors go by spans of about 1 MiB, which depend on nothing but the size of a record. */
-uint64_t bpsr_span_records(const struct bpsr_anchor *anchor);
+/* An index of the plan's lanes. */
+uint32_t bpsr_plan_find(const struct bpsr_plan *plan, struct bpsr_virtual_lane lane);
 
-/* The lane of the anchor's record. *end gets the first record after it that may have another. */
-uint32_t bpsr_plan_find_record(const struct bpsr_plan *plan, const struct bpsr_anchor *anchor,
-                               uint64_t *end);
+/* A tensor as equal partitions, whose positions are evenly spaced. Neighbours lie far apart, so
+ * that any long range keeps all lanes busy. */
+struct bpsr_cut {
+    uint64_t unit; /* The bytes, or the records, of each but the last. */
+    uint64_t count, stride;
+    uint32_t first_position;
+};
+
+/* For a tensor that moves together with others, of total_bytes in all. */
+struct bpsr_cut bpsr_cut_bytes(struct bpsr_id id, uint64_t bytes, uint64_t total_bytes,
+                               uint32_t machines, uint32_t partition_bytes);
+
+/* For one that is anchored. It depends on nothing that a job may have otherwise after a restart. */
+struct bpsr_cut bpsr_cut_records(const struct bpsr_anchor *anchor);
+
+uint32_t bpsr_cut_position(const struct bpsr_cut *cut, uint64_t partition);
 
 #endif

@@ -1,242 +1,303 @@
-/* Only starts a generation. Servers that come later get no share, and those with one can't drain.
- */
-#include "sched/placer.h"
+/* A generation's seats, and its way to the start. */
+#include <math.h>
 
-#include "sched/placement.h"
+#include "sched/remap.h"
 
-static bool is_rank(const struct bpsr_seat *seat) {
-    return seat->join->role == BPSR_ROLE_WORKER;
-}
+enum {
+    ENOUGH_LOCAL_LANES = 32 /* From one rank to all of its machine's. */
+};
 
 struct bpsr_seat_name bpsr_seat_name(const struct bpsr_seat *seat) {
     struct bpsr_seat_name name;
-    snprintf(name.text, sizeof name.text, "%s %u (%s)", is_rank(seat) ? "rank" : "server",
-             seat->number - (is_rank(seat) ? 0 : seat->placer->roster.size), seat->origin);
+    bool is_rank = bpsr_seat_is_rank(seat);
+    snprintf(name.text, sizeof name.text, "%s %u (%s)", is_rank ? "rank" : "server",
+             seat->number - (is_rank ? 0 : seat->placer->roster.size), seat->origin);
     return name;
 }
 
-static void send_fault(struct bpsr_seat *seat, struct bpsr_fault *fault) {
-    uint8_t body[sizeof *fault + 8];
+void bpsr_seat_warn(struct bpsr_seat *seat, struct bpsr_fault fault) {
+    uint8_t body[sizeof fault + 8];
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
-    bpsr_code_fault(&codec, fault);
-    seat->placer->handler->send(
-        seat, &(struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .length = codec.used}, body);
-}
-
-static uint32_t count_servers(const struct bpsr_placer *placer, bool only_spare) {
-    uint32_t count = 0;
-    for (uint32_t i = placer->roster.size; i < placer->seat_count; i++)
-        count += placer->seats[i] != NULL && placer->seats[i]->has_roster &&
-                 (!only_spare || placer->seats[i]->machine == BPSR_NO_MACHINE);
-    return count;
-}
-
-static uint32_t weigh(const struct bpsr_seat *seat) {
-    const struct bpsr_placer *placer = seat->placer;
-    uint32_t machines = placer->roster.machine_count;
-    uint32_t spare = count_servers(placer, true) * BPSR_WHOLE_SHARE;
-    if (seat->machine == BPSR_NO_MACHINE)
-        return bpsr_server_weight(machines, spare, BPSR_WHOLE_SHARE);
-    if (is_rank(seat) && (!seat->join->may_serve || placer->avoids_workers))
-        return 0;
-    for (uint32_t i = 0; is_rank(seat) && i < placer->seat_count; i++) {
-        const struct bpsr_seat *other = placer->seats[i];
-        if (other != NULL && other->has_roster && other->machine == seat->machine &&
-            (!is_rank(other) || (i < seat->number && other->join->may_serve)))
-            return 0;
-    }
-    return bpsr_machine_weight(machines, spare);
-}
-
-static void send_placement(struct bpsr_placer *placer) {
-    struct bpsr_placement placement = {
-        .partition_bytes = placer->partition_bytes != BPSR_UNSET ? placer->partition_bytes
-                                                                 : BPSR_DEFAULT_PARTITION_BYTES,
-        .local_lanes = !placer->dials_far &&
-                       (placer->roster.machine_count > 1 || count_servers(placer, false) == 0),
-        .dials_near = !placer->dials_far,
-        .server_count = count_servers(placer, false),
-        .shares = calloc(placer->seat_count, sizeof(struct bpsr_share))};
-    size_t capacity = sizeof placement + placer->seat_count * sizeof(struct bpsr_share);
-    struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
-    if (placement.shares == NULL || codec.bytes == NULL) {
-        placer->handler->failed(placer, &bpsr_no_memory);
-    } else {
-        for (uint32_t i = 0; i < placer->seat_count; i++) {
-            struct bpsr_seat *seat = placer->seats[i];
-            if (seat != NULL && seat->has_roster && (seat->serves = weigh(seat) > 0))
-                placement.shares[placement.share_count++] =
-                    (struct bpsr_share){i, seat->machine, weigh(seat), 0, seat->service};
-        }
-        bpsr_placement_size_pieces(&placement);
-        bpsr_code_placement(&codec, &placement);
-        struct bpsr_frame frame = {
-            .kind = BPSR_FRAME_PLACEMENT, .length = codec.used, .index = ++placer->epoch};
-        placer->is_linking = true;
-        placer->awaited = placer->roster.size;
-        for (uint32_t i = 0; i < placer->roster.size; i++) {
-            placer->seats[i]->awaited = true;
-            placer->handler->send(placer->seats[i], &frame, codec.bytes);
-        }
-    }
-    free(codec.bytes);
-    free(placement.shares);
-}
-
-static void locate(struct bpsr_seat *seat) {
-    const struct bpsr_placer *placer = seat->placer;
-    seat->machine = is_rank(seat) ? placer->roster.machine_of[seat->number] : BPSR_NO_MACHINE;
-    for (uint32_t rank = 0; !is_rank(seat) && rank < placer->roster.size; rank++) {
-        if (!bpsr_id_equal(placer->seats[rank]->join->host, seat->join->host))
-            continue;
-        if (seat->machine != BPSR_NO_MACHINE && seat->machine != placer->roster.machine_of[rank]) {
-            seat->machine = BPSR_NO_MACHINE;
-            return;
-        }
-        seat->machine = placer->roster.machine_of[rank];
-    }
-}
-
-void bpsr_placer_start(struct bpsr_placer *placer, struct bpsr_seat *const *seats, uint32_t count) {
-    size_t capacity = 128 + placer->roster.size * (8 + BPSR_HOST_NAME_BYTES);
-    uint8_t *body = malloc(capacity);
-    placer->seats = calloc(count + BPSR_MAX_SERVERS, sizeof(struct bpsr_seat *));
-    if (placer->seats == NULL || body == NULL) {
-        free(body);
-        placer->handler->failed(placer, &bpsr_no_memory);
-        return;
-    }
-    placer->seat_count = placer->awaited = count;
-    for (uint32_t i = 0; i < count; i++) {
-        placer->seats[i] = seats[i];
-        seats[i]->placer = placer;
-        seats[i]->number = i;
-        seats[i]->has_roster = seats[i]->awaited = true;
-        locate(seats[i]);
-    }
-    bool somebody_sums = false;
-    for (uint32_t i = 0; i < count; i++)
-        somebody_sums |= seats[i]->serves = weigh(seats[i]) > 0;
-    for (uint32_t i = 0; somebody_sums && i < count; i++) {
-        struct bpsr_roster roster = placer->roster;
-        roster.node = i;
-        roster.serves = seats[i]->serves || !is_rank(seats[i]);
-        roster.local_rank = seats[i]->local_rank;
-        roster.local_size = seats[i]->local_size;
-        roster.server_count = count - roster.size;
-        struct bpsr_codec codec = bpsr_writer(body, capacity);
-        bpsr_code_roster(&codec, &roster);
-        placer->handler->send(
-            seats[i], &(struct bpsr_frame){.kind = BPSR_FRAME_ROSTER, .length = codec.used}, body);
-    }
-    free(body);
-    if (!somebody_sums)
-        placer->handler->failed(
-            placer,
-            &(struct bpsr_fault){.status = BPSR_ERR_CONFIG,
-                                 .text = "nobody would sum: BPSR_EMBED_SERVER is 0 on every "
-                                         "worker; start bpsr-server"});
-}
-
-void bpsr_placer_stop(struct bpsr_placer *placer) {
-    free(placer->seats);
-    placer->seats = NULL;
-    placer->seat_count = 0;
+    bpsr_code_fault(&codec, &fault);
+    bpsr_seat_send(seat, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .length = codec.used},
+                   body);
 }
 
 struct bpsr_seat *bpsr_placer_seat(const struct bpsr_placer *placer, uint32_t number) {
     return number < placer->seat_count ? placer->seats[number] : NULL;
 }
 
-void bpsr_placer_add(struct bpsr_placer *placer, struct bpsr_seat *server) {
-    server->placer = placer;
-    server->machine = BPSR_NO_MACHINE;
-    while (bpsr_placer_seat(placer, server->number) != NULL)
-        server->number++;
-    placer->seats[server->number] = server;
-    placer->seat_count += server->number == placer->seat_count;
+struct bpsr_seat *bpsr_placer_awaited(const struct bpsr_placer *placer) {
+    BPSR_EACH_SEAT (seat, placer) {
+        if (seat->is_awaited)
+            return seat;
+    }
+    return NULL;
 }
 
-bool bpsr_placer_lose(struct bpsr_seat *server) {
-    if (!server->has_roster)
-        server->placer->seats[server->number] = NULL;
-    return !server->has_roster;
+/* ---- Starting ---- */
+
+/* False without the memory. */
+static bool send_roster(struct bpsr_seat *seat) {
+    struct bpsr_roster roster = seat->placer->roster;
+    size_t capacity = sizeof roster + roster.size * sizeof(uint32_t) +
+                      roster.machine_count * (sizeof(uint16_t) + BPSR_HOST_NAME_BYTES);
+    struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
+    if (codec.bytes == NULL)
+        return false;
+    roster.node = seat->number;
+    roster.serves = seat->due > 0 || !bpsr_seat_is_rank(seat);
+    roster.local_rank = seat->local_rank;
+    roster.local_size = seat->local_size;
+    seat->state = roster.serves ? BPSR_SEAT_ASKED : BPSR_SEAT_IDLE;
+    bpsr_code_roster(&codec, &roster);
+    bpsr_seat_send(seat, (struct bpsr_frame){.kind = BPSR_FRAME_ROSTER, .length = codec.used},
+                   codec.bytes);
+    free(codec.bytes);
+    return true;
 }
 
-void bpsr_placer_drain(struct bpsr_seat *server) {
-    if (bpsr_placer_lose(server))
-        server->placer->handler->released(server, NULL);
-    else
-        send_fault(server, &(struct bpsr_fault){.status = BPSR_ERR_TIMEOUT,
-                                                .text = "this server can't drain yet"});
+void bpsr_placer_start(struct bpsr_placer *placer, struct bpsr_seat *const *seats, uint32_t count) {
+    static const struct bpsr_fault nobody = {
+        .status = BPSR_ERR_CONFIG,
+        .text = "nobody would sum: BPSR_EMBED_SERVER is 0 on every worker, and the job has no "
+                "server; unset it, or set DMLC_NUM_SERVER and start bpsr-server"};
+    size_t most = placer->roster.size + BPSR_MAX_SERVERS;
+    if ((placer->seats = calloc(2 * most, sizeof(struct bpsr_seat *))) == NULL) {
+        placer->handler->failed(placer, &bpsr_no_memory);
+        return;
+    }
+    placer->listed = placer->seats + most;
+    placer->seat_count = placer->awaited = count;
+    placer->roster.server_count = count - placer->roster.size;
+    placer->local_lanes = BPSR_MAX_CORES;
+    /* A job of one machine has servers only if it asked for them to be used. */
+    placer->sums_locally = placer->roster.machine_count > 1 || count == placer->roster.size;
+    for (uint32_t i = 0; i < count; i++) {
+        placer->seats[i] = seats[i];
+        seats[i]->placer = placer;
+        seats[i]->number = i;
+        seats[i]->is_awaited = true;
+        seats[i]->serves = !bpsr_seat_is_rank(seats[i]);
+        bpsr_shares_locate(seats[i]);
+    }
+    const struct bpsr_fault *fault = bpsr_shares_deal(placer, false) != NULL ? &nobody : NULL;
+    for (uint32_t i = 0; fault == NULL && i < count; i++)
+        fault = send_roster(seats[i]) ? NULL : &bpsr_no_memory;
+    if (fault != NULL)
+        placer->handler->failed(placer, fault);
 }
 
-void bpsr_placer_note_leaver(struct bpsr_seat *rank) {
-    rank->has_left = true;
+/* Nothing has run yet, so the weights are those that are due, and all lanes are new. */
+static void place_afresh(struct bpsr_placer *placer) {
+    BPSR_EACH_SEAT (seat, placer) {
+        if (seat->is_newcomer)
+            continue;
+        seat->weight = (uint32_t)ceil(seat->due * BPSR_WHOLE_JOB);
+        seat->state = BPSR_SEAT_IDLE;
+        seat->serves = !bpsr_seat_is_rank(seat) || seat->weight > 0;
+        if (seat->serves)
+            bpsr_remap_list(seat);
+    }
+    placer->state = BPSR_PLACER_LINKING;
+    bpsr_remap_place(placer);
 }
 
-static bool route_round(struct bpsr_seat *seat, const struct bpsr_frame *frame,
-                        struct bpsr_codec *body) {
+static void count_local_lanes(struct bpsr_placer *placer) {
+    uint16_t sizes[BPSR_MAX_RANKS] = {0};
+    for (uint32_t rank = 0; rank < placer->roster.size; rank++) {
+        const struct bpsr_seat *seat = placer->seats[rank];
+        int64_t enough = bpsr_max(ENOUGH_LOCAL_LANES / ++sizes[seat->machine], 1);
+        placer->local_lanes =
+            (uint32_t)bpsr_min(placer->local_lanes, bpsr_min(seat->service.lane_count, enough));
+    }
+    for (uint32_t rank = 0; rank < placer->roster.size; rank++)
+        placer->seats[rank]->has_neighbours = sizes[placer->seats[rank]->machine] > 1;
+}
+
+static bool on_serving(struct bpsr_seat *seat, struct bpsr_codec *body) {
     struct bpsr_placer *placer = seat->placer;
+    bool is_gathered = placer->state == BPSR_PLACER_GATHERING && seat->is_awaited;
+    if (!is_gathered && seat->state != BPSR_SEAT_ASKED)
+        return false;
+    bpsr_code_service(body, &seat->service);
+    if (body->bad)
+        return false;
+    seat->state = seat->state == BPSR_SEAT_ASKED ? BPSR_SEAT_LISTENING : BPSR_SEAT_IDLE;
+    seat->capacity_bytes = seat->service.memory_bytes;
+    bpsr_remap_review(placer);
+    if (!is_gathered)
+        return true;
+    seat->is_awaited = false;
+    if (--placer->awaited == 0) {
+        count_local_lanes(placer);
+        place_afresh(placer);
+    }
+    return true;
+}
+
+/* A rank says so only when it has no dial left, so this counts for all that are listed. */
+static void on_linked(struct bpsr_seat *rank) {
+    struct bpsr_placer *placer = rank->placer;
+    bool is_start = placer->state == BPSR_PLACER_LINKING;
+    rank->linked_epoch = placer->epoch;
+    rank->is_awaited &= !is_start;
+    if (++placer->ranks_linked < placer->roster.size)
+        return;
+    for (uint32_t i = placer->seat_count; i-- > 0;) {
+        struct bpsr_seat *seat = placer->seats[i];
+        if (seat == NULL || (seat->is_newcomer && seat->state != BPSR_SEAT_LISTED))
+            continue;
+        if (is_start || seat->is_newcomer)
+            bpsr_seat_send(seat, (struct bpsr_frame){.kind = BPSR_FRAME_START}, NULL);
+        seat->state += seat->state == BPSR_SEAT_LISTED;
+        placer->must_place |= seat->is_newcomer;
+        seat->is_newcomer = false;
+    }
+    bpsr_remap_review(placer);
+    if (!is_start)
+        return;
+    placer->state = BPSR_PLACER_STEADY;
+    placer->awaited = 0;
+    placer->handler->started(placer);
+}
+
+/* ---- Dials that fail ---- */
+
+/* Nodes that count as one machine may be different users, or in different containers. */
+static void route_apart(struct bpsr_seat *reporter, struct bpsr_seat *target,
+                        struct bpsr_fault *fault) {
+    struct bpsr_placer *placer = reporter->placer;
+    placer->dials_far = true;
+    placer->local_lanes = bpsr_seat_is_rank(target) ? 0 : placer->local_lanes;
+    bpsr_fault_reword(
+        fault,
+        "%s can't share memory with %s, which counts as on its machine: %s; the job uses the "
+        "network instead, which is slower; run them as one user in one network namespace",
+        bpsr_seat_name(reporter).text, bpsr_seat_name(target).text, fault->text);
+    bpsr_seat_warn(placer->seats[0], *fault);
+    place_afresh(placer);
+}
+
+static void route_round(struct bpsr_seat *reporter, struct bpsr_seat *target,
+                        struct bpsr_fault *fault) {
+    struct bpsr_placer *placer = reporter->placer;
+    bool is_rank = bpsr_seat_is_rank(target), is_start = placer->state == BPSR_PLACER_LINKING;
+    bpsr_fault_reword(fault, "%s can't reach %s at %s: %s", bpsr_seat_name(reporter).text,
+                      bpsr_seat_name(target).text,
+                      bpsr_endpoint_text(&target->service.endpoint).text, fault->text);
+    /* Workers that can't reach one another can still use the servers alone. */
+    if (is_rank && (is_start ? placer->roster.server_count > 0 : !target->serves)) {
+        bpsr_text_append(fault->text, sizeof fault->text,
+                         "; only the servers will sum (BPSR_EMBED_SERVER=0 skips this attempt)");
+        if (!placer->avoids_workers)
+            bpsr_seat_warn(placer->seats[0], *fault);
+        placer->avoids_workers = true;
+        target->state = BPSR_SEAT_LISTED;
+        bpsr_remap_review(placer);
+        if (is_start && bpsr_shares_deal(placer, false) == NULL)
+            place_afresh(placer);
+        return;
+    }
+    bpsr_text_append(fault->text, sizeof fault->text,
+                     "; open that port (DMLC_PORT fixes it), or correct the address with "
+                     "DMLC_NODE_HOST%s",
+                     is_rank ? ", or add a bpsr-server" : "");
+    if (!is_rank && bpsr_placer_lose(target))
+        placer->handler->released(target, fault);
+    else
+        placer->handler->unreachable(reporter, target, fault);
+}
+
+/* The frame's value is the node, and its lane is 0 for a local one. */
+static bool on_failed_dial(struct bpsr_seat *rank, const struct bpsr_frame *frame,
+                           struct bpsr_codec *body) {
+    const struct bpsr_placer *placer = rank->placer;
     struct bpsr_seat *target = bpsr_placer_seat(placer, frame->value);
     struct bpsr_fault fault;
     bpsr_code_fault(body, &fault);
-    if (body->bad || target == NULL)
+    if (body->bad)
         return false;
-    bpsr_fault_reword(&fault,
-                      "%s can't reach %s at %s: %s; open that port (DMLC_PORT fixes it), or "
-                      "correct the address with DMLC_NODE_HOST",
-                      bpsr_seat_name(seat).text, bpsr_seat_name(target).text,
-                      bpsr_endpoint_text(&target->service.endpoint).text, fault.text);
-    if (frame->kind == BPSR_FRAME_APART) {
-        placer->dials_far = true;
-    } else if (is_rank(target) && count_servers(placer, false) > 0) {
-        placer->avoids_workers = true;
-    } else {
-        placer->handler->unreachable(seat, target, &fault);
-        return true;
-    }
-    send_fault(placer->seats[0], &fault);
-    send_placement(placer);
+    bool is_current = target != NULL &&
+                      (frame->lane == 0 ? placer->local_lanes > 0
+                                        : target->state >= BPSR_SEAT_LISTED &&
+                                              frame->lane - target->first_lane < target->service.lane_count);
+    if (is_current && frame->kind == BPSR_FRAME_APART && placer->state == BPSR_PLACER_LINKING)
+        route_apart(rank, target, &fault);
+    else if (is_current)
+        route_round(rank, target, &fault);
     return true;
 }
 
 bool bpsr_placer_frame(struct bpsr_seat *seat, const struct bpsr_frame *frame,
                        struct bpsr_codec *body) {
     struct bpsr_placer *placer = seat->placer;
-    bool failed_dial = frame->kind == BPSR_FRAME_UNREACHABLE || frame->kind == BPSR_FRAME_APART;
-    bool is_linking = failed_dial || frame->kind == BPSR_FRAME_LINKED;
-    if (frame->kind == BPSR_FRAME_SLOWED || (is_linking && frame->index < placer->epoch))
-        return true;
-    if (!seat->awaited || (placer->is_linking ? !is_linking : frame->kind != BPSR_FRAME_SERVING))
+    if (frame->kind == BPSR_FRAME_SERVING)
+        return on_serving(seat, body);
+    if (!bpsr_seat_is_rank(seat) || placer->state == BPSR_PLACER_GATHERING)
         return false;
-    if (failed_dial)
-        return route_round(seat, frame, body);
-    if (!is_linking)
-        bpsr_code_service(body, &seat->service);
-    if (body->bad)
+    switch (frame->kind) {
+    case BPSR_FRAME_LINKED:
+        if (frame->index == placer->epoch && seat->linked_epoch != placer->epoch)
+            on_linked(seat);
+        return frame->index <= placer->epoch;
+    case BPSR_FRAME_UNREACHABLE:
+    case BPSR_FRAME_APART:
+        return on_failed_dial(seat, frame, body);
+    case BPSR_FRAME_READY:
+    case BPSR_FRAME_HANDED_OVER:
+        return bpsr_remap_frame(seat, frame, body);
+    case BPSR_FRAME_RATES:
+        return bpsr_rates_hear(placer, frame, body);
+    default:
         return false;
-    seat->awaited = false;
-    if (--placer->awaited > 0)
-        return true;
-    if (!is_linking) {
-        send_placement(placer);
-        return true;
     }
-    for (uint32_t i = placer->seat_count; i-- > 0;) {
-        if (placer->seats[i] != NULL && placer->seats[i]->has_roster)
-            placer->handler->send(
-                placer->seats[i],
-                &(struct bpsr_frame){.kind = BPSR_FRAME_START, .index = placer->epoch}, NULL);
+}
+
+/* ---- Coming and going ---- */
+
+void bpsr_placer_add(struct bpsr_placer *placer, struct bpsr_seat *server) {
+    server->placer = placer;
+    server->is_newcomer = true;
+    for (server->number = placer->roster.size; bpsr_placer_seat(placer, server->number) != NULL;)
+        server->number++;
+    placer->seats[server->number] = server;
+    placer->seat_count += server->number == placer->seat_count;
+    bpsr_shares_locate(server);
+    bpsr_rates_start_small(server);
+    if (!send_roster(server) && bpsr_placer_lose(server))
+        placer->handler->released(server, &bpsr_no_memory);
+}
+
+bool bpsr_placer_lose(struct bpsr_seat *server) {
+    struct bpsr_placer *placer = server->placer;
+    if (server->serves && !server->has_drained)
+        return false;
+    placer->seats[server->number] = NULL;
+    for (uint32_t i = 0; i < placer->listed_count; i++) {
+        placer->must_place |= placer->listed[i] == server;
+        placer->listed[i] = placer->listed[i] != server ? placer->listed[i] : NULL;
     }
-    placer->handler->started(placer);
+    bpsr_remap_review(placer);
     return true;
 }
 
-struct bpsr_seat *bpsr_placer_awaited(const struct bpsr_placer *placer) {
-    for (uint32_t i = 0; i < placer->seat_count; i++) {
-        if (placer->seats[i] != NULL && placer->seats[i]->awaited)
-            return placer->seats[i];
-    }
-    return NULL;
+void bpsr_placer_drain(struct bpsr_seat *server) {
+    server->is_draining = true;
+    server->is_refused = false;
+    bpsr_remap_review(server->placer);
+    if (!server->serves && bpsr_placer_lose(server))
+        server->placer->handler->released(server, NULL);
+}
+
+void bpsr_placer_note_leaver(struct bpsr_seat *rank) {
+    rank->has_left = rank->placer->has_leavers = true;
+    bpsr_remap_note_leaver(rank);
+}
+
+void bpsr_placer_stop(struct bpsr_placer *placer) {
+    bpsr_timer_stop(placer->core, &placer->review);
+    free(placer->seats);
+    placer->seats = placer->listed = NULL;
+    placer->seat_count = placer->listed_count = 0;
 }

@@ -23,8 +23,27 @@ struct bpsr_seat {
     bool serves;      /* The job relies on its server. */
     bool has_left;    /* A rank that has shut down. */
 
+    enum {
+        BPSR_SEAT_IDLE,
+        BPSR_SEAT_ASKED, /* For its address. */
+        BPSR_SEAT_LISTENING,
+        BPSR_SEAT_LISTED, /* The ranks are dialling it. */
+        BPSR_SEAT_LINKED,
+    } state;
     struct bpsr_service service;
-    bool awaited, listens, has_roster;
+    uint32_t first_lane, linked_epoch;
+    uint32_t weight; /* In the placement, out of about BPSR_WHOLE_JOB. */
+    double due;      /* The fraction that it should have. */
+    bool has_neighbours, is_awaited, is_newcomer, is_draining, is_refused, has_drained;
+    uint64_t stored_bytes, capacity_bytes;
+    struct bpsr_speed_estimate {
+        bool is_measured;
+        bool is_growing, is_new; /* Its share is on trial. It has not lagged since it had none. */
+        double share, good_share; /* In percent of a worker's link. It has kept up with the second. */
+        int64_t rest_ns, next_try_ns;
+        struct bpsr_lane_rate moved, stalled; /* Since the weights changed, and just now. */
+        uint32_t samples;
+    } speed;
 };
 
 struct bpsr_placer_handler {
@@ -54,8 +73,27 @@ struct bpsr_placer {
     uint32_t seat_count; /* One more than the highest number. */
 
     struct bpsr_seat **seats;
-    uint32_t awaited, epoch;
-    bool is_linking, avoids_workers, dials_far;
+    struct bpsr_seat **listed; /* In the placement's order. NULL for one that has been lost. */
+    uint32_t listed_count;
+    enum {
+        BPSR_PLACER_GATHERING,
+        BPSR_PLACER_LINKING,
+        BPSR_PLACER_STEADY,
+        BPSR_PLACER_MOVING, /* Partitions go to their new lanes. */
+        BPSR_PLACER_HANDING_OVER,
+        BPSR_PLACER_SURVEYING, /* A hand-over that only tells how much state there is. */
+    } state;
+    uint32_t epoch, next_lane, awaited, ranks_linked, local_lanes, server_count;
+    bool sums_locally, dials_far, avoids_workers, has_leavers;
+    bool must_place, must_repeat, is_on_target;
+    struct bpsr_timer review;
+    int64_t begun_ns, surveyed_ns, survey_ns, rest_until_ns;
+    double step_bytes, moving_bytes; /* Of state: the most for one remapping, and this one's. */
+    struct bpsr_rates {
+        double link_cost;   /* The ns that a worker's link takes for a byte, or 0. */
+        double cost_before; /* The job's, while the ranks are tried in the servers' place; or 0. */
+        int64_t rest_ns, next_try_ns;
+    } rates;
 };
 
 /* seats has the ranks in order, and then the servers. The array itself is not kept. */

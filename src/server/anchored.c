@@ -1,8 +1,6 @@
 /* Slots whose bytes are records: compressed gradients, and weights. */
 #include "server/slot.h"
 
-#include "server/slots.h"
-
 static bool holds_weights(const struct bpsr_description *description) {
     return description->collective == BPSR_COLLECTIVE_SHARE_WEIGHTS ||
            description->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS;
@@ -38,7 +36,7 @@ static struct bpsr_anchor anchor_at(const struct bpsr_slot *slot, uint32_t offse
 static struct bpsr_entry *need_entry(const struct bpsr_slot *slot, uint32_t offset,
                                      uint32_t bytes) {
     struct bpsr_anchor anchor = anchor_at(slot, offset);
-    return bpsr_slots_are_past_limit(slot->slots)
+    return bpsr_slots_free_bytes(slot->slots) < 0
                ? NULL
                : bpsr_store_need(&slot->slots->store, &anchor, bytes);
 }
@@ -52,11 +50,12 @@ static uint32_t weight_bytes(const struct bpsr_slot *slot, uint32_t offset) {
 bool bpsr_anchored_lacks_weights(const struct bpsr_slot *slot) {
     if (slot->terms.description.collective != BPSR_COLLECTIVE_UPDATE_WEIGHTS)
         return false;
-    for (uint32_t offset = 0; offset < slot->terms.bytes; offset += BPSR_WEIGHT_RECORD_BYTES) {
+    for (uint32_t offset = bpsr_slot_span(slot, 0, slot->answered); offset < slot->terms.bytes;
+         offset += BPSR_WEIGHT_RECORD_BYTES) {
         struct bpsr_anchor anchor = anchor_at(slot, offset);
         const struct bpsr_entry *entry = bpsr_store_find(&slot->slots->store, &anchor);
         if (entry == NULL || entry->header.anchor.era != anchor.era ||
-            entry->bytes != weight_bytes(slot, offset))
+            entry->header.bytes != weight_bytes(slot, offset))
             return true;
     }
     return false;
@@ -72,12 +71,12 @@ static bool keep_weights(const struct bpsr_slot *slot, uint32_t start, uint8_t *
         if (entry == NULL)
             return false;
         if (description->collective == BPSR_COLLECTIVE_SHARE_WEIGHTS)
-            memcpy(entry->data, in + done, entry->bytes);
+            memcpy(entry->data, in + done, entry->header.bytes);
         else
             bpsr_combine(slot->slots->kernels, &sum, entry->data,
                          (const void *[]){entry->data, in + done},
-                         entry->bytes / bpsr_type_size(sum.type));
-        memcpy(out + done, entry->data, entry->bytes);
+                         entry->header.bytes / bpsr_type_size(sum.type));
+        memcpy(out + done, entry->data, entry->header.bytes);
     }
     return true;
 }
@@ -86,7 +85,7 @@ static bool keep_weights(const struct bpsr_slot *slot, uint32_t start, uint8_t *
 
 /* A machine's partial average has been divided by a power of two, as reduce.h says. */
 static void weigh_inputs(const struct bpsr_slot *slot, const struct bpsr_reduction *reduction) {
-    uint32_t ranks = slot->excused, input = 0;
+    uint32_t ranks = slot->terms.excused, input = 0;
     for (uint32_t machine = 0; machine < reduction->machine_count; machine++)
         ranks += reduction->machine_sizes[machine];
     for (uint32_t machine = 0; machine < reduction->machine_count; machine++) {

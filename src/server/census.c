@@ -7,22 +7,20 @@ enum {
 };
 
 static void add_slots(struct bpsr_report *report, const struct bpsr_slots *slots) {
-    for (uint32_t rank = 0; rank < slots->ranks->size; rank++)
-        report->held_bytes += (uint64_t)slots->clients[rank].held_bytes;
+    report->held_bytes += (uint64_t)slots->held_bytes;
     uint32_t seen = 0;
     BPSR_LIST_EACH (node, &slots->all) {
         const struct bpsr_slot *slot = BPSR_CONTAINER(node, struct bpsr_slot, all);
         if (++seen > MOST_SLOTS_SEEN)
             return;
-        if (!slot->is_home || slot->absent == 0)
+        if (slot->home == NULL || slot->absent == 0)
             continue;
         struct bpsr_reported_wait wait = {.operation = slot->by_id.id,
-                                          .waited_ns = slots->core->now_ns - slot->opened_ns,
+                                          .waited_ns = slots->core->now_ns - slot->home->opened_ns,
                                           .description = slot->terms.description};
-        for (uint32_t rank = 0; rank < slot->size; rank++) {
-            if (slot->parts[rank].presence == BPSR_ABSENT &&
-                wait.late_count++ < BPSR_MOST_NAMED_LATE)
-                wait.late[wait.late_count - 1] = (uint16_t)rank;
+        BPSR_EACH_PART (part, slot) {
+            if (part->presence == BPSR_ABSENT && wait.late_count++ < BPSR_MOST_NAMED_LATE)
+                wait.late[wait.late_count - 1] = part->rank;
         }
         bpsr_waits_add(report->waits, &report->wait_count, BPSR_MOST_REPORTED, &wait);
     }
@@ -38,21 +36,15 @@ static void visit(struct bpsr_mail *mail) {
 #define ADD_COUNTER(name) census->report.counters.name += core->counters.name;
     BPSR_COUNTERS(ADD_COUNTER)
 #undef ADD_COUNTER
-    /* A core's count has every tenant's. */
-    if (census->server->tenancy != NULL && census->slots[0] != NULL)
-        census->report.counters.summed_bytes = summed_bytes + census->slots[0]->summed_bytes;
-    for (size_t i = 0; i < BPSR_COUNT(census->slots); i++) {
-        if (census->slots[i] != NULL)
-            add_slots(&census->report, census->slots[i]);
+    if (census->slots != NULL) {
+        census->report.counters.summed_bytes =
+            census->server->tenancy != NULL /* A core's count has every tenant's. */
+                ? summed_bytes + census->slots->summed_bytes
+                : census->report.counters.summed_bytes;
+        add_slots(&census->report, census->slots);
     }
     census->report.reactors++;
     bpsr_mail_send(core, bpsr_first_core(core), mail, go_on);
-}
-
-static const struct bpsr_slots *slots_of(const struct bpsr_server *server, uint32_t core) {
-    return server != NULL && !server->stopping && core < server->shard_count
-               ? &server->shards[core].slots
-               : NULL;
 }
 
 /* Each visit starts from core 0, and so comes before any mail that would stop the shard. */
@@ -63,8 +55,8 @@ static void go_on(struct bpsr_mail *mail) {
     uint32_t index = census->report.reactors;
     if (index < first->reactor->core_count) {
         census->core = &first->reactor->cores[index];
-        census->slots[0] = slots_of(server, index);
-        census->slots[1] = slots_of(census->local_server, index);
+        census->slots =
+            !server->stopping && index < server->shard_count ? &server->shards[index].slots : NULL;
         bpsr_mail_send(first, census->core, mail, visit);
         return;
     }

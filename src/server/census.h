@@ -9,13 +9,12 @@
 struct bpsr_census {
     /* The owner sets these first. */
     struct bpsr_server *server;
-    struct bpsr_server *local_server;             /* May be NULL. */
     void (*complete)(struct bpsr_census *census); /* May be NULL. Adds to the report. */
 
     bool running;
     struct bpsr_mail mail;
     struct bpsr_core *core;
-    const struct bpsr_slots *slots[2];
+    const struct bpsr_slots *slots;
     struct bpsr_report report;
 };
 

@@ -1,74 +1,52 @@
 /* Lays a slot's waiting pieces out machine by machine, and combines them. */
 #include "server/slot.h"
 
-#include "server/slots.h"
-
-/* One machine's ranks in a slot. */
-struct tally {
-    uint32_t contributors, carried;
-};
-
-/* Counts the machine that begins at *position in the summing order, and moves past it. */
-static struct tally tally_machine(const struct bpsr_slot *slot, uint32_t *position) {
-    const struct bpsr_ranks *ranks = slot->slots->ranks;
-    uint32_t machine = ranks->machine_of[ranks->summing_order[*position]];
-    struct tally tally = {0};
-    for (; *position < slot->size && ranks->machine_of[ranks->summing_order[*position]] == machine;
-         ++*position) {
-        const struct bpsr_part *part = &slot->parts[ranks->summing_order[*position]];
-        tally.contributors += part->contributes;
-        tally.carried += part->is_carried;
-    }
-    return tally;
-}
-
-bool bpsr_slot_has_carriers(const struct bpsr_slot *slot) {
-    for (uint32_t position = 0; position < slot->size;) {
-        struct tally tally = tally_machine(slot, &position);
-        if (tally.carried > 0 && tally.contributors != 1)
-            return false;
-    }
-    return true;
-}
-
 static struct bpsr_reduction lay_out(const struct bpsr_slot *slot) {
     struct bpsr_slots *slots = slot->slots;
     struct bpsr_reduction reduction = {slot->terms.description.type, slot->terms.description.rule,
                                        0, slots->machine_sizes, slots->is_partial};
-    for (uint32_t position = 0; position < slot->size;) {
-        struct tally tally = tally_machine(slot, &position);
-        if (tally.contributors == 0)
+    uint32_t last_machine = BPSR_NO_MACHINE;
+    BPSR_EACH_PART (part, slot) {
+        uint32_t machine = slots->ranks->machine_of[part->rank & ~BPSR_MERGED];
+        if (!part->contributes)
             continue;
-        slots->is_partial[reduction.machine_count] = tally.carried > 0;
-        slots->machine_sizes[reduction.machine_count++] = tally.contributors + tally.carried;
+        if (machine != last_machine || part->summands > 1 ||
+            slots->is_partial[reduction.machine_count - 1]) {
+            slots->is_partial[reduction.machine_count] = part->summands > 1;
+            slots->machine_sizes[reduction.machine_count++] = 0;
+        }
+        slots->machine_sizes[reduction.machine_count - 1] += part->summands;
+        last_machine = machine;
     }
     return reduction;
 }
 
-static bool has_sharing_receiver(const struct bpsr_slot *slot, uint32_t bytes) {
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        const struct bpsr_link *link = slot->slots->clients[rank].link;
-        if (slot->parts[rank].receives && link != NULL && bpsr_link_is_sharing(link, bytes))
+static bool is_read_in_place(const struct bpsr_slot *slot, uint32_t bytes) {
+    if (slot->lane != 0)
+        return bpsr_relay_link(slot) != NULL && bpsr_link_is_sharing(bpsr_relay_link(slot), bytes);
+    BPSR_EACH_PART (part, slot) {
+        const struct bpsr_link *link = bpsr_slots_link_to(slot->slots, part->rank);
+        if (part->receives && link != NULL && bpsr_link_is_sharing(link, bytes))
             return true;
     }
     return false;
 }
 
-/* Where the result goes: to shared memory if a receiver can read it there, or else over first. */
+/* Where the result goes: to shared memory if a peer can read it there, or else over first. */
 static struct bpsr_piece *choose_output(const struct bpsr_slot *slot, struct bpsr_piece *first,
                                         uint32_t bytes, bool is_copy) {
-    if (has_sharing_receiver(slot, bytes))
+    if (is_read_in_place(slot, bytes))
         return bpsr_piece_new_shared(slot->slots->core, bytes);
     bool fits = bytes == first->bytes && (is_copy || !bpsr_piece_is_loan(first));
     return fits ? first : bpsr_piece_new(slot->slots->core, bytes);
 }
 
 static void spend(struct bpsr_slot *slot, const struct bpsr_piece *result) {
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        struct bpsr_piece *piece = slot->parts[rank].oldest;
+    BPSR_EACH_PART (part, slot) {
+        struct bpsr_piece *piece = part->oldest;
         if (piece == NULL || (piece->spent_bytes += result->bytes) < piece->bytes)
             continue;
-        bpsr_slot_take_piece(slot, rank);
+        bpsr_slot_take_piece(slot, part);
         if (piece != result)
             bpsr_piece_free(slot->slots->core, piece);
     }
@@ -90,10 +68,11 @@ static struct bpsr_piece *combine_records(struct bpsr_slot *slot,
 struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot) {
     struct bpsr_slots *slots = slot->slots;
     struct bpsr_reduction reduction = lay_out(slot);
+    bool is_partial = slot->terms.flags & BPSR_OPEN_PARTIAL;
     struct bpsr_piece *first = NULL;
     uint32_t count = 0, bytes = UINT32_MAX;
-    for (uint32_t position = 0; position < slot->size; position++) {
-        struct bpsr_piece *piece = slot->parts[slots->ranks->summing_order[position]].oldest;
+    BPSR_EACH_PART (part, slot) {
+        struct bpsr_piece *piece = part->oldest;
         if (piece == NULL)
             continue;
         first = first != NULL ? first : piece;
@@ -103,7 +82,8 @@ struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot) {
     BPSR_ASSERT(count > 0 && count == slot->contributors);
     if (bpsr_slot_is_anchored(slot))
         return combine_records(slot, &reduction, first, bytes);
-    for (uint32_t i = 0; reduction.rule == BPSR_AVG && i < slot->excused; i++) {
+    for (uint32_t i = 0; reduction.rule == BPSR_AVG && !is_partial && i < slot->terms.excused;
+         i++) {
         slots->inputs[count++] = slots->zeros;
         slots->is_partial[reduction.machine_count] = false;
         slots->machine_sizes[reduction.machine_count++] = 1;
@@ -112,9 +92,9 @@ struct bpsr_piece *bpsr_slot_combine(struct bpsr_slot *slot) {
     if (result == NULL)
         return NULL;
     if (count > 1)
-        (bpsr_slot_is_partial(slot) ? bpsr_combine_partial : bpsr_combine)(
-            slots->kernels, &reduction, result->data, slots->inputs,
-            bytes / bpsr_type_size(reduction.type));
+        (is_partial ? bpsr_combine_partial : bpsr_combine)(slots->kernels, &reduction, result->data,
+                                                           slots->inputs,
+                                                           bytes / bpsr_type_size(reduction.type));
     else if (result != first)
         memcpy(result->data, slots->inputs[0], bytes);
     spend(slot, result);

@@ -118,7 +118,8 @@ static bool on_tenant_frame(struct tenant *tenant, const struct bpsr_frame *fram
     switch (frame->kind) {
     case BPSR_FRAME_START:
         tenant->has_started = true;
-        return bpsr_server_start(&tenant->server, frame->index);
+        bpsr_server_expect_lanes(&tenant->server, false);
+        return true;
     case BPSR_FRAME_SURVEY:
         bpsr_census_take(&tenant->census);
         return true;

@@ -1,64 +1,56 @@
-/* Moves the pieces of slots that are open: asks for them, combines them and answers. */
+/* Moves the pieces of slots that run: asks for them, has them combined, and answers. */
 #include "server/slot.h"
 
-#include "server/slots.h"
-
-void bpsr_slot_send_header(const struct bpsr_slot *slot, uint32_t rank, enum bpsr_frame_kind kind,
-                           uint32_t index) {
-    struct bpsr_link *link = slot->slots->clients[rank].link;
+void bpsr_slot_tell(const struct bpsr_slot *slot, const struct bpsr_part *part,
+                    struct bpsr_frame frame, const void *body) {
+    struct bpsr_link *link = bpsr_slots_link_to(slot->slots, part->rank);
+    frame.slot = slot->by_id.id;
+    frame.rank = part->rank;
     if (link != NULL)
-        bpsr_link_send(
-            link, &(struct bpsr_frame){kind, 0, slot->by_id.id, index, slot->last_opener}, NULL);
+        bpsr_link_send(link, &frame, body);
 }
 
-void bpsr_slot_tell_present(const struct bpsr_slot *slot, enum bpsr_frame_kind kind) {
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        if (slot->parts[rank].presence == BPSR_PRESENT)
-            bpsr_slot_send_header(slot, rank, kind, 0);
+void bpsr_slot_tell_present(const struct bpsr_slot *slot, struct bpsr_frame frame,
+                            const void *body) {
+    BPSR_EACH_PART (part, slot) {
+        if (part->presence == BPSR_PRESENT)
+            bpsr_slot_tell(slot, part, frame, body);
     }
 }
 
-void bpsr_slot_release(struct bpsr_slot *slot) {
-    if (--slot->references > 0)
-        return;
-    slot->slots->used_bytes -= (int64_t)bpsr_slot_bytes(slot->size);
-    bpsr_pool_put(&slot->slots->core->pool, slot, bpsr_slot_bytes(slot->size));
+static void send_header(const struct bpsr_slot *slot, const struct bpsr_part *part,
+                        enum bpsr_frame_kind kind, uint32_t index) {
+    bpsr_slot_tell(slot, part,
+                   (struct bpsr_frame){.kind = kind, .index = index, .value = slot->round_trip_us},
+                   NULL);
 }
 
-struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, uint32_t rank) {
-    struct bpsr_part *part = &slot->parts[rank];
+struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, struct bpsr_part *part) {
     struct bpsr_piece *piece = part->oldest;
     part->oldest = piece->next;
     slot->contributors_waiting -= part->oldest == NULL;
-    slot->slots->clients[rank].held_bytes -= piece->bytes;
+    slot->slots->held_bytes -= piece->bytes;
     slot->slots->used_bytes -= piece->bytes;
     return piece;
 }
 
-void bpsr_slot_spoil(struct bpsr_slot *slot) {
-    if (slot->spoiled)
-        return;
-    slot->spoiled = true;
+void bpsr_slot_stop(struct bpsr_slot *slot) {
     bpsr_heap_remove(&slot->slots->askable, &slot->askable);
     slot->slots->asked_bytes -= bpsr_slot_span(slot, slot->answered, slot->asked);
-    for (uint32_t rank = 0; rank < slot->size && slot->contributors_waiting > 0; rank++) {
-        while (slot->parts[rank].oldest != NULL)
-            bpsr_piece_free(slot->slots->core, bpsr_slot_take_piece(slot, rank));
+    slot->asked = slot->answered;
+    for (struct bpsr_part *part = slot->parts; slot->contributors_waiting > 0; part++) {
+        while (part->oldest != NULL)
+            bpsr_piece_free(slot->slots->core, bpsr_slot_take_piece(slot, part));
     }
 }
 
 /* ---- Asking ---- */
 
-static void ask_for(struct bpsr_slot *slot, uint32_t end) {
-    slot->slots->asked_bytes += bpsr_slot_span(slot, slot->asked, end);
-    slot->asked = end;
-    if (end == slot->piece_count)
-        bpsr_heap_remove(&slot->slots->askable, &slot->askable);
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        struct bpsr_part *part = &slot->parts[rank];
+void bpsr_slot_ask(struct bpsr_slot *slot, uint32_t end) {
+    BPSR_EACH_PART (part, slot) {
         if (part->contributes && part->expected < end) {
             part->expected = end;
-            bpsr_slot_send_header(slot, rank, BPSR_FRAME_ASK, end);
+            send_header(slot, part, BPSR_FRAME_ASK, end);
         }
     }
 }
@@ -68,11 +60,8 @@ static struct bpsr_slot *first_askable(const struct bpsr_slots *slots) {
 }
 
 void bpsr_slots_ask_more(struct bpsr_slots *slots) {
-    if (slots->askable.first == NULL)
-        return;
     /* Small tensors that were asked for one by one would each cost a packet. */
-    int64_t least_bytes =
-        bpsr_min(first_askable(slots)->terms.piece_bytes, slots->reserve_bytes / 2);
+    int64_t least_bytes = bpsr_min(BPSR_USUAL_RUN_BYTES, slots->reserve_bytes / 2);
     if (slots->asked_bytes > 0 && slots->reserve_bytes - slots->asked_bytes < least_bytes)
         return;
     while (slots->askable.first != NULL) {
@@ -84,32 +73,30 @@ void bpsr_slots_ask_more(struct bpsr_slots *slots) {
         }
         if (end <= slot->asked && slots->asked_bytes > 0)
             return;
-        ask_for(slot, (uint32_t)bpsr_max(end, slot->asked + 1));
+        end = bpsr_max(end, slot->asked + 1);
+        slots->asked_bytes += bpsr_slot_span(slot, slot->asked, (uint32_t)end);
+        slot->asked = (uint32_t)end;
+        if (end == slot->piece_count)
+            bpsr_heap_remove(&slots->askable, &slot->askable);
+        bpsr_slot_ask(slot, slot->asked);
     }
 }
 
 /* ---- Answering ---- */
 
-static bool lost_a_receiver(const struct bpsr_slot *slot) {
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        const struct bpsr_client *client = &slot->slots->clients[rank];
-        if (slot->parts[rank].receives &&
-            (client->lost || (client->link != NULL && client->link->fault.status != 0)))
-            return true;
+void bpsr_slot_acknowledge(const struct bpsr_slot *slot, uint32_t last) {
+    BPSR_EACH_PART (part, slot) {
+        if (part->contributes && !part->receives)
+            send_header(slot, part, BPSR_FRAME_ANSWER, last);
     }
-    return false;
 }
 
 /* A rank that only contributes hears of a piece when the receivers' links have taken it. That is
  * what keeps a fast root from flooding the server. */
 static void end_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    struct bpsr_slot *slot = piece->slot;
-    bool acknowledge =
-        !slot->self_clocked && slot->hand_overs == slots->hand_overs && !lost_a_receiver(slot);
-    for (uint32_t rank = 0; acknowledge && rank < slot->size; rank++) {
-        if (slot->parts[rank].contributes && !slot->parts[rank].receives)
-            bpsr_slot_send_header(slot, rank, BPSR_FRAME_ANSWER, piece->last_index);
-    }
+    const struct bpsr_slot *slot = piece->slot;
+    if (!slot->self_clocked && slot->state == BPSR_SLOT_RUNNING && !slots->has_lost_link)
+        bpsr_slot_acknowledge(slot, piece->last_index);
     slots->asked_bytes -= piece->credit_bytes;
     slots->answers_away--;
     slots->used_bytes -= piece->bytes;
@@ -130,42 +117,17 @@ static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
     }
 }
 
-void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_link *link) {
-    if (!bpsr_slots_are_past_limit(slots)) {
-        bpsr_link_break(link, &bpsr_no_memory);
+void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece) {
+    if (piece->slot == NULL) {
+        bpsr_piece_free(slots->core, piece);
         return;
     }
-    bool is_store = slots->store.used_bytes > slots->used_bytes;
-    struct bpsr_fault fault;
-    bpsr_fail_because(&fault, BPSR_CAUSE_LIMIT,
-                      "%s%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
-                      "node, or %s",
-                      is_store ? "residuals and weights" : "unfinished operations",
-                      slots->others_bytes > 0 ? ", with other jobs'," : "",
-                      (double)slots->limit_bytes * slots->core->reactor->core_count / BPSR_MIB,
-                      is_store ? "add servers" : "keep fewer in flight");
-    bpsr_link_break(link, &fault);
+    return_answer(slots, piece);
+    bpsr_slots_ask_more(slots);
 }
 
-static void give_up_for_memory(struct bpsr_slot *slot) {
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        if (slot->parts[rank].presence == BPSR_PRESENT && slot->slots->clients[rank].link != NULL)
-            bpsr_slots_break_for_memory(slot->slots, slot->slots->clients[rank].link);
-    }
-    bpsr_slot_spoil(slot);
-}
-
-void bpsr_slot_answer_piece(struct bpsr_slot *slot) {
+void bpsr_slot_answer(struct bpsr_slot *slot, struct bpsr_piece *piece) {
     struct bpsr_slots *slots = slot->slots;
-    struct bpsr_piece *piece = bpsr_slot_combine(slot);
-    if (piece == NULL) {
-        give_up_for_memory(slot);
-        return;
-    }
-    struct bpsr_counters *counters = &slots->core->counters;
-    *(slots->ranks->is_local ? &counters->local_summed_bytes : &counters->summed_bytes) +=
-        piece->bytes;
-    slots->summed_bytes += piece->bytes;
     slots->answers_away++;
     slots->used_bytes += piece->bytes;
     piece->slot = slot;
@@ -183,17 +145,69 @@ void bpsr_slot_answer_piece(struct bpsr_slot *slot) {
         slots->asked_bytes -= asked_bytes;
     else
         piece->credit_bytes = asked_bytes;
-    struct bpsr_frame frame = {BPSR_FRAME_ANSWER, piece->bytes, slot->by_id.id, first, 0};
+    struct bpsr_frame frame = {.kind = BPSR_FRAME_ANSWER,
+                               .length = piece->bytes,
+                               .slot = slot->by_id.id,
+                               .index = first,
+                               .value = slot->round_trip_us};
     piece->borrowers = 1;
-    for (uint32_t rank = 0; rank < slot->size; rank++) {
-        struct bpsr_link *link = slots->clients[rank].link;
-        if (slot->parts[rank].receives && link != NULL)
+    BPSR_EACH_PART (part, slot) {
+        struct bpsr_link *link = part->receives ? bpsr_slots_link_to(slots, part->rank) : NULL;
+        frame.rank = part->rank;
+        if (link != NULL)
             piece->borrowers += bpsr_link_lend(link, &frame, piece->data, piece);
     }
     return_answer(slots, piece);
 }
 
-void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    return_answer(slots, piece);
-    bpsr_slots_ask_more(slots);
+void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_link *link) {
+    bool is_store = slots->store.used_bytes > slots->used_bytes;
+    struct bpsr_fault fault;
+    bpsr_fail_because(&fault, BPSR_CAUSE_LIMIT,
+                      "%s%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
+                      "node, or %s",
+                      is_store ? "residuals and weights" : "unfinished operations",
+ slots->others_bytes > 0 ? ", with other jobs'," : "",
+                      (double)slots->limit_bytes * slots->core->reactor->core_count / BPSR_MIB,
+                      is_store ? "add servers" : "keep fewer in flight");
+    bpsr_link_break(link, bpsr_slots_free_bytes(slots) < 0 ? &fault : &bpsr_no_memory);
+}
+
+static void give_up_for_memory(struct bpsr_slot *slot) {
+    BPSR_EACH_PART (part, slot) {
+        struct bpsr_link *link = bpsr_slots_link_to(slot->slots, part->rank);
+        if (link != NULL)
+            bpsr_slots_break_for_memory(slot->slots, link);
+    }
+    slot->state = BPSR_SLOT_ABANDONED;
+    bpsr_slot_stop(slot);
+}
+
+void bpsr_slot_advance(struct bpsr_slot *slot) {
+    struct bpsr_counters *counters = &slot->slots->core->counters;
+    while (slot->contributors > 0 && slot->contributors_waiting == slot->contributors) {
+        uint32_t first = slot->combined;
+        struct bpsr_piece *piece = bpsr_slot_combine(slot);
+        if (piece == NULL) {
+            give_up_for_memory(slot);
+            return;
+        }
+        *(slot->terms.flags & (BPSR_OPEN_PARTIAL | BPSR_OPEN_LOCAL) ? &counters->local_summed_bytes
+                                                                    : &counters->summed_bytes) +=
+            piece->bytes;
+        slot->slots->summed_bytes += piece->bytes;
+        slot->combined =
+            bpsr_run_end(slot->terms.bytes, slot->terms.piece_bytes, first, piece->bytes);
+        if (slot->lane != 0)
+            bpsr_relay_push(slot, piece, first);
+        else
+            bpsr_slot_answer(slot, piece);
+    }
+    if (slot->answered < slot->piece_count)
+        return;
+    BPSR_EACH_PART (part, slot) {
+        if (slot->terms.bytes == 0 || (!part->contributes && !part->receives))
+            send_header(slot, part, BPSR_FRAME_ANSWER, 0);
+    }
+    bpsr_slot_unlist(slot);
 }

@@ -1,8 +1,6 @@
 /* Slots in which one rank reads, restores or frees some of a tensor's residuals. */
 #include "server/slot.h"
 
-#include "server/slots.h"
-
 _Static_assert(offsetof(struct bpsr_kept, pace) + sizeof(struct bpsr_pace) ==
                    sizeof(struct bpsr_kept),
                "an entry's pace lies just before its data");
@@ -51,12 +49,12 @@ bool bpsr_residuals_move(const struct bpsr_slot *slot, uint32_t start, uint8_t *
             (size_t)bpsr_clamp((int64_t)sizeof(struct bpsr_pace) + size - offset, 0, step);
         struct bpsr_entry *entry = bpsr_store_find(store, &anchor);
         if (restores && used > 0) {
-            if (bpsr_slots_are_past_limit(slot->slots) ||
+            if (bpsr_slots_free_bytes(slot->slots) < 0 ||
                 (entry = bpsr_store_need(store, &anchor, size)) == NULL)
                 return false;
             memcpy(bytes_of(entry) + offset, in + done, used);
         } else if (used > 0 && entry != NULL && entry->header.anchor.era >= anchor.era &&
-                   entry->bytes == size) {
+                   entry->header.bytes == size) {
             memcpy(out + done, bytes_of(entry) + offset, used);
         }
         done += step;

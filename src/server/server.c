@@ -76,8 +76,7 @@ static void starved_near(struct bpsr_listener *listener, const struct bpsr_fault
 
 /* A failure here shows as a failed dial, for which the scheduler has a way round. */
 static void listen_near(struct bpsr_server *server, const struct bpsr_roster *roster) {
-    struct bpsr_endpoint endpoint =
-        bpsr_near_endpoint(roster->job, roster->node, server->ranks.is_local);
+    struct bpsr_endpoint endpoint = bpsr_near_endpoint(roster->job, roster->node);
     struct bpsr_fault fault;
     if (bpsr_listener_bind(&server->near_listener, &endpoint, "restart the job", &fault) == 0)
         bpsr_listener_accept(&server->near_listener, &server->credentials);
@@ -91,10 +90,7 @@ static void part_stopped(struct bpsr_server *server) {
     if (--server->parts_running > 0)
         return;
     free(server->shards);
-    free(server->ranks.machine_of);
-    free(server->ranks.node_of);
-    free(server->ranks.summing_order);
-    free(server->ranks.host_names);
+    bpsr_ranks_destroy(&server->ranks);
     server->stopped(server);
 }
 
@@ -136,42 +132,11 @@ void bpsr_server_retire(struct bpsr_server *server) {
     server->retiring = true;
     for (uint32_t i = 0; i < server->shard_count; i++)
         bpsr_shard_retire(&server->shards[i]);
+    if (server->shard_count == 0)
+        bpsr_server_stop(server);
 }
 
 /* ---- Starting ---- */
-
-static int by_machine_then_rank(const void *a, const void *b, void *context) {
-    const uint32_t *machine_of = context;
-    uint32_t first = *(const uint32_t *)a, second = *(const uint32_t *)b;
-    if (machine_of[first] != machine_of[second])
-        return machine_of[first] < machine_of[second] ? -1 : 1;
-    return first < second ? -1 : 1;
-}
-
-/* nodes are a local server's ranks; NULL for all the job's. */
-static bool copy_ranks(struct bpsr_ranks *ranks, const struct bpsr_roster *roster,
-                       const uint32_t *nodes, uint32_t size) {
-    *ranks = (struct bpsr_ranks){size,
-                                 nodes != NULL,
-                                 calloc(size, sizeof(uint32_t)),
-                                 calloc(size, sizeof(uint32_t)),
-                                 calloc(size, sizeof(uint32_t)),
-                                 calloc(roster->machine_count, sizeof *ranks->host_names)};
-    if (ranks->machine_of == NULL || ranks->node_of == NULL || ranks->summing_order == NULL ||
-        ranks->host_names == NULL)
-        return false;
-    if (roster->host_names != NULL)
-        memcpy(ranks->host_names, roster->host_names,
-               roster->machine_count * sizeof *ranks->host_names);
-    for (uint32_t rank = 0; rank < size; rank++) {
-        ranks->node_of[rank] = nodes != NULL ? nodes[rank] : rank;
-        ranks->machine_of[rank] = roster->machine_of[ranks->node_of[rank]];
-        ranks->summing_order[rank] = rank;
-    }
-    qsort_r(ranks->summing_order, ranks->size, sizeof(uint32_t), by_machine_then_rank,
-            ranks->machine_of);
-    return true;
-}
 
 static bool make_shards(struct bpsr_server *server) {
     const struct bpsr_settings *settings = server->member->settings;
@@ -195,11 +160,12 @@ static bool make_shards(struct bpsr_server *server) {
     return server->shards != NULL;
 }
 
-static bool prepare(struct bpsr_server *server, const struct bpsr_roster *roster,
-                    const uint32_t *nodes, uint32_t size) {
+bool bpsr_server_prepare(struct bpsr_server *server, const struct bpsr_roster *roster) {
+    if (server->ranks.size > 0)
+        return true;
     server->credentials = server->member->credentials;
     server->credentials.job = roster->job;
-    if (!copy_ranks(&server->ranks, roster, nodes, size) || !make_shards(server)) {
+    if (!bpsr_ranks_init(&server->ranks, roster) || !make_shards(server)) {
         report(server, BPSR_NO_NODE, &bpsr_no_memory);
         return false;
     }
@@ -207,53 +173,45 @@ static bool prepare(struct bpsr_server *server, const struct bpsr_roster *roster
     return true;
 }
 
-static void offer_service(struct bpsr_server *server, struct bpsr_endpoint endpoint) {
+static void offer_service(struct bpsr_server *server) {
     bpsr_member_offer_service(
         server->member,
         (struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .slot = server->credentials.job},
-        (struct bpsr_service){endpoint, server->shard_count});
+        (struct bpsr_service){server->endpoint, server->shard_count,
+                              (uint64_t)server->member->settings->server_memory_bytes});
+}
+
+static bool listen_far(struct bpsr_server *server) {
+    struct bpsr_member *member = server->member;
+    struct bpsr_fault fault;
+    /* A running job is not lost for the want of a port, which a draining server may still have. */
+    if (bpsr_reach_listen(member, &server->listener, member->state == BPSR_MEMBER_STARTED, &server->endpoint, &fault) !=
+        0) {
+        report(server, BPSR_NO_NODE, &fault);
+        return false;
+    }
+    bpsr_listener_accept(&server->listener, &server->credentials);
+    if (!member->hosts_scheduler)
+        bpsr_listener_warn_if_open(&server->listener);
+    return server->listens = true;
 }
 
 void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *roster) {
-    struct bpsr_endpoint endpoint;
-    struct bpsr_fault fault;
-    if (bpsr_reach_listen(server->member, &server->listener, server->may_take_any_port, &endpoint,
-                          &fault) != 0) {
-        report(server, BPSR_NO_NODE, &fault);
-    } else if (prepare(server, roster, NULL, roster->size)) {
-        bpsr_listener_accept(&server->listener, &server->credentials);
-        if (!server->member->hosts_scheduler)
-            bpsr_listener_warn_if_open(&server->listener);
-        offer_service(server, endpoint);
-    }
+    bpsr_server_expect_lanes(server, true);
+    if (bpsr_server_prepare(server, roster) && (server->listens || listen_far(server)))
+        offer_service(server);
 }
 
 void bpsr_server_serve_tenant(struct bpsr_server *server, const struct bpsr_roster *roster,
                               struct bpsr_tenancy *tenancy) {
     server->tenancy = tenancy;
-    if (prepare(server, roster, NULL, roster->size))
-        offer_service(server, tenancy->endpoint);
+    server->endpoint = tenancy->endpoint;
+    if (bpsr_server_prepare(server, roster))
+        offer_service(server);
 }
 
-void bpsr_server_serve_locally(struct bpsr_server *server, const struct bpsr_roster *roster,
-                               const uint32_t *ranks, uint32_t count) {
-    prepare(server, roster, ranks, count);
-}
-
-bool bpsr_server_start(struct bpsr_server *server, uint32_t epoch) {
-    if (epoch <= server->epoch || server->stopping || server->shard_count == 0)
-        return false;
-    server->epoch = epoch;
-    server->listener.expects_few = server->near_listener.expects_few = true;
-    for (uint32_t i = 0; i < server->shard_count; i++) {
-        if (!bpsr_shard_start(&server->shards[i], epoch))
-            report(server, BPSR_NO_NODE, &bpsr_no_memory);
-    }
-    return true;
-}
-
-void bpsr_server_expect_lanes(struct bpsr_server *server) {
-    server->listener.expects_few = server->near_listener.expects_few = false;
+void bpsr_server_expect_lanes(struct bpsr_server *server, bool expects) {
+    server->listener.expects_few = server->near_listener.expects_few = !expects;
 }
 
 void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,

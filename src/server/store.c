@@ -1,6 +1,11 @@
 #include "server/store.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#include "bpsr.h"
+
+#define SECTOR_POSITIONS (BPSR_POSITIONS / BPSR_STORE_SECTORS)
 
 _Static_assert(offsetof(struct bpsr_entry, data) ==
                    offsetof(struct bpsr_entry, header) + sizeof(struct bpsr_kept),
@@ -16,34 +21,77 @@ struct bpsr_entry *bpsr_store_find(const struct bpsr_store *store,
 }
 
 void bpsr_store_remove(struct bpsr_store *store, struct bpsr_entry *entry) {
-    store->used_bytes -= (int64_t)(sizeof *entry + entry->bytes);
+    store->used_bytes -= (int64_t)(sizeof *entry + entry->header.bytes);
     bpsr_map_remove(&store->by_id, &entry->by_id);
-    bpsr_list_remove(&entry->all);
+    bpsr_list_remove(&entry->in_sector);
     free(entry);
 }
 
 struct bpsr_entry *bpsr_store_need(struct bpsr_store *store, const struct bpsr_anchor *anchor,
                                    uint32_t bytes) {
     struct bpsr_entry *entry = bpsr_store_find(store, anchor);
-    if (entry != NULL && entry->header.anchor.era >= anchor->era && entry->bytes == bytes)
+    if (entry != NULL && entry->header.anchor.era >= anchor->era && entry->header.bytes == bytes)
         return entry;
     if (entry != NULL)
         bpsr_store_remove(store, entry);
     if ((entry = calloc(1, sizeof *entry + bytes)) == NULL)
         return NULL;
     entry->by_id.id = id_of(anchor);
-    entry->bytes = bytes;
+    entry->header.bytes = bytes;
     entry->header.anchor = *anchor;
     bpsr_map_insert(&store->by_id, &entry->by_id);
-    bpsr_list_append(&store->all, &entry->all);
+    bpsr_list_append(&store->sectors[anchor->position % BPSR_POSITIONS / SECTOR_POSITIONS],
+                     &entry->in_sector);
     store->used_bytes += (int64_t)(sizeof *entry + bytes);
     return entry;
+}
+
+size_t bpsr_store_take(struct bpsr_store *store, struct bpsr_arc arc, uint8_t *records) {
+    size_t used = 0;
+    for (uint64_t sector = 0; sector < BPSR_STORE_SECTORS; sector++) {
+        if (sector * SECTOR_POSITIONS >= arc.start && (sector + 1) * SECTOR_POSITIONS <= arc.end)
+            continue;
+        BPSR_LIST_EACH (node, &store->sectors[sector]) {
+            struct bpsr_entry *entry = BPSR_CONTAINER(node, struct bpsr_entry, in_sector);
+            uint64_t position = entry->header.anchor.position;
+            size_t bytes = sizeof entry->header + entry->header.bytes;
+            if (position >= arc.start && position < arc.end)
+                continue;
+            if (used + bytes > BPSR_HAND_OVER_BYTES)
+                return used;
+            memcpy(records + used, (const uint8_t *)entry + offsetof(struct bpsr_entry, header),
+                   bytes);
+            used += bytes;
+            bpsr_store_remove(store, entry);
+        }
+    }
+    return used;
+}
+
+int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t bytes) {
+    struct bpsr_kept header;
+    for (size_t used = 0; used < bytes; used += sizeof header + header.bytes) {
+        if (!bpsr_kept_read(&header, records + used, bytes - used))
+            return BPSR_ERR_PROTOCOL;
+        /* A name that has changed its size has left older records on other servers. */
+        struct bpsr_entry *entry = bpsr_store_find(store, &header.anchor);
+        if (entry != NULL && entry->header.anchor.era > header.anchor.era)
+            continue;
+        if (entry != NULL)
+            bpsr_store_remove(store, entry);
+        if ((entry = bpsr_store_need(store, &header.anchor, (uint32_t)header.bytes)) == NULL)
+            return BPSR_ERR_RESOURCE;
+        entry->header = header;
+        memcpy(entry->data, records + used + sizeof header, header.bytes);
+    }
+    return 0;
 }
 
 void bpsr_store_init(struct bpsr_store *store) {
     store->used_bytes = 0;
     bpsr_map_init(&store->by_id);
-    bpsr_list_init(&store->all);
+    for (uint32_t sector = 0; sector < BPSR_STORE_SECTORS; sector++)
+        bpsr_list_init(&store->sectors[sector]);
 }
 
 static void free_entry(struct bpsr_map_node *node) {

@@ -6,17 +6,21 @@
 #include "base/map.h"
 #include "net/anchor.h"
 
+enum {
+    BPSR_STORE_SECTORS = 1024,
+    BPSR_HAND_OVER_BYTES = 512 * 1024, /* The most that is taken at once. */
+};
+
 struct bpsr_entry {
     struct bpsr_map_node by_id;
-    struct bpsr_list all;
-    uint32_t bytes;
-    struct bpsr_kept header; /* With data, the body of a KEEP. */
+    struct bpsr_list in_sector;
+    struct bpsr_kept header; /* With data, the record as it is handed over. */
     float data[];
 };
 
 struct bpsr_store {
     struct bpsr_map by_id;
-    struct bpsr_list all;
+    struct bpsr_list sectors[BPSR_STORE_SECTORS]; /* By position. */
     int64_t used_bytes;
 };
 
@@ -33,5 +37,12 @@ struct bpsr_entry *bpsr_store_need(struct bpsr_store *store, const struct bpsr_a
                                    uint32_t bytes);
 
 void bpsr_store_remove(struct bpsr_store *store, struct bpsr_entry *entry);
+
+/* Moves entries from outside arc into records, which has room for BPSR_HAND_OVER_BYTES. Returns the
+ * bytes of those, and so 0 if there are no more. */
+size_t bpsr_store_take(struct bpsr_store *store, struct bpsr_arc arc, uint8_t *records);
+
+/* Adds what another store gave. Returns 0, BPSR_ERR_PROTOCOL or BPSR_ERR_RESOURCE. */
+int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t bytes);
 
 #endif

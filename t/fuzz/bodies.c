@@ -6,7 +6,7 @@
 #include "net/report.h"
 #include "sched/placement.h"
 #include "server/slot.h"
-#include "worker/pipeline/saved.h"
+#include "worker/call/saved.h"
 
 union message {
     struct bpsr_open open;

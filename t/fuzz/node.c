@@ -10,7 +10,7 @@
 #include "net/report.h"
 #include "sched/daemon.h"
 #include "server/daemon.h"
-#include "worker/pipeline/saved.h"
+#include "worker/call/saved.h"
 
 enum {
     RANKS = 3,

@@ -1,6 +1,6 @@
 /* Transient names, and calls that their callers refuse. One thread plays all ranks. */
 #include "cluster.h"
-#include "worker/job.h"
+#include "worker/session/job.h"
 
 enum {
     COUNT = 100001,

@@ -1,7 +1,7 @@
 /* Joining by introductions and invitations, and reading settings back, through the public API. */
 #include "cluster.h"
 
-#include "worker/job.h"
+#include "worker/session/job.h"
 #include "worker/session/invitation.h"
 
 enum {

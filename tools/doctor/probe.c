@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "worker/job.h"
+#include "worker/session/job.h"
 
 enum {
     MOST_PINGS = 32,
@@ -46,8 +46,7 @@ static int open_stream(struct stream *stream) {
         make_memory(stream->probe);
     int status = bpsr_group_create(job, &(int){bpsr_rank(job)}, 1, "probe", &stream->group);
     if (status == 0) {
-        stream->group->is_pinned = true;
-        stream->group->pinned_node = stream->link->to;
+        stream->group->pin = (struct bpsr_leaning){BPSR_LEAN_ONTO_NODE, stream->link->to};
     }
     return status;
 }

@@ -3,7 +3,7 @@
 #include "base/program.h"
 #include "cipher.h"
 #include "probe.h"
-#include "worker/job.h"
+#include "worker/session/job.h"
 
 enum {
     SUMMED_ELEMENTS = 1 << 16
@@ -52,7 +52,7 @@ static int join(struct tour *tour) {
     if (status == 0)
         status = bpsr_init_wait(tour->job, -1);
     if (status == 0 && network->nodes == NULL)
-        network_init(network, &tour->job->roster);
+        network_init(network, &tour->job->context.roster);
     if (network->link_count > 0)
         qsort(network->links, network->link_count, sizeof *network->links, by_target);
     return status;
@@ -64,16 +64,16 @@ static void place_servers(struct network *network, const bpsr_job *job) {
     for (uint32_t i = 0; i < plan->lane_count; i++) {
         const struct bpsr_planned_lane *lane = &plan->lanes[i];
         network->workers_sum |= lane->machine != BPSR_NO_MACHINE;
-        network->spare_servers += lane->machine == BPSR_NO_MACHINE && lane->number == 0;
+        network->spare_servers += lane->machine == BPSR_NO_MACHINE && lane->core == 0;
         for (uint32_t rank = 0; lane->node >= network->ranks && rank < network->ranks; rank++) {
-            if (job->roster.machine_of[rank] == lane->machine)
+            if (job->context.roster.machine_of[rank] == lane->machine)
                 network->nodes[lane->node].site = network->nodes[rank].site;
         }
     }
 }
 
 static bool leads_machine(const struct tour *tour) {
-    uint32_t rank = tour->job->roster.node;
+    uint32_t rank = tour->job->context.roster.node;
     return tour->network.nodes[rank].site == rank;
 }
 
@@ -83,12 +83,12 @@ static bool leads_machine(const struct tour *tour) {
  * BPSR_NO_NODE for a node that has no lanes. */
 static uint32_t place_of(const bpsr_job *job, uint32_t node) {
     const struct bpsr_plan *plan = &job->lanes.plan;
-    uint32_t spare = job->roster.machine_count;
+    uint32_t spare = job->context.roster.machine_count;
     for (uint32_t i = 0; i < plan->lane_count; i++) {
         const struct bpsr_planned_lane *lane = &plan->lanes[i];
         if (lane->node == node)
             return lane->machine != BPSR_NO_MACHINE ? lane->machine : spare;
-        spare += lane->machine == BPSR_NO_MACHINE && lane->number == 0;
+        spare += lane->machine == BPSR_NO_MACHINE && lane->core == 0;
     }
     return BPSR_NO_NODE;
 }
@@ -128,7 +128,7 @@ static int measure(struct tour *tour) {
         if (status == 0 && places[i] != BPSR_NO_NODE)
             status = probe_round_trip(&probe, &network->links[i]);
     }
-    uint32_t own = job->roster.machine_of[job->roster.node], machines = network->machines;
+    uint32_t own = job->context.roster.machine_of[job->context.roster.node], machines = network->machines;
     for (uint32_t round = 0; status == 0 && network->workers_sum && round < 2 * machines; round++) {
         uint32_t partner = (round / 2 + machines - own) % machines;
         bool sends = (round % 2 == 0) == (own < partner);
@@ -167,7 +167,7 @@ static int32_t element_of(uint32_t rank, uint32_t index) {
 
 /* Probes leave out the local stage, and the sums themselves. */
 static int check_sum(struct tour *tour) {
-    const struct bpsr_roster *roster = &tour->job->roster;
+    const struct bpsr_roster *roster = &tour->job->context.roster;
     int32_t *tensor = resize(NULL, SUMMED_ELEMENTS, sizeof *tensor);
     for (uint32_t i = 0; i < SUMMED_ELEMENTS; i++)
         tensor[i] = element_of(roster->node, i);
@@ -212,7 +212,7 @@ static void keep_own_part(struct tour *tour) {
     struct network *network = &tour->network;
     size_t kept = 0;
     for (size_t i = 0; i < findings->count; i++) {
-        findings->all[i].node = tour->job->roster.node;
+        findings->all[i].node = tour->job->context.roster.node;
         if (leads_machine(tour) || findings->all[i].level == LEVEL_PROBLEM)
             findings->all[kept++] = findings->all[i];
     }
@@ -230,7 +230,7 @@ static int move(bpsr_job *job, uint32_t rank, void *data, size_t bytes) {
     if (bytes == 0)
         return 0;
     bpsr_op *op;
-    int status = job->roster.node == rank
+    int status = job->context.roster.node == rank
                      ? bpsr_send(job, data, bytes, BPSR_UINT8, 0, 0, NULL, &op)
                      : bpsr_receive(job, data, bytes, BPSR_UINT8, (int)rank, 0, NULL, &op);
     return status != 0 ? status : bpsr_wait(op);
@@ -238,7 +238,7 @@ static int move(bpsr_job *job, uint32_t rank, void *data, size_t bytes) {
 
 static int send_part(struct tour *tour, struct cover *cover) {
     bpsr_job *job = tour->job;
-    uint32_t rank = job->roster.node;
+    uint32_t rank = job->context.roster.node;
     cover->finding_count = (uint32_t)tour->findings->count;
     cover->link_count = (uint32_t)tour->network.link_count;
     int status = move(job, rank, cover, sizeof *cover);
@@ -274,7 +274,7 @@ static int receive_part(struct tour *tour, uint32_t rank) {
 
 static int gather(struct tour *tour, struct cover *own) {
     keep_own_part(tour);
-    if (tour->job->roster.node != 0)
+    if (tour->job->context.roster.node != 0)
         return send_part(tour, own);
     int status = 0;
     for (uint32_t rank = 1; rank < tour->network.ranks && status == 0; rank++)
@@ -295,7 +295,7 @@ int tour_run(struct tour *tour) {
     if (network->nodes == NULL)
         return status;
     describe_host(tour->job, &own);
-    network_name(network, tour->job->roster.node, own.host);
+    network_name(network, tour->job->context.roster.node, own.host);
     if (status == 0) {
         place_servers(network, tour->job);
         status = measure(tour);

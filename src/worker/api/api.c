@@ -6,29 +6,30 @@
 #include "base/parse.h"
 #include "worker/api/abi.h"
 #include "worker/api/start.h"
-#include "worker/objects/process.h"
-#include "worker/pipeline/coding.h"
+#include "worker/session/process.h"
+#include "worker/call/coding.h"
+#include "worker/call/failures.h"
 
 void bpsr_job_release(bpsr_job *job) {
     if (atomic_fetch_sub(&job->references, 1) > 1)
         return;
-    bpsr_op_pool_destroy(&job->ops);
-    bpsr_timeouts_destroy(&job->timeouts);
-    explicit_bzero(&job->settings, sizeof job->settings);
+    bpsr_calls_free(&job->calls);
+    free(job->context.locale);
+    explicit_bzero(&job->context.settings, sizeof job->context.settings);
     free(job);
 }
 
 static uint32_t choose_cores(const bpsr_job *job) {
-    if (job->settings.cores != BPSR_UNSET)
-        return (uint32_t)job->settings.cores;
+    if (job->context.settings.cores != BPSR_UNSET)
+        return (uint32_t)job->context.settings.cores;
     int64_t own_cpus = bpsr_host_cpus(job->identity.join.local_size);
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
-    bool encrypts = job->settings.encrypt && !bpsr_endpoint_is_abstract(&port) &&
+    bool encrypts = job->context.settings.encrypt && !bpsr_endpoint_is_abstract(&port) &&
                     !bpsr_endpoint_is_loopback(&port);
     int64_t for_cipher =
-        encrypts ? bpsr_host_cipher_reactors(job->settings.interface, job->identity.join.local_size)
+        encrypts ? bpsr_host_cipher_reactors(job->context.settings.interface, job->identity.join.local_size)
                  : 0;
-    return bpsr_reactor_count(job->settings.reactor_cpus,
+    return bpsr_reactor_count(job->context.settings.reactor_cpus,
                               bpsr_worker_reactors_for(own_cpus, for_cipher));
 }
 
@@ -55,26 +56,26 @@ static int take_credentials(bpsr_job *job, struct bpsr_fault *fault) {
     struct bpsr_credentials *credentials = &job->member.credentials;
     if (job->member.is_returning)
         return 0;
-    int status = bpsr_credentials_init(credentials, &job->settings, fault);
+    int status = bpsr_credentials_init(credentials, &job->context.settings, fault);
     if (status != 0 || !job->identity.hosts_scheduler)
         return status;
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
-    return bpsr_credentials_guard(credentials, &port, &job->log, fault);
+    return bpsr_credentials_guard(credentials, &port, &job->context.log, fault);
 }
 
 /* All that follows from the settings belongs here, since a successor has only those. */
 static int equip(bpsr_job *job, struct bpsr_fault *fault) {
-    const struct bpsr_settings *settings = &job->settings;
-    if (bpsr_compression_parse(&job->compression, settings->compression, "BPSR_COMPRESSION",
+    const struct bpsr_settings *settings = &job->context.settings;
+    if (bpsr_job_prepare(job, fault) != 0)
+        return fault->status;
+    if (bpsr_compression_parse(&job->context.compression, settings->compression, "BPSR_COMPRESSION",
                                fault) != 0)
         return fault->status = BPSR_ERR_CONFIG;
-    job->kernels = bpsr_kernels_find(settings->kernels);
-    if (take_credentials(job, fault) != 0 || bpsr_journal_init(&job->journal, settings, fault) != 0)
+    job->context.kernels = bpsr_kernels_find(settings->kernels);
+    if (take_credentials(job, fault) != 0)
         return fault->status;
-    if (!bpsr_op_pool_init(&job->ops))
-        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while joining the job");
     return bpsr_reactor_start(&job->reactor, choose_cores(job), settings->reactor_cpus,
-                              settings->io, &job->log, fault);
+                              settings->io, &job->context.log, fault);
 }
 
 /* The ways in for those who watch the job. */
@@ -83,7 +84,7 @@ static int open_to_observers(bpsr_job *job, const struct bpsr_credentials *crede
     struct bpsr_locator locator = {job->identity.scheduler, *credentials};
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     if (job->identity.hosts_scheduler &&
-        bpsr_metrics_start(&job->metrics, &job->settings, &job->reactor.cores[0], &port, &locator,
+        bpsr_metrics_start(&job->metrics, &job->context.settings, &job->reactor.cores[0], &port, &locator,
                            fault) != 0)
         return fault->status;
     job->locator = bpsr_locator_publish(&locator.scheduler, &locator.credentials);
@@ -144,19 +145,13 @@ static int launch(bpsr_job **job, bpsr_job *fresh) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     int status = equip(fresh, fault);
     if (status != 0) {
-        bpsr_journal_destroy(&fresh->journal);
+        bpsr_calls_destroy(&fresh->calls);
         bpsr_job_release(fresh);
         return status;
     }
     fresh->reactor.may_poll =
         bpsr_max(fresh->identity.join.local_size, 1) * fresh->reactor.core_count <=
         bpsr_host_cpus(1);
-    bpsr_matcher_init(&fresh->matcher);
-    bpsr_ledger_init(&fresh->ledger);
-    bpsr_turns_init(&fresh->turns);
-    bpsr_timeouts_init(&fresh->timeouts);
-    bpsr_pipeline_init(&fresh->pipeline);
-    bpsr_staging_init(&fresh->staging);
     /* The member's may change as soon as it starts. */
     struct bpsr_credentials credentials = fresh->member.credentials;
     bpsr_job_start(fresh);
@@ -174,14 +169,14 @@ int bpsr_job_create(bpsr_job **job, const struct bpsr_settings *settings,
     bpsr_job *fresh = allocate();
     if (fresh == NULL)
         return BPSR_ERR_RESOURCE;
-    fresh->settings = *settings;
-    fresh->log = bpsr_log_for(settings, "bpsr");
+    fresh->context.settings = *settings;
+    fresh->context.log = bpsr_log_for(settings, "bpsr");
     fresh->identity = *identity;
     fresh->lanes.watcher = watcher;
     fresh->member.ticket = (struct bpsr_ticket){
         .step = BPSR_NO_STEP, .min_size = (uint32_t)bpsr_max(settings->min_size, 0)};
     if (identity->hosts_scheduler && identity->warning != NULL)
-        bpsr_log(&fresh->log, BPSR_LOG_WARNING, "%s", identity->warning);
+        bpsr_log(&fresh->context.log, BPSR_LOG_WARNING, "%s", identity->warning);
     return launch(job, fresh);
 }
 
@@ -207,8 +202,8 @@ int bpsr_job_succeed(bpsr_job **next, const bpsr_job *job, const struct bpsr_tic
     bpsr_job *fresh = allocate();
     if (fresh == NULL)
         return BPSR_ERR_RESOURCE;
-    fresh->settings = job->settings;
-    fresh->log = job->log;
+    fresh->context.settings = job->context.settings;
+    fresh->context.log = job->context.log;
     fresh->identity = job->identity;
     fresh->member.ticket = *ticket;
     fresh->member.credentials = job->member.credentials;
@@ -232,8 +227,8 @@ int bpsr_job_check(const bpsr_job *job) {
         return BPSR_ERR_ARGUMENT;
     if (!bpsr_gate_is_open(&job->failed))
         return 0;
-    bpsr_timeline_wait_briefly(&job->journal.timeline);
-    return bpsr_fault_deliver(&job->settings, &job->fault);
+    bpsr_timeline_wait_briefly(&job->calls.journal.timeline);
+    return bpsr_fault_deliver(&job->context.settings, &job->context.fault);
 }
 
 int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
@@ -243,7 +238,7 @@ int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
         return BPSR_PENDING;
     if (!bpsr_job_has_started(job))
         return bpsr_job_check(job);
-    bpsr_notify_joined(&job->settings, (struct bpsr_node_id){BPSR_NODE_RANK, job->roster.node});
+    bpsr_notify_joined(&job->context.settings, (struct bpsr_node_id){BPSR_NODE_RANK, job->context.roster.node});
     return 0;
 }
 
@@ -262,8 +257,8 @@ static int pass_place_on(bpsr_job *job) {
     if (!bpsr_gate_wait(&job->parted, bpsr_clock_ns() + patience_ns))
         return 0;
     if (bpsr_gate_is_open(&job->member.evicted))
-        return bpsr_fault_deliver(&job->settings, &job->member.eviction);
-    return job->fault.status != BPSR_ERR_REGROUP ? bpsr_job_check(job) : 0;
+        return bpsr_fault_deliver(&job->context.settings, &job->member.eviction);
+    return job->context.fault.status != BPSR_ERR_REGROUP ? bpsr_job_check(job) : 0;
 }
 
 int bpsr_shutdown(bpsr_job *job) {
@@ -274,13 +269,13 @@ int bpsr_shutdown(bpsr_job *job) {
     int status = has_successor ? pass_place_on(job) : 0;
     bpsr_job_leave(job);
     bpsr_gate_wait(&job->closed, BPSR_NEVER);
-    bpsr_timeline_wait(&job->journal.timeline);
+    bpsr_timeline_wait(&job->calls.journal.timeline);
     if (!has_successor && !job->join_cancelled)
         status = bpsr_job_check(job);
-    if (status == 0 && !has_successor && bpsr_timeouts_world_fault(job) != NULL)
-        status = bpsr_fault_deliver(&job->settings, bpsr_timeouts_world_fault(job));
+    if (status == 0 && !has_successor && bpsr_failures_of_world(&job->calls) != NULL)
+        status = bpsr_fault_deliver(&job->context.settings, bpsr_failures_of_world(&job->calls));
     if (status == 0 && !has_successor)
-        bpsr_coding_end(job);
+        bpsr_coding_end(&job->calls);
     /* Only now, so that an exit with an error can still fail a job that this rank was serving. */
     if (!bpsr_process_withdraw(job->enrolment, job))
         return status;
@@ -289,15 +284,13 @@ int bpsr_shutdown(bpsr_job *job) {
     bpsr_gpu_close(job->staging.gpu, status == 0 && !has_successor);
     bpsr_reactor_stop(&job->reactor);
     if (bpsr_job_has_started(job))
-        bpsr_reactor_write_counters(&job->reactor, job->settings.counters_dir, "rank",
-                                    job->roster.node, &job->log);
+        bpsr_reactor_write_counters(&job->reactor, job->context.settings.counters_dir, "rank",
+                                    job->context.roster.node, &job->context.log);
     bpsr_reactor_destroy(&job->reactor);
     bpsr_lanes_destroy(&job->lanes);
-    bpsr_matcher_destroy(&job->matcher);
-    bpsr_ledger_destroy(&job->ledger);
-    bpsr_journal_destroy(&job->journal);
-    free(job->roster.machine_of);
-    free(job->seating.ranks);
+    bpsr_calls_destroy(&job->calls);
+    free(job->context.roster.machine_of);
+    free(job->context.seating.ranks);
     bpsr_job_release(job);
     return status;
 }
@@ -312,18 +305,32 @@ int bpsr_abort(bpsr_job *job, const char *reason) {
     return 0;
 }
 
+int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *name,
+                      bpsr_group **group) {
+    struct bpsr_fault *fault = bpsr_thread_fault();
+    if (group == NULL)
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_group_create was given NULL");
+    *group = NULL;
+    int status = bpsr_job_check(job);
+    if (status != 0)
+        return status;
+    if (!bpsr_job_has_started(job))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
+    return bpsr_group_new(&job->context, ranks, count, name, group, fault);
+}
+
 int bpsr_group_abort(bpsr_job *job, bpsr_group *group, const char *reason) {
     struct bpsr_fault *fault = bpsr_thread_fault(), cause;
     if (bpsr_job_check_process(job) != 0)
         return BPSR_ERR_ARGUMENT;
     if (!bpsr_job_has_started(job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
-    if (group != NULL && !bpsr_id_equal(group->job, job->roster.job))
+    if (group != NULL && !bpsr_id_equal(group->job, job->context.roster.job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
-    bpsr_fail(&cause, BPSR_ERR_CANCELLED, "rank %u aborted the group%s: %.400s", job->roster.node,
+    bpsr_fail(&cause, BPSR_ERR_CANCELLED, "rank %u aborted the group%s: %.400s", job->context.roster.node,
               group != NULL ? "" : " of all ranks",
               reason != NULL ? reason : "no reason was given");
-    if (!bpsr_timeouts_abort(job, group, &cause))
+    if (!bpsr_failures_abort(&job->calls, group, &cause))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while aborting a group");
     return 0;
 }
@@ -357,22 +364,22 @@ static int check_started(const bpsr_job *job) {
 
 int bpsr_rank(const bpsr_job *job) {
     int status = check_started(job);
-    return status != 0 ? status : (int)job->roster.node;
+    return status != 0 ? status : (int)job->context.roster.node;
 }
 
 int bpsr_size(const bpsr_job *job) {
     int status = check_started(job);
-    return status != 0 ? status : (int)job->roster.size;
+    return status != 0 ? status : (int)job->context.roster.size;
 }
 
 int bpsr_local_rank(const bpsr_job *job) {
     int status = check_started(job);
-    return status != 0 ? status : (int)job->roster.local_rank;
+    return status != 0 ? status : (int)job->context.roster.local_rank;
 }
 
 int bpsr_local_size(const bpsr_job *job) {
     int status = check_started(job);
-    return status != 0 ? status : (int)job->roster.local_size;
+    return status != 0 ? status : (int)job->context.roster.local_size;
 }
 
 int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
@@ -383,16 +390,16 @@ int bpsr_get_info(const bpsr_job *job, bpsr_info *info) {
         return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT,
                          "bpsr_get_info needs a bpsr_info that starts as BPSR_INFO_INIT");
     bpsr_info ours = {
-        .machines = (int32_t)job->roster.machine_count,
-        .servers = (int32_t)job->epoch.servers,
-        .embedded_servers = (int32_t)job->epoch.embedded_servers,
+        .machines = (int32_t)job->context.roster.machine_count,
+        .servers = (int32_t)job->servers,
+        .embedded_servers = (int32_t)job->embedded_servers,
         .reactors = (int32_t)job->reactor.core_count,
         .io = job->reactor.cores[0].backend->name,
-        .operations = atomic_load(&job->operations),
-        .operation_bytes = atomic_load(&job->operation_bytes),
-        .asynchronous = job->settings.asynchronous == 1,
-        .epoch = job->epoch.count,
-        .machine = job->roster.machine_of[job->roster.node],
+        .operations = atomic_load(&job->calls.operations),
+        .operation_bytes = atomic_load(&job->calls.operation_bytes),
+        .asynchronous = job->context.settings.asynchronous == 1,
+        .epoch = job->epoch,
+        .machine = job->context.roster.machine_of[job->context.roster.node],
     };
     bpsr_abi_write(info, &ours, sizeof ours);
     return 0;
@@ -404,5 +411,5 @@ int bpsr_take_speed(bpsr_job *job, int64_t *unix_ms, uint64_t *bytes_per_second)
         return status;
     if (unix_ms == NULL || bytes_per_second == NULL)
         return bpsr_fail(bpsr_thread_fault(), BPSR_ERR_ARGUMENT, "bpsr_take_speed was given NULL");
-    return bpsr_speed_take(&job->journal.speed, unix_ms, bytes_per_second) ? 0 : BPSR_PENDING;
+    return bpsr_speed_take(&job->calls.journal.speed, unix_ms, bytes_per_second) ? 0 : BPSR_PENDING;
 }

@@ -3,9 +3,9 @@
 #include <inttypes.h>
 
 #include "ops/reduce.h"
-#include "worker/job.h"
-#include "worker/pipeline/coding.h"
-#include "worker/pipeline/saved.h"
+#include "worker/gpu/staging.h"
+#include "worker/call/coding.h"
+#include "worker/call/saved.h"
 
 /* Far above any memory, and low enough that a block for each rank can't overflow. */
 #define MOST_BYTES ((uint64_t)1 << 48)
@@ -181,6 +181,17 @@ static int check_weights(const struct bpsr_call *call, const bpsr_options *optio
     return 0;
 }
 
+static int check_records(const struct bpsr_op *op, struct bpsr_fault *fault) {
+    const struct bpsr_description *description = &op->description;
+    if (description->memory == BPSR_MEMORY_CUDA &&
+        description->compressor.record_elements * bpsr_type_size(description->type) >
+            bpsr_smallest_batch_bytes(op->context))
+        return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
+                         "BYTEPS_PARTITION_BYTES is too small to compress a tensor on a GPU in "
+                         "this way; raise it, or unset it");
+    return 0;
+}
+
 static int describe_on_state(const struct bpsr_call *call, const bpsr_options *options,
                              struct bpsr_op *op, struct bpsr_fault *fault) {
     if (op->name[0] == '\0')
@@ -198,8 +209,8 @@ static int describe_on_state(const struct bpsr_call *call, const bpsr_options *o
     op->in = call->in;
     op->bytes = call->count;
     op->claim.reads = span_of(&(struct buffer){.start = call->in, .total = call->count}, 1);
-    op->state = call->state;
-    op->state_bytes = call->state_bytes;
+    op->saved = call->state;
+    op->saved_bytes = call->state_bytes;
     return 0;
 }
 
@@ -215,7 +226,7 @@ int bpsr_call_describe(const struct bpsr_call *call, const bpsr_options *options
         (has_tensor && describe_tensor(call, options, op, fault) != 0))
         return fault->status;
     op->description.collective = call->collective;
-    if (bpsr_coding_describe(options, op, fault) == 0)
+    if (bpsr_coding_describe(options, op, fault) == 0 && check_records(op, fault) == 0)
         return 0;
     op->description = (struct bpsr_description){0};
     op->bytes = 0;

@@ -3,7 +3,7 @@
 
 #include "base/notify.h"
 #include "worker/api/abi.h"
-#include "worker/job.h"
+#include "worker/session/job.h"
 
 static int check_elastic(const bpsr_job *job) {
     if (bpsr_job_check_process(job) != 0)
@@ -11,10 +11,10 @@ static int check_elastic(const bpsr_job *job) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     if (!bpsr_gate_is_open(&job->joined))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
-    if (bpsr_gate_is_open(&job->failed) && job->fault.status != BPSR_ERR_REGROUP)
+    if (bpsr_gate_is_open(&job->failed) && job->context.fault.status != BPSR_ERR_REGROUP)
         return bpsr_job_check(job);
     if (bpsr_gate_is_open(&job->member.evicted))
-        return bpsr_fault_deliver(&job->settings, &job->member.eviction);
+        return bpsr_fault_deliver(&job->context.settings, &job->member.eviction);
     if (job->member.seal.number == 0)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "the job isn't elastic; start a bpsr-sched with --min-size");

@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "base/variables.h"
-#include "worker/job.h"
+#include "worker/session/job.h"
 
 _Static_assert(BPSR_SETTING_BYTES == BPSR_PATH_BYTES, "every value fits");
 
@@ -34,7 +34,7 @@ int bpsr_get_setting(const bpsr_job *job, const char *name, char text[BPSR_SETTI
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                          "\"%.80s\" is not a bpsr variable; see bpsr-env(7)", name);
     if (job != NULL) {
-        bpsr_settings_text(&job->settings, name, text, BPSR_SETTING_BYTES);
+        bpsr_settings_text(&job->context.settings, name, text, BPSR_SETTING_BYTES);
         return 0;
     }
     struct bpsr_settings settings;

@@ -2,7 +2,7 @@
 #ifndef BPSR_WORKER_START_H
 #define BPSR_WORKER_START_H
 
-#include "worker/job.h"
+#include "worker/session/job.h"
 
 /* Fills config from given, which may be NULL, and settings from that and the environment. */
 int bpsr_config_load(bpsr_config *config, struct bpsr_settings *settings, const bpsr_config *given,

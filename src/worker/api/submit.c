@@ -1,8 +1,8 @@
 /* The calls that start operations. They run on the caller's thread, and only check and post. */
 #include "worker/api/abi.h"
 #include "worker/api/call.h"
-#include "worker/job.h"
-#include "worker/objects/queue.h"
+#include "worker/api/op.h"
+#include "worker/api/queue.h"
 
 static bool may_be_transient(const struct bpsr_call *call) {
     return call->collective <= BPSR_COLLECTIVE_ALL_TO_ALL;
@@ -44,11 +44,10 @@ enum fate {
     FATAL, /* It can't be counted, and the next call would meet the peers' last: the job fails. */
 };
 
-static enum fate check_identity(const struct bpsr_op *op, const struct bpsr_call *call,
+static enum fate check_identity(const bpsr_job *job, const struct bpsr_op *op, const struct bpsr_call *call,
                                 struct bpsr_fault *fault) {
-    const bpsr_job *job = op->job;
     bool started = bpsr_job_has_started(job);
-    if (op->group != NULL && !(started && bpsr_id_equal(op->group->job, job->roster.job))) {
+    if (op->group != NULL && !(started && bpsr_id_equal(op->group->job, job->context.roster.job))) {
         bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
         return FATAL;
     }
@@ -81,20 +80,16 @@ static void identify(struct bpsr_op *op, const struct bpsr_call *call,
     /* The matcher watches a join, whose wait starts again with each call of the others. */
     op->timeout_ms = options->timeout_ms != 0 || call->matching == BPSR_MATCH_JOIN
                          ? options->timeout_ms
-                         : (uint32_t)(op->job->settings.op_timeout_ns / BPSR_MILLISECOND);
+                         : (uint32_t)(op->context->settings.op_timeout_ns / BPSR_MILLISECOND);
 }
 
 static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op **handle) {
     op->description.layout = options->layout;
     op->priority = options->priority;
     if (options->staleness == 0)
-        op->staleness = (uint32_t)op->job->settings.staleness;
+        op->staleness = (uint32_t)op->context->settings.staleness;
     else
         op->staleness = options->staleness != UINT32_MAX ? options->staleness : 0;
-    if (op->group != NULL) {
-        op->is_pinned = op->group->is_pinned;
-        op->pinned_node = op->group->pinned_node;
-    }
     op->user = options->user;
     op->queue = options->queue;
     if (options->timeout_from_wait) {
@@ -109,14 +104,14 @@ static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op
         atomic_store_explicit(&op->references, 2, memory_order_relaxed);
 }
 
-static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *given,
+static int fill(const bpsr_job *job, struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *given,
                 bpsr_op **handle, enum fate *fate) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     bpsr_options options;
     int status = bpsr_abi_read(&options, sizeof options, given, offsetof(bpsr_options, priority),
                                "bpsr_options", fault);
     identify(op, call, &options);
-    *fate = check_identity(op, call, fault);
+    *fate = check_identity(job, op, call, fault);
     if (*fate != COUNTED)
         return fault->status;
     /* Even an empty join would excuse this rank, and unreadable options hide the name. */
@@ -126,7 +121,7 @@ static int fill(struct bpsr_op *op, const struct bpsr_call *call, const bpsr_opt
         *fate = DECLINED;
     if (status != 0 || check_options(&options, call, handle != NULL, fault) != 0)
         return fault->status;
-    if (!bpsr_job_has_started(op->job))
+    if (!bpsr_job_has_started(job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
     if (bpsr_call_describe(call, &options, op, fault) != 0)
         return fault->status;
@@ -142,7 +137,7 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
     int status = bpsr_job_check(job);
     if (status != 0)
         return status;
-    struct bpsr_op *op = bpsr_op_new(job);
+    struct bpsr_op *op = bpsr_op_for_caller(job);
     if (op == NULL) {
         /* With nothing to carry the refusal, this rank's counts would fall behind its peers'. */
         bpsr_fail(fault, BPSR_ERR_RESOURCE,
@@ -153,7 +148,7 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
         return BPSR_ERR_RESOURCE;
     }
     enum fate fate;
-    status = fill(op, call, options, handle, &fate);
+    status = fill(job, op, call, options, handle, &fate);
     if (call->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS ||
         bpsr_collective_is_on_state(call->collective))
         fate = IGNORED;
@@ -161,7 +156,7 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
         bpsr_fault_reword(fault, "%s: %s", call->function, fault->text);
     if (status == 0 || fate == COUNTED || fate == DECLINED) {
         op->refusal = status != 0 ? strdup(fault->text) : NULL;
-        bpsr_pipeline_post(op);
+        bpsr_calls_post(op);
         return status;
     }
     if (fate == FATAL)

@@ -1,6 +1,6 @@
 #include "worker/gpu/admission.h"
 
-#include "worker/job.h"
+#include "worker/gpu/staging.h"
 
 #define STALL_NS BPSR_MILLISECOND
 
@@ -15,43 +15,32 @@ enum {
     RING_ALIGNMENT = 256,
 };
 
-static bpsr_job *job_of(const struct bpsr_admission *admission) {
-    return BPSR_CONTAINER(admission, bpsr_job, staging.admission);
+static struct bpsr_staging *staging_of(const struct bpsr_admission *admission) {
+    return BPSR_CONTAINER(admission, struct bpsr_staging, admission);
 }
 
 static struct bpsr_admission *admission_of(const struct bpsr_flow *flow) {
-    return &flow->passage->op->job->staging.admission;
+    return &bpsr_staging_of(flow->passage->op)->admission;
 }
 
 /* ---- Sizes, on which all ranks agree ---- */
 
-static uint64_t unit_bytes(const bpsr_job *job) {
-    return (uint64_t)bpsr_min(job->epoch.partition_bytes, BPSR_DEFAULT_PARTITION_BYTES);
+static uint64_t unit_bytes(const struct bpsr_context *context) {
+    return (uint64_t)bpsr_min(context->partition_bytes, BPSR_DEFAULT_PARTITION_BYTES);
 }
 
-static uint32_t most_seats(bpsr_job *job) {
-    struct bpsr_admission *admission = &job->staging.admission;
-    if (admission->most_seats == 0) {
-        uint16_t seats[BPSR_MAX_RANKS] = {0};
-        for (uint32_t rank = 0; rank < job->roster.size; rank++)
-            admission->most_seats =
-                (uint32_t)bpsr_max(admission->most_seats, ++seats[job->roster.machine_of[rank]]);
-    }
-    return admission->most_seats;
-}
-
-static uint64_t staged_batch_bytes(const bpsr_job *job, uint32_t shard_count) {
-    return unit_bytes(job) *
+static uint64_t staged_batch_bytes(const struct bpsr_context *context, uint32_t shard_count) {
+    return unit_bytes(context) *
            (uint64_t)bpsr_min((int64_t)STAGED_BATCH_UNITS * shard_count, MOST_STAGED_BATCH_UNITS);
 }
 
-uint64_t bpsr_smallest_batch_bytes(const bpsr_job *job) {
-    return staged_batch_bytes(job, 1);
+uint64_t bpsr_smallest_batch_bytes(const struct bpsr_context *context) {
+    return staged_batch_bytes(context, 1);
 }
 
-size_t bpsr_pinned_bytes(bpsr_job *job) {
-    uint64_t batch_bytes = staged_batch_bytes(job, job->locale.is_whole ? 1 : most_seats(job));
-    return (size_t)bpsr_max(job->settings.pinned_bytes, (int64_t)batch_bytes);
+size_t bpsr_pinned_bytes(const struct bpsr_context *context) {
+    uint64_t batch_bytes = staged_batch_bytes(context, context->locale->is_whole ? 1 : context->seating.most);
+    return (size_t)bpsr_max(context->settings.pinned_bytes, (int64_t)batch_bytes);
 }
 
 /* A machine that can't use NCCL cuts a flow just as those that can. */
@@ -59,30 +48,30 @@ static void plan(struct bpsr_flow *flow, bool with_nccl) {
     const struct bpsr_op *op = flow->passage->op;
     const struct bpsr_transfer *transfer = &flow->transfer;
     const struct bpsr_locale *locale = bpsr_op_locale(op);
-    bpsr_job *job = op->job;
+    const struct bpsr_context *context = op->context;
     bool is_pair = transfer->partner != BPSR_NO_NODE;
     bool may_be_carried = !is_pair && !locale->is_whole && locale->is_shared &&
                           bpsr_nccl_can_combine(op->description.rule, op->description.type);
-    flow->shard_count = may_be_carried ? most_seats(job) : 1;
-    flow->unsplit_bytes = unit_bytes(job) / 16;
+    flow->shard_count = may_be_carried ? context->seating.most : 1;
+    flow->unsplit_bytes = unit_bytes(context) / 16;
     if (op->anchor.record_count > 0) {
         flow->way = with_nccl && may_be_carried ? BPSR_FLOW_CARRIED : BPSR_FLOW_STAGED;
-        flow->full_bytes = staged_batch_bytes(job, flow->shard_count);
+        flow->full_bytes = staged_batch_bytes(context, flow->shard_count);
         flow->batch_bytes = flow->full_bytes - flow->full_bytes % op->anchor.tensor_record_bytes;
     } else if (transfer->route == BPSR_ROUTE_COPY || bpsr_op_size(op) == 1) {
         flow->way = BPSR_FLOW_COPIED;
         flow->full_bytes = flow->batch_bytes = transfer->bytes;
     } else if (with_nccl && !may_be_carried) {
         flow->way = BPSR_FLOW_NCCL;
-        flow->full_bytes = flow->batch_bytes = NCCL_BATCH_UNITS * unit_bytes(job);
+        flow->full_bytes = flow->batch_bytes = NCCL_BATCH_UNITS * unit_bytes(context);
     } else {
         flow->way = with_nccl ? BPSR_FLOW_CARRIED : BPSR_FLOW_STAGED;
-        flow->full_bytes = flow->batch_bytes = staged_batch_bytes(job, flow->shard_count);
+        flow->full_bytes = flow->batch_bytes = staged_batch_bytes(context, flow->shard_count);
         /* Each rank's block loads one machine's link, so many of them have to move at once. */
         if (transfer->leaning.way == BPSR_LEAN_ONTO && op->matching == BPSR_MATCH_COLLECTIVE)
             flow->batch_bytes =
-                unit_bytes(job) *
-                (uint64_t)bpsr_max((int64_t)(flow->full_bytes / unit_bytes(job) / bpsr_op_size(op)),
+                unit_bytes(context) *
+                (uint64_t)bpsr_max((int64_t)(flow->full_bytes / unit_bytes(context) / bpsr_op_size(op)),
                                    1);
     }
 }
@@ -93,7 +82,7 @@ static void pump(struct bpsr_task *task);
 
 /* At the end of the turn, so that the most urgent of all that the turn brought goes first. */
 static void pump_soon(struct bpsr_admission *admission) {
-    bpsr_task_schedule(job_of(admission)->member.core, &admission->pump, pump);
+    bpsr_task_schedule(staging_of(admission)->owner.core, &admission->pump, pump);
 }
 
 /* An operation's flows take turns, and both ranks of a pair give theirs the same place. */
@@ -105,14 +94,14 @@ static void queue(struct bpsr_flow *flow) {
         return;
     uint64_t round = (uint64_t)bpsr_min((int64_t)(flow->offset / flow->batch_bytes), UINT16_MAX);
     uint32_t place = transfer->partner != BPSR_NO_NODE
-                         ? (transfer->partner + op->job->roster.node) % op->job->roster.size
+                         ? (transfer->partner + op->context->roster.node) % op->context->roster.size
                          : transfer->pivot;
     bpsr_heap_insert(&admission_of(flow)->flows, &flow->queued, -(int64_t)op->priority,
                      (uint64_t)flow->passage->number << 32 | round << 16 | place);
 }
 
 bool bpsr_flow_add(struct bpsr_passage *passage, const struct bpsr_transfer *transfer) {
-    struct bpsr_flow *flow = bpsr_pool_get(&passage->op->job->member.core->pool, sizeof *flow);
+    struct bpsr_flow *flow = bpsr_pool_get(&passage->op->context->core->pool, sizeof *flow);
     if (flow == NULL)
         return false;
     *flow = (struct bpsr_flow){.passage = passage, .transfer = *transfer};
@@ -121,7 +110,7 @@ bool bpsr_flow_add(struct bpsr_passage *passage, const struct bpsr_transfer *tra
 }
 
 void bpsr_flow_free(struct bpsr_flow *flow) {
-    bpsr_pool_put(&flow->passage->op->job->member.core->pool, flow, sizeof *flow);
+    bpsr_pool_put(&flow->passage->op->context->core->pool, flow, sizeof *flow);
 }
 
 void bpsr_flow_start(struct bpsr_flow *flow, bool with_nccl) {
@@ -170,12 +159,12 @@ static void leave_window(struct bpsr_batch *batch) {
 }
 
 static void lend_memory(struct bpsr_admission *admission) {
-    bpsr_job *job = job_of(admission);
+    const struct bpsr_context *context = staging_of(admission)->context;
     if (admission->state == BPSR_UNPINNED && !bpsr_list_empty(&admission->granted)) {
         admission->state = BPSR_PINNING;
         admission->pinning =
-            (struct bpsr_gpu_work){.kind = BPSR_GPU_PIN, .bytes = bpsr_pinned_bytes(job)};
-        bpsr_gpu_start(job->staging.gpu, &admission->pinning, pinned);
+            (struct bpsr_gpu_work){.kind = BPSR_GPU_PIN, .bytes = bpsr_pinned_bytes(context)};
+        bpsr_gpu_start(staging_of(admission)->gpu, &admission->pinning, pinned);
     }
     while (admission->state == BPSR_PINNED && !bpsr_list_empty(&admission->granted)) {
         struct bpsr_batch *batch = batch_at(admission->granted.next);
@@ -235,7 +224,7 @@ static void ask_for_ticket(struct bpsr_admission *admission, struct bpsr_flow *f
     struct bpsr_batch *batch = bpsr_batch_cut(flow);
     bpsr_heap_remove(&admission->flows, &flow->queued);
     if (batch == NULL) {
-        bpsr_pipeline_fail_for_memory(flow->passage->op);
+        bpsr_op_fail_for_memory(flow->passage->op);
         flow->offset = flow->transfer.bytes;
         end_if_over(flow);
         return;
@@ -265,7 +254,7 @@ static void stalled(struct bpsr_timer *timer) {
 
 static void pump(struct bpsr_task *task) {
     struct bpsr_admission *admission = BPSR_CONTAINER(task, struct bpsr_admission, pump);
-    struct bpsr_core *core = job_of(admission)->member.core;
+    struct bpsr_core *core = staging_of(admission)->owner.core;
     lend_memory(admission);
     while (admission->flows.first != NULL &&
            admission->window_used < WINDOW_BATCHES * FULL_BATCH_COST)

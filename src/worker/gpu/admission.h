@@ -21,7 +21,6 @@ struct bpsr_admission {
     struct bpsr_task pump;
     struct bpsr_timer stall;
 
-    uint32_t most_seats; /* Of any machine. 0 until it is needed. */
     enum {
         BPSR_UNPINNED,
         BPSR_PINNING,
@@ -33,10 +32,10 @@ struct bpsr_admission {
 void bpsr_admission_init(struct bpsr_admission *admission);
 
 /* Of a push-pull that goes through the host. Any thread, once the job has started. */
-uint64_t bpsr_smallest_batch_bytes(const bpsr_job *job);
+uint64_t bpsr_smallest_batch_bytes(const struct bpsr_context *context);
 
 /* The size of a rank's pinned memory. */
-size_t bpsr_pinned_bytes(bpsr_job *job);
+size_t bpsr_pinned_bytes(const struct bpsr_context *context);
 
 /* Adds a flow to the passage's. False without the memory. One that never starts must be freed. */
 bool bpsr_flow_add(struct bpsr_passage *passage, const struct bpsr_transfer *transfer);

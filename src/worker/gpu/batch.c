@@ -1,6 +1,6 @@
 #include "worker/gpu/batch.h"
 
-#include "worker/job.h"
+#include "worker/gpu/staging.h"
 
 #define SHARD_ALIGNMENT 256
 
@@ -46,14 +46,14 @@ static int32_t seat_of_pivot(const struct bpsr_batch *batch) {
     if (op_of(batch)->has_one_carrier)
         return 0;
     return transfer->shape != BPSR_ALL_TO_ALL
-               ? bpsr_seat_of(&op_of(batch)->job->seating, transfer->pivot)
+               ? bpsr_seat_of(&op_of(batch)->context->seating, transfer->pivot)
                : -1;
 }
 
 /* Steps a zeroed shard through those that aren't empty. */
 static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
     const struct bpsr_flow *flow = batch->flow;
-    const struct bpsr_seating *seating = &op_of(batch)->job->seating;
+    const struct bpsr_seating *seating = &op_of(batch)->context->seating;
     uint32_t number = shard->next == 0 && batch->shard_bytes == 0 ? flow->shard_count : shard->next;
     if (number > flow->shard_count)
         return false;
@@ -77,23 +77,23 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
 /* Whether each rank carries one of the equal shards, as a reduce-scatter and an all-gather need. */
 static bool is_dealt_evenly(const struct bpsr_batch *batch, const struct shard *shard) {
     return shard->next <= batch->flow->shard_count &&
-           batch->flow->shard_count == op_of(batch)->job->seating.count && seat_of_pivot(batch) < 0;
+           batch->flow->shard_count == op_of(batch)->context->seating.count && seat_of_pivot(batch) < 0;
 }
 
 static uint8_t *pinned_of(const struct bpsr_batch *batch, const struct shard *shard) {
-    uint8_t *pinned = op_of(batch)->job->staging.admission.pinning.memory;
+    uint8_t *pinned = bpsr_staging_of(op_of(batch))->admission.pinning.memory;
     return pinned + batch->staged_offset + shard->own_offset;
 }
 
 static uint8_t *scratch_of(const struct bpsr_batch *batch, const struct shard *shard) {
-    return op_of(batch)->job->staging.clique.scratch + batch->staged_offset + shard->own_offset;
+    return bpsr_staging_of(op_of(batch))->clique.scratch + batch->staged_offset + shard->own_offset;
 }
 
 /* ---- What the GPU does in each step ---- */
 
 static void command(struct bpsr_batch *batch, enum bpsr_gpu_verb verb, const void *from, void *to,
                     size_t bytes, uint32_t seat) {
-    struct bpsr_counters *counters = &op_of(batch)->job->member.core->counters;
+    struct bpsr_counters *counters = &op_of(batch)->context->core->counters;
     struct bpsr_gpu_command *next = &batch->commands[batch->work.command_count];
     if (verb == BPSR_GPU_COPY_TO_HOST || verb == BPSR_GPU_COPY_TO_DEVICE) {
         counters->staged_bytes += bytes;
@@ -125,7 +125,7 @@ static void command_whole(struct bpsr_batch *batch) {
             command(batch, BPSR_GPU_COPY_WITHIN, in, out, batch->bytes, 0);
     } else if (transfer->partner != BPSR_NO_NODE) {
         command(batch, in != NULL ? BPSR_GPU_SEND : BPSR_GPU_RECEIVE, in, out, batch->bytes,
-                (uint32_t)bpsr_seat_of(&op_of(batch)->job->seating, transfer->partner));
+                (uint32_t)bpsr_seat_of(&op_of(batch)->context->seating, transfer->partner));
     } else if (transfer->shape == BPSR_ONE_TO_ALL) {
         command_broadcast(batch, batch->offset, batch->bytes, (uint32_t)seat_of_pivot(batch));
     } else if (transfer->shape == BPSR_ALL_TO_ONE) {
@@ -186,8 +186,8 @@ static const char *name_of_step(const struct bpsr_batch *batch) {
 static void work_ended(struct bpsr_mail *mail) {
     struct bpsr_batch *batch = BPSR_CONTAINER(mail, struct bpsr_batch, work.mail);
     struct bpsr_op *op = op_of(batch);
-    bpsr_journal_trace(op, name_of_step(batch), batch->number, batch->begun_ns,
-                       op->job->member.core->now_ns);
+    bpsr_journal_trace(&op->calls->journal, op, name_of_step(batch), batch->number, batch->begun_ns,
+                       op->context->core->now_ns);
     if (bpsr_passage_work_went_well(batch->flow->passage, batch->work.fault))
         advance(batch);
     else
@@ -209,15 +209,17 @@ void bpsr_batch_meet(struct bpsr_batch *batch, enum bpsr_route route,
     bpsr_errand_start(&batch->errand);
 }
 
-/* To a server, a shard that NCCL has summed looks like one that shared memory has. */
+/* To a server, a shard that NCCL has summed looks like one that a relay has. */
 static void exchange(struct bpsr_batch *batch) {
     const struct bpsr_flow *flow = batch->flow;
     bpsr_errand_prepare(&batch->errand, op_of(batch), errand_ended);
     EACH_SHARD(shard, batch) {
         struct bpsr_transfer transfer = flow->transfer;
-        uint8_t *pinned = shard.is_own ? pinned_of(batch, &shard) : NULL;
-        transfer.route = flow->way == BPSR_FLOW_CARRIED ? BPSR_ROUTE_DIRECT : BPSR_ROUTE_PLACED;
-        transfer.flags = sums(flow) && !shard.is_own ? BPSR_OPEN_CARRIED : 0;
+        if (!shard.is_own)
+            continue;
+        uint8_t *pinned = pinned_of(batch, &shard);
+        transfer.route =
+            flow->way == BPSR_FLOW_CARRIED ? BPSR_ROUTE_FOR_MACHINE : BPSR_ROUTE_PLACED;
         transfer.id = id_of(batch, shard.next);
         transfer.in = transfer.in != NULL ? pinned : NULL;
         transfer.out = transfer.out != NULL ? pinned : NULL;
@@ -244,9 +246,9 @@ static bool start_work(struct bpsr_batch *batch) {
             command_shard(batch, &shard);
         }
     }
-    batch->begun_ns = op->job->member.core->now_ns;
+    batch->begun_ns = op->context->core->now_ns;
     if (batch->work.command_count > 0)
-        bpsr_gpu_start(op->job->staging.gpu, &batch->work, work_ended);
+        bpsr_gpu_start(bpsr_staging_of(op)->gpu, &batch->work, work_ended);
     return batch->work.command_count > 0;
 }
 
@@ -290,7 +292,7 @@ static void advance(struct bpsr_batch *batch) {
 void bpsr_batch_move(struct bpsr_batch *batch) {
     const struct bpsr_flow *flow = batch->flow;
     if (flow->way == BPSR_FLOW_NCCL || flow->way == BPSR_FLOW_CARRIED)
-        op_of(batch)->job->member.core->counters.nccl_bytes += batch->bytes;
+        op_of(batch)->context->core->counters.nccl_bytes += batch->bytes;
     if (flow->way == BPSR_FLOW_COPIED || flow->way == BPSR_FLOW_NCCL) {
         batch->step = END - 1;
         if (start_work(batch))
@@ -307,7 +309,7 @@ static size_t size_of(const struct bpsr_flow *flow) {
 
 struct bpsr_batch *bpsr_batch_cut(struct bpsr_flow *flow) {
     struct bpsr_batch *batch =
-        bpsr_pool_get(&flow->passage->op->job->member.core->pool, size_of(flow));
+        bpsr_pool_get(&flow->passage->op->context->core->pool, size_of(flow));
     if (batch == NULL)
         return NULL;
     uint64_t rest = flow->transfer.bytes - flow->offset;
@@ -328,5 +330,5 @@ struct bpsr_batch *bpsr_batch_cut(struct bpsr_flow *flow) {
 }
 
 void bpsr_batch_free(struct bpsr_batch *batch) {
-    bpsr_pool_put(&op_of(batch)->job->member.core->pool, batch, size_of(batch->flow));
+    bpsr_pool_put(&op_of(batch)->context->core->pool, batch, size_of(batch->flow));
 }

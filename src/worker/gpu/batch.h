@@ -1,11 +1,12 @@
-/* A range of a CUDA tensor on its way: NCCL's sum, the copy to pinned memory, the pipeline, the
+/* A range of a CUDA tensor on its way: NCCL's sum, the copy to pinned memory, the exchange, the
  * copy back, and NCCL's spread. Each step begins when the last has ended, and batches overlap. On
  * core 0. */
 #ifndef BPSR_WORKER_BATCH_H
 #define BPSR_WORKER_BATCH_H
 
 #include "cuda/gpu.h"
-#include "worker/pipeline/pipeline.h"
+#include "worker/call/calls.h"
+#include "worker/call/partitions.h"
 
 /* A transfer whose buffers are on the GPU. */
 struct bpsr_flow {

@@ -1,6 +1,6 @@
 #include "worker/gpu/clique.h"
 
-#include "worker/job.h"
+#include "worker/gpu/staging.h"
 
 /* In a card: the rank has had no tensor on a GPU yet, so it doesn't know its own. */
 #define NO_GPU_YET (-1)
@@ -13,7 +13,7 @@ enum domain {
 };
 
 static struct bpsr_clique *clique_of(const struct bpsr_passage *passage) {
-    return &passage->op->job->staging.clique;
+    return &bpsr_staging_of(passage->op)->clique;
 }
 
 static struct bpsr_transfer among_members(const struct bpsr_passage *passage, enum domain domain,
@@ -21,7 +21,7 @@ static struct bpsr_transfer among_members(const struct bpsr_passage *passage, en
     struct bpsr_id id = bpsr_id_with_text(passage->op->id, "clique");
     return (struct bpsr_transfer){.route = BPSR_ROUTE_MACHINE_ORDER,
                                   .id = bpsr_id_with_number(id, (uint64_t)seat << 8 | domain),
-                                  .partner = passage->home.partner};
+                                  .partner = passage->partner};
 }
 
 /* Gives every member what the rank in seat has at memory. */
@@ -29,7 +29,7 @@ static void share(struct bpsr_passage *passage, enum domain domain, uint32_t sea
                   size_t bytes) {
     struct bpsr_transfer transfer = among_members(passage, domain, seat);
     transfer.bytes = bytes;
-    if (seat == passage->op->job->seating.own_seat)
+    if (seat == passage->op->context->seating.own_seat)
         transfer.in = memory;
     else
         transfer.out = memory;
@@ -76,17 +76,17 @@ static struct bpsr_passage *after_work(struct bpsr_mail *mail) {
 static void start_work(struct bpsr_passage *passage, struct bpsr_gpu_work work,
                        void (*done)(struct bpsr_mail *mail)) {
     passage->work = work;
-    bpsr_gpu_start(passage->op->job->staging.gpu, &passage->work, done);
+    bpsr_gpu_start(bpsr_staging_of(passage->op)->gpu, &passage->work, done);
 }
 
 static void connected(struct bpsr_mail *mail) {
     struct bpsr_passage *passage = after_work(mail);
     if (passage == NULL)
         return;
-    bpsr_job *job = passage->op->job;
-    if (job->seating.own_seat == 0)
-        bpsr_log(&job->log, BPSR_LOG_INFO, "NCCL %d connects this machine's %u GPUs",
-                 clique_of(passage)->cards[0].nccl_version, job->seating.count);
+    const struct bpsr_context *context = passage->op->context;
+    if (context->seating.own_seat == 0)
+        bpsr_log(&context->log, BPSR_LOG_INFO, "NCCL %d connects this machine's %u GPUs",
+                 clique_of(passage)->cards[0].nccl_version, context->seating.count);
     clique_of(passage)->scratch = passage->work.memory;
     conclude(passage, BPSR_CLIQUE_FORMED);
 }
@@ -95,13 +95,13 @@ static void invitation_came(struct bpsr_errand *errand) {
     struct bpsr_passage *passage = after_errand(errand);
     if (passage == NULL)
         return;
-    bpsr_job *job = passage->op->job;
+    const struct bpsr_context *context = passage->op->context;
     start_work(passage,
                (struct bpsr_gpu_work){.kind = BPSR_GPU_CONNECT,
                                       .memory = &clique_of(passage)->invitation,
-                                      .bytes = job->locale.is_whole ? 0 : bpsr_pinned_bytes(job),
-                                      .seat = job->seating.own_seat,
-                                      .seat_count = job->seating.count},
+                                      .bytes = context->locale->is_whole ? 0 : bpsr_pinned_bytes(context),
+                                      .seat = context->seating.own_seat,
+                                      .seat_count = context->seating.count},
                connected);
 }
 
@@ -153,15 +153,15 @@ static int find_obstacle(const struct bpsr_gpu_card *cards, const struct bpsr_se
 }
 
 static void decline(struct bpsr_passage *passage, struct bpsr_fault *why) {
-    bpsr_job *job = passage->op->job;
+    const struct bpsr_context *context = passage->op->context;
     const struct bpsr_gpu_card *cards = clique_of(passage)->cards;
-    if (any_chose(cards, job->seating.count, 1)) {
+    if (any_chose(cards, context->seating.count, 1)) {
         bpsr_fault_reword(why, "BPSR_NCCL is 1, but %s; mend that, or unset BPSR_NCCL", why->text);
         bpsr_op_fail(passage->op, why);
-        bpsr_member_report(&job->member, BPSR_NO_NODE, why);
-    } else if (job->seating.own_seat == 0) {
-        bpsr_log(&job->log,
-                 any_chose(cards, job->seating.count, 0) ? BPSR_LOG_INFO : BPSR_LOG_NOTICE,
+        bpsr_member_report(context->member, BPSR_NO_NODE, why);
+    } else if (context->seating.own_seat == 0) {
+        bpsr_log(&context->log,
+                 any_chose(cards, context->seating.count, 0) ? BPSR_LOG_INFO : BPSR_LOG_NOTICE,
                  "this machine's CUDA tensors go through shared memory and not NCCL, since %s",
                  why->text);
     }
@@ -173,7 +173,7 @@ static void cards_came(struct bpsr_errand *errand) {
     if (passage == NULL)
         return;
     struct bpsr_clique *clique = clique_of(passage);
-    const struct bpsr_seating *seating = &passage->op->job->seating;
+    const struct bpsr_seating *seating = &passage->op->context->seating;
     for (uint32_t seat = 0; seat < seating->count; seat++) {
         if (clique->cards[seat].nccl_version == NO_GPU_YET) {
             conclude(passage, BPSR_CLIQUE_UNTRIED);
@@ -194,7 +194,7 @@ static void cards_came(struct bpsr_errand *errand) {
 static void share_cards(struct bpsr_passage *passage) {
     struct bpsr_gpu_card *cards = clique_of(passage)->cards;
     bpsr_errand_prepare(&passage->errand, passage->op, cards_came);
-    for (uint32_t seat = 0; seat < passage->op->job->seating.count; seat++)
+    for (uint32_t seat = 0; seat < passage->op->context->seating.count; seat++)
         share(passage, CARD, seat, &cards[seat], sizeof *cards);
     bpsr_errand_start(&passage->errand);
 }
@@ -206,18 +206,18 @@ static void card_made(struct bpsr_mail *mail) {
 }
 
 static void form(struct bpsr_passage *passage) {
-    bpsr_job *job = passage->op->job;
+    const struct bpsr_context *context = passage->op->context;
     struct bpsr_clique *clique = clique_of(passage);
     clique->state = BPSR_CLIQUE_FORMING;
     passage->needs_nccl = true;
-    if ((clique->cards = calloc(job->seating.count, sizeof *clique->cards)) == NULL) {
-        bpsr_pipeline_fail_for_memory(passage->op);
+    if ((clique->cards = calloc(context->seating.count, sizeof *clique->cards)) == NULL) {
+        bpsr_op_fail_for_memory(passage->op);
         conclude(passage, BPSR_CLIQUE_DECLINED);
         return;
     }
-    struct bpsr_gpu_card *own = &clique->cards[job->seating.own_seat];
+    struct bpsr_gpu_card *own = &clique->cards[context->seating.own_seat];
     own->nccl_version = NO_GPU_YET;
-    if (job->staging.gpu != NULL)
+    if (bpsr_staging_of(passage->op)->gpu != NULL)
         start_work(passage, (struct bpsr_gpu_work){.kind = BPSR_GPU_INTRODUCE, .memory = own},
                    card_made);
     else
@@ -242,7 +242,7 @@ static void decide_in_order(struct bpsr_clique *clique) {
 static void roll_called(struct bpsr_errand *errand) {
     struct bpsr_passage *passage = BPSR_CONTAINER(errand, struct bpsr_passage, errand);
     struct bpsr_clique *clique = clique_of(passage);
-    if (errand->status != 0 || errand->bypassed) {
+    if (errand->status != 0) {
         bpsr_passage_begin(passage, false);
         return;
     }
@@ -258,21 +258,19 @@ static bool is_in_pairs(const struct bpsr_op *op) {
 
 void bpsr_clique_decide(struct bpsr_passage *passage) {
     struct bpsr_op *op = passage->op;
-    const bpsr_job *job = op->job;
-    uint32_t members = op->matching == BPSR_MATCH_COLLECTIVE ? bpsr_op_locale(op)->count : 2;
-    passage->is_everyones = members == job->seating.count;
+    const struct bpsr_context *context = op->context;
+    const struct bpsr_locale *locale = bpsr_op_locale(op);
+    uint32_t members = op->matching == BPSR_MATCH_COLLECTIVE ? locale->local.part_count : 2;
+    passage->is_everyones = members == context->seating.count;
     /* Among several machines a rank's own server keeps the order, and a pair could outlast it. */
-    bool fits = is_in_pairs(op) ? job->locale.is_whole : passage->is_everyones;
-    if (!fits || members < 2 || job->lanes.local_lanes == 0 ||
+    bool fits = is_in_pairs(op) ? context->locale->is_whole : passage->is_everyones;
+    if (!fits || members < 2 || !context->sums_locally || !locale->merges ||
         !bpsr_nccl_can_combine(op->description.rule, op->description.type)) {
         bpsr_passage_begin(passage, false);
         return;
     }
-    /* A partial sum's slot is bypassed while a member has joined, which NCCL would wait for. */
-    struct bpsr_transfer roll_call = among_members(passage, ROLL_CALL, 0);
-    roll_call.flags = BPSR_OPEN_PARTIAL;
     bpsr_errand_prepare(&passage->errand, op, roll_called);
-    bpsr_errand_add(&passage->errand, roll_call);
+    bpsr_errand_add(&passage->errand, among_members(passage, ROLL_CALL, 0));
     bpsr_errand_start(&passage->errand);
 }
 

@@ -6,7 +6,8 @@
 #define BPSR_WORKER_CLIQUE_H
 
 #include "cuda/gpu.h"
-#include "worker/pipeline/pipeline.h"
+#include "worker/call/calls.h"
+#include "worker/call/partitions.h"
 
 struct bpsr_passage;
 

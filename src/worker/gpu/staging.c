@@ -1,29 +1,22 @@
 #include "worker/gpu/staging.h"
 
-#include "worker/job.h"
-
 /* ---- On callers' threads ---- */
 
-static void gpu_failed(void *job, const struct bpsr_fault *fault) {
-    bpsr_job_abort(job, fault);
-}
-
-static int open_gpu(bpsr_job *job, const void *memory, struct bpsr_fault *fault) {
-    struct bpsr_gpu_owner owner = {&job->reactor.cores[0], &job->settings, gpu_failed, job};
+static int open_gpu(struct bpsr_staging *staging, const void *memory, struct bpsr_fault *fault) {
     struct bpsr_gpu *none = NULL, *fresh;
-    if (bpsr_gpu_open(&fresh, memory, &owner, fault) != 0)
+    if (bpsr_gpu_open(&fresh, memory, &staging->owner, fault) != 0)
         return fault->status;
-    if (!atomic_compare_exchange_strong(&job->staging.gpu, &none, fresh))
+    if (!atomic_compare_exchange_strong(&staging->gpu, &none, fresh))
         bpsr_gpu_close(fresh, true);
     return 0;
 }
 
 int bpsr_staging_mark(struct bpsr_op *op, const void *const buffers[2], const uint64_t bytes[2],
                       size_t alignment, void *stream, struct bpsr_fault *fault) {
-    struct bpsr_staging *staging = &op->job->staging;
+    struct bpsr_staging *staging = bpsr_staging_of(op);
     if (bytes[0] == 0 && bytes[1] == 0)
         return 0;
-    if (staging->gpu == NULL && open_gpu(op->job, buffers[bytes[0] == 0], fault) != 0)
+    if (staging->gpu == NULL && open_gpu(staging, buffers[bytes[0] == 0], fault) != 0)
         return fault->status;
     for (int i = 0; i < 2; i++) {
         if (bytes[i] > 0 &&
@@ -46,8 +39,8 @@ static void end(struct bpsr_passage *passage) {
     }
     bpsr_list_remove(&passage->in_staging);
     op->passage = NULL;
-    bpsr_pool_put(&op->job->member.core->pool, passage, sizeof *passage);
-    bpsr_pipeline_end(op);
+    bpsr_pool_put(&op->context->core->pool, passage, sizeof *passage);
+    bpsr_op_let_go(op);
 }
 
 static void confirmed(struct bpsr_errand *errand) {
@@ -69,10 +62,10 @@ void bpsr_passage_flow_ended(struct bpsr_passage *passage) {
 static void fail_job_if_in_nccl(const struct bpsr_passage *passage, int status, const char *cause) {
     struct bpsr_op *op = passage->op;
     struct bpsr_fault fault;
-    if (!passage->needs_nccl || op->job->fault.status != 0)
+    if (!passage->needs_nccl || op->context->fault.status != 0)
         return;
     bpsr_fail(&fault, status, "%s was cut short in NCCL: %s", bpsr_op_label(op).text, cause);
-    bpsr_member_report(&op->job->member, BPSR_NO_NODE, &fault);
+    bpsr_member_report(op->context->member, BPSR_NO_NODE, &fault);
 }
 
 bool bpsr_passage_errand_went_well(struct bpsr_passage *passage, const struct bpsr_errand *errand) {
@@ -86,7 +79,7 @@ bool bpsr_passage_errand_went_well(struct bpsr_passage *passage, const struct bp
 
 bool bpsr_passage_work_went_well(struct bpsr_passage *passage, const struct bpsr_fault *fault) {
     struct bpsr_op *op = passage->op;
-    const struct bpsr_fault *verdict = &op->job->fault;
+    const struct bpsr_fault *verdict = &op->context->fault;
     if (fault == NULL)
         return true;
     bool follows_verdict = fault->status == BPSR_ERR_CANCELLED && verdict->status != 0;
@@ -100,13 +93,15 @@ bool bpsr_passage_work_went_well(struct bpsr_passage *passage, const struct bpsr
     return false;
 }
 
-void bpsr_staging_give_up(bpsr_job *job) {
-    BPSR_LIST_EACH (node, &job->staging.passages) {
+static void give_up(struct bpsr_device_way *way) {
+    struct bpsr_staging *staging = BPSR_CONTAINER(way, struct bpsr_staging, way);
+    const struct bpsr_context *context = staging->context;
+    BPSR_LIST_EACH (node, &staging->passages) {
         fail_job_if_in_nccl(passage_at(node), BPSR_ERR_CANCELLED,
                             "it shut down without waiting for it");
     }
-    if (job->staging.gpu != NULL)
-        bpsr_gpu_abandon(job->staging.gpu, job->fault.status == 0 && !job->member.reported);
+    if (staging->gpu != NULL)
+        bpsr_gpu_abandon(staging->gpu, context->fault.status == 0 && !context->member->reported);
 }
 
 /* ---- Beginning ---- */
@@ -125,57 +120,45 @@ void bpsr_passage_begin(struct bpsr_passage *passage, bool with_nccl) {
     bpsr_passage_flow_ended(passage);
 }
 
+static bool take_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfer) {
+    return bpsr_flow_add(op->passage, transfer);
+}
+
 static void home_answered(struct bpsr_errand *errand) {
     struct bpsr_passage *passage = BPSR_CONTAINER(errand, struct bpsr_passage, errand);
-    if (errand->status != 0)
+    if (passage->op->status == 0 && !bpsr_op_each_transfer(passage->op, take_transfer))
+        bpsr_op_fail_for_memory(passage->op);
+    if (passage->op->status != 0)
         end(passage);
     else
         bpsr_clique_decide(passage);
 }
 
 /* The home is the one that a host tensor would have, so that it can tell if the ranks differ. */
-static bool take_transfer(struct bpsr_op *op, const struct bpsr_transfer *transfer) {
-    struct bpsr_passage *passage = op->passage;
-    struct bpsr_transfer data = *transfer;
-    if (transfer->has_home) {
-        passage->home = *transfer;
-        passage->home.bytes = 0;
-        data.has_home = false;
-    }
-    return data.bytes == 0 || bpsr_flow_add(passage, &data);
-}
-
 static void go_home(struct bpsr_passage *passage) {
-    struct bpsr_op *op = passage->op;
-    if (!bpsr_op_each_transfer(op, take_transfer)) {
-        bpsr_pipeline_fail_for_memory(op);
-        end(passage);
-        return;
-    }
-    bpsr_errand_prepare(&passage->errand, op, home_answered);
-    bpsr_errand_add(&passage->errand, passage->home);
+    struct bpsr_transfer home;
+    bpsr_op_find_home(passage->op, &home);
+    passage->partner = home.partner;
+    bpsr_errand_prepare(&passage->errand, passage->op, home_answered);
+    bpsr_errand_add(&passage->errand, home);
     bpsr_errand_start(&passage->errand);
 }
 
 static void stream_is_ready(struct bpsr_mail *mail) {
     struct bpsr_passage *passage = BPSR_CONTAINER(mail, struct bpsr_passage, work.mail);
     passage->awaits_stream = false;
-    bool may_begin = bpsr_turns_step_in(passage->op);
-    if (bpsr_passage_work_went_well(passage, passage->work.fault) && !may_begin &&
-        passage->op->status == 0)
-        passage->op->status = BPSR_BOUNCED;
-    if (passage->op->status == 0)
+    if (bpsr_passage_work_went_well(passage, passage->work.fault) && passage->op->status == 0)
         go_home(passage);
     else
         end(passage);
 }
 
-void bpsr_staging_run(struct bpsr_op *op) {
-    struct bpsr_staging *staging = &op->job->staging;
-    struct bpsr_passage *passage = bpsr_pool_get(&op->job->member.core->pool, sizeof *passage);
+static void run(struct bpsr_op *op) {
+    struct bpsr_staging *staging = bpsr_staging_of(op);
+    struct bpsr_passage *passage = bpsr_pool_get(&op->context->core->pool, sizeof *passage);
     if (passage == NULL) {
-        bpsr_pipeline_fail_for_memory(op);
-        bpsr_pipeline_end(op);
+        bpsr_op_fail_for_memory(op);
+        bpsr_op_let_go(op);
         return;
     }
     *passage = (struct bpsr_passage){.op = op,
@@ -189,7 +172,6 @@ void bpsr_staging_run(struct bpsr_op *op) {
         return;
     }
     passage->awaits_stream = true;
-    bpsr_turns_stand_aside(op);
     bpsr_gpu_start(staging->gpu, &passage->work, stream_is_ready);
 }
 
@@ -198,24 +180,26 @@ static void discard_marker(struct bpsr_op *heir) {
 }
 
 /* The wait can't be called off, so an operation of the engine's own inherits it. */
-bool bpsr_staging_withdraw(struct bpsr_op *op) {
+static bool withdraw(struct bpsr_op *op) {
     struct bpsr_passage *passage = op->passage;
     struct bpsr_op *heir;
-    if (passage == NULL || !passage->awaits_stream ||
-        (heir = bpsr_pipeline_new_own(op->job, discard_marker)) == NULL)
+    if (!passage->awaits_stream || (heir = bpsr_calls_new_own(op->calls, discard_marker)) == NULL)
         return false;
+    heir->state = BPSR_OP_FAILING;
     heir->status = BPSR_ERR_CANCELLED;
-    heir->has_begun = true;
     heir->marker = op->marker;
     passage->op = heir;
     op->marker = NULL;
-    op->has_begun = false;
+    op->passage = NULL;
     return true;
 }
 
-void bpsr_staging_init(struct bpsr_staging *staging) {
+void bpsr_staging_init(struct bpsr_staging *staging, const struct bpsr_context *context,
+                       struct bpsr_gpu_owner owner) {
+    staging->way = (struct bpsr_device_way){run, withdraw, give_up};
+    staging->context = context;
+    staging->owner = owner;
     bpsr_list_init(&staging->passages);
-
     bpsr_admission_init(&staging->admission);
     bpsr_clique_init(&staging->clique);
 }

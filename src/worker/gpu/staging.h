@@ -10,6 +10,9 @@
 #include "worker/gpu/clique.h"
 
 struct bpsr_staging {
+    struct bpsr_device_way way;
+    const struct bpsr_context *context;
+    struct bpsr_gpu_owner owner;
     _Atomic(struct bpsr_gpu *) gpu; /* Any thread's. NULL until the first CUDA tensor. */
     struct bpsr_list passages;
 
@@ -24,7 +27,7 @@ struct bpsr_passage {
     struct bpsr_list in_staging, in_clique;
     struct bpsr_list flows; /* Until they start. */
     uint32_t number, flows_left;
-    struct bpsr_transfer home;
+    uint32_t partner; /* As a transfer's. */
     bool awaits_stream;
     bool is_everyones; /* Its members include all ranks of this machine. */
     bool needs_nccl;   /* Its end on one rank alone would leave the others' kernels waiting. */
@@ -32,21 +35,17 @@ struct bpsr_passage {
     struct bpsr_gpu_work work;
 };
 
-void bpsr_staging_init(struct bpsr_staging *staging);
+void bpsr_staging_init(struct bpsr_staging *staging, const struct bpsr_context *context,
+                       struct bpsr_gpu_owner owner);
+
+static inline struct bpsr_staging *bpsr_staging_of(const struct bpsr_op *op) {
+    return BPSR_CONTAINER(op->calls->device, struct bpsr_staging, way);
+}
 
 /* On the caller's thread: checks a call's buffers, of which one may be empty, and marks its stream.
  */
 int bpsr_staging_mark(struct bpsr_op *op, const void *const buffers[2], const uint64_t bytes[2],
                       size_t alignment, void *stream, struct bpsr_fault *fault);
-
-/* Takes a matched operation on CUDA tensors, and gives it to bpsr_pipeline_end later. */
-void bpsr_staging_run(struct bpsr_op *op);
-
-/* If op is only waiting for its stream, lets go of it and gives true: the caller must end it. */
-bool bpsr_staging_withdraw(struct bpsr_op *op);
-
-/* The job has failed, or this rank is leaving. */
-void bpsr_staging_give_up(bpsr_job *job);
 
 /* For the clique: the passage may begin. */
 void bpsr_passage_begin(struct bpsr_passage *passage, bool with_nccl);

@@ -42,30 +42,29 @@ static struct shown show(bpsr_type type, const uint8_t *element) {
     return shown;
 }
 
-void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted, bool has_begun,
-                     const struct bpsr_log *log) {
+void bpsr_sample_log(const struct bpsr_partition *partition, bool has_begun) {
     const struct bpsr_op *op = partition->op;
+    const char *wanted = op->context->settings.sampled; /* A name, or a partition's key. */
+    if (wanted[0] == '\0' || bpsr_collective_is_on_state(op->description.collective))
+        return;
     char *end;
     uint64_t key = strtoull(wanted, &end, strchr(wanted, 'x') != NULL ? 16 : 10);
     uint64_t own_key = bpsr_timeline_key(op->series, partition->number);
     if (strcmp(op->name, wanted) != 0 && (*end != '\0' || key != own_key))
         return;
-    if (bpsr_collective_is_on_state(op->description.collective) ||
-        (has_begun && partition->stage == BPSR_STAGE_PUSH_PULL && partition->records.coded != NULL))
-        return;
+    bool is_coded = partition->stage == BPSR_STAGE_PUSH_PULL && partition->records.code != NULL;
+    const uint8_t *out = is_coded ? partition->out : partition->visit.out;
     /* Where nothing came back, what went out. */
-    bool is_result = has_begun && partition->visit.out != NULL &&
-                     partition->stage != BPSR_STAGE_ENCODE &&
-                     !(partition->bypassed && partition->stage == BPSR_STAGE_LOCAL_SUM);
-    const uint8_t *values = is_result ? partition->visit.out : partition->visit.in;
+    bool is_result = has_begun && out != NULL;
+    const uint8_t *values = is_result ? out : is_coded ? partition->in : partition->visit.in;
     if (!has_begun)
         values = op->description.memory == BPSR_MEMORY_HOST ? partition->in : NULL;
     if (values == NULL)
         return;
     bpsr_type type = op->description.type;
-    bpsr_log(log, BPSR_LOG_NOTICE, "%s, key %" PRIu64 ": %s %s its %s runs from %s to %s",
+    bpsr_log(&op->context->log, BPSR_LOG_NOTICE, "%s, key %" PRIu64 ": %s %s its %s runs from %s to %s",
              bpsr_op_label(op).text, own_key, has_begun ? "after" : "before",
-             bpsr_stage_name(partition->stage), is_result ? "result" : "input",
+             is_coded && is_result ? "DECOMPRESS" : bpsr_stage_name(partition->stage), is_result ? "result" : "input",
              show(type, values).text,
-             show(type, values + partition->cut.bytes - bpsr_type_size(type)).text);
+             show(type, values + partition->bytes - bpsr_type_size(type)).text);
 }

@@ -4,8 +4,7 @@
 
 #include "worker/objects/partition.h"
 
-/* wanted is an operation's name, or a partition's key. Until it has begun, shows the input. */
-void bpsr_sample_log(const struct bpsr_partition *partition, const char *wanted, bool has_begun,
-                     const struct bpsr_log *log);
+/* Does nothing unless it is wanted. Until it has begun, shows the input. */
+void bpsr_sample_log(const struct bpsr_partition *partition, bool has_begun);
 
 #endif

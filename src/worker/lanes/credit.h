@@ -9,13 +9,11 @@
 #include <stdint.h>
 
 enum {
-    BPSR_RATE_SAMPLES = 8,
-    BPSR_PERIOD_SAMPLES = 64,
+    BPSR_RATE_SAMPLES = 8
 };
 
-/* Zero it, then set the first two. */
+/* Zero it, then set the first. */
 struct bpsr_credit {
-    double share;        /* Of the rank's bytes, what this core carries. */
     int64_t fixed_bytes; /* Non-zero: the rank's whole window, whatever is measured. */
     int64_t unanswered_bytes;
     bool exhausted; /* Lanes set it when a piece has to wait for credit. */
@@ -23,10 +21,6 @@ struct bpsr_credit {
     int64_t samples[BPSR_RATE_SAMPLES];
     uint32_t samples_taken;
     int64_t bytes_per_second; /* The best of the recent samples: waiting for a peer lowers one. */
-
-    /* Over longer periods, of BPSR_PERIOD_SAMPLES each. */
-    int64_t period_sum, best_period_sum;
-    bool was_slow, has_slowed; /* In the last period, and in two in a row. */
 };
 
 void bpsr_credit_spend(struct bpsr_credit *credit, int64_t bytes, int64_t now_ns);
@@ -36,8 +30,8 @@ void bpsr_credit_answered(struct bpsr_credit *credit, int64_t bytes, int64_t rou
                           int64_t now_ns);
 void bpsr_credit_refund(struct bpsr_credit *credit, int64_t bytes);
 
-/* For a lane that carries this fraction of its core's bytes. In whole pieces. */
-int64_t bpsr_credit_window(const struct bpsr_credit *credit, double fraction, int64_t round_trip_ns,
-                           int64_t piece_bytes);
+/* For a lane that carries lane_share of the rank's bytes, on a core that carries core_share. */
+int64_t bpsr_credit_window(const struct bpsr_credit *credit, double core_share, double lane_share,
+                           int64_t round_trip_ns);
 
 #endif

@@ -1,107 +1,179 @@
 #include "worker/lanes/lane.h"
 
-#include "ops/copy.h"
-#include "worker/lanes/lanes.h"
-
-/* A result this large has left the cache by the time that its caller sees it. */
-#define UNCACHED_TENSOR_BYTES (32 << 20)
+#include "worker/lanes/station.h"
 
 static uint32_t span(const struct bpsr_partition *partition, uint32_t first, uint32_t end) {
     return bpsr_piece_span(partition->visit.bytes, partition->visit.piece_bytes, first, end);
 }
 
 static bool contributes(const struct bpsr_partition *partition) {
-    return partition->visit.in != NULL;
+    return partition->visit.flags & BPSR_OPEN_CONTRIBUTES;
 }
 
 static bool receives(const struct bpsr_partition *partition) {
-    return partition->visit.out != NULL;
+    return partition->visit.flags & BPSR_OPEN_RECEIVES;
+}
+
+static bool is_opened(const struct bpsr_partition *partition) {
+    return bpsr_list_empty(&partition->unopened);
+}
+
+static struct bpsr_credit *credit_of(const struct bpsr_lane *lane) {
+    return lane->way == BPSR_LANE_LOCAL ? &lane->station->local_credit : &lane->station->credit;
 }
 
 static int64_t window(const struct bpsr_lane *lane) {
-    return bpsr_credit_window(lane->credit, lane->is_probed ? 1 : lane->fraction,
-                              lane->station->round_trip_ns, lane->piece_bytes);
+    const struct bpsr_station *station = lane->station;
+    if (lane->way == BPSR_LANE_LOCAL)
+        return station->local_window_bytes;
+    return bpsr_credit_window(&station->credit, station->weight / (double)BPSR_WHOLE_WEIGHT,
+                              lane->weight / (double)BPSR_WHOLE_WEIGHT, station->round_trip_ns);
 }
 
 /* Adds the partition's unanswered bytes to the lane's accounts, or with -1 takes them out. */
-static void account(struct bpsr_lane *lane, const struct bpsr_partition *partition, int64_t sign) {
-    uint32_t boundary =
-        (uint32_t)bpsr_clamp(partition->asked, partition->answered, partition->pushed);
+static void account(const struct bpsr_partition *partition, int64_t sign) {
     if (!contributes(partition))
         return;
-    lane->asked_bytes += sign * span(partition, partition->answered, boundary);
-    lane->eager_bytes += sign * span(partition, boundary, partition->pushed);
+    uint32_t boundary =
+        (uint32_t)bpsr_clamp(partition->asked, partition->answered, partition->pushed);
+    partition->lane->asked_bytes += sign * span(partition, partition->answered, boundary);
+    partition->lane->eager_bytes += sign * span(partition, boundary, partition->pushed);
 }
 
-/* ---- Pushing ---- */
+/* ---- Sending ---- */
 
-static void open_slot(struct bpsr_lane *lane, struct bpsr_partition *partition, uint32_t flags) {
+static struct bpsr_link *link_of(const struct bpsr_lane *lane) {
+    struct bpsr_uplink *uplink = bpsr_uplinks_find(&lane->station->uplinks, lane->link);
+    return uplink != NULL ? &uplink->link : NULL;
+}
+
+static void address(const struct bpsr_lane *lane, struct bpsr_frame *frame) {
+    bool is_relayed = lane->way == BPSR_LANE_RELAYED || (frame->rank & BPSR_MERGED);
+    frame->lane = is_relayed ? lane->number : 0;
+    frame->rank |= (uint16_t)lane->station->context->roster.node;
+}
+
+void bpsr_lane_send(const struct bpsr_lane *lane, struct bpsr_frame frame, const void *body) {
+    struct bpsr_link *link = link_of(lane);
+    address(lane, &frame);
+    if (link != NULL)
+        bpsr_link_send(link, &frame, body);
+}
+
+static struct bpsr_frame frame_of(const struct bpsr_partition *partition, enum bpsr_frame_kind kind,
+                                  uint32_t length, uint32_t value) {
+    return (struct bpsr_frame){.kind = kind,
+                               .length = length,
+                               .slot = partition->by_slot.id,
+                               .value = value,
+                               .rank = partition->visit.machine.part_count > 0 ? BPSR_MERGED : 0,
+                               .part = partition->visit.place.part};
+}
+
+static void describe_home(const struct bpsr_partition *partition, struct bpsr_open *open,
+                          uint16_t pair[2]) {
+    const struct bpsr_op *op = partition->op;
+    open->timeout_ms = op->timeout_ms;
+    open->waited_ms = (uint32_t)bpsr_clamp(
+        (partition->core->now_ns - op->begun_ns) / BPSR_MILLISECOND, 0, UINT32_MAX);
+    open->balance = op->balance;
+    if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
+        bpsr_text_copy(open->refusal, sizeof open->refusal,
+                       op->refusal != NULL ? op->refusal : "see its error");
+    pair[partition->visit.place.part == 0] = (uint16_t)partition->partner;
+    pair[partition->visit.place.part != 0] = (uint16_t)op->context->roster.node;
+    if (partition->partner != BPSR_NO_NODE)
+        open->members = pair;
+    else if (op->group != NULL)
+        open->members = op->group->locale->order;
+    if (op->matching == BPSR_MATCH_SEND)
+        bpsr_lane_send(partition->lane,
+                       (struct bpsr_frame){.kind = BPSR_FRAME_OFFER,
+                                           .slot = op->address,
+                                           .index = (uint32_t)op->call,
+                                           .value = partition->partner},
+                       NULL);
+}
+
+static void open_slot(struct bpsr_partition *partition, uint16_t flags) {
     const struct bpsr_op *op = partition->op;
     const struct bpsr_visit *visit = &partition->visit;
-    struct bpsr_open open = {
-        .description = op->description,
-        .bytes = visit->bytes,
-        .piece_bytes = visit->piece_bytes,
-        .priority = op->priority,
-        .timeout_ms = op->timeout_ms,
-        .flags = flags | visit->flags | (contributes(partition) ? BPSR_OPEN_CONTRIBUTES : 0) |
-                 (receives(partition) ? BPSR_OPEN_RECEIVES : 0) |
-                 (partition->cut.is_home ? BPSR_OPEN_HOME : 0) |
-                 (partition->cut.is_home && bpsr_op_agrees(op) ? BPSR_OPEN_AGREES : 0) |
-                 (partition->cut.is_home && op->has_one_carrier ? BPSR_OPEN_ONE_CARRIER : 0) |
-                 (op->matching == BPSR_MATCH_JOIN ? BPSR_OPEN_JOINS : 0),
-        .circle = visit->circle,
-        .balance = partition->cut.is_home ? op->balance : 0,
-        .member_count = visit->member_count,
-        .members = visit->members,
-        .anchor = op->anchor,
-        .draw = op->draw,
-    };
+    bool is_update = op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS;
+    bool shows_progress =
+        bpsr_partition_is_home(partition) || (is_update && partition->records.first == 0);
+    struct bpsr_open open = {.description = op->description,
+                             .bytes = visit->bytes,
+                             .piece_bytes = visit->piece_bytes,
+                             .first_piece = partition->first_piece,
+                             .priority = op->priority,
+                             .flags = flags | visit->flags,
+                             .part_count = visit->place.part_count,
+                             .summands = visit->summands,
+                             .excused = visit->excused,
+                             .machine = visit->machine,
+                             .circle = shows_progress ? op->circle : 0,
+                             .anchor = op->anchor,
+                             .draw = op->draw};
+    uint16_t pair[2];
     open.anchor.record = partition->records.first;
+    open.anchor.position = partition->virtual_lane.position;
     if (partition->records.block_count > 0)
         open.description.count = partition->records.block_count;
-    if (op->description.collective == BPSR_COLLECTIVE_REFUSED)
-        bpsr_text_copy(open.refusal, sizeof open.refusal,
-                       op->refusal != NULL ? op->refusal : "see its error");
+    if (bpsr_partition_is_home(partition))
+        describe_home(partition, &open, pair);
     uint8_t body[BPSR_OPEN_BYTES];
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_open(&codec, &open);
-    bpsr_link_send(&lane->link,
-                   &(struct bpsr_frame){BPSR_FRAME_OPEN, codec.used, partition->by_slot.id, 0,
-                                        (uint32_t)window(lane)},
+    bpsr_lane_send(partition->lane,
+                   frame_of(partition, BPSR_FRAME_OPEN, (uint32_t)codec.used,
+                            (uint32_t)window(partition->lane)),
                    body);
-    partition->opened = true;
     bpsr_list_remove(&partition->unopened);
 }
 
-static uint32_t end_of_run(const struct bpsr_lane *lane, const struct bpsr_partition *partition,
-                           uint32_t limit) {
-    uint32_t pieces = bpsr_run_pieces(window(lane), partition->visit.piece_bytes);
+void bpsr_lane_announce(struct bpsr_partition *partition) {
+    open_slot(partition, 0);
+    partition->core->counters.partitions_announced++;
+}
+
+static uint32_t end_of_run(const struct bpsr_partition *partition, uint32_t limit) {
+    uint32_t pieces = bpsr_run_pieces(window(partition->lane), partition->visit.piece_bytes);
     return (uint32_t)bpsr_min(limit, (int64_t)(partition->pushed / pieces + 1) * pieces);
 }
 
-/* All of the run has been asked for, or none. */
-static void push_run(struct bpsr_lane *lane, struct bpsr_partition *partition, uint32_t end) {
-    struct bpsr_core *core = lane->station->core;
-    if (!partition->opened)
-        open_slot(lane, partition, BPSR_OPEN_PUSH_FOLLOWS);
+/* All of the run has been asked for, or none. False if the partition has failed instead. */
+static bool push_run(struct bpsr_partition *partition, uint32_t end) {
+    struct bpsr_lane *lane = partition->lane;
+    struct bpsr_link *link = link_of(lane);
+    struct bpsr_core *core = partition->core;
+    if (partition->visit.in == NULL && !partition->records.code(partition, false)) {
+        partition->status = BPSR_ERR_RESOURCE;
+        bpsr_lane_cancel(partition, true);
+        return false;
+    }
+    if (!is_opened(partition))
+        open_slot(partition, BPSR_OPEN_PUSH_FOLLOWS);
     uint32_t piece = partition->pushed;
     partition->pushed = end;
     if (piece == 0)
         partition->first_push_ns = core->now_ns;
     partition->last_push_ns = core->now_ns;
-    struct bpsr_frame frame = {BPSR_FRAME_PUSH, span(partition, piece, end), partition->by_slot.id,
-                               piece, (uint32_t)window(lane)};
-    partition->borrowers += bpsr_link_lend(
-        &lane->link, &frame, partition->visit.in + span(partition, 0, piece), partition);
+    struct bpsr_frame frame =
+        frame_of(partition, BPSR_FRAME_PUSH, span(partition, piece, end), (uint32_t)window(lane));
+    frame.index = piece;
+    address(lane, &frame);
+    if (link != NULL)
+        partition->borrowers += bpsr_link_lend(
+            link, &frame, partition->visit.in + span(partition, 0, piece), partition);
     *(piece < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) += frame.length;
-    bpsr_credit_spend(lane->credit, frame.length, core->now_ns);
-    if (!lane->is_local) {
+    bpsr_credit_spend(credit_of(lane), frame.length, core->now_ns);
+    if (lane->way != BPSR_LANE_LOCAL) {
         core->counters.pushed_bytes += frame.length;
         core->counters.asked_bytes += piece < partition->asked ? frame.length : 0;
     }
     if (partition->pushed == partition->piece_count)
         bpsr_heap_remove(&lane->queued, &partition->queued);
+    return true;
 }
 
 /* What the server has asked for fills the window too, but not against a more urgent partition:
@@ -116,140 +188,94 @@ static int64_t credit_for(const struct bpsr_lane *lane, const struct bpsr_partit
 static void pump(struct bpsr_task *task) {
     struct bpsr_lane *lane = BPSR_CONTAINER(task, struct bpsr_lane, pump);
     /* Small tensors that each took the credit of the last would each cost a packet. */
-    int64_t least_bytes = bpsr_min(lane->piece_bytes, window(lane) / 2);
+    int64_t least_bytes = bpsr_min(BPSR_USUAL_RUN_BYTES, window(lane) / 2);
     for (; lane->queued.first != NULL; least_bytes = 0) {
         struct bpsr_partition *first =
             BPSR_CONTAINER(lane->queued.first, struct bpsr_partition, queued);
-        uint32_t end = end_of_run(lane, first, first->piece_count);
+        uint32_t end = end_of_run(first, first->piece_count);
         if (credit_for(lane, first) < bpsr_max(least_bytes, span(first, first->pushed, end))) {
-            lane->credit->exhausted = true;
-            break;
+            credit_of(lane)->exhausted = true;
+            bpsr_station_announce_soon(lane->station);
+            return;
         }
-        push_run(lane, first, end);
+        push_run(first, end);
     }
-    if (!bpsr_list_empty(&lane->unopened))
-        bpsr_station_announce_soon(lane->station);
 }
 
 /* At the end of the turn, so that the best of everything that the turn brought goes first. */
 static void pump_soon(struct bpsr_lane *lane) {
-    if (lane->linked)
-        bpsr_task_schedule(lane->station->core, &lane->pump, pump);
+    if (lane->queued.first != NULL)
+        bpsr_task_schedule(lane->station->uplinks.core, &lane->pump, pump);
 }
 
-static void fail_for_departure(struct bpsr_lane *lane, struct bpsr_partition *partition);
-
-void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition) {
-    BPSR_ASSERT(bpsr_core_is_current(lane->station->core));
-    lane->station->core->counters.partitions++;
+void bpsr_lane_add(struct bpsr_partition *partition) {
+    struct bpsr_lane *lane = partition->lane;
+    struct bpsr_station *station = lane->station;
+    const struct bpsr_op *op = partition->op;
+    struct bpsr_link *link = link_of(lane);
+    partition->core->counters.partitions++;
+    if (link != NULL)
+        station->round_trip_ns =
+            bpsr_max(station->round_trip_ns, bpsr_uplink_of(link)->connection.round_trip_ns);
     /* A rank that moves nothing hears once, when the slot is over. */
     bool moves = contributes(partition) || receives(partition);
     partition->piece_count =
         moves ? bpsr_piece_count(partition->visit.bytes, partition->visit.piece_bytes) : 1;
-    partition->pushed = partition->asked = partition->answered = 0;
-    partition->opened = partition->over = false;
-    partition->by_slot.id = partition->visit.slot;
-    const struct bpsr_op *op = partition->op;
-    lane->is_probed = op->is_probe;
-    /* The server stops waiting for this rank wherever it hasn't heard from it by now. */
-    if (op->matching == BPSR_MATCH_JOIN)
-        bpsr_lane_announce(lane);
-    if (op->matching == BPSR_MATCH_SEND && partition->cut.is_home && !op->has_offered)
-        bpsr_link_send(&lane->link,
-                       &(struct bpsr_frame){.kind = BPSR_FRAME_OFFER,
-                                            .slot = op->address,
-                                            .value = partition->partner},
-                       NULL);
-    bpsr_map_insert(&lane->by_slot, &partition->by_slot);
-    bpsr_list_append(&lane->partitions, &partition->in_lane);
-    bpsr_list_append(&lane->unopened, &partition->unopened);
-    if (lane->departed) {
-        fail_for_departure(lane, partition);
-        return;
-    }
+    partition->pushed = partition->asked = partition->answered = partition->first_piece;
+    partition->borrowers = 1;
+    bpsr_map_insert(&station->by_slot, &partition->by_slot);
+    bpsr_list_append(&station->partitions, &partition->in_station);
+    bpsr_list_append(&station->unopened, &partition->unopened);
     /* A send may wait long for its receiver, and would hold the window all that time. */
     if (!contributes(partition) ||
         (op->matching == BPSR_MATCH_SEND && op->bytes > BPSR_UNSPLIT_BYTES)) {
-        open_slot(lane, partition, 0);
+        open_slot(partition, 0);
         return;
     }
-    bpsr_heap_insert(&lane->queued, &partition->queued, -(int64_t)partition->op->priority,
+    bpsr_heap_insert(&lane->queued, &partition->queued, -(int64_t)op->priority,
                      partition->sequence);
     pump_soon(lane);
 }
 
-void bpsr_lane_announce(struct bpsr_lane *lane) {
-    BPSR_LIST_EACH (node, &lane->unopened) {
-        open_slot(lane, BPSR_CONTAINER(node, struct bpsr_partition, unopened), 0);
-        lane->station->core->counters.partitions_announced++;
-    }
+/* ---- A visit's end ---- */
+
+void bpsr_lane_returned(struct bpsr_partition *partition) {
+    if (--partition->borrowers > 0)
+        return;
+    if (partition->status == 0 && partition->records.coded != NULL &&
+        !partition->records.code(partition, true))
+        partition->status = BPSR_ERR_RESOURCE;
+    bpsr_mail_send(partition->core, bpsr_first_core(partition->core), &partition->mail,
+                   partition->lane->station->handler->returned);
 }
 
-/* ---- A partition's end ---- */
-
-static void advance_if_free(struct bpsr_partition *partition) {
-    if (partition->over && partition->borrowers == 0)
-        bpsr_partition_advance(partition);
-}
-
-static void conclude(struct bpsr_lane *lane, struct bpsr_partition *partition, int status) {
-    account(lane, partition, -1);
-    bpsr_map_remove(&lane->by_slot, &partition->by_slot);
+static void conclude(struct bpsr_partition *partition, int status) {
+    struct bpsr_lane *lane = partition->lane;
+    account(partition, -1);
+    bpsr_map_remove(&lane->station->by_slot, &partition->by_slot);
     bpsr_heap_remove(&lane->queued, &partition->queued);
-    bpsr_list_remove(&partition->in_lane);
+    bpsr_list_remove(&partition->in_station);
     bpsr_list_remove(&partition->unopened);
-    bpsr_credit_refund(lane->credit, span(partition, partition->answered, partition->pushed));
-
-    partition->status = status;
-    partition->over = true;
-    advance_if_free(partition);
+    bpsr_credit_refund(credit_of(lane), span(partition, partition->answered, partition->pushed));
     pump_soon(lane);
+    partition->status = partition->status != 0 ? partition->status : status;
+    bpsr_lane_returned(partition);
 }
 
-static void fail(struct bpsr_lane *lane, struct bpsr_partition *partition,
-                 const struct bpsr_failure *failure) {
-    partition->failure = malloc(sizeof *failure);
-    if (partition->failure != NULL)
-        *partition->failure = *failure;
-    conclude(lane, partition, failure->fault.status);
+void bpsr_lane_cancel(struct bpsr_partition *partition, bool withdraws) {
+    if (withdraws && is_opened(partition))
+        bpsr_lane_send(partition->lane, frame_of(partition, BPSR_FRAME_CANCEL, 0, 0), NULL);
+    conclude(partition, BPSR_ERR_CANCELLED);
 }
 
-static void fail_for_departure(struct bpsr_lane *lane, struct bpsr_partition *partition) {
-    struct bpsr_failure failure = {0};
-    bpsr_fail(&failure.fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, lane->node, "making");
-    failure.fault.culprit = (struct bpsr_node_id){BPSR_NODE_RANK, lane->node};
-    fail(lane, partition, &failure);
-}
-
-void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op, bool with_homes) {
-    BPSR_LIST_EACH (node, &lane->partitions) {
-        struct bpsr_partition *partition = BPSR_CONTAINER(node, struct bpsr_partition, in_lane);
-        /* A join has a home on every lane, and must stand on each until that one fails it. */
-        if ((op != NULL && partition->op != op) || (partition->cut.is_home && !with_homes))
-            continue;
-        /* Likewise its local slots, for the sums of earlier operations that they turn off. */
-        if (partition->opened && (with_homes || partition->op->matching != BPSR_MATCH_JOIN))
-            bpsr_link_send(
-                &lane->link,
-                &(struct bpsr_frame){.kind = BPSR_FRAME_CANCEL, .slot = partition->by_slot.id},
-                NULL);
-        conclude(lane, partition, BPSR_ERR_CANCELLED);
-    }
-}
-
-static void on_returned(struct bpsr_link *link, void *owner) {
-    (void)link;
-    struct bpsr_partition *partition = owner;
-    partition->borrowers--;
-    advance_if_free(partition);
+void bpsr_lane_move(struct bpsr_partition *partition, uint32_t epoch) {
+    if (is_opened(partition))
+        bpsr_lane_send(partition->lane, frame_of(partition, BPSR_FRAME_MOVE, 0, epoch), NULL);
+    else
+        conclude(partition, BPSR_MOVED);
 }
 
 /* ---- Frames ---- */
-
-static struct bpsr_partition *find(const struct bpsr_lane *lane, const struct bpsr_frame *frame) {
-    struct bpsr_map_node *node = bpsr_map_find(&lane->by_slot, frame->slot);
-    return node != NULL ? BPSR_CONTAINER(node, struct bpsr_partition, by_slot) : NULL;
-}
 
 /* The piece after those that frame answers, or 0 if they are not the next. */
 static uint32_t end_of_answer(const struct bpsr_partition *partition,
@@ -264,184 +290,114 @@ static uint32_t end_of_answer(const struct bpsr_partition *partition,
     return end > partition->answered && end <= most ? end : 0;
 }
 
-static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
-    struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
-    struct bpsr_partition *partition = frame->kind == BPSR_FRAME_ANSWER ? find(lane, frame) : NULL;
-    if (partition == NULL || end_of_answer(partition, frame) == 0)
+void *bpsr_lane_place(struct bpsr_partition *partition, const struct bpsr_frame *frame) {
+    if (end_of_answer(partition, frame) == 0)
         return NULL;
-    lane->receiving = partition;
     partition->borrowers++;
     return partition->visit.out + span(partition, 0, frame->index);
 }
 
-static void end_receiving(struct bpsr_lane *lane) {
-    if (lane->receiving != NULL)
-        on_returned(&lane->link, lane->receiving);
-    lane->receiving = NULL;
-}
-
-static void on_answer(struct bpsr_lane *lane, struct bpsr_partition *partition,
-                      const struct bpsr_frame *frame) {
-    struct bpsr_core *core = lane->station->core;
-    uint32_t end = end_of_answer(partition, frame);
-    core->counters.pulled_bytes += lane->is_local ? 0 : frame->length;
-    partition->last_opener = frame->value;
+static void on_answer(struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                      uint32_t end) {
+    struct bpsr_lane *lane = partition->lane;
+    struct bpsr_core *core = partition->core;
+    core->counters.pulled_bytes += lane->way == BPSR_LANE_LOCAL ? 0 : frame->length;
     if (contributes(partition))
-        bpsr_credit_answered(lane->credit, span(partition, partition->answered, end),
+        bpsr_credit_answered(credit_of(lane), span(partition, partition->answered, end),
                              lane->station->round_trip_ns, core->now_ns);
-    if (lane->credit->has_slowed && !lane->is_local)
-        bpsr_station_note_slowed(lane->station);
-    account(lane, partition, -1);
+    account(partition, -1);
     partition->answered = end;
-    account(lane, partition, 1);
+    account(partition, 1);
     if (end == partition->piece_count)
-        conclude(lane, partition, 0);
+        conclude(partition, 0);
     else
         pump_soon(lane);
 }
 
-static void on_ask(struct bpsr_lane *lane, struct bpsr_partition *partition, uint32_t end) {
-    account(lane, partition, -1);
+static void on_ask(struct bpsr_partition *partition, uint32_t end) {
+    struct bpsr_lane *lane = partition->lane;
+    account(partition, -1);
     partition->asked = end;
-    account(lane, partition, 1);
+    account(partition, 1);
     lane->asked_priority = partition->op->priority;
-    while (partition->pushed < end)
-        push_run(lane, partition, end_of_run(lane, partition, end));
+    while (partition->pushed < end && push_run(partition, end_of_run(partition, end)))
+        continue;
     pump_soon(lane);
 }
 
-static bool on_trouble(struct bpsr_lane *lane, struct bpsr_partition *partition,
-                       const struct bpsr_frame *frame, const void *body) {
+static void conclude_with(struct bpsr_partition *partition, int status, const void *reply,
+                          size_t bytes) {
+    if ((partition->reply = malloc(bytes)) != NULL)
+        memcpy(partition->reply, reply, bytes);
+    conclude(partition, partition->reply != NULL ? status : BPSR_ERR_RESOURCE);
+}
+
+static bool on_trouble(struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                       const void *body) {
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
     struct bpsr_failure failure = {0};
     if (frame->kind == BPSR_FRAME_LATE)
         bpsr_code_fault(&codec, &failure.fault);
     else
         bpsr_code_failure(&codec, &failure);
-    if (codec.bad)
+    if (!codec.bad && frame->kind == BPSR_FRAME_LATE)
+        bpsr_station_warn(partition->lane->station, partition->op, failure.fault.text);
+    else if (!codec.bad)
+        conclude_with(partition, failure.fault.status, &failure, sizeof failure);
+    return !codec.bad;
+}
+
+static bool on_agreement(struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                         const void *body) {
+    struct bpsr_agreement agreement;
+    if (!bpsr_partition_is_home(partition) || frame->length < sizeof agreement)
         return false;
-    if (frame->kind == BPSR_FRAME_LATE)
-        bpsr_station_warn(lane->station, partition->op, failure.fault.text);
-    else
-        fail(lane, partition, &failure);
+    memcpy(&agreement, body, sizeof agreement);
+    if (frame->length != sizeof agreement + (agreement.excused > 0) * sizeof(struct bpsr_rank_set))
+        return false;
+    conclude_with(partition, 0, body, frame->length);
     return true;
 }
 
-static void on_departure(struct bpsr_lane *lane) {
-    lane->departed = true;
-    bpsr_link_close(&lane->link);
-    BPSR_LIST_EACH (node, &lane->partitions) {
-        fail_for_departure(lane, BPSR_CONTAINER(node, struct bpsr_partition, in_lane));
-    }
+/* One that receives has had all the pieces before. Another may not have heard of them yet. */
+static bool on_moved(struct bpsr_partition *partition, const struct bpsr_frame *frame) {
+    uint32_t most = contributes(partition) ? partition->pushed : partition->piece_count - 1;
+    if (frame->index < partition->answered || frame->index > most ||
+        frame->index >= partition->piece_count ||
+        (receives(partition) && frame->index != partition->answered) ||
+        partition->stage != BPSR_STAGE_PUSH_PULL)
+        return false;
+    partition->first_piece = frame->index;
+    partition->epoch = frame->value;
+    conclude(partition, BPSR_MOVED);
+    return true;
 }
 
-static bool act_on(struct bpsr_lane *lane, struct bpsr_partition *partition,
-                   const struct bpsr_frame *frame, const void *body) {
+bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                      const void *body) {
+    struct bpsr_station *station = partition->lane->station;
+    uint32_t end;
+    if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK)
+        station->round_trip_ns = bpsr_max(station->round_trip_ns, frame->value * BPSR_MICROSECOND);
     switch (frame->kind) {
     case BPSR_FRAME_ANSWER:
-        if (end_of_answer(partition, frame) == 0 || (frame->length > 0 && lane->receiving == NULL))
-            return false;
-        on_answer(lane, partition, frame);
-        return true;
+        if ((end = end_of_answer(partition, frame)) != 0)
+            on_answer(partition, frame, end);
+        return end != 0;
     case BPSR_FRAME_ASK:
         if (!contributes(partition) || frame->index > partition->piece_count ||
             frame->index < partition->asked)
             return false;
-        on_ask(lane, partition, frame->index);
+        on_ask(partition, frame->index);
         return true;
     case BPSR_FRAME_AGREED:
-        if (!partition->cut.is_home || frame->length != sizeof partition->agreement)
-            return false;
-        memcpy(&partition->agreement, body, sizeof partition->agreement);
-        return true;
-    case BPSR_FRAME_PROGRESS:
-        lane->station->owner->progress_ns = lane->station->core->now_ns;
-        return true;
-    case BPSR_FRAME_BYPASS:
-        if (!(partition->visit.flags & BPSR_OPEN_PARTIAL) || partition->answered > 0)
-            return false;
-        partition->bypassed = true;
-        conclude(lane, partition, 0);
-        return true;
-    case BPSR_FRAME_BOUNCE:
-        if (!partition->cut.is_home || partition->answered > 0 ||
-            lane->station->fence != BPSR_FENCE_STOP)
-            return false;
-        conclude(lane, partition, BPSR_BOUNCED);
-        return true;
+        return on_agreement(partition, frame, body);
+    case BPSR_FRAME_MOVED:
+        return on_moved(partition, frame);
     case BPSR_FRAME_FAIL:
     case BPSR_FRAME_LATE:
-        return on_trouble(lane, partition, frame, body);
+        return on_trouble(partition, frame, body);
     default:
         return false;
     }
-}
-
-static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
-    struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
-    /* Without a partition, the frame was on its way when that was recalled. */
-    struct bpsr_partition *partition = find(lane, frame);
-    if (frame->kind == BPSR_FRAME_OFFER) {
-        if (!bpsr_station_pass_offer(lane->station, frame->slot, frame->value))
-            bpsr_link_break(link, &bpsr_no_memory);
-    } else if (frame->kind == BPSR_FRAME_FENCED || frame->kind == BPSR_FRAME_KEEP) {
-        bpsr_station_act_on(lane->station, lane, frame, body);
-    } else if (frame->kind == BPSR_FRAME_BYE && lane->is_local) {
-        on_departure(lane);
-    } else if (partition != NULL && !act_on(lane, partition, frame, body)) {
-        bpsr_link_reject(link, frame);
-    }
-    end_receiving(lane);
-}
-
-static void on_borrowed(struct bpsr_link *link, const struct bpsr_frame *frame,
-                        const struct bpsr_loan *loan) {
-    const struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
-    void *body = place(link, frame);
-    if (body != NULL && lane->receiving->op->bytes >= UNCACHED_TENSOR_BYTES &&
-        (lane->receiving->stage == BPSR_STAGE_WITHIN_MACHINE ||
-         lane->receiving->stage == BPSR_STAGE_LOCAL_SPREAD) &&
-        lane->receiving->op->description.memory == BPSR_MEMORY_HOST)
-        bpsr_copy_past_cache(body, loan->bytes, frame->length);
-    else if (body != NULL)
-        memcpy(body, loan->bytes, frame->length);
-    on_frame(link, frame, body != NULL ? body : loan->bytes);
-    bpsr_loan_return(loan);
-}
-
-/* ---- The lane's life ---- */
-
-static void on_closed(struct bpsr_link *link) {
-    struct bpsr_lane *lane = BPSR_CONTAINER(link, struct bpsr_lane, link);
-    lane->linked = false;
-    bpsr_task_cancel(&lane->pump);
-    end_receiving(lane);
-    bpsr_station_lane_closed(lane->station, lane);
-}
-
-void bpsr_lane_open(struct bpsr_lane *lane) {
-    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed,
-                                                     on_borrowed};
-    bpsr_map_init(&lane->by_slot);
-    bpsr_list_init(&lane->partitions);
-    bpsr_list_init(&lane->unopened);
-
-    lane->linked = true;
-    bpsr_link_open(&lane->link, lane->station->core, &lane->connection, lane->station->timeout_ns,
-                   &handler);
-}
-
-void bpsr_lane_close(struct bpsr_lane *lane, bool goodbye) {
-    if (!goodbye) {
-        bpsr_link_close(&lane->link);
-        return;
-    }
-    bpsr_link_send(&lane->link, &(struct bpsr_frame){.kind = BPSR_FRAME_BYE}, NULL);
-    bpsr_link_finish(&lane->link, lane->station->timeout_ns);
-}
-
-void bpsr_lane_empty(struct bpsr_lane *lane) {
-    bpsr_lane_recall(lane, NULL, true);
-    BPSR_ASSERT(lane->eager_bytes == 0 && lane->asked_bytes == 0);
-    bpsr_map_destroy(&lane->by_slot, NULL);
 }

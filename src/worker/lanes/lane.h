@@ -1,54 +1,66 @@
-/* A worker's connection to one core of one server. It pushes partitions, piece by piece and in
- * order of priority, and receives their results straight into the caller's memory.
- * On its station's core. */
+/* A rank's way to one core of one server, by a link of its own or through a relay. It pushes
+ * partitions, piece by piece and in order of priority, and receives their results straight into the
+ * caller's memory. On its station's core, unless noted. */
 #ifndef BPSR_WORKER_LANE_H
 #define BPSR_WORKER_LANE_H
 
-#include "net/link.h"
+#include "net/uplinks.h"
 #include "worker/lanes/credit.h"
 #include "worker/objects/partition.h"
 
 struct bpsr_lane {
-    /* Set before it opens. */
+    /* Fixed. */
+    struct bpsr_map_node by_number;
     struct bpsr_station *station;
-    uint32_t node, piece_bytes;
-    bool is_local; /* It leads to a local server. */
-    struct bpsr_credit *credit;
-    double fraction; /* Of the bytes that credit covers. */
-    struct bpsr_connection connection;
-    struct bpsr_list records; /* bpsr_handed ones, which it passes on when it opens. */
+    uint32_t number, node;
+    uint32_t link; /* The number of the station's that it uses. */
+    enum {
+        BPSR_LANE_DIRECT,
+        BPSR_LANE_RELAYED,
+        BPSR_LANE_AT_RELAY, /* The server is its own relay, so only sums are passed on. */
+        BPSR_LANE_LOCAL,    /* To a rank of this machine. No placement has it. */
+    } way;
+    _Atomic uint32_t weight; /* Its arc's length, in 256s. Core 0 sets it. */
 
-    bool linked, is_at_fence;
-    bool is_probed; /* It is the only one in use, and so has the whole window. */
-    bool departed;  /* The local server's rank has left, so every partition fails. */
-    struct bpsr_map by_slot;
+    /* Core 0's. */
+    struct bpsr_list in_lanes;
     struct bpsr_list partitions;
-    struct bpsr_heap queued;   /* Those with pieces still to push. */
-    struct bpsr_list unopened; /* Those that the server hasn't heard of. */
-    struct bpsr_task pump;
-    struct bpsr_partition *receiving;
+    struct bpsr_uplinks *dialled_into; /* NULL unless this rank has the link to the server. */
+    struct bpsr_lane_dial *dial;
+    uint32_t epoch; /* The last that listed it. */
+    bool is_linked, had_weight;
+    struct bpsr_lane_meter {
+        uint64_t bytes;
+        int64_t busy_ns, since_ns;
+    } meter;
+    struct bpsr_mail farewell;
 
+    struct bpsr_heap queued; /* Partitions with pieces still to push. */
+    struct bpsr_task pump;
     int64_t eager_bytes, asked_bytes; /* Unanswered: pushed by choice, and on request. */
     int32_t asked_priority;
-
-    struct bpsr_link link;
 };
 
-void bpsr_lane_open(struct bpsr_lane *lane);
+/* Makes the partition's visit, and gives it back once that is over and its buffers are free. */
+void bpsr_lane_add(struct bpsr_partition *partition);
 
-/* Makes the partition's visit, and advances it once that is over and its buffers are free. */
-void bpsr_lane_add(struct bpsr_lane *lane, struct bpsr_partition *partition);
+/* Tells the server of a partition that is still waiting for credit. */
+void bpsr_lane_announce(struct bpsr_partition *partition);
 
-/* Tells the server of every partition that is still waiting for credit. */
-void bpsr_lane_announce(struct bpsr_lane *lane);
+/* Ends its visit with BPSR_ERR_CANCELLED. The server hears of that if withdraws is set. */
+void bpsr_lane_cancel(struct bpsr_partition *partition, bool withdraws);
 
-/* Fails op's partitions, or all for NULL, with BPSR_ERR_CANCELLED, here and at the server. */
-void bpsr_lane_recall(struct bpsr_lane *lane, const struct bpsr_op *op, bool with_homes);
+/* Has the server end its visit with BPSR_MOVED, unless it is over before. */
+void bpsr_lane_move(struct bpsr_partition *partition, uint32_t epoch);
 
-/* Starts to close the link, with a goodbye if the rank is leaving in good order. */
-void bpsr_lane_close(struct bpsr_lane *lane, bool goodbye);
+/* Sends a frame to the server. */
+void bpsr_lane_send(const struct bpsr_lane *lane, struct bpsr_frame frame, const void *body);
 
-/* Once the link has closed: fails all partitions with BPSR_ERR_CANCELLED. The last call. */
-void bpsr_lane_empty(struct bpsr_lane *lane);
+/* For the station's links. The first lends the place of an answer until the second, and the last is
+ * false if the frame is malformed or out of turn. */
+void *bpsr_lane_place(struct bpsr_partition *partition, const struct bpsr_frame *frame);
+void bpsr_lane_returned(struct bpsr_partition *partition);
+bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                      const void *body);
 
 #endif

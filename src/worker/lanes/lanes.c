@@ -1,308 +1,297 @@
 #include "worker/lanes/lanes.h"
 
 enum {
-    LOCAL_PIECE_BYTES = BPSR_BLOCK_BYTES,
     /* Shared memory has no delay to cover, and pieces that stay in the cache are summed faster. */
-    LOCAL_WINDOW_BYTES = 2 << 20,
+    LOCAL_WINDOW_BYTES = 2 << 20
 };
 
-/* One epoch's dials. It outlives its epoch until the last of them has ended. */
-struct bpsr_attempt {
-    struct bpsr_lanes *lanes;
-    uint32_t epoch, count, running;
-    bool abandoned, failed;
-    const struct bpsr_roster *roster;
-    int64_t all_ended_ns; /* By when every rank's dials should have. */
-    struct bpsr_timer hold;
-    const struct lane_dial *held;
-    struct lane_dial {
-        struct bpsr_attempt *attempt;
-        uint32_t node;
-        bool is_near, connected;
-        struct bpsr_endpoint endpoint;
-        struct bpsr_dial dial;
-    } dials[];
-};
-
-/* ---- Dialing ---- */
-
-static void free_attempt(struct bpsr_attempt *attempt) {
-    for (uint32_t i = 0; i < attempt->count; i++) {
-        if (attempt->dials[i].connected)
-            bpsr_socket_close(attempt->dials[i].dial.connection.fd);
-    }
-    attempt->lanes->attempts_alive--;
-    free(attempt);
+static struct bpsr_partition *partition_at(struct bpsr_list *node) {
+    return BPSR_CONTAINER(node, struct bpsr_partition, in_lanes);
 }
 
-static void abandon_attempt(struct bpsr_lanes *lanes) {
-    struct bpsr_attempt *attempt = lanes->attempt;
-    if (attempt == NULL)
+static struct bpsr_lane *lane_at(struct bpsr_list *node) {
+    return BPSR_CONTAINER(node, struct bpsr_lane, in_lanes);
+}
+
+struct bpsr_lane *bpsr_lanes_find(const struct bpsr_lanes *lanes, uint32_t number) {
+    return (struct bpsr_lane *)bpsr_map_find(&lanes->by_number, (struct bpsr_id){number, 0});
+}
+
+void bpsr_lanes_post(struct bpsr_lanes *lanes, const struct bpsr_lane *lane,
+                     struct bpsr_frame frame, const void *body) {
+    if (lanes->state > BPSR_LANES_OPEN)
         return;
-    lanes->attempt = NULL;
-    attempt->abandoned = true;
-    bpsr_timer_stop(lanes->member->core, &attempt->hold);
-    for (uint32_t i = 0; i < attempt->count; i++)
-        bpsr_dial_cancel(&attempt->dials[i].dial);
-    if (attempt->running == 0)
-        free_attempt(attempt);
-}
-
-static void report_failure(const struct lane_dial *lane) {
-    struct bpsr_member *member = lane->attempt->lanes->member;
-    struct bpsr_frame frame = {.kind = lane->is_near ? BPSR_FRAME_APART : BPSR_FRAME_UNREACHABLE,
-                               .index = lane->attempt->epoch,
-                               .value = lane->node};
-    struct bpsr_fault fault = lane->dial.fault;
-    if (fault.status == BPSR_ERR_RESOURCE)
-        bpsr_member_report(member, BPSR_NO_NODE, &fault);
+    frame.lane = lane->way == BPSR_LANE_RELAYED ? lane->number : 0;
+    frame.rank = (uint16_t)lanes->context->roster.node;
+    struct bpsr_letter *letter = bpsr_letter_new(lane->station, lane->link, &frame, body);
+    if (letter != NULL)
+        bpsr_letter_post(letter);
     else
-        bpsr_member_send_fault(member, frame, &fault);
+        bpsr_member_report_no_memory(lanes->context->member);
 }
 
-static void report_held(struct bpsr_timer *timer) {
-    report_failure(BPSR_CONTAINER(timer, struct bpsr_attempt, hold)->held);
+/* ---- Partitions ---- */
+
+static void arrive(struct bpsr_partition *partition, struct bpsr_core *core) {
+    core->counters.partitions_from_other_cores += core != partition->core;
+    partition->core = core;
 }
 
-static void dialed(struct bpsr_dial *dial) {
-    struct lane_dial *lane = BPSR_CONTAINER(dial, struct lane_dial, dial);
-    struct bpsr_attempt *attempt = lane->attempt;
-    struct bpsr_lanes *lanes = attempt->lanes;
-    struct bpsr_frame frame = {.index = attempt->epoch, .value = lane->node};
-    lane->connected = dial->fault.status == 0;
-    attempt->running--;
-    bool watched = lanes->watcher != NULL && !lane->is_near && !attempt->abandoned &&
-                   dial->fault.status != BPSR_ERR_RESOURCE;
-    if (watched)
-        lanes->watcher->dialed(lanes->watcher, attempt->roster, lane->node, &lane->endpoint, dial);
-    if (attempt->abandoned) {
-        if (attempt->running == 0)
-            free_attempt(attempt);
-        lanes->quiet(lanes);
-    } else if (!attempt->failed && !lane->connected) {
-        attempt->failed = true;
-        attempt->held = lane;
-        if (watched)
-            bpsr_timer_start(dial->core, &attempt->hold,
-                             bpsr_max(attempt->all_ended_ns - dial->core->now_ns, 0), report_held);
-        else
-            report_failure(lane);
-    } else if (!attempt->failed && attempt->running == 0) {
-        frame.kind = BPSR_FRAME_LINKED;
-        bpsr_member_send(lanes->member, &frame, NULL);
-    }
+static void deliver_partition(struct bpsr_mail *mail) {
+    struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
+    arrive(partition, partition->lane->station->uplinks.core);
+    bpsr_lane_add(partition);
 }
 
-static void dial_server(struct bpsr_attempt *attempt, uint32_t index,
-                        const struct bpsr_roster *roster, const struct bpsr_placement *placement) {
-    struct bpsr_lanes *lanes = attempt->lanes;
-    const struct bpsr_planned_lane *planned = &lanes->plan.lanes[index];
-    struct lane_dial *lane = &attempt->dials[index];
-    *lane = (struct lane_dial){.attempt = attempt,
-                               .node = planned->node,
-                               .is_near = placement->dials_near &&
-                                          lanes->member->settings->shared_memory &&
-                                          planned->machine == roster->machine_of[roster->node]};
-    struct bpsr_endpoint endpoint = placement->shares[planned->share].service.endpoint;
-    if (lane->is_near)
-        endpoint = bpsr_near_endpoint(roster->job, lane->node, false);
-    else if (endpoint.host[0] == '\0')
-        bpsr_address_host(&lanes->member->scheduler_address, endpoint.host, sizeof endpoint.host);
-    lane->endpoint = endpoint;
-    bpsr_dial_start(&lane->dial, lanes->member->core, &endpoint, &lanes->credentials,
-                    (struct bpsr_lane_claim){roster->node, planned->number, attempt->epoch},
-                    dialed);
+static void deliver_cancelled(struct bpsr_mail *mail) {
+    struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
+    partition->status = BPSR_ERR_CANCELLED;
+    partition->ended(partition);
 }
 
-static void dial_local_server(struct bpsr_attempt *attempt, uint32_t index) {
-    struct bpsr_lanes *lanes = attempt->lanes;
-    uint32_t local = index - lanes->plan.lane_count;
-    struct lane_dial *lane = &attempt->dials[index];
-    *lane = (struct lane_dial){.attempt = attempt,
-                               .node = lanes->seating->ranks[local / lanes->local_lanes],
-                               .is_near = true};
-    struct bpsr_endpoint endpoint = bpsr_near_endpoint(lanes->credentials.job, lane->node, true);
-    bpsr_dial_start(&lane->dial, lanes->member->core, &endpoint, &lanes->credentials,
-                    (struct bpsr_lane_claim){lanes->seating->own_seat, local % lanes->local_lanes,
-                                             attempt->epoch},
-                    dialed);
+static void cancel(struct bpsr_partition *partition) {
+    bpsr_list_remove(&partition->in_lanes);
+    bpsr_mail_send(partition->core, partition->core, &partition->mail, deliver_cancelled);
 }
 
-bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
-                     const struct bpsr_placement *placement, uint32_t epoch) {
-    if (lanes->stations != NULL || roster->size == 0)
-        return false;
-    abandon_attempt(lanes);
-    bpsr_plan_destroy(&lanes->plan);
-    struct bpsr_attempt *attempt = NULL;
-    bool planned = bpsr_plan_init(&lanes->plan, placement);
-    lanes->local_lanes = placement->local_lanes;
-    uint32_t count =
-        bpsr_local_lane(lanes, lanes->seating->count > 1 ? lanes->seating->count : 0, 0);
-    if (planned)
-        attempt = calloc(1, sizeof *attempt + count * sizeof(struct lane_dial));
-    if (attempt == NULL) {
-        bpsr_member_report_no_memory(lanes->member);
-        return true;
-    }
-    lanes->credentials = lanes->member->credentials;
-    lanes->credentials.job = roster->job;
-
-    lanes->attempt = attempt;
-    lanes->attempts_alive++;
-
-    attempt->lanes = lanes;
-    attempt->epoch = epoch;
-    attempt->roster = roster;
-    attempt->all_ended_ns =
-        lanes->member->core->now_ns + bpsr_handshake_timeout_ns(&lanes->credentials) + BPSR_SECOND;
-    attempt->count = attempt->running = count;
-    for (uint32_t i = 0; i < lanes->plan.lane_count; i++)
-        dial_server(attempt, i, roster, placement);
-    for (uint32_t i = lanes->plan.lane_count; i < count; i++)
-        dial_local_server(attempt, i);
-    return true;
+/* NULL while it must wait. */
+static struct bpsr_lane *choose_lane(const struct bpsr_lanes *lanes,
+                                     const struct bpsr_partition *partition) {
+    if (partition->stage != BPSR_STAGE_PUSH_PULL)
+        return bpsr_lanes_find(lanes, BPSR_FIRST_LOCAL_LANE + partition->local_lane);
+    const struct bpsr_plan *last = &lanes->last_plan;
+    struct bpsr_lane *lane = lanes->planned[bpsr_plan_find(&lanes->plan, partition->virtual_lane)];
+    bool is_unsettled =
+        partition->awaits_settling && last->lanes != NULL &&
+        last->lanes[bpsr_plan_find(last, partition->virtual_lane)].number != lane->number;
+    return is_unsettled || partition->epoch > lanes->epoch ? NULL : lane;
 }
 
-/* ---- Running ---- */
-
-static void station_failed(struct bpsr_station *station) {
-    bpsr_member_report(station->owner->member, station->suspect, &station->fault);
+static bool is_recalled(const struct bpsr_partition *partition) {
+    return partition->op->state == BPSR_OP_FAILING || partition->op->state == BPSR_OP_RECUTTING ||
+           bpsr_op_must_stop(partition->op);
 }
 
-static void station_fenced(struct bpsr_station *station) {
-    station->owner->stations_at_fence--;
-    station->owner->quiet(station->owner);
-}
-
-static void station_slowed(struct bpsr_station *station) {
-    station->owner->slowed(station->owner);
-}
-
-static void station_closed(struct bpsr_station *station) {
-    for (struct bpsr_list *node; (node = bpsr_list_pop(&station->records)) != NULL;)
-        bpsr_list_append(&station->owner->records, node);
-    station->owner->stations_open--;
-    station->owner->quiet(station->owner);
-}
-
-static void prepare_lane(struct bpsr_station *station, uint32_t index, double station_weight) {
-    struct bpsr_lanes *lanes = station->owner;
-    struct lane_dial *dial = &lanes->attempt->dials[index];
-    struct bpsr_lane *lane = &lanes->all[index];
-    lane->station = station;
-    lane->node = dial->node;
-    lane->is_local = index >= lanes->plan.lane_count;
-    if (lane->is_local) {
-        lane->credit = &station->local_credit;
-        lane->fraction = 1.0 / (lanes->attempt->count - lanes->plan.lane_count);
-        lane->piece_bytes = LOCAL_PIECE_BYTES;
+/* Every visit begins from core 0, as do a recall, a move and a station's closing. A partition is
+ * therefore either ahead of those in the ring, or is stopped here. */
+void bpsr_lanes_send(struct bpsr_lanes *lanes, struct bpsr_partition *partition) {
+    partition->status = 0;
+    if (is_recalled(partition) || lanes->state != BPSR_LANES_OPEN) {
+        cancel(partition);
+    } else if ((partition->lane = choose_lane(lanes, partition)) == NULL) {
+        bpsr_list_append(&lanes->parked, &partition->in_lanes);
     } else {
-        lane->credit = &station->credit;
-        lane->fraction = (double)lanes->plan.lanes[index].weight / station_weight;
-        lane->piece_bytes = lanes->plan.lanes[index].piece_bytes;
-    }
-    lane->connection = dial->dial.connection;
-    dial->connected = false;
-    bpsr_connection_tune(&lane->connection, lanes->member->settings);
-    station->round_trip_ns = bpsr_max(station->round_trip_ns, lane->connection.round_trip_ns);
-}
-
-static void start_station(struct bpsr_lanes *lanes, uint32_t index) {
-    const struct bpsr_settings *settings = lanes->member->settings;
-    const struct bpsr_plan *plan = &lanes->plan;
-    struct bpsr_station *station = &lanes->stations[index];
-    *station = (struct bpsr_station){.core = &lanes->member->core->reactor->cores[index],
-                                     .log = lanes->member->log,
-                                     .timeout_ns = settings->peer_timeout_ns,
-                                     .first_lane = &lanes->all[index],
-                                     .lanes_end = lanes->all + lanes->attempt->count,
-                                     .lane_stride = lanes->station_count,
-
-                                     .owner = lanes,
-                                     .offered = lanes->offered,
-                                     .fenced = station_fenced,
-                                     .slowed = station_slowed,
-                                     .failed = station_failed,
-                                     .closed = station_closed};
-    bpsr_list_init(&station->records);
-    double weight = 0;
-    for (uint32_t i = index; i < plan->lane_count; i += lanes->station_count)
-        weight += (double)plan->lanes[i].weight;
-    station->credit.share = weight / (double)plan->total_weight;
-    station->credit.fixed_bytes = settings->credit_partitions * plan->partition_bytes;
-    station->local_credit.share = 1;
-    station->local_credit.fixed_bytes =
-        settings->credit_partitions != 0 ? station->credit.fixed_bytes : LOCAL_WINDOW_BYTES;
-    for (uint32_t i = index; i < lanes->attempt->count; i += lanes->station_count)
-        prepare_lane(station, i, weight);
-    lanes->round_trip_ns = bpsr_max(lanes->round_trip_ns, station->round_trip_ns);
-    bpsr_station_start(station);
-}
-
-static void deal_records(struct bpsr_lanes *lanes) {
-    for (struct bpsr_list *node; (node = bpsr_list_pop(&lanes->records)) != NULL;) {
-        struct bpsr_anchor anchor;
-        uint64_t end;
-        memcpy(&anchor, BPSR_CONTAINER(node, struct bpsr_handed, node)->body, sizeof anchor);
-        bpsr_list_append(&lanes->all[bpsr_plan_find_record(&lanes->plan, &anchor, &end)].records,
-                         node);
+        bpsr_meter_depart(lanes, partition);
+        bpsr_list_append(&partition->lane->partitions, &partition->in_lanes);
+        bpsr_mail_send(partition->core, partition->lane->station->uplinks.core, &partition->mail,
+                       deliver_partition);
     }
 }
 
-bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch, bool passes_records_on) {
-    struct bpsr_attempt *attempt = lanes->attempt;
-    if (attempt == NULL || attempt->epoch != epoch || attempt->failed || attempt->running > 0)
+void bpsr_lanes_recall(struct bpsr_lanes *lanes, struct bpsr_partition *partition) {
+    if (partition->lane != NULL)
+        bpsr_lanes_post(
+            lanes, partition->lane,
+            (struct bpsr_frame){.kind = BPSR_FRAME_CANCEL, .slot = partition->by_slot.id}, NULL);
+    else if (!bpsr_list_empty(&partition->in_lanes))
+        cancel(partition);
+}
+
+static void unpark(struct bpsr_lanes *lanes) {
+    struct bpsr_list parked;
+    bpsr_list_take(&parked, &lanes->parked);
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&parked)) != NULL;)
+        bpsr_lanes_send(lanes, partition_at(node));
+}
+
+static void say_if_ready(struct bpsr_lanes *lanes) {
+    if (lanes->misplaced > 0 || lanes->ready_epoch == lanes->epoch ||
+        lanes->state != BPSR_LANES_OPEN)
+        return;
+    lanes->ready_epoch = lanes->epoch;
+    bpsr_member_send(lanes->context->member,
+                     &(struct bpsr_frame){.kind = BPSR_FRAME_READY, .index = lanes->epoch}, NULL);
+}
+
+static void on_returned(struct bpsr_mail *mail) {
+    struct bpsr_partition *partition = BPSR_CONTAINER(mail, struct bpsr_partition, mail);
+    struct bpsr_lanes *lanes = partition->lane->station->owner;
+    arrive(partition, lanes->context->core);
+    bpsr_list_remove(&partition->in_lanes);
+    bpsr_meter_return(lanes, partition);
+    lanes->misplaced -= partition->is_misplaced;
+    partition->is_misplaced = false;
+    partition->lane = NULL;
+    say_if_ready(lanes);
+    if (partition->status == BPSR_MOVED)
+        bpsr_lanes_send(lanes, partition);
+    else
+        partition->ended(partition);
+}
+
+/* ---- Other mail from the stations ---- */
+
+static void on_heard(struct bpsr_mail *mail) {
+    struct bpsr_letter *letter = BPSR_CONTAINER(mail, struct bpsr_letter, mail);
+    struct bpsr_lanes *lanes = letter->station->owner;
+    struct bpsr_frame *frame = &letter->frame;
+    if (lanes->state > BPSR_LANES_OPEN) {
+        free(letter);
+    } else if (frame->kind == BPSR_FRAME_RECORDS) {
+        struct bpsr_fault fault;
+        bpsr_fail_because(&fault, BPSR_CAUSE_PROTOCOL, "a server handed over malformed records");
+        if (!bpsr_courier_take(lanes, letter))
+            bpsr_member_report(lanes->context->member, BPSR_NO_NODE, &fault);
+    } else if (frame->kind == BPSR_FRAME_OFFER) {
+        lanes->handler->offered(lanes, frame->slot, frame->value, frame->index);
+        free(letter);
+    } else if (lanes->handler->wanted(lanes, frame->slot)) {
+        frame->kind = BPSR_FRAME_EXCUSE;
+        bpsr_letter_post(letter);
+    } else {
+        free(letter);
+    }
+}
+
+static void on_station_closed(struct bpsr_mail *mail) {
+    struct bpsr_lanes *lanes = BPSR_CONTAINER(mail, struct bpsr_station, closing)->owner;
+    lanes->stations_open--;
+    lanes->handler->quiet(lanes);
+}
+
+void bpsr_lanes_notify(struct bpsr_lanes *lanes, const struct bpsr_frame *notice) {
+    for (uint32_t i = 0; i < lanes->station_count && lanes->state == BPSR_LANES_OPEN; i++) {
+        if (!bpsr_uplinks_post(&lanes->stations[i].uplinks, notice))
+            bpsr_member_report_no_memory(lanes->context->member);
+    }
+}
+
+/* ---- Placements ---- */
+
+static bool make_stations(struct bpsr_lanes *lanes) {
+    static const struct bpsr_station_handler handler = {on_returned, on_heard, on_station_closed};
+    const struct bpsr_context *context = lanes->context;
+    struct bpsr_reactor *reactor = context->core->reactor;
+    int64_t fixed_bytes = context->settings.credit_partitions * context->partition_bytes;
+    int64_t local_bytes = (fixed_bytes != 0 ? fixed_bytes : LOCAL_WINDOW_BYTES) /
+                          bpsr_max((int64_t)context->seating.count * context->local_lanes, 1);
+    if ((lanes->stations = calloc(reactor->core_count, sizeof *lanes->stations)) == NULL)
         return false;
-    uint32_t count = (uint32_t)bpsr_min(lanes->member->core->reactor->core_count, attempt->count);
-    lanes->all = calloc(attempt->count, sizeof *lanes->all);
-    lanes->stations = calloc(count, sizeof *lanes->stations);
-    if (lanes->all == NULL || lanes->stations == NULL) {
-        bpsr_member_report_no_memory(lanes->member);
-        return true;
+    lanes->station_count = lanes->stations_open = reactor->core_count;
+    for (uint32_t i = 0; i < lanes->station_count; i++) {
+        lanes->stations[i] = (struct bpsr_station){
+            .context = context,
+            .handler = &handler,
+            .owner = lanes,
+            .local_window_bytes = bpsr_clamp(local_bytes, BPSR_BLOCK_BYTES, BPSR_MAX_WINDOW_BYTES),
+            .credit.fixed_bytes = fixed_bytes};
+        bpsr_station_init(&lanes->stations[i], &reactor->cores[i]);
     }
-    for (uint32_t i = 0; i < attempt->count; i++)
-        bpsr_list_init(&lanes->all[i].records);
-    if (passes_records_on)
-        deal_records(lanes);
-    lanes->round_trip_ns = 0;
-    lanes->station_count = lanes->stations_open = count;
-    for (uint32_t i = 0; i < count; i++)
-        start_station(lanes, i);
-    abandon_attempt(lanes);
     return true;
 }
 
-void bpsr_lanes_fence(struct bpsr_lanes *lanes, enum bpsr_fence fence) {
-    lanes->stations_at_fence = lanes->station_count;
+static void weigh_lanes(struct bpsr_lanes *lanes) {
+    uint32_t weights[BPSR_MAX_CORES] = {0};
+    for (uint32_t i = 0; i < lanes->plan.lane_count; i++) {
+        struct bpsr_lane *lane = lanes->planned[i];
+        struct bpsr_arc arc = lanes->plan.lanes[i].arc;
+        lane->weight = (uint32_t)((arc.end - arc.start) * BPSR_WHOLE_WEIGHT / BPSR_POSITIONS);
+        lane->had_weight |= arc.end > arc.start;
+        lane->meter.bytes = lane->meter.busy_ns = 0;
+        weights[lane->station - lanes->stations] += lane->weight;
+    }
     for (uint32_t i = 0; i < lanes->station_count; i++)
-        bpsr_station_fence(&lanes->stations[i], fence);
+        lanes->stations[i].weight = weights[i];
 }
 
-void bpsr_lanes_clear(struct bpsr_lanes *lanes) {
-    free(lanes->all);
-    free(lanes->stations);
-    lanes->all = NULL;
-    lanes->stations = NULL;
-    lanes->station_count = 0;
-    lanes->dropped = false;
+static void move_partitions(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
+    BPSR_LIST_EACH (node, &lane->partitions) {
+        struct bpsr_partition *partition = partition_at(node);
+        if (lanes->planned[bpsr_plan_find(&lanes->plan, partition->virtual_lane)] == lane)
+            continue;
+        partition->is_misplaced = true;
+        lanes->misplaced++;
+        bpsr_lanes_post(lanes, lane,
+                        (struct bpsr_frame){.kind = BPSR_FRAME_MOVE,
+                                            .slot = partition->by_slot.id,
+                                            .value = lanes->epoch},
+                        NULL);
+    }
+}
+
+bool bpsr_lanes_place(struct bpsr_lanes *lanes, const struct bpsr_placement *placement,
+                      uint32_t epoch) {
+    struct bpsr_context *context = lanes->context;
+    if (lanes->state > BPSR_LANES_OPEN)
+        return true;
+    if (epoch <= lanes->epoch || (lanes->state == BPSR_LANES_OPEN && lanes->last_plan.lanes != NULL) ||
+        lanes->courier.is_carrying || placement->local_lanes > context->core->reactor->core_count)
+        return false;
+    if (lanes->state == BPSR_LANES_DIALLING) {
+        context->partition_bytes = placement->partition_bytes;
+        context->local_lanes = placement->local_lanes;
+        context->sums_locally = placement->sums_locally && placement->local_lanes > 0;
+    }
+    lanes->epoch = epoch;
+    lanes->meter.is_wanted = placement->wants_rates && context->roster.node == 0;
+    bpsr_plan_destroy(&lanes->last_plan);
+    lanes->last_plan = lanes->plan;
+    if (!bpsr_plan_init(&lanes->plan, placement) ||
+        (lanes->stations == NULL && !make_stations(lanes)) ||
+        !bpsr_dialler_follow(lanes, placement)) {
+        bpsr_member_report_no_memory(context->member);
+        bpsr_lanes_close(lanes, false);
+        return true;
+    }
+    weigh_lanes(lanes);
+    for (uint32_t i = 0; i < lanes->plan.lane_count; i++)
+        move_partitions(lanes, lanes->planned[i]);
+    unpark(lanes);
+    say_if_ready(lanes);
+    return true;
+}
+
+bool bpsr_lanes_settle(struct bpsr_lanes *lanes) {
+    if (lanes->state > BPSR_LANES_OPEN)
+        return true;
+    if (lanes->state == BPSR_LANES_DIALLING ? lanes->epoch == 0 || lanes->unlinked > 0
+                                            : lanes->misplaced > 0)
+        return false;
+    lanes->state = BPSR_LANES_OPEN;
+    lanes->ready_epoch = lanes->epoch;
+    bpsr_plan_destroy(&lanes->last_plan);
+    unpark(lanes);
+    return true;
+}
+
+/* ---- Beginning and ending ---- */
+
+void bpsr_lanes_init(struct bpsr_lanes *lanes) {
+    bpsr_map_init(&lanes->by_number);
+    bpsr_list_init(&lanes->all);
+    bpsr_list_init(&lanes->parked);
 }
 
 void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye) {
-    abandon_attempt(lanes);
-    if (lanes->dropped || (goodbye && lanes->left))
+    if (lanes->state >= (goodbye ? BPSR_LANES_LEAVING : BPSR_LANES_DROPPED))
         return;
-    *(goodbye ? &lanes->left : &lanes->dropped) = true;
+    lanes->state = goodbye ? BPSR_LANES_LEAVING : BPSR_LANES_DROPPED;
+    bpsr_dialler_stop(lanes);
+    bpsr_courier_stop(&lanes->courier);
+    bpsr_timer_stop(lanes->context->core, &lanes->meter.report);
+    unpark(lanes);
     for (uint32_t i = 0; i < lanes->station_count && lanes->stations_open > 0; i++)
         (goodbye ? bpsr_station_leave : bpsr_station_drop)(&lanes->stations[i]);
 }
 
-bool bpsr_lanes_busy(const struct bpsr_lanes *lanes) {
-    return lanes->attempts_alive > 0 || lanes->stations_open > 0;
-}
-
 void bpsr_lanes_destroy(struct bpsr_lanes *lanes) {
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&lanes->all)) != NULL;)
+        free(lane_at(node));
+    for (uint32_t i = 0; i < lanes->station_count; i++)
+        bpsr_station_destroy(&lanes->stations[i]);
+    bpsr_map_destroy(&lanes->by_number, NULL);
     bpsr_plan_destroy(&lanes->plan);
-    bpsr_handed_free_all(&lanes->records);
-    bpsr_lanes_clear(lanes);
+    bpsr_plan_destroy(&lanes->last_plan);
+    free(lanes->planned);
+    free(lanes->stations);
 }

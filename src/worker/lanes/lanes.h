@@ -1,11 +1,10 @@
-/* All of a worker's lanes: dials those of a placement, reports the outcome to the scheduler, and
- * deals them out to the cores when the job starts. On core 0. */
+/* All of a rank's lanes. Follows the scheduler's placements, takes each partition to the lane that
+ * its virtual lane is mapped to, and moves it when that changes. On core 0. */
 #ifndef BPSR_WORKER_LANES_H
 #define BPSR_WORKER_LANES_H
 
-#include "net/member.h"
+#include "server/server.h"
 #include "worker/lanes/station.h"
-#include "worker/objects/locale.h"
 
 /* bpsr-doctor's view of every dial over the network that was not cancelled. The first failure to
  * reach the scheduler ends the dials of all ranks, so a watched rank holds its own back until
@@ -16,54 +15,111 @@ struct bpsr_dial_watcher {
                    const struct bpsr_dial *dial);
 };
 
-struct bpsr_lanes {
-    /* The owner sets these first. */
-    struct bpsr_member *member;
-    const struct bpsr_seating *seating;
-    void (*offered)(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source);
-    void (*quiet)(struct bpsr_lanes *lanes); /* It may have stopped being busy, or at a fence. */
-    void (*slowed)(struct bpsr_lanes *lanes);
-    struct bpsr_dial_watcher *watcher; /* May be NULL. */
-
-    /* These never change within an epoch, so every core may read them. */
-    struct bpsr_plan plan;
-    uint32_t local_lanes;  /* To each local server; 0 if the job has no local stage. */
-    struct bpsr_lane *all; /* The plan's, then the local ones, seat by seat. */
-    struct bpsr_station *stations;
-    uint32_t station_count;
-    int64_t round_trip_ns; /* The longest. */
-
-    struct bpsr_credentials credentials;
-    struct bpsr_attempt *attempt; /* The dials of the current epoch. */
-    uint32_t attempts_alive, stations_open, stations_at_fence;
-    struct bpsr_list records; /* bpsr_handed ones. The owner makes it empty first. */
-    bool left, dropped;
-    _Atomic int64_t progress_ns; /* Any core's: when a join last heard of the others' calls. */
+struct bpsr_lanes_handler {
+    /* source has submitted a send to address; call is the low half of its count. */
+    void (*offered)(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source,
+                    uint32_t call);
+    /* A home lacks this rank, which has joined. True if the rank will never come. */
+    bool (*wanted)(struct bpsr_lanes *lanes, struct bpsr_id operation);
+    void (*quiet)(struct bpsr_lanes *lanes); /* It may have stopped being busy, or carrying. */
 };
 
-static inline uint32_t bpsr_local_lane(const struct bpsr_lanes *lanes, uint32_t seat,
-                                       uint32_t number) {
-    return lanes->plan.lane_count + seat * lanes->local_lanes + number;
-}
+struct bpsr_lanes {
+    /* The owner sets these first. */
+    struct bpsr_context *context;
+    struct bpsr_server *relay;
+    const struct bpsr_lanes_handler *handler;
+    struct bpsr_dial_watcher *watcher; /* May be NULL. */
 
-/* Abandons any earlier epoch's connections. False if the placement doesn't fit the roster. */
-bool bpsr_lanes_dial(struct bpsr_lanes *lanes, const struct bpsr_roster *roster,
-                     const struct bpsr_placement *placement, uint32_t epoch);
+    enum {
+        BPSR_LANES_DIALLING,
+        BPSR_LANES_OPEN,
+        BPSR_LANES_LEAVING,
+        BPSR_LANES_DROPPED,
+    } state;
+    uint32_t epoch;
+    uint32_t ready_epoch, linked_epoch; /* The last that the scheduler has been told of. */
+    struct bpsr_plan plan;
+    struct bpsr_plan last_plan; /* Until the servers' state has followed the change. */
+    struct bpsr_lane **planned; /* By the plan's index. */
+    struct bpsr_map by_number;
+    struct bpsr_list all;
+    struct bpsr_list parked; /* Partitions that wait for an epoch, or for it to settle. */
+    uint64_t misplaced;      /* Those that are at another lane than the plan's. */
+    uint32_t unlinked, dials_running;
+    struct bpsr_station *stations; /* By core. */
+    uint32_t station_count, stations_open;
+    struct bpsr_credentials credentials;
+    struct bpsr_uplink_watcher uplink_watcher;
 
-/* False if the epoch's lanes aren't all connected. */
-bool bpsr_lanes_start(struct bpsr_lanes *lanes, uint32_t epoch, bool passes_records_on);
+    struct bpsr_courier {
+        bool is_carrying;
+        uint32_t index, step; /* Of the plan's lane that it is emptying, and to the next. */
+        struct bpsr_letter *records;
+        uint32_t delivered_bytes;
+        struct bpsr_lane_stock *stocks;
+        uint32_t stock_count;
+    } courier;
 
-/* Sends it on every lane. It has been passed once stations_at_fence is 0. */
-void bpsr_lanes_fence(struct bpsr_lanes *lanes, enum bpsr_fence fence);
+    struct bpsr_meter {
+        bool is_wanted, is_bulk;
+        int64_t away_bytes;
+        struct bpsr_timer report;
+    } meter;
+};
 
-/* Once they have closed after a hand-over: makes room for the next epoch's. */
-void bpsr_lanes_clear(struct bpsr_lanes *lanes);
+void bpsr_lanes_init(struct bpsr_lanes *lanes);
+
+/* Dials the lanes that are new, drops those that have gone, and moves partitions. False if it is
+ * out of turn. */
+bool bpsr_lanes_place(struct bpsr_lanes *lanes, const struct bpsr_placement *placement,
+                      uint32_t epoch);
+
+/* For START and SETTLED. False if that is out of turn. */
+bool bpsr_lanes_settle(struct bpsr_lanes *lanes);
+
+/* Makes the partition's visit, and then calls its ended: never inside this call. */
+void bpsr_lanes_send(struct bpsr_lanes *lanes, struct bpsr_partition *partition);
+
+/* Has one that was sent come back soon. Harmless if it is on its way already. */
+void bpsr_lanes_recall(struct bpsr_lanes *lanes, struct bpsr_partition *partition);
+
+/* Sends JOINED or JOIN_ENDED to every server. */
+void bpsr_lanes_notify(struct bpsr_lanes *lanes, const struct bpsr_frame *notice);
 
 /* Closes whatever is open, with a goodbye or without. May be called again. */
 void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye);
-bool bpsr_lanes_busy(const struct bpsr_lanes *lanes);
+
+static inline bool bpsr_lanes_are_busy(const struct bpsr_lanes *lanes) {
+    return lanes->dials_running > 0 || lanes->stations_open > 0;
+}
 
 /* After the reactor has stopped. */
 void bpsr_lanes_destroy(struct bpsr_lanes *lanes);
+
+/* ---- Within this folder ---- */
+
+/* Local lanes are numbered seat by seat, from here. */
+#define BPSR_FIRST_LOCAL_LANE 0x80000000U
+
+struct bpsr_lane *bpsr_lanes_find(const struct bpsr_lanes *lanes, uint32_t number);
+
+/* Sends frame to the lane's station; see bpsr_letter_new. Without the memory, the job fails. */
+void bpsr_lanes_post(struct bpsr_lanes *lanes, const struct bpsr_lane *lane,
+                     struct bpsr_frame frame, const void *body);
+
+/* dialler.c: makes the lanes those of the plan, and of the machine. False without the memory. */
+bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *placement);
+void bpsr_dialler_stop(struct bpsr_lanes *lanes);
+
+/* courier.c: for HAND_OVER, and for RECORDS, whose letter it takes over. False if that is malformed
+ * or out of turn. */
+bool bpsr_courier_start(struct bpsr_lanes *lanes, const struct bpsr_frame *frame);
+bool bpsr_courier_take(struct bpsr_lanes *lanes, struct bpsr_letter *letter);
+void bpsr_courier_stop(struct bpsr_courier *courier);
+
+/* meter.c: a partition goes to its lane, or has come back from it. */
+void bpsr_meter_depart(struct bpsr_lanes *lanes, const struct bpsr_partition *partition);
+void bpsr_meter_return(struct bpsr_lanes *lanes, const struct bpsr_partition *partition);
 
 #endif

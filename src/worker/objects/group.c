@@ -1,6 +1,6 @@
 #include "worker/objects/group.h"
 
-#include "worker/job.h"
+#include <stdlib.h>
 
 bpsr_group *bpsr_group_retain(bpsr_group *group) {
     if (group != NULL)
@@ -9,8 +9,10 @@ bpsr_group *bpsr_group_retain(bpsr_group *group) {
 }
 
 void bpsr_group_destroy(bpsr_group *group) {
-    if (group != NULL && atomic_fetch_sub(&group->references, 1) == 1)
-        free(group);
+    if (group == NULL || atomic_fetch_sub(&group->references, 1) > 1)
+        return;
+    free(group->locale);
+    free(group);
 }
 
 int32_t bpsr_group_rank_of(const bpsr_group *group, uint32_t job_rank) {
@@ -23,41 +25,32 @@ int32_t bpsr_group_rank_of(const bpsr_group *group, uint32_t job_rank) {
     return -1;
 }
 
-static int check_ranks(const bpsr_job *job, const int *ranks, int count, struct bpsr_fault *fault) {
+static int check_ranks(const struct bpsr_context *context, const int *ranks, int count, struct bpsr_fault *fault) {
     bool seen[BPSR_MAX_RANKS] = {false};
     if (ranks == NULL || count < 1)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "a group needs at least one rank");
     for (int i = 0; i < count; i++) {
-        if (ranks[i] < 0 || (uint32_t)ranks[i] >= job->roster.size || seen[ranks[i]])
+        if (ranks[i] < 0 || (uint32_t)ranks[i] >= context->roster.size || seen[ranks[i]])
             return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
                              "a group lists rank %d, but it may list each of 0 to %u once",
-                             ranks[i], job->roster.size - 1);
+                             ranks[i], context->roster.size - 1);
         seen[ranks[i]] = true;
     }
-    if (!seen[job->roster.node])
+    if (!seen[context->roster.node])
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
-                         "rank %u is not in the group; only its members make it", job->roster.node);
+                         "rank %u is not in the group; only its members make it", context->roster.node);
     return 0;
 }
 
-int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *name,
-                      bpsr_group **group) {
-    struct bpsr_fault *fault = bpsr_thread_fault();
-    if (group == NULL)
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "bpsr_group_create was given NULL");
-    *group = NULL;
-    int status = bpsr_job_check(job);
-    if (status != 0)
-        return status;
-    if (!bpsr_job_has_started(job))
-        return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
-    if (check_ranks(job, ranks, count, fault) != 0)
+int bpsr_group_new(const struct bpsr_context *context, const int *ranks, int count,
+                   const char *name, bpsr_group **group, struct bpsr_fault *fault) {
+    if (check_ranks(context, ranks, count, fault) != 0)
         return fault->status;
-    bpsr_group *fresh = malloc(sizeof *fresh + 2 * sizeof(uint16_t) * count);
+    bpsr_group *fresh = malloc(sizeof *fresh + sizeof(uint16_t) * count);
     if (fresh == NULL)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory for a group");
     *fresh = (struct bpsr_group){.references = 1,
-                                 .job = job->roster.job,
+                                 .job = context->roster.job,
                                  .id = bpsr_id_of_text(name != NULL ? name : ""),
                                  .size = count};
     bpsr_list_init(&fresh->accounts);
@@ -66,9 +59,12 @@ int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *na
         fresh->ranks[i] = (uint16_t)ranks[i];
         fresh->id = bpsr_id_with_number(fresh->id, ranks[i]);
     }
-    fresh->rank = bpsr_group_rank_of(fresh, job->roster.node);
-    fresh->locale = bpsr_locale_of_ranks(&job->seating, &job->roster, fresh->ranks, count,
-                                         fresh->ranks + count);
+    fresh->rank = bpsr_group_rank_of(fresh, context->roster.node);
+    fresh->locale = bpsr_locale_new(&context->seating, &context->roster, fresh->ranks, count, NULL);
+    if (fresh->locale == NULL) {
+        free(fresh);
+        return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory for a group");
+    }
     *group = fresh;
     return 0;
 }

@@ -6,21 +6,24 @@
 #include <stdatomic.h>
 
 #include "base/list.h"
-#include "worker/objects/locale.h"
+#include "sched/placement.h"
+#include "worker/objects/context.h"
 
 struct bpsr_group {
     _Atomic uint32_t references; /* The handle's, the ledger's, and one for each operation. */
     struct bpsr_id job;          /* The roster's, to refuse a group in another job. */
     struct bpsr_id id;
     uint32_t rank, size;
-    struct bpsr_locale locale;
-    /* bpsr-doctor sets these before a group's first operation, to measure one link. All of the
-     * group's bytes then go to that node, which must have lanes in the plan. */
-    bool is_pinned;
-    uint32_t pinned_node;
+    struct bpsr_locale *locale;
+    /* bpsr-doctor sets this before a group's first operation, to measure one link. */
+    struct bpsr_leaning pin;
     struct bpsr_list accounts, in_ledger; /* The ledger's, on core 0. */
-    uint16_t ranks[];                     /* The locale's seats follow. */
+    uint16_t ranks[];
 };
+
+/* On the caller's thread, once the job has started. Returns 0 or fills fault. */
+int bpsr_group_new(const struct bpsr_context *context, const int *ranks, int count,
+                   const char *name, bpsr_group **group, struct bpsr_fault *fault);
 
 /* bpsr_group_destroy gives the reference back. */
 bpsr_group *bpsr_group_retain(bpsr_group *group);

@@ -1,5 +1,5 @@
-/* Who shares this rank's machine, and how a group lies across machines. Neither changes once it is
- * made, so any thread may read it. */
+/* Who shares this rank's machine, and how a set of ranks lies across machines. Neither changes once
+ * it is made, so any thread may read it. */
 #ifndef BPSR_WORKER_LOCALE_H
 #define BPSR_WORKER_LOCALE_H
 
@@ -8,6 +8,7 @@
 /* A rank's seat is its place among its machine's ranks. */
 struct bpsr_seating {
     uint32_t count, own_seat;
+    uint32_t most; /* The count of the fullest machine. */
     uint32_t *ranks; /* By seat. From malloc. */
 };
 
@@ -18,22 +19,21 @@ bool bpsr_seating_init(struct bpsr_seating *seating, const struct bpsr_roster *r
 int32_t bpsr_seat_of(const struct bpsr_seating *seating, uint32_t rank);
 
 struct bpsr_locale {
-    uint32_t count;        /* Of its members on this machine. */
-    const uint16_t *seats; /* Theirs. NULL: every seat. */
-    bool is_whole;         /* It has no others. */
-    bool is_shared;        /* Some machine has several, so all members agree on this. */
+    /* This rank's place in a slot of all members, in one of their machines, and in one of those on
+     * this machine. A machine that lacks an excused member doesn't merge: its others count singly.
+     */
+    struct bpsr_place by_rank, by_machine, local;
+    uint16_t excused;
+    bool merges;
+    bool is_whole;   /* It has no members elsewhere, and no excused ones. */
+    bool is_shared;  /* Some machine has several, so all members agree on this. */
+    uint16_t *seats; /* Of those on this machine. */
+    uint16_t order[]; /* The members and the excused, as they are summed. */
 };
 
-struct bpsr_locale bpsr_locale_of_job(const struct bpsr_seating *seating,
-                                      const struct bpsr_roster *roster);
-
-/* seats has room for count, and must outlive the result. */
-struct bpsr_locale bpsr_locale_of_ranks(const struct bpsr_seating *seating,
-                                        const struct bpsr_roster *roster, const uint16_t *ranks,
-                                        uint32_t count, uint16_t *seats);
-
-static inline uint32_t bpsr_locale_seat(const struct bpsr_locale *locale, uint32_t member) {
-    return locale->seats != NULL ? locale->seats[member] : member;
-}
+/* From malloc, or NULL. NULL ranks are all of the job's, and excused may be NULL. */
+struct bpsr_locale *bpsr_locale_new(const struct bpsr_seating *seating,
+                                    const struct bpsr_roster *roster, const uint16_t *ranks,
+                                    uint32_t count, const struct bpsr_rank_set *excused);
 
 #endif

@@ -1,107 +1,96 @@
-/* A range of a tensor on its way through the pipeline. It is a message: it belongs to the core of
- * its current stage, and goes back to core 0, whose pool it came from, after each. */
+/* A range of a tensor on its way. It is a message: it belongs to the core of its current stage, and
+ * goes back to core 0, whose pool it came from, after each. */
 #ifndef BPSR_WORKER_PARTITION_H
 #define BPSR_WORKER_PARTITION_H
 
-#include "base/heap.h"
-#include "base/list.h"
-#include "base/map.h"
-#include "sched/placement.h"
 #include "worker/objects/op.h"
 
+/* Only compressed partitions have more than one. */
 enum bpsr_stage {
     BPSR_STAGE_COPY,           /* From in to out, within this rank. */
     BPSR_STAGE_WITHIN_MACHINE, /* A slot whose members are all here. */
-    BPSR_STAGE_LOCAL_SUM,      /* From this machine's members to their carrier. */
-    BPSR_STAGE_ENCODE,
-    BPSR_STAGE_PUSH_PULL,
-    BPSR_STAGE_DECODE,
-    BPSR_STAGE_LOCAL_SPREAD, /* From the carrier to the others. */
+    BPSR_STAGE_LOCAL_SUM,      /* From this machine's members to the one that encodes for them. */
+    BPSR_STAGE_PUSH_PULL,      /* A slot on its virtual lane. */
+    BPSR_STAGE_LOCAL_SPREAD,   /* From that member to the others. */
     BPSR_STAGE_DONE,
 };
 
-static inline bool bpsr_stage_has_slot(enum bpsr_stage stage) {
-    return stage != BPSR_STAGE_COPY && stage != BPSR_STAGE_ENCODE && stage != BPSR_STAGE_DECODE;
+/* As BytePS calls it. */
+static inline const char *bpsr_stage_name(enum bpsr_stage stage) {
+    static const char *const names[BPSR_STAGE_DONE] = {"COPY", "REDUCE", "REDUCE", "PULL",
+                                                       "BROADCAST"};
+    return names[stage];
 }
+
+/* A status of a partition's visit: it goes on at another lane. */
+#define BPSR_MOVED 1
 
 /* What one stage does in one slot. */
 struct bpsr_visit {
-    uint32_t lane;
-    struct bpsr_id slot;
-    const uint8_t *in; /* NULL if this rank contributes nothing. */
-    uint8_t *out;      /* NULL if it receives nothing. */
+    const uint8_t *in;
+    uint8_t *out;
     uint32_t bytes, piece_bytes;
-    uint32_t flags; /* BPSR_OPEN_PARTIAL, BPSR_OPEN_CARRIED or BPSR_OPEN_ANCHORED. */
-    uint64_t circle;
-    uint16_t member_count, pair[2];
-    const uint16_t *members; /* As that server numbers them. */
+    uint16_t flags; /* Of its OPEN. */
+    uint16_t summands, excused;
+    struct bpsr_place place;
+    struct bpsr_place machine; /* If it has parts, the relay merges this machine's members. */
 };
 
 struct bpsr_partition {
     struct bpsr_mail mail;
     struct bpsr_op *op;
-    struct bpsr_errand *errand; /* Its transfer's, as are flags. */
-    uint32_t flags;
-    struct bpsr_cut cut;
+    struct bpsr_errand *errand; /* NULL: it is the operation's own. */
+    void (*ended)(struct bpsr_partition *partition); /* On core 0, after each stage. */
+    struct bpsr_core *core;
+
+    enum bpsr_stage stage;
     struct bpsr_id id;
     const uint8_t *in; /* Its first byte; NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
-    uint32_t partner;  /* The slot's one other member, or BPSR_NO_NODE for the whole group. */
+    uint32_t bytes;
+    uint32_t partner; /* The slot's one other member, or BPSR_NO_NODE for the whole group. */
     uint64_t sequence; /* Breaks ties of priority. */
-    enum bpsr_stage stage;
+    struct bpsr_virtual_lane virtual_lane;
+    uint32_t local_lane; /* For the stages within the machine. */
+    /* No slot of it may run at a new lane until every rank has done with the old one. */
+    bool awaits_settling;
     struct bpsr_visit visit;
-    struct bpsr_core *core;
-
-    /* One member, the carrier, pushes and pulls for its whole machine. */
-    struct {
-        bool sums, spreads, is_carrier, needs_scratch;
-        uint32_t lane;
-        uint8_t *scratch; /* For the sum, where the output can't hold it. From core 0's pool. */
-    } local;
-    bool bypassed; /* There was no local sum after all. */
 
     /* For an anchored operation. */
     struct {
         uint64_t first;
         uint64_t block_count; /* If they are of one rank's block, its elements; else 0. */
-        uint32_t coded_bytes; /* 0 unless they are compressed. */
-        uint8_t *coded;       /* From core 0's pool. */
-        bool are_present;
+        /* For compressed ones. Its lane encodes them just before the first push, and decodes them
+         * at the end. False without the memory. */
+        bool (*code)(struct bpsr_partition *partition, bool decodes);
+        uint32_t stream;
+        bool is_carried, is_carrier;
+        uint8_t *coded, *scratch; /* From malloc. The second is for a sum that out can't hold. */
+        int64_t times_ns[2][2];   /* Of the encoding and the decoding, if it is traced. */
     } records;
 
-    int status;           /* Once set, the remaining stages are skipped. */
-    uint32_t last_opener; /* As the server saw it. */
-    struct bpsr_agreement agreement;
-    struct bpsr_failure *failure; /* The server's, if it gave one. From malloc. */
+    int status;
+    void *reply; /* A bpsr_failure, or the body of AGREED. From malloc. */
 
-    /* For the journal. */
-    uint32_t number; /* Among the operation's that aren't empty. */
-    int64_t begun_ns, first_push_ns, last_push_ns;
+    /* Core 0's at all times. */
+    struct bpsr_list in_op, in_lanes;
+    struct bpsr_lane *lane; /* NULL unless it is at one. */
+    bool is_misplaced;
+    uint32_t number; /* For the journal: among the operation's that aren't empty. */
+    int64_t begun_ns;
 
     /* The lane's. */
-    struct bpsr_map_node by_slot;
+    struct bpsr_map_node by_slot; /* Core 0 sets the identity. */
     struct bpsr_heap_node queued;
-    struct bpsr_list in_lane, unopened;
+    struct bpsr_list in_station, unopened;
+    uint32_t first_piece, epoch; /* Where it goes on after a move, and from when. */
     uint32_t piece_count, pushed, asked, answered;
-    uint32_t borrowers; /* Sends and receives that are using the caller's buffers. */
-    bool opened, over;
+    uint32_t borrowers; /* The lane itself, and sends and receives that use the buffers. */
+    int64_t first_push_ns, last_push_ns;
 };
 
-/* As BytePS calls it. */
-static inline const char *bpsr_stage_name(enum bpsr_stage stage) {
-    static const char *const names[BPSR_STAGE_DONE] = {
-        [BPSR_STAGE_COPY] = "COPY",
-        [BPSR_STAGE_WITHIN_MACHINE] = "REDUCE",
-        [BPSR_STAGE_LOCAL_SUM] = "REDUCE",
-        [BPSR_STAGE_PUSH_PULL] = "PULL",
-        [BPSR_STAGE_ENCODE] = "COMPRESS",
-        [BPSR_STAGE_DECODE] = "DECOMPRESS",
-        [BPSR_STAGE_LOCAL_SPREAD] = "BROADCAST",
-    };
-    return names[stage];
+static inline bool bpsr_partition_is_home(const struct bpsr_partition *partition) {
+    return partition->visit.flags & BPSR_OPEN_HOME;
 }
-
-/* Its stage is over: mails it to core 0, which sends it on to the next. */
-void bpsr_partition_advance(struct bpsr_partition *partition);
 
 #endif

@@ -1,53 +1,89 @@
 /* A rank's way through a job: joining, embedding its roles, failing and leaving. */
-#include "worker/job.h"
+#include "worker/call/failures.h"
+#include "worker/call/joins.h"
+#include "worker/session/job.h"
 
 /* ---- Ending ---- */
 
-void bpsr_session_advance(bpsr_job *job) {
-    bool failed = job->fault.status != 0;
+static bool is_well(const bpsr_job *job) {
+    return job->context.fault.status == 0 && !job->member.reported;
+}
+
+static bool hosts_role(const bpsr_job *job) {
+    return job->placed.is_listed || job->sched_running;
+}
+
+static void begin_leaving(bpsr_job *job) {
+    job->context.is_leaving = true;
+    if (hosts_role(job))
+        bpsr_member_limit_stay(&job->member);
+    if (bpsr_job_has_started(job)) {
+        /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
+        if (is_well(job)) {
+            bpsr_failures_abandon(&job->calls);
+            bpsr_lanes_close(&job->lanes, true);
+        }
+        bpsr_calls_give_up(&job->calls);
+    } else if (is_well(job)) {
+        struct bpsr_fault fault;
+        bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
+        job->member.fails_alone = true;
+        bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
+        job->join_cancelled = true;
+    }
+}
+
+/* Takes a job that is being left as far as it can go now. */
+static void wind_down(struct bpsr_task *task) {
+    bpsr_job *job = BPSR_CONTAINER(task, bpsr_job, winding_down);
     bool keeps_place = job->member.holds_place && !job->member.blames_itself;
-    if (!job->leaving || bpsr_lanes_busy(&job->lanes) || job->pipeline.ops_away > 0)
+    /* The records that it carries are nowhere else. */
+    if (!job->context.is_leaving && !job->lanes.courier.is_carrying)
+        begin_leaving(job);
+    if (!job->context.is_leaving || bpsr_lanes_are_busy(&job->lanes) ||
+        bpsr_calls_are_busy(&job->calls))
         return;
-    if (!failed && !job->member.reported)
-        bpsr_server_retire(&job->local_server);
-    if (job->local_server_running)
-        return;
-    if (!job->said_leave && (keeps_place || (!failed && !job->member.reported))) {
+    if (!job->said_leave && (keeps_place || is_well(job))) {
         job->said_leave = true;
         bpsr_member_send(
             &job->member,
             &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE, .value = atomic_load(&job->deserted)},
             NULL);
-        /* A rank that hosts a role stays until the scheduler says that all have left. */
-        if (!job->epoch.serves && !job->sched_running)
-            bpsr_member_close(&job->member);
     }
+    /* A relay stays for its machine's ranks, and a role until the scheduler says that all have left.
+     */
+    if (is_well(job) && !job->placed.is_listed)
+        bpsr_server_retire(&job->server);
+    if (job->said_leave && !job->server_running && !hosts_role(job) &&
+        (keeps_place || is_well(job)))
+        bpsr_member_close(&job->member);
     if (!job->member_running && !job->server_running && !job->sched_running) {
-        bpsr_journal_job_left(job);
+        job->must_leave = false;
+        bpsr_journal_job_left(&job->calls.journal);
         bpsr_gate_open(&job->closed);
     }
 }
 
-static void leave_if_due(bpsr_job *job);
+static void advance(bpsr_job *job) {
+    if (job->must_leave)
+        bpsr_task_schedule(job->context.core, &job->winding_down, wind_down);
+}
 
 static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
-    job->fault = *fault;
+    job->context.fault = *fault;
     if (fault->status != BPSR_ERR_REGROUP)
-        bpsr_journal_job_failed(job);
+        bpsr_journal_job_failed(&job->calls.journal);
     bpsr_gate_open(&job->failed);
     bpsr_gate_open(&job->joined);
     if (job->sched_running)
         bpsr_sched_fail(&job->sched, fault);
     bpsr_lanes_close(&job->lanes, false);
-    bpsr_pipeline_give_up(job);
-    bpsr_pipeline_open(job);
-    leave_if_due(job);
-    if (!member->holds_place)
-        return;
-    bpsr_server_stop(&job->server);
-    bpsr_server_stop(&job->local_server);
-    bpsr_session_advance(job);
+    bpsr_calls_give_up(&job->calls);
+    bpsr_calls_open(&job->calls);
+    if (member->holds_place)
+        bpsr_server_stop(&job->server);
+    advance(job);
 }
 
 static void on_member_closed(struct bpsr_member *member) {
@@ -55,20 +91,13 @@ static void on_member_closed(struct bpsr_member *member) {
     job->member_running = false;
     bpsr_gate_open(&job->parted);
     bpsr_server_stop(&job->server);
-    bpsr_server_stop(&job->local_server);
-    bpsr_session_advance(job);
+    advance(job);
 }
 
 static void on_server_stopped(struct bpsr_server *server) {
     bpsr_job *job = BPSR_CONTAINER(server, bpsr_job, server);
     job->server_running = false;
-    bpsr_session_advance(job);
-}
-
-static void on_local_server_stopped(struct bpsr_server *server) {
-    bpsr_job *job = BPSR_CONTAINER(server, bpsr_job, local_server);
-    job->local_server_running = false;
-    bpsr_session_advance(job);
+    advance(job);
 }
 
 static void on_sched_finished(struct bpsr_sched *sched) {
@@ -77,32 +106,28 @@ static void on_sched_finished(struct bpsr_sched *sched) {
     /* If it failed before this rank had joined it, there was no link to say so on. */
     if (sched->fault.status != 0)
         bpsr_member_report(&job->member, BPSR_NO_NODE, &sched->fault);
-    bpsr_session_advance(job);
+    advance(job);
 }
 
 static void on_lanes_quiet(struct bpsr_lanes *lanes) {
-    bpsr_job *job = BPSR_CONTAINER(lanes, bpsr_job, lanes);
-    bpsr_epoch_advance(job);
-    bpsr_session_advance(job);
+    advance(BPSR_CONTAINER(lanes, bpsr_job, lanes));
 }
 
-static void on_lanes_slowed(struct bpsr_lanes *lanes) {
-    bpsr_epoch_note_slowed(BPSR_CONTAINER(lanes, bpsr_job, lanes));
-}
-
-static void on_offer(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source) {
-    bpsr_matcher_offer(BPSR_CONTAINER(lanes, bpsr_job, lanes), address, source);
+static void on_calls_quiet(struct bpsr_calls *calls) {
+    advance(BPSR_CONTAINER(calls, bpsr_job, calls));
 }
 
 static void deliver_abort(struct bpsr_mail *mail) {
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, abort_mail);
     job->member.fails_alone = job->drops_out;
     bpsr_member_give_up(&job->member, &job->abort_fault);
+    advance(job);
 }
 
 static void post_abort(bpsr_job *job, const struct bpsr_fault *fault, bool drops_out) {
     if (atomic_exchange(&job->abort_posted, true))
         return;
+    job->calls.is_aborted = true;
     job->abort_fault = *fault;
     job->drops_out = drops_out;
     bpsr_mail_post(job->member.core, &job->abort_mail, deliver_abort);
@@ -116,32 +141,10 @@ void bpsr_job_drop_out(bpsr_job *job, const struct bpsr_fault *fault) {
     post_abort(job, fault, true);
 }
 
-/* A change of epoch needs every rank to its end. */
-static void leave_if_due(bpsr_job *job) {
-    bool is_changing = bpsr_job_has_started(job) && job->epoch.state != BPSR_EPOCH_STEADY;
-    if (!job->epoch.must_leave || job->leaving || (is_changing && job->fault.status == 0))
-        return;
-    job->leaving = true;
-    bpsr_member_limit_stay(&job->member);
-    if (bpsr_job_has_started(job)) {
-        /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
-        if (!job->member.reported)
-            bpsr_lanes_close(&job->lanes, true);
-        bpsr_pipeline_give_up(job);
-    } else if (job->fault.status == 0 && !job->member.reported) {
-        struct bpsr_fault fault;
-        bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
-        job->member.fails_alone = true;
-        bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
-        job->join_cancelled = true;
-    }
-    bpsr_session_advance(job);
-}
-
 static void deliver_leave(struct bpsr_mail *mail) {
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, leave_mail);
-    job->epoch.must_leave = true;
-    leave_if_due(job);
+    job->must_leave = true;
+    advance(job);
 }
 
 void bpsr_job_leave(bpsr_job *job) {
@@ -149,38 +152,57 @@ void bpsr_job_leave(bpsr_job *job) {
         bpsr_mail_post(job->member.core, &job->leave_mail, deliver_leave);
 }
 
-/* ---- Joining ---- */
+/* ---- The scheduler's frames ---- */
 
 static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
-    if (job->roster.machine_of != NULL)
+    struct bpsr_context *context = &job->context;
+    struct bpsr_roster *roster = &context->roster;
+    if (roster->machine_of != NULL)
         return false;
-    bpsr_code_roster(body, &job->roster);
-    if (body->bad || job->roster.node >= job->roster.size)
+    bpsr_code_roster(body, roster);
+    if (body->bad || roster->node >= roster->size)
         return false;
-    if (!bpsr_seating_init(&job->seating, &job->roster)) {
+    if (bpsr_seating_init(&context->seating, roster))
+        context->locale = bpsr_locale_new(&context->seating, roster, NULL, roster->size, NULL);
+    if (context->locale == NULL)
         bpsr_member_report_no_memory(&job->member);
-        return true;
-    }
-    job->locale = bpsr_locale_of_job(&job->seating, &job->roster);
-    if (job->seating.count > 1)
-        bpsr_server_serve_locally(&job->local_server, &job->roster, job->seating.ranks,
-                                  job->seating.count);
-    if (job->roster.serves) {
-        bpsr_server_serve(&job->server, &job->roster);
-    } else {
+    else if (roster->serves)
+        bpsr_server_serve(&job->server, roster);
+    else if (context->seating.count == 1 || bpsr_server_prepare(&job->server, roster))
         bpsr_member_send_service(&job->member,
                                  (struct bpsr_service){.lane_count = job->reactor.core_count});
-    }
     return true;
 }
 
+static bool on_placement(bpsr_job *job, uint32_t epoch, struct bpsr_codec *body) {
+    const struct bpsr_roster *roster = &job->context.roster;
+    struct bpsr_placement placement = {0};
+    bpsr_code_placement(body, &placement);
+    bool is_good = !body->bad && job->context.locale != NULL &&
+                   bpsr_lanes_place(&job->lanes, &placement, epoch);
+    job->placed = (struct bpsr_division){.servers = placement.server_count};
+    for (uint32_t i = 0; is_good && i < placement.share_count; i++) {
+        const struct bpsr_share *share = &placement.shares[i];
+        job->placed.is_listed |= share->node == roster->node;
+        if (share->weight == 0)
+            continue;
+        job->placed.sums |= share->node == roster->node;
+        job->placed.embedded_servers += share->node < roster->size;
+        job->placed.shares = bpsr_id_with_number(
+            job->placed.shares, (uint64_t)share->first_lane << 32 | share->weight);
+    }
+    free(placement.shares);
+    advance(job);
+    return is_good;
+}
+
 static void log_start(const bpsr_job *job) {
-    const struct bpsr_roster *roster = &job->roster;
+    const struct bpsr_roster *roster = &job->context.roster;
     char embedded[48] = "";
-    uint32_t servers = job->epoch.servers;
-    if (job->epoch.embedded_servers > 0)
-        snprintf(embedded, sizeof embedded, " (and %u embedded)", job->epoch.embedded_servers);
-    bpsr_log(&job->log, BPSR_LOG_NOTICE,
+    uint32_t servers = job->placed.servers;
+    if (job->placed.embedded_servers > 0)
+        snprintf(embedded, sizeof embedded, " (and %u embedded)", job->placed.embedded_servers);
+    bpsr_log(&job->context.log, BPSR_LOG_NOTICE,
              "%u machine%s, %u rank%s, %u server%s%s, back end %s; %s, with rank and size from %s",
              roster->machine_count, bpsr_plural(roster->machine_count), roster->size,
              bpsr_plural(roster->size), servers, bpsr_plural(servers), embedded,
@@ -188,15 +210,25 @@ static void log_start(const bpsr_job *job) {
              job->member.join.source);
 }
 
-void bpsr_session_run(bpsr_job *job) {
-    if (!bpsr_job_has_started(job)) {
-        if (job->roster.node == 0)
-            log_start(job);
-        bpsr_gate_open(&job->started);
-        bpsr_gate_open(&job->joined);
-        bpsr_pipeline_open(job);
-    }
-    leave_if_due(job);
+/* For START too. */
+static bool on_settled(bpsr_job *job, bool is_start) {
+    const struct bpsr_division *placed = &job->placed;
+    if (is_start == bpsr_job_has_started(job) || !bpsr_lanes_settle(&job->lanes))
+        return false;
+    bpsr_server_expect_lanes(&job->server, placed->is_listed && !placed->sums);
+    job->servers = placed->servers;
+    job->embedded_servers = placed->embedded_servers;
+    job->epoch += placed->servers != job->settled.servers ||
+                  !bpsr_id_equal(placed->shares, job->settled.shares);
+    job->settled = *placed;
+    if (!is_start)
+        return true;
+    if (job->context.roster.node == 0)
+        log_start(job);
+    bpsr_gate_open(&job->started);
+    bpsr_gate_open(&job->joined);
+    bpsr_calls_open(&job->calls);
+    return true;
 }
 
 static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
@@ -205,10 +237,22 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
     switch (frame->kind) {
     case BPSR_FRAME_ROSTER:
         return on_roster(job, body);
+    case BPSR_FRAME_PLACEMENT:
+        return on_placement(job, frame->index, body);
+    case BPSR_FRAME_START:
+    case BPSR_FRAME_SETTLED:
+        return on_settled(job, frame->kind == BPSR_FRAME_START);
+    case BPSR_FRAME_HAND_OVER:
+        return bpsr_courier_start(&job->lanes, frame);
+    case BPSR_FRAME_SERVE:
+        if (bpsr_job_has_started(job) && !job->context.is_leaving)
+            bpsr_server_serve(&job->server, &job->context.roster);
+        return bpsr_job_has_started(job);
     case BPSR_FRAME_LEFT:
-        return bpsr_matcher_note_left(job, frame->value);
+        return bpsr_matcher_note_left(&job->calls, frame->value);
     case BPSR_FRAME_GROUP_FAULT:
-        return bpsr_timeouts_hear(job, body);
+    case BPSR_FRAME_ABANDONED:
+        return bpsr_failures_hear(&job->calls, frame, body);
     case BPSR_FRAME_SURVEY:
         bpsr_census_take(&job->census);
         return true;
@@ -217,18 +261,38 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
             bpsr_member_close(member);
         return job->said_leave;
     default:
-        return bpsr_epoch_frame(job, frame, body);
+        return false;
     }
 }
 
+/* ---- The others' news ---- */
+
 static void on_census(struct bpsr_census *census) {
-    bpsr_journal_report(BPSR_CONTAINER(census, bpsr_job, census), &census->report);
+    const struct bpsr_calls *calls = &BPSR_CONTAINER(census, bpsr_job, census)->calls;
+    census->report.operations = calls->operations;
+    census->report.operation_bytes = calls->operation_bytes;
+    bpsr_journal_report(&calls->journal, &census->report);
 }
+
+static void on_offer(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source,
+                     uint32_t call) {
+    bpsr_matcher_offer(&BPSR_CONTAINER(lanes, bpsr_job, lanes)->calls, address, source, call);
+}
+
+static bool on_wanted(struct bpsr_lanes *lanes, struct bpsr_id operation) {
+    return bpsr_joins_excuse(&BPSR_CONTAINER(lanes, bpsr_job, lanes)->calls, operation);
+}
+
+static void on_gpu_failed(void *job, const struct bpsr_fault *fault) {
+    bpsr_job_abort(job, fault);
+}
+
+/* ---- Starting ---- */
 
 static void host_scheduler(bpsr_job *job) {
     job->sched = (struct bpsr_sched){.core = job->member.core,
-                                     .settings = &job->settings,
-                                     .log = &job->log,
+                                     .settings = &job->context.settings,
+                                     .log = &job->context.log,
                                      .credentials = &job->member.credentials,
                                      .embedded = true,
                                      .finished = on_sched_finished};
@@ -248,25 +312,17 @@ static void deliver_start(struct bpsr_mail *mail) {
     static const struct bpsr_member_handler handler = {NULL, on_frame, on_failed, on_member_closed};
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, start_mail);
     struct bpsr_member *member = &job->member;
-    member->settings = &job->settings;
-    member->log = &job->log;
+    member->settings = &job->context.settings;
+    member->log = &job->context.log;
     member->handler = &handler;
     member->scheduler = job->identity.scheduler;
     member->scheduler_is_embedded = job->identity.scheduler_is_embedded;
     member->hosts_scheduler = job->identity.hosts_scheduler;
     member->join = job->identity.join;
-    job->lanes.member = member;
-    job->lanes.seating = &job->seating;
-    job->lanes.offered = on_offer;
-    job->lanes.quiet = on_lanes_quiet;
-    job->lanes.slowed = on_lanes_slowed;
-    bpsr_list_init(&job->lanes.records);
     bpsr_server_init(&job->server, member, on_server_stopped);
-    bpsr_server_init(&job->local_server, member, on_local_server_stopped);
     job->census.server = &job->server;
-    job->census.local_server = &job->local_server;
     job->census.complete = on_census;
-    job->member_running = job->server_running = job->local_server_running = true;
+    job->member_running = job->server_running = true;
     if (job->identity.hosts_scheduler)
         host_scheduler(job);
     /* Whoever has the port is not this job's scheduler, so don't dial it. */
@@ -274,7 +330,23 @@ static void deliver_start(struct bpsr_mail *mail) {
         bpsr_member_start(member);
 }
 
+int bpsr_job_prepare(bpsr_job *job, struct bpsr_fault *fault) {
+    static const struct bpsr_lanes_handler handler = {on_offer, on_wanted, on_lanes_quiet};
+    job->context.member = &job->member;
+    job->lanes.context = job->calls.context = &job->context;
+    job->lanes.relay = &job->server;
+    job->lanes.handler = &handler;
+    job->calls.lanes = &job->lanes;
+    job->calls.device = &job->staging.way;
+    job->calls.quiet = on_calls_quiet;
+    bpsr_lanes_init(&job->lanes);
+    return bpsr_calls_init(&job->calls, fault);
+}
+
 void bpsr_job_start(bpsr_job *job) {
-    job->member.core = &job->reactor.cores[0];
+    struct bpsr_context *context = &job->context;
+    context->core = job->member.core = &job->reactor.cores[0];
+    bpsr_staging_init(&job->staging, context,
+                      (struct bpsr_gpu_owner){context->core, &context->settings, on_gpu_failed, job});
     bpsr_mail_post(job->member.core, &job->start_mail, deliver_start);
 }

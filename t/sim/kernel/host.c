@@ -9,7 +9,7 @@
 #include "base/ancestry.h"
 #include "base/host.h"
 #include "reactor/owner.h"
-#include "worker/objects/process.h"
+#include "worker/session/process.h"
 
 LIBC(int, clock_gettime, (clockid_t clock, struct timespec *now)) {
     (void)clock;

@@ -1,0 +1,102 @@
+/* Who sums how much, so that every link is equally busy. */
+#include <math.h>
+
+#include "sched/remap.h"
+
+#define FULLEST 0.9 /* Of a server's memory, for its state. */
+
+void bpsr_shares_locate(struct bpsr_seat *seat) {
+    const struct bpsr_placer *placer = seat->placer;
+    const uint32_t *machine_of = placer->roster.machine_of;
+    bool is_local = false, is_ambiguous = false;
+    seat->machine = bpsr_seat_is_rank(seat) ? machine_of[seat->number] : BPSR_NO_MACHINE;
+    if (bpsr_seat_is_rank(seat))
+        return;
+    for (uint32_t rank = 0; rank < placer->roster.size; rank++) {
+        if (!bpsr_id_equal(placer->seats[rank]->join->host, seat->join->host))
+            continue;
+        is_ambiguous |= is_local && seat->machine != machine_of[rank];
+        is_local = true;
+        seat->machine = is_ambiguous ? BPSR_NO_MACHINE : machine_of[rank];
+    }
+    int32_t given = seat->join->share != BPSR_UNSET ? seat->join->share : placer->default_share;
+    /* On a worker's host there is no link to measure. */
+    seat->speed.is_measured = given == BPSR_UNSET && !is_local;
+    seat->speed.share = seat->speed.good_share = given != BPSR_UNSET ? given : BPSR_WHOLE_SHARE;
+}
+
+static bool may_sum(const struct bpsr_seat *seat, bool heeds_drains) {
+    const struct bpsr_placer *placer = seat->placer;
+    if (!bpsr_seat_is_rank(seat))
+        return !seat->is_newcomer && !seat->has_drained && !(seat->is_draining && heeds_drains);
+    /* A rank that has left dials no more. */
+    return seat->join->may_serve &&
+           (seat->state == BPSR_SEAT_LINKED || !(placer->avoids_workers || placer->has_leavers));
+}
+
+/* A worker machine's part goes to the bpsr-servers on it, or else to its first willing rank. */
+static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double least_share) {
+    uint32_t machines = placer->roster.machine_count;
+    uint16_t servers_on[BPSR_MAX_RANKS] = {0};
+    double spare_share = 0, total = 0;
+    for (uint32_t i = 0; i < placer->seat_count; i++) {
+        struct bpsr_seat *seat = placer->seats[(placer->roster.size + i) % placer->seat_count];
+        if (seat == NULL)
+            continue;
+        seat->due = may_sum(seat, heeds_drains) &&
+                    !(bpsr_seat_is_rank(seat) && servers_on[seat->machine] > 0);
+        if (seat->machine != BPSR_NO_MACHINE)
+            servers_on[seat->machine] += seat->due > 0;
+        else
+            spare_share += seat->due *= fmax(seat->speed.share, least_share);
+    }
+    BPSR_EACH_SEAT (seat, placer) {
+        if (seat->machine == BPSR_NO_MACHINE)
+            seat->due = bpsr_server_weight(machines, spare_share, seat->due);
+        else if (seat->due > 0)
+            seat->due = bpsr_machine_weight(machines, spare_share) / servers_on[seat->machine];
+        total += seat->due;
+    }
+    return total;
+}
+
+static double most_fraction(const struct bpsr_seat *seat, double stored_bytes) {
+    if (stored_bytes == 0 || seat->capacity_bytes == 0)
+        return 1;
+    return fmax(FULLEST * (double)seat->capacity_bytes / stored_bytes, bpsr_seat_fraction(seat));
+}
+
+/* Those that are full stay so, and the others make up for them in proportion. */
+static bool fit(const struct bpsr_placer *placer, double total) {
+    double stored_bytes = 0, scale = 1 / total, full, open;
+    BPSR_EACH_SEAT (seat, placer)
+        stored_bytes += (double)seat->stored_bytes;
+    for (;;) {
+        full = open = 0;
+        BPSR_EACH_SEAT (seat, placer) {
+            double most = most_fraction(seat, stored_bytes);
+            full += seat->due * scale > most ? most : 0;
+            open += seat->due * scale > most ? 0 : seat->due;
+        }
+        if (open == 0 || (1 - full) / open <= scale)
+            break;
+        scale = (1 - full) / open;
+    }
+    if (open == 0 && full < 0.999)
+        return false;
+    BPSR_EACH_SEAT (seat, placer)
+        seat->due = fmin(seat->due * scale, most_fraction(seat, stored_bytes));
+    return true;
+}
+
+const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
+    double total = weigh(placer, heeds_drains, 0);
+    if (total == 0)
+        total = weigh(placer, heeds_drains, 1); /* Servers that are too slow, but all there is. */
+    if (total == 0)
+        return "nobody else can sum; start another bpsr-server";
+    if (!fit(placer, total))
+        return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY; start another "
+               "bpsr-server";
+    return NULL;
+}

@@ -1,0 +1,74 @@
+#include "worker/call/joins.h"
+
+#include "worker/call/calls.h"
+#include "worker/call/failures.h"
+
+static struct bpsr_op *join_at(struct bpsr_list *node) {
+    return BPSR_CONTAINER(node, struct bpsr_op, in_line);
+}
+
+static void notify(const struct bpsr_op *join, enum bpsr_frame_kind kind) {
+    bpsr_lanes_notify(join->calls->lanes,
+                      &(struct bpsr_frame){.kind = kind,
+                                           .slot.low = join->circle,
+                                           .rank = (uint16_t)join->context->roster.node,
+                                           .part = bpsr_op_group_locale(join)->by_rank.part});
+}
+
+/* A join may wait for as long as the others have data, but not for as long as they are stuck. */
+static void watch(struct bpsr_timer *timer) {
+    struct bpsr_op *join = BPSR_CONTAINER(timer, struct bpsr_op, patience);
+    struct bpsr_core *core = join->context->core;
+    int64_t timeout_ns = join->context->settings.op_timeout_ns;
+    int64_t left_ns = join->calls->progress_ns + timeout_ns - core->now_ns;
+    if (left_ns > 0) {
+        bpsr_timer_start(core, timer, left_ns, watch);
+        return;
+    }
+    struct bpsr_failure failure = {0};
+    bpsr_fail(&failure.fault, BPSR_ERR_TIMEOUT,
+              "the ranks that haven't joined made no call in %g s; bpsr-status "
+              "shows which they are, and BPSR_OP_TIMEOUT allows more",
+              bpsr_seconds(timeout_ns));
+    bpsr_failures_expire(join, &failure);
+}
+
+void bpsr_joins_enter(struct bpsr_op *join) {
+    struct bpsr_calls *calls = join->calls;
+    BPSR_LIST_EACH (node, &calls->journal.unfinished) {
+        const struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, in_journal);
+        join->awaited += op != join && op->circle == join->circle;
+    }
+    bpsr_list_append(&calls->joins, &join->in_line);
+    notify(join, BPSR_FRAME_JOINED);
+    calls->progress_ns = join->context->core->now_ns;
+    if (join->timeout_ms == 0)
+        watch(&join->patience);
+}
+
+void bpsr_joins_note_end(struct bpsr_op *op) {
+    if (op->matching == BPSR_MATCH_JOIN && !bpsr_list_empty(&op->in_line)) {
+        bpsr_list_remove(&op->in_line);
+        notify(op, BPSR_FRAME_JOIN_ENDED);
+    }
+    BPSR_LIST_EACH (node, &op->calls->joins) {
+        if (join_at(node)->circle != op->circle)
+            continue;
+        op->calls->progress_ns = op->context->core->now_ns;
+        join_at(node)->awaited--;
+        bpsr_op_wake(join_at(node));
+    }
+}
+
+bool bpsr_joins_have_circle(const struct bpsr_calls *calls, uint64_t circle) {
+    BPSR_LIST_EACH (node, &calls->joins) {
+        if (join_at(node)->circle == circle)
+            return true;
+    }
+    return false;
+}
+
+bool bpsr_joins_excuse(struct bpsr_calls *calls, struct bpsr_id operation) {
+    calls->progress_ns = calls->context->core->now_ns;
+    return bpsr_map_find(&calls->matcher.calls, operation) == NULL;
+}
