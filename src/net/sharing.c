@@ -102,6 +102,11 @@ static bool divert(struct bpsr_stream *stream, struct bpsr_frame *frame, const v
     if (!bpsr_link_is_sharing(sharing->link, bytes))
         return false;
     int block = bpsr_arena_retain(&core->arena, body);
+    /* A link has one loan of a block, though a relay's may carry one answer for several ranks. */
+    if (block != BPSR_NO_BLOCK && sharing->owners[block] != NULL) {
+        bpsr_arena_release(&core->arena, block);
+        return false;
+    }
     if (block == BPSR_NO_BLOCK) {
         if ((block = bpsr_arena_take(&core->arena)) == BPSR_NO_BLOCK)
             return false;

@@ -104,6 +104,11 @@ enum bpsr_frame_kind {
 /* In a frame's rank: the slot is one that a relay sums for its machine. */
 #define BPSR_MERGED 0x8000
 
+/* Such a slot and the server's may be on one core, so they differ. This maps each to the other. */
+static inline struct bpsr_id bpsr_slot_twin(struct bpsr_id id) {
+    return (struct bpsr_id){~id.low, id.high};
+}
+
 /* As it lies on the wire. */
 struct bpsr_frame {
     uint32_t kind;   /* Between links, the upper half is 1 more than a shared body's block. */

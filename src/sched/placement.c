@@ -113,6 +113,12 @@ static uint64_t divide_up(uint64_t amount, uint64_t by) {
     return (amount + by - 1) / by;
 }
 
+uint32_t bpsr_partition_bytes_for(int32_t setting) {
+    if (setting == BPSR_UNSET)
+        return BPSR_DEFAULT_PARTITION_BYTES;
+    return (uint32_t)bpsr_max(setting - setting % CACHE_LINE_BYTES, CACHE_LINE_BYTES);
+}
+
 static bool are_coprime(uint64_t a, uint64_t b) {
     while (b != 0) {
         uint64_t rest = a % b;

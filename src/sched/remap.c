@@ -72,8 +72,7 @@ static void describe(const struct bpsr_placer *placer, struct bpsr_placement *pl
 void bpsr_remap_place(struct bpsr_placer *placer) {
     order(placer);
     struct bpsr_placement placement = {
-        .partition_bytes = placer->partition_bytes != BPSR_UNSET ? (uint32_t)placer->partition_bytes
-                                                                 : BPSR_DEFAULT_PARTITION_BYTES,
+        .partition_bytes = bpsr_partition_bytes_for(placer->partition_bytes),
         .local_lanes = placer->local_lanes,
         .sums_locally = placer->sums_locally,
         .dials_near = !placer->dials_far,
@@ -325,5 +324,6 @@ static void review(struct bpsr_timer *timer) {
 
 void bpsr_remap_review(struct bpsr_placer *placer) {
     placer->is_on_target = false;
-    bpsr_timer_start(placer->core, &placer->review, 0, review);
+    if (placer->seats != NULL)
+        bpsr_timer_start(placer->core, &placer->review, 0, review);
 }

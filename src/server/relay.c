@@ -8,12 +8,6 @@ static struct bpsr_slots *slots_of(struct bpsr_link *link) {
     return BPSR_CONTAINER(bpsr_uplink_of(link)->set, struct bpsr_slots, uplinks);
 }
 
-/* A merged slot and the server's may be on one core, so they differ. This maps each to the other.
- */
-static struct bpsr_id twin_of(struct bpsr_id id) {
-    return (struct bpsr_id){~id.low, id.high};
-}
-
 static uint32_t round_trip_us(struct bpsr_link *link) {
     return (uint32_t)(bpsr_uplink_of(link)->connection.round_trip_ns / BPSR_MICROSECOND);
 }
@@ -49,7 +43,7 @@ static struct bpsr_frame frame_of(const struct bpsr_slot *slot, enum bpsr_frame_
                                   uint32_t length) {
     return (struct bpsr_frame){.kind = kind,
                                .length = length,
-                               .slot = twin_of(slot->by_id.id),
+                               .slot = bpsr_slot_twin(slot->by_id.id),
                                .value = slot->window_bytes,
                                .rank = slot->parts[0].rank | BPSR_MERGED,
                                .part = slot->terms.machine.part};
@@ -141,7 +135,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         return;
     }
     /* Without a slot that runs, the frame was on its way when that was cancelled. */
-    struct bpsr_slot *slot = bpsr_slots_find(slots_of(link), twin_of(frame->slot));
+    struct bpsr_slot *slot = bpsr_slots_find(slots_of(link), bpsr_slot_twin(frame->slot));
     if (slot != NULL && slot->state == BPSR_SLOT_RUNNING && bpsr_relay_link(slot) == link) {
         if (act_on(slot, frame, piece))
             return;

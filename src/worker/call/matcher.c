@@ -208,8 +208,6 @@ static struct bpsr_op *unmatched_at(struct bpsr_list *node) {
 static void remind(struct bpsr_timer *timer) {
     struct bpsr_calls *calls = BPSR_CONTAINER(timer, struct bpsr_calls, matcher.reminder);
     struct bpsr_core *core = calls->context->core;
-    if (bpsr_list_empty(&calls->matcher.unmatched))
-        return;
     const struct bpsr_op *op = unmatched_at(calls->matcher.unmatched.next);
     int64_t left_ns = op->arrived_ns + WARNING_PERIOD_NS - core->now_ns;
     if (left_ns <= 0)
@@ -217,6 +215,14 @@ static void remind(struct bpsr_timer *timer) {
                  "%s is still waiting: no rank has sent; check the tag and the group",
                  bpsr_op_label(op).text);
     bpsr_timer_start(core, timer, left_ns > 0 ? left_ns : WARNING_PERIOD_NS, remind);
+}
+
+static void review_reminder(struct bpsr_calls *calls) {
+    struct bpsr_timer *reminder = &calls->matcher.reminder;
+    if (bpsr_list_empty(&calls->matcher.unmatched))
+        bpsr_timer_stop(calls->context->core, reminder);
+    else if (!bpsr_timer_running(reminder))
+        bpsr_timer_start(calls->context->core, reminder, WARNING_PERIOD_NS, remind);
 }
 
 static void patience_ran_out(struct bpsr_timer *timer) {
@@ -234,6 +240,7 @@ static bool release(struct bpsr_op *op) {
     if (op->timeout_ms != 0)
         bpsr_timer_stop(op->context->core, &op->patience);
     bpsr_list_remove(&op->in_state);
+    review_reminder(op->calls);
     bool has_more = leave_line(op);
     match_message(op);
     return has_more;
@@ -274,8 +281,7 @@ static void await_offer(struct bpsr_op *op) {
     bpsr_list_append(&matcher->unmatched, &op->in_state);
     if (op->timeout_ms != 0)
         bpsr_timer_start(core, &op->patience, op->timeout_ms * BPSR_MILLISECOND, patience_ran_out);
-    if (!bpsr_timer_running(&matcher->reminder))
-        bpsr_timer_start(core, &matcher->reminder, WARNING_PERIOD_NS, remind);
+    review_reminder(op->calls);
     mind_leavers(op);
 }
 
@@ -359,6 +365,7 @@ void bpsr_matcher_match(struct bpsr_op *op) {
 }
 
 void bpsr_matcher_end(struct bpsr_op *op) {
+    review_reminder(op->calls);
     if (!bpsr_id_equal(op->by_id.id, (struct bpsr_id){0, 0}))
         bpsr_map_remove(&op->calls->matcher.calls, &op->by_id);
     if (op->line != NULL && op->is_transient)
