@@ -59,6 +59,30 @@ void bpsr_uplink_closed(struct bpsr_uplink *uplink) {
     set->shrank(set);
 }
 
+/* ---- The server's word on a link ---- */
+
+static void deliver_welcome(struct bpsr_mail *mail) {
+    struct notice *notice = BPSR_CONTAINER(mail, struct notice, mail);
+    notice->set->watcher->welcomed(notice->set->watcher, notice->frame.lane);
+    free(notice);
+}
+
+bool bpsr_uplink_act_on(struct bpsr_uplink *uplink, const struct bpsr_frame *frame) {
+    struct bpsr_uplinks *set = uplink->set;
+    if (frame->kind == BPSR_FRAME_BYE)
+        bpsr_link_close(&uplink->link);
+    if (frame->kind != BPSR_FRAME_WELCOME)
+        return frame->kind == BPSR_FRAME_BYE;
+    struct notice *notice = malloc(sizeof *notice);
+    if (notice == NULL) {
+        bpsr_link_break(&uplink->link, &bpsr_no_memory);
+        return true;
+    }
+    *notice = (struct notice){.set = set, .frame.lane = (uint32_t)uplink->by_number.id.low};
+    bpsr_mail_send(set->core, bpsr_first_core(set->core), &notice->mail, deliver_welcome);
+    return true;
+}
+
 /* ---- Notices ---- */
 
 static bool keep_notice(struct bpsr_uplinks *set, const struct bpsr_frame *frame) {

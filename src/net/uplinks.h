@@ -16,8 +16,9 @@ struct bpsr_uplink {
     struct bpsr_link link;
 };
 
-/* Hears, on core 0, of links that have broken. */
+/* Hears, on core 0, of links that both ends can now send on, and of those that have broken. */
 struct bpsr_uplink_watcher {
+    void (*welcomed)(struct bpsr_uplink_watcher *watcher, uint32_t number);
     void (*broke)(struct bpsr_uplink_watcher *watcher, uint32_t number,
                   const struct bpsr_fault *fault);
 };
@@ -64,6 +65,8 @@ static inline bool bpsr_uplinks_are_gone(const struct bpsr_uplinks *set) {
     return bpsr_list_empty(&set->all);
 }
 
+/* For the handler. The first is false for a frame that is not about the link itself. */
+bool bpsr_uplink_act_on(struct bpsr_uplink *uplink, const struct bpsr_frame *frame);
 void bpsr_uplink_closed(struct bpsr_uplink *uplink);
 
 #endif

@@ -53,6 +53,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_MOVED,  /* The slot is to be opened again, from the piece that the index gives. */
     BPSR_FRAME_WANTED, /* To a rank that has joined: a home lacks it. */
     BPSR_FRAME_RECORDS,
+    BPSR_FRAME_WELCOME, /* The first on a link: frames for its ranks now find it. */
 
     /* A node to the scheduler. */
     BPSR_FRAME_JOIN = 48,

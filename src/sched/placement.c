@@ -116,7 +116,7 @@ static uint64_t divide_up(uint64_t amount, uint64_t by) {
 uint32_t bpsr_partition_bytes_for(int32_t setting) {
     if (setting == BPSR_UNSET)
         return BPSR_DEFAULT_PARTITION_BYTES;
-    return (uint32_t)bpsr_max(setting - setting % CACHE_LINE_BYTES, CACHE_LINE_BYTES);
+    return (uint32_t)(divide_up((uint64_t)setting, BPSR_KIB) * BPSR_KIB);
 }
 
 static bool are_coprime(uint64_t a, uint64_t b) {

@@ -52,7 +52,7 @@ void bpsr_plan_destroy(struct bpsr_plan *plan);
 /* An index of the plan's lanes. */
 uint32_t bpsr_plan_find(const struct bpsr_plan *plan, struct bpsr_virtual_lane lane);
 
-/* BYTEPS_PARTITION_BYTES, which may be BPSR_UNSET, as a size that holds whole elements. */
+/* BYTEPS_PARTITION_BYTES, which may be BPSR_UNSET, rounded up. */
 uint32_t bpsr_partition_bytes_for(int32_t setting);
 
 /* A tensor as equal partitions, whose positions are evenly spaced. Neighbours lie far apart, so

@@ -126,10 +126,8 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     struct bpsr_uplink *uplink = bpsr_uplink_of(link);
     struct bpsr_piece *piece = uplink->arriving;
     uplink->arriving = NULL;
-    if (frame->kind == BPSR_FRAME_BYE) {
-        bpsr_link_close(link);
+    if (bpsr_uplink_act_on(uplink, frame))
         return;
-    }
     if (!(frame->rank & BPSR_MERGED)) {
         pass_down(link, frame, body, piece);
         return;

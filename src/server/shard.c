@@ -197,6 +197,7 @@ static void deliver_inlet(struct bpsr_mail *mail) {
     bpsr_link_open(&inlet->link, shard->core, &inlet->connection, shard->settings->peer_timeout_ns,
                    &handler);
     *entry_of(inlet) = &inlet->link;
+    bpsr_link_send(&inlet->link, &(struct bpsr_frame){.kind = BPSR_FRAME_WELCOME}, NULL);
     advance(shard);
 }
 

@@ -55,6 +55,12 @@ void bpsr_joins_note_end(struct bpsr_op *op) {
         if (join_at(node)->circle != op->circle)
             continue;
         op->calls->progress_ns = op->context->core->now_ns;
+        /* A home that wanted this rank may have been that of the name's next call, which has the
+         * same identity. This has it ask again. */
+        if (op->is_transient) {
+            notify(join_at(node), BPSR_FRAME_JOIN_ENDED);
+            notify(join_at(node), BPSR_FRAME_JOINED);
+        }
         join_at(node)->awaited--;
         bpsr_op_wake(join_at(node));
     }

@@ -35,6 +35,16 @@ static void say_unreachable(const struct bpsr_lanes *lanes, const struct bpsr_la
         fault);
 }
 
+static void on_welcomed(struct bpsr_uplink_watcher *watcher, uint32_t number) {
+    struct bpsr_lanes *lanes = BPSR_CONTAINER(watcher, struct bpsr_lanes, uplink_watcher);
+    struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);
+    if (lane == NULL || lane->is_linked || lanes->state > BPSR_LANES_OPEN)
+        return;
+    lane->is_linked = true;
+    lanes->unlinked--;
+    say_if_linked(lanes);
+}
+
 static void on_broke(struct bpsr_uplink_watcher *watcher, uint32_t number,
                      const struct bpsr_fault *fault) {
     struct bpsr_lanes *lanes = BPSR_CONTAINER(watcher, struct bpsr_lanes, uplink_watcher);
@@ -84,14 +94,9 @@ static void dialed(struct bpsr_dial *done) {
         return;
     }
     bpsr_connection_tune(&done->connection, &lanes->context->settings);
-    if (bpsr_uplinks_add(lane->dialled_into, lane->number, &done->connection,
-                         &lanes->uplink_watcher)) {
-        lane->is_linked = true;
-        lanes->unlinked--;
-        say_if_linked(lanes);
-    } else {
+    if (!bpsr_uplinks_add(lane->dialled_into, lane->number, &done->connection,
+                          &lanes->uplink_watcher))
         bpsr_member_report_no_memory(lanes->context->member);
-    }
     end_dial(dial);
 }
 
@@ -208,8 +213,7 @@ static struct bpsr_lane *new_planned_lane(struct bpsr_lanes *lanes,
 
 static bool drop_lane(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
     give_dial_up(lane);
-    if (lane->is_linked && lane->dialled_into != NULL &&
-        !bpsr_uplinks_drop(lane->dialled_into, lane->number))
+    if (lane->dialled_into != NULL && !bpsr_uplinks_drop(lane->dialled_into, lane->number))
         return false;
     lanes->unlinked -= !lane->is_linked;
     bpsr_map_remove(&lanes->by_number, &lane->by_number);
@@ -226,7 +230,7 @@ bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *
         return false;
     lanes->credentials = context->member->credentials;
     lanes->credentials.job = context->roster.job;
-    lanes->uplink_watcher.broke = on_broke;
+    lanes->uplink_watcher = (struct bpsr_uplink_watcher){on_welcomed, on_broke};
     for (uint32_t number = BPSR_FIRST_LOCAL_LANE; local > 0; number++, local--) {
         struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);
         if (lane == NULL && (lane = new_local_lane(lanes, number)) == NULL)
