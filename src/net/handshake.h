@@ -16,8 +16,10 @@ int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
 
 /* Which lane a worker is opening. Zero on the scheduler's port. */
 struct bpsr_lane_claim {
-    uint32_t rank, lane;
-    uint32_t relays; /* The link carries all of the rank's machine. */
+    uint32_t rank;
+    uint16_t lane;   /* The server's core. */
+    uint16_t relays; /* The link carries all of the rank's machine. */
+    uint32_t epoch;  /* A dial that was given up may arrive after the one that replaces it. */
 };
 
 enum bpsr_greeting_flag {

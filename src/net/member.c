@@ -216,8 +216,9 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     }
     if (on_elastic_frame(member, frame, &codec) || bpsr_reach_frame(&member->reach, frame, &codec))
         return;
-    /* A node that has failed takes no further step, whatever the scheduler sent before it knew. */
-    if (member->reported)
+    /* A node that has failed takes no further step, whatever the scheduler sent before it knew.
+     * But a link that was lost as the job ended is no loss. */
+    if (member->reported && (frame->kind != BPSR_FRAME_END || member->blames_itself))
         return;
     if (frame->kind == BPSR_FRAME_START) {
         member->state = BPSR_MEMBER_STARTED;

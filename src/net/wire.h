@@ -105,9 +105,10 @@ enum bpsr_frame_kind {
 /* In a frame's rank: the slot is one that a relay sums for its machine. */
 #define BPSR_MERGED 0x8000
 
-/* Such a slot and the server's may be on one core, so they differ. This maps each to the other. */
-static inline struct bpsr_id bpsr_slot_twin(struct bpsr_id id) {
-    return (struct bpsr_id){~id.low, id.high};
+/* Such a slot differs from the server's, since they may be on one core, and from one for another
+ * lane, since ranks hear of a remapping at different times. This maps each to the other. */
+static inline struct bpsr_id bpsr_slot_twin(struct bpsr_id id, uint32_t lane) {
+    return (struct bpsr_id){id.low ^ (uint64_t)lane << 32, id.high};
 }
 
 /* As it lies on the wire. */

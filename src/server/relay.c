@@ -8,6 +8,10 @@ static struct bpsr_slots *slots_of(struct bpsr_link *link) {
     return BPSR_CONTAINER(bpsr_uplink_of(link)->set, struct bpsr_slots, uplinks);
 }
 
+static uint32_t lane_of(struct bpsr_link *link) {
+    return (uint32_t)bpsr_uplink_of(link)->by_number.id.low;
+}
+
 static uint32_t round_trip_us(struct bpsr_link *link) {
     return (uint32_t)(bpsr_uplink_of(link)->connection.round_trip_ns / BPSR_MICROSECOND);
 }
@@ -43,7 +47,7 @@ static struct bpsr_frame frame_of(const struct bpsr_slot *slot, enum bpsr_frame_
                                   uint32_t length) {
     return (struct bpsr_frame){.kind = kind,
                                .length = length,
-                               .slot = bpsr_slot_twin(slot->by_id.id),
+                               .slot = bpsr_slot_twin(slot->by_id.id, slot->lane),
                                .value = slot->window_bytes,
                                .rank = slot->parts[0].rank | BPSR_MERGED,
                                .part = slot->terms.machine.part};
@@ -115,7 +119,7 @@ static void pass_down(struct bpsr_link *link, const struct bpsr_frame *frame, co
                       struct bpsr_piece *piece) {
     struct bpsr_slots *slots = slots_of(link);
     struct bpsr_frame passed = *frame;
-    passed.lane = (uint32_t)bpsr_uplink_of(link)->by_number.id.low;
+    passed.lane = lane_of(link);
     if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK)
         passed.value = round_trip_us(link);
     forward(slots, frame->rank < slots->ranks->size ? slots->rank_links[frame->rank] : NULL,
@@ -133,7 +137,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         return;
     }
     /* Without a slot that runs, the frame was on its way when that was cancelled. */
-    struct bpsr_slot *slot = bpsr_slots_find(slots_of(link), bpsr_slot_twin(frame->slot));
+    struct bpsr_slot *slot = bpsr_slots_find(slots_of(link), bpsr_slot_twin(frame->slot, lane_of(link)));
     if (slot != NULL && slot->state == BPSR_SLOT_RUNNING && bpsr_relay_link(slot) == link) {
         if (act_on(slot, frame, piece))
             return;

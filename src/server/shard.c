@@ -196,7 +196,9 @@ static void deliver_inlet(struct bpsr_mail *mail) {
     bpsr_list_append(&shard->inlets, &inlet->in_shard);
     bpsr_link_open(&inlet->link, shard->core, &inlet->connection, shard->settings->peer_timeout_ns,
                    &handler);
-    *entry_of(inlet) = &inlet->link;
+    struct bpsr_link **entry = entry_of(inlet);
+    if (*entry == NULL || inlet_of(*entry)->claim.epoch <= inlet->claim.epoch)
+        *entry = &inlet->link;
     bpsr_link_send(&inlet->link, &(struct bpsr_frame){.kind = BPSR_FRAME_WELCOME}, NULL);
     advance(shard);
 }

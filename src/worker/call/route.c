@@ -310,8 +310,7 @@ static void aim_for_carrying(struct bpsr_partition *partition) {
 void bpsr_route_aim(struct bpsr_partition *partition) {
     struct bpsr_visit *visit = &partition->visit;
     bool is_local = partition->stage != BPSR_STAGE_PUSH_PULL;
-    partition->by_slot.id =
-        visit->machine.part_count > 0 ? bpsr_slot_twin(partition->id) : partition->id;
+    partition->by_slot.id = partition->id;
     visit->in = partition->in;
     visit->out = partition->out;
     visit->bytes = partition->bytes;

@@ -81,6 +81,8 @@ void bpsr_lanes_send(struct bpsr_lanes *lanes, struct bpsr_partition *partition)
     } else if ((partition->lane = choose_lane(lanes, partition)) == NULL) {
         bpsr_list_append(&lanes->parked, &partition->in_lanes);
     } else {
+        if (partition->visit.machine.part_count > 0)
+            partition->by_slot.id = bpsr_slot_twin(partition->id, partition->lane->number);
         bpsr_meter_depart(lanes, partition);
         bpsr_list_append(&partition->lane->partitions, &partition->in_lanes);
         bpsr_mail_send(partition->core, partition->lane->station->uplinks.core, &partition->mail,
