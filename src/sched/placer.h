@@ -40,6 +40,7 @@ struct bpsr_seat {
         bool is_measured;
         bool is_growing, is_new; /* Its share is on trial. It has not lagged since it had none. */
         double share, good_share; /* In percent of a worker's link. It has kept up with the second. */
+        double cost_before;       /* The job's, before the trial. */
         int64_t rest_ns, next_try_ns;
         struct bpsr_lane_rate moved, stalled; /* Since the weights changed, and just now. */
         uint32_t samples;

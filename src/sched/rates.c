@@ -114,7 +114,7 @@ static void cut(struct bpsr_seat *seat, double pace) {
     double last = speed->good_share, found = speed->share * pace;
     /* After a trial, what worked before it. Otherwise the cause may be a moment's stall. */
     if (speed->is_growing)
-        speed->share = speed->is_new ? fmax(found, last) : last;
+        speed->share = speed->is_new && speed->samples > 0 ? fmax(found, last) : last;
     else
         speed->share = fmax(found, speed->share / 4);
     speed->share = speed->good_share = speed->share >= FIRST_SHARE * 0.75 ? speed->share : 0;
@@ -122,7 +122,8 @@ static void cut(struct bpsr_seat *seat, double pace) {
         bpsr_log(seat->placer->log, BPSR_LOG_NOTICE,
                  "%s sums more slowly than the others, so its share is %.0f%%",
                  bpsr_seat_name(seat).text, speed->share);
-    speed->rest_ns = longer_rest_ns(speed->is_growing ? bpsr_max(speed->rest_ns, FIRST_REST_NS) : 0);
+    bool is_repeat = speed->is_growing || speed->share == 0;
+    speed->rest_ns = longer_rest_ns(is_repeat ? bpsr_max(speed->rest_ns, FIRST_REST_NS) : 0);
     speed->next_try_ns = seat->placer->core->now_ns + speed->rest_ns;
     speed->is_growing = speed->is_new = false;
 }
@@ -143,6 +144,7 @@ static void grow(struct bpsr_seat *seat, const struct view *view) {
         return;
     }
     speed->is_growing = true;
+    speed->cost_before = view->worst_cost;
     speed->share *= speed->is_new ? 3 : 1.5;
     if (speed->good_share < BPSR_WHOLE_SHARE)
         speed->share = fmin(speed->share, BPSR_WHOLE_SHARE);
@@ -158,15 +160,23 @@ static void judge(struct bpsr_seat *seat, const struct view *view) {
         due_cost = fmin(due_cost > 0 ? due_cost : INFINITY, 1.1 * view->load * placer->rates.link_cost);
     if (speed->share == 0 && may_try)
         bpsr_rates_start_small(seat);
+    if (speed->is_new && speed->samples == 0 && view->is_idle && view->on_trial < 0.5 &&
+        speed->stalled.busy_ns > 2 * TRIAL_LAG_NS) {
+        cut(seat, 0);
+        return;
+    }
     if (cost == 0 || due_cost == 0)
         return;
     double pace = due_cost / cost;
     int64_t busy_ns = bpsr_max((int64_t)speed->moved.busy_ns, (int64_t)speed->stalled.busy_ns);
     bool is_small = speed->is_new && speed->share < BPSR_WHOLE_SHARE;
-    if (speed->is_new && speed->samples == 0 && view->is_idle && view->on_trial < 0.5 &&
-        speed->stalled.busy_ns > 2 * TRIAL_LAG_NS)
-        cut(seat, 0);
-    else if ((double)busy_ns * (FULL_PACE - pace) > (speed->is_growing ? TRIAL_LAG_NS : STEADY_LAG_NS))
+    bool is_timed = speed->is_growing && view->busy_ns >= TRIAL_NS;
+    /* More than a whole share must speed the job up, or it would stay when others recover. */
+    bool is_useless =
+        is_timed && speed->share > BPSR_WHOLE_SHARE && view->worst_cost >= speed->cost_before;
+    bool is_undecided = is_timed && view->busy_ns >= 2 * TRIAL_NS && pace < FULL_PACE;
+    if (is_useless || is_undecided ||
+        (double)busy_ns * (FULL_PACE - pace) > (speed->is_growing ? TRIAL_LAG_NS : STEADY_LAG_NS))
         cut(seat, pace);
     else if (pace >= FULL_PACE && speed->samples > 0 && (speed->is_growing || may_try) &&
              (is_small || view->busy_ns >= TRIAL_NS))
