@@ -21,6 +21,7 @@
 #define REQUIRE(condition) ((condition) ? (void)0 : give_up(__FILE__, __LINE__, "%s", #condition))
 #define REQUIRE_STATUS(call, status) require_status(call, status, __FILE__, __LINE__)
 #define REQUIRE_OK(call) REQUIRE_STATUS(call, BPSR_OK)
+#define REQUIRE_WITHIN(value, least, most) require_within(value, least, most, __FILE__, __LINE__)
 
 /* A * in facts stands for any wording without a digit, and so without another rank or value. */
 #define REQUIRE_MENTION(text, facts) require_mention(text, facts, __FILE__, __LINE__)
@@ -31,6 +32,12 @@ void require_mention(const char *text, const char *facts, const char *file, int 
 static inline void require_status(int status, int expected, const char *file, int line) {
     if (status != expected)
         give_up(file, line, "the status is %d, not %d (%s)", status, expected, bpsr_error());
+}
+
+static inline void require_within(double value, double least, double most, const char *file,
+                                  int line) {
+    if (!(value >= least && value <= most))
+        give_up(file, line, "%g is not between %g and %g", value, least, most);
 }
 
 /* For long loops over memory that no other thread has, which ThreadSanitizer makes crawl. */

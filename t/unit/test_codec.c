@@ -94,22 +94,41 @@ static void invent_roster(struct random *random, struct bpsr_roster *roster) {
 
 static void invent_placement(struct random *random, struct bpsr_placement *placement) {
     placement->partition_bytes = 1 + random_below(random, BPSR_MAX_PARTITION_BYTES);
+    placement->local_lanes = random_below(random, BPSR_MAX_CORES + 1);
+    placement->sums_locally = random_below(random, 2);
+    placement->dials_near = random_below(random, 2);
+    placement->wants_rates = random_below(random, 2);
+    placement->server_count = random_below(random, BPSR_MAX_SERVERS);
     placement->share_count = 1 + random_below(random, MOST_ITEMS);
     placement->shares = allocate(placement->share_count * sizeof(struct bpsr_share));
     for (uint32_t i = 0; i < placement->share_count; i++) {
         struct bpsr_share *share = &placement->shares[i];
         share->node = random_below(random, BPSR_MAX_RANKS);
-        share->machine = (uint32_t)maybe(random, 0, BPSR_MAX_RANKS - 1);
-        share->weight = 1 + random_below(random, 30000);
-        share->piece_bytes = (1 + random_below(random, 1024)) * BPSR_ALIGNMENT_BYTES;
+        share->machine = i < 4 ? i / 2 : BPSR_NO_MACHINE;
+        share->weight = i % 2 ? 0 : 1 + random_below(random, 1 << 24);
+        share->first_lane = 1 + i * BPSR_MAX_CORES;
+        share->service.memory_bytes = random_next(random);
         share->service.lane_count = 1 + random_below(random, BPSR_MAX_CORES);
         share->service.endpoint.port = (uint16_t)random_next(random);
         random_text(random, share->service.endpoint.host, BPSR_TEXT_BYTES);
     }
 }
 
-static void invent_what_is_optional(struct random *random, struct bpsr_open *open) {
+static void invent_home(struct random *random, struct bpsr_open *open) {
+    open->timeout_ms = (uint32_t)random_next(random);
+    open->waited_ms = (uint32_t)random_next(random);
+    open->balance = random_next(random);
+    random_text(random, open->refusal, BPSR_REFUSAL_BYTES);
+    open->members = random_below(random, 2) ? members : NULL;
+}
+
+static void invent_open(struct random *random, struct bpsr_open *open) {
     size_t plain_bytes = offsetof(struct bpsr_description, compressor);
+    random_fill(random, open, offsetof(struct bpsr_open, machine) + sizeof open->machine);
+    open->part_count = (uint16_t)(1 + random_below(random, BPSR_COUNT(members)));
+    open->circle = random_next(random);
+    if (open->flags & BPSR_OPEN_HOME)
+        invent_home(random, open);
     if (open->description.compressor.method == BPSR_METHOD_NONE || random_below(random, 2))
         memset((char *)&open->description + plain_bytes, 0, sizeof open->description - plain_bytes);
     if (open->flags & BPSR_OPEN_ANCHORED)
@@ -132,14 +151,7 @@ static void invent(enum kind kind, struct random *random, union message *message
     } else if (kind == PLACEMENT) {
         invent_placement(random, &message->placement);
     } else if (kind == OPEN) {
-        random_fill(random, &message->open, offsetof(struct bpsr_open, flags));
-        message->open.flags = (uint32_t)random_next(random);
-        invent_what_is_optional(random, &message->open);
-        message->open.circle = random_next(random);
-        message->open.balance = random_next(random);
-        random_text(random, message->open.refusal, BPSR_REFUSAL_BYTES);
-        message->open.member_count = (uint16_t)random_below(random, BPSR_COUNT(members) + 1);
-        message->open.members = members;
+        invent_open(random, &message->open);
     } else {
         message->fault.status = BPSR_ERR_ARGUMENT - (int)random_below(random, 10);
         message->fault.cause = random_below(random, BPSR_CAUSE_COUNT);
@@ -172,10 +184,13 @@ static bool reads(enum kind kind, const uint8_t *bytes, size_t length, union mes
     memset(message, 0, sizeof *message);
     code(kind, &reader, message);
     /* The members are a view into the copy. */
-    for (uint32_t i = 0; kind == OPEN && !reader.bad && i < message->open.member_count; i++)
-        REQUIRE(bpsr_open_member(&message->open, i) == members[i]);
-    if (kind == OPEN)
-        message->open.members = members;
+    if (kind == OPEN && !reader.bad && message->open.members != NULL) {
+        uint16_t read[ROOM / sizeof(uint16_t)];
+        size_t member_bytes = message->open.part_count * sizeof *read;
+        memcpy(read, message->open.members, member_bytes);
+        bool are_same = member_bytes <= sizeof members && memcmp(read, members, member_bytes) == 0;
+        message->open.members = are_same ? members : NULL;
+    }
     free(copy);
     REQUIRE(reader.used <= length);
     return !reader.bad;
@@ -237,6 +252,7 @@ static void test_messages_survive_a_round_trip_but_no_truncation(void **state) {
 
 static void check_ranges(enum kind kind, const union message *message) {
     const struct bpsr_placement *placement = &message->placement;
+    uint64_t weight = 0;
     if (kind == JOIN)
         REQUIRE(message->join.rank >= BPSR_UNSET && message->join.rank < BPSR_MAX_RANKS &&
                 message->join.size != 0 && message->join.size <= BPSR_MAX_RANKS);
@@ -245,8 +261,12 @@ static void check_ranges(enum kind kind, const union message *message) {
     for (uint32_t i = 0; kind == PLACEMENT && i < placement->share_count; i++) {
         assert_in_range(placement->partition_bytes, 1, BPSR_MAX_PARTITION_BYTES);
         assert_in_range(placement->shares[i].service.lane_count, 1, BPSR_MAX_CORES);
-        REQUIRE(placement->shares[i].weight > 0);
+        assert_in_range(placement->local_lanes, 0, BPSR_MAX_CORES);
+        assert_in_range(placement->shares[i].first_lane, 1, INT32_MAX);
+        REQUIRE(i == 0 || placement->shares[i].machine >= placement->shares[i - 1].machine);
+        weight += placement->shares[i].weight;
     }
+    REQUIRE(kind != PLACEMENT || weight > 0);
     if (kind == FAULT)
         REQUIRE(message->fault.status < BPSR_PENDING &&
                 bpsr_status_name(message->fault.status) != NULL);

@@ -1,11 +1,11 @@
 /* Properties of the window on a simulated link. None depends on the constants' exact values. */
 #include "support.h"
 
-#include "net/wire.h"
+#include "sched/placement.h"
 #include "worker/lanes/credit.h"
 
 enum {
-    PIECE = 65536,
+    PIECE = 32768,
     MOST_PIECES = BPSR_MAX_WINDOW_BYTES / PIECE,
 };
 
@@ -17,11 +17,11 @@ struct path {
 };
 
 static struct path new_path(int64_t round_trip_ns) {
-    return (struct path){{.share = 1}, round_trip_ns, BPSR_SECOND};
+    return (struct path){{0}, round_trip_ns, BPSR_SECOND};
 }
 
 static int64_t window_of(const struct path *path) {
-    return bpsr_credit_window(&path->credit, 1, path->round_trip_ns, PIECE);
+    return bpsr_credit_window(&path->credit, 1, 1, path->round_trip_ns);
 }
 
 /* Pushes pieces as the window allows, and returns the part of the link's rate that they got. */
@@ -109,22 +109,32 @@ static void test_the_window_is_always_whole_pieces_and_bounded(void **state) {
         else
             bpsr_credit_answered(&path.credit, bytes, round_trip_ns, path.now_ns);
         assert_int_equal(path.credit.unanswered_bytes, 0);
-        int64_t piece = BPSR_KIB * (1 + random_below(&random, 1024));
+        double core_share = random_below(&random, 1001) / 1000.0;
         double fraction = random_below(&random, 1001) / 1000.0;
-        int64_t window = bpsr_credit_window(&path.credit, fraction, round_trip_ns, piece);
-        REQUIRE(window >= piece && window <= BPSR_MAX_WINDOW_BYTES && window % piece == 0);
-        REQUIRE(window <= bpsr_credit_window(&path.credit, 1, round_trip_ns, piece));
+        int64_t window = bpsr_credit_window(&path.credit, core_share, fraction, round_trip_ns);
+        REQUIRE(window >= BPSR_PIECE_BYTES && window <= BPSR_MAX_WINDOW_BYTES);
+        REQUIRE(window % BPSR_PIECE_BYTES == 0);
+        REQUIRE(window <= bpsr_credit_window(&path.credit, core_share, 1, round_trip_ns));
     }
+}
+
+static void test_a_lane_s_window_follows_its_part_of_the_core_s_traffic(void **state) {
+    (void)state;
+    struct path path = new_path(BPSR_MILLISECOND);
+    push(&path, GIGABIT, 5000);
+    assert_int_equal(bpsr_credit_window(&path.credit, 0.25, 0.25, path.round_trip_ns),
+                     window_of(&path));
+    double half = (double)bpsr_credit_window(&path.credit, 0.25, 0.125, path.round_trip_ns);
+    REQUIRE_WITHIN(half / (double)window_of(&path), 0.48, 0.52);
 }
 
 static void test_a_fixed_window_ignores_what_is_measured(void **state) {
     (void)state;
     struct path path = new_path(BPSR_MILLISECOND);
-    path.credit.share = 0.5;
     path.credit.fixed_bytes = 4 * BPSR_MIB;
     push(&path, 10 * GIGABIT, 5000);
-    assert_int_equal(window_of(&path), 2 * BPSR_MIB);
-    assert_int_equal(bpsr_credit_window(&path.credit, 0.5, BPSR_SECOND, PIECE), BPSR_MIB);
+    assert_int_equal(window_of(&path), 4 * BPSR_MIB);
+    assert_int_equal(bpsr_credit_window(&path.credit, 0.5, 0.25, BPSR_SECOND), BPSR_MIB);
 }
 
 int main(void) {
@@ -134,6 +144,7 @@ int main(void) {
         cmocka_unit_test(test_the_window_follows_a_link_that_slows),
         cmocka_unit_test(test_idle_time_and_small_tensors_dont_shrink_the_window),
         cmocka_unit_test(test_the_window_is_always_whole_pieces_and_bounded),
+        cmocka_unit_test(test_a_lane_s_window_follows_its_part_of_the_core_s_traffic),
         cmocka_unit_test(test_a_fixed_window_ignores_what_is_measured),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,8 +1,8 @@
 /* Joining by introductions and invitations, and reading settings back, through the public API. */
 #include "cluster.h"
 
-#include "worker/session/job.h"
 #include "worker/session/invitation.h"
+#include "worker/session/job.h"
 
 enum {
     SIZE = 3
@@ -75,17 +75,17 @@ static void test_each_job_gets_a_name_and_a_secret_that_no_message_shows(void **
     }
     for (int i = 0; i < 2; i++) {
         join_and_sum(&meetings[i]);
-        const char *text = meetings[i].jobs[0]->settings.launch_token;
+        const char *text = meetings[i].jobs[0]->context.settings.launch_token;
         uint8_t secret[BPSR_SEALING_BYTES];
         assert_int_equal(strlen(text), 2 * sizeof secret);
-        assert_string_equal(text, meetings[i].jobs[SIZE - 1]->settings.launch_token);
+        assert_string_equal(text, meetings[i].jobs[SIZE - 1]->context.settings.launch_token);
         for (size_t j = 0; j < sizeof secret; j++)
             secret[j] = (uint8_t)strtoul((char[]){text[2 * j], text[2 * j + 1], 0}, NULL, 16);
         assert_false(messages_hold(&meetings[i], secret, 8) ||
                      messages_hold(&meetings[i], text, 16));
     }
-    const struct bpsr_settings *a = &meetings[0].jobs[1]->settings;
-    const struct bpsr_settings *b = &meetings[1].jobs[1]->settings;
+    const struct bpsr_settings *a = &meetings[0].jobs[1]->context.settings;
+    const struct bpsr_settings *b = &meetings[1].jobs[1]->context.settings;
     assert_string_not_equal(a->launch_token, b->launch_token);
     assert_string_not_equal(a->job_nonce, b->job_nonce);
     for (int i = 0; i < 2; i++)

@@ -8,7 +8,7 @@ import pytest
 
 SRC = Path(__file__).resolve().parents[3] / "src"
 LAYERS = ["base", "reactor", "ops", "net", "server", "observer", "sched", "cuda", "worker"]
-WORKER_PARTS = ["objects", "lanes", "journal", "pipeline", "gpu", "session", "api"]
+WORKER_PARTS = ["objects", "lanes", "journal", "call", "gpu", "session", "api"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
@@ -33,12 +33,14 @@ def test_a_folder_includes_only_from_above(layer):
     assert [f"{path}: {used}" for path, used in edges if used.parts[0] not in allowed] == []
 
 
-def test_a_part_of_the_worker_reaches_later_ones_only_through_the_job():
+def test_a_part_of_the_worker_includes_only_from_those_before_it():
     worker = SRC / "worker"
-    assert {path.name for path in worker.iterdir() if any(path.glob("*.h"))} == set(WORKER_PARTS)
+    homes = {path.parent for path in worker.rglob("*.[ch]")}
+    assert homes == {worker / part for part in WORKER_PARTS}
     for place, part in enumerate(WORKER_PARTS):
         later = {Path("worker", name) for name in WORKER_PARTS[place + 1 :]}
         edges = [(path, used) for path in (worker / part).glob("*.[ch]") for used in includes(path)]
+        assert edges
         assert [f"{path}: {used}" for path, used in edges if used.parent in later] == []
 
 
