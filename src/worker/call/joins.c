@@ -33,45 +33,55 @@ static void watch(struct bpsr_timer *timer) {
     bpsr_failures_expire(join, &failure);
 }
 
+/* The barrier that follows it doesn't exist yet, so the rank would wrongly excuse itself from it. */
+static bool is_bounded_update(const struct bpsr_op *op) {
+    return op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS && op->staleness != 0;
+}
+
 void bpsr_joins_enter(struct bpsr_op *join) {
     struct bpsr_calls *calls = join->calls;
     BPSR_LIST_EACH (node, &calls->journal.unfinished) {
         const struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, in_journal);
-        join->awaited += op != join && op->circle == join->circle;
+        if (op == join || op->circle != join->circle)
+            continue;
+        join->awaited++;
+        join->awaited_updates += is_bounded_update(op);
     }
     bpsr_list_append(&calls->joins, &join->in_line);
-    notify(join, BPSR_FRAME_JOINED);
+    if (join->awaited_updates == 0)
+        notify(join, BPSR_FRAME_JOINED);
     calls->progress_ns = join->context->core->now_ns;
     if (join->timeout_ms == 0)
         watch(&join->patience);
 }
 
+void bpsr_joins_note_barrier(const struct bpsr_op *barrier) {
+    BPSR_LIST_EACH (node, &barrier->calls->joins)
+        join_at(node)->awaited += join_at(node)->circle == barrier->circle;
+}
+
 void bpsr_joins_note_end(struct bpsr_op *op) {
     if (op->matching == BPSR_MATCH_JOIN && !bpsr_list_empty(&op->in_line)) {
         bpsr_list_remove(&op->in_line);
-        notify(op, BPSR_FRAME_JOIN_ENDED);
+        if (op->awaited_updates == 0)
+            notify(op, BPSR_FRAME_JOIN_ENDED);
     }
     BPSR_LIST_EACH (node, &op->calls->joins) {
-        if (join_at(node)->circle != op->circle)
+        struct bpsr_op *join = join_at(node);
+        if (join->circle != op->circle)
             continue;
         op->calls->progress_ns = op->context->core->now_ns;
         /* A home that wanted this rank may have been that of the name's next call, which has the
          * same identity. This has it ask again. */
-        if (op->is_transient) {
-            notify(join_at(node), BPSR_FRAME_JOIN_ENDED);
-            notify(join_at(node), BPSR_FRAME_JOINED);
+        if (op->is_transient && join->awaited_updates == 0) {
+            notify(join, BPSR_FRAME_JOIN_ENDED);
+            notify(join, BPSR_FRAME_JOINED);
         }
-        join_at(node)->awaited--;
-        bpsr_op_wake(join_at(node));
+        if (is_bounded_update(op) && --join->awaited_updates == 0)
+            notify(join, BPSR_FRAME_JOINED);
+        join->awaited--;
+        bpsr_op_wake(join);
     }
-}
-
-bool bpsr_joins_have_circle(const struct bpsr_calls *calls, uint64_t circle) {
-    BPSR_LIST_EACH (node, &calls->joins) {
-        if (join_at(node)->circle == circle)
-            return true;
-    }
-    return false;
 }
 
 bool bpsr_joins_excuse(struct bpsr_calls *calls, struct bpsr_id operation) {

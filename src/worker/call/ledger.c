@@ -133,8 +133,7 @@ static void barrier_ended(struct bpsr_op *barrier) {
 
 static void follow_with_barrier(const struct bpsr_op *update) {
     struct bpsr_account *account = update->account;
-    if (update->staleness == 0 || account->updates_of_all == INT64_MAX ||
-        bpsr_joins_have_circle(update->calls, update->circle))
+    if (update->staleness == 0 || account->updates_of_all == INT64_MAX)
         return;
     struct bpsr_op *barrier = bpsr_calls_new_own(update->calls, barrier_ended);
     if (barrier == NULL)
@@ -151,6 +150,7 @@ static void follow_with_barrier(const struct bpsr_op *update) {
         bpsr_id_with_number(account->by_key.id, account->era + account->circle), barrier->call);
     bpsr_matcher_identify(barrier, barrier->address);
     bpsr_list_append(&account->barriers, &barrier->in_line);
+    bpsr_joins_note_barrier(barrier);
     bpsr_op_request_turn(barrier);
 }
 

@@ -94,6 +94,7 @@ struct bpsr_op {
     struct bpsr_locale *own_locale;           /* If some of its group are excused. */
     uint32_t holds;                           /* It ends when the last is let go. */
     uint32_t awaited;                         /* By a join: the earlier calls of its circle. */
+    uint32_t awaited_updates;                 /* Those of them that have a staleness. */
     uint32_t scratches;
     struct bpsr_list partitions, deferred; /* The second wait for scratch. */
     struct bpsr_timer patience;
