@@ -78,7 +78,10 @@ void bpsr_relay_tell(const struct bpsr_slot *slot, enum bpsr_frame_kind kind, ui
 
 void bpsr_relay_push(const struct bpsr_slot *slot, struct bpsr_piece *piece, uint32_t index) {
     struct bpsr_frame frame = frame_of(slot, BPSR_FRAME_PUSH, piece->bytes);
+    struct bpsr_counters *counters = &slot->slots->core->counters;
     frame.index = index;
+    counters->pushed_bytes += piece->bytes;
+    counters->asked_bytes += index < slot->asked_by_lane ? piece->bytes : 0;
     forward(slot->slots, bpsr_relay_link(slot), &frame, NULL, piece);
 }
 
@@ -99,11 +102,13 @@ static bool act_on(struct bpsr_slot *slot, const struct bpsr_frame *frame,
             !is_due(slot,
                     bpsr_run_end(terms->bytes, terms->piece_bytes, frame->index, frame->length)))
             return false;
+        slot->slots->core->counters.pulled_bytes += piece->bytes;
         bpsr_slot_answer(slot, piece);
     } else if (frame->kind == BPSR_FRAME_ANSWER && is_due(slot, frame->index + 1)) {
         slot->answered = slot->asked = frame->index + 1;
         bpsr_slot_acknowledge(slot, frame->index);
     } else if (frame->kind == BPSR_FRAME_ASK && frame->index <= slot->piece_count) {
+        slot->asked_by_lane = frame->index;
         bpsr_slot_ask(slot, frame->index);
     } else if (frame->kind == BPSR_FRAME_MOVED) {
         bpsr_slot_move(slot, frame->index, frame->value);

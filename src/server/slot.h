@@ -38,6 +38,7 @@ struct bpsr_slot {
     struct bpsr_open terms; /* The first member's, with the highest priority. */
     uint32_t lane;          /* Not 0 if it is merged: its sums go there, and are answered there. */
     uint32_t round_trip_us, window_bytes; /* Of that lane, and of a rank on it. */
+    uint32_t asked_by_lane;
 
     uint32_t absent, present;
     uint32_t contributors, contributors_waiting; /* The second counts those with a piece queued. */

@@ -1,7 +1,9 @@
 """Ranks that share a machine: what crosses the network, who does the work, and the fallbacks."""
 
 import pytest
+from harness import OWN_FLAGS, RDMA
 from operations import MIB, tensor_bytes
+from states import Weights
 
 SIZE = 12 * MIB
 NO_ARENA = ["prlimit", f"--fsize={32 * MIB}"]
@@ -18,14 +20,48 @@ def sum_once(job):
 
 @pytest.mark.parametrize("shared_memory", [1, 0])
 def test_a_machine_pushes_once_and_its_ranks_share_the_work(job, engine, shared_memory):
-    job.start([0, 1, 0, 0, 1, 2], servers=3, **engine, BPSR_SHM=shared_memory)
+    job.start([0, 1, 0, 0, 1, 2], servers=6, **engine, BPSR_SHM=shared_memory)
     sum_once(job)
     shares = [SIZE / 3, SIZE / 2, SIZE / 3, SIZE / 3, SIZE / 2, SIZE]
-    assert by_rank(job, "pushed_bytes") == pytest.approx(shares, rel=0.3)
-    assert sum(by_rank(job, "pushed_bytes")) == sum(by_rank(job, "pulled_bytes")) == 3 * SIZE
+    assert by_rank(job, "pushed_bytes") == pytest.approx(shares, rel=0.02)
+    assert by_rank(job, "pulled_bytes") == by_rank(job, "pushed_bytes")
+    assert sum(by_rank(job, "pushed_bytes")) == 3 * SIZE
     assert [bool(n) for n in by_rank(job, "local_summed_bytes")] == [True] * 5 + [False]
     assert [n > SIZE for n in by_rank(job, "shared_bytes")] == [shared_memory] * 5 + [False]
     assert not any("warning" in node.said() for node in job.nodes)
+
+
+def test_a_server_has_the_same_connections_however_many_ranks_a_machine_has(new_job):
+    connections = []
+    for ranks in (1, 4):
+        job = new_job()
+        job.start([0] * ranks + [1] * ranks, servers=2, BPSR_CORES=2)
+        job.check(job.make.push_pull(MIB // 4), job.make.push_pull(7), job.make.barrier())
+        for server in job.servers:
+            connections.append(sum(not listens for *_, listens in server.tcp_sockets(OWN_FLAGS)))
+        job.finish()
+    # The scheduler's, and one from each machine to each core. Those of RDMA are the provider's.
+    assert connections == [connections[0] if RDMA else 1 + 2 * 2] * 4
+
+
+def test_a_relay_that_shuts_down_early_still_serves_its_machine(job, io):
+    job.start([0, 0, 1], servers=2, BPSR_IO=io, BPSR_CORES=1)  # So each of the two has a lane.
+    leaver, *others = job.workers
+    weights = Weights(job.make, "w", MIB // 4)
+    job.check(weights.share())
+    leaver.shutdown()
+    others[0].start([job.make.barrier()[1]])
+    others[0].started()
+    others[0].results()[0].check_failed("LEFT", "rank 0")
+    for worker in others:
+        worker.start([weights.update()])
+        worker.started()
+        worker.results()[0].check()
+    assert leaver.process.poll() is None
+    job.shut_down(others[:1])[0].check()
+    leaver.reply("shutdown").check()  # It doesn't wait for the other machine.
+    job.shut_down(others[1:])[0].check()
+    assert leaver.exit_status() == 0
 
 
 def test_a_broadcast_reaches_each_machine_once(job):
@@ -65,7 +101,7 @@ def test_a_server_on_the_machine_is_reached_through_shared_memory(job, io):
     assert [len(worker.tcp_sockets()) for worker in job.workers] == [1, 1]  # The scheduler's.
     sum_once(job)
     assert job.total("server-*", "summed_bytes") == SIZE
-    assert job.total("server-*", "shared_bytes") > SIZE
+    assert SIZE / 2 < job.total("server-*", "shared_bytes") <= SIZE  # One answer for the machine.
 
 
 @pytest.mark.parametrize("lacking", [{0}, {0, 1, 2, 3}], ids=["one", "all"])

@@ -12,7 +12,12 @@ def shares(machines, servers):
     return (machines - servers) / whole, 2 * (machines - 1) / whole
 
 
-def check_shares(job, total, tolerance):
+def partition_bytes(job, total):
+    """Of a job's one tensor. Each call has a partition more, which is empty."""
+    return total / (job.total("rank-0", "partitions") - 1)
+
+
+def check_shares(job, total, **tolerance):
     """Each core too, since a node's cores share its part equally."""
     machines, servers = len(job.workers), len(job.servers)
     assert job.total("*", "summed_bytes") == total
@@ -21,7 +26,7 @@ def check_shares(job, total, tolerance):
         for number in range(count):
             cores = job.cores(f"{role}-{number}", "summed_bytes")
             expected = [total * share / len(cores)] * len(cores)
-            assert cores == pytest.approx(expected, rel=tolerance), f"{role} {number}"
+            assert cores == pytest.approx(expected, **tolerance), f"{role} {number}"
 
 
 @pytest.mark.parametrize("servers", [0, 2, 3, 4])
@@ -31,7 +36,13 @@ def test_every_server_and_every_core_takes_its_share_of_one_tensor(job, engine, 
     assert set(job.facts("embedded_servers")) == {3 if servers < 3 else 0}
     job.check(job.make.push_pull(4 * MIB))
     job.finish()
-    check_shares(job, 16 * MIB, 0.02)
+    assert partition_bytes(job, 16 * MIB) <= 256 * KIB
+    check_shares(job, 16 * MIB, abs=partition_bytes(job, 16 * MIB))
+    if servers in (0, 3):
+        summed = [
+            job.total(f"{'server' if servers else 'rank'}-{i}", "summed_bytes") for i in range(3)
+        ]
+        assert summed == pytest.approx([16 * MIB / 3] * 3, rel=0.001)
     for rank in ("rank-0", "rank-1", "rank-2"):
         assert job.total(rank, "pushed_bytes") == job.total(rank, "pulled_bytes") == 16 * MIB
         assert len(job.cores(rank, "partitions")) == engine["BPSR_CORES"]
@@ -53,7 +64,7 @@ def test_small_tensors_stay_whole_and_spread_by_the_same_weights(job):
     job.check(job.make.push_pull(64 * KIB, "uint8"), steps=2000)
     job.finish()
     assert job.total("rank-0", "partitions") == 2000
-    check_shares(job, 2000 * 64 * KIB, 0.2)
+    check_shares(job, 2000 * 64 * KIB, rel=0.2)
 
 
 @pytest.mark.parametrize(("root", "servers"), [(0, 0), (2, 0), (1, 1)])
@@ -62,15 +73,16 @@ def test_the_root_of_a_broadcast_takes_no_share(job, engine, root, servers):
     job.check(job.make.broadcast(8 * MIB, root, "uint8"))
     job.finish()
     machine, server = shares(3, servers)
+    partition = partition_bytes(job, 8 * MIB)
     for rank in range(3):
         node, receives = f"rank-{rank}", rank != root
         expected = 8 * MIB * machine / (1 - machine) * receives
-        assert job.total(node, "summed_bytes") == pytest.approx(expected, rel=0.02)
+        assert job.total(node, "summed_bytes") == pytest.approx(expected, abs=partition * receives)
         assert job.total(node, "pushed_bytes") == (0 if receives else 8 * MIB)
         assert job.total(node, "pulled_bytes") == (8 * MIB if receives else 0)
     if servers:
         expected = 8 * MIB * server / (1 - machine)
-        assert job.total("server-0", "summed_bytes") == pytest.approx(expected, rel=0.02)
+        assert job.total("server-0", "summed_bytes") == pytest.approx(expected, abs=partition)
 
 
 def bert_base():
@@ -91,7 +103,7 @@ def bert_base():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("machines", "servers"), [(3, 2), (2, 3), (2, 8), (2, 11)])
-def test_berts_gradients_load_every_server_within_two_percent(job, machines, servers):
+def test_berts_gradients_load_every_link_within_two_percent(job, machines, servers):
     """One byte a parameter is harder to spread than four, and quicker."""
     job.start(machines, servers, BPSR_CORES=1)
     operations = [
@@ -100,4 +112,6 @@ def test_berts_gradients_load_every_server_within_two_percent(job, machines, ser
     ]
     job.check(*operations)
     job.finish()
-    check_shares(job, tensor_bytes(operations), 0.02)
+    # A link carries what its node sums once for each machine, and a worker's carries the tensors.
+    total = tensor_bytes(operations)
+    check_shares(job, total, abs=0.02 * total / machines)
