@@ -1,5 +1,9 @@
 """Servers come to a running job and drain from it, and no call notices."""
 
+import concurrent.futures
+import datetime
+import itertools
+import re
 import signal
 
 import pytest
@@ -86,6 +90,69 @@ def test_operations_in_full_flow_survive_servers_that_come_and_go(job, io):
     job.finish()
 
 
+def test_residuals_and_weights_keep_their_bits_when_they_move_under_running_calls(job, io):
+    job.start([0, 0, 1], servers=1, BPSR_IO=io, BPSR_CORES=2)
+    gradient = Gradient(job, "a", "onebit", 150_001, momentum=0.9)
+    weights = Weights(job.make, "w", 250_001)
+    job.check(weights.share(), gradient.step())
+    old = job.servers.pop()
+
+    def step(change=None):
+        calls = by_rank([gradient.step() for _ in range(2)])
+        calls[1] += [weights.update() for _ in range(4)]
+        job.submit(calls)
+        if change is not None:
+            change()
+        job.check_results()
+
+    step(job.add_server)
+    wait_until(lambda: step() or servers_seen(job.workers[0]) == 2, "the server to be added")
+    step(old.process.terminate)
+    wait_until(lambda: step() or old.process.poll() is not None, "the server to drain")
+    assert old.exit_status() == 0
+    step()
+    job.finish()
+    assert job.total("server-0", "handed_over_bytes") >= 250_001 * 4
+
+
+def test_a_deadline_does_not_restart_when_the_servers_change(job):
+    job.start(2, servers=1, BPSR_EMBED_SERVER=0)
+    punctual = job.workers[0]
+    punctual.start([job.make.push_pull(9, timeout_ms=500)[0]])
+    punctual.started()
+
+    def replace_the_server():
+        job.add_server()
+        drain(job, job.servers[0])
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        replies = thread.submit(punctual.results)
+        wait_until(lambda: replace_the_server() or replies.done(), "the call to time out")
+    replies.result()[0].check_failed("TIMEOUT", "no matching call from rank 1")
+
+
+def test_a_drain_that_would_not_fit_is_refused_until_there_is_room(job):
+    job.start(2, servers=2, BPSR_EMBED_SERVER=0, BPSR_SERVER_MEMORY="8M", BPSR_CORES=1)
+    tensors = [Weights(job.make, f"w{i}", MIB // 4) for i in range(9)]
+
+    def update_all():
+        for tensor in tensors:
+            job.submit([[tensor.update()], []])
+            job.check_results()
+
+    for tensor in tensors:
+        job.check(tensor.share())
+    old = job.servers[0]
+    old.process.terminate()
+    old.wait_to_say("can't drain yet, because .*BPSR_SERVER_MEMORY")
+    update_all()
+    assert old.process.poll() is None
+    job.add_server()
+    drain(job, old)
+    update_all()
+    job.finish()
+
+
 def test_a_server_drains_from_a_job_whose_rank_0_is_the_scheduler(job):
     """The first two ranks have summed in place before they hear of the change."""
     port, machines = job.reserve_port(), [0, 0, 1]
@@ -133,7 +200,7 @@ def test_the_only_server_that_can_sum_drains_once_another_has_come(job):
     job.start(2, servers=1, BPSR_EMBED_SERVER=0)
     (old,) = job.servers
     old.process.send_signal(signal.SIGTERM)
-    old.wait_to_say("can't drain yet, because nobody else could sum")
+    old.wait_to_say("can't drain yet, because nobody else can sum")
     job.check(job.make.push_pull(50_001))
     job.add_server()
     drain(job, old)
@@ -145,7 +212,7 @@ def test_a_server_says_why_it_stays_once_a_rank_has_left(job):
     job.shut_down(job.workers[1:])[0].check()
     server = job.servers[0]
     server.process.send_signal(signal.SIGTERM)
-    server.wait_to_say("can't drain yet, because some ranks have shut down")
+    server.wait_to_say("can't drain yet, because a rank has shut down")
     job.shut_down(job.workers[:1])[0].check()
     assert server.exit_status() == 0
     assert server.said().count("can't drain yet") == 1
@@ -189,6 +256,27 @@ def test_a_new_server_that_disagrees_or_is_out_of_reach_leaves_the_job_alone(lab
     job.check_it_works()
 
 
+def test_a_server_that_persists_out_of_reach_costs_nothing_and_is_tried_ever_less(lab, job):
+    start_on_lab(lab, job, servers=0)
+    block(lab, 1, 2, "refused")
+    server = job.add_server(on(lab, 2), BPSR_PERSIST=1)
+
+    def refusals():
+        return re.findall(r"^(\S+)Z .*without a new server", job.scheduler.said(), re.MULTILINE)
+
+    for count in (1, 2, 3):
+        wait_until(lambda count=count: len(refusals()) >= count, "the server to be tried")
+        job.check(job.make.push_pull(70_001))
+    times = [datetime.datetime.strptime(text, "%H:%M:%S.%f") for text in refusals()]
+    rests = [(b - a).total_seconds() % 86_400 for a, b in itertools.pairwise(times)]
+    assert rests[0] > 0.9 and rests[1] > 1.9
+    assert [servers_seen(worker) for worker in job.workers] == [0, 0]
+    assert "goes on with " not in job.scheduler.said()
+    for reply in job.shut_down():
+        reply.check()
+    assert server.process.poll() is None
+
+
 def test_a_share_that_is_given_sets_the_load(job):
     job.use_scheduler(machines=2, servers=2)
     job.add_scheduler()
@@ -209,9 +297,7 @@ def test_a_server_on_a_slow_link_is_measured_and_given_little(lab, job):
     lab.set_rate(2, "8mbit")
     job.settings["BPSR_SERVER_SHARE"] = None
     start_on_lab(lab, job, servers=1)
-    job.scheduler.wait_to_say(
-        r"server 0 .* sums [012] MB/s against a worker's \d+, so its share is"
-    )
     job.check(job.make.push_pull(4 * MIB))
     job.finish()
+    assert re.search(r"server 0 .* more slowly .* its share is \d+%", job.scheduler.said())
     assert job.total("server-0", "summed_bytes") < 5 * MIB

@@ -74,15 +74,15 @@ def test_values_mean_what_people_meant(job):
     job.settings |= {"DMLC_PS_ROOT_URI": f"tcp://{address}\r", "DMLC_PS_ROOT_PORT": ""}
     job.settings |= {"DMLC_NUM_WORKER": " 2 ", "DMLC_NUM_SERVER": "1\r", "DMLC_ROLE": "Worker"}
     job.settings |= {"BYTEPS_FORCE_DISTRIBUTED": "true", "BYTEPS_LOG_HIDE_TIME": "On"}
-    job.settings |= {"BYTEPS_PARTITION_BYTES": "4M", "BPSR_EMBED_SERVER": "Off", "BPSR_CORES": 1}
+    job.settings |= {"BYTEPS_PARTITION_BYTES": "32K", "BPSR_EMBED_SERVER": "Off", "BPSR_CORES": 1}
     job.add_scheduler()
     job.add_server(BPSR_PEER_TIMOUT=5)
     for machine in range(2):
         job.add_worker(DMLC_WORKER_ID=f"{machine}\r")
     job.assemble()
-    job.check(job.make.push_pull(8 * MIB, "uint8"))
+    job.check(job.make.push_pull(MIB, "uint8"))
     job.finish()
-    assert job.total("server-0", "slots") == 2
+    assert job.total("server-0", "slots") == 32 + 1  # And the call's home.
     assert job.servers[0].said() == (
         "bpsr-server: warning: BPSR_PEER_TIMOUT is not a bpsr variable; did you mean "
         "BPSR_PEER_TIMEOUT?\n"
