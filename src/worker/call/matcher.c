@@ -8,10 +8,13 @@ struct bpsr_series {
     struct bpsr_map_node by_id;
     uint32_t number;
     uint64_t calls;
-    uint64_t joins;  /* The group's, when calls last started from 0. */
-    uint64_t offers; /* The sends that this rank has heard of. */
-    /* A transient name's calls, whose count is of those that failed; or an address's receives. */
-    struct bpsr_list line;
+    /* A rank may have millions, and each kind needs only one of these. */
+    union {
+        /* A transient name's calls, whose count is of failed ones; or an address's receives. */
+        struct bpsr_list line;
+        uint64_t joins;  /* The group's, when calls last started from 0. */
+        uint64_t offers; /* The sends that this rank has heard of. */
+    };
 };
 
 #define UNNUMBERED UINT32_MAX
@@ -37,7 +40,6 @@ static struct bpsr_series *need_series(struct bpsr_calls *calls, struct bpsr_id 
     bool full = calls->matcher.series.count == BPSR_MAX_NAMES;
     if (!full && (series = malloc(sizeof *series)) != NULL) {
         *series = (struct bpsr_series){.by_id.id = id, .number = UNNUMBERED};
-        bpsr_list_init(&series->line);
         bpsr_map_insert(&calls->matcher.series, &series->by_id);
         return series;
     }
@@ -73,6 +75,16 @@ void bpsr_matcher_identify(struct bpsr_op *op, struct bpsr_id id) {
 
 static struct bpsr_op *first_in_line(const struct bpsr_series *series) {
     return BPSR_CONTAINER(series->line.next, struct bpsr_op, in_line);
+}
+
+/* False if the job has failed instead. */
+static bool enter_line(struct bpsr_op *op) {
+    if ((op->line = need_series(op->calls, op->address)) == NULL)
+        return false;
+    if (op->line->line.next == NULL)
+        bpsr_list_init(&op->line->line);
+    bpsr_list_append(&op->line->line, &op->in_line);
+    return true;
 }
 
 /* False if the line has gone with it. */
@@ -138,9 +150,8 @@ static void match_transient(struct bpsr_op *op) {
     if (joins == NULL)
         return;
     op->address = bpsr_id_with_number(within_group(op, op->name_id, TRANSIENTS), joins->calls);
-    if ((op->line = need_series(op->calls, op->address)) == NULL)
+    if (!enter_line(op))
         return;
-    bpsr_list_append(&op->line->line, &op->in_line);
     op->id = op->address;
     if (first_in_line(op->line) == op)
         bpsr_matcher_identify(op, bpsr_id_with_number(op->address, op->line->calls));
@@ -171,8 +182,8 @@ static void match_update(struct bpsr_op *op) {
     if (series == NULL || enter_circle(op) == NULL)
         return;
     count_call(op, series);
-    op->id = op->address =
-        bpsr_id_with_number(bpsr_id_with_number(series->by_id.id, op->context->roster.node), op->call);
+    op->id = op->address = bpsr_id_with_number(
+        bpsr_id_with_number(series->by_id.id, op->context->roster.node), op->call);
     op->anchor.key = within_group(op, op->name_id, NAMES);
 }
 
@@ -269,7 +280,7 @@ static void mind_leavers(struct bpsr_op *op) {
 static void await_offer(struct bpsr_op *op) {
     struct bpsr_matcher *matcher = &op->calls->matcher;
     struct bpsr_core *core = op->context->core;
-    if ((op->line = need_series(op->calls, op->address)) == NULL) {
+    if (!enter_line(op)) {
         bpsr_op_matched(op);
         return;
     }
@@ -277,7 +288,6 @@ static void await_offer(struct bpsr_op *op) {
         bpsr_member_send(op->context->member, &(struct bpsr_frame){.kind = BPSR_FRAME_WATCH}, NULL);
     matcher->hears_of_leavers = true;
     op->state = BPSR_OP_UNMATCHED;
-    bpsr_list_append(&op->line->line, &op->in_line);
     bpsr_list_append(&matcher->unmatched, &op->in_state);
     if (op->timeout_ms != 0)
         bpsr_timer_start(core, &op->patience, op->timeout_ms * BPSR_MILLISECOND, patience_ran_out);
