@@ -77,11 +77,12 @@ static void agree(struct bpsr_slot *slot) {
                             (terms->flags & BPSR_OPEN_ONE_CARRIER) != 0, slot->home->last_opener,
                             slot->home->excused}};
     bpsr_home_list(slot, BPSR_EXCUSED, &body.excused);
-    bpsr_slot_tell_present(
-        slot,
-        (struct bpsr_frame){.kind = BPSR_FRAME_AGREED,
-                            .length = slot->home->excused > 0 ? sizeof body : sizeof body.agreement},
-        &body);
+    bpsr_slot_tell_present(slot,
+                           (struct bpsr_frame){.kind = BPSR_FRAME_AGREED,
+                                               .length = slot->home->excused > 0
+                                                             ? sizeof body
+                                                             : sizeof body.agreement},
+                           &body);
     bpsr_slot_unlist(slot);
 }
 

@@ -142,7 +142,8 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         return;
     }
     /* Without a slot that runs, the frame was on its way when that was cancelled. */
-    struct bpsr_slot *slot = bpsr_slots_find(slots_of(link), bpsr_slot_twin(frame->slot, lane_of(link)));
+    struct bpsr_slot *slot =
+        bpsr_slots_find(slots_of(link), bpsr_slot_twin(frame->slot, lane_of(link)));
     if (slot != NULL && slot->state == BPSR_SLOT_RUNNING && bpsr_relay_link(slot) == link) {
         if (act_on(slot, frame, piece))
             return;

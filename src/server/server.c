@@ -185,8 +185,8 @@ static bool listen_far(struct bpsr_server *server) {
     struct bpsr_member *member = server->member;
     struct bpsr_fault fault;
     /* A running job is not lost for the want of a port, which a draining server may still have. */
-    if (bpsr_reach_listen(member, &server->listener, member->state == BPSR_MEMBER_STARTED, &server->endpoint, &fault) !=
-        0) {
+    if (bpsr_reach_listen(member, &server->listener, member->state == BPSR_MEMBER_STARTED,
+                          &server->endpoint, &fault) != 0) {
         report(server, BPSR_NO_NODE, &fault);
         return false;
     }

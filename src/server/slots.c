@@ -393,18 +393,18 @@ int bpsr_slots_act_on(struct bpsr_slots *slots, const struct bpsr_frame *frame, 
 
 bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
                      const struct bpsr_ranks *ranks, const struct bpsr_kernels *kernels) {
-    *slots = (struct bpsr_slots){
-        .core = core,
-        .ranks = ranks,
-        .kernels = kernels,
-        .rank_links = calloc(ranks->size, sizeof(struct bpsr_link *)),
-        .machine_links = calloc(ranks->machine_count, sizeof(struct bpsr_link *)),
-        .uplinks = {.core = core, .handler = &bpsr_relay_handler},
-        .zeros = calloc(1, BPSR_MAX_PIECE_BYTES),
-        .inputs = calloc(ranks->size, sizeof *slots->inputs),
-        .machine_sizes = calloc(ranks->size, sizeof(uint32_t)),
-        .is_partial = calloc(ranks->size, sizeof(bool)),
-        .weights = calloc(ranks->size, sizeof(float))};
+    *slots = (struct bpsr_slots){.core = core,
+                                 .ranks = ranks,
+                                 .kernels = kernels,
+                                 .rank_links = calloc(ranks->size, sizeof(struct bpsr_link *)),
+                                 .machine_links =
+                                     calloc(ranks->machine_count, sizeof(struct bpsr_link *)),
+                                 .uplinks = {.core = core, .handler = &bpsr_relay_handler},
+                                 .zeros = calloc(1, BPSR_MAX_PIECE_BYTES),
+                                 .inputs = calloc(ranks->size, sizeof *slots->inputs),
+                                 .machine_sizes = calloc(ranks->size, sizeof(uint32_t)),
+                                 .is_partial = calloc(ranks->size, sizeof(bool)),
+                                 .weights = calloc(ranks->size, sizeof(float))};
     bpsr_uplinks_init(&slots->uplinks);
     bpsr_store_init(&slots->store);
     bpsr_map_init(&slots->by_id);

@@ -148,10 +148,9 @@ void bpsr_op_note_partition(struct bpsr_op *op, const struct bpsr_partition *par
 /* A call that is a mismatch must leave the state as it was. And a machine's sum must not overwrite
  * an input before it is known who is excused. */
 static bool awaits_home(const struct bpsr_op *op) {
-    return bpsr_op_agrees(op) ||
-           (op->description.compressor.method != BPSR_METHOD_NONE &&
-            op->description.collective == BPSR_COLLECTIVE_PUSH_PULL &&
-            bpsr_op_locale(op)->local.part_count > 1);
+    return bpsr_op_agrees(op) || (op->description.compressor.method != BPSR_METHOD_NONE &&
+                                  op->description.collective == BPSR_COLLECTIVE_PUSH_PULL &&
+                                  bpsr_op_locale(op)->local.part_count > 1);
 }
 
 static void begin(struct bpsr_op *op) {

@@ -50,8 +50,8 @@ static void warn_unheeded(struct bpsr_calls *calls) {
         [UNHEEDED_OVERRIDDEN] = "the program names its own compressor",
         [UNHEEDED_FEEDBACK] = "a reduce-scatter has no error feedback; use bf16, fp16 or int8"};
     if (calls->context->roster.node == 0)
-        bpsr_log(&calls->context->log, BPSR_LOG_WARNING, "BPSR_COMPRESSION has had no effect, because %s",
-                 causes[calls->unheeded_cause]);
+        bpsr_log(&calls->context->log, BPSR_LOG_WARNING,
+                 "BPSR_COMPRESSION has had no effect, because %s", causes[calls->unheeded_cause]);
 }
 
 /* own is the compressor that the call names, if it does. "none" says that the caller knows. */

@@ -1,8 +1,8 @@
 /* Failures that reach some calls on every rank, and not the job. The scheduler carries the word.
  *
  * After a timeout the late rank's call would meet nobody's, so the group's calls fail, those in
- * flight and all later ones. And a rank that leaves abandons the calls that it had begun. On core 0,
- * unless noted. */
+ * flight and all later ones. And a rank that leaves abandons the calls that it had begun. On core
+ * 0, unless noted. */
 #ifndef BPSR_WORKER_FAILURES_H
 #define BPSR_WORKER_FAILURES_H
 

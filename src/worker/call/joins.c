@@ -33,7 +33,8 @@ static void watch(struct bpsr_timer *timer) {
     bpsr_failures_expire(join, &failure);
 }
 
-/* The barrier that follows it doesn't exist yet, so the rank would wrongly excuse itself from it. */
+/* The barrier that follows it doesn't exist yet, so the rank would wrongly excuse itself from it.
+ */
 static bool is_bounded_update(const struct bpsr_op *op) {
     return op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS && op->staleness != 0;
 }

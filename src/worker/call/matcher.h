@@ -18,7 +18,7 @@ struct bpsr_matcher {
     uint64_t transient_calls;
     struct bpsr_list unmatched;
     struct bpsr_timer reminder;
-    uint32_t next_source; /* Where to look first, so that no sender is starved. */
+    uint32_t next_source;  /* Where to look first, so that no sender is starved. */
     bool hears_of_leavers; /* Once a receive from any source has had to wait. */
     struct bpsr_rank_set leavers;
 };

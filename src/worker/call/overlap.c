@@ -92,7 +92,8 @@ bool bpsr_overlap_is_clear(struct bpsr_op *op) {
     bpsr_list_append(&claim->awaited->claim.waiters, &claim->in_waiters);
     if (calls->overlap.waiting++ == 0) {
         calls->overlap.progress_ns = calls->context->core->now_ns;
-        bpsr_timer_start(calls->context->core, &calls->overlap.reminder, warning_period_ns(calls), remind);
+        bpsr_timer_start(calls->context->core, &calls->overlap.reminder, warning_period_ns(calls),
+                         remind);
     }
     return false;
 }

@@ -133,7 +133,8 @@ static bool cut_records(struct bpsr_partition *partition, const struct bpsr_tran
     struct bpsr_anchor anchor = op->anchor;
     if (transfer->block_count > 0) {
         anchor.key = transfer->id;
-        anchor.record_count = (transfer->block_count - 1) / op->description.compressor.record_elements + 1;
+        anchor.record_count =
+            (transfer->block_count - 1) / op->description.compressor.record_elements + 1;
     }
     struct bpsr_cut cut = bpsr_cut_records(&anchor);
     uint64_t most = (uint64_t)bpsr_max(op->context->partition_bytes / scale, 1);
@@ -244,7 +245,8 @@ bool bpsr_route_cut(struct bpsr_partition *blank, const struct bpsr_transfer *tr
     const struct bpsr_op *op = blank->op;
     const struct bpsr_locale *locale = bpsr_op_locale(op);
     bool is_pinned = op->group != NULL && op->group->pin.way != BPSR_LEAN_NOWHERE;
-    bool sums_machine = transfer->route == BPSR_ROUTE_FOR_MACHINE && transfer->shape != BPSR_ONE_TO_ALL;
+    bool sums_machine =
+        transfer->route == BPSR_ROUTE_FOR_MACHINE && transfer->shape != BPSR_ONE_TO_ALL;
     blank->stage = BPSR_STAGE_PUSH_PULL;
     blank->partner = transfer->partner;
     blank->virtual_lane.leaning = is_pinned ? op->group->pin : transfer->leaning;

@@ -15,8 +15,9 @@ static void aim(struct bpsr_op *op, const struct bpsr_account *account, uint64_t
     op->description.count = account->count;
     op->anchor = (struct bpsr_anchor){.key = account->by_key.id, .era = era};
     bpsr_anchor_fit(&op->anchor, &account->compressor, account->type, account->count);
-    op->id = op->address = bpsr_id_with_number(
-        bpsr_id_with_number(op->anchor.key, op->context->roster.node), ++op->calls->ledger.calls_on_state);
+    op->id = op->address =
+        bpsr_id_with_number(bpsr_id_with_number(op->anchor.key, op->context->roster.node),
+                            ++op->calls->ledger.calls_on_state);
 }
 
 /* ---- Beginning and ending ---- */
@@ -37,7 +38,7 @@ void bpsr_state_free(struct bpsr_calls *calls, struct bpsr_account *account) {
     if (account->era != 0 && account->records > 0)
         free_at_servers(calls, account);
     calls->ledger.used_bytes -= (int64_t)(account->count * sizeof(float)) *
-                              ((account->residual != NULL) + (account->velocity != NULL));
+                                ((account->residual != NULL) + (account->velocity != NULL));
     free(account->residual);
     free(account->velocity);
     account->residual = account->velocity = NULL;

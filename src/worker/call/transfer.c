@@ -157,8 +157,8 @@ bool bpsr_op_find_home(struct bpsr_op *op, struct bpsr_transfer *home) {
     if (op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS ||
         bpsr_collective_is_on_state(op->description.collective))
         return false;
-    bool merges = context->sums_locally && !context->locale->is_whole &&
-                  bpsr_op_group_locale(op)->is_shared;
+    bool merges =
+        context->sums_locally && !context->locale->is_whole && bpsr_op_group_locale(op)->is_shared;
     *home = whole(op);
     home->route = BPSR_ROUTE_HOME;
     home->leaning = (struct bpsr_leaning){BPSR_LEAN_NOWHERE, 0};

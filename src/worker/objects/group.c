@@ -25,7 +25,8 @@ int32_t bpsr_group_rank_of(const bpsr_group *group, uint32_t job_rank) {
     return -1;
 }
 
-static int check_ranks(const struct bpsr_context *context, const int *ranks, int count, struct bpsr_fault *fault) {
+static int check_ranks(const struct bpsr_context *context, const int *ranks, int count,
+                       struct bpsr_fault *fault) {
     bool seen[BPSR_MAX_RANKS] = {false};
     if (ranks == NULL || count < 1)
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "a group needs at least one rank");
@@ -38,7 +39,8 @@ static int check_ranks(const struct bpsr_context *context, const int *ranks, int
     }
     if (!seen[context->roster.node])
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT,
-                         "rank %u is not in the group; only its members make it", context->roster.node);
+                         "rank %u is not in the group; only its members make it",
+                         context->roster.node);
     return 0;
 }
 

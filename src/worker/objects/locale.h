@@ -8,7 +8,7 @@
 /* A rank's seat is its place among its machine's ranks. */
 struct bpsr_seating {
     uint32_t count, own_seat;
-    uint32_t most; /* The count of the fullest machine. */
+    uint32_t most;   /* The count of the fullest machine. */
     uint32_t *ranks; /* By seat. From malloc. */
 };
 
@@ -25,9 +25,9 @@ struct bpsr_locale {
     struct bpsr_place by_rank, by_machine, local;
     uint16_t excused;
     bool merges;
-    bool is_whole;   /* It has no members elsewhere, and no excused ones. */
-    bool is_shared;  /* Some machine has several, so all members agree on this. */
-    uint16_t *seats; /* Of those on this machine. */
+    bool is_whole;    /* It has no members elsewhere, and no excused ones. */
+    bool is_shared;   /* Some machine has several, so all members agree on this. */
+    uint16_t *seats;  /* Of those on this machine. */
     uint16_t order[]; /* The members and the excused, as they are summed. */
 };
 

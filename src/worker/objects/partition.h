@@ -39,7 +39,7 @@ struct bpsr_visit {
 struct bpsr_partition {
     struct bpsr_mail mail;
     struct bpsr_op *op;
-    struct bpsr_errand *errand; /* NULL: it is the operation's own. */
+    struct bpsr_errand *errand;                      /* NULL: it is the operation's own. */
     void (*ended)(struct bpsr_partition *partition); /* On core 0, after each stage. */
     struct bpsr_core *core;
 
@@ -48,7 +48,7 @@ struct bpsr_partition {
     const uint8_t *in; /* Its first byte; NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
     uint32_t bytes;
-    uint32_t partner; /* The slot's one other member, or BPSR_NO_NODE for the whole group. */
+    uint32_t partner;  /* The slot's one other member, or BPSR_NO_NODE for the whole group. */
     uint64_t sequence; /* Breaks ties of priority. */
     struct bpsr_virtual_lane virtual_lane;
     uint32_t local_lane; /* For the stages within the machine. */
