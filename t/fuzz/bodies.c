@@ -88,19 +88,20 @@ static void *code_service(struct bpsr_codec *codec, union message *message) {
     return NULL;
 }
 
-/* The partitions must cover a tensor once, and one must be its home. */
-static void check_cuts(const struct bpsr_plan *plan, uint64_t lot) {
-    uint64_t bytes = lot % ((uint64_t)plan->partition_bytes * 64), covered = 0;
-    struct bpsr_leaning leaning = {lot % 3, lot / 3 % 2};
-    struct bpsr_cutter cutter;
-    int homes = 0;
-    bpsr_cutter_start(&cutter, plan, (struct bpsr_id){lot, mix(lot, 1)}, bytes, leaning, true);
-    for (struct bpsr_cut cut; bpsr_cutter_next(&cutter, &cut); covered += cut.bytes) {
-        FUZZ_CHECK(cut.lane < plan->lane_count && (cut.bytes == 0 || cut.offset == covered));
-        FUZZ_CHECK(cut.bytes > 0 || cut.is_home);
-        homes += cut.is_home;
+/* The arcs must cover the positions once, and a tensor must go only to lanes that have some. */
+static void check_plan(const struct bpsr_plan *plan, uint32_t partition_bytes, uint64_t lot) {
+    uint64_t bytes = lot % ((uint64_t)partition_bytes * 64), covered = 0;
+    for (uint32_t i = 0; i < plan->lane_count; covered = plan->lanes[i++].arc.end)
+        FUZZ_CHECK(plan->lanes[i].arc.start == covered && plan->lanes[i].arc.end >= covered);
+    FUZZ_CHECK(covered == BPSR_POSITIONS);
+    struct bpsr_cut cut =
+        bpsr_cut_bytes((struct bpsr_id){lot, mix(lot, 1)}, bytes, bytes, 2, partition_bytes);
+    FUZZ_CHECK(cut.count == (bytes + cut.unit - 1) / cut.unit);
+    for (uint64_t i = 0; i < cut.count; i++) {
+        struct bpsr_virtual_lane lane = {bpsr_cut_position(&cut, i), {lot % 4, lot / 4 % 2}};
+        struct bpsr_arc arc = plan->lanes[bpsr_plan_find(plan, lane)].arc;
+        FUZZ_CHECK(arc.end > arc.start);
     }
-    FUZZ_CHECK(covered == bytes && homes == 1);
 }
 
 static void *code_placement(struct bpsr_codec *codec, union message *message) {
@@ -108,7 +109,8 @@ static void *code_placement(struct bpsr_codec *codec, union message *message) {
     if (!codec->bad && !codec->writing) {
         struct bpsr_plan plan;
         FUZZ_CHECK(bpsr_plan_init(&plan, &message->placement));
-        check_cuts(&plan, mix(message->placement.dials_near, 0));
+        check_plan(&plan, message->placement.partition_bytes,
+                   mix(message->placement.dials_near, 0));
         bpsr_plan_destroy(&plan);
     }
     return message->placement.shares;

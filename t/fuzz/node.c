@@ -1,10 +1,11 @@
 /* A real scheduler, server or worker, whose peers do what the input says: in the handshake, in
  * frames, and in shared memory. Once they have gone, the node must end, and leak nothing.
  *
- * The job has ranks 0 and 1 on one machine, rank 2 on another, and one server. The input picks the
- * node, whether the job is elastic and how far an honest start gets, and is then a list of moves.
- * Where it gives zeros, a move is what an honest peer might do, so that the fuzzer begins near the
- * deep states. */
+ * The job has ranks 0 and 1 on one machine, rank 2 on another, and one server. The worker is rank
+ * 0: it sums, is its machine's relay to the server, and has rank 1 as its relay to rank 2. The
+ * input picks the node, whether the job is elastic and how far an honest start gets, and is then a
+ * list of moves. Where it gives zeros, a move is what an honest peer might do, so that the fuzzer
+ * begins near the deep states. */
 #include "peer.h"
 
 #include "net/report.h"
@@ -18,6 +19,7 @@ enum {
     SCHEDULER_PORT = 9000,
     NODE_PORT = 9001,
     PEER_PORT = 9002,
+    SERVER_LANE = 2,
     PIECE_BYTES = 8192,
     TENSOR_ELEMENTS = 5000,
     LARGEST_BODY_BYTES = 65536,
@@ -26,7 +28,8 @@ enum {
 
 /* The last of the slots that the peer may open. Those before are plain push-pulls'. */
 enum {
-    AGREEING = MOST_SLOTS - 7,
+    MERGING = MOST_SLOTS - 8,
+    AGREEING,
     READING,
     RESTORING,
     FREEING,
@@ -120,7 +123,7 @@ static void write_join(struct bpsr_codec *codec, int node) {
                              .rank = is_worker ? node : BPSR_UNSET,
                              .size = is_worker ? RANKS : BPSR_UNSET,
                              .may_serve = true,
-                             .share = 100,
+                             .share = BPSR_UNSET,
                              .server_count = 1,
                              .machine = {node / 2, 0},
                              .host = {is_worker ? node / 2 : 9, 0},
@@ -153,16 +156,32 @@ static void write_roster(struct bpsr_codec *codec, const struct scene *scene) {
                                                   .machine_of = machine_of});
 }
 
-static void write_placement(struct bpsr_codec *codec) {
+/* The first two epochs have the same weights. Each later one moves lanes. */
+static void write_placement(struct bpsr_codec *codec, uint32_t epoch) {
     struct bpsr_share shares[] = {
-        {SERVER, BPSR_NO_MACHINE, 100, PIECE_BYTES, {{HOST, PEER_PORT}, 1}},
-        {0, 0, 1, PIECE_BYTES, {{HOST, NODE_PORT}, 1}},
+        {0, 0, epoch > 2 && epoch % 2 ? 300 : 1, 1, {{HOST, NODE_PORT}, 1, 0}},
+        {2, 1, 30, 3, {{HOST, PEER_PORT}, 1, 0}},
+        {SERVER, BPSR_NO_MACHINE, epoch < 4 ? 100 : 0, SERVER_LANE, {{HOST, PEER_PORT}, 1, 0}},
     };
-    bpsr_code_placement(codec, &(struct bpsr_placement){.partition_bytes = 2 * PIECE_BYTES,
-                                                        .local_lanes = 1,
-                                                        .dials_near = true,
-                                                        .share_count = BPSR_COUNT(shares),
-                                                        .shares = shares});
+    bpsr_code_placement(codec,
+                        &(struct bpsr_placement){.partition_bytes = 2 * PIECE_BYTES,
+                                                 .local_lanes = 1,
+                                                 .sums_locally = true,
+                                                 .dials_near = true,
+                                                 .wants_rates = true,
+                                                 .server_count = epoch < 6,
+                                                 .share_count = BPSR_COUNT(shares) - (epoch >= 6),
+                                                 .shares = shares});
+}
+
+/* The last share, which is the server's, takes so many times as long as the others. */
+static void write_rates(struct bpsr_codec *codec, uint32_t share_count, uint32_t slowness) {
+    for (uint32_t i = 1; i <= share_count; i++) {
+        struct bpsr_lane_rate rate = {BPSR_MIB, 300 * BPSR_MILLISECOND, false};
+        if (i == share_count)
+            rate = (struct bpsr_lane_rate){BPSR_MIB, slowness * rate.busy_ns, slowness % 4 == 3};
+        BPSR_CODE(codec, rate);
+    }
 }
 
 static void hold_records(struct bpsr_open *open, bool are_weights) {
@@ -176,10 +195,19 @@ static void hold_records(struct bpsr_open *open, bool are_weights) {
     else
         description->compressor = bpsr_compressor_for(&compression, TENSOR_ELEMENTS);
     open->bytes = are_weights ? BPSR_WEIGHT_RECORD_BYTES : description->compressor.record_bytes;
-    open->anchor = (struct bpsr_anchor){{are_weights, 0}, 1, 0, 1, open->bytes, open->bytes};
+    open->anchor = (struct bpsr_anchor){{are_weights, 0}, 1, 0, 1, open->bytes, open->bytes, 0};
     if (!are_weights)
         bpsr_anchor_fit(&open->anchor, &description->compressor, BPSR_FLOAT32, TENSOR_ELEMENTS);
     open->flags |= BPSR_OPEN_ANCHORED;
+}
+
+static void write_record(struct bpsr_codec *codec, bool is_weights) {
+    struct bpsr_open open = {0};
+    uint8_t state[BPSR_WEIGHT_RECORD_BYTES] = {0};
+    hold_records(&open, is_weights);
+    struct bpsr_kept header = {.bytes = sizeof state, .anchor = open.anchor};
+    BPSR_CODE(codec, header);
+    BPSR_CODE(codec, state);
 }
 
 /* The home of the call that has the slot COMPRESSED. */
@@ -191,9 +219,8 @@ static void ask_to_agree(struct bpsr_open *open) {
     open->flags = BPSR_OPEN_HOME | BPSR_OPEN_AGREES;
 }
 
-/* Rank 1's call on the residual that COMPRESSED leaves. */
+/* One rank's call on the residual that COMPRESSED leaves. */
 static void hold_residuals(struct bpsr_open *open, uint32_t number) {
-    static const uint16_t member = 1;
     static const uint32_t moves[] = {BPSR_OPEN_CONTRIBUTES | BPSR_OPEN_RECEIVES,
                                      BPSR_OPEN_CONTRIBUTES, 0};
     hold_records(open, false);
@@ -204,8 +231,13 @@ static void hold_residuals(struct bpsr_open *open, uint32_t number) {
     open->anchor.era += number - READING;
     open->bytes = bpsr_residual_bytes(&open->anchor, sizeof(float));
     open->flags = BPSR_OPEN_ANCHORED | moves[number - READING];
-    open->member_count = 1;
-    open->members = &member;
+    open->part_count = 1;
+}
+
+/* The two ranks of the first machine meet at their relay, and the two machines at the server. */
+static void merge(struct bpsr_open *open) {
+    open->flags &= ~BPSR_OPEN_HOME;
+    open->part_count = open->machine.part_count = 2;
 }
 
 /* Those that the node hasn't opened differ by their number. */
@@ -213,121 +245,178 @@ static struct slot choose_slot(const struct peer *peer, uint32_t number) {
     static const uint32_t sizes[] = {64, 0, 2 * PIECE_BYTES + 64};
     if ((int)number < peer->slots_seen)
         return peer->slots[number];
-    struct slot slot = {{number, 1},
-                        {.description = {.collective = BPSR_COLLECTIVE_PUSH_PULL,
-                                         .type = BPSR_FLOAT32,
-                                         .rule = number / 4 % 2 ? BPSR_AVG : BPSR_SUM},
-                         .bytes = sizes[number % BPSR_COUNT(sizes)],
-                         .piece_bytes = PIECE_BYTES,
-                         .timeout_ms = 100,
-                         .flags = BPSR_OPEN_CONTRIBUTES | BPSR_OPEN_RECEIVES | BPSR_OPEN_HOME,
-                         .circle = 1}};
-    if (number == AGREEING)
+    struct slot slot = {
+        .id = {number, 1},
+        .open = {.description = {.collective = BPSR_COLLECTIVE_PUSH_PULL,
+                                 .type = BPSR_FLOAT32,
+                                 .rule = number / 4 % 2 ? BPSR_AVG : BPSR_SUM},
+                 .bytes = sizes[number % BPSR_COUNT(sizes)],
+                 .piece_bytes = PIECE_BYTES,
+                 .timeout_ms = 100,
+                 .flags = BPSR_OPEN_CONTRIBUTES | BPSR_OPEN_RECEIVES | BPSR_OPEN_HOME,
+                 .part_count = RANKS,
+                 .summands = 1,
+                 .circle = 1}};
+    if (number == MERGING)
+        merge(&slot.open);
+    else if (number == AGREEING)
         ask_to_agree(&slot.open);
     else if (number >= READING && number <= FREEING)
         hold_residuals(&slot.open, number);
     else if (number == WEIGHTS || number == COMPRESSED)
         hold_records(&slot.open, number == WEIGHTS);
     else if (number == JOINING)
-        slot = (struct slot){bpsr_join_slot(1),
-                             {.description.collective = BPSR_COLLECTIVE_JOIN,
-                              .piece_bytes = PIECE_BYTES,
-                              .flags = BPSR_OPEN_HOME | BPSR_OPEN_JOINS,
-                              .circle = 1}};
+        slot.open = (struct bpsr_open){.description.collective = BPSR_COLLECTIVE_JOIN,
+                                       .piece_bytes = PIECE_BYTES,
+                                       .flags = BPSR_OPEN_HOME,
+                                       .part_count = RANKS,
+                                       .summands = 1,
+                                       .circle = 1};
     return slot;
 }
 
-/* Fills in frame's slot, index and length. */
-static void write_honestly(struct scene *scene, struct end *end, uint32_t number,
-                           struct bpsr_frame *frame, uint8_t *body) {
-    struct bpsr_codec codec = bpsr_writer(body, LARGEST_BODY_BYTES);
+/* Says whom a frame on a lane is from, or else for. */
+static void address(const struct scene *scene, const struct end *end, const struct slot *slot,
+                    struct bpsr_frame *frame) {
+    struct bpsr_lane_claim claim = end->ours.claim;
+    bool is_merged = slot->open.machine.part_count > 0;
+    frame->slot = slot->id;
+    frame->rank = end->dialed ? (uint16_t)claim.rank : slot->rank;
+    frame->part = slot->part;
+    if (!end->dialed)
+        return;
+    frame->part = (uint16_t)bpsr_min(claim.rank, slot->open.part_count - 1);
+    if (is_merged && claim.relays)
+        frame->rank |= BPSR_MERGED;
+    if (is_merged && !claim.relays && claim.rank < 2 && scene->role == BPSR_ROLE_WORKER) {
+        frame->rank |= BPSR_MERGED;
+        frame->lane = SERVER_LANE;
+    }
+}
+
+static void write_fault(struct bpsr_codec *codec, int status) {
+    bpsr_code_fault(codec, &(struct bpsr_fault){.status = status, .text = "so it says"});
+}
+
+static void write_for_lane(const struct scene *scene, struct end *end, uint32_t number,
+                           struct bpsr_frame *frame, struct bpsr_codec *codec) {
     struct slot slot = choose_slot(&scene->peer, number);
-    bool regroups = scene->is_elastic && (frame->kind == BPSR_FRAME_ABORT) == (number == 0);
-    frame->slot = slot.id;
-    /* A server's control frames are for a tenant, or else for the whole server. */
-    if (frame->kind >= BPSR_FRAME_JOIN && number % 2 == 0)
-        frame->slot = scene->role == BPSR_ROLE_SERVER ? job_id : end->tenant;
-    else if (frame->kind >= BPSR_FRAME_JOIN)
-        frame->slot = (struct bpsr_id){0};
+    struct bpsr_agreement agreement = {slot.open.draw, slot.open.description.pace, number % 2, 0,
+                                       0};
+    struct bpsr_arc arc = {number, BPSR_POSITIONS};
+    struct bpsr_stock stock = {BPSR_MIB, BPSR_GIB};
+    address(scene, end, &slot, frame);
     switch (frame->kind) {
     case BPSR_FRAME_OPEN:
-        bpsr_code_open(&codec, &slot.open);
+        bpsr_code_open(codec, &slot.open);
         break;
     case BPSR_FRAME_PUSH:
     case BPSR_FRAME_ANSWER:
         frame->index = end->next_piece[number]++;
-        codec.used =
+        codec->used =
             bpsr_min(LARGEST_BODY_BYTES, bpsr_piece_span(slot.open.bytes, slot.open.piece_bytes,
                                                          frame->index, frame->index + 1));
-        memset(body, 1, codec.used);
-        break;
-    case BPSR_FRAME_AGREED:
-        bpsr_code_bytes(
-            &codec,
-            &(struct bpsr_agreement){slot.open.draw, slot.open.description.pace, number % 2},
-            sizeof(struct bpsr_agreement));
-        break;
-    case BPSR_FRAME_JOIN:
-        write_arrival(&codec, scene, (uint32_t)(end - scene->peer.ends), number, frame);
-        break;
-    case BPSR_FRAME_GENERATION:
-        bpsr_code_seal(&codec, &(struct bpsr_seal){.step = number, .number = number + 1});
-        break;
-    case BPSR_FRAME_SURVEY:
-        bpsr_code_question(&codec, &(struct bpsr_question){0});
-        break;
-    case BPSR_FRAME_DIAL:
-    case BPSR_FRAME_LISTENING:
-    case BPSR_FRAME_SERVING:
-        bpsr_code_service(&codec, &(struct bpsr_service){{HOST, PEER_PORT}, 1});
-        break;
-    case BPSR_FRAME_ROSTER:
-        write_roster(&codec, scene);
-        break;
-    case BPSR_FRAME_PLACEMENT:
-        write_placement(&codec);
-        frame->index = 1;
-        break;
-    case BPSR_FRAME_GROUP_FAULT:
-        bpsr_code_group_fault(
-            &codec, &(struct bpsr_group_fault){
-                        .members = {{UINT8_MAX}},
-                        .failure = {{.status = BPSR_ERR_TIMEOUT, .text = "so it says"}, {{1}}}});
-        break;
-    case BPSR_FRAME_UNREACHABLE:
-    case BPSR_FRAME_APART:
-    case BPSR_FRAME_FAIL:
-    case BPSR_FRAME_LATE:
-    case BPSR_FRAME_FAULT:
-    case BPSR_FRAME_WAITING:
-    case BPSR_FRAME_ABORT:
-        bpsr_code_fault(&codec,
-                        &(struct bpsr_fault){.status = regroups ? BPSR_ERR_REGROUP : BPSR_ERR_PEER,
-                                             .text = "so it says"});
-        frame->index = 1;
-        break;
-    case BPSR_FRAME_KEEP:
-        hold_records(&slot.open, number % 2);
-        codec.used = sizeof(struct bpsr_kept) + BPSR_WEIGHT_RECORD_BYTES;
-        memcpy(memset(body, 0, codec.used), &slot.open.anchor, sizeof slot.open.anchor);
-        break;
-    case BPSR_FRAME_FENCE:
-    case BPSR_FRAME_FENCED:
-        frame->index = BPSR_FENCE_STOP + number % 3;
-        break;
-    case BPSR_FRAME_MEASURE:
-        frame->index = PIECE_BYTES;
-        frame->value = SERVER;
+        memset(codec->bytes, 1, codec->used);
         break;
     case BPSR_FRAME_ASK:
-    case BPSR_FRAME_LINKED:
-    case BPSR_FRAME_START:
         frame->index = 1;
+        break;
+    case BPSR_FRAME_MOVE:
+    case BPSR_FRAME_MOVED:
+        frame->index = end->next_piece[number];
+        frame->value = 3;
+        break;
+    case BPSR_FRAME_AGREED:
+        BPSR_CODE(codec, agreement);
+        break;
+    case BPSR_FRAME_JOINED:
+    case BPSR_FRAME_JOIN_ENDED:
+        frame->slot = (struct bpsr_id){slot.open.circle, 0};
+        break;
+    case BPSR_FRAME_FAIL:
+    case BPSR_FRAME_LATE:
+        write_fault(codec, BPSR_ERR_PEER);
+        break;
+    case BPSR_FRAME_TAKE_RECORDS:
+        BPSR_CODE(codec, arc);
+        break;
+    case BPSR_FRAME_KEEP_RECORDS:
+        write_record(codec, number % 2);
+        break;
+    case BPSR_FRAME_RECORDS:
+        frame->rank = 0;
+        BPSR_CODE(codec, stock);
+        for (uint32_t i = 0; i < number % 3; i++)
+            write_record(codec, i);
         break;
     default:
         break;
     }
-    frame->length = (uint32_t)codec.used;
+}
+
+static void write_for_control(const struct scene *scene, const struct end *end, uint32_t number,
+                              struct bpsr_frame *frame, struct bpsr_codec *codec) {
+    bool regroups = scene->is_elastic && (frame->kind == BPSR_FRAME_ABORT) == (number == 0);
+    struct bpsr_lane_stock stock = {SERVER, {number * BPSR_MIB, BPSR_GIB}};
+    /* A server's frames are for a tenant, or else for the whole server. */
+    if (number % 2 == 0)
+        frame->slot = scene->role == BPSR_ROLE_SERVER ? job_id : end->tenant;
+    switch (frame->kind) {
+    case BPSR_FRAME_JOIN:
+        write_arrival(codec, scene, (uint32_t)(end - scene->peer.ends), number, frame);
+        break;
+    case BPSR_FRAME_GENERATION:
+        bpsr_code_seal(codec, &(struct bpsr_seal){.step = number, .number = number + 1});
+        break;
+    case BPSR_FRAME_SURVEY:
+        bpsr_code_question(codec, &(struct bpsr_question){0});
+        break;
+    case BPSR_FRAME_DIAL:
+    case BPSR_FRAME_LISTENING:
+    case BPSR_FRAME_SERVING:
+        bpsr_code_service(codec, &(struct bpsr_service){{HOST, PEER_PORT}, 1, BPSR_GIB});
+        break;
+    case BPSR_FRAME_ROSTER:
+        write_roster(codec, scene);
+        break;
+    case BPSR_FRAME_PLACEMENT:
+        frame->index = 1 + number;
+        write_placement(codec, frame->index);
+        break;
+    case BPSR_FRAME_LINKED:
+        frame->index = end->epoch;
+        break;
+    case BPSR_FRAME_HAND_OVER:
+        frame->value = 1 + number % 3;
+        frame->index = number % frame->value;
+        break;
+    case BPSR_FRAME_HANDED_OVER:
+        BPSR_CODE(codec, stock);
+        break;
+    case BPSR_FRAME_RATES:
+        frame->index = end->epoch;
+        write_rates(codec, end->share_count, 1 + number);
+        break;
+    case BPSR_FRAME_GROUP_FAULT:
+        bpsr_code_group_fault(
+            codec, &(struct bpsr_group_fault){
+                       .members = {{UINT8_MAX}},
+                       .failure = {{.status = BPSR_ERR_TIMEOUT, .text = "so it says"}, {{1}}}});
+        break;
+    case BPSR_FRAME_UNREACHABLE:
+    case BPSR_FRAME_APART:
+        frame->value = number % (RANKS + 1);
+        frame->lane = number / (RANKS + 1);
+        write_fault(codec, BPSR_ERR_PEER);
+        break;
+    case BPSR_FRAME_FAULT:
+    case BPSR_FRAME_WAITING:
+    case BPSR_FRAME_ABORT:
+        write_fault(codec, regroups ? BPSR_ERR_REGROUP : BPSR_ERR_PEER);
+        break;
+    default:
+        break;
+    }
 }
 
 /* ---- Moves ---- */
@@ -339,6 +428,8 @@ enum twist {
     SHARED_BODY = 8,
     WITH_ARENA = 16,
     HURRIED = 32, /* The next move follows before the node has read this one. */
+    OTHER_ADDRESS = 64,
+    RELAYED = 128,
 };
 
 static void send_frame(struct scene *scene, struct end *end, struct input *input) {
@@ -347,7 +438,20 @@ static void send_frame(struct scene *scene, struct end *end, struct input *input
     uint8_t *body = bytes + BPSR_FRAME_BYTES;
     struct bpsr_frame frame = {.kind = take_byte(input) % FRAME_KINDS};
     uint8_t twists = take_byte(input);
-    write_honestly(scene, end, take_byte(input) % MOST_SLOTS, &frame, body);
+    uint32_t number = take_byte(input) % MOST_SLOTS;
+    struct bpsr_codec codec = bpsr_writer(body, LARGEST_BODY_BYTES);
+    if (frame.kind < BPSR_FRAME_JOIN)
+        write_for_lane(scene, end, number, &frame, &codec);
+    else
+        write_for_control(scene, end, number, &frame, &codec);
+    frame.length = (uint32_t)codec.used;
+    if (twists & RELAYED)
+        frame.lane = SERVER_LANE;
+    if (twists & OTHER_ADDRESS) {
+        frame.lane ^= take_number(input);
+        frame.rank ^= (uint16_t)take_number(input);
+        frame.part ^= (uint16_t)take_number(input);
+    }
     if (twists & OTHER_NUMBERS) {
         frame.index ^= take_number(input);
         frame.value = take_number(input);
@@ -374,18 +478,19 @@ static void send_frame(struct scene *scene, struct end *end, struct input *input
 enum door {
     BY_TCP,
     NEAR,
-    LOCAL,
+    AS_RELAY, /* By TCP too. */
 };
 
 static void dial(struct scene *scene, struct input *input) {
     enum door door = take_byte(input) % 3;
     struct bpsr_endpoint endpoint = {HOST, scene->role == BPSR_ROLE_SCHEDULER ? SCHEDULER_PORT
                                                                               : NODE_PORT};
-    if (door != BY_TCP)
-        endpoint = bpsr_near_endpoint(job_id, own_node(scene), door == LOCAL);
+    if (door == NEAR)
+        endpoint = bpsr_near_endpoint(job_id, own_node(scene));
     bool is_control = scene->role == BPSR_ROLE_SCHEDULER;
     peer_dial(&scene->peer, &endpoint, is_control ? (struct bpsr_id){0} : job_id,
-              (struct bpsr_lane_claim){.rank = take_byte(input) % (RANKS + 1), .epoch = 1});
+              (struct bpsr_lane_claim){
+                  .rank = take_byte(input) % (RANKS + 1), .relays = door == AS_RELAY, .epoch = 1});
 }
 
 enum move {
@@ -430,27 +535,33 @@ static void make_move(struct scene *scene, struct input *input) {
     SAY_OF(slot, 2, OPEN), SAY_OF(slot, 2, PUSH), SAY_OF(slot, 2, PUSH), SAY_OF(slot, 2, PUSH)
 #define SHARE(end) MOVE(FRAME, end), BPSR_FRAME_PING, WITH_ARENA, 0, SAY(end, MAPPED)
 #define ENTER(door, rank) MOVE(DIAL, 0), door, rank
+#define LINK SAY(0, PLACEMENT), SAY(1, WELCOME), SAY(2, WELCOME), ENTER(NEAR, 1), ENTER(BY_TCP, 2)
+#define ALL_SAY(kind) SAY(0, kind), SAY(1, kind), SAY(2, kind)
 #define ARRIVE(end) ENTER(BY_TCP, 0), SAY(end, JOIN)
 #define ASSEMBLE                                                                                   \
-    ARRIVE(0), ARRIVE(1), ARRIVE(2), ARRIVE(3), SAY(0, SERVING), SAY(1, SERVING), SAY(2, SERVING), \
-        SAY(3, SERVING), SAY(0, LINKED), SAY(1, LINKED), SAY(2, LINKED)
+    ARRIVE(0), ARRIVE(1), ARRIVE(2), ARRIVE(3), ALL_SAY(SERVING), SAY(3, SERVING), ALL_SAY(LINKED)
 
 static struct input honest_start(const struct scene *scene) {
     /* clang-format off */
     static const uint8_t survivor[] = {
-        SAY(0, WAITING), SAY(0, ELASTIC), SAY(0, GENERATION), SAY(0, ROSTER), SAY(0, PLACEMENT),
-        ENTER(NEAR, 1), ENTER(BY_TCP, 2), ENTER(LOCAL, 1), SAY(0, START), SAY(0, ABORT),
-        SAY(0, END)};
+        SAY(0, WAITING), SAY(0, ELASTIC), SAY(0, GENERATION), SAY(0, ROSTER), LINK, SAY(0, START),
+        SAY(0, ABORT), SAY(0, END)};
     static const uint8_t worker[] = {
-        SAY(0, WAITING), SAY(0, ROSTER), SAY(0, PLACEMENT), ENTER(NEAR, 1), ENTER(BY_TCP, 2),
-        ENTER(LOCAL, 1), SAY(0, START), SHARE(2), SHARE(3), SHARE(5)};
+        SAY(0, WAITING), SAY(0, ROSTER), LINK, SAY(0, START), SHARE(2), SHARE(3),
+        SAY_OF(1, 0, PLACEMENT), SAY_OF(2, 0, HAND_OVER), SAY_OF(2, 1, RECORDS), SAY(1, RECORDS),
+        SAY(0, SETTLED), SAY_OF(2, 0, PLACEMENT)};
     static const uint8_t server[] = {
         SAY(0, WAITING), SAY(0, ROSTER), ENTER(NEAR, 0), ENTER(BY_TCP, 1), ENTER(BY_TCP, 2),
         SAY(0, START), SHARE(1), SAY(1, OPEN), SAY(2, OPEN), SAY(3, OPEN), SAY(1, PUSH),
         SAY(2, PUSH), SAY_OF(AGREEING, 1, OPEN), SAY_OF(AGREEING, 2, OPEN),
         SAY_OF(AGREEING, 3, OPEN), PUSH_RESIDUAL(RESTORING), PUSH_RESIDUAL(READING),
-        SAY_OF(FREEING, 2, OPEN)};
-    static const uint8_t scheduler[] = {ASSEMBLE};
+        SAY_OF(FREEING, 2, OPEN), ENTER(AS_RELAY, 0), SAY_OF(MERGING, 4, OPEN),
+        SAY_OF(MERGING, 3, OPEN), SAY_OF(MERGING, 4, PUSH), SAY_OF(MERGING, 3, PUSH),
+        SAY_OF(MERGING, 4, MOVE), SAY(2, KEEP_RECORDS), SAY_OF(1, 2, TAKE_RECORDS)};
+    static const uint8_t scheduler[] = {
+        ASSEMBLE, SAY(0, RATES), SAY_OF(1, 3, RETIRE), SAY(0, HANDED_OVER), SAY(2, HANDED_OVER),
+        ALL_SAY(READY), ALL_SAY(LINKED), SAY(0, HANDED_OVER), SAY(2, HANDED_OVER), ALL_SAY(READY),
+        SAY(0, HANDED_OVER), SAY(2, HANDED_OVER)};
     static const uint8_t regrouping[] = {
         ASSEMBLE, ARRIVE(4), ARRIVE(5), MOVE(CLOSE, 2), MOVE(CLOSE, 3), MOVE(WAIT, 10),
         SAY(4, SERVING), SAY(5, SERVING)};
@@ -468,7 +579,7 @@ static void run_peer(void *argument) {
     struct scene *scene = argument;
     struct peer *peer = &scene->peer;
     if (scene->role != BPSR_ROLE_SCHEDULER) {
-        struct bpsr_endpoint neighbour = bpsr_near_endpoint(job_id, 1, true);
+        struct bpsr_endpoint neighbour = bpsr_near_endpoint(job_id, 1);
         peer_listen(peer, &(struct bpsr_endpoint){HOST, SCHEDULER_PORT});
         peer_listen(peer, &(struct bpsr_endpoint){HOST, PEER_PORT});
         peer_listen(peer, &neighbour);
@@ -494,7 +605,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     scene.settings[6] = first & 4 ? "BPSR_CORES=2" : "BPSR_CORES=1";
     scene.is_elastic = first & 16;
     scene.settings[7] = scene.is_elastic ? "BPSR_MIN_SIZE=2" : "BPSR_MIN_SIZE=";
-    scene.honest_moves = 31 - second % 32;
+    scene.honest_moves = 39 - second % 40;
     scene.peer.lacks_token = second >= 0xf0;
     scene.settings[8] = scene.peer.lacks_token ? "BPSR_TOKEN=unknown to the peer" : "BPSR_OPEN=1";
     fuzz_begin(first & 8 ? 2 : 0);

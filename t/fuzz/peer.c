@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/host.h"
+#include "net/control.h"
 #include "reactor/socket.h"
 
 /* Many times what the node needs to answer. */
@@ -104,13 +105,19 @@ static void greet(struct peer *peer, struct end *end) {
 }
 
 static void note_open(struct peer *peer, const struct end *end) {
-    struct slot slot = {.id = end->frame.slot};
+    struct slot slot = {.id = end->frame.slot, .rank = end->frame.rank, .part = end->frame.part};
     struct bpsr_codec codec =
         bpsr_reader(end->start, bpsr_min(end->frame.length, sizeof end->start));
     bpsr_code_open(&codec, &slot.open);
-    slot.open.member_count = 0;
+    slot.open.members = NULL;
     if (!codec.bad && peer->slots_seen < MOST_SLOTS)
         peer->slots[peer->slots_seen++] = slot;
+}
+
+static void note_placement(struct end *end) {
+    end->epoch = end->frame.index;
+    memcpy(&end->share_count, end->start + offsetof(struct bpsr_placement, share_count),
+           sizeof end->share_count);
 }
 
 static size_t awaited_bytes(const struct end *end) {
@@ -143,6 +150,8 @@ static void digest(struct peer *peer, struct end *end) {
     default:
         if (end->frame.kind == BPSR_FRAME_OPEN)
             note_open(peer, end);
+        if (end->frame.kind == BPSR_FRAME_PLACEMENT)
+            note_placement(end);
         if (end->frame.kind == BPSR_FRAME_ROSTER)
             end->tenant = end->frame.slot;
         end->state = AWAITING_HEADER;

@@ -35,7 +35,8 @@ struct end {
     struct bpsr_greeting ours;
     struct patch patch; /* For the greeting. */
     struct bpsr_frame frame;
-    struct bpsr_id tenant; /* As the last ROSTER named it. */
+    struct bpsr_id tenant;       /* As the last ROSTER named it. */
+    uint32_t epoch, share_count; /* Of the last PLACEMENT. */
     size_t received;
     uint8_t start[256]; /* Of what is arriving. */
     uint32_t next_piece[MOST_SLOTS];
@@ -45,6 +46,7 @@ struct end {
 struct slot {
     struct bpsr_id id;
     struct bpsr_open open;
+    uint16_t rank, part; /* The node's, in one that it has opened. */
 };
 
 struct peer {

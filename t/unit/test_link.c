@@ -182,7 +182,9 @@ static uint8_t *lay_out(const struct end *end, size_t *length) {
     for (int i = 0; i < FRAMES; i++) {
         const struct bpsr_frame *frame = &end->messages[i].frame;
         const uint64_t words[] = {frame->kind | (uint64_t)frame->length << 32, frame->slot.low,
-                                  frame->slot.high, frame->index | (uint64_t)frame->value << 32};
+                                  frame->slot.high, frame->index | (uint64_t)frame->value << 32,
+                                  frame->lane | (uint64_t)frame->rank << 32 |
+                                      (uint64_t)frame->part << 48};
         for (int byte = 0; byte < BPSR_FRAME_BYTES; byte++)
             fputc((uint8_t)(words[byte / 8] >> byte % 8 * 8), out);
         fwrite(end->messages[i].body, 1, frame->length, out);
@@ -298,7 +300,7 @@ static void test_an_oversize_frame_breaks_the_link(void **state) {
 }
 
 static void test_a_truncated_frame_is_never_delivered(void **state) {
-    static const size_t cuts[] = {0, 1, 31, 32, 33, 131};
+    static const size_t cuts[] = {0, 1, 39, 40, 41, 139};
     struct bpsr_reactor *reactor = start_reactor(state, 1);
     for (uint32_t i = 0; i < 2 * BPSR_COUNT(cuts); i++) {
         int fds[2];

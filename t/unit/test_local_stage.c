@@ -1,5 +1,5 @@
-/* What is particular to ranks that share a machine: each one's local server goes when it does, and
- * a sum that one of them carries for the others meets joins and messages. */
+/* What is particular to ranks that share a machine: each may be a relay for the others, and a sum
+ * that one of them carries meets leavers, joins and messages. */
 #include "cluster.h"
 
 enum {
@@ -37,21 +37,47 @@ static void test_a_rank_that_leaves_at_once_takes_nothing_from_the_others(void *
     }
 }
 
-/* Rank 3 is never the first on its machine, so it needn't wait for the others. */
+/* A relay's shutdown waits for the other ranks of its machine. */
+static void *leave_meanwhile(void *job) {
+    REQUIRE_OK(bpsr_shutdown(job));
+    return NULL;
+}
+
+static pthread_t begin_leaving(struct cluster *cluster, uint32_t rank) {
+    pthread_t thread;
+    REQUIRE(pthread_create(&thread, NULL, leave_meanwhile, cluster->jobs[rank]) == 0);
+    cluster->jobs[rank] = NULL;
+    return thread;
+}
+
+static void await_leaving(bpsr_job *job, int leaver) {
+    uint32_t word;
+    bpsr_op *op;
+    REQUIRE_OK(bpsr_receive(job, &word, 1, BPSR_INT32, leaver, 0, NULL, &op));
+    REQUIRE_STATUS(finish(op), BPSR_ERR_LEFT);
+}
+
+static void shut_down(void *context, uint32_t rank) {
+    struct cluster *cluster = context;
+    bpsr_shutdown(cluster->jobs[rank]);
+    cluster->jobs[rank] = NULL;
+}
+
 static void check_leaver(void **state, const char *layout, bool leaves_first) {
     struct cluster cluster;
     bpsr_group *groups[3];
     bpsr_op *ops[3];
     uint32_t *tensors[3];
     cluster_open_on(&cluster, state, layout, 0);
-    if (leaves_first)
-        leave(&cluster, 3);
+    pthread_t leaver = leaves_first ? begin_leaving(&cluster, 3) : pthread_self();
+    for (uint32_t rank = 0; leaves_first && rank < 3; rank++)
+        await_leaving(cluster.jobs[rank], 3);
     for (uint32_t rank = 0; rank < 3; rank++) {
         tensors[rank] = tensor_new(3, rank, COUNT);
         REQUIRE_OK(sum_in_place(cluster.jobs[rank], tensors[rank], COUNT, NULL, &ops[rank]));
     }
     if (!leaves_first)
-        leave(&cluster, 3);
+        leaver = begin_leaving(&cluster, 3);
     for (uint32_t rank = 0; rank < 3; rank++) {
         REQUIRE_STATUS(finish(ops[rank]), BPSR_ERR_LEFT);
         REQUIRE_MENTION(bpsr_error(), "rank 3*left*this call");
@@ -67,6 +93,8 @@ static void check_leaver(void **state, const char *layout, bool leaves_first) {
         bpsr_group_destroy(groups[rank]);
         free(tensors[rank]);
     }
+    in_threads(3, shut_down, &cluster);
+    pthread_join(leaver, NULL);
     cluster_end(&cluster);
 }
 
