@@ -193,7 +193,7 @@ static void route_round(struct bpsr_seat *reporter, struct bpsr_seat *target,
         if (!placer->avoids_workers)
             bpsr_seat_warn(placer->seats[0], *fault);
         placer->avoids_workers = true;
-        target->state = BPSR_SEAT_LISTED;
+        target->is_unreachable = true;
         bpsr_remap_review(placer);
         if (is_start && bpsr_shares_deal(placer, false) == NULL)
             place_afresh(placer);

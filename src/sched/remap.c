@@ -231,14 +231,14 @@ static bool change_list(struct bpsr_seat *seat, const char *obstacle) {
 }
 
 static uint32_t due_weight(const struct bpsr_seat *seat) {
-    return (uint32_t)ceil(seat->due * BPSR_WHOLE_JOB - 0.01);
+    return (uint32_t)ceil(seat->due * BPSR_WHOLE_JOB);
 }
 
 static bool is_on_target(const struct bpsr_placer *placer) {
     BPSR_EACH_SEAT (seat, placer) {
         /* A limit of memory moves with every survey, which is no reason to move state. */
-        if ((seat->due > 0) != (seat->weight > 0) ||
-            fabs(seat->due - bpsr_seat_fraction(seat)) > seat->due / 200)
+        int64_t due = due_weight(seat);
+        if ((due > 0) != (seat->weight > 0) || llabs(due - seat->weight) > due / 200 + 1)
             return false;
     }
     return true;

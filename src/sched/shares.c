@@ -30,12 +30,13 @@ static bool may_sum(const struct bpsr_seat *seat, bool heeds_drains) {
     if (!bpsr_seat_is_rank(seat))
         return !seat->is_newcomer && !seat->has_drained && !(seat->is_draining && heeds_drains);
     /* A rank that has left dials no more. */
-    return seat->join->may_serve &&
+    return seat->join->may_serve && !seat->is_unreachable &&
            (seat->state == BPSR_SEAT_LINKED || !(placer->avoids_workers || placer->has_leavers));
 }
 
 /* A worker machine's part goes to the bpsr-servers on it, or else to its first willing rank. */
-static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double least_share) {
+static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double least_share,
+ double most_spare_share) {
     uint32_t machines = placer->roster.machine_count;
     uint16_t servers_on[BPSR_MAX_RANKS] = {0};
     double spare_share = 0, total = 0;
@@ -50,6 +51,7 @@ static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double 
         else
             spare_share += seat->due *= fmax(seat->speed.share, least_share);
     }
+    spare_share = fmin(spare_share, most_spare_share * machines);
     BPSR_EACH_SEAT (seat, placer) {
         if (seat->machine == BPSR_NO_MACHINE)
             seat->due = bpsr_server_weight(machines, spare_share, seat->due);
@@ -90,12 +92,14 @@ static bool fit(const struct bpsr_placer *placer, double total) {
 }
 
 const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
-    double total = weigh(placer, heeds_drains, 0);
+    double total = weigh(placer, heeds_drains, 0, INFINITY);
     if (total == 0)
-        total = weigh(placer, heeds_drains, 1); /* Servers that are too slow, but all there is. */
+        total = weigh(placer, heeds_drains, 1, INFINITY); /* Too slow, but all there is. */
     if (total == 0)
         return "nobody else can sum; start another bpsr-server";
-    if (!fit(placer, total))
+    /* What doesn't fit goes to those that would otherwise have no part. */
+    if (!fit(placer, total) &&
+        !fit(placer, weigh(placer, heeds_drains, 1, BPSR_WHOLE_SHARE - 1)))
         return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY; start another "
                "bpsr-server";
     return NULL;

@@ -2,6 +2,10 @@
 
 #include "worker/lanes/station.h"
 
+enum {
+    MOST_BORROWED = 16 /* Times a lane's own credit. */
+};
+
 static uint32_t span(const struct bpsr_partition *partition, uint32_t first, uint32_t end) {
     return bpsr_piece_span(partition->visit.bytes, partition->visit.piece_bytes, first, end);
 }
@@ -12,6 +16,11 @@ static bool contributes(const struct bpsr_partition *partition) {
 
 static bool receives(const struct bpsr_partition *partition) {
     return partition->visit.flags & BPSR_OPEN_RECEIVES;
+}
+
+/* The relay counts what it sends and gets for a merged slot. */
+static bool is_counted(const struct bpsr_partition *partition) {
+    return partition->lane->way != BPSR_LANE_LOCAL && partition->visit.machine.part_count == 0;
 }
 
 static bool is_opened(const struct bpsr_partition *partition) {
@@ -26,8 +35,11 @@ static int64_t window(const struct bpsr_lane *lane) {
     const struct bpsr_station *station = lane->station;
     if (lane->way == BPSR_LANE_LOCAL)
         return station->local_window_bytes;
+    /* With more lanes than partitions, each that has one may use some of the others' credit. */
+    int64_t weight = bpsr_clamp(station->weight / bpsr_max((int64_t)station->by_slot.count, 1),
+                                lane->weight, (int64_t)MOST_BORROWED * lane->weight);
     return bpsr_credit_window(&station->credit, station->weight / (double)BPSR_WHOLE_WEIGHT,
-                              lane->weight / (double)BPSR_WHOLE_WEIGHT, station->round_trip_ns);
+                              (double)weight / BPSR_WHOLE_WEIGHT, station->round_trip_ns);
 }
 
 /* Adds the partition's unanswered bytes to the lane's accounts, or with -1 takes them out. */
@@ -167,7 +179,7 @@ static bool push_run(struct bpsr_partition *partition, uint32_t end) {
             link, &frame, partition->visit.in + span(partition, 0, piece), partition);
     *(piece < partition->asked ? &lane->asked_bytes : &lane->eager_bytes) += frame.length;
     bpsr_credit_spend(credit_of(lane), frame.length, core->now_ns);
-    if (lane->way != BPSR_LANE_LOCAL) {
+    if (is_counted(partition)) {
         core->counters.pushed_bytes += frame.length;
         core->counters.asked_bytes += piece < partition->asked ? frame.length : 0;
     }
@@ -301,7 +313,7 @@ static void on_answer(struct bpsr_partition *partition, const struct bpsr_frame 
                       uint32_t end) {
     struct bpsr_lane *lane = partition->lane;
     struct bpsr_core *core = partition->core;
-    core->counters.pulled_bytes += lane->way == BPSR_LANE_LOCAL ? 0 : frame->length;
+    core->counters.pulled_bytes += is_counted(partition) ? frame->length : 0;
     if (contributes(partition))
         bpsr_credit_answered(credit_of(lane), span(partition, partition->answered, end),
                              lane->station->round_trip_ns, core->now_ns);

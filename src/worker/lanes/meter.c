@@ -67,12 +67,13 @@ void bpsr_meter_return(struct bpsr_lanes *lanes, const struct bpsr_partition *pa
     const struct bpsr_visit *visit = &partition->visit;
     if (!is_metered(lanes, partition))
         return;
-    if (lanes->meter.is_bulk && partition->status == 0) {
+    if (lanes->meter.is_bulk && partition->status == 0 && partition->op->agreed_ns != 0) {
         lane->meter.bytes += bpsr_piece_span(visit->bytes, visit->piece_bytes,
                                              partition->first_piece, partition->piece_count);
         lane->meter.busy_ns += busy_ns(lane, partition->op);
-        lane->meter.since_ns = lanes->context->core->now_ns;
     }
+    if (partition->status == 0)
+        lane->meter.since_ns = lanes->context->core->now_ns;
     lanes->meter.away_bytes -= visit->bytes;
     lanes->meter.is_bulk &= lanes->meter.away_bytes > 0;
 }

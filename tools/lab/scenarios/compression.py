@@ -50,8 +50,7 @@ def _bytes_each_way(setup: Setup, lab: Lab, method: str) -> tuple[float, float]:
     workers = lab.hosts // 2
     before = [lab.sent_bytes(host) for host in range(lab.hosts)]
     flags = f"--compression={method}", f"--size={setup.size}", "--in-place", *setup.rounds
-    # Otherwise the job would begin by measuring its servers, with megabytes of its own.
-    with run_job(setup.plan(workers, workers, *flags, BPSR_SERVER_SHARE="100"), lab) as job:
+    with run_job(setup.plan(workers, workers, *flags), lab) as job:
         job.finish()
     rounds = setup.warm_up + setup.iterations
     sent = [(lab.sent_bytes(host) - start) / rounds for host, start in enumerate(before)]

@@ -25,9 +25,7 @@ GROWING_TENSOR_BYTES = KIB
 def _serve(setup: Setup, encrypts: bool) -> tuple[ours.Measurement, int]:
     """Also gives the bytes that the server receives and sends in an iteration."""
     cluster, work = Cluster(2, 1), tensors.one_tensor(setup.size)
-    # Without a share, the server would first be measured, with bytes that aren't counted.
-    settings = {"BPSR_EMBED_SERVER": "0", "BPSR_SERVER_SHARE": "100"}
-    settings["BPSR_ENCRYPT"] = str(int(encrypts))
+    settings = {"BPSR_EMBED_SERVER": "0", "BPSR_ENCRYPT": str(int(encrypts))}
     return ours.measure(setup, cluster, work, **settings), 2 * cluster.machines * work.bytes
 
 
@@ -94,8 +92,7 @@ def many_workers(setup: Setup, workers: int, servers: int, encrypts: bool = Fals
     if encrypts:
         if reason := Lab.why_unavailable():
             raise LabError(reason)
-        # Servers with other host names would be measured too, which those on loopback aren't.
-        settings = {"BPSR_TOKEN": secrets.token_hex(16), "BPSR_SERVER_SHARE": "100"}
+        settings = {"BPSR_TOKEN": secrets.token_hex(16)}
         plan = setup.plan(workers, servers, *flags, **{**settings, **setup.settings})
     with run_job(dataclasses.replace(plan, is_apart=encrypts)) as job:
         bench = job.finish(watch_memory=True)

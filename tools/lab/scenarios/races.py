@@ -81,13 +81,11 @@ def _against_one_tensor(
 def run(setup: Setup, race: Race) -> Outcome:
     cluster, work = dataclasses.replace(race.cluster, rate=setup.rate), race.work(setup.size)
     limit = limit_seconds(cluster, work)
-    # The probes that measure servers at the start would count as the tensor's bytes.
-    settings = {} if race.most_sent is None else {"BPSR_SERVER_SHARE": "100"}
-    own = ours.measure(setup, cluster, work, **settings)
+    own = ours.measure(setup, cluster, work)
     figures, timings, errors = [_own_figure(race, own.timing, limit)], {"bpsr": own.timing}, []
     # The peers don't encrypt.
     if setup.peers and cluster.machines > 1 and "BPSR_ENCRYPT" not in setup.settings:
-        timings[NO_CIPHER] = ours.measure(setup, cluster, work, BPSR_ENCRYPT="0", **settings).timing
+        timings[NO_CIPHER] = ours.measure(setup, cluster, work, BPSR_ENCRYPT="0").timing
         figures.append(_without_cipher(_own_figure(race, timings[NO_CIPHER], limit)))
     if race.most_sent is not None:
         detail = " and ".join(f"{each / MIB:.1f} MiB" for each in own.sent_bytes)
@@ -171,6 +169,11 @@ RACES = {
         "8+8, 32 MiB, 500 Mbit/s",
         Race(Cluster(8, 8, rate="500mbit"), "sum", least_share=95, least_speed={GLOO: 1.65}),
         size=32 * MIB,
+    ),
+    "6+6": _scenario(
+        "6+6, 12 MiB, 150 Mbit/s",
+        Race(Cluster(6, 6, rate="150mbit"), "sum", least_share=95),
+        size=12 * MIB,
     ),
     "2x2+2": _scenario(
         "2 machines of 2 ranks + 2 servers, 64 MiB, 1 Gbit/s",

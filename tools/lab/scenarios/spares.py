@@ -1,6 +1,7 @@
 """The scenarios in which servers come, drain, or are slower than the workers."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Sequence
@@ -41,26 +42,52 @@ def _flags(setup: Setup) -> tuple[str, ...]:
     return (f"--size={setup.size}", "--in-place", *setup.rounds)
 
 
+def _set_rates(setup: Setup, lab: Lab, shares: Sequence[float]) -> None:
+    """shares gives each server's link's rate, against a worker's."""
+    for number, share in enumerate(shares):
+        lab.set_rate(WORKERS + number, f"{share * _link_rate(setup) / 1e3:.0f}kbit")
+
+
 def _wait_for_start(job: Processes) -> None:
     job.wait_until(lambda: "started" in job.with_role("scheduler")[0].said())
 
 
-def spot(setup: Setup) -> Outcome:
-    """Four servers come to a running job, and later get SIGTERM."""
+def _come_and_go(setup: Setup, shares: Sequence[float]) -> tuple[dict[str, Any], list[float]]:
+    """Servers with links of these shares come to a running job, and later get SIGTERM.
+
+    Also gives the times when they came, got it, and had gone."""
     plan = setup.plan(WORKERS, 0, *_flags(setup), BPSR_LOG_LEVEL="info")
     length = setup.iterations * _limit(setup, 0)
-    with Lab(2 * WORKERS, setup.rate) as lab, run_job(plan, lab) as job:
+    with Lab(WORKERS + len(shares), setup.rate) as lab, run_job(plan, lab) as job:
+        _set_rates(setup, lab, shares)
         _wait_for_start(job)
         time.sleep(ARRIVAL * length)
         arrived = time.time()
-        servers = [add_server(job, plan, WORKERS + number) for number in range(WORKERS)]
+        servers = [add_server(job, plan, WORKERS + number) for number in range(len(shares))]
         time.sleep((NOTICE - ARRIVAL) * length)
         noticed = time.time()
         for server in servers:
             server.process.terminate()
         job.wait_until(lambda: all(server.poll() == 0 for server in servers))
         drained = time.time()
-        bench = job.finish()
+        return job.finish(), [arrived, noticed, drained]
+
+
+def _longest_delay(row: dict[str, Any], arrived: float) -> Figure:
+    steps = list(zip(row["ended"], row["seconds"], strict=True))
+    usual = statistics.median(took for ended, took in steps if ended < arrived)
+    longest = max(took for ended, took in steps if ended >= arrived)
+    detail = f"{show_seconds(longest)}, against {show_seconds(usual)}"
+    return Figure("longest step beyond the usual", longest - usual, "<=", 0.25, "s", detail)
+
+
+def slow_spot(setup: Setup, share: float) -> Outcome:
+    bench, (arrived, *_) = _come_and_go(setup, [share])
+    return Outcome([_longest_delay(bench["results"][0], arrived)], bench)
+
+
+def spot(setup: Setup) -> Outcome:
+    bench, (arrived, noticed, drained) = _come_and_go(setup, [1] * WORKERS)
     (row,) = bench["results"]
     # An iteration began after the one before it had ended.
     rounds = list(zip(row["ended"], row["ended"][1:], row["seconds"][1:], strict=False))
@@ -69,6 +96,7 @@ def spot(setup: Setup) -> Outcome:
     fast_from = next((began for began, took in served if limit / took >= 0.95), noticed)
     figures = [
         Figure("time until 95% of the new limit", fast_from - arrived, "<=", 2, "s"),
+        _longest_delay(row, arrived),
         _share("share with servers", [t for began, t in served if began >= fast_from], limit, 95),
         Figure("time to drain", drained - noticed, "<=", None, "s"),
         _share("share after", [t for b, _, t in rounds if b > drained], _limit(setup, 0), 95),
@@ -77,10 +105,8 @@ def spot(setup: Setup) -> Outcome:
 
 
 def _run_with(setup: Setup, shares: Sequence[float]) -> dict[str, Any]:
-    """shares gives each server's link's rate, against a worker's."""
     with Lab(WORKERS + len(shares), setup.rate) as lab:
-        for number, share in enumerate(shares):
-            lab.set_rate(WORKERS + number, f"{share * _link_rate(setup) / 1e3:.0f}kbit")
+        _set_rates(setup, lab, shares)
         with run_job(setup.plan(WORKERS, len(shares), *_flags(setup)), lab) as job:
             return job.finish()
 
@@ -121,6 +147,14 @@ def slowing_server(setup: Setup) -> Outcome:
 _SLOW = Scenario("4+4, 1 Gbit/s, but the servers at 400 Mbit/s", slow_servers)
 SPARE_SCENARIOS = {
     "spot": Scenario("4 servers come to a running 4+0, and then drain", spot, iterations=20),
+    **{
+        f"spot-{percent}": Scenario(
+            f"the same with one server, at {percent}% of the workers' rate",
+            functools.partial(slow_spot, share=percent / 100),
+            iterations=12,
+        )
+        for percent in (1, 10, 50)
+    },
     "slow-servers": _SLOW,
     "slow-server": dataclasses.replace(
         _SLOW, summary="4+2, with and without a third at a tenth of the rate", run=one_slow_server
