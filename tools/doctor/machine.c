@@ -104,7 +104,8 @@ static int64_t estimate_descriptors(const struct bpsr_settings *settings) {
                         : bpsr_worker_reactors_for(bpsr_host_cpus(each), for_rank);
     int64_t to_servers = bpsr_max(settings->server_count, 0) *
                          bpsr_server_reactors_for(bpsr_host_cpus(1), for_rank * each);
-    return SPARE_DESCRIPTORS + (machines + ranks) * cores + to_servers;
+    /* It may sum for every machine, and relays its part of its own machine's lanes. */
+    return SPARE_DESCRIPTORS + 2 * each + machines * cores + (machines * cores + to_servers) / each;
 }
 
 static void check_descriptors(struct findings *findings, const struct bpsr_settings *settings) {

@@ -83,13 +83,15 @@ static int report(const struct options *options, const struct findings *findings
 }
 
 /* Rank 0 reports. A job that has failed can't bring it the news, so each machine then tells its
- * own, and does so before leaving, since a launcher may end all ranks when the first exits. */
+ * own, as does a relay that was blocked. They do so before leaving, since a launcher may end all
+ * ranks when the first exits. */
 static int examine_job(const struct options *options, struct findings *findings,
                        const struct bpsr_identity *identity) {
     struct tour tour = {.findings = findings, .duration_ns = options->duration_ns};
     bool failed = tour_run(&tour) != 0;
     int status = BPSR_EXIT_FAILED;
-    if (failed ? identity->join.local_rank <= 0 : tour.network.is_whole) {
+    bool has_news = identity->join.local_rank <= 0 || network_has_blocked_link(&tour.network);
+    if (failed ? has_news : tour.network.is_whole) {
         if (failed)
             findings_add(findings, LEVEL_PROBLEM, "job", "%s", bpsr_error());
         diagnose(&tour.network, findings);

@@ -32,6 +32,28 @@ struct link *network_add_links(struct network *network, size_t count) {
     return network->links + network->link_count - count;
 }
 
+void network_note_link(struct network *network, const struct link *link) {
+    size_t index = 0;
+    while (index < network->link_count && network->links[index].to < link->to)
+        index++;
+    if (index == network->link_count || network->links[index].to != link->to) {
+        network_add_links(network, 1);
+        memmove(network->links + index + 1, network->links + index,
+                (network->link_count - 1 - index) * sizeof *link);
+    } else if (network->links[index].is_blocked) {
+        return;
+    }
+    network->links[index] = *link;
+}
+
+bool network_has_blocked_link(const struct network *network) {
+    for (size_t i = 0; i < network->link_count; i++) {
+        if (network->links[i].is_blocked)
+            return true;
+    }
+    return false;
+}
+
 void network_name(struct network *network, uint32_t node, const char *host) {
     char *name = network->nodes[node].name;
     if (host[0] != '\0' && strchr(name, '(') == NULL)

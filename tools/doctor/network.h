@@ -59,6 +59,12 @@ void network_destroy(struct network *network);
 /* Room for so many more links, which the caller fills. */
 struct link *network_add_links(struct network *network, size_t count);
 
+/* For the links of one source: keeps one to each node, in their order. A link counts as blocked if
+ * any of its lanes ever was. */
+void network_note_link(struct network *network, const struct link *link);
+
+bool network_has_blocked_link(const struct network *network);
+
 /* Gives a node that has only its number this host, unless it is empty. */
 void network_name(struct network *network, uint32_t node, const char *host);
 

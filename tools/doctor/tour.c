@@ -11,8 +11,7 @@ enum {
 
 /* ---- Joining ---- */
 
-/* On core 0, and only until the job has started or failed. A link counts as blocked if any of its
- * lanes was, in any epoch. */
+/* On core 0, and only until the job has started or failed. */
 static void note_dial(struct bpsr_dial_watcher *watcher, const struct bpsr_roster *roster,
                       uint32_t node, const struct bpsr_endpoint *endpoint,
                       const struct bpsr_dial *dial) {
@@ -22,23 +21,15 @@ static void note_dial(struct bpsr_dial_watcher *watcher, const struct bpsr_roste
     if (node >= network_node_count(network) ||
         network->nodes[node].site == network->nodes[roster->node].site)
         return;
-    size_t index = 0;
-    while (index < network->link_count && network->links[index].to != node)
-        index++;
-    if (index == network->link_count)
-        *network_add_links(network, 1) = (struct link){.from = roster->node, .to = node};
-    struct link *link = &network->links[index];
-    link->is_loopback = bpsr_endpoint_is_loopback(endpoint);
-    link->is_encrypted = dial->connection.is_encrypted;
-    bpsr_text_copy(link->endpoint, sizeof link->endpoint, bpsr_endpoint_text(endpoint).text);
-    if (dial->fault.status != 0) {
-        link->is_blocked = true;
-        bpsr_text_copy(link->reason, sizeof link->reason, dial->fault.text);
-    }
-}
-
-static int by_target(const void *a, const void *b) {
-    return (int)((const struct link *)a)->to - (int)((const struct link *)b)->to;
+    struct link link = {.from = roster->node,
+                        .to = node,
+                        .is_blocked = dial->fault.status != 0,
+                        .is_loopback = bpsr_endpoint_is_loopback(endpoint),
+                        .is_encrypted = dial->connection.is_encrypted};
+    bpsr_text_copy(link.endpoint, sizeof link.endpoint, bpsr_endpoint_text(endpoint).text);
+    if (link.is_blocked)
+        bpsr_text_copy(link.reason, sizeof link.reason, dial->fault.text);
+    network_note_link(network, &link);
 }
 
 static int join(struct tour *tour) {
@@ -53,8 +44,6 @@ static int join(struct tour *tour) {
         status = bpsr_init_wait(tour->job, -1);
     if (status == 0 && network->nodes == NULL)
         network_init(network, &tour->job->context.roster);
-    if (network->link_count > 0)
-        qsort(network->links, network->link_count, sizeof *network->links, by_target);
     return status;
 }
 
@@ -75,6 +64,47 @@ static void place_servers(struct network *network, const bpsr_job *job) {
 static bool leads_machine(const struct tour *tour) {
     uint32_t rank = tour->job->context.roster.node;
     return tour->network.nodes[rank].site == rank;
+}
+
+/* Both ranks call it. */
+static int move(bpsr_job *job, uint32_t from, uint32_t to, void *data, size_t bytes) {
+    if (bytes == 0)
+        return 0;
+    bpsr_op *op;
+    int status = job->context.roster.node == from
+                     ? bpsr_send(job, data, bytes, BPSR_UINT8, (int)to, 0, NULL, &op)
+                     : bpsr_receive(job, data, bytes, BPSR_UINT8, (int)from, 0, NULL, &op);
+    return status != 0 ? status : bpsr_wait(op);
+}
+
+static int hand_links_over(struct tour *tour, uint32_t from, uint32_t to) {
+    struct network *network = &tour->network;
+    bool gives = tour->job->context.roster.node == from;
+    uint32_t count = (uint32_t)network->link_count;
+    int status = move(tour->job, from, to, &count, sizeof count);
+    for (uint32_t i = 0; i < count && status == 0; i++) {
+        struct link link = gives ? network->links[i] : (struct link){0};
+        status = move(tour->job, from, to, &link, sizeof link);
+        link.from = to;
+        if (status == 0 && !gives)
+            network_note_link(network, &link);
+    }
+    if (gives)
+        network->link_count = 0;
+    return status;
+}
+
+/* Each rank has dialled only the lanes that it relays. The machine's first measures them all. */
+static int pool_links(struct tour *tour) {
+    const struct bpsr_context *context = &tour->job->context;
+    const struct bpsr_seating *seating = &context->seating;
+    int status = 0;
+    for (uint32_t seat = 1; context->local_lanes > 0 && seat < seating->count && status == 0;
+         seat++) {
+        if (seating->own_seat == 0 || seating->own_seat == seat)
+            status = hand_links_over(tour, seating->ranks[seat], seating->ranks[0]);
+    }
+    return status;
 }
 
 /* ---- Measuring ---- */
@@ -128,7 +158,8 @@ static int measure(struct tour *tour) {
         if (status == 0 && places[i] != BPSR_NO_NODE)
             status = probe_round_trip(&probe, &network->links[i]);
     }
-    uint32_t own = job->context.roster.machine_of[job->context.roster.node], machines = network->machines;
+    uint32_t own = job->context.roster.machine_of[job->context.roster.node],
+             machines = network->machines;
     for (uint32_t round = 0; status == 0 && network->workers_sum && round < 2 * machines; round++) {
         uint32_t partner = (round / 2 + machines - own) % machines;
         bool sends = (round % 2 == 0) == (own < partner);
@@ -157,8 +188,11 @@ static void check_cipher(struct tour *tour) {
     uint32_t lanes = 0;
     for (uint32_t i = 0; i < plan->lane_count; i++)
         lanes += plan->lanes[i].node == fastest->to;
-    cipher_check_link(tour->findings, fastest,
-                      (uint32_t)bpsr_clamp(lanes, 1, tour->job->reactor.core_count));
+    const struct bpsr_context *context = &tour->job->context;
+    uint32_t relays =
+        context->seating.count > 1 ? context->seating.count * context->local_lanes : 0;
+    uint32_t senders = relays > 0 ? relays : tour->job->reactor.core_count;
+    cipher_check_link(tour->findings, fastest, (uint32_t)bpsr_clamp(lanes, 1, senders));
 }
 
 static int32_t element_of(uint32_t rank, uint32_t index) {
@@ -225,28 +259,17 @@ static void keep_own_part(struct tour *tour) {
     network->link_count = kept;
 }
 
-/* From rank to rank 0. Both call it. */
-static int move(bpsr_job *job, uint32_t rank, void *data, size_t bytes) {
-    if (bytes == 0)
-        return 0;
-    bpsr_op *op;
-    int status = job->context.roster.node == rank
-                     ? bpsr_send(job, data, bytes, BPSR_UINT8, 0, 0, NULL, &op)
-                     : bpsr_receive(job, data, bytes, BPSR_UINT8, (int)rank, 0, NULL, &op);
-    return status != 0 ? status : bpsr_wait(op);
-}
-
 static int send_part(struct tour *tour, struct cover *cover) {
     bpsr_job *job = tour->job;
     uint32_t rank = job->context.roster.node;
     cover->finding_count = (uint32_t)tour->findings->count;
     cover->link_count = (uint32_t)tour->network.link_count;
-    int status = move(job, rank, cover, sizeof *cover);
+    int status = move(job, rank, 0, cover, sizeof *cover);
     if (status == 0)
         status =
-            move(job, rank, tour->findings->all, cover->finding_count * sizeof(struct finding));
+            move(job, rank, 0, tour->findings->all, cover->finding_count * sizeof(struct finding));
     if (status == 0)
-        status = move(job, rank, tour->network.links, cover->link_count * sizeof(struct link));
+        status = move(job, rank, 0, tour->network.links, cover->link_count * sizeof(struct link));
     return status;
 }
 
@@ -254,18 +277,18 @@ static int receive_part(struct tour *tour, uint32_t rank) {
     struct findings *findings = tour->findings;
     struct network *network = &tour->network;
     struct cover cover = {0};
-    int status = move(tour->job, rank, &cover, sizeof cover);
+    int status = move(tour->job, rank, 0, &cover, sizeof cover);
     if (status != 0)
         return status;
     network_name(network, rank, cover.host);
     findings->all =
         resize(findings->all, findings->count + cover.finding_count, sizeof(struct finding));
-    status = move(tour->job, rank, findings->all + findings->count,
+    status = move(tour->job, rank, 0, findings->all + findings->count,
                   cover.finding_count * sizeof(struct finding));
     if (status != 0)
         return status;
     findings->count += cover.finding_count;
-    status = move(tour->job, rank, network_add_links(network, cover.link_count),
+    status = move(tour->job, rank, 0, network_add_links(network, cover.link_count),
                   cover.link_count * sizeof(struct link));
     if (status != 0)
         network->link_count -= cover.link_count;
@@ -296,6 +319,8 @@ int tour_run(struct tour *tour) {
         return status;
     describe_host(tour->job, &own);
     network_name(network, tour->job->context.roster.node, own.host);
+    if (status == 0)
+        status = pool_links(tour);
     if (status == 0) {
         place_servers(network, tour->job);
         status = measure(tour);

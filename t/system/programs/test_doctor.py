@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import platform
 import re
 import resource
 import shutil
@@ -240,6 +239,19 @@ def test_with_torchruns_variables_a_machines_first_rank_speaks_for_it(job, quick
     assert [finding["node"] for finding in found(report, "warning", "settings")] == [2]
 
 
+def test_a_machines_links_are_measured_whichever_rank_relays_them(job, quick):
+    job.use_scheduler(machines=3, servers=2)
+    job.settings |= quick | {"WORLD_SIZE": 6, "BPSR_CORES": 1}
+    job.add_scheduler()
+    for _ in range(2):
+        job.add_server()
+    doctors = [start_doctor(job, RANK=rank, DMLC_WORKER_ID=rank // 2) for rank in range(6)]
+    report = only_report(job, doctors, status=0)
+    every = {(ours, theirs) for ours in (0, 2, 4) for theirs in (0, 2, 4, 6, 7) if ours != theirs}
+    assert pairs(report, "there") == pairs(report, "round_trip_seconds") == every
+    assert len(report["job"]["links"]) == len(every)
+
+
 def test_under_bpsr_run_the_report_is_text(build, quick):
     doctor = [build / "bpsr-doctor", "--time=20ms"]
     text = run(build / "bpsr-run", "-n", "2", "-s", "2", *doctor, **quick).stdout
@@ -324,21 +336,30 @@ def test_a_node_that_is_slow_in_one_direction_is_named(lab, job, quick, node, wa
     check_forecast(report)
 
 
-def test_a_cipher_that_limits_a_link_is_named(lab, job, quick):
-    """OpenSSL is told that the processor has no instructions for it."""
-    if platform.machine() not in ("x86_64", "aarch64"):
-        pytest.skip("OpenSSL can't be slowed on this processor")
-    for host in range(2):
-        lab.set_rate(host, "20gbit")
-    job.settings |= quick | {"OPENSSL_ia32cap": "0:0", "OPENSSL_armcap": 0, "BPSR_CORES": 1}
-    job.settings |= {"DMLC_PS_ROOT_URI": lab.address(0), "DMLC_NUM_WORKER": 2}
+def test_a_cipher_that_limits_a_link_is_named(lab, job, quick, tmp_path):
+    """Whatever the load, the cipher seems to take a minute of the processor for each buffer."""
+    clock = """
+        #include <sys/syscall.h>
+        #include <time.h>
+        #include <unistd.h>
+        int clock_gettime(clockid_t clock, struct timespec *now) {
+            static __thread time_t minutes;
+            if (clock != CLOCK_THREAD_CPUTIME_ID)
+                return syscall(SYS_clock_gettime, clock, now);
+            *now = (struct timespec){.tv_sec = 60 * minutes++};
+            return 0;
+        }
+    """
+    compile_library(tmp_path / "clock.so", clock)
+    job.settings |= quick | {"DMLC_PS_ROOT_URI": lab.address(0), "DMLC_NUM_WORKER": 2}
+    job.settings["BPSR_CORES"] = 1
     job.add_scheduler(lab.command(0, []))
-    flags = ["--json", "--time=300ms"]
-    # With a small part of a processor, that and not the cipher would be the limit.
-    urgent = [lab.command(host, ["nice", "-n", "-20"]) for host in range(2)]
-    doctors = [start_doctor(job, urgent[h], flags, DMLC_WORKER_ID=h) for h in range(2)]
+    slowed = ["env", f"LD_PRELOAD={tmp_path / 'clock.so'}"]
+    doctors = [start_doctor(job, lab.command(h, slowed), DMLC_WORKER_ID=h) for h in range(2)]
     named = found(only_report(job, doctors, status=0), "warning", "encryption")
-    check_names(words(named), "cipher.* 1 reactor.*BPSR_CORES")
+    assert [(each["node"], each["peer"]) for each in named] == [(0, 1), (1, 0)]
+    for each in named:
+        check_names(words([each]), f"cipher.*{lab.address(each['peer'])}.* 1 reactor.*BPSR_CORES")
 
 
 def test_a_slow_link_between_two_sound_machines_is_named(lab, job, quick):
@@ -372,6 +393,21 @@ def test_a_worker_that_no_other_reaches_is_named_though_the_job_routes_around_it
     assert blocked["node"] == 2
     assert re.match(rf"rank 2 \(.*{lab.address(2)}\) is blocked", blocked["text"])
     assert pairs(report, "there") == {(source, SERVER) for source in range(WORKERS)}
+
+
+@pytest.mark.slow
+def test_a_blocked_link_is_told_by_the_rank_that_relays_it(lab, job, quick):
+    """Each of the two ranks relays the one lane of one server."""
+    job.settings |= quick | {"DMLC_PS_ROOT_URI": lab.address(SERVER), "DMLC_NUM_WORKER": 1}
+    job.settings |= {"DMLC_NUM_SERVER": 2, "BYTEPS_FORCE_DISTRIBUTED": 1, "WORLD_SIZE": 2}
+    job.settings |= {"BPSR_CORES": 1, "BPSR_PEER_TIMEOUT": 4, "DMLC_WORKER_ID": 0}
+    job.add_scheduler(lab.command(SERVER, []))
+    for host in (1, 2):
+        block(lab, 0, lab.address(host))
+        job.add_server(lab.command(host, []))
+    doctors = [start_doctor(job, lab.command(0, []), RANK=r, LOCAL_RANK=r) for r in range(2)]
+    first, second = (pairs(json.loads(text), "blocked") for text in outputs(doctors, status=1))
+    assert (first, second) in (({(0, 2)}, {(1, 3)}), ({(0, 3)}, {(1, 2)}))
 
 
 @pytest.mark.slow
