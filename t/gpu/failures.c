@@ -209,6 +209,20 @@ void try_stuck(struct trial *trial) {
     tensor_free(trial, tensor);
 }
 
+/* Every rank's stream takes longer than the call's timeout, so none of them is late. */
+void try_all_slow(struct trial *trial) {
+    struct tensor tensor = addend_new(trial, 1, trial->scale, trial->stream);
+    struct hold *hold = hold_stream(trial, trial->stream);
+    bpsr_op *op = start_sum(trial, tensor, ON_GPU(.stream = trial->stream, .timeout_ms = 2000));
+    usleep(2100 * 1000);
+    meet(trial);
+    if (trial->rank == VICTIM)
+        usleep(50 * 1000);
+    hold_release(hold);
+    REQUIRE_OK(finish(op));
+    addend_check(trial, tensor, 1, (1U << trial->size) - 1, trial->stream);
+}
+
 /* No rank's stream gets to its tensor, so no server has anyone to wait for. */
 void try_all_stuck(struct trial *trial) {
     struct tensor tensor = addend_new(trial, 1, trial->scale, trial->stream);

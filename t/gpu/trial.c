@@ -39,6 +39,7 @@ static const struct scenario {
     {"death", try_death},
     {"leaving", try_leaving},
     {"stuck", try_stuck},
+    {"all-slow", try_all_slow},
     {"all-stuck", try_all_stuck},
     {"stale", try_stale},
     {"error", try_error},

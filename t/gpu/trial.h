@@ -110,7 +110,8 @@ void try_servers(struct trial *trial);
 /* failures.c */
 void try_refusals(struct trial *trial), try_failure(struct trial *trial),
     try_death(struct trial *trial);
-void try_all_stuck(struct trial *trial), try_stale(struct trial *trial);
+void try_all_slow(struct trial *trial), try_all_stuck(struct trial *trial);
+void try_stale(struct trial *trial);
 void try_leaving(struct trial *trial), try_stuck(struct trial *trial),
     try_error(struct trial *trial);
 void try_misuse(struct trial *trial), try_calls(struct trial *trial);

@@ -39,7 +39,8 @@ uint64_t bpsr_smallest_batch_bytes(const struct bpsr_context *context) {
 }
 
 size_t bpsr_pinned_bytes(const struct bpsr_context *context) {
-    uint64_t batch_bytes = staged_batch_bytes(context, context->locale->is_whole ? 1 : context->seating.most);
+    uint64_t batch_bytes =
+        staged_batch_bytes(context, context->locale->is_whole ? 1 : context->seating.most);
     return (size_t)bpsr_max(context->settings.pinned_bytes, (int64_t)batch_bytes);
 }
 
@@ -71,8 +72,8 @@ static void plan(struct bpsr_flow *flow, bool with_nccl) {
         if (transfer->leaning.way == BPSR_LEAN_ONTO && op->matching == BPSR_MATCH_COLLECTIVE)
             flow->batch_bytes =
                 unit_bytes(context) *
-                (uint64_t)bpsr_max((int64_t)(flow->full_bytes / unit_bytes(context) / bpsr_op_size(op)),
-                                   1);
+                (uint64_t)bpsr_max(
+                    (int64_t)(flow->full_bytes / unit_bytes(context) / bpsr_op_size(op)), 1);
     }
 }
 

@@ -77,7 +77,8 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
 /* Whether each rank carries one of the equal shards, as a reduce-scatter and an all-gather need. */
 static bool is_dealt_evenly(const struct bpsr_batch *batch, const struct shard *shard) {
     return shard->next <= batch->flow->shard_count &&
-           batch->flow->shard_count == op_of(batch)->context->seating.count && seat_of_pivot(batch) < 0;
+           batch->flow->shard_count == op_of(batch)->context->seating.count &&
+           seat_of_pivot(batch) < 0;
 }
 
 static uint8_t *pinned_of(const struct bpsr_batch *batch, const struct shard *shard) {

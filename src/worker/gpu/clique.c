@@ -96,13 +96,14 @@ static void invitation_came(struct bpsr_errand *errand) {
     if (passage == NULL)
         return;
     const struct bpsr_context *context = passage->op->context;
-    start_work(passage,
-               (struct bpsr_gpu_work){.kind = BPSR_GPU_CONNECT,
-                                      .memory = &clique_of(passage)->invitation,
-                                      .bytes = context->locale->is_whole ? 0 : bpsr_pinned_bytes(context),
-                                      .seat = context->seating.own_seat,
-                                      .seat_count = context->seating.count},
-               connected);
+    start_work(
+        passage,
+        (struct bpsr_gpu_work){.kind = BPSR_GPU_CONNECT,
+                               .memory = &clique_of(passage)->invitation,
+                               .bytes = context->locale->is_whole ? 0 : bpsr_pinned_bytes(context),
+                               .seat = context->seating.own_seat,
+                               .seat_count = context->seating.count},
+        connected);
 }
 
 static void share_invitation(struct bpsr_passage *passage) {

@@ -137,6 +137,8 @@ static void home_answered(struct bpsr_errand *errand) {
 /* The home is the one that a host tensor would have, so that it can tell if the ranks differ. */
 static void go_home(struct bpsr_passage *passage) {
     struct bpsr_transfer home;
+    /* The wait for the caller's stream is no part of the timeout. */
+    passage->op->begun_ns = passage->op->context->core->now_ns;
     bpsr_op_find_home(passage->op, &home);
     passage->partner = home.partner;
     bpsr_errand_prepare(&passage->errand, passage->op, home_answered);
