@@ -19,7 +19,7 @@ from hosts import Relay
 from operations import MIB
 from processes import run
 
-GREETING_BYTES = 64
+PROTOCOL, GREETING_BYTES = 3, 64
 HAS_TOKEN, ENCRYPTS = 1, 2
 ASKS, ACCEPTS = 0, 1
 ZEROMQ_SIGNATURE = b"\xff" + bytes(7) + b"\x01\x7f"
@@ -44,7 +44,7 @@ def read_exactly(connection, count):
 
 
 def frame(kind, length=0):
-    return struct.pack("<II16xII", kind, length, 0, 0)
+    return struct.pack("<II32x", kind, length)
 
 
 def scheduler_address(job):
@@ -95,22 +95,24 @@ def test_another_protocol_version_is_refused_with_both_values_and_addresses(new_
 def test_a_node_of_the_first_protocol_hears_this_ones_version_at_either_end(new_job):
     """It sends a whole greeting at once, and judges by the first 8 bytes that it gets."""
     older = b"bpsr" + struct.pack("<HH", 1, 0) + bytes(56)
+    ours = b"bpsr" + struct.pack("<H", PROTOCOL)
+    versions = rf"protocol 1\D*this node {PROTOCOL}\D*install"
     job = new_job()
     with dialed_by_a_worker(job) as connection:
         connection.sendall(older)
-        assert read_exactly(connection, 6) == b"bpsr\2\0"
-        job.workers[0].joined().check_failed("CONFIG", r"protocol 1\D*this node 2\D*install")
+        assert read_exactly(connection, 6) == ours
+        job.workers[0].joined().check_failed("CONFIG", versions)
     job = new_job()
     job.use_scheduler(machines=2, servers=0)
     job.add_scheduler()
     with socket.create_connection(scheduler_address(job), DEADLINE_SECONDS) as connection:
         connection.sendall(older)
-        assert read_exactly(connection, 6) == b"bpsr\2\0"
-    job.scheduler.wait_to_say(r"protocol 1\D*this node 2\D*install")
+        assert read_exactly(connection, 6) == ours
+    job.scheduler.wait_to_say(versions)
 
 
 def greeting(flags, answer):
-    return b"bpsr" + struct.pack("<HBB44xI8x", 2, flags, answer, 5000)
+    return b"bpsr" + struct.pack("<HBB44xI8x", PROTOCOL, flags, answer, 5000)
 
 
 def test_a_listener_with_a_certificate_in_place_of_the_token_is_told_nothing(job, tmp_path):
@@ -246,6 +248,19 @@ def as_nobody(build):
         yield ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", copy]
 
 
+def arenas_of(node):
+    """The inodes of the shared memory that it has mapped."""
+    rows = pathlib.Path(f"/proc/{node.pid}/maps").read_text().splitlines()
+    return {row.split()[4] for row in rows if "memfd:bpsr" in row}
+
+
+def test_ranks_of_one_user_on_the_machine_share_memory(job):
+    job.start([0, 0])
+    job.check(job.make.push_pull(MIB))
+    assert arenas_of(job.workers[0]) & arenas_of(job.workers[1])
+    job.finish()
+
+
 def test_another_user_on_the_machine_shares_no_memory(as_nobody, job):
     job.use_scheduler(machines=1, servers=0)
     job.settings |= {"WORLD_SIZE": 2, "DMLC_WORKER_ID": 0, "BYTEPS_FORCE_DISTRIBUTED": 1}
@@ -255,5 +270,5 @@ def test_another_user_on_the_machine_shares_no_memory(as_nobody, job):
     for rank in ranks:
         rank.wait_to_say("trainer: running")
     assert "can't share memory with" in ranks[0].said()
-    for rank in ranks:
-        assert "memfd:bpsr" not in pathlib.Path(f"/proc/{rank.pid}/maps").read_text()
+    # Each has tried to be its own relay too, and so may have an arena.
+    assert not arenas_of(ranks[0]) & arenas_of(ranks[1])
