@@ -27,9 +27,10 @@ static void log_operation(const struct bpsr_journal *journal, const struct bpsr_
                           int64_t since_ns) {
     char described[BPSR_DESCRIPTION_TEXT_BYTES];
     bpsr_description_format(description, described, sizeof described);
-    bpsr_log(&journal->context->log, BPSR_LOG_ERROR, "rank %u's last operations: %s %.3f s ago: %s, %s",
-             journal->context->roster.node, state, bpsr_seconds(now_ns(journal) - since_ns),
-             bpsr_op_naming_label(naming).text, described);
+    bpsr_log(&journal->context->log, BPSR_LOG_ERROR,
+             "rank %u's last operations: %s %.3f s ago: %s, %s", journal->context->roster.node,
+             state, bpsr_seconds(now_ns(journal) - since_ns), bpsr_op_naming_label(naming).text,
+             described);
 }
 
 static void log_last_operations(const struct bpsr_journal *journal) {
@@ -37,8 +38,8 @@ static void log_last_operations(const struct bpsr_journal *journal) {
     for (uint64_t i = count - (uint64_t)bpsr_min((int64_t)count, BPSR_REMEMBERED_OPERATIONS);
          i < count; i++) {
         const struct bpsr_remembered *op = &journal->finished[i % BPSR_REMEMBERED_OPERATIONS];
-        log_operation(journal, &op->naming, &op->description, op->status == 0 ? "finished" : "failed",
-                      op->ended_ns);
+        log_operation(journal, &op->naming, &op->description,
+                      op->status == 0 ? "finished" : "failed", op->ended_ns);
     }
     BPSR_LIST_EACH (node, &journal->unfinished) {
         const struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, in_journal);
@@ -47,7 +48,8 @@ static void log_last_operations(const struct bpsr_journal *journal) {
             continue;
         if (shown++ == BPSR_REMEMBERED_OPERATIONS) {
             bpsr_log(&journal->context->log, BPSR_LOG_ERROR,
-                     "rank %u's last operations: and %llu more unfinished", journal->context->roster.node,
+                     "rank %u's last operations: and %llu more unfinished",
+                     journal->context->roster.node,
                      (unsigned long long)(journal->unfinished_count - BPSR_REMEMBERED_OPERATIONS));
             return;
         }
@@ -84,14 +86,15 @@ static void begin_trace(struct bpsr_journal *journal, struct bpsr_op *op) {
     op->track = call.track;
 }
 
-void bpsr_journal_trace(struct bpsr_journal *journal, const struct bpsr_op *op, const char *stage, uint32_t partition,
-                        int64_t begun_ns, int64_t ended_ns) {
+void bpsr_journal_trace(struct bpsr_journal *journal, const struct bpsr_op *op, const char *stage,
+                        uint32_t partition, int64_t begun_ns, int64_t ended_ns) {
     if (op->is_traced)
         bpsr_timeline_add(&journal->timeline, traced_call(op), stage, partition, begun_ns,
                           ended_ns);
 }
 
-static void trace_stage(struct bpsr_journal *journal, const struct bpsr_partition *partition, int64_t ended_ns) {
+static void trace_stage(struct bpsr_journal *journal, const struct bpsr_partition *partition,
+                        int64_t ended_ns) {
     const struct bpsr_op *op = partition->op;
     int64_t begun_ns = partition->begun_ns;
     const int64_t(*coding)[2] = partition->records.times_ns;
@@ -104,7 +107,8 @@ static void trace_stage(struct bpsr_journal *journal, const struct bpsr_partitio
         {is_coded && coding[0][1] != 0 ? "COMPRESS" : NULL, coding[0][1]},
         {has_pushed ? "COORDINATE_PUSH" : NULL, partition->first_push_ns},
         {has_pushed ? "PUSH" : NULL, partition->last_push_ns},
-        {bpsr_stage_name(partition->stage), is_coded && coding[1][0] != 0 ? coding[1][0] : ended_ns},
+        {bpsr_stage_name(partition->stage),
+         is_coded && coding[1][0] != 0 ? coding[1][0] : ended_ns},
         {is_coded && coding[1][0] != 0 ? "DECOMPRESS" : NULL, ended_ns},
     };
     if (steps[0].name != NULL)
@@ -129,7 +133,8 @@ static void end_timeline(struct bpsr_journal *journal) {
         if (!op->is_traced && op->call > 0)
             begin_trace(journal, op);
         if (op->is_traced)
-            bpsr_timeline_end(timeline, traced_call(op), "unfinished", op->arrived_ns, now_ns(journal));
+            bpsr_timeline_end(timeline, traced_call(op), "unfinished", op->arrived_ns,
+                              now_ns(journal));
         op->is_traced = false;
     }
     bpsr_timeline_finish(timeline, own_rank(&journal->context->roster), now_ns(journal));
@@ -181,7 +186,8 @@ void bpsr_journal_ended(struct bpsr_journal *journal, struct bpsr_op *op) {
     journal->finished[journal->finished_count++ % BPSR_REMEMBERED_OPERATIONS] =
         (struct bpsr_remembered){bpsr_op_naming(op), op->description, op->status, now_ns(journal)};
     if (op->status == 0 && journal->context->settings.telemetry_on)
-        bpsr_speed_count(&journal->speed, bpsr_op_tensor_bytes(op), op->arrived_ns, now_ns(journal));
+        bpsr_speed_count(&journal->speed, bpsr_op_tensor_bytes(op), op->arrived_ns,
+                         now_ns(journal));
     if (is_worth_telling(journal, op)) {
         journal->told_of_operation = true;
         log_last_operations(journal);
@@ -197,7 +203,8 @@ void bpsr_journal_partition_begins(const struct bpsr_partition *partition) {
         bpsr_sample_log(partition, false);
 }
 
-void bpsr_journal_stage_ended(struct bpsr_journal *journal, const struct bpsr_partition *partition) {
+void bpsr_journal_stage_ended(struct bpsr_journal *journal,
+                              const struct bpsr_partition *partition) {
     if (partition->bytes == 0)
         return;
     if (partition->op->is_traced)

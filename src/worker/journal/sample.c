@@ -62,9 +62,10 @@ void bpsr_sample_log(const struct bpsr_partition *partition, bool has_begun) {
     if (values == NULL)
         return;
     bpsr_type type = op->description.type;
-    bpsr_log(&op->context->log, BPSR_LOG_NOTICE, "%s, key %" PRIu64 ": %s %s its %s runs from %s to %s",
-             bpsr_op_label(op).text, own_key, has_begun ? "after" : "before",
-             is_coded && is_result ? "DECOMPRESS" : bpsr_stage_name(partition->stage), is_result ? "result" : "input",
-             show(type, values).text,
+    bpsr_log(&op->context->log, BPSR_LOG_NOTICE,
+             "%s, key %" PRIu64 ": %s %s its %s runs from %s to %s", bpsr_op_label(op).text,
+             own_key, has_begun ? "after" : "before",
+             is_coded && is_result ? "DECOMPRESS" : bpsr_stage_name(partition->stage),
+             is_result ? "result" : "input", show(type, values).text,
              show(type, values + partition->bytes - bpsr_type_size(type)).text);
 }
