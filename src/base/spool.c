@@ -190,7 +190,8 @@ static void in_forked_child(void) {
     for (uint32_t position = written; position != reserved; position++)
         atomic_store_explicit(at(position), 0, memory_order_relaxed);
     written = overdue = reserved;
-    dropped = state = writer_sleeps = 0;
+    dropped = 0;
+    state = writer_sleeps = 0;
 }
 
 static void watch_forks(void) {

@@ -8,11 +8,11 @@ static struct bpsr_applicant *applicant_of(const struct bpsr_list *node) {
 
 void bpsr_assembly_init(struct bpsr_assembly *assembly, const struct bpsr_join *own) {
     *assembly =
-        (struct bpsr_assembly){.terms = {.size = {BPSR_UNSET},
+        (struct bpsr_assembly){.terms = {.size = {.value = BPSR_UNSET},
                                          .machine_count = {own->machine_count, "the scheduler"},
                                          .server_count = {own->server_count, "the scheduler"},
                                          .partition_bytes = {own->partition_bytes, "the scheduler"},
-                                         .rdma = {BPSR_UNSET},
+                                         .rdma = {.value = BPSR_UNSET},
                                          .asynchronous = {own->asynchronous, "the scheduler"}},
                                .default_share = own->share};
     bpsr_list_init(&assembly->workers);

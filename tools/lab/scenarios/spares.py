@@ -151,7 +151,7 @@ SPARE_SCENARIOS = {
         f"spot-{percent}": Scenario(
             f"the same with one server, at {percent}% of the workers' rate",
             functools.partial(slow_spot, share=percent / 100),
-            iterations=12,
+            iterations=20,
         )
         for percent in (1, 10, 50)
     },
