@@ -108,11 +108,10 @@ struct bpsr_lane_stock {
     struct bpsr_stock stock;
 };
 
-/* The body of RATES has one for each share: what its lanes have moved, and how long that took.
- * With no time, they were idle. */
+/* The body of RATES has one for each share: what its lanes have answered since the last, and for how
+ * long they had work that no rank was late with. */
 struct bpsr_lane_rate {
     uint64_t bytes, busy_ns;
-    uint64_t is_bound; /* They are still at work on those bytes. */
 };
 
 #endif

@@ -9,6 +9,12 @@
 #include "net/control.h"
 #include "reactor/reactor.h"
 
+/* The last rates that were seen, in bytes for each ns. */
+struct bpsr_samples {
+    uint32_t count;
+    float values[32];
+};
+
 /* One node's part in one generation. It must last until it is released, or the placer stops. */
 struct bpsr_seat {
     /* The owner zeroes it, and sets these. */
@@ -38,12 +44,12 @@ struct bpsr_seat {
     uint64_t stored_bytes, capacity_bytes;
     struct bpsr_speed_estimate {
         bool is_measured;
-        bool is_growing, is_new; /* Its share is on trial. It has not lagged since it had none. */
+        bool is_growing; /* Its share is on trial. */
         double share, good_share; /* In percent of a worker's link. It has kept up with the second. */
-        double cost_before;       /* The job's, before the trial. */
         int64_t rest_ns, next_try_ns;
-        struct bpsr_lane_rate moved, stalled; /* Since the weights changed, and just now. */
-        uint32_t samples;
+        struct bpsr_lane_rate latest;
+        int64_t stalled_ns;
+        struct bpsr_samples rates; /* Since the weights changed. */
     } speed;
 };
 
@@ -91,9 +97,8 @@ struct bpsr_placer {
     int64_t begun_ns, surveyed_ns, survey_ns, rest_until_ns;
     double step_bytes, moving_bytes; /* Of state: the most for one remapping, and this one's. */
     struct bpsr_rates {
-        double link_cost;   /* The ns that a worker's link takes for a byte, or 0. */
-        double cost_before; /* The job's, while the ranks are tried in the servers' place; or 0. */
-        int64_t rest_ns, next_try_ns;
+        struct bpsr_samples link;     /* A worker's. */
+        int64_t rest_ns, next_try_ns; /* Of the ranks in the servers' place. */
     } rates;
 };
 

@@ -1,27 +1,43 @@
 /* Finds each bpsr-server's share from the job's own traffic.
  *
- * A seat's cost is the time that it takes for its part of one byte of a tensor. In a balanced job
- * all costs are equal, so a server that costs more than most is cut in proportion. Nothing shows
- * that one could take more, so that is tried, ever more rarely. And if the servers do most of the
- * work they may all be slow, so the ranks are tried in their place. */
+ * A server that steadily answers more slowly than its weight demands, at the rate of a worker's
+ * link, is cut to what it has shown. Nothing shows that one could take more, so that is tried, ever
+ * more rarely. And servers that do most of the work may all be slow, so then the ranks are tried in
+ * their place. Rates are upper quartiles, since a lost packet stalls a good link for a while. */
 #include <math.h>
 
 #include "sched/remap.h"
 
 #define FIRST_SHARE 4.0 /* Below three quarters of it, a server is not worth its delays. */
-#define FULL_PACE 0.9   /* Less is lagging. */
-#define TRIAL_LAG_NS (40 * BPSR_MILLISECOND)
-#define STEADY_LAG_NS (250 * BPSR_MILLISECOND)
-#define TRIAL_NS (500 * BPSR_MILLISECOND)
-#define WINDOW_NS (2 * BPSR_SECOND)
+#define FULL_PACE 0.88
 #define FIRST_REST_NS BPSR_SECOND
 #define LONGEST_REST_NS (600 * BPSR_SECOND)
+#define LEAST_STALL_NS (80 * BPSR_MILLISECOND)
+
+enum {
+    FEW_SAMPLES = 3,
+    MANY_SAMPLES = 12,
+    ALL_SAMPLES = BPSR_COUNT((struct bpsr_samples){0}.values),
+};
+
+static void add_sample(struct bpsr_samples *samples, double rate) {
+    samples->values[samples->count++ % ALL_SAMPLES] = (float)rate;
+}
+
+static int by_value(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+/* Never the highest of several, which may be a burst. */
+static double upper_quartile(struct bpsr_samples samples) {
+    size_t count = (size_t)bpsr_min(samples.count, ALL_SAMPLES);
+    qsort(samples.values, count, sizeof *samples.values, by_value);
+    return count > 0 ? samples.values[(count - 1) * 3 / 4] : 0;
+}
 
 void bpsr_rates_forget(struct bpsr_placer *placer) {
-    BPSR_EACH_SEAT (seat, placer) {
-        seat->speed.moved = seat->speed.stalled = (struct bpsr_lane_rate){0};
-        seat->speed.samples = 0;
-    }
+    BPSR_EACH_SEAT (seat, placer)
+        seat->speed.stalled_ns = seat->speed.rates.count = 0;
 }
 
 void bpsr_rates_start_small(struct bpsr_seat *server) {
@@ -30,54 +46,57 @@ void bpsr_rates_start_small(struct bpsr_seat *server) {
         return;
     speed->share = FIRST_SHARE;
     speed->good_share = 0;
-    speed->is_growing = speed->is_new = true;
+    speed->is_growing = true;
 }
 
-/* ---- Costs ---- */
-
-static double ns_per_byte(struct bpsr_lane_rate rate) {
-    return rate.bytes > 0 ? (double)rate.busy_ns / (double)rate.bytes : 0;
-}
-
-static double cost_of(const struct bpsr_seat *seat) {
-    return fmax(ns_per_byte(seat->speed.moved), ns_per_byte(seat->speed.stalled)) *
-           bpsr_seat_fraction(seat);
-}
+/* ---- A report ---- */
 
 struct view {
-    double usual_cost, worst_cost; /* The first is 0 until a third of the job has been seen. */
-    double load;                   /* The bytes on a worker's link, for each of a tensor. */
-    double on_machines, on_trial;  /* Fractions of the job. */
-    int64_t busy_ns;
-    bool is_idle; /* But for the servers on trial. */
+    double on_machines, on_trial; /* Fractions of the job. */
+    uint64_t machines_busy_ns;
+    double link_rate;
+    double tensor_rate; /* That it allows, with the weights as they are. */
 };
 
-static int by_cost(const void *a, const void *b) {
-    double one = cost_of(*(struct bpsr_seat *const *)a);
-    double other = cost_of(*(struct bpsr_seat *const *)b);
+/* What a machine sums crosses its link once for each of the others, and not for itself. */
+static double link_bytes_for_each(const struct bpsr_seat *seat) {
+    double machines = seat->placer->roster.machine_count;
+    return seat->machine != BPSR_NO_MACHINE ? 2 * (machines - 1) / machines : 1;
+}
+
+static int by_busy_time(const void *a, const void *b) {
+    uint64_t one = (*(struct bpsr_seat *const *)a)->speed.latest.busy_ns;
+    uint64_t other = (*(struct bpsr_seat *const *)b)->speed.latest.busy_ns;
     return (one > other) - (one < other);
 }
 
-static void find_usual_cost(const struct bpsr_placer *placer, struct view *view) {
-    struct bpsr_seat **seen = calloc(placer->seat_count, sizeof(struct bpsr_seat *));
+/* The link is full until a third of the job, or the machines' part of it, is done. */
+static void sample_link(struct bpsr_placer *placer, const struct view *view) {
+    struct bpsr_seat **seats = calloc(placer->seat_count, sizeof(struct bpsr_seat *));
     uint32_t count = 0;
-    double fraction = 0;
-    if (seen == NULL)
+    double done = 0, full_ns = 0, rate = 0;
+    if (seats == NULL)
         return;
     BPSR_EACH_SEAT (seat, placer) {
-        if (seat->speed.samples > 0)
-            seen[count++] = seat;
+        if (seat->weight > 0)
+            seats[count++] = seat;
     }
-    qsort(seen, count, sizeof(struct bpsr_seat *), by_cost);
-    for (uint32_t i = 0; i < count && view->usual_cost == 0; i++) {
-        if ((fraction += bpsr_seat_fraction(seen[i])) >= 0.33)
-            view->usual_cost = cost_of(seen[i]);
-    }
-    free(seen);
+    qsort(seats, count, sizeof(struct bpsr_seat *), by_busy_time);
+    for (uint32_t i = 0; i < count && done < 0.33; done += bpsr_seat_fraction(seats[i++]))
+        full_ns = (double)seats[i]->speed.latest.busy_ns;
+    if (view->on_machines > 0.1)
+        full_ns = fmin(full_ns, (double)view->machines_busy_ns);
+    for (uint32_t i = 0; i < count && full_ns > 0; i++)
+        rate += link_bytes_for_each(seats[i]) * (double)seats[i]->speed.latest.bytes /
+                fmax((double)seats[i]->speed.latest.busy_ns, full_ns);
+    if (rate > 0)
+        add_sample(&placer->rates.link, rate);
+    free(seats);
 }
 
 static struct view take_in(struct bpsr_placer *placer, struct bpsr_codec *body) {
-    struct view view = {.is_idle = true};
+    struct view view = {0};
+    double load = 0;
     for (uint32_t i = 0; i < placer->listed_count; i++) {
         struct bpsr_seat *seat = placer->listed[i];
         struct bpsr_lane_rate rate = {0};
@@ -85,139 +104,122 @@ static struct view take_in(struct bpsr_placer *placer, struct bpsr_codec *body) 
         if (seat == NULL || seat->weight == 0)
             continue;
         struct bpsr_speed_estimate *speed = &seat->speed;
-        speed->stalled = rate.is_bound ? rate : (struct bpsr_lane_rate){0};
-        if (!rate.is_bound && rate.bytes > 0) {
-            speed->moved.bytes += rate.bytes;
-            speed->moved.busy_ns += rate.busy_ns;
-            speed->samples++;
+        speed->latest = rate;
+        speed->stalled_ns += (int64_t)(rate.busy_ns % LONGEST_REST_NS);
+        if (rate.bytes > 0 && speed->stalled_ns > 0) {
+            add_sample(&speed->rates, (double)rate.bytes / (double)speed->stalled_ns);
+            speed->stalled_ns = 0;
         }
-        view.is_idle &= speed->is_growing || rate.bytes == 0;
+        load += link_bytes_for_each(seat) * bpsr_seat_fraction(seat);
         view.on_trial += speed->is_growing ? bpsr_seat_fraction(seat) : 0;
-        view.on_machines += seat->machine != BPSR_NO_MACHINE ? bpsr_seat_fraction(seat) : 0;
-        view.worst_cost = fmax(view.worst_cost, cost_of(seat));
-        view.busy_ns = bpsr_max(view.busy_ns, (int64_t)speed->moved.busy_ns);
+        if (seat->machine != BPSR_NO_MACHINE) {
+            view.on_machines += bpsr_seat_fraction(seat);
+            view.machines_busy_ns =
+                (uint64_t)bpsr_max((int64_t)view.machines_busy_ns, (int64_t)rate.busy_ns);
+        }
     }
-    double machines = placer->roster.machine_count;
-    view.load = 1 + (machines - 2) * view.on_machines / machines;
-    find_usual_cost(placer, &view);
+    /* Servers that grow together can't be judged by one another. */
+    if (view.on_machines > 0.1 || view.on_trial < 0.5)
+        sample_link(placer, &view);
+    view.link_rate = upper_quartile(placer->rates.link);
+    view.tensor_rate = view.link_rate / load;
     return view;
 }
 
 /* ---- One server ---- */
 
-static int64_t longer_rest_ns(int64_t rest_ns) {
-    return bpsr_clamp(4 * rest_ns, FIRST_REST_NS, LONGEST_REST_NS);
+static int64_t longer_rest_ns(int64_t rest_ns, int64_t least_ns) {
+    return bpsr_clamp(4 * rest_ns, least_ns, LONGEST_REST_NS);
 }
 
-static void cut(struct bpsr_seat *seat, double pace) {
+static void end_trial(struct bpsr_seat *seat, double share, int64_t rest_ns) {
     struct bpsr_speed_estimate *speed = &seat->speed;
-    double last = speed->good_share, found = speed->share * pace;
-    /* After a trial, what worked before it. Otherwise the cause may be a moment's stall. */
-    if (speed->is_growing)
-        speed->share = speed->is_new && speed->samples > 0 ? fmax(found, last) : last;
-    else
-        speed->share = fmax(found, speed->share / 4);
-    speed->share = speed->good_share = speed->share >= FIRST_SHARE * 0.75 ? speed->share : 0;
-    if (speed->share != last || (speed->is_new && speed->rest_ns == 0))
+    speed->share = speed->good_share = share;
+    speed->is_growing = false;
+    speed->rest_ns = rest_ns;
+    speed->next_try_ns = seat->placer->core->now_ns + rest_ns;
+}
+
+static void cut(struct bpsr_seat *seat, double shown) {
+    struct bpsr_speed_estimate *speed = &seat->speed;
+    double last = speed->good_share;
+    if (shown < FIRST_SHARE * 0.75)
+        shown = 0;
+    if (shown > FULL_PACE * BPSR_WHOLE_SHARE && FULL_PACE * shown < BPSR_WHOLE_SHARE)
+        shown = BPSR_WHOLE_SHARE;
+    /* A trial that shows nothing new changes nothing. */
+    bool is_news = shown < FULL_PACE * last || FULL_PACE * shown > last || speed->rest_ns == 0;
+    if (is_news && shown < BPSR_WHOLE_SHARE)
         bpsr_log(seat->placer->log, BPSR_LOG_NOTICE,
                  "%s sums more slowly than the others, so its share is %.0f%%",
-                 bpsr_seat_name(seat).text, speed->share);
-    bool is_repeat = speed->is_growing || speed->share == 0;
-    speed->rest_ns = longer_rest_ns(is_repeat ? bpsr_max(speed->rest_ns, FIRST_REST_NS) : 0);
-    speed->next_try_ns = seat->placer->core->now_ns + speed->rest_ns;
-    speed->is_growing = speed->is_new = false;
+                 bpsr_seat_name(seat).text, shown);
+    end_trial(seat, is_news ? shown : last,
+              longer_rest_ns(is_news ? 0 : speed->rest_ns, 2 * FIRST_REST_NS));
 }
 
 /* It stops at a whole share, which is the usual one, and goes past that only after a rest. */
 static void grow(struct bpsr_seat *seat, const struct view *view) {
     struct bpsr_speed_estimate *speed = &seat->speed;
     bool is_whole = speed->share == BPSR_WHOLE_SHARE;
-    bool is_enough = speed->share >= BPSR_WHOLE_SHARE && view->on_machines == 0;
-    if (speed->is_growing && speed->share != speed->good_share)
+    bool is_enough = speed->share >= BPSR_LARGEST_SHARE ||
+                     (speed->share >= BPSR_WHOLE_SHARE && view->on_machines == 0);
+    if (speed->is_growing)
         bpsr_log(seat->placer->log, BPSR_LOG_INFO, "%s keeps up, so its share is %.0f%%",
                  bpsr_seat_name(seat).text, speed->share);
-    speed->good_share = speed->share;
     if (is_enough || (is_whole && (speed->is_growing || speed->rest_ns == 0))) {
-        speed->is_growing = speed->is_new = false;
-        speed->rest_ns = FIRST_REST_NS;
-        speed->next_try_ns = seat->placer->core->now_ns + 4 * FIRST_REST_NS;
+        end_trial(seat, speed->share, 8 * FIRST_REST_NS);
         return;
     }
+    speed->good_share = speed->share;
+    speed->share = fmin(speed->share * (speed->is_growing && speed->share < 40 ? 3 : 1.6),
+                        speed->share < BPSR_WHOLE_SHARE ? BPSR_WHOLE_SHARE : BPSR_LARGEST_SHARE);
     speed->is_growing = true;
-    speed->cost_before = view->worst_cost;
-    speed->share *= speed->is_new ? 3 : 1.5;
-    if (speed->good_share < BPSR_WHOLE_SHARE)
-        speed->share = fmin(speed->share, BPSR_WHOLE_SHARE);
 }
 
 static void judge(struct bpsr_seat *seat, const struct view *view) {
     struct bpsr_speed_estimate *speed = &seat->speed;
     const struct bpsr_placer *placer = seat->placer;
     bool may_try = !speed->is_growing && placer->core->now_ns >= speed->next_try_ns;
-    double due_cost = view->usual_cost, cost = cost_of(seat);
-    /* Servers that grow together can't be judged by one another. */
-    if (speed->is_growing && placer->rates.link_cost > 0 && view->on_trial > 0.5)
-        due_cost = fmin(due_cost > 0 ? due_cost : INFINITY, 1.1 * view->load * placer->rates.link_cost);
     if (speed->share == 0 && may_try)
         bpsr_rates_start_small(seat);
-    if (speed->is_new && speed->samples == 0 && view->is_idle && view->on_trial < 0.5 &&
-        speed->stalled.busy_ns > 2 * TRIAL_LAG_NS) {
-        cut(seat, 0);
+    if (seat->weight == 0 || placer->rates.link.count < FEW_SAMPLES)
         return;
-    }
-    if (cost == 0 || due_cost == 0)
-        return;
-    double pace = due_cost / cost;
-    int64_t busy_ns = bpsr_max((int64_t)speed->moved.busy_ns, (int64_t)speed->stalled.busy_ns);
-    bool is_small = speed->is_new && speed->share < BPSR_WHOLE_SHARE;
-    bool is_timed = speed->is_growing && view->busy_ns >= TRIAL_NS;
-    /* More than a whole share must speed the job up, or it would stay when others recover. */
-    bool is_useless =
-        is_timed && speed->share > BPSR_WHOLE_SHARE && view->worst_cost >= speed->cost_before;
-    bool is_undecided = is_timed && view->busy_ns >= 2 * TRIAL_NS && pace < FULL_PACE;
-    if (is_useless || is_undecided ||
-        (double)busy_ns * (FULL_PACE - pace) > (speed->is_growing ? TRIAL_LAG_NS : STEADY_LAG_NS))
-        cut(seat, pace);
-    else if (pace >= FULL_PACE && speed->samples > 0 && (speed->is_growing || may_try) &&
-             (is_small || view->busy_ns >= TRIAL_NS))
+    double rate = upper_quartile(speed->rates), due = bpsr_seat_fraction(seat) * view->tensor_rate;
+    double shown = BPSR_WHOLE_SHARE * rate * placer->roster.machine_count / view->link_rate;
+    /* The longer that it has been trusted, and the less that it lags, the more evidence it takes. */
+    uint32_t count = speed->rates.count / (speed->is_growing ? 1 : 2);
+    double least_pace = count >= MANY_SAMPLES ? FULL_PACE : count >= FEW_SAMPLES ? 0.7 : 0;
+    bool is_stalled = speed->is_growing && speed->good_share == 0 &&
+                      (double)speed->stalled_ns > fmax(LEAST_STALL_NS, BPSR_USUAL_RUN_BYTES / due);
+    if (is_stalled || rate < least_pace * due)
+        cut(seat, is_stalled ? 0 : shown);
+    else if (rate >= FULL_PACE * due && (speed->is_growing || may_try) &&
+             count >= (speed->share < BPSR_WHOLE_SHARE ? FEW_SAMPLES : MANY_SAMPLES))
         grow(seat, view);
 }
 
 /* ---- All servers against the ranks ---- */
 
-static void scale_shares(const struct bpsr_placer *placer) {
+static bool is_time_to_try_ranks(const struct bpsr_placer *placer, const struct view *view) {
+    return view->on_machines <= 0.1 && view->on_trial == 0 &&
+           placer->rates.link.count >= MANY_SAMPLES &&
+           placer->core->now_ns >= placer->rates.next_try_ns && placer->roster.machine_count > 1 &&
+           placer->seats[0]->join->may_serve && !placer->avoids_workers && !placer->has_leavers;
+}
+
+/* The link's rate then shows, and servers that keep up with it grow back at once. */
+static void try_ranks(struct bpsr_placer *placer) {
     double total = 0, enough = (double)placer->roster.machine_count * BPSR_WHOLE_SHARE;
     BPSR_EACH_SEAT (seat, placer)
         total += seat->machine == BPSR_NO_MACHINE && seat->weight > 0 ? seat->speed.share : 0;
     BPSR_EACH_SEAT (seat, placer) {
-        if (seat->speed.is_measured && !seat->speed.is_growing)
-            seat->speed.share *= 0.7 * fmin(enough / total, 1);
-    }
-}
-
-static void end_trial_of_ranks(struct bpsr_placer *placer, const struct view *view) {
-    struct bpsr_rates *rates = &placer->rates;
-    bool is_better = view->on_machines > 0 && view->worst_cost < 0.9 * rates->cost_before;
-    rates->cost_before = 0;
-    rates->rest_ns = is_better ? 0 : longer_rest_ns(bpsr_max(rates->rest_ns, 8 * FIRST_REST_NS));
-    rates->next_try_ns = placer->core->now_ns + rates->rest_ns;
-    BPSR_EACH_SEAT (seat, placer) {
-        struct bpsr_speed_estimate *speed = &seat->speed;
-        if (!speed->is_measured || speed->is_growing)
+        if (!seat->speed.is_measured || seat->weight == 0)
             continue;
-        if (is_better)
-            bpsr_log(placer->log, BPSR_LOG_NOTICE,
-                     "%s sums more slowly than the ranks, so its share is %.0f%%",
-                     bpsr_seat_name(seat).text, speed->share);
-        speed->share = speed->good_share = is_better ? speed->share : speed->good_share;
-        speed->next_try_ns = bpsr_max(speed->next_try_ns, placer->core->now_ns + 4 * FIRST_REST_NS);
+        seat->speed.share *= 0.7 * fmin(enough / total, 1);
+        seat->speed.is_growing = true;
     }
-}
-
-static bool is_time_to_try_ranks(const struct bpsr_placer *placer, const struct view *view) {
-    return view->on_machines < 0.33 && view->on_trial == 0 && view->busy_ns >= TRIAL_NS &&
-           placer->core->now_ns >= placer->rates.next_try_ns && placer->roster.machine_count > 1 &&
-           placer->seats[0]->join->may_serve && !placer->avoids_workers && !placer->has_leavers;
+    placer->rates.link.count = 0;
+    placer->rates.rest_ns = longer_rest_ns(placer->rates.rest_ns, 32 * FIRST_REST_NS);
 }
 
 bool bpsr_rates_hear(struct bpsr_placer *placer, const struct bpsr_frame *frame,
@@ -228,24 +230,15 @@ bool bpsr_rates_hear(struct bpsr_placer *placer, const struct bpsr_frame *frame,
     if (frame->length != placer->listed_count * sizeof(struct bpsr_lane_rate))
         return false;
     struct view view = take_in(placer, body);
-    if (view.on_trial <= 0.5 && view.usual_cost > 0)
-        rates->link_cost += (view.usual_cost / view.load - rates->link_cost) /
-                            (rates->link_cost > 0 ? 4 : 1);
-    if (rates->cost_before > 0) {
-        if (view.busy_ns >= TRIAL_NS)
-            end_trial_of_ranks(placer, &view);
-    } else if (is_time_to_try_ranks(placer, &view) && view.worst_cost < 1.5 * view.usual_cost) {
-        rates->cost_before = view.worst_cost;
-        scale_shares(placer);
-        bpsr_rates_forget(placer);
-    } else {
-        BPSR_EACH_SEAT (seat, placer) {
-            if (seat->speed.is_measured && !seat->is_newcomer && !seat->is_draining)
-                judge(seat, &view);
-        }
+    bool tries_ranks = is_time_to_try_ranks(placer, &view);
+    if (tries_ranks)
+        try_ranks(placer);
+    if (tries_ranks || view.on_machines > 0.1)
+        rates->next_try_ns = placer->core->now_ns + bpsr_max(rates->rest_ns, 32 * FIRST_REST_NS);
+    BPSR_EACH_SEAT (seat, placer) {
+        if (seat->speed.is_measured && !seat->is_newcomer && !seat->is_draining)
+            judge(seat, &view);
     }
-    if (view.busy_ns >= WINDOW_NS)
-        bpsr_rates_forget(placer);
     bpsr_remap_review(placer);
     return true;
 }

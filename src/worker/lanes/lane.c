@@ -317,6 +317,9 @@ static void on_answer(struct bpsr_partition *partition, const struct bpsr_frame 
     if (contributes(partition))
         bpsr_credit_answered(credit_of(lane), span(partition, partition->answered, end),
                              lane->station->round_trip_ns, core->now_ns);
+    if (partition->is_metered)
+        atomic_fetch_add_explicit(&lane->meter.bytes, span(partition, partition->answered, end),
+                                  memory_order_relaxed);
     account(partition, -1);
     partition->answered = end;
     account(partition, 1);

@@ -30,7 +30,7 @@ struct bpsr_lane {
     uint32_t epoch; /* The last that listed it. */
     bool is_linked, had_weight;
     struct bpsr_lane_meter {
-        uint64_t bytes;
+        _Atomic uint64_t bytes; /* Its station adds to it. */
         int64_t busy_ns, since_ns;
     } meter;
     struct bpsr_mail farewell;

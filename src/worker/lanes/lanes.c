@@ -199,7 +199,6 @@ static void weigh_lanes(struct bpsr_lanes *lanes) {
         struct bpsr_arc arc = lanes->plan.lanes[i].arc;
         lane->weight = (uint32_t)((arc.end - arc.start) * BPSR_WHOLE_WEIGHT / BPSR_POSITIONS);
         lane->had_weight |= arc.end > arc.start;
-        lane->meter.bytes = lane->meter.busy_ns = 0;
         weights[lane->station - lanes->stations] += lane->weight;
     }
     for (uint32_t i = 0; i < lanes->station_count; i++)

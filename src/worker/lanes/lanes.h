@@ -64,6 +64,7 @@ struct bpsr_lanes {
     struct bpsr_meter {
         bool is_wanted, is_bulk;
         int64_t away_bytes;
+        uint32_t epoch; /* In which the lanes' counts began. */
         struct bpsr_timer report;
     } meter;
 };
@@ -119,7 +120,7 @@ bool bpsr_courier_take(struct bpsr_lanes *lanes, struct bpsr_letter *letter);
 void bpsr_courier_stop(struct bpsr_courier *courier);
 
 /* meter.c: a partition goes to its lane, or has come back from it. */
-void bpsr_meter_depart(struct bpsr_lanes *lanes, const struct bpsr_partition *partition);
+void bpsr_meter_depart(struct bpsr_lanes *lanes, struct bpsr_partition *partition);
 void bpsr_meter_return(struct bpsr_lanes *lanes, const struct bpsr_partition *partition);
 
 #endif

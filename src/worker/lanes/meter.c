@@ -5,30 +5,26 @@
 #define REPORT_PERIOD_NS (50 * BPSR_MILLISECOND)
 #define BULK_BYTES_PER_MACHINE (512 * BPSR_KIB)
 
-static bool is_metered(const struct bpsr_lanes *lanes, const struct bpsr_partition *partition) {
-    return lanes->context->roster.node == 0 && partition->stage == BPSR_STAGE_PUSH_PULL &&
-           partition->visit.bytes > 0 && partition->virtual_lane.leaning.way <= BPSR_LEAN_AWAY;
-}
-
 /* The wait for a rank that was late with its call is not the server's doing. */
-static int64_t busy_ns(const struct bpsr_lane *lane, const struct bpsr_op *op) {
-    return op->context->core->now_ns - bpsr_max(lane->meter.since_ns, op->agreed_ns);
+static void count_time(struct bpsr_lane *lane, const struct bpsr_partition *partition) {
+    const struct bpsr_op *op = partition->op;
+    int64_t now_ns = op->context->core->now_ns;
+    if (partition->is_metered && op->agreed_ns != 0)
+        lane->meter.busy_ns += now_ns - bpsr_max(lane->meter.since_ns, op->agreed_ns);
+    lane->meter.since_ns = now_ns;
 }
 
-static void add_lane(struct bpsr_lane_rate *rate, const struct bpsr_lanes *lanes,
-                     struct bpsr_lane *lane) {
-    struct bpsr_lane_meter seen = lane->meter;
-    lane->meter.bytes = lane->meter.busy_ns = 0;
-    if (seen.bytes == 0 && !bpsr_list_empty(&lane->partitions)) {
-        const struct bpsr_partition *oldest =
-            BPSR_CONTAINER(lane->partitions.next, struct bpsr_partition, in_lanes);
-        if (oldest->op->state != BPSR_OP_AGREED || !is_metered(lanes, oldest))
-            return;
-        seen = (struct bpsr_lane_meter){oldest->visit.bytes, busy_ns(lane, oldest->op), 0};
-        rate->is_bound = true;
+static struct bpsr_lane_rate take_rate(struct bpsr_lane *lane) {
+    BPSR_LIST_EACH_OF (struct bpsr_partition, in_lanes, partition, &lane->partitions) {
+        if (partition->is_metered) {
+            count_time(lane, partition);
+            break;
+        }
     }
-    rate->bytes += seen.bytes;
-    rate->busy_ns = (uint64_t)bpsr_max((int64_t)rate->busy_ns, seen.busy_ns);
+    struct bpsr_lane_rate rate = {atomic_exchange(&lane->meter.bytes, 0),
+                                  (uint64_t)lane->meter.busy_ns};
+    lane->meter.busy_ns = 0;
+    return rate;
 }
 
 static void report(struct bpsr_timer *timer) {
@@ -37,24 +33,34 @@ static void report(struct bpsr_timer *timer) {
     struct bpsr_lane_rate *rates = calloc(count, sizeof *rates);
     if (rates == NULL)
         return;
-    for (uint32_t i = 0; i < lanes->plan.lane_count; i++)
-        add_lane(&rates[lanes->plan.lanes[i].share], lanes, lanes->planned[i]);
-    bpsr_member_send(lanes->context->member,
-                     &(struct bpsr_frame){.kind = BPSR_FRAME_RATES,
-                                          .length = count * sizeof *rates,
-                                          .index = lanes->epoch},
-                     rates);
+    for (uint32_t i = 0; i < lanes->plan.lane_count; i++) {
+        struct bpsr_lane_rate *all = &rates[lanes->plan.lanes[i].share];
+        struct bpsr_lane_rate own = take_rate(lanes->planned[i]);
+        all->bytes += own.bytes;
+        all->busy_ns = own.busy_ns > all->busy_ns ? own.busy_ns : all->busy_ns;
+    }
+    if (lanes->meter.epoch == lanes->epoch)
+        bpsr_member_send(lanes->context->member,
+                         &(struct bpsr_frame){.kind = BPSR_FRAME_RATES,
+                                              .length = count * sizeof *rates,
+                                              .index = lanes->epoch},
+                         rates);
+    lanes->meter.epoch = lanes->epoch;
     free(rates);
     if (lanes->meter.is_bulk && lanes->meter.is_wanted)
         bpsr_timer_start(lanes->context->core, timer, REPORT_PERIOD_NS, report);
 }
 
-void bpsr_meter_depart(struct bpsr_lanes *lanes, const struct bpsr_partition *partition) {
+void bpsr_meter_depart(struct bpsr_lanes *lanes, struct bpsr_partition *partition) {
     struct bpsr_meter *meter = &lanes->meter;
     const struct bpsr_context *context = lanes->context;
+    bool is_load = partition->stage == BPSR_STAGE_PUSH_PULL &&
+                   partition->virtual_lane.leaning.way <= BPSR_LEAN_AWAY;
     if (bpsr_list_empty(&partition->lane->partitions))
         partition->lane->meter.since_ns = context->core->now_ns;
-    if (!is_metered(lanes, partition))
+    partition->is_metered = is_load && context->roster.node == 0 &&
+                            partition->op->bytes > BPSR_UNSPLIT_BYTES && partition->visit.bytes > 0;
+    if (!partition->is_metered)
         return;
     meter->away_bytes += partition->visit.bytes;
     meter->is_bulk |= meter->away_bytes >= BULK_BYTES_PER_MACHINE * context->roster.machine_count;
@@ -63,17 +69,9 @@ void bpsr_meter_depart(struct bpsr_lanes *lanes, const struct bpsr_partition *pa
 }
 
 void bpsr_meter_return(struct bpsr_lanes *lanes, const struct bpsr_partition *partition) {
-    struct bpsr_lane *lane = partition->lane;
-    const struct bpsr_visit *visit = &partition->visit;
-    if (!is_metered(lanes, partition))
+    if (!partition->is_metered)
         return;
-    if (lanes->meter.is_bulk && partition->status == 0 && partition->op->agreed_ns != 0) {
-        lane->meter.bytes += bpsr_piece_span(visit->bytes, visit->piece_bytes,
-                                             partition->first_piece, partition->piece_count);
-        lane->meter.busy_ns += busy_ns(lane, partition->op);
-    }
-    if (partition->status == 0)
-        lane->meter.since_ns = lanes->context->core->now_ns;
-    lanes->meter.away_bytes -= visit->bytes;
+    count_time(partition->lane, partition);
+    lanes->meter.away_bytes -= partition->visit.bytes;
     lanes->meter.is_bulk &= lanes->meter.away_bytes > 0;
 }

@@ -54,6 +54,7 @@ struct bpsr_partition {
     uint32_t local_lane; /* For the stages within the machine. */
     /* No slot of it may run at a new lane until every rank has done with the old one. */
     bool awaits_settling;
+    bool is_metered;
     struct bpsr_visit visit;
 
     /* For an anchored operation. */
