@@ -160,18 +160,30 @@ def check_job_fails(job, status, *causes):
     assert len({reply.error for reply in job.shut_down()}) == 1
 
 
-def start_pair(job, prefix=(), **settings):
+def check_start_fails(job, status, *causes):
+    """Every link has carried a frame before bpsr_init returns."""
+    replies = [worker.joined() for worker in job.workers]
+    for reply in replies:
+        reply.check_failed(status, *causes)
+    assert len({reply.error for reply in replies}) == 1
+
+
+def add_pair(job, prefix=(), **settings):
     """Two ranks without daemons. The arguments are for the second."""
     job.settings |= {"MASTER_ADDR": "127.0.0.1", "BPSR_PORT": job.reserve_port(), "BPSR_CORES": 1}
     job.add_worker(RANK=0, WORLD_SIZE=2, DMLC_WORKER_ID=0)
     job.add_worker(prefix, RANK=1, WORLD_SIZE=2, DMLC_WORKER_ID=1, **settings)
+
+
+def start_pair(job, prefix=()):
+    add_pair(job, prefix)
     job.assemble()
 
 
 def test_nodes_must_agree_on_the_provider(job):
     use(job, DOUBLES[0])
-    start_pair(job, FABRIC_DOUBLE="efa")
-    check_job_fails(job, "CONFIG", "efa", "verbs;ofi_rxm", "same FI_PROVIDER")
+    add_pair(job, FABRIC_DOUBLE="efa")
+    check_start_fails(job, "CONFIG", "efa", "verbs;ofi_rxm", "same FI_PROVIDER")
 
 
 @pytest.mark.parametrize(
@@ -191,8 +203,8 @@ def test_a_broken_fabric_between_live_nodes_is_named(job, harm, cause):
 
 def test_too_little_locked_memory_is_that_nodes_failure(job):
     use(job, DOUBLES[0])
-    start_pair(job, ["prlimit", f"--memlock={16 * BUFFER_BYTES}", *without_locking_at_will()])
-    check_job_fails(job, "RESOURCE", about("rank 1", "register memory"), "ulimit -l")
+    add_pair(job, ["prlimit", f"--memlock={16 * BUFFER_BYTES}", *without_locking_at_will()])
+    check_start_fails(job, "RESOURCE", about("rank 1", "register memory"), "ulimit -l")
 
 
 def without_locking_at_will():
