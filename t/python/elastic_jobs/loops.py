@@ -210,6 +210,15 @@ def regroup(learner):
     assert bpsr.elastic.generation().number > generation
 
 
+def meet_to_regroup():
+    """The first rank that is through ends the generation, and so may fail the others' barrier."""
+    try:
+        dist.barrier()
+    except bpsr.Error as error:
+        if error.status != bpsr.Status.REGROUP:
+            raise
+
+
 def train(loop, method, gradients_of, events, groups, start=None):
     learner = Learner(loop, method)
     if start is not None:
@@ -226,7 +235,7 @@ def train(loop, method, gradients_of, events, groups, start=None):
             regroup(learner)
         elif events.get(step) == "new job":
             saved = learner.save()
-            dist.barrier()
+            meet_to_regroup()
             dist.destroy_process_group()
             bpsr.elastic.regroup(step)
             groups.open()
