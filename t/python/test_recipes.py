@@ -4,6 +4,7 @@ They run in namespaces of their own, which have only loopback and end with all t
 """
 
 import json
+import os
 import pathlib
 import re
 import subprocess
@@ -67,7 +68,8 @@ def deepspeed_runs(tmp_path_factory):
     for folder in folders:
         folder.mkdir()
     command = ["-m", "libraries.with_deepspeed", EXAMPLES / "torch_deepspeed.py", *folders]
-    run_isolated(home, *command, HOME=str(home), PYTHONPATH=str(HERE), DS_ACCELERATOR="cpu")
+    path = os.pathsep.join([str(HERE), os.environ["PYTHONPATH"]])
+    run_isolated(home, *command, HOME=str(home), PYTHONPATH=path, DS_ACCELERATOR="cpu")
     return home
 
 
