@@ -5,7 +5,7 @@ from harness import OWN_FLAGS, RDMA
 from operations import MIB, tensor_bytes
 from states import Weights
 
-SIZE = 12 * MIB
+SIZE = 9 * MIB  # 36 partitions on three machines, which 6 or 18 lanes share evenly.
 NO_ARENA = ["prlimit", f"--fsize={32 * MIB}"]
 
 
