@@ -47,15 +47,21 @@ static uint32_t weight_bytes(const struct bpsr_slot *slot, uint32_t offset) {
     return (uint32_t)bpsr_min(BPSR_WEIGHT_RECORD_BYTES, slot->terms.bytes - offset);
 }
 
+static struct bpsr_entry *find_weights(const struct bpsr_slot *slot, uint32_t offset) {
+    struct bpsr_anchor anchor = anchor_at(slot, offset);
+    struct bpsr_entry *entry = bpsr_store_find(&slot->slots->store, &anchor);
+    return entry != NULL && entry->header.anchor.era == anchor.era &&
+                   entry->header.bytes == weight_bytes(slot, offset)
+               ? entry
+               : NULL;
+}
+
 bool bpsr_anchored_lacks_weights(const struct bpsr_slot *slot) {
     if (slot->terms.description.collective != BPSR_COLLECTIVE_UPDATE_WEIGHTS)
         return false;
     for (uint32_t offset = bpsr_slot_span(slot, 0, slot->answered); offset < slot->terms.bytes;
          offset += BPSR_WEIGHT_RECORD_BYTES) {
-        struct bpsr_anchor anchor = anchor_at(slot, offset);
-        const struct bpsr_entry *entry = bpsr_store_find(&slot->slots->store, &anchor);
-        if (entry == NULL || entry->header.anchor.era != anchor.era ||
-            entry->header.bytes != weight_bytes(slot, offset))
+        if (find_weights(slot, offset) == NULL)
             return true;
     }
     return false;
@@ -63,22 +69,34 @@ bool bpsr_anchored_lacks_weights(const struct bpsr_slot *slot) {
 
 static bool keep_weights(const struct bpsr_slot *slot, uint32_t start, uint8_t *out,
                          uint32_t bytes) {
-    const struct bpsr_description *description = &slot->terms.description;
-    const struct bpsr_reduction sum = {description->type, BPSR_SUM, 1, &(uint32_t){2}, NULL};
-    const uint8_t *in = slot->slots->inputs[0];
+    memmove(out, slot->slots->inputs[0], bytes);
     for (uint32_t done = 0; done < bytes; done += BPSR_WEIGHT_RECORD_BYTES) {
         struct bpsr_entry *entry = need_entry(slot, start + done, weight_bytes(slot, start + done));
         if (entry == NULL)
             return false;
-        if (description->collective == BPSR_COLLECTIVE_SHARE_WEIGHTS)
-            memcpy(entry->data, in + done, entry->header.bytes);
-        else
-            bpsr_combine(slot->slots->kernels, &sum, entry->data,
-                         (const void *[]){entry->data, in + done},
-                         entry->header.bytes / bpsr_type_size(sum.type));
-        memcpy(out + done, entry->data, entry->header.bytes);
+        memcpy(entry->data, out + done, entry->header.bytes);
     }
     return true;
+}
+
+/* A hand-over doesn't wait for a rank that has shut down, so it may have taken the records that the
+ * rank's last update is for. Making them anew would have them replace the real ones. */
+static void update_weights(const struct bpsr_slot *slot, uint32_t start, uint8_t *out,
+                           uint32_t bytes) {
+    const struct bpsr_reduction sum = {slot->terms.description.type, BPSR_SUM, 1, &(uint32_t){2},
+                                       NULL};
+    const uint8_t *in = slot->slots->inputs[0];
+    for (uint32_t done = 0; done < bytes; done += BPSR_WEIGHT_RECORD_BYTES) {
+        struct bpsr_entry *entry = find_weights(slot, start + done);
+        if (entry == NULL) {
+            memset(out + done, 0, weight_bytes(slot, start + done));
+            continue;
+        }
+        bpsr_combine(slot->slots->kernels, &sum, entry->data,
+                     (const void *[]){entry->data, in + done},
+                     entry->header.bytes / bpsr_type_size(sum.type));
+        memcpy(out + done, entry->data, entry->header.bytes);
+    }
 }
 
 /* ---- Compressed gradients ---- */
@@ -136,8 +154,12 @@ bool bpsr_anchored_combine(const struct bpsr_slot *slot, const struct bpsr_reduc
                            uint8_t *out, uint32_t bytes) {
     struct bpsr_pool *pool = &slot->slots->core->pool;
     uint32_t start = bpsr_slot_span(slot, 0, slot->answered);
-    if (holds_weights(&slot->terms.description))
+    if (slot->terms.description.collective == BPSR_COLLECTIVE_SHARE_WEIGHTS)
         return keep_weights(slot, start, out, bytes);
+    if (slot->terms.description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS) {
+        update_weights(slot, start, out, bytes);
+        return true;
+    }
     if (bpsr_collective_is_on_state(slot->terms.description.collective))
         return bpsr_residuals_move(slot, start, out, bytes);
     void *scratch = bpsr_pool_get(pool, BPSR_CODING_SCRATCH_BYTES);
