@@ -120,10 +120,19 @@ static bool act_on(struct bpsr_slot *slot, const struct bpsr_frame *frame,
     return true;
 }
 
+static bool is_for_ranks(const struct bpsr_frame *frame) {
+    return frame->kind == BPSR_FRAME_OFFER ||
+           (frame->kind >= BPSR_FRAME_ANSWER && frame->kind <= BPSR_FRAME_RECORDS);
+}
+
 static void pass_down(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body,
                       struct bpsr_piece *piece) {
     struct bpsr_slots *slots = slots_of(link);
     struct bpsr_frame passed = *frame;
+    if (!is_for_ranks(frame)) {
+        bpsr_link_reject(link, frame);
+        return;
+    }
     passed.lane = lane_of(link);
     if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK)
         passed.value = round_trip_us(link);

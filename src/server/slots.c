@@ -226,6 +226,11 @@ static int on_open(struct bpsr_slots *slots, const struct bpsr_frame *frame, con
         ((open.flags ^ slot->terms.flags) & BPSR_OPEN_HOME))
         return BPSR_ERR_PROTOCOL;
     struct bpsr_part *part = &slot->parts[frame->part];
+    /* While a rank is excused, each call of a transient name opens this slot and withdraws. */
+    if (part->presence == BPSR_WITHDRAWN && slot->home == NULL) {
+        part->presence = BPSR_ABSENT;
+        slot->absent++;
+    }
     if (part->presence != BPSR_ABSENT || (slot->home != NULL && part->rank != frame->rank))
         return BPSR_ERR_PROTOCOL;
     note_window(slot, frame->value);

@@ -71,7 +71,8 @@ size_t bpsr_store_take(struct bpsr_store *store, struct bpsr_arc arc, uint8_t *r
 int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t bytes) {
     struct bpsr_kept header;
     for (size_t used = 0; used < bytes; used += sizeof header + header.bytes) {
-        if (!bpsr_kept_read(&header, records + used, bytes - used))
+        if (!bpsr_kept_read(&header, records + used, bytes - used) ||
+            sizeof header + header.bytes > BPSR_HAND_OVER_BYTES)
             return BPSR_ERR_PROTOCOL;
         /* A name that has changed its size has left older records on other servers. */
         struct bpsr_entry *entry = bpsr_store_find(store, &header.anchor);
