@@ -168,7 +168,7 @@ void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_lin
                       "node, or %s",
                       is_store ? "residuals and weights" : "unfinished operations",
                       slots->others_bytes > 0 ? ", with other jobs'," : "",
-                      (double)slots->limit_bytes * slots->core->reactor->core_count / BPSR_MIB,
+                      (double)slots->memory_bytes / BPSR_MIB,
                       is_store ? "add servers" : "keep fewer in flight");
     bpsr_link_break(link, bpsr_slots_free_bytes(slots) < 0 ? &fault : &bpsr_no_memory);
 }

@@ -49,6 +49,7 @@ void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection co
         server->member->core->counters.connections_dropped++;
         return;
     }
+    server->lane_count = (uint32_t)bpsr_max(server->lane_count, claim.lane + 1);
     bpsr_connection_tune(&connection, settings);
     if (!bpsr_shard_add_lane(&server->shards[claim.lane], &connection, claim))
         report(server, BPSR_NO_NODE, &bpsr_no_memory);
@@ -148,6 +149,7 @@ static bool make_shards(struct bpsr_server *server) {
         *shard = (struct bpsr_shard){.server = server,
                                      .core = &reactor->cores[server->shard_count],
                                      .settings = settings,
+                                     .lane_count = &server->lane_count,
                                      .tenants = server->tenancy != NULL
                                                     ? &server->tenancy->shards[server->shard_count]
                                                     : NULL,

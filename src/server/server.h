@@ -26,6 +26,7 @@ struct bpsr_server {
     struct bpsr_ranks ranks;
     struct bpsr_shard *shards;
     uint32_t shard_count, shards_retired, parts_running;
+    _Atomic uint32_t lane_count; /* Those dialled: on a shared machine, maybe not all its shards. */
     struct bpsr_endpoint endpoint;
     bool listens, retiring, stopping;
 };

@@ -130,6 +130,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         return;
     }
     inlet->is_used = true;
+    slots->limit_bytes = slots->memory_bytes / *inlet->shard->lane_count;
     count_other_tenants(inlet->shard);
     int status = BPSR_ERR_PROTOCOL;
     if (may_send(inlet, frame)) {
@@ -229,9 +230,7 @@ bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
     }
     shard->slots.uplinks.timeout_ns = shard->settings->peer_timeout_ns;
     shard->slots.uplinks.shrank = on_uplink_gone;
-    /* Each core has an equal part, since its lanes have equal weights. */
-    shard->slots.limit_bytes =
-        shard->settings->server_memory_bytes / shard->core->reactor->core_count;
+    shard->slots.memory_bytes = shard->settings->server_memory_bytes;
     return true;
 }
 

@@ -11,7 +11,8 @@ struct bpsr_shard {
     struct bpsr_server *server;
     struct bpsr_core *core;
     const struct bpsr_settings *settings;
-    struct bpsr_list *tenants; /* The shards that share its core's memory. May be NULL. */
+    const _Atomic uint32_t *lane_count; /* The server's. */
+    struct bpsr_list *tenants;          /* The shards that share its core's memory. May be NULL. */
     void (*failed)(struct bpsr_shard *shard);
     void (*retired)(struct bpsr_shard *shard);
     void (*stopped)(struct bpsr_shard *shard);

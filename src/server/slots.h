@@ -32,10 +32,11 @@ struct bpsr_slots {
     uint64_t slots_readied;
     int64_t asked_bytes, reserve_bytes;
     uint64_t answers_away;
-    int64_t held_bytes;  /* Pushed, and not yet combined. */
-    int64_t used_bytes;  /* By those, slots, and answers on their way. */
-    int64_t limit_bytes; /* On that, the store and other tenants' bytes. The owner sets both. */
-    int64_t others_bytes;
+    int64_t held_bytes; /* Pushed, and not yet combined. */
+    int64_t used_bytes; /* By those, slots, and answers on their way. */
+    /* The owner sets these. Its lanes have equal weights, and so equal parts of its memory. */
+    int64_t memory_bytes, limit_bytes; /* The second is on used_bytes, the store and the next. */
+    int64_t others_bytes;              /* Other tenants'. */
     uint64_t summed_bytes;
     struct bpsr_store store;
 

@@ -142,6 +142,18 @@ def test_weights_count_against_a_servers_memory(job):
     assert 25 < tensors.index(tensor) < 34
 
 
+def test_a_rank_with_more_reactors_than_lanes_has_all_its_memory_for_weights(job):
+    job.settings |= {"BPSR_SERVER_MEMORY": "8M", "WORLD_SIZE": 3}
+    job.use_scheduler(machines=2, servers=0)
+    job.add_scheduler()
+    for rank, (machine, cores) in enumerate([(0, 4), (0, 1), (1, 1)]):
+        job.add_worker(RANK=rank, DMLC_WORKER_ID=machine, BPSR_CORES=cores)
+    job.assemble([0, 0, 1])
+    for i in range(8):
+        job.check(Weights(job.make, f"w{i}", 1 << 18).share())
+    job.finish()
+
+
 def test_a_least_squares_problem_converges_from_stale_weights(job):
     """Each rank's gradient is of the weights that it last got, three updates ago."""
     job.start(3, 1, BYTEPS_ENABLE_ASYNC=1)
