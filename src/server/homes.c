@@ -147,17 +147,30 @@ static void compare(struct bpsr_slot *slot, uint16_t rank, const struct bpsr_ope
     }
 }
 
+/* Ranks open a join's home in any order. One that had finished more calls without the excused was
+ * surely later, and only among equals do the times decide. */
+static void note_joiner(struct bpsr_home *home, uint16_t rank, uint64_t lead, int64_t called_ns) {
+    if (home->slot->present > 1 &&
+        (lead != home->last_lead ? lead < home->last_lead : called_ns < home->last_called_ns))
+        return;
+    home->last_opener = rank;
+    home->last_lead = lead;
+    home->last_called_ns = called_ns;
+}
+
 void bpsr_home_enter(struct bpsr_slot *slot, uint32_t part, const struct bpsr_open *open) {
     struct bpsr_home *home = slot->home;
     int64_t called_ns = slot->slots->core->now_ns - open->waited_ms * BPSR_MILLISECOND;
     home->descriptions[part] = open->description;
-    home->balance += open->balance;
-    home->last_opener = slot->parts[part].rank;
+    if (open->description.collective == BPSR_COLLECTIVE_JOIN)
+        note_joiner(home, slot->parts[part].rank, open->balance, called_ns);
+    else
+        home->balance += open->balance;
     home->opened_ns = bpsr_min(home->opened_ns, called_ns);
     if (open->timeout_ms != 0)
         home->deadline_ns =
             bpsr_min(home->deadline_ns, called_ns + open->timeout_ms * BPSR_MILLISECOND);
-    compare(slot, home->last_opener, open);
+    compare(slot, slot->parts[part].rank, open);
     if (slot->slots->leaver_count > 0 && fail_without_leavers(slot))
         return;
     if (slot->absent == 0)

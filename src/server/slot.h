@@ -58,6 +58,8 @@ struct bpsr_home {
     uint64_t balance;
     uint16_t excused;
     uint16_t refuser, last_opener; /* The first is the rank whose refusal the terms have. */
+    uint64_t last_lead;            /* For a join: that rank's balance, */
+    int64_t last_called_ns;        /* and when it made the call. */
     struct bpsr_description descriptions[];
 };
 

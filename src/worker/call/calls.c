@@ -156,7 +156,7 @@ static bool awaits_home(const struct bpsr_op *op) {
 static void begin(struct bpsr_op *op) {
     struct bpsr_transfer home;
     op->state = BPSR_OP_AT_HOME;
-    op->begun_ns = op->context->core->now_ns;
+    op->begun_ns = op->matching == BPSR_MATCH_JOIN ? op->arrived_ns : op->context->core->now_ns;
     if (!bpsr_overlap_check_input(op) || (op->account != NULL && !bpsr_ledger_prepare(op))) {
         op->state = BPSR_OP_FAILING;
     } else if (op->description.memory == BPSR_MEMORY_CUDA) {

@@ -33,8 +33,20 @@ static void watch(struct bpsr_timer *timer) {
     bpsr_failures_expire(join, &failure);
 }
 
-/* The barrier that follows it doesn't exist yet, so the rank would wrongly excuse itself from it.
- */
+/* Once the join has begun, its home keeps the time, and knows who is late. */
+static void expire_if_waiting(struct bpsr_timer *timer) {
+    struct bpsr_op *join = BPSR_CONTAINER(timer, struct bpsr_op, patience);
+    struct bpsr_failure failure = {0};
+    if (join->state != BPSR_OP_WAITING)
+        return;
+    bpsr_fail(&failure.fault, BPSR_ERR_TIMEOUT,
+              "this rank's earlier calls didn't finish in %.1f s; bpsr-status shows whom they wait "
+              "for, and the join's timeout_ms allows more",
+              join->timeout_ms / 1e3);
+    bpsr_failures_expire(join, &failure);
+}
+
+/* Its barrier doesn't exist yet, so the rank would wrongly excuse itself from that. */
 static bool is_bounded_update(const struct bpsr_op *op) {
     return op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS && op->staleness != 0;
 }
@@ -54,6 +66,9 @@ void bpsr_joins_enter(struct bpsr_op *join) {
     calls->progress_ns = join->context->core->now_ns;
     if (join->timeout_ms == 0)
         watch(&join->patience);
+    else
+        bpsr_timer_start(join->context->core, &join->patience, join->timeout_ms * BPSR_MILLISECOND,
+                         expire_if_waiting);
 }
 
 void bpsr_joins_note_barrier(const struct bpsr_op *barrier) {

@@ -14,6 +14,7 @@ struct bpsr_series {
         struct bpsr_list line;
         uint64_t joins;  /* The group's, when calls last started from 0. */
         uint64_t offers; /* The sends that this rank has heard of. */
+        uint64_t lead;   /* The calls of a group's circle that have ended with some rank excused. */
     };
 };
 
@@ -103,13 +104,26 @@ static bool leave_line(struct bpsr_op *op) {
 
 /* ---- Collectives ---- */
 
+static struct bpsr_id id_of_joins(const struct bpsr_op *op) {
+    return within_group(op, (struct bpsr_id){0, 0}, JOINS);
+}
+
+static uint64_t circle_of(const struct bpsr_series *joins) {
+    return bpsr_id_with_number(joins->by_id.id, joins->calls).low | 1;
+}
+
 /* Sets op's circle, and returns its group's joins. */
 static struct bpsr_series *enter_circle(struct bpsr_op *op) {
-    struct bpsr_id joins_id = within_group(op, (struct bpsr_id){0, 0}, JOINS);
-    struct bpsr_series *joins = need_series(op->calls, joins_id);
+    struct bpsr_series *joins = need_series(op->calls, id_of_joins(op));
     if (joins != NULL)
-        op->circle = bpsr_id_with_number(joins_id, joins->calls).low | 1;
+        op->circle = circle_of(joins);
     return joins;
+}
+
+static void note_lead(const struct bpsr_op *op) {
+    struct bpsr_series *joins = find_series(op->calls, id_of_joins(op));
+    if (joins != NULL && circle_of(joins) == op->circle)
+        joins->lead++;
 }
 
 /* Calls have even eras, which leaves one between any two for a state that is restored there. */
@@ -124,6 +138,8 @@ static void match_collective(struct bpsr_op *op) {
         return;
     if (op->matching == BPSR_MATCH_JOIN) {
         count_call(op, joins);
+        op->balance = joins->lead;
+        joins->lead = 0;
         op->address = bpsr_id_with_number(joins->by_id.id, op->call);
         bpsr_matcher_identify(op, op->address);
         return;
@@ -375,6 +391,8 @@ void bpsr_matcher_match(struct bpsr_op *op) {
 }
 
 void bpsr_matcher_end(struct bpsr_op *op) {
+    if (op->own_locale != NULL && !op->is_own)
+        note_lead(op);
     review_reminder(op->calls);
     if (!bpsr_id_equal(op->by_id.id, (struct bpsr_id){0, 0}))
         bpsr_map_remove(&op->calls->matcher.calls, &op->by_id);

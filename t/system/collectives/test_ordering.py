@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from operations import KIB, MIB, by_rank
+from operations import KIB, MIB, Call, Operations, by_rank
 
 STARVED = {"BYTEPS_PARTITION_BYTES": 4096, "BYTEPS_SCHEDULING_CREDIT": 1}
 
@@ -118,3 +118,33 @@ def test_an_urgent_small_tensor_overtakes_a_large_one(job, engine):
 def test_a_small_tensor_of_low_priority_waits_its_turn(job):
     job.start(2, servers=1, BPSR_EMBED_SERVER=0, BPSR_CORES=1)
     assert order_of_completion(job, priority=-1) == {("large", "small")}
+
+
+def test_the_last_to_join_is_not_the_rank_whose_earlier_call_ends_last(job):
+    job.start(2, servers=2)
+    early, late = job.workers
+    common, join = job.make.push_pull(9, name="common"), Call("join", {})
+    extra = Operations([0]).push_pull(9, name="extra")[0]
+    early.start([common[0], join])
+    early.started()
+    late.start([extra])
+    late.started()
+    late.results()[0].check()
+    early.stop()
+    late.start([common[1], join])
+    late.started()
+    late.results(1)[0].check()
+    early.resume()
+    early.results(1)[0].check()
+    for worker in job.workers:
+        (joined,) = worker.results()
+        assert (joined.status, joined.facts["peer"]) == ("OK", 1)
+    job.finish()
+
+
+def test_a_joins_timeout_includes_the_wait_for_earlier_calls(job):
+    job.start(2, servers=1)
+    worker = job.workers[0]
+    worker.start([job.make.push_pull(9)[0], Call("join", {"timeout_ms": 50})])
+    worker.started()
+    worker.results()[1].check_failed("TIMEOUT", "earlier calls")

@@ -9,7 +9,7 @@
  *                          In place. The first ranks get the extra elements.
  *   share_weights in out type count [name timeout_ms]
  *   update_weights in out type count [in_place name timeout_ms staleness]
- *   join
+ *   join [timeout_ms]      Its reply's peer is the last rank to join.
  *   barrier [name priority layout timeout_ms]
  *                          These only prepare a call, and don't reply.
  *   start [steps queue]    Makes the prepared calls back to back.
@@ -321,12 +321,15 @@ static void start(struct driver *driver, const struct command *command) {
 
 /* The buffers are freed at once, so that a sanitizer sees any later use of them. */
 static void finish(struct call *call) {
+    int peer = -1;
+    if (call->op != NULL && is(&call->command, "join") && bpsr_wait_for(call->op, -1) == 0)
+        peer = bpsr_op_peer(call->op);
     if (call->op != NULL)
         note_status(call, bpsr_wait(call->op));
     if (call->out != NULL && call->status == 0)
         write_file(text(&call->command, "out"), call->out, call->period_bytes);
     begin_reply("wait", call->status, call->error);
-    printf(", \"index\": %zu, \"damage\": \"%s\"", call->index,
+    printf(", \"index\": %zu, \"peer\": %d, \"damage\": \"%s\"", call->index, peer,
            call->out != NULL ? find_damage(call) : "");
     end_reply();
     if (call->out != call->in)
