@@ -381,6 +381,10 @@ static int dispatch(struct bpsr_slots *slots, const struct bpsr_frame *frame, co
     }
 }
 
+static void ask_more(struct bpsr_task *task) {
+    bpsr_slots_ask_more(BPSR_CONTAINER(task, struct bpsr_slots, asking));
+}
+
 int bpsr_slots_act_on(struct bpsr_slots *slots, const struct bpsr_frame *frame, const void *body,
                       struct bpsr_piece *piece) {
     struct bpsr_frame own = *frame;
@@ -392,7 +396,11 @@ int bpsr_slots_act_on(struct bpsr_slots *slots, const struct bpsr_frame *frame, 
     if (frame->lane != 0)
         own.rank &= ~BPSR_MERGED;
     int status = dispatch(slots, &own, body, piece);
-    bpsr_slots_ask_more(slots);
+    /* More will follow, and the credit that each frees would go to a slot that is about to move. */
+    if (frame->kind == BPSR_FRAME_MOVE)
+        bpsr_task_schedule(slots->core, &slots->asking, ask_more);
+    else
+        bpsr_slots_ask_more(slots);
     return status;
 }
 
@@ -425,6 +433,7 @@ void bpsr_slots_destroy(struct bpsr_slots *slots) {
         bpsr_slot_unlist(BPSR_CONTAINER(node, struct bpsr_slot, all));
     }
     bpsr_joiners_free(slots);
+    bpsr_task_cancel(&slots->asking);
     BPSR_ASSERT(slots->asked_bytes == 0 && slots->used_bytes == 0);
     bpsr_map_destroy(&slots->by_id, NULL);
     bpsr_uplinks_destroy(&slots->uplinks);

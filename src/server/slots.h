@@ -29,6 +29,7 @@ struct bpsr_slots {
     struct bpsr_map by_id;
     struct bpsr_list all;
     struct bpsr_heap askable;
+    struct bpsr_task asking;
     uint64_t slots_readied;
     int64_t asked_bytes, reserve_bytes;
     uint64_t answers_away;

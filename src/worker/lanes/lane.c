@@ -235,6 +235,7 @@ void bpsr_lane_add(struct bpsr_partition *partition) {
         moves ? bpsr_piece_count(partition->visit.bytes, partition->visit.piece_bytes) : 1;
     partition->pushed = partition->asked = partition->answered = partition->first_piece;
     partition->borrowers = 1;
+    partition->is_moving = false;
     bpsr_map_insert(&station->by_slot, &partition->by_slot);
     bpsr_list_append(&station->partitions, &partition->in_station);
     bpsr_list_append(&station->unopened, &partition->unopened);
@@ -281,6 +282,8 @@ void bpsr_lane_cancel(struct bpsr_partition *partition, bool withdraws) {
 }
 
 void bpsr_lane_move(struct bpsr_partition *partition, uint32_t epoch) {
+    partition->is_moving = true;
+    bpsr_heap_remove(&partition->lane->queued, &partition->queued);
     if (is_opened(partition))
         bpsr_lane_send(partition->lane, frame_of(partition, BPSR_FRAME_MOVE, 0, epoch), NULL);
     else
@@ -403,7 +406,8 @@ bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame 
         if (!contributes(partition) || frame->index > partition->piece_count ||
             frame->index < partition->asked)
             return false;
-        on_ask(partition, frame->index);
+        if (!partition->is_moving)
+            on_ask(partition, frame->index);
         return true;
     case BPSR_FRAME_AGREED:
         return on_agreement(partition, frame, body);

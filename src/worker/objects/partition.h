@@ -87,6 +87,7 @@ struct bpsr_partition {
     uint32_t first_piece, epoch; /* Where it goes on after a move, and from when. */
     uint32_t piece_count, pushed, asked, answered;
     uint32_t borrowers; /* The lane itself, and sends and receives that use the buffers. */
+    bool is_moving;     /* What it pushed now would be thrown away. */
     int64_t first_push_ns, last_push_ns;
 };
 
