@@ -158,7 +158,7 @@ static void cut(struct bpsr_seat *seat, double shown) {
 }
 
 /* It stops at a whole share, which is the usual one, and goes past that only after a rest. */
-static void grow(struct bpsr_seat *seat, const struct view *view) {
+static void grow(struct bpsr_seat *seat, const struct view *view, double shown) {
     struct bpsr_speed_estimate *speed = &seat->speed;
     bool is_whole = speed->share == BPSR_WHOLE_SHARE;
     bool is_enough = speed->share >= BPSR_LARGEST_SHARE ||
@@ -171,8 +171,12 @@ static void grow(struct bpsr_seat *seat, const struct view *view) {
         return;
     }
     speed->good_share = speed->share;
-    speed->share = fmin(speed->share * (speed->is_growing && speed->share < 40 ? 3 : 1.6),
-                        speed->share < BPSR_WHOLE_SHARE ? BPSR_WHOLE_SHARE : BPSR_LARGEST_SHARE);
+    if (speed->is_growing && speed->share < BPSR_WHOLE_SHARE)
+        speed->share = fmax(3 * speed->share, 2 * shown);
+    else
+        speed->share *= 1.6;
+    speed->share = fmin(speed->share, speed->good_share < BPSR_WHOLE_SHARE ? BPSR_WHOLE_SHARE
+                                                                           : BPSR_LARGEST_SHARE);
     speed->is_growing = true;
 }
 
@@ -194,8 +198,8 @@ static void judge(struct bpsr_seat *seat, const struct view *view) {
     if (is_stalled || rate < least_pace * due)
         cut(seat, is_stalled ? 0 : shown);
     else if (rate >= FULL_PACE * due && (speed->is_growing || may_try) &&
-             count >= (speed->share < BPSR_WHOLE_SHARE ? FEW_SAMPLES : MANY_SAMPLES))
-        grow(seat, view);
+             count >= (speed->share < BPSR_WHOLE_SHARE ? 2 : MANY_SAMPLES))
+        grow(seat, view, shown);
 }
 
 /* ---- All servers against the ranks ---- */
