@@ -123,6 +123,21 @@ static void trace_stage(struct bpsr_journal *journal, const struct bpsr_partitio
     }
 }
 
+/* This rank's part stays within the machine, like that of one that doesn't carry. */
+static void trace_handing_on(struct bpsr_journal *journal, const struct bpsr_partition *partition,
+                             int64_t ended_ns) {
+    bool receives = partition->visit.out != NULL;
+    int64_t handed_ns = partition->begun_ns;
+    if (partition->visit.in != NULL) {
+        handed_ns = receives ? bpsr_clamp(partition->last_push_ns, handed_ns, ended_ns) : ended_ns;
+        bpsr_journal_trace(journal, partition->op, bpsr_stage_name(BPSR_STAGE_LOCAL_SUM),
+                           partition->number, partition->begun_ns, handed_ns);
+    }
+    if (receives)
+        bpsr_journal_trace(journal, partition->op, bpsr_stage_name(BPSR_STAGE_LOCAL_SPREAD),
+                           partition->number, handed_ns, ended_ns);
+}
+
 /* The window may not have begun, and what was under way matters most. */
 static void end_timeline(struct bpsr_journal *journal) {
     struct bpsr_timeline *timeline = &journal->timeline;
@@ -208,7 +223,8 @@ void bpsr_journal_stage_ended(struct bpsr_journal *journal,
     if (partition->bytes == 0)
         return;
     if (partition->op->is_traced)
-        trace_stage(journal, partition, now_ns(journal));
+        (partition->is_handed_on ? trace_handing_on : trace_stage)(journal, partition,
+                                                                   now_ns(journal));
     if (partition->status == 0)
         bpsr_sample_log(partition, true);
 }

@@ -81,7 +81,9 @@ void bpsr_lanes_send(struct bpsr_lanes *lanes, struct bpsr_partition *partition)
     } else if ((partition->lane = choose_lane(lanes, partition)) == NULL) {
         bpsr_list_append(&lanes->parked, &partition->in_lanes);
     } else {
-        if (partition->visit.machine.part_count > 0)
+        bool is_merged = partition->visit.machine.part_count > 0;
+        partition->is_handed_on = is_merged && partition->lane->dialled_into == NULL;
+        if (is_merged)
             partition->by_slot.id = bpsr_slot_twin(partition->id, partition->lane->number);
         bpsr_meter_depart(lanes, partition);
         bpsr_list_append(&partition->lane->partitions, &partition->in_lanes);

@@ -32,6 +32,16 @@ def check_tracks(events):
         assert all(a[1] <= b[0] for a, b in zip(spans, spans[1:], strict=False))
 
 
+def stages_by_key(events, name, step):
+    stages = collections.defaultdict(set)
+    for event in events:
+        if (event["pid"], event["args"]["step"]) == (f"Comm.{name}", step) and event[
+            "tid"
+        ] != "total":
+            stages[int(event["tid"])].add(event["name"].removeprefix(f"Comm.{name}."))
+    return stages
+
+
 def test_the_timeline_has_every_stage_of_the_chosen_steps(job, engine):
     job.start([0, 0, 1], servers=1, **engine, **TRACING)
     job.check(job.make.broadcast(10, 0, name="once"))
@@ -44,11 +54,14 @@ def test_the_timeline_has_every_stage_of_the_chosen_steps(job, engine):
     check_tracks(events)
     totals = [(e["name"], e["args"]["step"]) for e in events if e["tid"] == "total"]
     assert sorted(totals) == [(f"Comm.{n}", s) for n in ('a"b\\c?\u00e9', "large") for s in (2, 3)]
-    stages = {e["name"] for e in events if e["pid"] == "Comm.large" and e["tid"] != "total"}
-    expected = ("REDUCE", "COORDINATE_PUSH", "PUSH", "PULL", "BROADCAST")
-    assert stages == {f"Comm.large.{stage}" for stage in expected}
-    keys = sorted({int(e["tid"]) for e in events if e["name"] == "Comm.large.REDUCE"})
-    assert keys == list(range(65536, 65536 + len(keys))) and len(keys) >= 4
+    # Of a machine's ranks, the relay of a partition's lane is the one that takes it across.
+    within, across = {"REDUCE", "BROADCAST"}, {"COORDINATE_PUSH", "PUSH", "PULL"}
+    first, second, alone = (stages_by_key(events_of(job, r), "large", 3) for r in range(3))
+    assert sorted(alone) == list(range(65536, 65536 + len(alone))) and len(alone) >= 4
+    assert first.keys() == second.keys() == alone.keys()
+    for key, stages in alone.items():
+        assert stages == across
+        assert (first[key], second[key]) in ((within, across), (across, within))
     job.finish()
 
 
