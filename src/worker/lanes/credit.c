@@ -6,8 +6,7 @@
 #define SLACK_NS (8 * BPSR_MILLISECOND)
 #define SAMPLE_NS (20 * BPSR_MILLISECOND)
 #define FIRST_GUESS_BYTES_PER_SECOND 125000000 /* 1 Gbit/s. */
-#define LEAST_WINDOW_BYTES (32 * BPSR_KIB)
-#define WINDOW_STEP_BYTES (16 * BPSR_KIB)
+#define WINDOW_STEP_BYTES (8 * BPSR_KIB)
 /* A long round trip may be a slow link's, or a machine's that is busy starting processes. */
 #define LONGEST_GUESSED_ROUND_TRIP_NS (2 * BPSR_MILLISECOND)
 
@@ -58,6 +57,7 @@ int64_t bpsr_credit_window(const struct bpsr_credit *credit, double core_share, 
     double steps = bytes * lane_share / WINDOW_STEP_BYTES + 0.5;
     if (steps >= BPSR_MAX_WINDOW_BYTES / WINDOW_STEP_BYTES)
         return BPSR_MAX_WINDOW_BYTES;
-    return bpsr_max((int64_t)steps * WINDOW_STEP_BYTES,
-                    credit->fixed_bytes != 0 ? WINDOW_STEP_BYTES : LEAST_WINDOW_BYTES);
+    /* Larger runs cost less, but light lanes with too much credit would crowd the heavy ones out. */
+    int64_t least_steps = bpsr_clamp((int64_t)(bytes / 64 / WINDOW_STEP_BYTES), 1, 4);
+    return bpsr_max((int64_t)steps, least_steps) * WINDOW_STEP_BYTES;
 }

@@ -175,6 +175,11 @@ RACES = {
         Race(Cluster(6, 6, rate="150mbit"), "sum", least_share=95),
         size=12 * MIB,
     ),
+    "6+3": _scenario(
+        "6+3, 12 MiB, 150 Mbit/s",
+        Race(Cluster(6, 3, rate="150mbit"), "sum", least_share=95),
+        size=12 * MIB,
+    ),
     "2x2+2": _scenario(
         "2 machines of 2 ranks + 2 servers, 64 MiB, 1 Gbit/s",
         Race(_gigabit(2, 2, ranks_each=2), "two levels", least_share=93, most_sent=1.07),
