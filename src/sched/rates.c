@@ -10,7 +10,7 @@
 
 #define FIRST_SHARE 4.0 /* Below three quarters of it, a server is not worth its delays. */
 #define FULL_PACE 0.88
-#define FIRST_REST_NS BPSR_SECOND
+#define FIRST_REST_NS (4 * BPSR_SECOND)
 #define LONGEST_REST_NS (600 * BPSR_SECOND)
 #define LEAST_STALL_NS (80 * BPSR_MILLISECOND)
 
@@ -28,11 +28,11 @@ static int by_value(const void *a, const void *b) {
     return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
 }
 
-/* Never the highest of several, which may be a burst. */
-static double upper_quartile(struct bpsr_samples samples) {
+/* Rounds down, so it is never the highest of several, which may be a burst. */
+static double quartile(struct bpsr_samples samples, size_t number) {
     size_t count = (size_t)bpsr_min(samples.count, ALL_SAMPLES);
     qsort(samples.values, count, sizeof *samples.values, by_value);
-    return count > 0 ? samples.values[(count - 1) * 3 / 4] : 0;
+    return count > 0 ? samples.values[(count - 1) * number / 4] : 0;
 }
 
 void bpsr_rates_forget(struct bpsr_placer *placer) {
@@ -121,7 +121,7 @@ static struct view take_in(struct bpsr_placer *placer, struct bpsr_codec *body) 
     /* Servers that grow together can't be judged by one another. */
     if (view.on_machines > 0.1 || view.on_trial < 0.5)
         sample_link(placer, &view);
-    view.link_rate = upper_quartile(placer->rates.link);
+    view.link_rate = quartile(placer->rates.link, 3);
     view.tensor_rate = view.link_rate / load;
     return view;
 }
@@ -143,18 +143,17 @@ static void end_trial(struct bpsr_seat *seat, double share, int64_t rest_ns) {
 static void cut(struct bpsr_seat *seat, double shown) {
     struct bpsr_speed_estimate *speed = &seat->speed;
     double last = speed->good_share;
+    bool is_whole = shown > FULL_PACE * BPSR_WHOLE_SHARE && FULL_PACE * shown < BPSR_WHOLE_SHARE;
+    /* Too large a share slows the whole job, and one that is too small only wastes a little. */
+    shown = is_whole ? BPSR_WHOLE_SHARE : 0.97 * shown - 1.5;
     if (shown < FIRST_SHARE * 0.75)
         shown = 0;
-    if (shown > FULL_PACE * BPSR_WHOLE_SHARE && FULL_PACE * shown < BPSR_WHOLE_SHARE)
-        shown = BPSR_WHOLE_SHARE;
-    /* A trial that shows nothing new changes nothing. */
     bool is_news = shown < FULL_PACE * last || FULL_PACE * shown > last || speed->rest_ns == 0;
     if (is_news && shown < BPSR_WHOLE_SHARE)
         bpsr_log(seat->placer->log, BPSR_LOG_NOTICE,
                  "%s sums more slowly than the others, so its share is %.0f%%",
                  bpsr_seat_name(seat).text, shown);
-    end_trial(seat, is_news ? shown : last,
-              longer_rest_ns(is_news ? 0 : speed->rest_ns, 2 * FIRST_REST_NS));
+    end_trial(seat, shown, longer_rest_ns(is_news ? 0 : speed->rest_ns, FIRST_REST_NS));
 }
 
 /* It stops at a whole share, which is the usual one, and goes past that only after a rest. */
@@ -167,7 +166,7 @@ static void grow(struct bpsr_seat *seat, const struct view *view, double shown) 
         bpsr_log(seat->placer->log, BPSR_LOG_INFO, "%s keeps up, so its share is %.0f%%",
                  bpsr_seat_name(seat).text, speed->share);
     if (is_enough || (is_whole && (speed->is_growing || speed->rest_ns == 0))) {
-        end_trial(seat, speed->share, 8 * FIRST_REST_NS);
+        end_trial(seat, speed->share, 2 * FIRST_REST_NS);
         return;
     }
     speed->good_share = speed->share;
@@ -188,8 +187,8 @@ static void judge(struct bpsr_seat *seat, const struct view *view) {
         bpsr_rates_start_small(seat);
     if (seat->weight == 0 || placer->rates.link.count < FEW_SAMPLES)
         return;
-    double rate = upper_quartile(speed->rates), due = bpsr_seat_fraction(seat) * view->tensor_rate;
-    double shown = BPSR_WHOLE_SHARE * rate * placer->roster.machine_count / view->link_rate;
+    double rate = quartile(speed->rates, 3), due = bpsr_seat_fraction(seat) * view->tensor_rate;
+    double shown = BPSR_WHOLE_SHARE * quartile(speed->rates, 2) * placer->roster.machine_count / view->link_rate;
     /* The longer that it has been trusted, and the less that it lags, the more evidence it takes. */
     uint32_t count = speed->rates.count / (speed->is_growing ? 1 : 2);
     double least_pace = count >= MANY_SAMPLES ? FULL_PACE : count >= FEW_SAMPLES ? 0.7 : 0;
@@ -223,7 +222,7 @@ static void try_ranks(struct bpsr_placer *placer) {
         seat->speed.is_growing = true;
     }
     placer->rates.link.count = 0;
-    placer->rates.rest_ns = longer_rest_ns(placer->rates.rest_ns, 32 * FIRST_REST_NS);
+    placer->rates.rest_ns = longer_rest_ns(placer->rates.rest_ns, 8 * FIRST_REST_NS);
 }
 
 bool bpsr_rates_hear(struct bpsr_placer *placer, const struct bpsr_frame *frame,
@@ -238,7 +237,7 @@ bool bpsr_rates_hear(struct bpsr_placer *placer, const struct bpsr_frame *frame,
     if (tries_ranks)
         try_ranks(placer);
     if (tries_ranks || view.on_machines > 0.1)
-        rates->next_try_ns = placer->core->now_ns + bpsr_max(rates->rest_ns, 32 * FIRST_REST_NS);
+        rates->next_try_ns = placer->core->now_ns + bpsr_max(rates->rest_ns, 8 * FIRST_REST_NS);
     BPSR_EACH_SEAT (seat, placer) {
         if (seat->speed.is_measured && !seat->is_newcomer && !seat->is_draining)
             judge(seat, &view);
