@@ -113,12 +113,13 @@ static void begin_hand_over(struct fake_node *rank, const struct bpsr_frame *fra
     struct fake_job *job = job_of(rank);
     uint64_t bytes = 0;
     REQUIRE(rank->handed_over_ns == 0 && frame->index < frame->value);
-    EACH_NODE(node, job)
-    REQUIRE(node->is_gone || !node->owes_ready);
+    EACH_NODE (node, job)
+        REQUIRE(node->is_gone || !node->owes_ready);
     for (uint32_t i = frame->index; i < job->plan.lane_count; i += frame->value)
         bytes += strays_of(job, job->plan.lanes[i].number, false);
     rank->hand_over = *frame;
-    rank->handed_over_ns = now_ns(job) + (int64_t)bytes * BPSR_SECOND / FAKE_LINK_BYTES_PER_SECOND;
+    rank->handed_over_ns =
+        now_ns(job) + (int64_t)((double)bytes * BPSR_SECOND / job->link_bytes_per_second);
 }
 
 static void end_hand_over(struct fake_node *rank) {
@@ -147,8 +148,8 @@ static void end_hand_over(struct fake_node *rank) {
 static void settle(struct fake_job *job) {
     for (uint32_t record = 0; job->record_bytes > 0 && record < FAKE_RECORDS; record++)
         REQUIRE(job->lane_of_record[record] == due_lane_of_record(job, record));
-    EACH_NODE(node, job)
-    REQUIRE(bytes_stored_on(node) <= node->memory_bytes);
+    EACH_NODE (node, job)
+        REQUIRE(bytes_stored_on(node) <= node->memory_bytes);
     if (job->epoch_carried_bytes > job->most_carried_bytes)
         job->most_carried_bytes = job->epoch_carried_bytes;
     job->epoch_carried_bytes = 0;
@@ -159,7 +160,7 @@ static void settle(struct fake_job *job) {
 
 static void deal_partitions(struct fake_job *job) {
     bool was_idle[MOST_FAKE_NODES];
-    EACH_NODE(node, job) {
+    EACH_NODE (node, job) {
         was_idle[node - job->nodes] = node->partitions_left == 0;
         node->partitions_left = 0;
     }
@@ -169,7 +170,7 @@ static void deal_partitions(struct fake_job *job) {
         job->summers[i] = listed_node(job, lane_at(job, bpsr_cut_position(&job->cut, i))->share);
         job->summers[i]->partitions_left++;
     }
-    EACH_NODE(node, job) {
+    EACH_NODE (node, job) {
         if (!was_idle[node - job->nodes])
             continue;
         node->busy_since_ns = now_ns(job);
@@ -209,12 +210,13 @@ static void end_partition(struct fake_job *job, struct fake_node *summer) {
     job->next_step_ns = now_ns(job) + job->pause_ns;
 }
 
-/* Lanes share a worker's link by their weights, as windows do, and leave what they can't use to the
- * others. A server's link carries every machine's bytes. Rates are multiples of a worker's link. */
+/* Lanes share a worker's link by their weights, as windows above the smallest do, and leave what
+ * they can't use to the others. A server's link carries every machine's bytes. Rates are multiples
+ * of a worker's link. */
 static void share_links(struct fake_job *job) {
     double machines = job->placer.roster.machine_count, room = 1;
-    EACH_NODE(node, job)
-    node->rate = 0;
+    EACH_NODE (node, job)
+        node->rate = 0;
     for (bool is_done = false; !is_done;) {
         double demand = 0;
         for (uint32_t i = 0; i < job->placement.share_count; i++) {
@@ -266,9 +268,9 @@ static void report_rates(struct fake_job *job) {
 static void move_traffic(struct fake_job *job) {
     if (job->partitions_left > 0)
         share_links(job);
-    EACH_NODE(node, job) {
+    EACH_NODE (node, job) {
         if (node->partitions_left > 0)
-            node->bytes_done += node->rate * FAKE_LINK_BYTES_PER_SECOND * bpsr_seconds(TICK_NS);
+            node->bytes_done += node->rate * job->link_bytes_per_second * bpsr_seconds(TICK_NS);
         while (node->partitions_left > 0 && node->bytes_done >= (double)job->cut.unit)
             end_partition(job, node);
     }
@@ -284,19 +286,20 @@ static void follow_placement(struct fake_job *job, uint32_t epoch, struct bpsr_c
     double before[MOST_FAKE_NODES];
     bool is_remap = false;
     REQUIRE(epoch == job->epoch + 1 && (job->is_settled || !job->is_started));
-    EACH_NODE(node, job)
-    before[node - job->nodes] = fraction_on(node);
+    EACH_NODE (node, job)
+        before[node - job->nodes] = fraction_on(node);
     free(job->placement.shares);
     bpsr_plan_destroy(&job->plan);
     bpsr_code_placement(body, &job->placement);
     REQUIRE(!body->bad && bpsr_plan_init(&job->plan, &job->placement));
-    EACH_NODE(node, job) {
+    EACH_NODE (node, job) {
         bool has_weight = fraction_on(node) > 0;
         REQUIRE(!is_listed(node) || is_rank(node) || !node->is_gone);
         REQUIRE(!has_weight || !job->is_started || (node->is_started && node->dials != DIALS_HANG));
         /* Couriers can take records only from lanes that are still listed. */
         REQUIRE(is_listed(node) || bytes_stored_on(node) == 0);
         node->has_had_weight = is_listed(node) && (node->has_had_weight || has_weight);
+        node->meter = (struct bpsr_lane_rate){0};
         is_remap |= fraction_on(node) != before[node - job->nodes];
     }
     job->remaps += is_remap && job->is_started;
@@ -429,7 +432,7 @@ void pass_ticks(struct fake_job *job, int ticks) {
     struct bpsr_core *core = job->placer.core;
     while (ticks-- > 0 && job->fault.status == 0) {
         core->now_ns += TICK_NS;
-        EACH_NODE(node, job) {
+        EACH_NODE (node, job) {
             if (!node->is_gone && job->fault.status == 0)
                 reply(node);
         }
@@ -481,8 +484,8 @@ struct fake_node *add_server(struct fake_job *job, double speed) {
 
 void start_placer(struct fake_job *job) {
     struct bpsr_seat *seats[MOST_FAKE_NODES];
-    EACH_NODE(node, job)
-    seats[node - job->nodes] = &node->seat;
+    EACH_NODE (node, job)
+        seats[node - job->nodes] = &node->seat;
     bpsr_placer_start(&job->placer, seats, job->node_count);
     pass_time(job, 0.1);
 }
@@ -509,6 +512,7 @@ static void run_on_core(void *context) {
                                        .roster.machine_of = job->machine_of,
                                        .partition_bytes = BPSR_UNSET,
                                        .default_share = BPSR_UNSET};
+    job->link_bytes_per_second = 500e6 / 8;
     test->core->now_ns = 1000 * BPSR_SECOND;
     test->run(job);
     bpsr_placer_stop(&job->placer);

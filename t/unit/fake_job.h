@@ -12,7 +12,6 @@ enum {
     MOST_FAKE_NODES = 32,
     FAKE_RECORDS = 2048,
     MOST_FAKE_PARTITIONS = 1024,
-    FAKE_LINK_BYTES_PER_SECOND = 62500000,
 };
 
 struct fake_node {
@@ -55,6 +54,7 @@ struct fake_job {
     /* A test may set these. With a tensor, the ranks push and pull it after each pause. */
     uint64_t tensor_bytes;
     int64_t pause_ns;
+    double link_bytes_per_second; /* A worker's. It begins as 500 Mbit/s. */
 
     /* What has happened. A test may zero the numbers. */
     bool is_started;

@@ -193,7 +193,7 @@ static void test_a_drain_moves_state_in_bounded_steps(struct fake_job *job) {
     REQUIRE(!is_listed(server) && job->placement.server_count == 2);
     REQUIRE_FRACTION(fraction_on(server_of(job, 1)), 0.5);
     /* What the two couriers carry in 0.15 s. */
-    REQUIRE(job->most_carried_bytes < 0.3 * FAKE_LINK_BYTES_PER_SECOND);
+    REQUIRE(job->most_carried_bytes < 0.3 * job->link_bytes_per_second);
 }
 
 static void test_the_ranks_take_over_from_the_last_server(struct fake_job *job) {

@@ -28,7 +28,7 @@ static double best_step_seconds(const struct fake_job *job) {
     for (uint32_t i = MACHINES; i < job->node_count; i++)
         k += job->nodes[i].speed;
     double load = k < n ? 2 * n * (n - 1) / (n * n + k * n - 2 * k) : 1;
-    return load * TENSOR_BYTES / FAKE_LINK_BYTES_PER_SECOND;
+    return load * TENSOR_BYTES / job->link_bytes_per_second;
 }
 
 struct outcome {
@@ -98,6 +98,7 @@ static void test_four_newcomers_soon_have_whole_shares(struct fake_job *job) {
     watch(job, 3);
     REQUIRE_WITHIN(bpsr_seconds(job->longest_step_ns), 0, 0.85);
     struct outcome outcome = watch(job, 20);
+    REQUIRE(job->remaps == 0);
     REQUIRE_WITHIN(outcome.efficiency, 0.98, 1.01);
     for (int i = 0; i < 4; i++)
         REQUIRE_WITHIN(outcome.shares[i], 98, 102);
@@ -136,6 +137,24 @@ static void test_servers_that_are_all_slow_hand_work_to_the_ranks(struct fake_jo
     REQUIRE_WITHIN(fraction_on_ranks(job), 0.5, 0.8);
 }
 
+static void test_servers_that_all_crawl_are_cut_within_the_first_step(struct fake_job *job) {
+    start_with(job, SPEEDS(0.05, 0.05, 0.05, 0.05));
+    watch(job, 4);
+    REQUIRE_WITHIN(fraction_on_ranks(job), 0.8, 1);
+}
+
+static void test_a_newcomer_on_a_slow_network_is_not_taken_for_slow(struct fake_job *job) {
+    job->link_bytes_per_second = 100e6 / 8;
+    start_with(job, SPEEDS(0));
+    for (int round = 0; round < 16; round++) {
+        pass_time(job, 1.3);
+        struct fake_node *newcomer = add_server(job, 1);
+        watch(job, 5);
+        REQUIRE(newcomer->seat.speed.share > 0);
+        bpsr_placer_drain(&newcomer->seat);
+    }
+}
+
 static void test_a_server_that_slows_and_recovers_regains_its_share(struct fake_job *job) {
     start_with(job, SPEEDS(1, 1, 1, 1));
     pass_time(job, 5);
@@ -168,6 +187,8 @@ int main(void) {
         WITH_FAKE_JOB(test_slow_newcomers_delay_no_step_much),
         WITH_FAKE_JOB(test_crawling_newcomers_are_all_cut_within_one_step),
         WITH_FAKE_JOB(test_servers_that_are_all_slow_hand_work_to_the_ranks),
+        WITH_FAKE_JOB(test_servers_that_all_crawl_are_cut_within_the_first_step),
+        WITH_FAKE_JOB(test_a_newcomer_on_a_slow_network_is_not_taken_for_slow),
         WITH_FAKE_JOB(test_a_server_that_slows_and_recovers_regains_its_share),
         WITH_FAKE_JOB(test_a_share_that_was_given_is_never_changed),
     };
