@@ -144,13 +144,16 @@ static void test_servers_that_all_crawl_are_cut_within_the_first_step(struct fak
 }
 
 static void test_a_newcomer_on_a_slow_network_is_not_taken_for_slow(struct fake_job *job) {
-    job->link_bytes_per_second = 100e6 / 8;
+    job->link_bytes_per_second = 50e6 / 8;
     start_with(job, SPEEDS(0));
+    job->tensor_bytes = 8 * BPSR_MIB;
     for (int round = 0; round < 16; round++) {
         pass_time(job, 1.3);
         struct fake_node *newcomer = add_server(job, 1);
-        watch(job, 5);
-        REQUIRE(newcomer->seat.speed.share > 0);
+        for (int tenth = 0; tenth < 50; tenth++) {
+            pass_time(job, 0.1);
+            REQUIRE(newcomer->seat.speed.share > 0);
+        }
         bpsr_placer_drain(&newcomer->seat);
     }
 }
