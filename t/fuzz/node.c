@@ -174,12 +174,11 @@ static void write_placement(struct bpsr_codec *codec, uint32_t epoch) {
                                                  .shares = shares});
 }
 
-/* The last share, which is the server's, takes so many times as long as the others. */
+/* The last share, which is the server's, is so many times slower than the others. */
 static void write_rates(struct bpsr_codec *codec, uint32_t share_count, uint32_t slowness) {
     for (uint32_t i = 1; i <= share_count; i++) {
-        struct bpsr_lane_rate rate = {BPSR_MIB, 300 * BPSR_MILLISECOND, false};
-        if (i == share_count)
-            rate = (struct bpsr_lane_rate){BPSR_MIB, slowness * rate.busy_ns, slowness % 4 == 3};
+        struct bpsr_lane_rate rate = {BPSR_MIB / (i < share_count ? 1 : slowness),
+                                      50 * BPSR_MILLISECOND};
         BPSR_CODE(codec, rate);
     }
 }

@@ -4,6 +4,7 @@
 
 #define TICK_NS (2 * BPSR_MILLISECOND)
 #define REPORT_PERIOD_NS (50 * BPSR_MILLISECOND)
+#define RUN_BYTES 16384.0
 
 #define EACH_NODE(node, job)                                                                       \
     for (struct fake_node * (node) = (job)->nodes; (node) < (job)->nodes + (job)->node_count;      \
@@ -159,22 +160,13 @@ static void settle(struct fake_job *job) {
 /* ---- Traffic ---- */
 
 static void deal_partitions(struct fake_job *job) {
-    bool was_idle[MOST_FAKE_NODES];
-    EACH_NODE (node, job) {
-        was_idle[node - job->nodes] = node->partitions_left == 0;
+    EACH_NODE (node, job)
         node->partitions_left = 0;
-    }
     for (uint32_t i = 0; i < job->cut.count; i++) {
         if (job->summers[i] == NULL)
             continue;
         job->summers[i] = listed_node(job, lane_at(job, bpsr_cut_position(&job->cut, i))->share);
         job->summers[i]->partitions_left++;
-    }
-    EACH_NODE (node, job) {
-        if (!was_idle[node - job->nodes])
-            continue;
-        node->busy_since_ns = now_ns(job);
-        node->bytes_done = 0;
     }
 }
 
@@ -199,9 +191,6 @@ static void end_partition(struct fake_job *job, struct fake_node *summer) {
     job->summers[i] = NULL;
     summer->partitions_left--;
     summer->bytes_done -= (double)job->cut.unit;
-    summer->meter.bytes += job->cut.unit;
-    summer->meter.busy_ns += (uint64_t)(now_ns(job) - summer->busy_since_ns);
-    summer->busy_since_ns = now_ns(job);
     if (--job->partitions_left > 0)
         return;
     job->steps++;
@@ -230,7 +219,7 @@ static void share_links(struct fake_job *job) {
         is_done = true;
         for (uint32_t i = 0; i < job->placement.share_count; i++) {
             struct fake_node *node = listed_node(job, i);
-            double most = node->speed / machines;
+            double most = (now_ns(job) < node->stall_end_ns ? 1e-9 : node->speed) / machines;
             if (node->partitions_left == 0 || node->rate > 0 || is_rank(node) ||
                 most >= rate_per_weight * job->placement.shares[i].weight)
                 continue;
@@ -252,17 +241,28 @@ static void report_rates(struct fake_job *job) {
         struct fake_node *node = listed_node(job, i);
         rates[i] = node->meter;
         node->meter = (struct bpsr_lane_rate){0};
-        if (rates[i].bytes == 0 && node->partitions_left > 0)
-            rates[i] = (struct bpsr_lane_rate){job->cut.unit,
-                                               (uint64_t)(now_ns(job) - node->busy_since_ns), true};
     }
     job->next_report_ns = job->partitions_left > 0 ? now_ns(job) + REPORT_PERIOD_NS : 0;
-    if (job->placement.wants_rates && !job->nodes[0].is_gone)
+    if (job->placement.wants_rates && job->reported_epoch == job->epoch && !job->nodes[0].is_gone)
         say(&job->nodes[0],
             (struct bpsr_frame){.kind = BPSR_FRAME_RATES,
                                 .length = job->placement.share_count * sizeof *rates,
                                 .index = job->epoch},
             rates);
+    job->reported_epoch = job->epoch;
+}
+
+/* Answers come a run at a time. */
+static void answer(struct fake_job *job, struct fake_node *node) {
+    double bytes = node->rate * job->link_bytes_per_second * bpsr_seconds(TICK_NS);
+    node->bytes_done += bytes;
+    node->unanswered_bytes += bytes;
+    while (node->partitions_left > 0 && node->bytes_done >= (double)job->cut.unit)
+        end_partition(job, node);
+    double rest_bytes = node->partitions_left > 0 ? fmod(node->unanswered_bytes, RUN_BYTES) : 0;
+    node->meter.bytes += (uint64_t)(node->unanswered_bytes - rest_bytes);
+    node->meter.busy_ns += TICK_NS;
+    node->unanswered_bytes = rest_bytes;
 }
 
 static void move_traffic(struct fake_job *job) {
@@ -270,9 +270,9 @@ static void move_traffic(struct fake_job *job) {
         share_links(job);
     EACH_NODE (node, job) {
         if (node->partitions_left > 0)
-            node->bytes_done += node->rate * job->link_bytes_per_second * bpsr_seconds(TICK_NS);
-        while (node->partitions_left > 0 && node->bytes_done >= (double)job->cut.unit)
-            end_partition(job, node);
+            answer(job, node);
+        else
+            node->bytes_done = node->unanswered_bytes = 0;
     }
     if (job->partitions_left == 0 && job->tensor_bytes > 0 && now_ns(job) >= job->next_step_ns)
         begin_step(job);
@@ -299,7 +299,6 @@ static void follow_placement(struct fake_job *job, uint32_t epoch, struct bpsr_c
         /* Couriers can take records only from lanes that are still listed. */
         REQUIRE(is_listed(node) || bytes_stored_on(node) == 0);
         node->has_had_weight = is_listed(node) && (node->has_had_weight || has_weight);
-        node->meter = (struct bpsr_lane_rate){0};
         is_remap |= fraction_on(node) != before[node - job->nodes];
     }
     job->remaps += is_remap && job->is_started;

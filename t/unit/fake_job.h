@@ -19,7 +19,8 @@ struct fake_node {
     struct bpsr_join join;
 
     /* A test may set these. */
-    double speed; /* Of its link, as a multiple of a worker's. */
+    double speed;         /* Of its link, as a multiple of a worker's. */
+    int64_t stall_end_ns; /* Until then its link carries nothing, as after a lost packet. */
     uint64_t memory_bytes;
     uint32_t cores;
     enum {
@@ -41,8 +42,7 @@ struct fake_node {
 
     /* Its part of the step that is running, as rank 0 sees it. */
     uint32_t partitions_left;
-    double bytes_done, rate;
-    int64_t busy_since_ns;
+    double bytes_done, unanswered_bytes, rate;
     struct bpsr_lane_rate meter;
 };
 
@@ -75,7 +75,7 @@ struct fake_job {
     struct bpsr_id call;
     struct bpsr_cut cut;
     struct fake_node *summers[MOST_FAKE_PARTITIONS]; /* NULL for one that is done. */
-    uint32_t partitions_left;
+    uint32_t partitions_left, reported_epoch;
     int64_t step_begun_ns, next_step_ns, next_report_ns;
 };
 

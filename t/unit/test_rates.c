@@ -59,6 +59,19 @@ static void test_equal_servers_keep_whole_shares(struct fake_job *job) {
         REQUIRE_WITHIN(outcome.shares[i], 98, 102);
 }
 
+static void test_stalls_cost_a_good_server_nothing(struct fake_job *job) {
+    struct random random = random_stream(0);
+    start_with(job, SPEEDS(1, 1, 1, 1));
+    pass_time(job, 5);
+    for (int round = 0; round < 20; round++) {
+        server_of(job, random_below(&random, 4))->stall_end_ns =
+            job->placer.core->now_ns + 200 * BPSR_MILLISECOND;
+        struct outcome outcome = watch(job, 1);
+        for (int i = 0; i < 4; i++)
+            REQUIRE_WITHIN(outcome.shares[i], 100 - 1e-6, 100 + 1e-6);
+    }
+}
+
 static void test_trials_grow_rare(struct fake_job *job) {
     start_with(job, SPEEDS(1, 1, 0.25));
     pass_time(job, 120);
@@ -182,6 +195,7 @@ static void test_a_share_that_was_given_is_never_changed(struct fake_job *job) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         WITH_FAKE_JOB(test_equal_servers_keep_whole_shares),
+        WITH_FAKE_JOB(test_stalls_cost_a_good_server_nothing),
         WITH_FAKE_JOB(test_trials_grow_rare),
         WITH_FAKE_JOB(test_a_slower_server_gets_as_much_as_it_can_sum),
         WITH_FAKE_JOB(test_a_crawling_server_gets_nothing),
