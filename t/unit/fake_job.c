@@ -2,9 +2,10 @@
 
 #include <math.h>
 
+#include "worker/lanes/credit.h"
+
 #define TICK_NS (2 * BPSR_MILLISECOND)
 #define REPORT_PERIOD_NS (50 * BPSR_MILLISECOND)
-#define RUN_BYTES 16384.0
 
 #define EACH_NODE(node, job)                                                                       \
     for (struct fake_node * (node) = (job)->nodes; (node) < (job)->nodes + (job)->node_count;      \
@@ -199,9 +200,8 @@ static void end_partition(struct fake_job *job, struct fake_node *summer) {
     job->next_step_ns = now_ns(job) + job->pause_ns;
 }
 
-/* Lanes share a worker's link by their weights, as windows above the smallest do, and leave what
- * they can't use to the others. A server's link carries every machine's bytes. Rates are multiples
- * of a worker's link. */
+/* Lanes share a worker's link by their windows, and leave what they can't use to the others. A
+ * server's link carries every machine's bytes. Rates are multiples of a worker's link. */
 static void share_links(struct fake_job *job) {
     double machines = job->placer.roster.machine_count, room = 1;
     EACH_NODE (node, job)
@@ -213,15 +213,15 @@ static void share_links(struct fake_job *job) {
             /* A rank also returns its sums, and sends itself nothing. */
             double load = is_rank(node) ? 2 * (machines - 1) / machines : 1;
             if (node->partitions_left > 0 && node->rate == 0)
-                demand += load * job->placement.shares[i].weight;
+                demand += load * (double)node->window_bytes;
         }
-        double rate_per_weight = demand > 0 ? room / demand : 0;
+        double rate_per_byte = demand > 0 ? room / demand : 0;
         is_done = true;
         for (uint32_t i = 0; i < job->placement.share_count; i++) {
             struct fake_node *node = listed_node(job, i);
             double most = (now_ns(job) < node->stall_end_ns ? 1e-9 : node->speed) / machines;
             if (node->partitions_left == 0 || node->rate > 0 || is_rank(node) ||
-                most >= rate_per_weight * job->placement.shares[i].weight)
+                most >= rate_per_byte * (double)node->window_bytes)
                 continue;
             node->rate = most;
             room -= most;
@@ -230,7 +230,7 @@ static void share_links(struct fake_job *job) {
         for (uint32_t i = 0; is_done && i < job->placement.share_count; i++) {
             struct fake_node *node = listed_node(job, i);
             if (node->partitions_left > 0 && node->rate == 0)
-                node->rate = rate_per_weight * job->placement.shares[i].weight;
+                node->rate = rate_per_byte * (double)node->window_bytes;
         }
     }
 }
@@ -255,11 +255,12 @@ static void report_rates(struct fake_job *job) {
 /* Answers come a run at a time. */
 static void answer(struct fake_job *job, struct fake_node *node) {
     double bytes = node->rate * job->link_bytes_per_second * bpsr_seconds(TICK_NS);
+    double run_bytes = BPSR_PIECE_BYTES * bpsr_run_pieces(node->window_bytes, BPSR_PIECE_BYTES);
     node->bytes_done += bytes;
     node->unanswered_bytes += bytes;
     while (node->partitions_left > 0 && node->bytes_done >= (double)job->cut.unit)
         end_partition(job, node);
-    double rest_bytes = node->partitions_left > 0 ? fmod(node->unanswered_bytes, RUN_BYTES) : 0;
+    double rest_bytes = node->partitions_left > 0 ? fmod(node->unanswered_bytes, run_bytes) : 0;
     node->meter.bytes += (uint64_t)(node->unanswered_bytes - rest_bytes);
     node->meter.busy_ns += TICK_NS;
     node->unanswered_bytes = rest_bytes;
@@ -282,6 +283,12 @@ static void move_traffic(struct fake_job *job) {
 
 /* ---- What the placer does ---- */
 
+static int64_t window_for(const struct fake_job *job, double fraction) {
+    struct bpsr_credit credit = {.samples_taken = 1,
+                                 .bytes_per_second = (int64_t)job->link_bytes_per_second};
+    return bpsr_credit_window(&credit, 1, fraction, BPSR_MILLISECOND);
+}
+
 static void follow_placement(struct fake_job *job, uint32_t epoch, struct bpsr_codec *body) {
     double before[MOST_FAKE_NODES];
     bool is_remap = false;
@@ -299,6 +306,7 @@ static void follow_placement(struct fake_job *job, uint32_t epoch, struct bpsr_c
         /* Couriers can take records only from lanes that are still listed. */
         REQUIRE(is_listed(node) || bytes_stored_on(node) == 0);
         node->has_had_weight = is_listed(node) && (node->has_had_weight || has_weight);
+        node->window_bytes = window_for(job, fraction_on(node));
         is_remap |= fraction_on(node) != before[node - job->nodes];
     }
     job->remaps += is_remap && job->is_started;

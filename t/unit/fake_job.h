@@ -42,6 +42,7 @@ struct fake_node {
 
     /* Its part of the step that is running, as rank 0 sees it. */
     uint32_t partitions_left;
+    int64_t window_bytes;
     double bytes_done, unanswered_bytes, rate;
     struct bpsr_lane_rate meter;
 };
