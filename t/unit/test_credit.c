@@ -128,6 +128,14 @@ static void test_a_lane_s_window_follows_its_part_of_the_core_s_traffic(void **s
     REQUIRE_WITHIN(half / (double)window_of(&path), 0.48, 0.52);
 }
 
+static void test_light_lanes_keep_their_proportion_on_a_slow_link(void **state) {
+    (void)state;
+    struct path path = new_path(BPSR_MILLISECOND);
+    push(&path, GIGABIT / 6, 5000);
+    double light = (double)bpsr_credit_window(&path.credit, 1, 1.0 / 16, path.round_trip_ns);
+    REQUIRE_WITHIN(light / (double)window_of(&path), 1.0 / 32, 1.0 / 10);
+}
+
 static void test_a_fixed_window_ignores_what_is_measured(void **state) {
     (void)state;
     struct path path = new_path(BPSR_MILLISECOND);
@@ -145,6 +153,7 @@ int main(void) {
         cmocka_unit_test(test_idle_time_and_small_tensors_dont_shrink_the_window),
         cmocka_unit_test(test_the_window_is_always_whole_pieces_and_bounded),
         cmocka_unit_test(test_a_lane_s_window_follows_its_part_of_the_core_s_traffic),
+        cmocka_unit_test(test_light_lanes_keep_their_proportion_on_a_slow_link),
         cmocka_unit_test(test_a_fixed_window_ignores_what_is_measured),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

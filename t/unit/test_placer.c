@@ -51,7 +51,8 @@ static void test_a_server_on_a_worker_s_host_takes_that_machine_s_part(struct fa
     struct fake_node *server = add_server(job, 1);
     server->join.host = job->nodes[1].join.host;
     start_placer(job);
-    REQUIRE(server->seat.machine == 1 && !is_listed(&job->nodes[1]) && !job->placement.wants_rates);
+    REQUIRE(server->seat.machine == 1 && !is_listed(&job->nodes[1]));
+    REQUIRE(!server->seat.speed.is_measured);
     REQUIRE_FRACTION(fraction_on(server), 0.5);
 }
 
