@@ -15,6 +15,7 @@ struct bpsr_heap_node {
 };
 
 struct bpsr_heap {
+    struct bpsr_heap_node *newest; /* NULL once it has been removed. */
     struct bpsr_heap_node *first;
 };
 

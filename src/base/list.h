@@ -19,6 +19,7 @@ struct bpsr_list {
  * break. */
 #define BPSR_LIST_EACH_OF(type, member, object, head)                                              \
     BPSR_LIST_EACH (object##_node, head)                                                           \
+        /* NOLINTNEXTLINE(bugprone-macro-parentheses): a type can have none. */                    \
         for (type * (object) = BPSR_CONTAINER(object##_node, type, member); (object) != NULL;      \
              (object) = NULL)
 

@@ -54,7 +54,8 @@ struct bpsr_map_node *bpsr_map_find(const struct bpsr_map *map, struct bpsr_id i
 }
 
 void bpsr_map_insert(struct bpsr_map *map, struct bpsr_map_node *node) {
-    if (map->count++ > map->mask)
+    /* Sparse, since each other node in a chain is likely to be a cache miss. */
+    if (3 * map->count++ > map->mask)
         grow(map);
     chain(map, node);
 }

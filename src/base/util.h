@@ -16,6 +16,12 @@
 #define BPSR_MILLISECOND ((int64_t)1000000)
 #define BPSR_SECOND ((int64_t)1000000000)
 
+/* For memory that will soon be written. */
+static inline void bpsr_prefetch(const void *start, size_t bytes) {
+    for (size_t offset = 0; offset < bytes; offset += 64)
+        __builtin_prefetch((const char *)start + offset, 1);
+}
+
 static inline int64_t bpsr_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }

@@ -1,3 +1,4 @@
+#include "base/util.h"
 #include "reactor/pool.h"
 
 #include <stdbool.h>
@@ -60,6 +61,8 @@ static void *take_block(struct bpsr_pool *pool, int index) {
     void *block = class->free;
     if (block != NULL) {
         class->free = *(void **)block;
+        if (class->free != NULL && bytes <= BPSR_KIB)
+            bpsr_prefetch(class->free, bytes);
     } else if (class->fresh != class->fresh_end || add_slab(pool, class)) {
         block = class->fresh;
         class->fresh += bytes;

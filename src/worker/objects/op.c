@@ -53,6 +53,9 @@ struct bpsr_op *bpsr_op_new(struct bpsr_op_pool *pool) {
     struct bpsr_op *op = take(pool);
     if (op == NULL)
         return NULL;
+    uint32_t next = (uint32_t)atomic_load_explicit(&pool->free, memory_order_relaxed);
+    if (next != 0)
+        bpsr_prefetch(&pool->ops[next - 1], sizeof *op);
     *op = (struct bpsr_op){.references = 1, .holds = 1};
     bpsr_list_init(&op->in_state);
     bpsr_list_init(&op->in_line);

@@ -52,7 +52,8 @@ static struct bpsr_span *with(struct bpsr_span *tree, struct bpsr_span *span) {
     }
     struct bpsr_span **side = precedes(span, tree) ? &tree->left : &tree->right;
     *side = with(*side, span);
-    return summarize(tree);
+    cover(tree, *side);
+    return tree;
 }
 
 static struct bpsr_span *without(struct bpsr_span *tree, const struct bpsr_span *span) {
