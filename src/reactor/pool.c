@@ -1,4 +1,3 @@
-#include "base/util.h"
 #include "reactor/pool.h"
 
 #include <stdbool.h>
@@ -6,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "base/error.h"
+#include "base/util.h"
 
 /* AddressSanitizer can follow only blocks that come from malloc. */
 #if defined(__SANITIZE_ADDRESS__)

@@ -54,6 +54,7 @@ void bpsr_rates_start_small(struct bpsr_seat *server) {
 struct view {
     double on_machines, on_trial; /* Fractions of the job. */
     uint64_t machines_busy_ns;
+    bool are_others_busy; /* Than those on trial. */
     double link_rate;
     double tensor_rate; /* That it allows, with the weights as they are. */
 };
@@ -74,7 +75,7 @@ static int by_busy_time(const void *a, const void *b) {
 static void sample_link(struct bpsr_placer *placer, const struct view *view) {
     struct bpsr_seat **seats = calloc(placer->seat_count, sizeof(struct bpsr_seat *));
     uint32_t count = 0;
-    double done = 0, full_ns = 0, rate = 0;
+    double done = 0, full_ns = 0, early_rate = 0, mean_rate = 0;
     if (seats == NULL)
         return;
     BPSR_EACH_SEAT (seat, placer) {
@@ -86,11 +87,14 @@ static void sample_link(struct bpsr_placer *placer, const struct view *view) {
         full_ns = (double)seats[i]->speed.latest.busy_ns;
     if (view->on_machines > 0.1)
         full_ns = fmin(full_ns, (double)view->machines_busy_ns);
-    for (uint32_t i = 0; i < count && full_ns > 0; i++)
-        rate += link_bytes_for_each(seats[i]) * (double)seats[i]->speed.latest.bytes /
-                fmax((double)seats[i]->speed.latest.busy_ns, full_ns);
-    if (rate > 0)
-        add_sample(&placer->rates.link, rate);
+    for (uint32_t i = 0; i < count && full_ns > 0; i++) {
+        double bytes = link_bytes_for_each(seats[i]) * (double)seats[i]->speed.latest.bytes;
+        early_rate += bytes / fmax((double)seats[i]->speed.latest.busy_ns, full_ns);
+        mean_rate += bytes / (double)seats[count - 1]->speed.latest.busy_ns;
+    }
+    /* The first is too high, since the last lanes speed up once the others are done. */
+    if (mean_rate > 0)
+        add_sample(&placer->rates.link, fmax(0.92 * early_rate, mean_rate));
     free(seats);
 }
 
@@ -111,6 +115,7 @@ static struct view take_in(struct bpsr_placer *placer, struct bpsr_codec *body) 
             speed->stalled_ns = 0;
         }
         load += link_bytes_for_each(seat) * bpsr_seat_fraction(seat);
+        view.are_others_busy |= !speed->is_growing && rate.busy_ns > 0;
         view.on_trial += speed->is_growing ? bpsr_seat_fraction(seat) : 0;
         if (seat->machine != BPSR_NO_MACHINE) {
             view.on_machines += bpsr_seat_fraction(seat);
@@ -185,18 +190,24 @@ static void judge(struct bpsr_seat *seat, const struct view *view) {
     bool may_try = !speed->is_growing && placer->core->now_ns >= speed->next_try_ns;
     if (speed->share == 0 && may_try)
         bpsr_rates_start_small(seat);
-    if (seat->weight == 0 || placer->rates.link.count < FEW_SAMPLES)
+    if (seat->weight == 0 || placer->rates.link.count == 0)
         return;
     double rate = quartile(speed->rates, 3), due = bpsr_seat_fraction(seat) * view->tensor_rate;
     double shown = BPSR_WHOLE_SHARE * quartile(speed->rates, 2) * placer->roster.machine_count / view->link_rate;
     /* The longer that it has been trusted, and the less that it lags, the more evidence it takes. */
     uint32_t count = speed->rates.count / (speed->is_growing ? 1 : 2);
     double least_pace = count >= MANY_SAMPLES ? FULL_PACE : count >= FEW_SAMPLES ? 0.7 : 0;
+    /* One that has shown nothing yet is holding a step up. */
+    if (speed->good_share == 0 && !view->are_others_busy && count > 0 &&
+        speed->latest.busy_ns > LEAST_STALL_NS / 2)
+        least_pace = fmax(least_pace, 0.5);
+    bool knows_link = placer->rates.link.count >= FEW_SAMPLES;
+    least_pace /= knows_link ? 1 : 4;
     bool is_stalled = speed->is_growing && speed->good_share == 0 &&
                       (double)speed->stalled_ns > fmax(LEAST_STALL_NS, BPSR_USUAL_RUN_BYTES / due);
     if (is_stalled || rate < least_pace * due)
         cut(seat, is_stalled ? 0 : shown);
-    else if (rate >= FULL_PACE * due && (speed->is_growing || may_try) &&
+    else if (knows_link && rate >= FULL_PACE * due && (speed->is_growing || may_try) &&
              count >= (speed->share < BPSR_WHOLE_SHARE ? 2 : MANY_SAMPLES))
         grow(seat, view, shown);
 }

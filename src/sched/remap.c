@@ -62,7 +62,6 @@ static void describe(const struct bpsr_placer *placer, struct bpsr_placement *pl
     for (uint32_t i = 0; i < placer->listed_count; i++) {
         struct bpsr_seat *seat = placer->listed[i];
         seat->serves |= seat->weight > 0;
-        placement->wants_rates |= seat->speed.is_measured;
         placement->server_count += !bpsr_seat_is_rank(seat) && !seat->is_newcomer;
         placement->shares[placement->share_count++] = (struct bpsr_share){
             seat->number, seat->machine, seat->weight, seat->first_lane, seat->service};
@@ -76,6 +75,8 @@ void bpsr_remap_place(struct bpsr_placer *placer) {
         .local_lanes = placer->local_lanes,
         .sums_locally = placer->sums_locally,
         .dials_near = !placer->dials_far,
+        /* Also without servers, so that the link is known when the first comes. */
+        .wants_rates = placer->default_share == BPSR_UNSET,
         .shares = calloc(placer->listed_count + 1, sizeof(struct bpsr_share))};
     size_t capacity = sizeof placement + placer->listed_count * sizeof(struct bpsr_share);
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
