@@ -8,8 +8,7 @@
 #include "sched/daemon.h"
 
 enum {
-
-    /* Every rank has lanes to every server, so a job above this size keeps those few. */
+    /* Every machine has lanes to every server, so a job above this size keeps those few. */
     LARGE_JOB_RANKS = 32,
     SETTING_BYTES = 64,
 };
@@ -74,8 +73,7 @@ static void seat_ranks(struct scenario *scenario) {
 static void set_what_all_share(struct scenario *scenario, int server_count) {
     struct dice *dice = &scenario->dice;
     scenario->protection = scenario->size > LARGE_JOB_RANKS ? OPEN : protection_for(*dice);
-    /* Measuring moves more bytes than all the rest. */
-    int share = dice_one_in(dice, 20) && scenario->size <= MOST_USUAL_RANKS ? 0 : 100;
+    int share = dice_one_in(dice, 2) ? 0 : 100;
     if (!dice_one_in(dice, 3))
         scenario->partition_bytes = dice_spread(dice, BPSR_KIB, 256 * BPSR_KIB);
     for (int i = 0; i < scenario->node_count; i++) {

@@ -1,6 +1,7 @@
 /* Runs seeds, and stops at the first that breaks a promise. t/sim/run builds and starts it. */
 #include "elastic.h"
 #include "jobs.h"
+#include "scale.h"
 
 #include <getopt.h>
 #include <inttypes.h>
@@ -19,7 +20,7 @@ enum {
 
 struct options {
     uint64_t first, last;
-    int size;
+    int size, machines;
     bool verbose, twice, gentle, elastic, jobs;
 };
 
@@ -50,7 +51,17 @@ static uint64_t run_seed(uint64_t seed, const struct options *options, struct ta
     struct scenario scenario = {
         .dice = {mix(seed, 0)}, .tally = tally, .is_gentle = options->gentle};
     struct sim_weather weather = weather_make(&scenario.dice);
+    if (options->machines > 0)
+        weather = (struct sim_weather){.scheduling_ns = BPSR_MICROSECOND,
+                                       .latency_ns = 20 * BPSR_MICROSECOND,
+                                       .hiccup_ns = 1,
+                                       .bytes_per_microsecond = 10000,
+                                       .buffer_bytes = BPSR_MIB};
     sim_begin(mix(seed, 1), &weather, options->verbose);
+    if (options->machines > 0) {
+        scale_run(options->machines, options->size);
+        return sim_end();
+    }
     if (options->elastic) {
         elastic_run(scenario.dice, &tally->elastic);
         return sim_end();
@@ -86,13 +97,11 @@ static bool parse_number(const char *text, char **rest, uint64_t *number) {
 }
 
 static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {{"verbose", no_argument, NULL, 'v'},
-                                          {"twice", no_argument, NULL, 't'},
-                                          {"gentle", no_argument, NULL, 'g'},
-                                          {"elastic", no_argument, NULL, 'e'},
-                                          {"jobs", no_argument, NULL, 'j'},
-                                          {"ranks", required_argument, NULL, 'r'},
-                                          {0}};
+    static const struct option known[] = {
+        {"verbose", no_argument, NULL, 'v'},        {"twice", no_argument, NULL, 't'},
+        {"gentle", no_argument, NULL, 'g'},         {"elastic", no_argument, NULL, 'e'},
+        {"jobs", no_argument, NULL, 'j'},           {"ranks", required_argument, NULL, 'r'},
+        {"machines", required_argument, NULL, 'm'}, {0}};
     char *rest;
     uint64_t size;
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -101,11 +110,15 @@ static bool parse_options(int argc, char **argv, struct options *options) {
         options->gentle |= option == 'g';
         options->elastic |= option == 'e';
         options->jobs |= option == 'j';
-        if (option == 'r' && parse_number(optarg, &rest, &size) && *rest == '\0' && size <= 512)
-            options->size = (int)size;
-        else if (option == 'r' || option == '?')
+        if (option != 'r' && option != 'm' && option != '?')
+            continue;
+        if (option == '?' || !parse_number(optarg, &rest, &size) || *rest != '\0' || size > 4096)
             return false;
+        *(option == 'r' ? &options->size : &options->machines) = (int)size;
     }
+    if (options->machines > 0 ? options->machines > bpsr_min(options->size, 512)
+                              : options->size > 512)
+        return false;
     if (options->elastic + options->jobs + (options->gentle || options->size > 0) > 1)
         return false;
     if (optind != argc - 1 || !parse_number(argv[optind], &rest, &options->first))
@@ -135,7 +148,8 @@ int main(int argc, char **argv) {
     if (!parse_options(argc, argv, &options)) {
         fprintf(
             stderr,
-            "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--ranks 1..512]] "
+            "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--ranks 1..512] | "
+            "--machines 1..512 --ranks 1..4096] "
             "SEED[-LAST]\n",
             argv[0]);
         return EXIT_USAGE;
@@ -151,12 +165,16 @@ int main(int argc, char **argv) {
                  : options.gentle ? " --gentle"
                                   : "",
                  options.size > 0 ? " --ranks " : "", options.size, seed);
-        setitimer(ITIMER_PROF, &(struct itimerval){.it_value.tv_sec = CPU_SECONDS_PER_SEED}, NULL);
+        setitimer(ITIMER_PROF,
+                  &(struct itimerval){.it_value.tv_sec = CPU_SECONDS_PER_SEED + options.machines},
+                  NULL);
         uint64_t trace = run_seed(seed, &options, &tally);
         if (options.twice && run_seed(seed, &options, &ignored) != trace)
             sim_fail("the seed gave another trace the second time");
         all_traces = mix(all_traces, trace);
     }
+    if (options.machines > 0)
+        return 0;
     if (options.elastic) {
         elastic_print(&tally.elastic, all_traces);
         return 0;

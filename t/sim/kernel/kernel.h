@@ -41,6 +41,7 @@ struct sim_process {
     bool ended;
     int64_t stopped_until_ns;
     struct sim_shortage memory_shortage, descriptor_shortage;
+    int64_t accepted, received_bytes, held_bytes, most_held_bytes; /* The last two on the heap. */
 
     /* The kernel's. */
     struct bpsr_list in_world, threads;

@@ -52,14 +52,22 @@ static void grow_ledger(void) {
     free(old);
 }
 
+static void account(const struct entry *entry, int64_t sign) {
+    struct sim_process *owner = entry->owner;
+    if (owner == NULL)
+        return;
+    *(entry->is_mapping ? &owner->mappings : &owner->blocks) += sign;
+    owner->held_bytes += entry->is_mapping ? 0 : sign * (int64_t)entry->bytes;
+    owner->most_held_bytes = bpsr_max(owner->most_held_bytes, owner->held_bytes);
+}
+
 static void *remember(struct entry entry) {
     if (entry.memory == NULL || entry.memory == MAP_FAILED)
         sim_fail("the simulator has no memory for %zu bytes", entry.bytes);
     if (2 * ++entry_count > entry_capacity)
         grow_ledger();
     *find_entry(entry.memory) = entry;
-    if (entry.owner != NULL)
-        ++*(entry.is_mapping ? &entry.owner->mappings : &entry.owner->blocks);
+    account(&entry, 1);
     return entry.memory;
 }
 
@@ -68,8 +76,7 @@ bool memory_forget(const void *memory) {
     struct entry *hole = entry_capacity > 0 ? find_entry(memory) : NULL;
     if (hole == NULL || hole->memory == NULL)
         return false;
-    if (hole->owner != NULL)
-        --*(hole->is_mapping ? &hole->owner->mappings : &hole->owner->blocks);
+    account(hole, -1);
     entry_count--;
     size_t mask = entry_capacity - 1, gap = (size_t)(hole - entries);
     for (size_t i = (gap + 1) & mask; entries[i].memory != NULL; i = (i + 1) & mask) {

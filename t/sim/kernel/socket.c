@@ -230,6 +230,7 @@ LIBC(int, accept4, (int fd, struct sockaddr *address, socklen_t *length, int fla
     int accepted = file_install(&socket->file);
     if (accepted < 0)
         return accepted;
+    sim_current_process()->accepted++;
     socket->file.references--;
     bpsr_list_remove(&socket->backlog);
     if (address != NULL)

@@ -305,5 +305,6 @@ int sim_receive(int fd, struct msghdr *message) {
     if (attachment != NULL)
         hand_over(attachment, message, control_room);
     file_notify(&socket->peer->file);
+    sim_current_process()->received_bytes += (int64_t)length;
     return (int)length;
 }
