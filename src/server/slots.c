@@ -278,9 +278,12 @@ static void on_cancel(struct bpsr_slot *slot, struct bpsr_part *part) {
         bpsr_slot_unlist(slot);
 }
 
-/* Only the server that answers knows how far the slot has come. */
-static void on_move(struct bpsr_slot *slot, uint32_t epoch) {
-    if (slot->lane != 0 && slot->state == BPSR_SLOT_RUNNING)
+/* Only the server that answers knows how far the slot has come. With no epoch the sender is
+ * leaving, and a home that has found its call wrong is kept to explain that. */
+static void on_move(struct bpsr_slot *slot, const struct bpsr_part *part, uint32_t epoch) {
+    if (epoch == 0 && slot->state == BPSR_SLOT_SPOILED)
+        bpsr_slot_tell(slot, part, (struct bpsr_frame){.kind = BPSR_FRAME_MOVED}, NULL);
+    else if (slot->lane != 0 && slot->state == BPSR_SLOT_RUNNING)
         bpsr_relay_tell(slot, BPSR_FRAME_MOVE, epoch);
     else
         bpsr_slot_move(slot, slot->answered, epoch);
@@ -300,7 +303,7 @@ static int act_on_part(struct bpsr_slots *slots, const struct bpsr_frame *frame,
     else if (is_present && frame->kind == BPSR_FRAME_CANCEL)
         on_cancel(slot, part);
     else if (is_present)
-        on_move(slot, frame->value);
+        on_move(slot, part, frame->value);
     return 0;
 }
 

@@ -132,6 +132,8 @@ static void note_failure(struct bpsr_op *op, const struct bpsr_partition *partit
 }
 
 void bpsr_op_note_partition(struct bpsr_op *op, const struct bpsr_partition *partition) {
+    if (bpsr_partition_is_home(partition))
+        bpsr_failures_note_home(op, partition->status == 0);
     if (partition->status != 0)
         note_failure(op, partition);
     else if (bpsr_partition_is_home(partition) && op->state != BPSR_OP_FAILING)

@@ -23,7 +23,7 @@ struct bpsr_calls {
     struct bpsr_context *context;
     struct bpsr_lanes *lanes;
     struct bpsr_device_way *device;
-    void (*quiet)(struct bpsr_calls *calls); /* The last operation has ended. */
+    void (*quiet)(struct bpsr_calls *calls); /* The last operation has ended, or is decided. */
 
     /* Any thread's. */
     struct bpsr_op_pool pool;
@@ -40,6 +40,7 @@ struct bpsr_calls {
     int64_t progress_ns;           /* When a join last heard of the others' calls. */
     struct bpsr_map failed_groups; /* See failures.h. */
     struct bpsr_map abandoned;
+    uint32_t undecided;
     struct bpsr_journal journal;
     struct bpsr_matcher matcher;
     struct bpsr_overlap overlap;

@@ -150,21 +150,48 @@ bool bpsr_failures_abort(struct bpsr_calls *calls, bpsr_group *group,
 
 /* ---- Leavers. A home fails without one, but the other slots don't know their members. ---- */
 
-void bpsr_failures_abandon(struct bpsr_calls *calls) {
-    struct bpsr_id ids[256];
-    struct bpsr_frame frame = {.kind = BPSR_FRAME_ABANDONED};
-    BPSR_LIST_EACH (node, &calls->journal.unfinished) {
-        const struct bpsr_op *op = op_at(node);
-        if (op->state >= BPSR_OP_AT_HOME && !op->is_own) {
-            ids[frame.length / sizeof *ids] = op->id;
-            frame.length += sizeof *ids;
-        }
-        if (frame.length == sizeof ids ||
-            (frame.length > 0 && node->next == &calls->journal.unfinished)) {
-            bpsr_member_send(calls->context->member, &frame, ids);
-            frame.length = 0;
+static void tell_abandoned(const struct bpsr_calls *calls, const struct bpsr_id *ids,
+                           uint32_t count) {
+    if (count > 0)
+        bpsr_member_send(
+            calls->context->member,
+            &(struct bpsr_frame){.kind = BPSR_FRAME_ABANDONED, .length = count * sizeof *ids}, ids);
+}
+
+/* Until its home has answered, a transient call's identity may still be the last call's elsewhere.
+ */
+static void withdraw_home(struct bpsr_op *op) {
+    BPSR_LIST_EACH_OF (struct bpsr_partition, in_op, partition, &op->partitions) {
+        if (bpsr_partition_is_home(partition)) {
+            op->is_undecided = true;
+            op->calls->undecided++;
+            bpsr_lanes_withdraw(op->calls->lanes, partition);
         }
     }
+}
+
+void bpsr_failures_abandon(struct bpsr_calls *calls) {
+    struct bpsr_id ids[256];
+    uint32_t count = 0;
+    BPSR_LIST_EACH_OF (struct bpsr_op, in_journal, op, &calls->journal.unfinished) {
+        if (op->is_transient && op->agreed_ns == 0)
+            withdraw_home(op);
+        else if (op->state >= BPSR_OP_AT_HOME && !op->is_own)
+            ids[count++] = op->id;
+        if (count == BPSR_COUNT(ids)) {
+            tell_abandoned(calls, ids, count);
+            count = 0;
+        }
+    }
+    tell_abandoned(calls, ids, count);
+}
+
+void bpsr_failures_note_home(struct bpsr_op *op, bool has_answered) {
+    if (!op->is_undecided)
+        return;
+    tell_abandoned(op->calls, &op->id, has_answered);
+    if (--op->calls->undecided == 0)
+        op->calls->quiet(op->calls);
 }
 
 bool bpsr_failures_stop_if_abandoned(struct bpsr_op *op) {

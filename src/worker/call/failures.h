@@ -18,8 +18,11 @@ void bpsr_failures_expire(struct bpsr_op *op, const struct bpsr_failure *failure
 /* Stops every operation that must. */
 void bpsr_failures_stop_calls(struct bpsr_calls *calls);
 
-/* This rank is leaving. */
+/* This rank is leaving. Its lanes must stay open until no call is undecided. */
 void bpsr_failures_abandon(struct bpsr_calls *calls);
+
+/* The operation's home has come back. */
+void bpsr_failures_note_home(struct bpsr_op *op, bool has_answered);
 
 /* For an operation whose home has answered. True if it has been stopped. */
 bool bpsr_failures_stop_if_abandoned(struct bpsr_op *op);

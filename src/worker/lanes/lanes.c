@@ -101,6 +101,17 @@ void bpsr_lanes_recall(struct bpsr_lanes *lanes, struct bpsr_partition *partitio
         cancel(partition);
 }
 
+void bpsr_lanes_withdraw(struct bpsr_lanes *lanes, struct bpsr_partition *partition) {
+    if (partition->lane != NULL)
+        bpsr_lanes_post(lanes, partition->lane,
+                        (struct bpsr_frame){.kind = BPSR_FRAME_MOVE,
+                                            .slot = partition->by_slot.id,
+ .value = partition->is_misplaced ? lanes->epoch : 0},
+                        NULL);
+    else
+        bpsr_lanes_recall(lanes, partition);
+}
+
 static void unpark(struct bpsr_lanes *lanes) {
     struct bpsr_list parked;
     bpsr_list_take(&parked, &lanes->parked);
@@ -214,11 +225,7 @@ static void move_partitions(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
             continue;
         partition->is_misplaced = true;
         lanes->misplaced++;
-        bpsr_lanes_post(lanes, lane,
-                        (struct bpsr_frame){.kind = BPSR_FRAME_MOVE,
-                                            .slot = partition->by_slot.id,
-                                            .value = lanes->epoch},
-                        NULL);
+        bpsr_lanes_withdraw(lanes, partition);
     }
 }
 

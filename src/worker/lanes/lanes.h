@@ -85,6 +85,9 @@ void bpsr_lanes_send(struct bpsr_lanes *lanes, struct bpsr_partition *partition)
 /* Has one that was sent come back soon. Harmless if it is on its way already. */
 void bpsr_lanes_recall(struct bpsr_lanes *lanes, struct bpsr_partition *partition);
 
+/* Likewise, but it comes back with its answer if its server has given that already. */
+void bpsr_lanes_withdraw(struct bpsr_lanes *lanes, struct bpsr_partition *partition);
+
 /* Sends JOINED or JOIN_ENDED to every server. */
 void bpsr_lanes_notify(struct bpsr_lanes *lanes, const struct bpsr_frame *notice);
 

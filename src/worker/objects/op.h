@@ -100,6 +100,7 @@ struct bpsr_op {
     struct bpsr_timer patience;
     struct bpsr_passage *passage; /* For CUDA tensors. */
     int64_t agreed_ns;
+    bool is_undecided; /* This rank is leaving, and its home may have answered the others. */
 
     /* The journal's. */
     struct bpsr_list in_journal;

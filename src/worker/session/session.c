@@ -18,11 +18,8 @@ static void begin_leaving(bpsr_job *job) {
     if (hosts_role(job))
         bpsr_member_limit_stay(&job->member);
     if (bpsr_job_has_started(job)) {
-        /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
-        if (is_well(job)) {
+        if (is_well(job))
             bpsr_failures_abandon(&job->calls);
-            bpsr_lanes_close(&job->lanes, true);
-        }
         bpsr_calls_give_up(&job->calls);
     } else if (is_well(job)) {
         struct bpsr_fault fault;
@@ -37,11 +34,13 @@ static void begin_leaving(bpsr_job *job) {
 static void wind_down(struct bpsr_task *task) {
     bpsr_job *job = BPSR_CONTAINER(task, bpsr_job, winding_down);
     bool keeps_place = job->member.holds_place && !job->member.blames_itself;
-    /* The records that it carries are nowhere else. */
-    if (!job->context.is_leaving && !job->lanes.courier.is_carrying)
+    if (!job->context.is_leaving)
         begin_leaving(job);
-    if (!job->context.is_leaving || bpsr_lanes_are_busy(&job->lanes) ||
-        bpsr_calls_are_busy(&job->calls))
+    /* After a report, a goodbye could reach peers before the verdict and hide the cause. And the
+     * records that a courier carries are nowhere else. */
+    if (is_well(job) && job->calls.undecided == 0 && !job->lanes.courier.is_carrying)
+        bpsr_lanes_close(&job->lanes, true);
+    if (bpsr_lanes_are_busy(&job->lanes) || bpsr_calls_are_busy(&job->calls))
         return;
     if (!job->said_leave && (keeps_place || is_well(job))) {
         job->said_leave = true;
