@@ -108,8 +108,8 @@ struct bpsr_lane_stock {
     struct bpsr_stock stock;
 };
 
-/* The body of RATES has one for each share: what its lanes have answered since the last, and for how
- * long they had work that no rank was late with. */
+/* The body of RATES has one for each share: what its lanes have answered since the last, and for
+ * how long they had work that no rank was late with. */
 struct bpsr_lane_rate {
     uint64_t bytes, busy_ns;
 };

@@ -202,12 +202,12 @@ enum bpsr_open_flag {
     BPSR_OPEN_CONTRIBUTES = 1,
     BPSR_OPEN_RECEIVES = 2,
     BPSR_OPEN_HOME = 4, /* The one slot that every rank's call reaches, however it differs. */
-    BPSR_OPEN_PUSH_FOLLOWS = 8, /* Without it the frame is an announcement. */
-    BPSR_OPEN_PARTIAL = 16,     /* The slot makes one machine's part of a sum. */
-    BPSR_OPEN_ANCHORED = 32,    /* The slot holds records. */
-    BPSR_OPEN_AGREES = 64,      /* It is an empty home that settles the call's draw and pace. */
+    BPSR_OPEN_PUSH_FOLLOWS = 8,  /* Without it the frame is an announcement. */
+    BPSR_OPEN_PARTIAL = 16,      /* The slot makes one machine's part of a sum. */
+    BPSR_OPEN_ANCHORED = 32,     /* The slot holds records. */
+    BPSR_OPEN_AGREES = 64,       /* It is an empty home that settles the call's draw and pace. */
     BPSR_OPEN_ONE_CARRIER = 128, /* With that: a machine's first rank carries every record. */
-    BPSR_OPEN_LOCAL = 256, /* It stays within one machine, and is counted so. */
+    BPSR_OPEN_LOCAL = 256,       /* It stays within one machine, and is counted so. */
 };
 
 /* A place in a slot. Parts are in the order of the sum: by machine, and then by rank. */

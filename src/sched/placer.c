@@ -218,10 +218,10 @@ static bool on_failed_dial(struct bpsr_seat *rank, const struct bpsr_frame *fram
     bpsr_code_fault(body, &fault);
     if (body->bad)
         return false;
-    bool is_current = target != NULL &&
-                      (frame->lane == 0 ? placer->local_lanes > 0
-                                        : target->state >= BPSR_SEAT_LISTED &&
-                                              frame->lane - target->first_lane < target->service.lane_count);
+    bool is_current = target != NULL && (frame->lane == 0 ? placer->local_lanes > 0
+                                                          : target->state >= BPSR_SEAT_LISTED &&
+                                                                frame->lane - target->first_lane <
+                                                                    target->service.lane_count);
     if (is_current && frame->kind == BPSR_FRAME_APART && placer->state == BPSR_PLACER_LINKING)
         route_apart(rank, target, &fault);
     else if (is_current)

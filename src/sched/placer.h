@@ -40,12 +40,14 @@ struct bpsr_seat {
     uint32_t first_lane, linked_epoch;
     uint32_t weight; /* In the placement, out of about BPSR_WHOLE_JOB. */
     double due;      /* The fraction that it should have. */
-    bool has_neighbours, is_unreachable, is_awaited, is_newcomer, is_draining, is_refused, has_drained;
+    bool has_neighbours, is_unreachable, is_awaited, is_newcomer, is_draining, is_refused,
+        has_drained;
     uint64_t stored_bytes, capacity_bytes;
     struct bpsr_speed_estimate {
         bool is_measured;
         bool is_growing; /* Its share is on trial. */
-        double share, good_share; /* In percent of a worker's link. It has kept up with the second. */
+        double share,
+            good_share; /* In percent of a worker's link. It has kept up with the second. */
         int64_t rest_ns, next_try_ns;
         struct bpsr_lane_rate latest;
         int64_t stalled_ns;

@@ -193,8 +193,10 @@ static void judge(struct bpsr_seat *seat, const struct view *view) {
     if (seat->weight == 0 || placer->rates.link.count == 0)
         return;
     double rate = quartile(speed->rates, 3), due = bpsr_seat_fraction(seat) * view->tensor_rate;
-    double shown = BPSR_WHOLE_SHARE * quartile(speed->rates, 2) * placer->roster.machine_count / view->link_rate;
-    /* The longer that it has been trusted, and the less that it lags, the more evidence it takes. */
+    double shown = BPSR_WHOLE_SHARE * quartile(speed->rates, 2) * placer->roster.machine_count /
+                   view->link_rate;
+    /* The longer that it has been trusted, and the less that it lags, the more evidence it takes.
+     */
     uint32_t count = speed->rates.count / (speed->is_growing ? 1 : 2);
     double least_pace = count >= MANY_SAMPLES ? FULL_PACE : count >= FEW_SAMPLES ? 0.7 : 0;
     /* One that has shown nothing yet is holding a step up. */

@@ -33,7 +33,8 @@ void bpsr_remap_list(struct bpsr_seat *seat) {
     struct bpsr_placer *placer = seat->placer;
     /* Its neighbours reach it by their local lanes. */
     if (seat->has_neighbours && placer->local_lanes > 0)
-        seat->service.lane_count = (uint32_t)bpsr_min(seat->service.lane_count, placer->local_lanes);
+        seat->service.lane_count =
+            (uint32_t)bpsr_min(seat->service.lane_count, placer->local_lanes);
     seat->state = BPSR_SEAT_LISTED;
     seat->first_lane = placer->next_lane + 1;
     placer->next_lane += seat->service.lane_count;
@@ -181,8 +182,8 @@ bool bpsr_remap_frame(struct bpsr_seat *rank, const struct bpsr_frame *frame,
                       struct bpsr_codec *body) {
     const struct bpsr_placer *placer = rank->placer;
     bool is_ready = frame->kind == BPSR_FRAME_READY;
-    if (!rank->is_awaited || (is_ready ? placer->state != BPSR_PLACER_MOVING
-                                       : placer->state < BPSR_PLACER_HANDING_OVER))
+    if (!rank->is_awaited ||
+        (is_ready ? placer->state != BPSR_PLACER_MOVING : placer->state < BPSR_PLACER_HANDING_OVER))
         return false;
     note_stocks(placer, body);
     if (!body->bad)
@@ -283,8 +284,9 @@ static void refuse_drain(struct bpsr_seat *server, const char *obstacle) {
 static void review(struct bpsr_timer *timer) {
     struct bpsr_placer *placer = BPSR_CONTAINER(timer, struct bpsr_placer, review);
     int64_t now_ns = placer->core->now_ns;
-    bool is_surveyed = placer->surveyed_ns != 0 &&
-                       now_ns < bpsr_max(placer->surveyed_ns, placer->rest_until_ns) + SURVEY_LIFE_NS;
+    bool is_surveyed =
+        placer->surveyed_ns != 0 &&
+        now_ns < bpsr_max(placer->surveyed_ns, placer->rest_until_ns) + SURVEY_LIFE_NS;
     bool has_drain = false, are_linked = true;
     if (placer->state != BPSR_PLACER_STEADY)
         return;

@@ -31,8 +31,9 @@ void bpsr_seat_warn(struct bpsr_seat *seat, struct bpsr_fault fault);
 /* shares.c: finds a new seat's machine, and its first share. */
 void bpsr_shares_locate(struct bpsr_seat *seat);
 
-/* Sets what each seat is due, so that all links are equally busy, and no store overflows. Gives NULL,
- * or why that can't be done. Without heeds_drains, servers that would drain count as staying. */
+/* Sets what each seat is due, so that all links are equally busy, and no store overflows. Gives
+ * NULL, or why that can't be done. Without heeds_drains, servers that would drain count as staying.
+ */
 const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains);
 
 /* remap.c: lists a seat that is listening, under lane numbers that are new. */

@@ -36,7 +36,7 @@ static bool may_sum(const struct bpsr_seat *seat, bool heeds_drains) {
 
 /* A worker machine's part goes to the bpsr-servers on it, or else to its first willing rank. */
 static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double least_share,
- double most_spare_share) {
+                    double most_spare_share) {
     uint32_t machines = placer->roster.machine_count;
     uint16_t servers_on[BPSR_MAX_RANKS] = {0};
     double spare_share = 0, total = 0;
@@ -98,8 +98,7 @@ const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
     if (total == 0)
         return "nobody else can sum; start another bpsr-server";
     /* What doesn't fit goes to those that would otherwise have no part. */
-    if (!fit(placer, total) &&
-        !fit(placer, weigh(placer, heeds_drains, 1, BPSR_WHOLE_SHARE - 1)))
+    if (!fit(placer, total) && !fit(placer, weigh(placer, heeds_drains, 1, BPSR_WHOLE_SHARE - 1)))
         return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY; start another "
                "bpsr-server";
     return NULL;

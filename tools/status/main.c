@@ -37,8 +37,9 @@ static int on_flag(void *context, const struct bpsr_flag *flag, const char *valu
 static int find_jobs(struct options *options, const struct bpsr_settings *settings,
                      struct bpsr_locator *jobs, struct bpsr_fault *fault) {
     /* The variable may be left from a job that is over, and shouldn't hide those that are found. */
-    if (options->process == 0 && (settings->root_host[0] != '\0' ||
-                                  bpsr_settings_source(settings, "BPSR_JOB_ID") == BPSR_FROM_CALLER))
+    if (options->process == 0 &&
+        (settings->root_host[0] != '\0' ||
+         bpsr_settings_source(settings, "BPSR_JOB_ID") == BPSR_FROM_CALLER))
         options->id = bpsr_name_part(settings->job_id);
     if (options->process == 0 && settings->root_host[0] != '\0') {
         jobs->scheduler.port = (uint16_t)settings->root_port;

@@ -6,9 +6,9 @@
 #include "base/parse.h"
 #include "worker/api/abi.h"
 #include "worker/api/start.h"
-#include "worker/session/process.h"
 #include "worker/call/coding.h"
 #include "worker/call/failures.h"
+#include "worker/session/process.h"
 
 void bpsr_job_release(bpsr_job *job) {
     if (atomic_fetch_sub(&job->references, 1) > 1)
@@ -26,9 +26,9 @@ static uint32_t choose_cores(const bpsr_job *job) {
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     bool encrypts = job->context.settings.encrypt && !bpsr_endpoint_is_abstract(&port) &&
                     !bpsr_endpoint_is_loopback(&port);
-    int64_t for_cipher =
-        encrypts ? bpsr_host_cipher_reactors(job->context.settings.interface, job->identity.join.local_size)
-                 : 0;
+    int64_t for_cipher = encrypts ? bpsr_host_cipher_reactors(job->context.settings.interface,
+                                                              job->identity.join.local_size)
+                                  : 0;
     return bpsr_reactor_count(job->context.settings.reactor_cpus,
                               bpsr_worker_reactors_for(own_cpus, for_cipher));
 }
@@ -84,8 +84,8 @@ static int open_to_observers(bpsr_job *job, const struct bpsr_credentials *crede
     struct bpsr_locator locator = {job->identity.scheduler, *credentials};
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     if (job->identity.hosts_scheduler &&
-        bpsr_metrics_start(&job->metrics, &job->context.settings, &job->reactor.cores[0], &port, &locator,
-                           fault) != 0)
+        bpsr_metrics_start(&job->metrics, &job->context.settings, &job->reactor.cores[0], &port,
+                           &locator, fault) != 0)
         return fault->status;
     job->locator = bpsr_locator_publish(&locator.scheduler, &locator.credentials);
     return 0;
@@ -238,7 +238,8 @@ int bpsr_init_wait(bpsr_job *job, int timeout_ms) {
         return BPSR_PENDING;
     if (!bpsr_job_has_started(job))
         return bpsr_job_check(job);
-    bpsr_notify_joined(&job->context.settings, (struct bpsr_node_id){BPSR_NODE_RANK, job->context.roster.node});
+    bpsr_notify_joined(&job->context.settings,
+                       (struct bpsr_node_id){BPSR_NODE_RANK, job->context.roster.node});
     return 0;
 }
 
@@ -327,8 +328,8 @@ int bpsr_group_abort(bpsr_job *job, bpsr_group *group, const char *reason) {
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
     if (group != NULL && !bpsr_id_equal(group->job, job->context.roster.job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
-    bpsr_fail(&cause, BPSR_ERR_CANCELLED, "rank %u aborted the group%s: %.400s", job->context.roster.node,
-              group != NULL ? "" : " of all ranks",
+    bpsr_fail(&cause, BPSR_ERR_CANCELLED, "rank %u aborted the group%s: %.400s",
+              job->context.roster.node, group != NULL ? "" : " of all ranks",
               reason != NULL ? reason : "no reason was given");
     if (!bpsr_failures_abort(&job->calls, group, &cause))
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while aborting a group");

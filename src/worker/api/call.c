@@ -3,9 +3,9 @@
 #include <inttypes.h>
 
 #include "ops/reduce.h"
-#include "worker/gpu/staging.h"
 #include "worker/call/coding.h"
 #include "worker/call/saved.h"
+#include "worker/gpu/staging.h"
 
 /* Far above any memory, and low enough that a block for each rank can't overflow. */
 #define MOST_BYTES ((uint64_t)1 << 48)

@@ -55,8 +55,11 @@ int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
     /* Receiving from anyone until nobody is left is a proper way to end. */
     if (op->status == BPSR_ERR_LEFT && op->peer != BPSR_ANY_SOURCE)
         atomic_store(&job_of(op)->deserted, true);
-    return bpsr_fault_deliver(&op->context->settings,
- op->fault != NULL ? op->fault : &(struct bpsr_fault){.status = op->status, .text = "out of memory while failing"});
+    return bpsr_fault_deliver(
+        &op->context->settings,
+        op->fault != NULL
+            ? op->fault
+            : &(struct bpsr_fault){.status = op->status, .text = "out of memory while failing"});
 }
 
 int bpsr_test(bpsr_op *op) {

@@ -44,8 +44,8 @@ enum fate {
     FATAL, /* It can't be counted, and the next call would meet the peers' last: the job fails. */
 };
 
-static enum fate check_identity(const bpsr_job *job, const struct bpsr_op *op, const struct bpsr_call *call,
-                                struct bpsr_fault *fault) {
+static enum fate check_identity(const bpsr_job *job, const struct bpsr_op *op,
+                                const struct bpsr_call *call, struct bpsr_fault *fault) {
     bool started = bpsr_job_has_started(job);
     if (op->group != NULL && !(started && bpsr_id_equal(op->group->job, job->context.roster.job))) {
         bpsr_fail(fault, BPSR_ERR_ARGUMENT, "the group belongs to another job");
@@ -104,8 +104,8 @@ static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op
         atomic_store_explicit(&op->references, 2, memory_order_relaxed);
 }
 
-static int fill(const bpsr_job *job, struct bpsr_op *op, const struct bpsr_call *call, const bpsr_options *given,
-                bpsr_op **handle, enum fate *fate) {
+static int fill(const bpsr_job *job, struct bpsr_op *op, const struct bpsr_call *call,
+                const bpsr_options *given, bpsr_op **handle, enum fate *fate) {
     struct bpsr_fault *fault = bpsr_thread_fault();
     bpsr_options options;
     int status = bpsr_abi_read(&options, sizeof options, given, offsetof(bpsr_options, priority),

@@ -57,7 +57,8 @@ int64_t bpsr_credit_window(const struct bpsr_credit *credit, double core_share, 
     double steps = bytes * lane_share / WINDOW_STEP_BYTES + 0.5;
     if (steps >= BPSR_MAX_WINDOW_BYTES / WINDOW_STEP_BYTES)
         return BPSR_MAX_WINDOW_BYTES;
-    /* Larger runs cost less, but light lanes with too much credit would crowd the heavy ones out. */
+    /* Larger runs cost less, but light lanes with too much credit would crowd the heavy ones out.
+     */
     int64_t least_steps = bpsr_clamp((int64_t)(bytes / 64 / WINDOW_STEP_BYTES), 1, 4);
     return bpsr_max((int64_t)steps, least_steps) * WINDOW_STEP_BYTES;
 }

@@ -116,10 +116,10 @@ static bool start_dial(struct bpsr_lanes *lanes, struct bpsr_lane *lane, struct 
     lane->is_linked = false;
     lanes->unlinked++;
     lanes->dials_running++;
-    bpsr_dial_start(
-        &dial->dial, context->core, &endpoint, &lanes->credentials,
-        (struct bpsr_lane_claim){context->roster.node, (uint16_t)core, into != &lane->station->uplinks, lanes->epoch},
-        dialed);
+    bpsr_dial_start(&dial->dial, context->core, &endpoint, &lanes->credentials,
+                    (struct bpsr_lane_claim){context->roster.node, (uint16_t)core,
+                                             into != &lane->station->uplinks, lanes->epoch},
+                    dialed);
     return true;
 }
 

@@ -106,7 +106,7 @@ void bpsr_lanes_withdraw(struct bpsr_lanes *lanes, struct bpsr_partition *partit
         bpsr_lanes_post(lanes, partition->lane,
                         (struct bpsr_frame){.kind = BPSR_FRAME_MOVE,
                                             .slot = partition->by_slot.id,
- .value = partition->is_misplaced ? lanes->epoch : 0},
+                                            .value = partition->is_misplaced ? lanes->epoch : 0},
                         NULL);
     else
         bpsr_lanes_recall(lanes, partition);
@@ -234,7 +234,8 @@ bool bpsr_lanes_place(struct bpsr_lanes *lanes, const struct bpsr_placement *pla
     struct bpsr_context *context = lanes->context;
     if (lanes->state > BPSR_LANES_OPEN)
         return true;
-    if (epoch <= lanes->epoch || (lanes->state == BPSR_LANES_OPEN && lanes->last_plan.lanes != NULL) ||
+    if (epoch <= lanes->epoch ||
+        (lanes->state == BPSR_LANES_OPEN && lanes->last_plan.lanes != NULL) ||
         lanes->courier.is_carrying || placement->local_lanes > context->core->reactor->core_count)
         return false;
     if (lanes->state == BPSR_LANES_DIALLING) {

@@ -112,7 +112,8 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     if (frame->kind == BPSR_FRAME_OFFER || frame->kind == BPSR_FRAME_WANTED ||
         frame->kind == BPSR_FRAME_RECORDS)
         pass_on(link, frame, body);
-    else if (!bpsr_uplink_act_on(uplink, frame) && partition != NULL && (is_misplaced || !bpsr_lane_act_on(partition, frame, body)))
+    else if (!bpsr_uplink_act_on(uplink, frame) && partition != NULL &&
+             (is_misplaced || !bpsr_lane_act_on(partition, frame, body)))
         bpsr_link_reject(link, frame);
     end_receiving(uplink);
 }

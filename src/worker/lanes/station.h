@@ -18,7 +18,8 @@ struct bpsr_letter {
 /* They run on core 0. */
 struct bpsr_station_handler {
     void (*returned)(struct bpsr_mail *partition);
-    void (*heard)(struct bpsr_mail *letter); /* OFFER, WANTED or RECORDS. It takes the letter over. */
+    void (*heard)(
+        struct bpsr_mail *letter); /* OFFER, WANTED or RECORDS. It takes the letter over. */
     void (*closed)(struct bpsr_mail *closing);
 };
 

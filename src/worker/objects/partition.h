@@ -78,7 +78,7 @@ struct bpsr_partition {
     struct bpsr_lane *lane; /* NULL unless it is at one. */
     bool is_misplaced;
     bool is_handed_on; /* For the journal: another rank's relay merges it, and pushes the sum. */
-    uint32_t number; /* For the journal: among the operation's that aren't empty. */
+    uint32_t number;   /* For the journal: among the operation's that aren't empty. */
     int64_t begun_ns;
 
     /* The lane's. */

@@ -1,4 +1,5 @@
-/* A rank's whole state. The api folder is its face to callers' threads, and session.c runs it on core 0. */
+/* A rank's whole state. The api folder is its face to callers' threads, and session.c runs it on
+ * core 0. */
 #ifndef BPSR_WORKER_JOB_H
 #define BPSR_WORKER_JOB_H
 

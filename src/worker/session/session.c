@@ -49,7 +49,8 @@ static void wind_down(struct bpsr_task *task) {
             &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE, .value = atomic_load(&job->deserted)},
             NULL);
     }
-    /* A relay stays for its machine's ranks, and a role until the scheduler says that all have left.
+    /* A relay stays for its machine's ranks, and a role until the scheduler says that all have
+     * left.
      */
     if (is_well(job) && !job->placed.is_listed)
         bpsr_server_retire(&job->server);
@@ -187,8 +188,8 @@ static bool on_placement(bpsr_job *job, uint32_t epoch, struct bpsr_codec *body)
             continue;
         job->placed.sums |= share->node == roster->node;
         job->placed.embedded_servers += share->node < roster->size;
-        job->placed.shares = bpsr_id_with_number(
-            job->placed.shares, (uint64_t)share->first_lane << 32 | share->weight);
+        job->placed.shares = bpsr_id_with_number(job->placed.shares,
+                                                 (uint64_t)share->first_lane << 32 | share->weight);
     }
     free(placement.shares);
     advance(job);
@@ -345,7 +346,8 @@ int bpsr_job_prepare(bpsr_job *job, struct bpsr_fault *fault) {
 void bpsr_job_start(bpsr_job *job) {
     struct bpsr_context *context = &job->context;
     context->core = job->member.core = &job->reactor.cores[0];
-    bpsr_staging_init(&job->staging, context,
-                      (struct bpsr_gpu_owner){context->core, &context->settings, on_gpu_failed, job});
+    bpsr_staging_init(
+        &job->staging, context,
+        (struct bpsr_gpu_owner){context->core, &context->settings, on_gpu_failed, job});
     bpsr_mail_post(job->member.core, &job->start_mail, deliver_start);
 }
