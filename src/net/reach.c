@@ -72,7 +72,8 @@ static void listen_for_check(struct bpsr_reach *reach, uint32_t check) {
         reach->listens = true;
         bpsr_listener_accept(&reach->listener, &reach->credentials);
     }
-    struct bpsr_service service = {.endpoint = reach->endpoint, .lane_count = member->core->reactor->core_count};
+    struct bpsr_service service = {.endpoint = reach->endpoint,
+                                   .lane_count = member->core->reactor->core_count};
     bpsr_member_offer_service(
         member, (struct bpsr_frame){.kind = BPSR_FRAME_LISTENING, .index = check}, service);
 }

@@ -24,7 +24,6 @@ void bpsr_assembly_clear(struct bpsr_assembly *assembly) {
     assembly->worker_total = assembly->machine_total = assembly->full_machine_total = 0;
     bpsr_list_init(&assembly->workers);
     bpsr_map_destroy(&assembly->claims, NULL);
-    bpsr_map_init(&assembly->claims);
 }
 
 /* ---- Terms ---- */
@@ -164,7 +163,14 @@ int bpsr_assembly_admit(struct bpsr_assembly *assembly, struct bpsr_applicant *w
     if (check_rank(assembly, worker, fault) != 0 ||
         (worker->join.size == BPSR_UNSET && check_local_rank(assembly, worker, fault) != 0))
         return fault->status;
-    return assembly->terms.size.value == BPSR_UNSET ? check_machines(assembly, worker, fault) : 0;
+    const struct bpsr_agreed *size = &assembly->terms.size;
+    if (size->value == BPSR_UNSET)
+        return check_machines(assembly, worker, fault);
+    if (assembly->worker_total > (uint32_t)size->value)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "a worker (%s) is one too many: the number of ranks is %d (%s)",
+                         worker->origin, size->value, size->origin);
+    return 0;
 }
 
 /* ---- Who is missing ---- */

@@ -154,8 +154,11 @@ bool bpsr_observers_admit(struct bpsr_peer *observer, struct bpsr_codec *body) {
 }
 
 bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame, const void *body) {
-    if (!node->owes_report || frame->length > 4 * sizeof(struct bpsr_report))
+    if (frame->length > 4 * sizeof(struct bpsr_report))
         return false;
+    if (!node->owes_report)
+        return true; /* A server may answer for a seat that it has since lost and been given again.
+                      */
     node->owes_report = false;
     struct bpsr_frame passed = {
         .kind = BPSR_FRAME_REPORT, .length = frame->length, .value = node->seat.number};

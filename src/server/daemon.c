@@ -110,8 +110,10 @@ static bool on_roster(struct daemon *daemon, struct bpsr_id job, struct bpsr_cod
     bool is_good = !body->bad && bpsr_id_equal(roster.job, job);
     if (is_good)
         add_tenant(daemon, &roster);
+    else if (body->lacks_memory)
+        bpsr_member_report_tenant(&daemon->member, job, BPSR_NO_NODE, &bpsr_no_memory);
     free(roster.machine_of);
-    return is_good;
+    return is_good || body->lacks_memory;
 }
 
 static bool on_tenant_frame(struct tenant *tenant, const struct bpsr_frame *frame) {
@@ -163,9 +165,15 @@ static void listener_closed(struct bpsr_listener *listener) {
 
 /* ---- The scheduler ---- */
 
+static void retire(struct daemon *daemon) {
+    bpsr_member_send(&daemon->member, &(struct bpsr_frame){.kind = BPSR_FRAME_RETIRE}, NULL);
+}
+
 static void on_connected(struct bpsr_member *member) {
     struct daemon *daemon = daemon_of(member);
     struct bpsr_fault fault;
+    if (daemon->is_draining)
+        retire(daemon);
     if (bpsr_reach_listen(member, &daemon->listener, false, &daemon->tenancy.endpoint, &fault) !=
         0) {
         bpsr_member_report(member, BPSR_NO_NODE, &fault);
@@ -217,7 +225,9 @@ static void deliver_drain(struct bpsr_mail *mail) {
     struct daemon *daemon = BPSR_CONTAINER(mail, struct bpsr_drain, mail)->daemon;
     daemon->is_draining = true;
     bpsr_log(&daemon->log, BPSR_LOG_NOTICE, "draining");
-    bpsr_member_send(&daemon->member, &(struct bpsr_frame){.kind = BPSR_FRAME_RETIRE}, NULL);
+    /* Until it is admitted it may be hung up on, and dial again. */
+    if (daemon->member.state >= BPSR_MEMBER_WAITING)
+        retire(daemon);
     leave_if_unlinked(&daemon->drain_watch);
     if (bpsr_timer_running(&daemon->pause))
         bpsr_timer_start(daemon->member.core, &daemon->pause, 0, daemon->pause.fire);

@@ -208,6 +208,15 @@ static void test_a_node_that_disagrees_settles_nothing(void **state) {
     assert_int_equal(assembly.terms.server_count.value, BPSR_UNSET);
 }
 
+static void test_a_job_takes_no_more_workers_than_its_size(void **state) {
+    (void)state;
+    begin(BPSR_UNSET, BPSR_UNSET);
+    struct bpsr_join unranked = silent(BPSR_ROLE_WORKER);
+    unranked.size = 1;
+    REQUIRE_OK(admit(unranked));
+    REQUIRE_STATUS(admit(unranked), BPSR_ERR_CONFIG);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_given_ranks_stand_however_they_are_spread),
@@ -216,6 +225,7 @@ int main(void) {
         cmocka_unit_test(test_disagreements_name_the_cause_and_the_node),
         cmocka_unit_test(test_the_missing_are_named),
         cmocka_unit_test(test_a_node_that_disagrees_settles_nothing),
+        cmocka_unit_test(test_a_job_takes_no_more_workers_than_its_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
