@@ -171,6 +171,7 @@ static void enter_elastic(struct bpsr_node *worker) {
     if (worker->ticket.generation > 0) {
         take_place(worker, find_place(job, worker->peer));
     } else if (bpsr_sched_job_has_generation(job)) {
+        job->sched->listener.expects_few = false;
         worker->is_early = job->counts[BPSR_NODE_LEFT] > 0;
         bpsr_node_move(worker, BPSR_NODE_CHECKING);
         bpsr_checks_begin(worker);

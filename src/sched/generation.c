@@ -25,7 +25,7 @@ static void started(struct bpsr_placer *placer) {
     bpsr_timer_stop(sched->core, &job->deadline);
     if (!bpsr_sched_job_is_elastic(job))
         bpsr_timer_stop(sched->core, &job->reminder);
-    sched->listener.expects_few = !sched->persists;
+    sched->listener.expects_few = !sched->persists && job->worker_count == job->size;
     sched->listener.refusals = 0;
     if (!sched->embedded)
         bpsr_log(sched->log, BPSR_LOG_INFO, "started %u ranks on %u machines, for %s", job->size,

@@ -161,7 +161,8 @@ void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *w
 
 void bpsr_servers_retire(struct bpsr_peer *server);
 
-/* Between generations: lets the retiring ones go, unless nobody else could sum. */
+/* Between generations, unless nobody else could sum: lets the retiring ones go, and has those that
+ * are still on trial come as newcomers, so that they can't keep the next from starting. */
 void bpsr_servers_release_spare(struct bpsr_sched_job *job);
 
 /* ---- checks.c ---- */

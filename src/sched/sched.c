@@ -34,7 +34,6 @@ void bpsr_sched_finish_if_closed(struct bpsr_sched *sched) {
 void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
     if (sched->listener.closing)
         return;
-    sched->persists = false;
     sched->fault = *fault;
     BPSR_EACH_JOB (job, sched)
         bpsr_sched_job_end(job, fault);
@@ -233,15 +232,30 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
                      first_frame_late);
 }
 
+/* A rank that regroups dials again while it still holds its place. */
+static void evict_a_newcomer(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
+    struct bpsr_node *last = NULL;
+    BPSR_EACH_JOB (job, sched) {
+        BPSR_EACH_NODE (worker, &job->workers) {
+            if (job->seal.number > 0 && worker->first_generation == 0)
+                last = worker;
+        }
+    }
+    if (last != NULL)
+        bpsr_node_dismiss(last, fault);
+}
+
 static void starved(struct bpsr_listener *listener, const struct bpsr_fault *cause) {
     struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
     struct bpsr_fault fault = *cause;
     fault.culprit.kind = BPSR_NODE_SCHEDULER;
     bpsr_fault_reword(&fault, "the scheduler failed: %s", cause->text);
-    if (bpsr_sched_strict_job(sched) != NULL)
+    if (bpsr_sched_strict_job(sched) != NULL) {
         bpsr_sched_fail(sched, &fault);
-    else
-        bpsr_listener_count_drop(listener, cause->status, "a peer", cause->text);
+        return;
+    }
+    bpsr_listener_count_drop(listener, cause->status, "a peer", cause->text);
+    evict_a_newcomer(sched, &fault);
 }
 
 static void listener_closed(struct bpsr_listener *listener) {

@@ -66,6 +66,11 @@ static void rest_is_over(struct bpsr_timer *timer) {
     try_out(BPSR_CONTAINER(timer, struct bpsr_node, retry));
 }
 
+static void rest(struct bpsr_node *server, int64_t rest_ns) {
+    bpsr_node_move(server, BPSR_NODE_RESTING);
+    bpsr_timer_start(server->job->sched->core, &server->retry, rest_ns, rest_is_over);
+}
+
 void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *why) {
     const struct bpsr_sched *sched = server->job->sched;
     if (server->state == BPSR_NODE_SEATED && !server->seat.serves)
@@ -77,18 +82,27 @@ void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *w
         return;
     }
     bpsr_node_tell(server, BPSR_FRAME_WAITING, why);
-    bpsr_node_move(server, BPSR_NODE_RESTING);
-    bpsr_timer_start(sched->core, &server->retry,
-                     FIRST_REST_NS << bpsr_min(server->failures++, MOST_DOUBLINGS), rest_is_over);
+    server->seat.serves = false;
+    rest(server, FIRST_REST_NS << bpsr_min(server->failures++, MOST_DOUBLINGS));
+}
+
+/* It has been tried, and was turned down or hadn't got a share yet. */
+static bool is_in_doubt(const struct bpsr_node *server) {
+    return server->first_generation > 0 && !server->seat.serves;
 }
 
 void bpsr_servers_release_spare(struct bpsr_sched_job *job) {
     bool has_other = job->ready.summers > 0;
     BPSR_EACH_NODE (server, &job->servers)
-        has_other |= server->state == BPSR_NODE_READY && server->peer->state == BPSR_PEER_SERVER;
+        has_other |= server->state == BPSR_NODE_READY && server->peer->state == BPSR_PEER_SERVER &&
+                     !is_in_doubt(server);
+    if (!has_other)
+        return;
     BPSR_EACH_NODE (server, &job->servers) {
-        if (has_other && server->peer->state == BPSR_PEER_RETIRING)
+        if (server->peer->state == BPSR_PEER_RETIRING)
             bpsr_node_dismiss(server, NULL);
+        else if (server->state == BPSR_NODE_READY && is_in_doubt(server))
+            rest(server, 0);
     }
 }
 

@@ -376,6 +376,18 @@ def test_a_server_that_persists_keeps_its_place_when_a_job_turns_it_down(lab, jo
     assert job.scheduler.said().count(f"pid {server.pid}) joined") == 1
 
 
+def test_a_server_that_is_still_on_trial_does_not_hold_up_the_next_generation(lab, job):
+    start_on_lab(lab, job, servers=0)
+    block(lab, 0, 2, "silent")
+    server = job.add_server(on(lab, 1), DMLC_NODE_HOST=lab.address(2), BPSR_LOG_LEVEL="info")
+    server.wait_to_say("sums for 2 ranks")
+    regroup(job.workers, 1, 1)
+    for worker in job.workers:
+        worker.joined().check()
+    assert job.facts("generation") == [2, 2]
+    job.check(job.make.push_pull(70_001))
+
+
 def test_a_drain_that_has_to_wait_carries_over_into_the_next_generation(job):
     job.settings["BPSR_EMBED_SERVER"] = 0
     elastic = Elastic(job, [0, 1], servers=1)
@@ -386,10 +398,9 @@ def test_a_drain_that_has_to_wait_carries_over_into_the_next_generation(job):
     elastic.seat(job.workers[:], generation=2, servers=1)
     assert old.process.poll() is None
     new = job.add_server()
-    job.scheduler.wait_to_say(f"{new.pid}. joined")
+    assert old.exit_status() == 0
     regroup(job.workers, 2, 2)
     elastic.seat(job.workers[:], generation=3, servers=1)
-    assert old.exit_status() == 0
     elastic.finish([job.scheduler, new])
 
 
@@ -405,6 +416,20 @@ def test_a_newcomer_for_which_a_server_lacks_descriptors_goes_and_the_server_sta
     regroup(job.workers, 1, 1)
     newcomer.joined().check_failed("RESOURCE", "out of descriptors")
     elastic.seat(job.workers[:], servers=1)
+
+
+def test_a_newcomer_gives_up_the_schedulers_last_descriptor_to_the_survivors(job, sanitized):
+    if sanitized:
+        pytest.skip("the sanitizers need descriptors of their own")
+    job.settings["BPSR_TOKEN"] = "secret"
+    elastic = Elastic(job, [0, 1])
+    newcomer = elastic.add_worker(2)
+    elastic.await_newcomers(1)
+    limit = len(job.scheduler.descriptors())
+    resource.prlimit(job.scheduler.pid, resource.RLIMIT_NOFILE, (limit, limit))
+    regroup(job.workers, 1, 1)
+    elastic.seat(job.workers[:], generation=2)
+    newcomer.joined().check_failed("RESOURCE", "out of descriptors")
 
 
 def test_a_limit_that_every_generation_would_pass_ends_the_job(job):
