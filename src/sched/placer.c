@@ -258,13 +258,17 @@ bool bpsr_placer_frame(struct bpsr_seat *seat, const struct bpsr_frame *frame,
 
 void bpsr_placer_add(struct bpsr_placer *placer, struct bpsr_seat *server) {
     server->placer = placer;
-    server->is_newcomer = true;
+    server->is_late = server->is_newcomer = true;
     for (server->number = placer->roster.size; bpsr_placer_seat(placer, server->number) != NULL;)
         server->number++;
     placer->seats[server->number] = server;
     placer->seat_count += server->number == placer->seat_count;
     bpsr_shares_locate(server);
     bpsr_rates_start_small(server);
+    if (placer->has_leavers)
+        bpsr_seat_warn(server, (struct bpsr_fault){.status = BPSR_ERR_LEFT,
+                                                   .text = "a job won't use this server, because a "
+                                                           "rank of it has shut down"});
     if (!send_roster(server) && bpsr_placer_lose(server))
         placer->handler->released(server, &bpsr_no_memory);
 }

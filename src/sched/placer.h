@@ -40,7 +40,7 @@ struct bpsr_seat {
     uint32_t first_lane, linked_epoch;
     uint32_t weight; /* In the placement, out of about BPSR_WHOLE_JOB. */
     double due;      /* The fraction that it should have. */
-    bool has_neighbours, is_unreachable, is_awaited, is_newcomer, is_draining, is_refused,
+    bool has_neighbours, is_unreachable, is_awaited, is_late, is_newcomer, is_draining, is_refused,
         has_drained;
     uint64_t stored_bytes, capacity_bytes;
     struct bpsr_speed_estimate {

@@ -3,6 +3,7 @@
 
 #include "sched/remap.h"
 
+#define MACHINE_WINDOW_BYTES (2.0 * BPSR_MAX_WINDOW_BYTES) /* Pushed by choice, and on request. */
 #define FULLEST 0.9 /* Of a server's memory, for its state. */
 
 void bpsr_shares_locate(struct bpsr_seat *seat) {
@@ -62,21 +63,23 @@ static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double 
     return total;
 }
 
-static double most_fraction(const struct bpsr_seat *seat, double stored_bytes) {
-    if (stored_bytes == 0 || seat->capacity_bytes == 0)
-        return 1;
-    return fmax(FULLEST * (double)seat->capacity_bytes / stored_bytes, bpsr_seat_fraction(seat));
+/* A server that came to a running job must not fail it, so it keeps room for the windows too. */
+static double most_fraction(const struct bpsr_seat *seat, double stored_bytes, double busy_bytes) {
+    double capacity = (double)seat->capacity_bytes, most = 1;
+    if (capacity > 0)
+        most = capacity / fmax(stored_bytes / FULLEST, stored_bytes + seat->is_late * busy_bytes + 1);
+    return fmax(most, bpsr_seat_fraction(seat));
 }
 
 /* Those that are full stay so, and the others make up for them in proportion. */
-static bool fit(const struct bpsr_placer *placer, double total) {
+static bool fit(const struct bpsr_placer *placer, double total, double busy_bytes) {
     double stored_bytes = 0, scale = 1 / total, full, open;
     BPSR_EACH_SEAT (seat, placer)
         stored_bytes += (double)seat->stored_bytes;
     for (;;) {
         full = open = 0;
         BPSR_EACH_SEAT (seat, placer) {
-            double most = most_fraction(seat, stored_bytes);
+            double most = most_fraction(seat, stored_bytes, busy_bytes);
             full += seat->due * scale > most ? most : 0;
             open += seat->due * scale > most ? 0 : seat->due;
         }
@@ -87,7 +90,7 @@ static bool fit(const struct bpsr_placer *placer, double total) {
     if (open == 0 && full < 0.999)
         return false;
     BPSR_EACH_SEAT (seat, placer)
-        seat->due = fmin(seat->due * scale, most_fraction(seat, stored_bytes));
+        seat->due = fmin(seat->due * scale, most_fraction(seat, stored_bytes, busy_bytes));
     return true;
 }
 
@@ -97,9 +100,12 @@ const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
         total = weigh(placer, heeds_drains, 1, INFINITY); /* Too slow, but all there is. */
     if (total == 0)
         return "nobody else can sum; start another bpsr-server";
+    double busy_bytes = MACHINE_WINDOW_BYTES * placer->roster.machine_count;
+    if (fit(placer, total, busy_bytes))
+        return NULL;
     /* What doesn't fit goes to those that would otherwise have no part. */
-    if (!fit(placer, total) && !fit(placer, weigh(placer, heeds_drains, 1, BPSR_WHOLE_SHARE - 1)))
-        return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY; start another "
-               "bpsr-server";
-    return NULL;
+    total = weigh(placer, heeds_drains, 1, BPSR_WHOLE_SHARE - 1);
+    if (fit(placer, total, busy_bytes) || fit(placer, total, 0))
+        return NULL;
+    return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY; start another bpsr-server";
 }

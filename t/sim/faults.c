@@ -52,7 +52,9 @@ static bool reset(struct fault *fault) {
 
 /* Only the cipher can promise to notice it. */
 static bool damage(struct fault *fault) {
-    return fault->scenario->protection == ENCRYPTED && sim_damage_connection();
+    bool has_struck = fault->scenario->protection == ENCRYPTED && sim_damage_connection();
+    fault->scenario->has_damage |= has_struck;
+    return has_struck;
 }
 
 static int64_t choose_end_of_cut_ns(struct fault *fault) {

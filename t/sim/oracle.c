@@ -162,6 +162,9 @@ static void check_blame(const struct scenario *scenario) {
 void oracle_check_job(const struct scenario *scenario, const char *function, int status) {
     sim_record((uint64_t)status);
     sim_say("%s: %s", function, status == 0 ? "ok" : bpsr_error());
+    /* A damaged greeting can't be told from a proof of another token. */
+    if (status == BPSR_ERR_CONFIG && scenario->has_damage && !scenario->has_assembled)
+        return;
     if (status != 0 && !(scenario->severe_faults > 0 && is_failure_of_job(status)) &&
         !(status == BPSR_ERR_LEFT && scenario->leaver != NONE))
         sim_fail("needless failure: %s gave %s: %s", function, bpsr_status_name(status),

@@ -189,7 +189,7 @@ struct scenario {
     struct bpsr_list faults;
     int64_t milestones; /* Steps that ranks have taken. */
     int severe_faults;  /* That have struck, and may fail the job. */
-    bool has_assembled, is_ending, has_firewall;
+    bool has_assembled, is_ending, has_firewall, has_damage;
     uint64_t spares_hosts; /* A bit for each host, modulo 64, that a new server has come to. */
     struct node *last_spare;
     const struct node *crashed; /* Since it assembled. */

@@ -7,9 +7,22 @@
 
 /* ---- Ending ---- */
 
+/* A timeout of its own says more than its group's. */
+static void fail_as_stopped(struct bpsr_op *op) {
+    static const struct bpsr_fault left = {.status = BPSR_ERR_CANCELLED,
+                                           .text = "this rank shut down before it had finished"};
+    const struct bpsr_fault *fault =
+        op->group_failure != NULL ? &op->group_failure->fault : &op->context->fault;
+    if (op->status != BPSR_ERR_TIMEOUT)
+        bpsr_op_fail(op, fault->status != 0 ? fault : &left);
+}
+
 static void end(struct bpsr_op *op) {
     struct bpsr_calls *calls = op->calls;
     bool is_own = op->is_own;
+    /* The others have been told that it was abandoned. */
+    if (op->context->is_leaving && op->status == 0)
+        fail_as_stopped(op);
     bpsr_timer_stop(op->context->core, &op->patience);
     bpsr_list_remove(&op->in_state);
     bpsr_overlap_leave(op);
@@ -34,16 +47,6 @@ static void end(struct bpsr_op *op) {
 void bpsr_op_let_go(struct bpsr_op *op) {
     if (--op->holds == 0)
         end(op);
-}
-
-/* A timeout of its own says more than its group's. */
-static void fail_as_stopped(struct bpsr_op *op) {
-    static const struct bpsr_fault left = {.status = BPSR_ERR_CANCELLED,
-                                           .text = "this rank shut down before it had finished"};
-    const struct bpsr_fault *fault =
-        op->group_failure != NULL ? &op->group_failure->fault : &op->context->fault;
-    if (op->status != BPSR_ERR_TIMEOUT)
-        bpsr_op_fail(op, fault->status != 0 ? fault : &left);
 }
 
 void bpsr_op_stop(struct bpsr_op *op, const struct bpsr_fault *fault) {

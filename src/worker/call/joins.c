@@ -102,5 +102,5 @@ void bpsr_joins_note_end(struct bpsr_op *op) {
 
 bool bpsr_joins_excuse(struct bpsr_calls *calls, struct bpsr_id operation) {
     calls->progress_ns = calls->context->core->now_ns;
-    return bpsr_map_find(&calls->matcher.calls, operation) == NULL;
+    return !bpsr_matcher_has_call(calls, operation);
 }

@@ -182,6 +182,19 @@ bool bpsr_matcher_is_turn(const struct bpsr_op *op) {
     return op->line == NULL || first_in_line(op->line) == op;
 }
 
+bool bpsr_matcher_has_call(const struct bpsr_calls *calls, struct bpsr_id id) {
+    bool has_call = bpsr_map_find(&calls->matcher.calls, id) != NULL;
+    if (has_call || calls->matcher.transient_calls == 0)
+        return has_call;
+    /* The others may have heard sooner that the call before it failed. */
+    BPSR_LIST_EACH_OF (struct bpsr_op, in_journal, op, &calls->journal.unfinished) {
+        if (op->is_transient && !bpsr_matcher_is_turn(op) &&
+            bpsr_id_equal(id, bpsr_id_with_number(op->address, op->line->calls + 1)))
+            return true;
+    }
+    return false;
+}
+
 static void end_transient(struct bpsr_op *op) {
     struct bpsr_series *series = op->line;
     bool was_first = first_in_line(series) == op;

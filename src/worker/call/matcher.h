@@ -35,6 +35,9 @@ void bpsr_matcher_identify(struct bpsr_op *op, struct bpsr_id id);
 /* False while an earlier call of its transient name is in flight, and it has no identity yet. */
 bool bpsr_matcher_is_turn(const struct bpsr_op *op);
 
+/* Whether an unfinished call has this identity, or may come to have it. */
+bool bpsr_matcher_has_call(const struct bpsr_calls *calls, struct bpsr_id id);
+
 /* It has its outcome. */
 void bpsr_matcher_end(struct bpsr_op *op);
 
