@@ -277,7 +277,8 @@ static void refuse_drain(struct bpsr_seat *server, const char *obstacle) {
     bpsr_fail(&fault, BPSR_ERR_RESOURCE, "this server can't drain yet, because %s", obstacle);
     if (!server->is_refused) {
         bpsr_seat_warn(server, fault);
-        bpsr_log(placer->log, BPSR_LOG_WARNING, "%s can't drain yet, because %s", bpsr_seat_name(server).text, obstacle);
+        bpsr_log(placer->log, BPSR_LOG_WARNING, "%s can't drain yet, because %s",
+                 bpsr_seat_name(server).text, obstacle);
     }
     server->is_refused = true;
     bpsr_timer_start(placer->core, &placer->review, REFUSED_DRAIN_PERIOD_NS, review);

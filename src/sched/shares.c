@@ -67,7 +67,8 @@ static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double 
 static double most_fraction(const struct bpsr_seat *seat, double stored_bytes, double busy_bytes) {
     double capacity = (double)seat->capacity_bytes, most = 1;
     if (capacity > 0)
-        most = capacity / fmax(stored_bytes / FULLEST, stored_bytes + seat->is_late * busy_bytes + 1);
+        most =
+            capacity / fmax(stored_bytes / FULLEST, stored_bytes + seat->is_late * busy_bytes + 1);
     return fmax(most, bpsr_seat_fraction(seat));
 }
 

@@ -185,7 +185,10 @@ void bpsr_home_enter(struct bpsr_slot *slot, uint32_t part, const struct bpsr_op
 static void want(const struct bpsr_slot *slot, const struct joiner *joiner) {
     if (slot->terms.circle == joiner->circle)
         bpsr_slot_tell(slot, &(struct bpsr_part){.rank = joiner->rank},
-                       (struct bpsr_frame){.kind = BPSR_FRAME_WANTED, .part = joiner->part}, NULL);
+                       (struct bpsr_frame){.kind = BPSR_FRAME_WANTED,
+                                           .value = (uint32_t)joiner->circle,
+                                           .part = joiner->part},
+                       NULL);
 }
 
 void bpsr_joiners_tell(const struct bpsr_slot *slot) {

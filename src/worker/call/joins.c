@@ -100,7 +100,12 @@ void bpsr_joins_note_end(struct bpsr_op *op) {
     }
 }
 
-bool bpsr_joins_excuse(struct bpsr_calls *calls, struct bpsr_id operation) {
+/* Once its group has failed, a call that the rank no longer has may be one that it did make. */
+bool bpsr_joins_excuse(struct bpsr_calls *calls, struct bpsr_id operation, uint32_t circle) {
     calls->progress_ns = calls->context->core->now_ns;
-    return !bpsr_matcher_has_call(calls, operation);
+    BPSR_LIST_EACH (node, &calls->joins) {
+        if ((uint32_t)join_at(node)->circle == circle && !bpsr_op_must_stop(join_at(node)))
+            return !bpsr_matcher_has_call(calls, operation);
+    }
+    return false;
 }

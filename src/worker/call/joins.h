@@ -16,6 +16,6 @@ void bpsr_joins_note_end(struct bpsr_op *op);
 void bpsr_joins_note_barrier(const struct bpsr_op *barrier);
 
 /* An operation of the others' lacks this rank. True unless the rank has made that call too. */
-bool bpsr_joins_excuse(struct bpsr_calls *calls, struct bpsr_id operation);
+bool bpsr_joins_excuse(struct bpsr_calls *calls, struct bpsr_id operation, uint32_t circle);
 
 #endif

@@ -160,7 +160,7 @@ static void on_heard(struct bpsr_mail *mail) {
     } else if (frame->kind == BPSR_FRAME_OFFER) {
         lanes->handler->offered(lanes, frame->slot, frame->value, frame->index);
         free(letter);
-    } else if (lanes->handler->wanted(lanes, frame->slot)) {
+    } else if (lanes->handler->wanted(lanes, frame->slot, frame->value)) {
         frame->kind = BPSR_FRAME_EXCUSE;
         bpsr_letter_post(letter);
     } else {

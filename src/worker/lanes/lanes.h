@@ -20,7 +20,7 @@ struct bpsr_lanes_handler {
     void (*offered)(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t source,
                     uint32_t call);
     /* A home lacks this rank, which has joined. True if the rank will never come. */
-    bool (*wanted)(struct bpsr_lanes *lanes, struct bpsr_id operation);
+    bool (*wanted)(struct bpsr_lanes *lanes, struct bpsr_id operation, uint32_t circle);
     void (*quiet)(struct bpsr_lanes *lanes); /* It may have stopped being busy, or carrying. */
 };
 

@@ -279,8 +279,8 @@ static void on_offer(struct bpsr_lanes *lanes, struct bpsr_id address, uint32_t 
     bpsr_matcher_offer(&BPSR_CONTAINER(lanes, bpsr_job, lanes)->calls, address, source, call);
 }
 
-static bool on_wanted(struct bpsr_lanes *lanes, struct bpsr_id operation) {
-    return bpsr_joins_excuse(&BPSR_CONTAINER(lanes, bpsr_job, lanes)->calls, operation);
+static bool on_wanted(struct bpsr_lanes *lanes, struct bpsr_id operation, uint32_t circle) {
+    return bpsr_joins_excuse(&BPSR_CONTAINER(lanes, bpsr_job, lanes)->calls, operation, circle);
 }
 
 static void on_gpu_failed(void *job, const struct bpsr_fault *fault) {
