@@ -31,6 +31,11 @@ static struct bpsr_credit *credit_of(const struct bpsr_lane *lane) {
     return lane->way == BPSR_LANE_LOCAL ? &lane->station->local_credit : &lane->station->credit;
 }
 
+static void note_round_trip(struct bpsr_station *station, int64_t round_trip_ns) {
+    if (round_trip_ns > station->round_trip_ns)
+        station->round_trip_ns = round_trip_ns;
+}
+
 static int64_t window(const struct bpsr_lane *lane) {
     const struct bpsr_station *station = lane->station;
     if (lane->way == BPSR_LANE_LOCAL)
@@ -227,8 +232,7 @@ void bpsr_lane_add(struct bpsr_partition *partition) {
     struct bpsr_link *link = link_of(lane);
     partition->core->counters.partitions++;
     if (link != NULL)
-        station->round_trip_ns =
-            bpsr_max(station->round_trip_ns, bpsr_uplink_of(link)->connection.round_trip_ns);
+        note_round_trip(station, bpsr_uplink_of(link)->connection.round_trip_ns);
     /* A rank that moves nothing hears once, when the slot is over. */
     bool moves = contributes(partition) || receives(partition);
     partition->piece_count =
@@ -396,7 +400,7 @@ bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame 
     struct bpsr_station *station = partition->lane->station;
     uint32_t end;
     if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK)
-        station->round_trip_ns = bpsr_max(station->round_trip_ns, frame->value * BPSR_MICROSECOND);
+        note_round_trip(station, frame->value * BPSR_MICROSECOND);
     switch (frame->kind) {
     case BPSR_FRAME_ANSWER:
         if ((end = end_of_answer(partition, frame)) != 0)

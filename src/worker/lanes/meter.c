@@ -3,7 +3,16 @@
 #include "worker/lanes/lanes.h"
 
 #define REPORT_PERIOD_NS (50 * BPSR_MILLISECOND)
+#define ROUND_TRIPS_PER_REPORT 8
 #define BULK_BYTES_PER_MACHINE (512 * BPSR_KIB)
+
+/* On a far link, answers come in bursts, a round trip apart. */
+static int64_t period_ns(const struct bpsr_lanes *lanes) {
+    int64_t longest_ns = REPORT_PERIOD_NS;
+    for (uint32_t i = 0; i < lanes->station_count; i++)
+        longest_ns = bpsr_max(longest_ns, ROUND_TRIPS_PER_REPORT * lanes->stations[i].round_trip_ns);
+    return longest_ns;
+}
 
 /* The wait for a rank that was late with its call is not the server's doing. */
 static void count_time(struct bpsr_lane *lane, const struct bpsr_partition *partition) {
@@ -48,7 +57,7 @@ static void report(struct bpsr_timer *timer) {
     lanes->meter.epoch = lanes->epoch;
     free(rates);
     if (lanes->meter.is_bulk && lanes->meter.is_wanted)
-        bpsr_timer_start(lanes->context->core, timer, REPORT_PERIOD_NS, report);
+        bpsr_timer_start(lanes->context->core, timer, period_ns(lanes), report);
 }
 
 void bpsr_meter_depart(struct bpsr_lanes *lanes, struct bpsr_partition *partition) {
@@ -65,7 +74,7 @@ void bpsr_meter_depart(struct bpsr_lanes *lanes, struct bpsr_partition *partitio
     meter->away_bytes += partition->visit.bytes;
     meter->is_bulk |= meter->away_bytes >= BULK_BYTES_PER_MACHINE * context->roster.machine_count;
     if (meter->is_bulk && meter->is_wanted && !bpsr_timer_running(&meter->report))
-        bpsr_timer_start(context->core, &meter->report, REPORT_PERIOD_NS, report);
+        bpsr_timer_start(context->core, &meter->report, period_ns(lanes), report);
 }
 
 void bpsr_meter_return(struct bpsr_lanes *lanes, const struct bpsr_partition *partition) {

@@ -36,7 +36,8 @@ struct bpsr_station {
     struct bpsr_list partitions;
     struct bpsr_list unopened; /* Those that their server hasn't heard of. */
     struct bpsr_credit credit, local_credit;
-    int64_t round_trip_ns; /* Its lanes' longest, so that their windows keep them in step. */
+    /* Its lanes' longest, so that their windows keep them in step. Core 0 may read it. */
+    _Atomic int64_t round_trip_ns;
     struct bpsr_timer announcement;
     int64_t next_warning_ns;
     bool is_closed;
