@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#define MOST_SPARSE_BUCKETS 200000
+
 static struct bpsr_map_node **bucket(const struct bpsr_map *map, struct bpsr_id id) {
     return &map->buckets[id.low & map->mask];
 }
@@ -54,8 +56,8 @@ struct bpsr_map_node *bpsr_map_find(const struct bpsr_map *map, struct bpsr_id i
 }
 
 void bpsr_map_insert(struct bpsr_map *map, struct bpsr_map_node *node) {
-    /* Sparse, since each other node in a chain is likely to be a cache miss. */
-    if (3 * map->count++ > map->mask)
+    /* Sparse while that is cheap, since each other node in a chain may be a cache miss. */
+    if ((map->mask < MOST_SPARSE_BUCKETS ? 3 : 1) * map->count++ > map->mask)
         grow(map);
     chain(map, node);
 }

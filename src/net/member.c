@@ -18,7 +18,7 @@ static void on_reach_idle(struct bpsr_reach *reach) {
         bpsr_task_schedule(reach->member->core, &reach->member->settle, settle);
 }
 
-void bpsr_member_close(struct bpsr_member *member) {
+static void close_within(struct bpsr_member *member, int64_t linger_ns) {
     if (member->closing)
         return;
     member->closing = true;
@@ -30,12 +30,18 @@ void bpsr_member_close(struct bpsr_member *member) {
     bpsr_reach_stop(&member->reach);
     bpsr_io_cancel(member->core, &member->fetch.io);
     if (bpsr_member_is_linked(member))
-        bpsr_link_finish(&member->link, LINGER_NS);
+        bpsr_link_finish(&member->link, linger_ns);
     bpsr_task_schedule(member->core, &member->settle, settle);
 }
 
+/* A scheduler that was stopped might meet a reset before it had read that a rank has left. */
+void bpsr_member_close(struct bpsr_member *member) {
+    bool leaves = member->join.role == BPSR_ROLE_WORKER && !member->reported;
+    close_within(member, leaves ? member->settings->peer_timeout_ns : LINGER_NS);
+}
+
 static void fail(struct bpsr_member *member, const struct bpsr_fault *fault) {
-    bpsr_member_close(member);
+    close_within(member, LINGER_NS);
     if (!member->holds_place) {
         member->handler->failed(member, fault);
         return;

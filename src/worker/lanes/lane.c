@@ -1,5 +1,7 @@
 #include "worker/lanes/lane.h"
 
+#include <math.h>
+
 #include "worker/lanes/station.h"
 
 enum {
@@ -43,8 +45,20 @@ static int64_t window(const struct bpsr_lane *lane) {
     /* With more lanes than partitions, each that has one may use some of the others' credit. */
     int64_t weight = bpsr_clamp(station->weight / bpsr_max((int64_t)station->by_slot.count, 1),
                                 lane->weight, (int64_t)MOST_BORROWED * lane->weight);
-    return bpsr_credit_window(&station->credit, station->weight / (double)BPSR_WHOLE_WEIGHT,
-                              (double)weight / BPSR_WHOLE_WEIGHT, station->round_trip_ns);
+    /* The rate is that of the busy lanes, so their windows alone must cover the round trip. */
+    double stretch = (double)station->weight * lane->weight /
+                     (double)bpsr_max(station->busy_weight, 1) / (double)bpsr_max(weight, 1);
+    return bpsr_credit_window(
+        &station->credit, station->weight / (double)BPSR_WHOLE_WEIGHT,
+        (double)weight / BPSR_WHOLE_WEIGHT,
+        (int64_t)((double)station->round_trip_ns * fmin(fmax(stretch, 1), MOST_BORROWED)));
+}
+
+static void count_visit(struct bpsr_lane *lane, int change) {
+    lane->visits += change;
+    lane->station->busy_weight -= lane->busy_weight;
+    lane->busy_weight = lane->visits > 0 ? lane->weight : 0;
+    lane->station->busy_weight += lane->busy_weight;
 }
 
 /* Adds the partition's unanswered bytes to the lane's accounts, or with -1 takes them out. */
@@ -240,6 +254,7 @@ void bpsr_lane_add(struct bpsr_partition *partition) {
     partition->pushed = partition->asked = partition->answered = partition->first_piece;
     partition->borrowers = 1;
     partition->is_moving = false;
+    count_visit(lane, 1);
     bpsr_map_insert(&station->by_slot, &partition->by_slot);
     bpsr_list_append(&station->partitions, &partition->in_station);
     bpsr_list_append(&station->unopened, &partition->unopened);
@@ -269,6 +284,7 @@ void bpsr_lane_returned(struct bpsr_partition *partition) {
 static void conclude(struct bpsr_partition *partition, int status) {
     struct bpsr_lane *lane = partition->lane;
     account(partition, -1);
+    count_visit(lane, -1);
     bpsr_map_remove(&lane->station->by_slot, &partition->by_slot);
     bpsr_heap_remove(&lane->queued, &partition->queued);
     bpsr_list_remove(&partition->in_station);

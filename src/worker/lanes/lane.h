@@ -39,6 +39,7 @@ struct bpsr_lane {
     struct bpsr_task pump;
     int64_t eager_bytes, asked_bytes; /* Unanswered: pushed by choice, and on request. */
     int32_t asked_priority;
+    uint32_t visits, busy_weight; /* The second is its part of the station's. */
 };
 
 /* Makes the partition's visit, and gives it back once that is over and its buffers are free. */

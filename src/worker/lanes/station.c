@@ -187,7 +187,12 @@ void bpsr_station_drop(struct bpsr_station *station) {
 
 static void deliver_farewell(struct bpsr_mail *mail) {
     struct bpsr_lane *lane = BPSR_CONTAINER(mail, struct bpsr_lane, farewell);
-    lane->station->round_trip_ns = 0;
+    int64_t longest_ns = 0;
+    BPSR_LIST_EACH_OF (struct bpsr_uplink, in_set, uplink, &lane->station->uplinks.all) {
+        if (uplink->by_number.id.low != lane->number)
+            longest_ns = bpsr_max(longest_ns, uplink->connection.round_trip_ns);
+    }
+    lane->station->round_trip_ns = longest_ns;
     bpsr_task_cancel(&lane->pump);
     free(lane);
 }

@@ -36,6 +36,7 @@ struct bpsr_station {
     struct bpsr_list partitions;
     struct bpsr_list unopened; /* Those that their server hasn't heard of. */
     struct bpsr_credit credit, local_credit;
+    uint32_t busy_weight; /* Of the lanes that have partitions. */
     /* Its lanes' longest, so that their windows keep them in step. Core 0 may read it. */
     _Atomic int64_t round_trip_ns;
     struct bpsr_timer announcement;

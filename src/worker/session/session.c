@@ -71,6 +71,9 @@ static void advance(bpsr_job *job) {
 
 static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
+    /* Its own scheduler may have lacked the memory to say why it hung up. */
+    if (job->sched.fault.cause == BPSR_CAUSE_NO_MEMORY && fault->status == BPSR_ERR_PEER)
+        fault = &job->sched.fault;
     job->context.fault = *fault;
     if (fault->status != BPSR_ERR_REGROUP)
         bpsr_journal_job_failed(&job->calls.journal);
