@@ -54,6 +54,7 @@ void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
     BPSR_CODE(codec, join->host);
     BPSR_CODE_TEXT(codec, join->host_name);
     BPSR_CODE(codec, join->rdma);
+    BPSR_CODE(codec, join->compression);
     bpsr_code_job_name(codec, &join->name);
     BPSR_CODE_TEXT(codec, join->source);
 }

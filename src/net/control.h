@@ -24,6 +24,7 @@ struct bpsr_join {
     int32_t share; /* BPSR_SERVER_SHARE. */
     int32_t process;
     int32_t rdma;
+    uint32_t compression;   /* A worker's: a hash of what it compresses unasked, and never 0. */
     struct bpsr_id machine; /* Equal for the ranks of one machine. */
     struct bpsr_id host;    /* Equal for the nodes of one kernel and network namespace. */
     char host_name[BPSR_HOST_NAME_BYTES];

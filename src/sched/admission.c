@@ -142,6 +142,16 @@ static void take_place(struct bpsr_node *survivor, struct bpsr_node *place) {
     bpsr_peer_dismiss(place->peer, NULL);
 }
 
+/* It would make the next sum of gradients a mismatch on every rank. */
+static int check_compression(const struct bpsr_sched_job *job, const struct bpsr_join *join,
+                             struct bpsr_fault *fault) {
+    if (join->compression == job->compression)
+        return 0;
+    return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                     "this worker's BPSR_COMPRESSION or BYTEPS_MIN_COMPRESS_BYTES differs from the "
+                     "job's; give it the same");
+}
+
 /* Its launcher's counts only say what the first generation waits for. */
 static int check_elastic(struct bpsr_sched_job *job, struct bpsr_node *worker,
                          struct bpsr_fault *fault) {
@@ -158,7 +168,7 @@ static int check_elastic(struct bpsr_sched_job *job, struct bpsr_node *worker,
     if (bpsr_sched_job_agree(job, &job->assembly.terms, join, worker->applicant.origin, fault) != 0)
         return fault->status;
     if (job->seal.number > 0)
-        return 0;
+        return check_compression(job, join, fault);
     job->expected.size = (int32_t)bpsr_max(job->expected.size, stated.size);
     job->expected.servers = (int32_t)bpsr_max(job->expected.servers, stated.server_count);
     if (stated.size == BPSR_UNSET)

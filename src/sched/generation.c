@@ -227,6 +227,7 @@ void bpsr_generation_begin(struct bpsr_sched_job *job) {
         bpsr_sched_job_end(job, &fault);
     } else {
         job->placer.partition_bytes = job->assembly.terms.partition_bytes.value;
+        job->compression = job->ranks[0]->applicant.join.compression;
         job->placer.default_share = job->assembly.default_share;
         start_placer(job, seats);
     }

@@ -32,7 +32,8 @@ struct bpsr_sched_job {
     } ready;
     struct {
         int32_t size, machines, servers;
-    } expected; /* What an elastic job's launchers describe, until the time is up. */
+    } expected;           /* What an elastic job's launchers describe, until the time is up. */
+    uint32_t compression; /* Rank 0's, as in its JOIN. */
     struct bpsr_task review;
     struct bpsr_timer reminder, deadline;
 

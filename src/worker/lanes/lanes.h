@@ -94,6 +94,11 @@ void bpsr_lanes_notify(struct bpsr_lanes *lanes, const struct bpsr_frame *notice
 /* Closes whatever is open, with a goodbye or without. May be called again. */
 void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye);
 
+static inline bool bpsr_lanes_are_moving(const struct bpsr_lanes *lanes) {
+    return lanes->state == BPSR_LANES_OPEN &&
+           (lanes->last_plan.lanes != NULL || !bpsr_list_empty(&lanes->parked));
+}
+
 static inline bool bpsr_lanes_are_busy(const struct bpsr_lanes *lanes) {
     return lanes->dials_running > 0 || lanes->stations_open > 0;
 }

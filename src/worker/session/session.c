@@ -34,6 +34,9 @@ static void begin_leaving(bpsr_job *job) {
 static void wind_down(struct bpsr_task *task) {
     bpsr_job *job = BPSR_CONTAINER(task, bpsr_job, winding_down);
     bool keeps_place = job->member.holds_place && !job->member.blames_itself;
+    /* A refused call that is between two homes would never tell the others why. */
+    if (!job->context.is_leaving && is_well(job) && bpsr_lanes_are_moving(&job->lanes))
+        return;
     if (!job->context.is_leaving)
         begin_leaving(job);
     /* After a report, a goodbye could reach peers before the verdict and hide the cause. And the
@@ -224,6 +227,7 @@ static bool on_settled(bpsr_job *job, bool is_start) {
     job->epoch += placed->servers != job->settled.servers ||
                   !bpsr_id_equal(placed->shares, job->settled.shares);
     job->settled = *placed;
+    advance(job);
     if (!is_start)
         return true;
     if (job->context.roster.node == 0)
@@ -311,6 +315,17 @@ static void host_scheduler(bpsr_job *job) {
         job->member.scheduler.port = job->sched.listener.port;
 }
 
+static uint32_t hash_compression(const struct bpsr_context *context) {
+    const struct bpsr_compression *compression = &context->compression;
+    uint64_t facts[] = {compression->method, compression->flags, compression->seed,
+                        (uint64_t)(compression->k * 1e9),
+                        (uint64_t)context->settings.least_compressed_bytes};
+    struct bpsr_id id = {0};
+    for (size_t i = 0; compression->method != BPSR_METHOD_NONE && i < BPSR_COUNT(facts); i++)
+        id = bpsr_id_with_number(id, facts[i]);
+    return (uint32_t)id.low | 1;
+}
+
 static void deliver_start(struct bpsr_mail *mail) {
     static const struct bpsr_member_handler handler = {NULL, on_frame, on_failed, on_member_closed};
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, start_mail);
@@ -322,6 +337,7 @@ static void deliver_start(struct bpsr_mail *mail) {
     member->scheduler_is_embedded = job->identity.scheduler_is_embedded;
     member->hosts_scheduler = job->identity.hosts_scheduler;
     member->join = job->identity.join;
+    member->join.compression = hash_compression(&job->context);
     bpsr_server_init(&job->server, member, on_server_stopped);
     job->census.server = &job->server;
     job->census.complete = on_census;

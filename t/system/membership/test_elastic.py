@@ -347,6 +347,14 @@ def start_on_lab(lab, job, servers):
     job.assemble()
 
 
+def test_a_newcomer_that_compresses_otherwise_is_turned_away(lab, job):
+    start_on_lab(lab, job, servers=1)
+    job.add_worker(on(lab, 2), DMLC_WORKER_ID=2, BPSR_COMPRESSION="fp16")
+    job.workers.pop().joined().check_failed("CONFIG", "BPSR_COMPRESSION")
+    job.check_it_works()
+    assert "regrouping" not in job.scheduler.said()
+
+
 @pytest.mark.parametrize("fault", ["can't reach", "can't be reached"])
 def test_a_newcomer_that_is_cut_off_is_turned_away_before_the_job_hears_of_it(lab, job, fault):
     start_on_lab(lab, job, servers=1)
