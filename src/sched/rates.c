@@ -207,9 +207,11 @@ static void judge(struct bpsr_seat *seat, const struct view *view) {
     least_pace /= knows_link ? 1 : 4;
     bool is_stalled = speed->is_growing && speed->good_share == 0 &&
                       (double)speed->stalled_ns > fmax(LEAST_STALL_NS, BPSR_USUAL_RUN_BYTES / due);
+    /* The ranks' new lanes crowd it at first, and its old share will be judged again. */
+    double good_pace = speed->share < speed->good_share ? 0.75 : FULL_PACE;
     if (is_stalled || rate < least_pace * due)
         cut(seat, is_stalled ? 0 : shown);
-    else if (knows_link && rate >= FULL_PACE * due && (speed->is_growing || may_try) &&
+    else if (knows_link && rate >= good_pace * due && (speed->is_growing || may_try) &&
              count >= (speed->share < BPSR_WHOLE_SHARE ? 2 : MANY_SAMPLES))
         grow(seat, view, shown);
 }
