@@ -10,7 +10,8 @@
 static int64_t period_ns(const struct bpsr_lanes *lanes) {
     int64_t longest_ns = REPORT_PERIOD_NS;
     for (uint32_t i = 0; i < lanes->station_count; i++)
-        longest_ns = bpsr_max(longest_ns, ROUND_TRIPS_PER_REPORT * lanes->stations[i].round_trip_ns);
+        longest_ns =
+            bpsr_max(longest_ns, ROUND_TRIPS_PER_REPORT * lanes->stations[i].round_trip_ns);
     return longest_ns;
 }
 
