@@ -142,6 +142,30 @@ def test_the_last_to_join_is_not_the_rank_whose_earlier_call_ends_last(job):
     job.finish()
 
 
+def test_a_rank_that_has_joined_still_makes_a_transient_call_that_was_queued(job):
+    job.start(2, servers=1, BPSR_EMBED_SERVER=0, BPSR_CORES=1)
+    early, late = job.workers
+    wrong = job.make.push_pull(MIB, name="fresh", transient=1)
+    right, join = job.make.push_pull(9, name="fresh", transient=1), Call("join", {})
+    early.start([wrong[0], right[0], join])
+    early.started()
+    excused = Operations([0]).push_pull(9, name="extra")[0]
+    late.start([excused])
+    late.started()
+    late.results()[0].check()
+    early.stop()
+    late.start([wrong[1].but(layout=1), right[1], join])
+    late.started()
+    late.results(1)[0].check_failed("MISMATCH")
+    early.resume()
+    early.results(1)[0].check_failed("MISMATCH")
+    for worker in job.workers:
+        total, joined = worker.results()
+        total.check()
+        assert joined.status == "OK"
+    job.finish()
+
+
 def test_a_joins_timeout_includes_the_wait_for_earlier_calls(job):
     job.start(2, servers=1)
     worker = job.workers[0]

@@ -2,7 +2,7 @@
  * a verb and then key=value fields, all separated by tabs. Replies are lines of JSON.
  *
  *   init [rank size address token external_scheduler ignore_environment setting...]
- *   push_pull in out type count rule [in_place null name priority layout timeout_ms
+ *   push_pull in out type count rule [in_place null name transient priority layout timeout_ms
  *                                     gradient compression momentum learning_rate loss_scale]
  *   broadcast in out type count root [null name priority layout timeout_ms]
  *   reduce_scatter in out type count rule [name gradient compression]
@@ -271,6 +271,7 @@ static void submit(const struct driver *driver, struct call *call) {
     const bpsr_options *options =
         BPSR_OPTIONS(.name = text(command, "name"),
                      .priority = (int32_t)number(command, "priority"),
+                     .transient = number(command, "transient") != 0,
                      .layout = (uint64_t)number(command, "layout"),
                      .timeout_ms = (uint32_t)number(command, "timeout_ms"), .user = call,
                      .gradient = (int32_t)number(command, "gradient"),
