@@ -15,6 +15,7 @@
 #include "reactor/pool.h"
 #include "reactor/wait.h"
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it ends on a cache line. */
 struct bpsr_core {
     struct bpsr_mailbox mailbox;
     struct bpsr_reactor *reactor;

@@ -206,6 +206,7 @@ static void welcome(struct bpsr_peer *peer, const char *role, const char *place)
 static int admit_worker(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     struct bpsr_sched *sched = peer->sched;
     struct bpsr_join *join = &peer->join;
+    *fault = bpsr_sched_no_memory;
     /* No launcher spans a job whose workers come and go. */
     if (sched->min_size > 0)
         join->name = (struct bpsr_job_name){.id = join->name.id, .nonce = join->name.nonce};

@@ -165,8 +165,10 @@ static int seat_ranks(struct bpsr_sched_job *job, struct bpsr_fault *fault) {
     roster->host_names = calloc(size, sizeof *roster->host_names);
     int status = 0;
     if (order == NULL || job->ranks == NULL || roster->machine_of == NULL ||
-        roster->host_names == NULL || bpsr_random(&roster->job, sizeof roster->job) != 0)
-        status = (*fault = bpsr_sched_no_memory).status;
+        roster->host_names == NULL || bpsr_random(&roster->job, sizeof roster->job) != 0) {
+        *fault = bpsr_sched_no_memory;
+        status = BPSR_ERR_RESOURCE;
+    }
     if (status == 0 && bpsr_sched_job_is_elastic(job))
         status = renumber(job, fault);
     if (status == 0)

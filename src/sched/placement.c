@@ -33,8 +33,10 @@ bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placeme
         count += placement->shares[i].service.lane_count;
         total += placement->shares[i].weight;
     }
-    *plan = (struct bpsr_plan){.lanes = total > 0 ? calloc(count, sizeof *plan->lanes) : NULL};
-    for (uint32_t i = 0; plan->lanes != NULL && i < placement->share_count; i++) {
+    *plan = (struct bpsr_plan){0};
+    if (total == 0 || (plan->lanes = calloc(count, sizeof *plan->lanes)) == NULL)
+        return false;
+    for (uint32_t i = 0; i < placement->share_count; i++) {
         const struct bpsr_share *share = &placement->shares[i];
         uint32_t cores = share->service.lane_count;
         for (uint32_t core = 0; core < cores; core++) {
@@ -46,7 +48,7 @@ bool bpsr_plan_init(struct bpsr_plan *plan, const struct bpsr_placement *placeme
         }
         before += share->weight;
     }
-    return plan->lanes != NULL;
+    return true;
 }
 
 void bpsr_plan_destroy(struct bpsr_plan *plan) {
@@ -154,10 +156,10 @@ struct bpsr_cut bpsr_cut_bytes(struct bpsr_id id, uint64_t bytes, uint64_t total
 struct bpsr_cut bpsr_cut_records(const struct bpsr_anchor *anchor) {
     int64_t least = bpsr_max(SMALLEST_CODED_BYTES / anchor->record_bytes,
                              BPSR_UNSPLIT_BYTES / anchor->tensor_record_bytes);
-    int64_t most = bpsr_max(BPSR_DEFAULT_PARTITION_BYTES / anchor->tensor_record_bytes, 1);
+    int64_t most = BPSR_DEFAULT_PARTITION_BYTES / anchor->tensor_record_bytes;
     int64_t unit = (int64_t)divide_up(anchor->record_count, RECORD_PARTITIONS);
     return cut_into(anchor->key, anchor->record_count,
-                    (uint64_t)bpsr_min(bpsr_max(unit, least), most));
+                    (uint64_t)bpsr_max(bpsr_min(bpsr_max(unit, least), most), 1));
 }
 
 uint32_t bpsr_cut_position(const struct bpsr_cut *cut, uint64_t partition) {

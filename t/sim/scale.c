@@ -88,7 +88,7 @@ void scale_run(int machines, int size) {
         most_accepted = bpsr_max(most_accepted, job.servers[i].process->accepted);
         most_bytes = bpsr_max(most_bytes, job.servers[i].process->most_held_bytes);
     }
-    if (most_accepted != machines)
+    if (machines < 1 || most_accepted != machines)
         sim_fail("a server accepted %" PRId64 " connections from %d machines", most_accepted,
                  machines);
     printf("%d ranks on %d machines; for each server: %" PRId64 " connections, %" PRId64

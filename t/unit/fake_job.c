@@ -290,7 +290,7 @@ static int64_t window_for(const struct fake_job *job, double fraction) {
 }
 
 static void follow_placement(struct fake_job *job, uint32_t epoch, struct bpsr_codec *body) {
-    double before[MOST_FAKE_NODES];
+    double before[MOST_FAKE_NODES] = {0};
     bool is_remap = false;
     REQUIRE(epoch == job->epoch + 1 && (job->is_settled || !job->is_started));
     EACH_NODE (node, job)

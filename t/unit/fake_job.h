@@ -88,7 +88,7 @@ struct fake_test {
 };
 void run_fake_test(void **state);
 /* clang-format off */
-#define WITH_FAKE_JOB(test) {#test, run_fake_test, NULL, NULL, &(struct fake_test){.run = test}}
+#define WITH_FAKE_JOB(test) {#test, run_fake_test, NULL, NULL, &(struct fake_test){.run = (test)}}
 /* clang-format on */
 
 /* Comes first. Rank r is nodes[r], on machine r % machines. */

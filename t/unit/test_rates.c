@@ -11,6 +11,7 @@ enum {
 
 static void start_with(struct fake_job *job, const double *speeds) {
     add_ranks(job, MACHINES, 1);
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): SPEEDS ends with 0. */
     while (*speeds > 0)
         add_server(job, *speeds++);
     start_placer(job);

@@ -55,7 +55,7 @@ int64_t bpsr_credit_window(const struct bpsr_credit *credit, double core_share, 
     double bytes = credit->fixed_bytes != 0 ? (double)credit->fixed_bytes
                                             : rate * bpsr_seconds(2 * round_trip_ns + SLACK_NS);
     double steps = bytes * lane_share / WINDOW_STEP_BYTES + 0.5;
-    if (steps >= BPSR_MAX_WINDOW_BYTES / WINDOW_STEP_BYTES)
+    if (steps * WINDOW_STEP_BYTES >= BPSR_MAX_WINDOW_BYTES)
         return BPSR_MAX_WINDOW_BYTES;
     /* Larger runs cost less, but light lanes with too much credit would crowd the heavy ones out.
      */

@@ -152,7 +152,9 @@ static void on_heard(struct bpsr_mail *mail) {
     struct bpsr_frame *frame = &letter->frame;
     if (lanes->state > BPSR_LANES_OPEN) {
         free(letter);
-    } else if (frame->kind == BPSR_FRAME_RECORDS) {
+        return;
+    }
+    if (frame->kind == BPSR_FRAME_RECORDS) {
         struct bpsr_fault fault;
         bpsr_fail_because(&fault, BPSR_CAUSE_PROTOCOL, "a server handed over malformed records");
         if (!bpsr_courier_take(lanes, letter))

@@ -4,7 +4,7 @@
 
 #include "worker/lanes/lane.h"
 
-#define BPSR_WHOLE_WEIGHT (BPSR_POSITIONS / 256)
+#define BPSR_WHOLE_WEIGHT (1 << 24) /* BPSR_POSITIONS, in 256s. */
 
 /* A frame on its way between a station and core 0. From malloc. */
 struct bpsr_letter {
