@@ -224,6 +224,10 @@ static char last_words[2][128];
 static void say_why_and_end(int number) {
     const char *line = last_words[number == SIGINT];
     bpsr_spool_write(line, strlen(line));
+    sigset_t own;
+    sigemptyset(&own);
+    sigaddset(&own, number);
+    pthread_sigmask(SIG_UNBLOCK, &own, NULL);
     raise(number);
     _exit(128 + number); /* A container's first process doesn't die of its own signal. */
 }
@@ -231,9 +235,7 @@ static void say_why_and_end(int number) {
 static void end_on(int number) {
     snprintf(last_words[number == SIGINT], sizeof *last_words, "%.64s: ended on %s\n",
              program_invocation_short_name, number == SIGINT ? "SIGINT" : "SIGTERM");
-    struct sigaction action = {.sa_handler = say_why_and_end,
-                               .sa_flags = SA_RESETHAND | SA_NODEFER},
-                     before;
+    struct sigaction action = {.sa_handler = say_why_and_end, .sa_flags = SA_RESETHAND}, before;
     if (sigaction(number, NULL, &before) == 0 && before.sa_handler != SIG_IGN)
         sigaction(number, &action, NULL);
 }

@@ -226,8 +226,11 @@ int bpsr_timeline_init(struct bpsr_timeline *timeline, const struct bpsr_setting
 }
 
 void bpsr_timeline_wait(struct bpsr_timeline *timeline) {
-    if (timeline->finished_ns != 0)
-        bpsr_gate_wait(&timeline->written, BPSR_NEVER);
+    if (timeline->finished_ns == 0)
+        return;
+    bpsr_gate_wait(&timeline->written, BPSR_NEVER);
+    if (atomic_exchange(&timeline->has_writer, false))
+        pthread_join(timeline->writer, NULL);
 }
 
 void bpsr_timeline_wait_briefly(const struct bpsr_timeline *timeline) {

@@ -19,7 +19,8 @@ struct bpsr_timeline {
     const struct bpsr_settings *settings;
     char *folder; /* Absolute, since the trainer may change its own. */
     int64_t unix_offset_ns;
-    bool has_writer, recording;
+    atomic_bool has_writer; /* Until it is joined, which exit and a shutdown may both try. */
+    bool recording;
     struct bpsr_map names;
     uint64_t names_in_window, calls_in_flight;
     /* They never move or change, so the writer reads the early ones while more are added. */

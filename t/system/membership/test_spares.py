@@ -64,8 +64,12 @@ def test_residuals_and_weights_keep_their_bits_through_every_change(job, io, ran
     step_during(lambda: None)
     step_during(lambda: add(1))
     step_during(lambda: add(3))
-    assert servers_seen(job.workers[0]) == 4
-    assert job.workers[0].facts["embedded_servers"] == 0
+    first = job.workers[0]
+    wait_until(
+        lambda: (servers_seen(first), first.facts["embedded_servers"]) == (4, 0),
+        "the ranks to hand the last of their state over",
+    )
+    step_during(lambda: None)
     step_during(lambda: drain(job, job.servers[1]))
     step_during(lambda: drain(job, *job.servers))
     step_during(lambda: None)
