@@ -2,6 +2,7 @@
 #ifndef BPSR_BASE_UTIL_H
 #define BPSR_BASE_UTIL_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -15,6 +16,15 @@
 #define BPSR_MICROSECOND ((int64_t)1000)
 #define BPSR_MILLISECOND ((int64_t)1000000)
 #define BPSR_SECOND ((int64_t)1000000000)
+
+static inline bool bpsr_are_coprime(uint64_t a, uint64_t b) {
+    while (b != 0) {
+        uint64_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a == 1;
+}
 
 /* For memory that will soon be written. */
 static inline void bpsr_prefetch(const void *start, size_t bytes) {

@@ -103,19 +103,10 @@ struct walk {
     size_t index, stride, count;
 };
 
-static bool are_coprime(size_t a, size_t b) {
-    while (b != 0) {
-        size_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a == 1;
-}
-
 static struct walk walk_of(const struct bpsr_record *record) {
     uint64_t salt = bpsr_record_salt(record), count = record->count;
     uint64_t stride = (salt >> 32) % count;
-    while (!are_coprime(stride, count))
+    while (!bpsr_are_coprime(stride, count))
         stride++;
     return (struct walk){(uint32_t)salt % count, stride, count};
 }

@@ -121,19 +121,11 @@ uint32_t bpsr_partition_bytes_for(int32_t setting) {
     return (uint32_t)(divide_up((uint64_t)setting, BPSR_KIB) * BPSR_KIB);
 }
 
-static bool are_coprime(uint64_t a, uint64_t b) {
-    while (b != 0) {
-        uint64_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a == 1;
-}
-
 /* The identity turns the positions, so that over many tensors every lane's error cancels. */
 static struct bpsr_cut cut_into(struct bpsr_id id, uint64_t amount, uint64_t unit) {
     struct bpsr_cut cut = {unit, divide_up(amount, unit), 0, (uint32_t)id.high};
-    for (cut.stride = cut.count * 618 / 1000; cut.count > 1 && !are_coprime(cut.stride, cut.count);)
+    for (cut.stride = cut.count * 618 / 1000;
+         cut.count > 1 && !bpsr_are_coprime(cut.stride, cut.count);)
         cut.stride++;
     return cut;
 }
