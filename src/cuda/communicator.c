@@ -122,25 +122,25 @@ static bool issue(struct bpsr_communicator *self, const struct bpsr_gpu_work *wo
     const void *from = command->from;
     void *to = command->to;
     size_t bytes = command->bytes, count = bytes / bpsr_type_size(work->type);
-    int seat = (int)command->seat;
+    int local_index = (int)command->local_index;
     switch (command->verb) {
     case BPSR_GPU_ALL_REDUCE:
         return BEGIN(ncclAllReduce, from, to, count, type_of(work->type), rule_of(self, work),
                      handle, stream);
     case BPSR_GPU_REDUCE:
-        return BEGIN(ncclReduce, from, to, count, type_of(work->type), rule_of(self, work), seat,
-                     handle, stream);
+        return BEGIN(ncclReduce, from, to, count, type_of(work->type), rule_of(self, work),
+                     local_index, handle, stream);
     case BPSR_GPU_REDUCE_SCATTER:
         return BEGIN(ncclReduceScatter, from, to, count, type_of(work->type), rule_of(self, work),
                      handle, stream);
     case BPSR_GPU_BROADCAST:
-        return BEGIN(ncclBroadcast, from, to, bytes, ncclUint8, seat, handle, stream);
+        return BEGIN(ncclBroadcast, from, to, bytes, ncclUint8, local_index, handle, stream);
     case BPSR_GPU_ALL_GATHER:
         return BEGIN(ncclAllGather, from, to, bytes, ncclUint8, handle, stream);
     case BPSR_GPU_SEND:
-        return BEGIN(ncclSend, from, bytes, ncclUint8, seat, handle, stream);
+        return BEGIN(ncclSend, from, bytes, ncclUint8, local_index, handle, stream);
     default:
-        return BEGIN(ncclRecv, to, bytes, ncclUint8, seat, handle, stream);
+        return BEGIN(ncclRecv, to, bytes, ncclUint8, local_index, handle, stream);
     }
 }
 
@@ -159,14 +159,14 @@ static void begin_connecting(struct bpsr_communicator *self, const struct bpsr_g
     ncclUniqueId id;
     config.blocking = 0;
     memcpy(&id, work->memory, sizeof id);
-    BEGIN(ncclCommInitRankConfig, &self->handle, (int)work->seat_count, id, (int)work->seat,
+    BEGIN(ncclCommInitRankConfig, &self->handle, (int)work->local_size, id, (int)work->local_index,
           &config);
 }
 
 /* They last as long as the communicator. */
-static void make_partial_averages(struct bpsr_communicator *self, uint32_t seat_count) {
+static void make_partial_averages(struct bpsr_communicator *self, uint32_t local_size) {
     int halvings = 0;
-    while (1u << halvings < seat_count)
+    while (1u << halvings < local_size)
         halvings++;
     uint16_t brain = (uint16_t)((127 - halvings) << 7);
     float single = ldexpf(1, -halvings);
@@ -245,7 +245,7 @@ static bool settle(struct bpsr_communicator *self, struct bpsr_gpu_work *work) {
                   self->last_call, gpu->ordinal, bpsr_settings_join_limit(gpu->owner.settings));
     goes_well(self, self->last_call, state);
     if (gpu->fault.status == 0 && work->kind == BPSR_GPU_CONNECT)
-        make_partial_averages(self, work->seat_count);
+        make_partial_averages(self, work->local_size);
     if (gpu->fault.status != 0) {
         bpsr_device_fail(gpu);
         return false;

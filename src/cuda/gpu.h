@@ -58,7 +58,7 @@ enum bpsr_gpu_verb {
 
 struct bpsr_gpu_command {
     enum bpsr_gpu_verb verb;
-    uint32_t seat; /* Of the root or the peer. */
+    uint32_t local_index; /* Of the root or the peer. */
     const void *from;
     void *to;
     size_t bytes; /* Of one rank's block, in a reduce-scatter or an all-gather. */
@@ -71,7 +71,7 @@ struct bpsr_gpu_card {
     char bus_id[24];
 };
 
-/* What seat 0 then tells them: NCCL's unique id. */
+/* What the first rank then tells them: NCCL's unique id. */
 struct bpsr_gpu_invitation {
     char bytes[128];
 };
@@ -82,8 +82,8 @@ enum bpsr_gpu_kind {
     BPSR_GPU_PIN,       /* Fills memory with so many bytes of pinned host memory. At most once. */
     BPSR_GPU_INTRODUCE, /* Loads NCCL, and fills the card at memory. */
     BPSR_GPU_INVITE,    /* Fills the invitation at memory. */
-    BPSR_GPU_CONNECT, /* Takes seat, by the invitation at memory. With bytes, replaces memory by so
-                         much device memory. At most once. */
+    BPSR_GPU_CONNECT,   /* Takes its local index, by the invitation at memory. With bytes, replaces
+                           memory by so   much device memory. At most once. */
 };
 
 struct bpsr_gpu_work {
@@ -97,7 +97,7 @@ struct bpsr_gpu_work {
     bool makes_partial; /* An average is then divided as in bpsr_combine_partial. */
     void *memory;
     size_t bytes;
-    uint32_t seat, seat_count;
+    uint32_t local_index, local_size;
 
     const struct bpsr_fault *fault; /* The outcome: NULL, or valid until the GPU is closed. */
 

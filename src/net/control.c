@@ -6,9 +6,9 @@
 #include "base/host.h"
 #include "base/util.h"
 
-void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
-                    const struct bpsr_settings *settings) {
-    *join = (struct bpsr_join){
+void bpsr_application_init(struct bpsr_application *application, enum bpsr_role role,
+                           const struct bpsr_settings *settings) {
+    *application = (struct bpsr_application){
         .role = role,
         .rank = BPSR_UNSET,
         .size = BPSR_UNSET,
@@ -27,7 +27,7 @@ void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
         .host = bpsr_host_id(),
         .name.id = bpsr_name_part(settings->job_id),
     };
-    bpsr_host_name(join->host_name, sizeof join->host_name);
+    bpsr_host_name(application->host_name, sizeof application->host_name);
 }
 
 static void code_optional(struct bpsr_codec *codec, int32_t *field, int32_t least, int32_t most) {
@@ -35,28 +35,28 @@ static void code_optional(struct bpsr_codec *codec, int32_t *field, int32_t leas
     codec->bad |= *field != BPSR_UNSET && (*field < least || *field > most);
 }
 
-void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join) {
-    BPSR_CODE(codec, join->role);
-    codec->bad |= join->role != BPSR_ROLE_WORKER && join->role != BPSR_ROLE_SERVER;
-    code_optional(codec, &join->rank, 0, BPSR_MAX_RANKS - 1);
-    code_optional(codec, &join->size, 1, BPSR_MAX_RANKS);
-    code_optional(codec, &join->local_rank, 0, BPSR_MAX_RANKS - 1);
-    code_optional(codec, &join->local_size, 1, BPSR_MAX_RANKS);
-    code_optional(codec, &join->machine_id, 0, BPSR_MAX_RANKS - 1);
-    code_optional(codec, &join->machine_count, 1, BPSR_MAX_RANKS);
-    code_optional(codec, &join->server_count, 0, BPSR_MAX_SERVERS);
-    code_optional(codec, &join->partition_bytes, 1, BPSR_MAX_PARTITION_BYTES);
-    BPSR_CODE(codec, join->may_serve);
-    code_optional(codec, &join->asynchronous, 0, 1);
-    code_optional(codec, &join->share, 1, BPSR_LARGEST_SHARE);
-    BPSR_CODE(codec, join->process);
-    BPSR_CODE(codec, join->machine);
-    BPSR_CODE(codec, join->host);
-    BPSR_CODE_TEXT(codec, join->host_name);
-    BPSR_CODE(codec, join->rdma);
-    BPSR_CODE(codec, join->compression);
-    bpsr_code_job_name(codec, &join->name);
-    BPSR_CODE_TEXT(codec, join->source);
+void bpsr_code_application(struct bpsr_codec *codec, struct bpsr_application *application) {
+    BPSR_CODE(codec, application->role);
+    codec->bad |= application->role != BPSR_ROLE_WORKER && application->role != BPSR_ROLE_SERVER;
+    code_optional(codec, &application->rank, 0, BPSR_MAX_RANKS - 1);
+    code_optional(codec, &application->size, 1, BPSR_MAX_RANKS);
+    code_optional(codec, &application->local_rank, 0, BPSR_MAX_RANKS - 1);
+    code_optional(codec, &application->local_size, 1, BPSR_MAX_RANKS);
+    code_optional(codec, &application->machine_id, 0, BPSR_MAX_RANKS - 1);
+    code_optional(codec, &application->machine_count, 1, BPSR_MAX_RANKS);
+    code_optional(codec, &application->server_count, 0, BPSR_MAX_SERVERS);
+    code_optional(codec, &application->partition_bytes, 1, BPSR_MAX_PARTITION_BYTES);
+    BPSR_CODE(codec, application->may_serve);
+    code_optional(codec, &application->asynchronous, 0, 1);
+    code_optional(codec, &application->share, 1, BPSR_LARGEST_SHARE);
+    BPSR_CODE(codec, application->process);
+    BPSR_CODE(codec, application->machine);
+    BPSR_CODE(codec, application->host);
+    BPSR_CODE_TEXT(codec, application->host_name);
+    BPSR_CODE(codec, application->rdma);
+    BPSR_CODE(codec, application->compression);
+    bpsr_code_job_name(codec, &application->name);
+    BPSR_CODE_TEXT(codec, application->source);
 }
 
 void bpsr_code_ticket(struct bpsr_codec *codec, struct bpsr_ticket *ticket) {

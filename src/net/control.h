@@ -14,7 +14,7 @@ enum {
 };
 
 /* What a node knows about itself and the job; BPSR_UNSET for what it doesn't. */
-struct bpsr_join {
+struct bpsr_application {
     int32_t role; /* A bpsr_role. */
     int32_t rank, size, local_rank, local_size;
     int32_t machine_id, machine_count, server_count;
@@ -33,11 +33,11 @@ struct bpsr_join {
 };
 
 /* Fills in what every role says. Not on a reactor. */
-void bpsr_join_init(struct bpsr_join *join, enum bpsr_role role,
-                    const struct bpsr_settings *settings);
-void bpsr_code_join(struct bpsr_codec *codec, struct bpsr_join *join);
+void bpsr_application_init(struct bpsr_application *application, enum bpsr_role role,
+                           const struct bpsr_settings *settings);
+void bpsr_code_application(struct bpsr_codec *codec, struct bpsr_application *application);
 
-/* What a worker of an elastic job adds to its JOIN. */
+/* What a worker of an elastic job adds to its APPLY. */
 struct bpsr_ticket {
     int64_t step;
     uint32_t generation, rank; /* Those that it had. A newcomer's generation is 0. */

@@ -36,7 +36,7 @@ static void close_within(struct bpsr_member *member, int64_t linger_ns) {
 
 /* A scheduler that was stopped might meet a reset before it had read that a rank has left. */
 void bpsr_member_close(struct bpsr_member *member) {
-    bool leaves = member->join.role == BPSR_ROLE_WORKER && !member->reported;
+    bool leaves = member->application.role == BPSR_ROLE_WORKER && !member->reported;
     close_within(member, leaves ? member->settings->peer_timeout_ns : LINGER_NS);
 }
 
@@ -165,7 +165,7 @@ static bool on_elastic_frame(struct bpsr_member *member, const struct bpsr_frame
         return true;
     }
     if (frame->kind != BPSR_FRAME_GENERATION || member->seal.number != 0 ||
-        member->state == BPSR_MEMBER_STARTED || member->join.role != BPSR_ROLE_WORKER)
+        member->state == BPSR_MEMBER_STARTED || member->application.role != BPSR_ROLE_WORKER)
         return false;
     struct bpsr_seal seal;
     bpsr_code_seal(body, &seal);
@@ -257,7 +257,7 @@ static void append_remedy(const struct bpsr_member *member, struct bpsr_fault *f
     bpsr_text_append(fault->text, sizeof fault->text,
                      "start bpsr-sched there, or correct DMLC_PS_ROOT_URI and DMLC_PS_ROOT_PORT");
     if (settings->force_distributed && settings->machine_count <= 1 &&
-        settings->server_count != 0 && member->join.role == BPSR_ROLE_WORKER)
+        settings->server_count != 0 && member->application.role == BPSR_ROLE_WORKER)
         bpsr_text_append(fault->text, sizeof fault->text, "; " BPSR_FORCED_NEEDS);
 }
 
@@ -385,14 +385,14 @@ static void dialed(struct bpsr_dial *dial) {
                    member->settings->peer_timeout_ns, &handler);
     member->state = BPSR_MEMBER_JOINING;
     bpsr_reach_init(&member->reach, member, on_reach_idle);
-    uint8_t body[sizeof member->join + sizeof member->ticket];
+    uint8_t body[sizeof member->application + sizeof member->ticket];
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
-    bpsr_code_join(&codec, &member->join);
+    bpsr_code_application(&codec, &member->application);
     bool has_ticket = member->ticket.generation > 0 || member->ticket.min_size > 0;
     if (has_ticket)
         bpsr_code_ticket(&codec, &member->ticket);
     bpsr_member_send(member,
-                     &(struct bpsr_frame){.kind = BPSR_FRAME_JOIN,
+                     &(struct bpsr_frame){.kind = BPSR_FRAME_APPLY,
                                           .length = codec.used,
                                           .index = member->is_patient,
                                           .value = has_ticket},
@@ -418,10 +418,10 @@ static void join_late(struct bpsr_timer *timer) {
 }
 
 static void introduce(struct bpsr_member *member) {
-    const struct bpsr_join *join = &member->join;
-    if (join->role == BPSR_ROLE_WORKER)
+    const struct bpsr_application *application = &member->application;
+    if (application->role == BPSR_ROLE_WORKER)
         bpsr_log(member->log, BPSR_LOG_INFO, "joining %s, with rank and size from %s",
-                 bpsr_job_label(&join->name).text, join->source);
+                 bpsr_job_label(&application->name).text, application->source);
     bpsr_text_copy(member->unreached, sizeof member->unreached, "it doesn't answer");
     dial_scheduler(&member->retry);
 }
@@ -432,7 +432,7 @@ static void master_looked_up(struct bpsr_dial *dial) {
         bpsr_task_schedule(member->core, &member->settle, settle);
         return;
     }
-    bpsr_master_locate(&member->join.name.master, &dial->lookup);
+    bpsr_master_locate(&member->application.name.master, &dial->lookup);
     introduce(member);
 }
 
@@ -443,7 +443,7 @@ void bpsr_member_start(struct bpsr_member *member) {
         bpsr_timer_start(member->core, &member->join_deadline,
                          member->settings->join_timeout_ns - member->settings->join_spent_ns,
                          join_late);
-    const struct bpsr_endpoint *master = &member->join.name.master.endpoint;
+    const struct bpsr_endpoint *master = &member->application.name.master.endpoint;
     if (master->host[0] == '\0') {
         introduce(member);
         return;

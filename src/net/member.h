@@ -20,7 +20,7 @@ struct bpsr_member;
 
 enum bpsr_member_state {
     BPSR_MEMBER_DIALING,
-    BPSR_MEMBER_JOINING, /* It has sent JOIN, and heard nothing. */
+    BPSR_MEMBER_JOINING, /* It has sent APPLY, and heard nothing. */
     BPSR_MEMBER_WAITING,
     BPSR_MEMBER_STARTED,
 };
@@ -47,7 +47,7 @@ struct bpsr_member {
     bool scheduler_is_embedded;
     bool hosts_scheduler;
     struct bpsr_credentials credentials; /* They gain the default token if the job needs one. */
-    struct bpsr_join join;
+    struct bpsr_application application;
     struct bpsr_ticket ticket; /* Sent if it has a generation or a minimum size. */
     bool is_returning; /* It knows the scheduler, and so takes one failed dial as its loss. */
     bool is_patient;   /* It serves any number of jobs, and waits for them without limit. */

@@ -56,7 +56,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_WELCOME, /* The first on a link: frames for its ranks now find it. */
 
     /* A node to the scheduler. */
-    BPSR_FRAME_JOIN = 48,
+    BPSR_FRAME_APPLY = 48,
     BPSR_FRAME_SERVING,
     BPSR_FRAME_LINKED,
     BPSR_FRAME_UNREACHABLE,
@@ -78,7 +78,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_ABORT,
     BPSR_FRAME_LEFT,
     BPSR_FRAME_PROBE,    /* Another node has lost its link to this one. */
-    BPSR_FRAME_SURVEY,   /* Also from an observer, in place of JOIN. */
+    BPSR_FRAME_SURVEY,   /* Also from an observer, in place of APPLY. */
     BPSR_FRAME_OVERVIEW, /* To an observer. */
 
     /* The scheduler of an elastic job to a node. */

@@ -4,9 +4,10 @@
 /* ---- What turns a node away ---- */
 
 static int check_id(const struct bpsr_peer *peer, struct bpsr_fault *fault) {
-    const struct bpsr_name_part *ours = &peer->sched->own.name.id, *theirs = &peer->join.name.id;
+    const struct bpsr_name_part *ours = &peer->sched->own.name.id,
+                                *theirs = &peer->application.name.id;
     if (bpsr_id_equal(ours->hash, theirs->hash) ||
-        (peer->join.role == BPSR_ROLE_WORKER && !bpsr_name_part_is_set(ours)))
+        (peer->application.role == BPSR_ROLE_WORKER && !bpsr_name_part_is_set(ours)))
         return 0;
     return bpsr_fail_because(
         fault, BPSR_CAUSE_REFUSED,
@@ -108,7 +109,7 @@ void bpsr_admission_pass(struct bpsr_node *worker) {
     int32_t present = 1;
     BPSR_LIST_EACH_OF (struct bpsr_node, on_machine, other, &worker->on_machine)
         present += other->state != BPSR_NODE_CHECKING && bpsr_peer_is_open(other->peer);
-    bool is_complete = present >= worker->applicant.join.local_size;
+    bool is_complete = present >= worker->applicant.application.local_size;
     bpsr_node_move(worker, is_complete ? BPSR_NODE_READY : BPSR_NODE_WAITING);
     BPSR_LIST_EACH_OF (struct bpsr_node, on_machine, other, &worker->on_machine) {
         if (is_complete && other->state == BPSR_NODE_WAITING)
@@ -125,7 +126,8 @@ static struct bpsr_node *find_place(const struct bpsr_sched_job *job,
     struct bpsr_node *place = job->ranks[ticket->rank];
     if (place == NULL || !bpsr_peer_is_open(place->peer) || place->state == BPSR_NODE_LEFT)
         return NULL;
-    const struct bpsr_join *before = &place->applicant.join, *now = &survivor->join;
+    const struct bpsr_application *before = &place->applicant.application,
+                                  *now = &survivor->application;
     return before->process == now->process && bpsr_id_equal(before->host, now->host) ? place : NULL;
 }
 
@@ -143,9 +145,9 @@ static void take_place(struct bpsr_node *survivor, struct bpsr_node *place) {
 }
 
 /* It would make the next sum of gradients a mismatch on every rank. */
-static int check_compression(const struct bpsr_sched_job *job, const struct bpsr_join *join,
-                             struct bpsr_fault *fault) {
-    if (join->compression == job->compression)
+static int check_compression(const struct bpsr_sched_job *job,
+                             const struct bpsr_application *application, struct bpsr_fault *fault) {
+    if (application->compression == job->compression)
         return 0;
     return bpsr_fail(fault, BPSR_ERR_CONFIG,
                      "this worker's BPSR_COMPRESSION or BYTEPS_MIN_COMPRESS_BYTES differs from the "
@@ -155,8 +157,8 @@ static int check_compression(const struct bpsr_sched_job *job, const struct bpsr
 /* Its launcher's counts only say what the first generation waits for. */
 static int check_elastic(struct bpsr_sched_job *job, struct bpsr_node *worker,
                          struct bpsr_fault *fault) {
-    struct bpsr_join *join = &worker->applicant.join, stated = *join;
-    join->size = join->machine_count = join->server_count = BPSR_UNSET;
+    struct bpsr_application *application = &worker->applicant.application, stated = *application;
+    application->size = application->machine_count = application->server_count = BPSR_UNSET;
     if (worker->ticket.generation > 0)
         return find_place(job, worker->peer) != NULL
                    ? 0
@@ -165,10 +167,11 @@ static int check_elastic(struct bpsr_sched_job *job, struct bpsr_node *worker,
                                "and restart it");
     if (job->worker_count > BPSR_MAX_RANKS)
         return bpsr_fail(fault, BPSR_ERR_CONFIG, "the job has no room for a rank");
-    if (bpsr_sched_job_agree(job, &job->assembly.terms, join, worker->applicant.origin, fault) != 0)
+    if (bpsr_sched_job_agree(job, &job->assembly.terms, application, worker->applicant.origin,
+                             fault) != 0)
         return fault->status;
     if (job->seal.number > 0)
-        return check_compression(job, join, fault);
+        return check_compression(job, application, fault);
     job->expected.size = (int32_t)bpsr_max(job->expected.size, stated.size);
     job->expected.servers = (int32_t)bpsr_max(job->expected.servers, stated.server_count);
     if (stated.size == BPSR_UNSET)
@@ -205,13 +208,14 @@ static void welcome(struct bpsr_peer *peer, const char *role, const char *place)
 
 static int admit_worker(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     struct bpsr_sched *sched = peer->sched;
-    struct bpsr_join *join = &peer->join;
+    struct bpsr_application *application = &peer->application;
     *fault = bpsr_sched_no_memory;
     /* No launcher spans a job whose workers come and go. */
     if (sched->min_size > 0)
-        join->name = (struct bpsr_job_name){.id = join->name.id, .nonce = join->name.nonce};
+        application->name =
+            (struct bpsr_job_name){.id = application->name.id, .nonce = application->name.nonce};
     struct bpsr_sched_job *job =
-        (sched->persists ? find_job : find_only_job)(sched, &join->name, fault);
+        (sched->persists ? find_job : find_only_job)(sched, &application->name, fault);
     if (job == NULL)
         return fault->status;
     if (sched->min_size == 0 && job->state != BPSR_JOB_ASSEMBLING)
@@ -228,7 +232,7 @@ static int admit_worker(struct bpsr_peer *peer, struct bpsr_fault *fault) {
         return fault->status;
     }
     peer->state = BPSR_PEER_WORKER;
-    welcome(peer, "worker", bpsr_job_label(&join->name).text);
+    welcome(peer, "worker", bpsr_job_label(&application->name).text);
     if (sched->min_size > 0) {
         enter_elastic(worker);
         return 0;
@@ -238,7 +242,7 @@ static int admit_worker(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     if (bpsr_assembly_admit(&job->assembly, &worker->applicant, fault) != 0)
         bpsr_sched_job_end(job, fault);
     else
-        learn_name(job, &join->name);
+        learn_name(job, &application->name);
     return 0;
 }
 
@@ -257,7 +261,7 @@ static int admit_server(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     welcome(peer, "server", "the pool");
     if (strict != NULL) {
         struct bpsr_terms terms = strict->assembly.terms;
-        if (bpsr_terms_agree(&terms, &peer->join, peer->origin, fault) != 0)
+        if (bpsr_terms_agree(&terms, &peer->application, peer->origin, fault) != 0)
             bpsr_sched_job_end(strict, fault);
     }
     BPSR_EACH_JOB (job, sched) {
@@ -269,15 +273,16 @@ static int admit_server(struct bpsr_peer *peer, struct bpsr_fault *fault) {
 }
 
 /* Where counts bind no job, a server's mean nothing, and the scheduler's are defaults. */
-static void use_counts_as_defaults(struct bpsr_join *join, const struct bpsr_join *own) {
-    if (join->role != BPSR_ROLE_WORKER) {
-        join->machine_count = join->server_count = BPSR_UNSET;
+static void use_counts_as_defaults(struct bpsr_application *application,
+                                   const struct bpsr_application *own) {
+    if (application->role != BPSR_ROLE_WORKER) {
+        application->machine_count = application->server_count = BPSR_UNSET;
         return;
     }
-    if (join->machine_count == BPSR_UNSET && join->size == BPSR_UNSET)
-        join->machine_count = own->machine_count;
-    if (join->server_count == BPSR_UNSET)
-        join->server_count = own->server_count;
+    if (application->machine_count == BPSR_UNSET && application->size == BPSR_UNSET)
+        application->machine_count = own->machine_count;
+    if (application->server_count == BPSR_UNSET)
+        application->server_count = own->server_count;
 }
 
 void bpsr_sched_admit(struct bpsr_peer *peer) {
@@ -289,9 +294,10 @@ void bpsr_sched_admit(struct bpsr_peer *peer) {
         return;
     }
     if (bpsr_sched_strict_job(sched) == NULL)
-        use_counts_as_defaults(&peer->join, &sched->own);
+        use_counts_as_defaults(&peer->application, &sched->own);
     if (check_id(peer, &fault) == 0 && check_minimum(peer, &fault) == 0 &&
-        (peer->join.role == BPSR_ROLE_WORKER ? admit_worker : admit_server)(peer, &fault) == 0)
+        (peer->application.role == BPSR_ROLE_WORKER ? admit_worker : admit_server)(peer, &fault) ==
+            0)
         return;
     bpsr_log(sched->log, BPSR_LOG_WARNING, "turned a node away (%s): %s", peer->origin, fault.text);
     bpsr_peer_dismiss(peer, &fault);

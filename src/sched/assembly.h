@@ -22,11 +22,11 @@ struct bpsr_terms {
 };
 
 /* Adds what a node states to terms. If it disagrees, they stay as they were. */
-int bpsr_terms_agree(struct bpsr_terms *terms, const struct bpsr_join *join, const char *origin,
-                     struct bpsr_fault *fault);
+int bpsr_terms_agree(struct bpsr_terms *terms, const struct bpsr_application *application,
+                     const char *origin, struct bpsr_fault *fault);
 
 struct bpsr_applicant {
-    struct bpsr_join join;
+    struct bpsr_application application;
     char origin[BPSR_ORIGIN_BYTES]; /* Such as "node3, 192.0.2.7, pid 4242". */
 
     struct bpsr_list node;
@@ -49,7 +49,7 @@ struct bpsr_assembly {
 };
 
 /* own holds what the scheduler was given. */
-void bpsr_assembly_init(struct bpsr_assembly *assembly, const struct bpsr_join *own);
+void bpsr_assembly_init(struct bpsr_assembly *assembly, const struct bpsr_application *own);
 
 /* Forgets the workers and their number, frees what it holds, and keeps the other terms. */
 void bpsr_assembly_clear(struct bpsr_assembly *assembly);

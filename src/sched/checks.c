@@ -36,12 +36,13 @@ void bpsr_checks_begin(struct bpsr_node *newcomer) {
             continue;
         ranks_sum |= number < job->size;
         has_server_here |=
-            number >= job->size && bpsr_id_equal(seat->join->host, newcomer->applicant.join.host);
+            number >= job->size &&
+            bpsr_id_equal(seat->application->host, newcomer->applicant.application.host);
         newcomer->answers_due++;
         ask_to_dial(newcomer, newcomer, number, *service);
     }
     /* One worker stands for its machine, whose ranks may have been given the same port. */
-    if (ranks_sum && !has_server_here && newcomer->applicant.join.may_serve &&
+    if (ranks_sum && !has_server_here && newcomer->applicant.application.may_serve &&
         bpsr_sched_job_worker_on(job, newcomer->by_machine.id) == newcomer) {
         newcomer->answers_due++;
         bpsr_node_send(newcomer,

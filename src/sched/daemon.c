@@ -10,7 +10,7 @@
 struct daemon {
     struct bpsr_mail start;
     struct bpsr_endpoint endpoint;
-    struct bpsr_join counts;
+    struct bpsr_application counts;
     struct bpsr_sched sched;
     struct bpsr_gate finished;
 };
@@ -55,7 +55,7 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
                                       .finished = on_finished,
                                       .persists = settings->persist,
                                       .min_size = (uint32_t)bpsr_max(settings->min_size, 0)}};
-    bpsr_join_init(&daemon.counts, BPSR_ROLE_SCHEDULER, settings);
+    bpsr_application_init(&daemon.counts, BPSR_ROLE_SCHEDULER, settings);
     struct bpsr_metrics *metrics;
     int status = bpsr_metrics_start(&metrics, settings, daemon.sched.core, &endpoint,
                                     &(struct bpsr_locator){daemon.endpoint, credentials},

@@ -62,10 +62,10 @@ static int by_seniority(const void *a, const void *b) {
     int64_t keys[2][4];
     for (int i = 0; i < 2; i++) {
         const struct bpsr_node *node = *(struct bpsr_node *const *)(i == 0 ? a : b);
-        const struct bpsr_join *join = &node->applicant.join;
+        const struct bpsr_application *application = &node->applicant.application;
         keys[i][0] = node->ticket.generation > 0 ? node->ticket.rank : BPSR_MAX_RANKS;
-        keys[i][1] = join->rank != BPSR_UNSET ? join->rank : join->machine_id;
-        keys[i][2] = join->local_rank;
+        keys[i][1] = application->rank != BPSR_UNSET ? application->rank : application->machine_id;
+        keys[i][2] = application->local_rank;
         keys[i][3] = node->serial;
     }
     for (size_t k = 0; k < BPSR_COUNT(keys[0]); k++) {
@@ -79,13 +79,14 @@ static int by_seniority(const void *a, const void *b) {
 static void check_local_rank(struct bpsr_node *worker) {
     bool is_repeated = false;
     BPSR_LIST_EACH_OF (struct bpsr_node, on_machine, other, &worker->on_machine)
-        is_repeated |= other->state == BPSR_NODE_READY &&
-                       other->applicant.join.local_rank == worker->applicant.join.local_rank;
+        is_repeated |=
+            other->state == BPSR_NODE_READY &&
+            other->applicant.application.local_rank == worker->applicant.application.local_rank;
     if (!is_repeated)
         return;
     BPSR_LIST_EACH_OF (struct bpsr_node, on_machine, other, &worker->on_machine) {
         if (other->state == BPSR_NODE_READY)
-            other->applicant.join.local_size = BPSR_UNSET;
+            other->applicant.application.local_size = BPSR_UNSET;
     }
 }
 
@@ -100,8 +101,8 @@ static int renumber(struct bpsr_sched_job *job, struct bpsr_fault *fault) {
     for (uint32_t rank = 0; rank < count; rank++) {
         struct bpsr_applicant *worker = &job->ranks[rank]->applicant;
         check_local_rank(job->ranks[rank]);
-        worker->join.rank = (int32_t)rank;
-        worker->join.size = (int32_t)count;
+        worker->application.rank = (int32_t)rank;
+        worker->application.size = (int32_t)count;
         if (bpsr_assembly_admit(&job->assembly, worker, fault) != 0)
             return fault->status;
     }
@@ -141,8 +142,8 @@ static void seat_rank(struct bpsr_sched_job *job, struct bpsr_applicant *worker)
     struct bpsr_roster *roster = &job->placer.roster;
     struct bpsr_node *node = BPSR_CONTAINER(worker, struct bpsr_node, applicant);
     bpsr_text_copy(roster->host_names[roster->machine_of[job->size]].text, BPSR_HOST_NAME_BYTES,
-                   worker->join.host_name);
-    node->seat = (struct bpsr_seat){.join = &worker->join,
+                   worker->application.host_name);
+    node->seat = (struct bpsr_seat){.application = &worker->application,
                                     .origin = worker->origin,
                                     .local_rank = worker->local_rank,
                                     .local_size = worker->local_size,
@@ -229,7 +230,7 @@ void bpsr_generation_begin(struct bpsr_sched_job *job) {
         bpsr_sched_job_end(job, &fault);
     } else {
         job->placer.partition_bytes = job->assembly.terms.partition_bytes.value;
-        job->compression = job->ranks[0]->applicant.join.compression;
+        job->compression = job->ranks[0]->applicant.application.compression;
         job->placer.default_share = job->assembly.default_share;
         start_placer(job, seats);
     }

@@ -8,7 +8,7 @@
 /* ---- Terms ---- */
 
 void bpsr_sched_job_reset_terms(struct bpsr_sched_job *job) {
-    struct bpsr_join own = job->sched->own;
+    struct bpsr_application own = job->sched->own;
     if (job->sched->persists || bpsr_sched_job_is_elastic(job))
         own.machine_count = own.server_count = BPSR_UNSET;
     bpsr_assembly_init(&job->assembly, &own);
@@ -16,15 +16,15 @@ void bpsr_sched_job_reset_terms(struct bpsr_sched_job *job) {
 }
 
 int bpsr_sched_job_agree(const struct bpsr_sched_job *job, struct bpsr_terms *terms,
-                         const struct bpsr_join *join, const char *origin,
+                         const struct bpsr_application *application, const char *origin,
                          struct bpsr_fault *fault) {
     if (job->seal.number == 0)
-        return bpsr_terms_agree(terms, join, origin, fault);
+        return bpsr_terms_agree(terms, application, origin, fault);
     /* A latecomer may not settle what the job has left open. */
     struct bpsr_terms settled = *terms;
     if (settled.partition_bytes.value == BPSR_UNSET)
         settled.partition_bytes = (struct bpsr_agreed){BPSR_DEFAULT_PARTITION_BYTES, "by default"};
-    return bpsr_terms_agree(&settled, join, origin, fault);
+    return bpsr_terms_agree(&settled, application, origin, fault);
 }
 
 /* ---- Who is missing ---- */

@@ -33,7 +33,7 @@ struct bpsr_sched_job {
     struct {
         int32_t size, machines, servers;
     } expected;           /* What an elastic job's launchers describe, until the time is up. */
-    uint32_t compression; /* Rank 0's, as in its JOIN. */
+    uint32_t compression; /* Rank 0's, as in its APPLY. */
     struct bpsr_task review;
     struct bpsr_timer reminder, deadline;
 
@@ -96,7 +96,7 @@ void bpsr_sched_finish_if_closed(struct bpsr_sched *sched);
 
 /* ---- admission.c ---- */
 
-/* Gives a peer that has sent JOIN its place, or turns it away. */
+/* Gives a peer that has sent APPLY its place, or turns it away. */
 void bpsr_sched_admit(struct bpsr_peer *peer);
 
 /* A new worker needs no further check. It is ready once its machine has all its ranks. */
@@ -113,7 +113,7 @@ void bpsr_sched_job_reset_terms(struct bpsr_sched_job *job);
 
 /* Whether a node's settings suit the job. Until it has begun, they are added to terms. */
 int bpsr_sched_job_agree(const struct bpsr_sched_job *job, struct bpsr_terms *terms,
-                         const struct bpsr_join *join, const char *origin,
+                         const struct bpsr_application *application, const char *origin,
                          struct bpsr_fault *fault);
 
 void bpsr_sched_job_review_soon(struct bpsr_sched_job *job);

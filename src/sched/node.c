@@ -49,10 +49,10 @@ struct bpsr_node *bpsr_node_new(struct bpsr_sched_job *job, struct bpsr_peer *pe
         return NULL;
     *node = (struct bpsr_node){.job = job,
                                .peer = peer,
-                               .applicant.join = peer->join,
+                               .applicant.application = peer->application,
                                .ticket = peer->ticket,
                                .serial = ++job->sched->serial,
-                               .by_machine.id = peer->join.machine};
+                               .by_machine.id = peer->application.machine};
     memcpy(node->applicant.origin, peer->origin, sizeof peer->origin);
     memcpy(node->address, peer->address, sizeof peer->address);
     bpsr_list_append(&peer->nodes, &node->in_peer);
@@ -94,8 +94,8 @@ static void count_worker(const struct bpsr_node *worker, int sign) {
     job->counts[worker->state] += sign;
     if (worker->state != BPSR_NODE_READY)
         return;
-    job->ready.machines += sign * (worker->applicant.join.local_rank <= 0);
-    job->ready.summers += sign * (worker->applicant.join.may_serve != 0);
+    job->ready.machines += sign * (worker->applicant.application.local_rank <= 0);
+    job->ready.summers += sign * (worker->applicant.application.may_serve != 0);
     job->ready.survivors += sign * (worker->ticket.generation > 0);
     job->ready.holders += sign * (worker->ticket.step != BPSR_NO_STEP);
 }

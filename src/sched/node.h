@@ -17,7 +17,7 @@ struct bpsr_peer {
         BPSR_PEER_RETIRING, /* A server that goes once no job needs it. */
         BPSR_PEER_OBSERVER,
     } state;
-    struct bpsr_join join;
+    struct bpsr_application application;
     struct bpsr_ticket ticket;
     bool persists; /* A server that outlives its first job. */
     char address[64], origin[BPSR_ORIGIN_BYTES];
@@ -60,7 +60,7 @@ struct bpsr_node {
 };
 
 static inline bool bpsr_node_is_worker(const struct bpsr_node *node) {
-    return node->applicant.join.role == BPSR_ROLE_WORKER;
+    return node->applicant.application.role == BPSR_ROLE_WORKER;
 }
 
 static inline bool bpsr_node_is_seated(const struct bpsr_node *node) {

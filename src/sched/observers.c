@@ -15,8 +15,9 @@ static bool is_asked_for(const struct bpsr_sched_job *job, const struct bpsr_que
         return bpsr_id_equal(question->name, job->name.id.hash) ||
                bpsr_id_equal(question->name, bpsr_id_of_text(bpsr_job_name_text(&job->name).text));
     BPSR_EACH_NODE (worker, &job->workers) {
-        const struct bpsr_join *join = &worker->applicant.join;
-        if (join->process == question->process && bpsr_id_equal(join->host, question->host))
+        const struct bpsr_application *application = &worker->applicant.application;
+        if (application->process == question->process &&
+            bpsr_id_equal(application->host, question->host))
             return true;
     }
     return false;
@@ -52,14 +53,14 @@ static struct bpsr_listed_job list_job(const struct bpsr_sched_job *job) {
 }
 
 /* seat is NULL unless the job runs. */
-static void list_node(struct bpsr_overview *overview, const struct bpsr_join *join,
+static void list_node(struct bpsr_overview *overview, const struct bpsr_application *application,
                       const char *address, const struct bpsr_seat *seat) {
     struct bpsr_listed_node *listed = &overview->nodes[overview->node_count];
-    *listed = (struct bpsr_listed_node){.role = (uint32_t)join->role,
+    *listed = (struct bpsr_listed_node){.role = (uint32_t)application->role,
                                         .number = overview->node_count++,
                                         .machine = BPSR_NO_MACHINE,
-                                        .process = join->process};
-    bpsr_text_copy(listed->host_name, sizeof listed->host_name, join->host_name);
+                                        .process = application->process};
+    bpsr_text_copy(listed->host_name, sizeof listed->host_name, application->host_name);
     bpsr_text_copy(listed->address, sizeof listed->address, address);
     if (seat == NULL)
         return;
@@ -75,7 +76,7 @@ static void list_and_ask_seated(struct bpsr_sched_job *job, struct bpsr_overview
         if (seat == NULL)
             continue;
         struct bpsr_node *node = BPSR_CONTAINER(seat, struct bpsr_node, seat);
-        list_node(overview, seat->join, node->address, seat);
+        list_node(overview, seat->application, node->address, seat);
         if (!node->owes_report)
             bpsr_node_send(node, (struct bpsr_frame){.kind = BPSR_FRAME_SURVEY}, NULL);
         node->owes_report = true;
@@ -100,11 +101,11 @@ static void fill(struct bpsr_overview *overview, const struct bpsr_sched *sched,
     if (job != NULL) {
         BPSR_EACH_NODE (worker, &job->workers) {
             if (worker->state != BPSR_NODE_HELD)
-                list_node(overview, &worker->applicant.join, worker->address, NULL);
+                list_node(overview, &worker->applicant.application, worker->address, NULL);
         }
     }
     BPSR_EACH_PEER (server, &sched->servers)
-        list_node(overview, &server->join, server->address, NULL);
+        list_node(overview, &server->application, server->address, NULL);
 }
 
 static void send_overview(struct bpsr_peer *observer, struct bpsr_sched_job *job) {

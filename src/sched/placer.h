@@ -18,7 +18,7 @@ struct bpsr_samples {
 /* One node's part in one generation. It must last until it is released, or the placer stops. */
 struct bpsr_seat {
     /* The owner zeroes it, and sets these. */
-    const struct bpsr_join *join;
+    const struct bpsr_application *application;
     const char *origin;              /* Such as "node3, 192.0.2.7, pid 4242". */
     uint32_t local_rank, local_size; /* A rank's. */
 
@@ -90,13 +90,13 @@ struct bpsr_placer {
         BPSR_PLACER_STEADY,
         BPSR_PLACER_MOVING, /* Partitions go to their new lanes. */
         BPSR_PLACER_HANDING_OVER,
-        BPSR_PLACER_SURVEYING, /* A hand-over that only tells how much state there is. */
+        BPSR_PLACER_INVENTORY, /* A hand-over that only tells how much state there is. */
     } state;
     uint32_t epoch, next_lane, awaited, ranks_linked, local_lanes, server_count;
     bool sums_locally, dials_far, avoids_workers, has_leavers;
     bool must_place, must_repeat, is_on_target;
     struct bpsr_timer review;
-    int64_t begun_ns, surveyed_ns, survey_ns, rest_until_ns;
+    int64_t begun_ns, inventory_ended_ns, inventory_ns, rest_until_ns;
     double step_bytes, moving_bytes; /* Of state: the most for one remapping, and this one's. */
     struct bpsr_rates {
         struct bpsr_samples link;     /* A worker's. */

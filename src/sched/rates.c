@@ -222,7 +222,8 @@ static bool is_time_to_try_ranks(const struct bpsr_placer *placer, const struct 
     return view->on_machines <= 0.1 && view->on_trial == 0 &&
            placer->rates.link.count >= MANY_SAMPLES &&
            placer->core->now_ns >= placer->rates.next_try_ns && placer->roster.machine_count > 1 &&
-           placer->seats[0]->join->may_serve && !placer->avoids_workers && !placer->has_leavers;
+           placer->seats[0]->application->may_serve && !placer->avoids_workers &&
+           !placer->has_leavers;
 }
 
 /* The link's rate then shows, and servers that keep up with it grow back at once. */

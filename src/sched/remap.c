@@ -8,7 +8,7 @@
 #include <math.h>
 
 #define HAND_OVER_NS (60 * BPSR_MILLISECOND) /* What a step aims at. */
-#define SURVEY_LIFE_NS (500 * BPSR_MILLISECOND)
+#define INVENTORY_LIFE_NS (500 * BPSR_MILLISECOND)
 #define REFUSED_DRAIN_PERIOD_NS (2 * BPSR_SECOND)
 
 enum {
@@ -147,7 +147,7 @@ static void note_stocks(const struct bpsr_placer *placer, struct bpsr_codec *bod
 
 static void settle(struct bpsr_placer *placer) {
     int64_t now_ns = placer->core->now_ns;
-    int64_t carrying_ns = bpsr_max(now_ns - placer->begun_ns - placer->survey_ns, 1);
+    int64_t carrying_ns = bpsr_max(now_ns - placer->begun_ns - placer->inventory_ns, 1);
     if (placer->moving_bytes >= placer->step_bytes) {
         placer->step_bytes *= fmin(fmax((double)HAND_OVER_NS / (double)carrying_ns, 0.5), 2);
         placer->rest_until_ns = now_ns + RESTS_PER_STEP * carrying_ns;
@@ -172,8 +172,8 @@ static void heard_from(struct bpsr_seat *rank) {
     if (placer->state == BPSR_PLACER_HANDING_OVER)
         settle(placer);
     else
-        placer->survey_ns = placer->core->now_ns - placer->begun_ns;
-    placer->surveyed_ns = placer->core->now_ns;
+        placer->inventory_ns = placer->core->now_ns - placer->begun_ns;
+    placer->inventory_ended_ns = placer->core->now_ns;
     placer->state = BPSR_PLACER_STEADY;
     bpsr_remap_review(placer);
 }
@@ -238,7 +238,7 @@ static uint32_t due_weight(const struct bpsr_seat *seat) {
 
 static bool is_on_target(const struct bpsr_placer *placer) {
     BPSR_EACH_SEAT (seat, placer) {
-        /* A limit of memory moves with every survey, which is no reason to move state. */
+        /* A limit of memory moves with every inventory, which is no reason to move state. */
         int64_t due = due_weight(seat);
         if ((due > 0) != (seat->weight > 0) || llabs(due - seat->weight) > due / 200 + 1)
             return false;
@@ -287,9 +287,9 @@ static void refuse_drain(struct bpsr_seat *server, const char *obstacle) {
 static void review(struct bpsr_timer *timer) {
     struct bpsr_placer *placer = BPSR_CONTAINER(timer, struct bpsr_placer, review);
     int64_t now_ns = placer->core->now_ns;
-    bool is_surveyed =
-        placer->surveyed_ns != 0 &&
-        now_ns < bpsr_max(placer->surveyed_ns, placer->rest_until_ns) + SURVEY_LIFE_NS;
+    bool has_inventory =
+        placer->inventory_ended_ns != 0 &&
+        now_ns < bpsr_max(placer->inventory_ended_ns, placer->rest_until_ns) + INVENTORY_LIFE_NS;
     bool has_drain = false, are_linked = true;
     if (placer->state != BPSR_PLACER_STEADY)
         return;
@@ -304,18 +304,18 @@ static void review(struct bpsr_timer *timer) {
         }
     }
     const char *obstacle = deal(placer);
-    if (!is_surveyed && (has_drain || !is_on_target(placer)) && !placer->must_place) {
-        placer->state = BPSR_PLACER_SURVEYING;
+    if (!has_inventory && (has_drain || !is_on_target(placer)) && !placer->must_place) {
+        placer->state = BPSR_PLACER_INVENTORY;
         hand_over(placer);
         return;
     }
     BPSR_EACH_SEAT (seat, placer) {
         are_linked &= change_list(seat, obstacle);
-        if (seat->is_draining && obstacle != NULL && is_surveyed)
+        if (seat->is_draining && obstacle != NULL && has_inventory)
             refuse_drain(seat, obstacle);
     }
     placer->moving_bytes = 0;
-    if (!is_on_target(placer) && are_linked && is_surveyed) {
+    if (!is_on_target(placer) && are_linked && has_inventory) {
         if (now_ns >= placer->rest_until_ns)
             take_step(placer);
         else

@@ -13,7 +13,7 @@
         if (((seat) = *seat##_at) != NULL)
 
 static inline bool bpsr_seat_is_rank(const struct bpsr_seat *seat) {
-    return seat->join->role == BPSR_ROLE_WORKER;
+    return seat->application->role == BPSR_ROLE_WORKER;
 }
 
 static inline double bpsr_seat_fraction(const struct bpsr_seat *seat) {

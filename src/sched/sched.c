@@ -42,18 +42,18 @@ void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
 
 /* ---- Frames ---- */
 
-static bool on_join(struct bpsr_peer *peer, const struct bpsr_frame *frame,
-                    struct bpsr_codec *body) {
-    bpsr_code_join(body, &peer->join);
-    bool is_worker = peer->join.role == BPSR_ROLE_WORKER, has_ticket = frame->value != 0;
+static bool on_application(struct bpsr_peer *peer, const struct bpsr_frame *frame,
+                           struct bpsr_codec *body) {
+    bpsr_code_application(body, &peer->application);
+    bool is_worker = peer->application.role == BPSR_ROLE_WORKER, has_ticket = frame->value != 0;
     peer->persists = !is_worker && frame->index != 0;
     peer->ticket.step = BPSR_NO_STEP;
     if (has_ticket)
         bpsr_code_ticket(body, &peer->ticket);
     if (body->bad || (has_ticket && !is_worker))
         return false;
-    snprintf(peer->origin, sizeof peer->origin, "%s, %s, pid %d", peer->join.host_name,
-             peer->address, peer->join.process);
+    snprintf(peer->origin, sizeof peer->origin, "%s, %s, pid %d", peer->application.host_name,
+             peer->address, peer->application.process);
     bpsr_sched_admit(peer);
     return true;
 }
@@ -121,7 +121,7 @@ static bool act_on(struct bpsr_peer *peer, const struct bpsr_frame *frame,
         bpsr_timer_stop(peer->sched->core, &peer->deadline);
         if (frame->kind == BPSR_FRAME_SURVEY)
             return bpsr_observers_admit(peer, body);
-        return frame->kind == BPSR_FRAME_JOIN && on_join(peer, frame, body);
+        return frame->kind == BPSR_FRAME_APPLY && on_application(peer, frame, body);
     case BPSR_PEER_WORKER:
         return on_worker_frame(BPSR_CONTAINER(peer->nodes.next, struct bpsr_node, in_peer), frame,
                                body);
@@ -265,7 +265,7 @@ static void listener_closed(struct bpsr_listener *listener) {
 }
 
 void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endpoint,
-                      const struct bpsr_join *own, const char *remedy) {
+                      const struct bpsr_application *own, const char *remedy) {
     struct bpsr_fault fault;
     sched->own = *own;
     bpsr_list_init(&sched->jobs);

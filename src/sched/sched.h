@@ -20,7 +20,7 @@ struct bpsr_sched {
 
     struct bpsr_fault fault; /* Why it ended, unless that was in good order. */
 
-    struct bpsr_join own;
+    struct bpsr_application own;
     struct bpsr_job_label turned_away; /* The latest other job that came, if it takes only one. */
     struct bpsr_listener listener;
     bool listener_closed;
@@ -33,7 +33,7 @@ struct bpsr_sched {
 /* own holds the scheduler's counts. If it can't listen it fails, with remedy in the sentence.
  * Either way finished runs once, later. */
 void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endpoint,
-                      const struct bpsr_join *own, const char *remedy);
+                      const struct bpsr_application *own, const char *remedy);
 
 /* Fails every job on every node, and ends, unless it has already ended. */
 void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault);

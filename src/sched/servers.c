@@ -21,14 +21,14 @@ uint32_t bpsr_servers_count(const struct bpsr_sched_job *job, struct bpsr_terms 
     if (job->seal.number > 0)
         return count;
     BPSR_EACH_PEER (server, &job->sched->servers)
-        count +=
-            is_free(server) && bpsr_terms_agree(terms, &server->join, server->origin, misfit) == 0;
+        count += is_free(server) &&
+                 bpsr_terms_agree(terms, &server->application, server->origin, misfit) == 0;
     return count;
 }
 
 struct bpsr_seat *bpsr_servers_seat(struct bpsr_node *server) {
-    server->seat =
-        (struct bpsr_seat){.join = &server->applicant.join, .origin = server->applicant.origin};
+    server->seat = (struct bpsr_seat){.application = &server->applicant.application,
+                                      .origin = server->applicant.origin};
     server->owes_report = false;
     if (server->first_generation == 0)
         server->first_generation = server->job->seal.number;
@@ -47,7 +47,8 @@ void bpsr_servers_offer(struct bpsr_sched_job *job, struct bpsr_peer *server) {
     struct bpsr_node *node = NULL;
     if (!is_free(server))
         return;
-    if (bpsr_sched_job_agree(job, &job->assembly.terms, &server->join, server->origin, &fault) == 0)
+    if (bpsr_sched_job_agree(job, &job->assembly.terms, &server->application, server->origin,
+                             &fault) == 0)
         node = bpsr_node_new(job, server);
     if (node != NULL) {
         try_out(node);

@@ -14,13 +14,14 @@ void bpsr_shares_locate(struct bpsr_seat *seat) {
     if (bpsr_seat_is_rank(seat))
         return;
     for (uint32_t rank = 0; rank < placer->roster.size; rank++) {
-        if (!bpsr_id_equal(placer->seats[rank]->join->host, seat->join->host))
+        if (!bpsr_id_equal(placer->seats[rank]->application->host, seat->application->host))
             continue;
         is_ambiguous |= is_local && seat->machine != machine_of[rank];
         is_local = true;
         seat->machine = is_ambiguous ? BPSR_NO_MACHINE : machine_of[rank];
     }
-    int32_t given = seat->join->share != BPSR_UNSET ? seat->join->share : placer->default_share;
+    int32_t given =
+        seat->application->share != BPSR_UNSET ? seat->application->share : placer->default_share;
     /* On a worker's host there is no link to measure. */
     seat->speed.is_measured = given == BPSR_UNSET && !is_local;
     seat->speed.share = seat->speed.good_share = given != BPSR_UNSET ? given : BPSR_WHOLE_SHARE;
@@ -31,7 +32,7 @@ static bool may_sum(const struct bpsr_seat *seat, bool heeds_drains) {
     if (!bpsr_seat_is_rank(seat))
         return !seat->is_newcomer && !seat->has_drained && !(seat->is_draining && heeds_drains);
     /* A rank that has left dials no more. */
-    return seat->join->may_serve && !seat->is_unreachable &&
+    return seat->application->may_serve && !seat->is_unreachable &&
            (seat->state == BPSR_SEAT_LINKED || !(placer->avoids_workers || placer->has_leavers));
 }
 

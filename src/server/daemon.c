@@ -321,7 +321,7 @@ static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) 
     member->is_patient = settings->persist;
     member->scheduler.port = (uint16_t)settings->root_port;
     bpsr_text_copy(member->scheduler.host, sizeof member->scheduler.host, settings->root_host);
-    bpsr_join_init(&member->join, BPSR_ROLE_SERVER, settings);
+    bpsr_application_init(&member->application, BPSR_ROLE_SERVER, settings);
     if (bpsr_server_check_settings(settings, fault) != 0 ||
         bpsr_credentials_init(&member->credentials, settings, fault) != 0)
         return fault->status;

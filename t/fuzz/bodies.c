@@ -11,7 +11,7 @@
 union message {
     struct bpsr_open open;
     struct bpsr_fault fault;
-    struct bpsr_join join;
+    struct bpsr_application application;
     struct bpsr_ticket ticket;
     struct bpsr_seal seal;
     struct bpsr_roster roster;
@@ -50,12 +50,12 @@ static void *code_fault(struct bpsr_codec *codec, union message *message) {
     return NULL;
 }
 
-static void *code_join(struct bpsr_codec *codec, union message *message) {
-    bpsr_code_join(codec, &message->join);
-    check_text(message->join.host_name);
-    check_text(message->join.source);
+static void *code_application(struct bpsr_codec *codec, union message *message) {
+    bpsr_code_application(codec, &message->application);
+    check_text(message->application.host_name);
+    check_text(message->application.source);
     if (!codec->bad)
-        check_text(bpsr_job_label(&message->join.name).text);
+        check_text(bpsr_job_label(&message->application.name).text);
     return NULL;
 }
 
@@ -139,8 +139,8 @@ static void *code_overview(struct bpsr_codec *codec, union message *message) {
 
 typedef void *coder(struct bpsr_codec *codec, union message *message);
 
-static coder *const coders[] = {code_open,    code_fault,     code_join,   code_roster,
-                                code_service, code_placement, code_report, code_overview,
+static coder *const coders[] = {code_open,    code_fault,     code_application, code_roster,
+                                code_service, code_placement, code_report,      code_overview,
                                 code_ticket,  code_seal};
 
 /* The body as it is written after being read; empty if it is refused. */

@@ -117,20 +117,20 @@ static uint32_t own_node(const struct scene *scene) {
     return scene->role == BPSR_ROLE_WORKER ? 0 : SERVER;
 }
 
-static void write_join(struct bpsr_codec *codec, int node) {
+static void write_application(struct bpsr_codec *codec, int node) {
     bool is_worker = node != SERVER;
-    struct bpsr_join join = {.role = is_worker ? BPSR_ROLE_WORKER : BPSR_ROLE_SERVER,
-                             .rank = is_worker ? node : BPSR_UNSET,
-                             .size = is_worker ? RANKS : BPSR_UNSET,
-                             .may_serve = true,
-                             .share = BPSR_UNSET,
-                             .server_count = 1,
-                             .machine = {node / 2, 0},
-                             .host = {is_worker ? node / 2 : 9, 0},
-                             .host_name = "peer"};
-    join.local_rank = join.local_size = join.machine_id = join.machine_count =
-        join.partition_bytes = BPSR_UNSET;
-    bpsr_code_join(codec, &join);
+    struct bpsr_application application = {.role = is_worker ? BPSR_ROLE_WORKER : BPSR_ROLE_SERVER,
+                                           .rank = is_worker ? node : BPSR_UNSET,
+                                           .size = is_worker ? RANKS : BPSR_UNSET,
+                                           .may_serve = true,
+                                           .share = BPSR_UNSET,
+                                           .server_count = 1,
+                                           .machine = {node / 2, 0},
+                                           .host = {is_worker ? node / 2 : 9, 0},
+                                           .host_name = "peer"};
+    application.local_rank = application.local_size = application.machine_id =
+        application.machine_count = application.partition_bytes = BPSR_UNSET;
+    bpsr_code_application(codec, &application);
 }
 
 /* The connections take turns at being each node, so the fifth is rank 0 coming back. */
@@ -138,7 +138,7 @@ static void write_arrival(struct bpsr_codec *codec, const struct scene *scene, u
                           uint32_t step, struct bpsr_frame *frame) {
     struct bpsr_ticket ticket = {
         .step = step, .generation = connection / (RANKS + 1), .rank = connection % (RANKS + 1)};
-    write_join(codec, (int)ticket.rank);
+    write_application(codec, (int)ticket.rank);
     frame->value = scene->is_elastic && ticket.generation > 0 && ticket.rank != SERVER && step < 8;
     if (frame->value != 0)
         bpsr_code_ticket(codec, &ticket);
@@ -361,7 +361,7 @@ static void write_for_control(const struct scene *scene, const struct end *end, 
     if (number % 2 == 0)
         frame->slot = scene->role == BPSR_ROLE_SERVER ? job_id : end->tenant;
     switch (frame->kind) {
-    case BPSR_FRAME_JOIN:
+    case BPSR_FRAME_APPLY:
         write_arrival(codec, scene, (uint32_t)(end - scene->peer.ends), number, frame);
         break;
     case BPSR_FRAME_GENERATION:
@@ -439,7 +439,7 @@ static void send_frame(struct scene *scene, struct end *end, struct input *input
     uint8_t twists = take_byte(input);
     uint32_t number = take_byte(input) % MOST_SLOTS;
     struct bpsr_codec codec = bpsr_writer(body, LARGEST_BODY_BYTES);
-    if (frame.kind < BPSR_FRAME_JOIN)
+    if (frame.kind < BPSR_FRAME_APPLY)
         write_for_lane(scene, end, number, &frame, &codec);
     else
         write_for_control(scene, end, number, &frame, &codec);
@@ -536,7 +536,7 @@ static void make_move(struct scene *scene, struct input *input) {
 #define ENTER(door, rank) MOVE(DIAL, 0), door, rank
 #define LINK SAY(0, PLACEMENT), SAY(1, WELCOME), SAY(2, WELCOME), ENTER(NEAR, 1), ENTER(BY_TCP, 2)
 #define ALL_SAY(kind) SAY(0, kind), SAY(1, kind), SAY(2, kind)
-#define ARRIVE(end) ENTER(BY_TCP, 0), SAY(end, JOIN)
+#define ARRIVE(end) ENTER(BY_TCP, 0), SAY(end, APPLY)
 #define ASSEMBLE                                                                                   \
     ARRIVE(0), ARRIVE(1), ARRIVE(2), ARRIVE(3), ALL_SAY(SERVING), SAY(3, SERVING), ALL_SAY(LINKED)
 

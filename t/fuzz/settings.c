@@ -124,13 +124,14 @@ static void check_token_is_hidden(struct bpsr_settings settings) {
 }
 
 static void check_identity(const struct bpsr_identity *identity) {
-    uint8_t body[sizeof identity->join];
-    struct bpsr_join join = identity->join;
+    uint8_t body[sizeof identity->application];
+    struct bpsr_application application = identity->application;
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
-    bpsr_code_join(&codec, &join);
+    bpsr_code_application(&codec, &application);
     /* Otherwise the scheduler would take a bad setting for a broken protocol. */
     FUZZ_CHECK(!codec.bad);
-    FUZZ_CHECK(join.size == BPSR_UNSET || (join.rank >= 0 && join.rank < join.size));
+    FUZZ_CHECK(application.size == BPSR_UNSET ||
+               (application.rank >= 0 && application.rank < application.size));
     FUZZ_CHECK(identity->scheduler.host[0] != '\0');
 }
 

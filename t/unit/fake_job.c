@@ -20,7 +20,7 @@ static struct fake_node *node_of(struct bpsr_seat *seat) {
 }
 
 static bool is_rank(const struct fake_node *node) {
-    return node->join.role == BPSR_ROLE_WORKER;
+    return node->application.role == BPSR_ROLE_WORKER;
 }
 
 static int64_t now_ns(const struct fake_job *job) {
@@ -462,8 +462,8 @@ static struct fake_node *add_node(struct fake_job *job, enum bpsr_role role, uin
     REQUIRE(job->node_count < MOST_FAKE_NODES);
     struct fake_node *node = &job->nodes[job->node_count++];
     *node = (struct fake_node){
-        .seat = {.join = &node->join, .origin = "here"},
-        .join = {.role = role, .may_serve = true, .share = BPSR_UNSET, .host.low = host},
+        .seat = {.application = &node->application, .origin = "here"},
+        .application = {.role = role, .may_serve = true, .share = BPSR_UNSET, .host.low = host},
         .speed = 1,
         .memory_bytes = 64 * BPSR_GIB,
         .cores = 1};

@@ -16,7 +16,7 @@ enum {
 
 struct fake_node {
     struct bpsr_seat seat;
-    struct bpsr_join join;
+    struct bpsr_application application;
 
     /* A test may set these. */
     double speed;         /* Of its link, as a multiple of a worker's. */

@@ -10,7 +10,7 @@ enum {
 };
 
 union message {
-    struct bpsr_join join;
+    struct bpsr_application application;
     struct bpsr_roster roster;
     struct bpsr_placement placement;
     struct bpsr_open open;
@@ -20,7 +20,7 @@ union message {
 static const uint16_t members[] = {7, 16383, 0, 258};
 
 enum kind {
-    JOIN,
+    APPLY,
     ROSTER,
     PLACEMENT,
     OPEN,
@@ -29,8 +29,8 @@ enum kind {
 };
 
 static void code(enum kind kind, struct bpsr_codec *codec, union message *message) {
-    if (kind == JOIN)
-        bpsr_code_join(codec, &message->join);
+    if (kind == APPLY)
+        bpsr_code_application(codec, &message->application);
     else if (kind == ROSTER)
         bpsr_code_roster(codec, &message->roster);
     else if (kind == PLACEMENT)
@@ -60,22 +60,22 @@ static int32_t maybe(struct random *random, uint32_t least, uint32_t most) {
                                         : (int32_t)(least + random_below(random, most - least + 1));
 }
 
-static void invent_join(struct random *random, struct bpsr_join *join) {
-    join->role = random_below(random, 2) ? BPSR_ROLE_WORKER : BPSR_ROLE_SERVER;
-    join->rank = maybe(random, 0, BPSR_MAX_RANKS - 1);
-    join->size = maybe(random, 1, BPSR_MAX_RANKS);
-    join->local_rank = maybe(random, 0, BPSR_MAX_RANKS - 1);
-    join->local_size = maybe(random, 1, BPSR_MAX_RANKS);
-    join->machine_id = maybe(random, 0, BPSR_MAX_RANKS - 1);
-    join->machine_count = maybe(random, 1, BPSR_MAX_RANKS);
-    join->server_count = maybe(random, 0, BPSR_MAX_SERVERS);
-    join->partition_bytes = maybe(random, 1, BPSR_MAX_PARTITION_BYTES);
-    join->may_serve = (int32_t)random_below(random, 2);
-    join->asynchronous = maybe(random, 0, 1);
-    join->share = maybe(random, 1, BPSR_LARGEST_SHARE);
-    join->process = (int32_t)random_below(random, INT32_MAX);
-    random_fill(random, &join->machine, sizeof join->machine);
-    random_text(random, join->host_name, sizeof join->host_name);
+static void invent_application(struct random *random, struct bpsr_application *application) {
+    application->role = random_below(random, 2) ? BPSR_ROLE_WORKER : BPSR_ROLE_SERVER;
+    application->rank = maybe(random, 0, BPSR_MAX_RANKS - 1);
+    application->size = maybe(random, 1, BPSR_MAX_RANKS);
+    application->local_rank = maybe(random, 0, BPSR_MAX_RANKS - 1);
+    application->local_size = maybe(random, 1, BPSR_MAX_RANKS);
+    application->machine_id = maybe(random, 0, BPSR_MAX_RANKS - 1);
+    application->machine_count = maybe(random, 1, BPSR_MAX_RANKS);
+    application->server_count = maybe(random, 0, BPSR_MAX_SERVERS);
+    application->partition_bytes = maybe(random, 1, BPSR_MAX_PARTITION_BYTES);
+    application->may_serve = (int32_t)random_below(random, 2);
+    application->asynchronous = maybe(random, 0, 1);
+    application->share = maybe(random, 1, BPSR_LARGEST_SHARE);
+    application->process = (int32_t)random_below(random, INT32_MAX);
+    random_fill(random, &application->machine, sizeof application->machine);
+    random_text(random, application->host_name, sizeof application->host_name);
 }
 
 static void invent_roster(struct random *random, struct bpsr_roster *roster) {
@@ -144,8 +144,8 @@ static struct bpsr_node_id invent_node(struct random *random) {
 
 static void invent(enum kind kind, struct random *random, union message *message) {
     memset(message, 0, sizeof *message);
-    if (kind == JOIN) {
-        invent_join(random, &message->join);
+    if (kind == APPLY) {
+        invent_application(random, &message->application);
     } else if (kind == ROSTER) {
         invent_roster(random, &message->roster);
     } else if (kind == PLACEMENT) {
@@ -253,9 +253,10 @@ static void test_messages_survive_a_round_trip_but_no_truncation(void **state) {
 static void check_ranges(enum kind kind, const union message *message) {
     const struct bpsr_placement *placement = &message->placement;
     uint64_t weight = 0;
-    if (kind == JOIN)
-        REQUIRE(message->join.rank >= BPSR_UNSET && message->join.rank < BPSR_MAX_RANKS &&
-                message->join.size != 0 && message->join.size <= BPSR_MAX_RANKS);
+    if (kind == APPLY)
+        REQUIRE(message->application.rank >= BPSR_UNSET &&
+                message->application.rank < BPSR_MAX_RANKS && message->application.size != 0 &&
+                message->application.size <= BPSR_MAX_RANKS);
     for (uint32_t rank = 0; kind == ROSTER && rank < message->roster.size; rank++)
         REQUIRE(message->roster.machine_of[rank] < message->roster.machine_count);
     for (uint32_t i = 0; kind == PLACEMENT && i < placement->share_count; i++) {

@@ -34,7 +34,7 @@ static struct bpsr_identity find_with(const bpsr_config *config, const char *for
     struct bpsr_identity identity;
     if (try_to_find(&identity, config, words) != 0)
         give_up(__FILE__, __LINE__, "with %s: %s", words, fault.text);
-    bpsr_master_locate(&identity.join.name.master, &(struct bpsr_lookup){0});
+    bpsr_master_locate(&identity.application.name.master, &(struct bpsr_lookup){0});
     return identity;
 }
 
@@ -53,7 +53,7 @@ static bool is_local(struct bpsr_identity identity) {
 }
 
 static bool meet(struct bpsr_identity a, struct bpsr_identity b) {
-    return bpsr_job_names_match(&a.join.name, &b.join.name, true) &&
+    return bpsr_job_names_match(&a.application.name, &b.application.name, true) &&
            strcmp(a.scheduler.host, b.scheduler.host) == 0 && a.scheduler.port == b.scheduler.port;
 }
 
@@ -83,12 +83,13 @@ static void test_the_first_launcher_in_the_order_gives_the_rank(void **state) {
         for (int source = 0; source < SOURCES; source++)
             bpsr_text_append(all, sizeof all, "%s", present >> source & 1 ? words[source] : "");
         int first = __builtin_ctz(present);
-        struct bpsr_join join =
-            find_with(BPSR_CONFIG(.size = first == CALLER ? 10 : 0), "%s", all).join;
+        struct bpsr_application application =
+            find_with(BPSR_CONFIG(.size = first == CALLER ? 10 : 0), "%s", all).application;
         bool counted = first == BYTEPS || first == WORKER_ID;
-        assert_int_equal(join.rank, counted ? BPSR_UNSET : first);
-        assert_int_equal(join.size, counted ? BPSR_UNSET : 10);
-        assert_true(!counted || (join.machine_id == 1 && join.local_rank == (first == BYTEPS)));
+        assert_int_equal(application.rank, counted ? BPSR_UNSET : first);
+        assert_int_equal(application.size, counted ? BPSR_UNSET : 10);
+        assert_true(!counted ||
+                    (application.machine_id == 1 && application.local_rank == (first == BYTEPS)));
     }
 }
 
@@ -121,7 +122,7 @@ static void test_the_ranks_of_one_machine_meet_without_a_port(void **state) {
         struct bpsr_identity second = FIND("%s=1 %s=1", rank, job);
         assert_true(is_local(first) && meet(first, second));
         assert_true(first.hosts_scheduler && !second.hosts_scheduler);
-        assert_true(bpsr_id_equal(first.join.machine, second.join.machine));
+        assert_true(bpsr_id_equal(first.application.machine, second.application.machine));
         assert_string_not_equal(first.scheduler.host, FIND("%s=0 %s=2", rank, job).scheduler.host);
     }
 }
@@ -150,7 +151,7 @@ static void test_rank_0_hosts_clear_of_torchs_ports(void **state) {
         assert_in_range(first.scheduler.port, 1024, 32767);
         assert_true(abs(first.scheduler.port - port) > 10);
         assert_int_not_equal(first.scheduler.port, next.scheduler.port);
-        assert_false(bpsr_job_names_match(&first.join.name, &next.join.name, false));
+        assert_false(bpsr_job_names_match(&first.application.name, &next.application.name, false));
     }
     assert_int_equal(FIND("%s RANK=1 BPSR_PORT=4321", torchrun).scheduler.port, 4321);
 }
@@ -220,9 +221,9 @@ static void test_each_launcher_gives_a_place_and_a_name(void **state) {
     for (size_t i = 0; i < BPSR_COUNT(launchers); i++) {
         const char *rank = launchers[i][0], *size = launchers[i][1], *name = launchers[i][2];
         struct bpsr_identity one = FIND(DAEMON "%s=1 %s=3 %s=7", rank, size, name);
-        assert_true(one.join.rank == 1 && one.join.size == 3);
-        REQUIRE_MENTION(one.join.source, rank);
-        REQUIRE_MENTION(bpsr_job_label(&one.join.name).text, "=7");
+        assert_true(one.application.rank == 1 && one.application.size == 3);
+        REQUIRE_MENTION(one.application.source, rank);
+        REQUIRE_MENTION(bpsr_job_label(&one.application.name).text, "=7");
         assert_true(meet(one, FIND(DAEMON "%s=0 %s=3 %s=7", rank, size, name)));
         assert_false(meet(one, FIND(DAEMON "%s=0 %s=3 %s=8", rank, size, name)));
         assert_false(meet(one, FIND(DAEMON "%s=0 %s=3 %s=7 BPSR_JOB_ID=x", rank, size, name)));
@@ -247,14 +248,17 @@ static void test_launchers_nest(void **state) {
     };
     for (size_t i = 0; i < BPSR_COUNT(cases); i++) {
         struct bpsr_identity identity = FIND(DAEMON "%s", cases[i].words);
-        assert_true(identity.join.rank == cases[i].rank && identity.join.size == cases[i].size);
+        assert_true(identity.application.rank == cases[i].rank &&
+                    identity.application.size == cases[i].size);
         assert_false(identity.scheduler_is_embedded);
     }
-    struct bpsr_join join = FIND(DAEMON "DMLC_NUM_WORKER=4 BPSR_LAUNCH_ID=x BYTEPS_LOCAL_RANK=1 "
-                                        "BYTEPS_LOCAL_SIZE=2 PMIX_NAMESPACE=9" MPI_4)
-                                .join;
-    assert_true(join.size == BPSR_UNSET && join.machine_id == 3 && join.local_rank == 1);
-    assert_string_equal(bpsr_job_name_text(&join.name).text, "PMIX_NAMESPACE=9");
+    struct bpsr_application application =
+        FIND(DAEMON "DMLC_NUM_WORKER=4 BPSR_LAUNCH_ID=x BYTEPS_LOCAL_RANK=1 "
+                    "BYTEPS_LOCAL_SIZE=2 PMIX_NAMESPACE=9" MPI_4)
+            .application;
+    assert_true(application.size == BPSR_UNSET && application.machine_id == 3 &&
+                application.local_rank == 1);
+    assert_string_equal(bpsr_job_name_text(&application.name).text, "PMIX_NAMESPACE=9");
 }
 
 static void test_a_name_holds_only_what_all_ranks_share(void **state) {
@@ -265,7 +269,7 @@ static void test_a_name_holds_only_what_all_ranks_share(void **state) {
     assert_false(meet(FIND("%s=0 RANK=0 LOCAL_WORLD_SIZE=2", torchrun),
                       FIND("%s=1 RANK=1 LOCAL_WORLD_SIZE=2", torchrun)));
     struct bpsr_identity byteps = FIND(DAEMON "DMLC_NUM_WORKER=2 SLURM_JOB_ID=1" STEP_1);
-    assert_true(bpsr_job_name_is_empty(&byteps.join.name));
+    assert_true(bpsr_job_name_is_empty(&byteps.application.name));
     assert_false(meet(FIND(DAEMON "BPSR_JOB_ID=%0200d", 1), FIND(DAEMON "BPSR_JOB_ID=%0200d", 2)));
 }
 
@@ -312,7 +316,7 @@ static bool is_named_after(int proxy, int fd) {
     snprintf(name, sizeof name, "PMI server %d", proxy);
     struct bpsr_identity identity =
         FIND("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2 PMI_FD=%d", fd);
-    return strcmp(identity.join.name.launch.text, proxy != 0 ? name : "") == 0;
+    return strcmp(identity.application.name.launch.text, proxy != 0 ? name : "") == 0;
 }
 
 /* A wrapper closes the socket and keeps the variable, whose number then goes to any other. */

@@ -39,7 +39,7 @@ static void test_each_machine_s_first_rank_sums_without_servers(struct fake_job 
 static void test_servers_and_ranks_share_so_that_links_are_equally_busy(struct fake_job *job) {
     add_ranks(job, 4, 1);
     struct fake_node *whole = add_server(job, 1), *half = add_server(job, 1);
-    half->join.share = BPSR_WHOLE_SHARE / 2;
+    half->application.share = BPSR_WHOLE_SHARE / 2;
     start_placer(job);
     REQUIRE(whole->is_started && half->is_started && job->placement.server_count == 2);
     REQUIRE_FRACTION(fraction_on(half), fraction_on(whole) / 2);
@@ -49,7 +49,7 @@ static void test_servers_and_ranks_share_so_that_links_are_equally_busy(struct f
 static void test_a_server_on_a_worker_s_host_takes_that_machine_s_part(struct fake_job *job) {
     add_ranks(job, 2, 1);
     struct fake_node *server = add_server(job, 1);
-    server->join.host = job->nodes[1].join.host;
+    server->application.host = job->nodes[1].application.host;
     start_placer(job);
     REQUIRE(server->seat.machine == 1 && !is_listed(&job->nodes[1]));
     REQUIRE(!server->seat.speed.is_measured);
@@ -58,7 +58,7 @@ static void test_a_server_on_a_worker_s_host_takes_that_machine_s_part(struct fa
 
 static void test_a_job_in_which_nobody_would_sum_fails(struct fake_job *job) {
     add_ranks(job, 2, 1);
-    job->nodes[0].join.may_serve = job->nodes[1].join.may_serve = false;
+    job->nodes[0].application.may_serve = job->nodes[1].application.may_serve = false;
     start_placer(job);
     REQUIRE(!job->is_started && job->fault.status == BPSR_ERR_CONFIG);
     REQUIRE_MENTION(job->fault.text, "BPSR_EMBED_SERVER");
@@ -210,7 +210,7 @@ static void test_the_ranks_take_over_from_the_last_server(struct fake_job *job) 
 
 static void test_the_only_node_that_may_sum_is_refused_a_drain(struct fake_job *job) {
     add_ranks(job, 2, 1);
-    job->nodes[0].join.may_serve = job->nodes[1].join.may_serve = false;
+    job->nodes[0].application.may_serve = job->nodes[1].application.may_serve = false;
     struct fake_node *server = add_server(job, 1);
     start_placer(job);
     bpsr_placer_drain(&server->seat);
@@ -220,7 +220,7 @@ static void test_the_only_node_that_may_sum_is_refused_a_drain(struct fake_job *
 
 static void test_a_drain_that_would_not_fit_waits_for_a_roomy_server(struct fake_job *job) {
     add_ranks(job, 2, 1);
-    job->nodes[0].join.may_serve = job->nodes[1].join.may_serve = false;
+    job->nodes[0].application.may_serve = job->nodes[1].application.may_serve = false;
     struct fake_node *server = add_server(job, 1), *small = add_server(job, 1);
     small->memory_bytes = 48 * BPSR_MIB;
     job->placer.default_share = BPSR_WHOLE_SHARE;

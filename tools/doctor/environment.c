@@ -86,9 +86,9 @@ static void check_files(struct findings *findings, const struct bpsr_settings *s
 }
 
 bool environment_is_alone(const struct bpsr_identity *identity) {
-    const struct bpsr_join *join = &identity->join;
+    const struct bpsr_application *application = &identity->application;
     return bpsr_endpoint_is_abstract(&identity->scheduler) &&
-           (join->size != BPSR_UNSET ? join->size : join->local_size) == 1;
+           (application->size != BPSR_UNSET ? application->size : application->local_size) == 1;
 }
 
 /* As a trainer would find it, but no file is made. */
@@ -134,9 +134,9 @@ static void describe_job(struct findings *findings, const struct bpsr_settings *
     if (identity->warning != NULL)
         findings_add(findings, LEVEL_WARNING, check, "%s", identity->warning);
     if (!environment_is_alone(identity))
-        findings_add(findings, LEVEL_OK, check,
-                     "the variables describe %s, with rank and size from %s",
-                     bpsr_job_label(&identity->join.name).text, identity->join.source);
+        findings_add(
+            findings, LEVEL_OK, check, "the variables describe %s, with rank and size from %s",
+            bpsr_job_label(&identity->application.name).text, identity->application.source);
     if (bpsr_endpoint_is_abstract(&identity->scheduler)) {
         findings_add(findings, LEVEL_OK, check, "a trainer here would %s",
                      environment_is_alone(identity) ? "be a job of one rank"

@@ -90,7 +90,8 @@ static int examine_job(const struct options *options, struct findings *findings,
     struct tour tour = {.findings = findings, .duration_ns = options->duration_ns};
     bool failed = tour_run(&tour) != 0;
     int status = BPSR_EXIT_FAILED;
-    bool has_news = identity->join.local_rank <= 0 || network_has_blocked_link(&tour.network);
+    bool has_news =
+        identity->application.local_rank <= 0 || network_has_blocked_link(&tour.network);
     if (failed ? has_news : tour.network.is_whole) {
         if (failed)
             findings_add(findings, LEVEL_PROBLEM, "job", "%s", bpsr_error());

@@ -32,7 +32,7 @@ static void note_dial(struct bpsr_dial_watcher *watcher, const struct bpsr_roste
     network_note_link(network, &link);
 }
 
-static int join(struct tour *tour) {
+static int application(struct tour *tour) {
     /* Credit is shared out among all lanes, and would starve the few that a probe uses. And a
      * slow server is to be found, not worked round. */
     static const char *const settings[] = {"BYTEPS_SCHEDULING_CREDIT=1000000",
@@ -97,12 +97,13 @@ static int hand_links_over(struct tour *tour, uint32_t from, uint32_t to) {
 /* Each rank has dialled only the lanes that it relays. The machine's first measures them all. */
 static int pool_links(struct tour *tour) {
     const struct bpsr_context *context = &tour->job->context;
-    const struct bpsr_seating *seating = &context->seating;
+    const struct bpsr_local_ranks *local_ranks = &context->local_ranks;
     int status = 0;
-    for (uint32_t seat = 1; context->local_lanes > 0 && seat < seating->count && status == 0;
-         seat++) {
-        if (seating->own_seat == 0 || seating->own_seat == seat)
-            status = hand_links_over(tour, seating->ranks[seat], seating->ranks[0]);
+    for (uint32_t local_index = 1;
+         context->local_lanes > 0 && local_index < local_ranks->count && status == 0;
+         local_index++) {
+        if (local_ranks->own_index == 0 || local_ranks->own_index == local_index)
+            status = hand_links_over(tour, local_ranks->ranks[local_index], local_ranks->ranks[0]);
     }
     return status;
 }
@@ -190,7 +191,7 @@ static void check_cipher(struct tour *tour) {
         lanes += plan->lanes[i].node == fastest->to;
     const struct bpsr_context *context = &tour->job->context;
     uint32_t relays =
-        context->seating.count > 1 ? context->seating.count * context->local_lanes : 0;
+        context->local_ranks.count > 1 ? context->local_ranks.count * context->local_lanes : 0;
     uint32_t senders = relays > 0 ? relays : tour->job->reactor.core_count;
     cipher_check_link(tour->findings, fastest, (uint32_t)bpsr_clamp(lanes, 1, senders));
 }
@@ -236,7 +237,7 @@ static void describe_host(const bpsr_job *job, struct cover *cover) {
     char address[64] = "";
     if (!bpsr_endpoint_is_abstract(&job->identity.scheduler))
         bpsr_address_host(&job->member.route, address, sizeof address);
-    snprintf(cover->host, sizeof cover->host, "%s%s%s", job->identity.join.host_name,
+    snprintf(cover->host, sizeof cover->host, "%s%s%s", job->identity.application.host_name,
              address[0] != '\0' ? ", " : "", address);
 }
 
@@ -314,7 +315,7 @@ static int gather(struct tour *tour, struct cover *own) {
 int tour_run(struct tour *tour) {
     struct network *network = &tour->network;
     struct cover own = {0};
-    int status = join(tour);
+    int status = application(tour);
     if (network->nodes == NULL)
         return status;
     describe_host(tour->job, &own);

@@ -22,12 +22,12 @@ void bpsr_job_release(bpsr_job *job) {
 static uint32_t choose_cores(const bpsr_job *job) {
     if (job->context.settings.cores != BPSR_UNSET)
         return (uint32_t)job->context.settings.cores;
-    int64_t own_cpus = bpsr_host_cpus(job->identity.join.local_size);
+    int64_t own_cpus = bpsr_host_cpus(job->identity.application.local_size);
     struct bpsr_endpoint port = bpsr_identity_listens_at(&job->identity);
     bool encrypts = job->context.settings.encrypt && !bpsr_endpoint_is_abstract(&port) &&
                     !bpsr_endpoint_is_loopback(&port);
     int64_t for_cipher = encrypts ? bpsr_host_cipher_reactors(job->context.settings.interface,
-                                                              job->identity.join.local_size)
+                                                              job->identity.application.local_size)
                                   : 0;
     return bpsr_reactor_count(job->context.settings.reactor_cpus,
                               bpsr_worker_reactors_for(own_cpus, for_cipher));
@@ -150,7 +150,7 @@ static int launch(bpsr_job **job, bpsr_job *fresh) {
         return status;
     }
     fresh->reactor.may_poll =
-        bpsr_max(fresh->identity.join.local_size, 1) * fresh->reactor.core_count <=
+        bpsr_max(fresh->identity.application.local_size, 1) * fresh->reactor.core_count <=
         bpsr_host_cpus(1);
     /* The member's may change as soon as it starts. */
     struct bpsr_credentials credentials = fresh->member.credentials;
@@ -291,7 +291,7 @@ int bpsr_shutdown(bpsr_job *job) {
     bpsr_lanes_destroy(&job->lanes);
     bpsr_calls_destroy(&job->calls);
     free(job->context.roster.machine_of);
-    free(job->context.seating.ranks);
+    free(job->context.local_ranks.ranks);
     bpsr_job_release(job);
     return status;
 }

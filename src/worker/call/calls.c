@@ -87,7 +87,7 @@ static bool take_agreement(struct bpsr_op *op, const struct bpsr_agreement *agre
     if (op->matching == BPSR_MATCH_JOIN)
         op->last_to_join = bpsr_group_rank_of(op->group, agreement->last_opener);
     if (agreement->excused > 0) {
-        op->own_locale = bpsr_locale_new(&context->seating, &context->roster,
+        op->own_locale = bpsr_locale_new(&context->local_ranks, &context->roster,
                                          op->group != NULL ? op->group->ranks : NULL,
                                          bpsr_op_size(op), (const void *)(agreement + 1));
         if (op->own_locale == NULL) {

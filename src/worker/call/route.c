@@ -27,12 +27,13 @@ static uint32_t lane_in_turn(const struct bpsr_partition *partition, uint64_t tu
     const struct bpsr_context *context = partition->op->context;
     const struct bpsr_locale *locale = bpsr_op_locale(partition->op);
     bool is_pair = partition->partner != BPSR_NO_NODE;
-    uint32_t count = is_pair ? 2 : locale->local.part_count, seat = context->seating.own_seat;
+    uint32_t count = is_pair ? 2 : locale->local.part_count,
+             local_index = context->local_ranks.own_index;
     if (!is_pair)
-        seat = locale->seats[turn % count];
+        local_index = locale->local_indices[turn % count];
     else if (turn % count != partition->visit.place.part)
-        seat = (uint32_t)bpsr_seat_of(&context->seating, partition->partner);
-    return seat * context->local_lanes + (uint32_t)(turn / count % context->local_lanes);
+        local_index = (uint32_t)bpsr_local_index_of(&context->local_ranks, partition->partner);
+    return local_index * context->local_lanes + (uint32_t)(turn / count % context->local_lanes);
 }
 
 /* Calls that differ never meet outside their home. */
@@ -114,13 +115,13 @@ static bool cut_placed(struct bpsr_partition *partition, const struct bpsr_trans
 static void choose_carrier(struct bpsr_partition *partition, const struct bpsr_transfer *transfer,
                            uint64_t turn) {
     const struct bpsr_op *op = partition->op;
-    const struct bpsr_seating *seating = &op->context->seating;
+    const struct bpsr_local_ranks *local_ranks = &op->context->local_ranks;
     const struct bpsr_locale *locale = bpsr_op_locale(op);
     int32_t carrier =
-        transfer->shape == BPSR_ALL_TO_ONE ? bpsr_seat_of(seating, transfer->pivot) : -1;
+        transfer->shape == BPSR_ALL_TO_ONE ? bpsr_local_index_of(local_ranks, transfer->pivot) : -1;
     if (carrier < 0)
-        carrier = locale->seats[op->has_one_carrier ? 0 : turn % locale->local.part_count];
-    partition->records.is_carrier = carrier == (int32_t)seating->own_seat;
+        carrier = locale->local_indices[op->has_one_carrier ? 0 : turn % locale->local.part_count];
+    partition->records.is_carrier = carrier == (int32_t)local_ranks->own_index;
     partition->local_lane = lane_in_turn(partition, turn);
     if (op->account != NULL && !partition->records.is_carrier)
         bpsr_state_note_carried(partition);
@@ -176,7 +177,7 @@ static bool cut_anchored(struct bpsr_partition *partition, const struct bpsr_tra
     if (partition->records.is_carried) {
         partition->stage = BPSR_STAGE_LOCAL_SUM;
         /* A machine's draws don't depend on which of its ranks carries. */
-        partition->records.stream = context->seating.ranks[locale->seats[0]] + 1;
+        partition->records.stream = context->local_ranks.ranks[locale->local_indices[0]] + 1;
     }
     return cut_records(partition, transfer, op->anchor.tensor_record_bytes, take);
 }
@@ -191,7 +192,8 @@ static bool cut_by_machine(struct bpsr_partition *partition, const struct bpsr_t
         locale->local.part_count == 1)
         return cut_placed(partition, transfer, take);
     /* What starts on this machine needn't come back to it over the network. */
-    if (transfer->shape == BPSR_ONE_TO_ALL && bpsr_seat_of(&context->seating, transfer->pivot) >= 0)
+    if (transfer->shape == BPSR_ONE_TO_ALL &&
+        bpsr_local_index_of(&context->local_ranks, transfer->pivot) >= 0)
         return cut_within_machine(*partition, transfer, take) &&
                (transfer->in == NULL || cut_placed(partition, transfer, take));
     partition->visit.machine = locale->by_machine;
@@ -205,8 +207,8 @@ static bool cut_plain(struct bpsr_partition *partition, const struct bpsr_transf
     const struct bpsr_context *context = op->context;
     const struct bpsr_locale *locale = bpsr_op_locale(op);
     bool is_pair = transfer->partner != BPSR_NO_NODE;
-    bool is_here =
-        is_pair ? bpsr_seat_of(&context->seating, transfer->partner) >= 0 : locale->is_whole;
+    bool is_here = is_pair ? bpsr_local_index_of(&context->local_ranks, transfer->partner) >= 0
+                           : locale->is_whole;
     if (!context->sums_locally || partition->virtual_lane.leaning.way == BPSR_LEAN_ONTO_NODE)
         return cut_placed(partition, transfer, take);
     /* In a job of one machine, the server is reached through shared memory anyway. */

@@ -7,7 +7,7 @@
 /* An NCCL kernel spins until its peers' have started. So each call follows a turn, which all ranks
  * of the machine take only when they are ready for it, and which puts their calls in one order. */
 enum step {
-    ADMISSION,
+    PERMIT,
     TURN_TO_SUM,
     SUM,
     TO_HOST,
@@ -36,24 +36,24 @@ struct shard {
     uint32_t next;   /* The number of the one after it. */
     uint64_t offset; /* In the transfer. */
     size_t bytes;
-    uint32_t carrier;  /* A seat. */
+    uint32_t carrier;  /* A local index. */
     bool is_own;       /* This rank takes it through the host, */
     size_t own_offset; /* at this place in its share of the pinned memory. */
 };
 
-static int32_t seat_of_pivot(const struct bpsr_batch *batch) {
+static int32_t local_index_of_pivot(const struct bpsr_batch *batch) {
     const struct bpsr_transfer *transfer = &batch->flow->transfer;
     if (op_of(batch)->has_one_carrier)
         return 0;
     return transfer->shape != BPSR_ALL_TO_ALL
-               ? bpsr_seat_of(&op_of(batch)->context->seating, transfer->pivot)
+               ? bpsr_local_index_of(&op_of(batch)->context->local_ranks, transfer->pivot)
                : -1;
 }
 
 /* Steps a zeroed shard through those that aren't empty. */
 static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
     const struct bpsr_flow *flow = batch->flow;
-    const struct bpsr_seating *seating = &op_of(batch)->context->seating;
+    const struct bpsr_local_ranks *local_ranks = &op_of(batch)->context->local_ranks;
     uint32_t number = shard->next == 0 && batch->shard_bytes == 0 ? flow->shard_count : shard->next;
     if (number > flow->shard_count)
         return false;
@@ -62,13 +62,13 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
     uint64_t rest_turn =
         op->anchor.record_count > 0 ? bpsr_op_first_turn(op) : flow->transfer.id.high;
     uint64_t turn = is_rest ? rest_turn : number;
-    int32_t pivot = seat_of_pivot(batch);
+    int32_t pivot = local_index_of_pivot(batch);
     shard->own_offset += shard->is_own ? shard->bytes : 0;
     shard->next = number + 1;
     shard->offset = batch->offset + number * batch->shard_bytes;
     shard->bytes = is_rest ? batch->bytes - number * batch->shard_bytes : batch->shard_bytes;
-    shard->carrier = pivot >= 0 ? (uint32_t)pivot : (uint32_t)(turn % seating->count);
-    shard->is_own = flow->way != BPSR_FLOW_CARRIED || shard->carrier == seating->own_seat;
+    shard->carrier = pivot >= 0 ? (uint32_t)pivot : (uint32_t)(turn % local_ranks->count);
+    shard->is_own = flow->way != BPSR_FLOW_CARRIED || shard->carrier == local_ranks->own_index;
     return shard->bytes > 0;
 }
 
@@ -77,12 +77,12 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
 /* Whether each rank carries one of the equal shards, as a reduce-scatter and an all-gather need. */
 static bool is_dealt_evenly(const struct bpsr_batch *batch, const struct shard *shard) {
     return shard->next <= batch->flow->shard_count &&
-           batch->flow->shard_count == op_of(batch)->context->seating.count &&
-           seat_of_pivot(batch) < 0;
+           batch->flow->shard_count == op_of(batch)->context->local_ranks.count &&
+           local_index_of_pivot(batch) < 0;
 }
 
 static uint8_t *pinned_of(const struct bpsr_batch *batch, const struct shard *shard) {
-    uint8_t *pinned = bpsr_staging_of(op_of(batch))->admission.pinning.memory;
+    uint8_t *pinned = bpsr_staging_of(op_of(batch))->lender.pinning.memory;
     return pinned + batch->staged_offset + shard->own_offset;
 }
 
@@ -93,7 +93,7 @@ static uint8_t *scratch_of(const struct bpsr_batch *batch, const struct shard *s
 /* ---- What the GPU does in each step ---- */
 
 static void command(struct bpsr_batch *batch, enum bpsr_gpu_verb verb, const void *from, void *to,
-                    size_t bytes, uint32_t seat) {
+                    size_t bytes, uint32_t local_index) {
     struct bpsr_counters *counters = &op_of(batch)->context->core->counters;
     struct bpsr_gpu_command *next = &batch->commands[batch->work.command_count];
     if (verb == BPSR_GPU_COPY_TO_HOST || verb == BPSR_GPU_COPY_TO_DEVICE) {
@@ -104,7 +104,7 @@ static void command(struct bpsr_batch *batch, enum bpsr_gpu_verb verb, const voi
             return;
         }
     }
-    *next = (struct bpsr_gpu_command){verb, seat, from, to, bytes};
+    *next = (struct bpsr_gpu_command){verb, local_index, from, to, bytes};
     batch->work.command_count++;
 }
 
@@ -125,12 +125,15 @@ static void command_whole(struct bpsr_batch *batch) {
         if (in != NULL && out != NULL && in != out)
             command(batch, BPSR_GPU_COPY_WITHIN, in, out, batch->bytes, 0);
     } else if (transfer->partner != BPSR_NO_NODE) {
-        command(batch, in != NULL ? BPSR_GPU_SEND : BPSR_GPU_RECEIVE, in, out, batch->bytes,
-                (uint32_t)bpsr_seat_of(&op_of(batch)->context->seating, transfer->partner));
+        command(
+            batch, in != NULL ? BPSR_GPU_SEND : BPSR_GPU_RECEIVE, in, out, batch->bytes,
+            (uint32_t)bpsr_local_index_of(&op_of(batch)->context->local_ranks, transfer->partner));
     } else if (transfer->shape == BPSR_ONE_TO_ALL) {
-        command_broadcast(batch, batch->offset, batch->bytes, (uint32_t)seat_of_pivot(batch));
+        command_broadcast(batch, batch->offset, batch->bytes,
+                          (uint32_t)local_index_of_pivot(batch));
     } else if (transfer->shape == BPSR_ALL_TO_ONE) {
-        command(batch, BPSR_GPU_REDUCE, in, out, batch->bytes, (uint32_t)seat_of_pivot(batch));
+        command(batch, BPSR_GPU_REDUCE, in, out, batch->bytes,
+                (uint32_t)local_index_of_pivot(batch));
     } else {
         command(batch, BPSR_GPU_ALL_REDUCE, in, out, batch->bytes, 0);
     }
@@ -172,7 +175,7 @@ static void errand_ended(struct bpsr_errand *errand) {
     if (bpsr_passage_errand_went_well(batch->flow->passage, errand))
         advance(batch);
     else
-        bpsr_admission_end(batch);
+        bpsr_lender_end(batch);
 }
 
 /* As BytePS calls them. */
@@ -192,7 +195,7 @@ static void work_ended(struct bpsr_mail *mail) {
     if (bpsr_passage_work_went_well(batch->flow->passage, batch->work.fault))
         advance(batch);
     else
-        bpsr_admission_end(batch);
+        bpsr_lender_end(batch);
 }
 
 static struct bpsr_id id_of(const struct bpsr_batch *batch, uint32_t shard) {
@@ -263,7 +266,7 @@ static bool start_step(struct bpsr_batch *batch) {
             return false;
         break;
     case TURN_TO_SPREAD:
-        bpsr_admission_take_back(batch);
+        bpsr_lender_take_back(batch);
         /* Falls through. */
     case SPREAD:
         if (!spreads(flow))
@@ -273,7 +276,7 @@ static bool start_step(struct bpsr_batch *batch) {
         exchange(batch);
         return true;
     case END:
-        bpsr_admission_end(batch);
+        bpsr_lender_end(batch);
         return true;
     default:
         break;
@@ -325,7 +328,7 @@ struct bpsr_batch *bpsr_batch_cut(struct bpsr_flow *flow) {
         batch->staged_bytes += shard.is_own ? shard.bytes : 0;
     }
     batch->number = op_of(batch)->partitions_numbered++;
-    bpsr_list_init(&batch->in_admission);
+    bpsr_list_init(&batch->in_lender);
     flow->offset += batch->bytes;
     return batch;
 }

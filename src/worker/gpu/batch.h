@@ -35,8 +35,8 @@ struct bpsr_batch {
     uint32_t number;  /* For the timeline, among its operation's partitions. */
     int64_t begun_ns; /* Of the GPU's work in this step. */
 
-    /* The admission's. */
-    struct bpsr_list in_admission;
+    /* The lender's. */
+    struct bpsr_list in_lender;
     uint32_t cost;
     size_t staged_offset, staged_bytes; /* In the pinned memory, and in the clique's scratch. */
 
@@ -53,7 +53,7 @@ void bpsr_batch_free(struct bpsr_batch *batch);
 void bpsr_batch_meet(struct bpsr_batch *batch, enum bpsr_route route,
                      void (*done)(struct bpsr_errand *errand));
 
-/* Takes a batch that has been admitted through its steps, and then to bpsr_admission_end. */
+/* Takes a batch that has been lent memory through its steps, and then to bpsr_lender_end. */
 void bpsr_batch_move(struct bpsr_batch *batch);
 
 #endif

@@ -17,19 +17,20 @@ static struct bpsr_clique *clique_of(const struct bpsr_passage *passage) {
 }
 
 static struct bpsr_transfer among_members(const struct bpsr_passage *passage, enum domain domain,
-                                          uint32_t seat) {
+                                          uint32_t local_index) {
     struct bpsr_id id = bpsr_id_with_text(passage->op->id, "clique");
     return (struct bpsr_transfer){.route = BPSR_ROUTE_MACHINE_ORDER,
-                                  .id = bpsr_id_with_number(id, (uint64_t)seat << 8 | domain),
+                                  .id =
+                                      bpsr_id_with_number(id, (uint64_t)local_index << 8 | domain),
                                   .partner = passage->partner};
 }
 
-/* Gives every member what the rank in seat has at memory. */
-static void share(struct bpsr_passage *passage, enum domain domain, uint32_t seat, void *memory,
-                  size_t bytes) {
-    struct bpsr_transfer transfer = among_members(passage, domain, seat);
+/* Gives every member what the rank of local_index has at memory. */
+static void share(struct bpsr_passage *passage, enum domain domain, uint32_t local_index,
+                  void *memory, size_t bytes) {
+    struct bpsr_transfer transfer = among_members(passage, domain, local_index);
     transfer.bytes = bytes;
-    if (seat == passage->op->context->seating.own_seat)
+    if (local_index == passage->op->context->local_ranks.own_index)
         transfer.in = memory;
     else
         transfer.out = memory;
@@ -84,9 +85,9 @@ static void connected(struct bpsr_mail *mail) {
     if (passage == NULL)
         return;
     const struct bpsr_context *context = passage->op->context;
-    if (context->seating.own_seat == 0)
+    if (context->local_ranks.own_index == 0)
         bpsr_log(&context->log, BPSR_LOG_INFO, "NCCL %d connects this machine's %u GPUs",
-                 clique_of(passage)->cards[0].nccl_version, context->seating.count);
+                 clique_of(passage)->cards[0].nccl_version, context->local_ranks.count);
     clique_of(passage)->scratch = passage->work.memory;
     conclude(passage, BPSR_CLIQUE_FORMED);
 }
@@ -101,8 +102,8 @@ static void invitation_came(struct bpsr_errand *errand) {
         (struct bpsr_gpu_work){.kind = BPSR_GPU_CONNECT,
                                .memory = &clique_of(passage)->invitation,
                                .bytes = context->locale->is_whole ? 0 : bpsr_pinned_bytes(context),
-                               .seat = context->seating.own_seat,
-                               .seat_count = context->seating.count},
+                               .local_index = context->local_ranks.own_index,
+                               .local_size = context->local_ranks.count},
         connected);
 }
 
@@ -120,34 +121,34 @@ static void invitation_made(struct bpsr_mail *mail) {
 }
 
 static bool any_chose(const struct bpsr_gpu_card *cards, uint32_t count, int choice) {
-    for (uint32_t seat = 0; seat < count; seat++) {
-        if (cards[seat].choice == choice)
+    for (uint32_t local_index = 0; local_index < count; local_index++) {
+        if (cards[local_index].choice == choice)
             return true;
     }
     return false;
 }
 
 /* Fills why, and gives its status, if NCCL can't serve. */
-static int find_obstacle(const struct bpsr_gpu_card *cards, const struct bpsr_seating *seating,
-                         struct bpsr_fault *why) {
-    bool is_forced = any_chose(cards, seating->count, 1);
-    for (uint32_t seat = 0; seat < seating->count; seat++) {
-        uint32_t rank = seating->ranks[seat];
-        if (cards[seat].choice == 0)
+static int find_obstacle(const struct bpsr_gpu_card *cards,
+                         const struct bpsr_local_ranks *local_ranks, struct bpsr_fault *why) {
+    bool is_forced = any_chose(cards, local_ranks->count, 1);
+    for (uint32_t local_index = 0; local_index < local_ranks->count; local_index++) {
+        uint32_t rank = local_ranks->ranks[local_index];
+        if (cards[local_index].choice == 0)
             return bpsr_fail(why, BPSR_ERR_CONFIG, "rank %u has BPSR_NCCL=0", rank);
-        if (cards[seat].nccl_version == 0)
+        if (cards[local_index].nccl_version == 0)
             return bpsr_fail(why, BPSR_ERR_CONFIG,
                              "rank %u can't load libnccl.so.2, 2.18.1 or later, or was built "
                              "without nccl.h (BPSR_LOG_LEVEL=info says which)",
                              rank);
-        if (cards[seat].nccl_version != cards[0].nccl_version)
+        if (cards[local_index].nccl_version != cards[0].nccl_version)
             return bpsr_fail(why, BPSR_ERR_CONFIG, "rank %u has NCCL %d, but rank %u has %d",
-                             seating->ranks[0], cards[0].nccl_version, rank,
-                             cards[seat].nccl_version);
-        for (uint32_t other = 0; !is_forced && other < seat; other++) {
-            if (strncmp(cards[seat].bus_id, cards[other].bus_id, sizeof cards->bus_id) == 0)
+                             local_ranks->ranks[0], cards[0].nccl_version, rank,
+                             cards[local_index].nccl_version);
+        for (uint32_t other = 0; !is_forced && other < local_index; other++) {
+            if (strncmp(cards[local_index].bus_id, cards[other].bus_id, sizeof cards->bus_id) == 0)
                 return bpsr_fail(why, BPSR_ERR_CONFIG, "ranks %u and %u share a GPU",
-                                 seating->ranks[other], rank);
+                                 local_ranks->ranks[other], rank);
         }
     }
     return 0;
@@ -156,13 +157,13 @@ static int find_obstacle(const struct bpsr_gpu_card *cards, const struct bpsr_se
 static void decline(struct bpsr_passage *passage, struct bpsr_fault *why) {
     const struct bpsr_context *context = passage->op->context;
     const struct bpsr_gpu_card *cards = clique_of(passage)->cards;
-    if (any_chose(cards, context->seating.count, 1)) {
+    if (any_chose(cards, context->local_ranks.count, 1)) {
         bpsr_fault_reword(why, "BPSR_NCCL is 1, but %s; mend that, or unset BPSR_NCCL", why->text);
         bpsr_op_fail(passage->op, why);
         bpsr_member_report(context->member, BPSR_NO_NODE, why);
-    } else if (context->seating.own_seat == 0) {
+    } else if (context->local_ranks.own_index == 0) {
         bpsr_log(&context->log,
-                 any_chose(cards, context->seating.count, 0) ? BPSR_LOG_INFO : BPSR_LOG_NOTICE,
+                 any_chose(cards, context->local_ranks.count, 0) ? BPSR_LOG_INFO : BPSR_LOG_NOTICE,
                  "this machine's CUDA tensors go through shared memory and not NCCL, since %s",
                  why->text);
     }
@@ -174,17 +175,17 @@ static void cards_came(struct bpsr_errand *errand) {
     if (passage == NULL)
         return;
     struct bpsr_clique *clique = clique_of(passage);
-    const struct bpsr_seating *seating = &passage->op->context->seating;
-    for (uint32_t seat = 0; seat < seating->count; seat++) {
-        if (clique->cards[seat].nccl_version == NO_GPU_YET) {
+    const struct bpsr_local_ranks *local_ranks = &passage->op->context->local_ranks;
+    for (uint32_t local_index = 0; local_index < local_ranks->count; local_index++) {
+        if (clique->cards[local_index].nccl_version == NO_GPU_YET) {
             conclude(passage, BPSR_CLIQUE_UNTRIED);
             return;
         }
     }
     struct bpsr_fault why;
-    if (find_obstacle(clique->cards, seating, &why) != 0)
+    if (find_obstacle(clique->cards, local_ranks, &why) != 0)
         decline(passage, &why);
-    else if (seating->own_seat == 0)
+    else if (local_ranks->own_index == 0)
         start_work(passage,
                    (struct bpsr_gpu_work){.kind = BPSR_GPU_INVITE, .memory = &clique->invitation},
                    invitation_made);
@@ -195,8 +196,9 @@ static void cards_came(struct bpsr_errand *errand) {
 static void share_cards(struct bpsr_passage *passage) {
     struct bpsr_gpu_card *cards = clique_of(passage)->cards;
     bpsr_errand_prepare(&passage->errand, passage->op, cards_came);
-    for (uint32_t seat = 0; seat < passage->op->context->seating.count; seat++)
-        share(passage, CARD, seat, &cards[seat], sizeof *cards);
+    for (uint32_t local_index = 0; local_index < passage->op->context->local_ranks.count;
+         local_index++)
+        share(passage, CARD, local_index, &cards[local_index], sizeof *cards);
     bpsr_errand_start(&passage->errand);
 }
 
@@ -211,12 +213,12 @@ static void form(struct bpsr_passage *passage) {
     struct bpsr_clique *clique = clique_of(passage);
     clique->state = BPSR_CLIQUE_FORMING;
     passage->needs_nccl = true;
-    if ((clique->cards = calloc(context->seating.count, sizeof *clique->cards)) == NULL) {
+    if ((clique->cards = calloc(context->local_ranks.count, sizeof *clique->cards)) == NULL) {
         bpsr_op_fail_for_memory(passage->op);
         conclude(passage, BPSR_CLIQUE_DECLINED);
         return;
     }
-    struct bpsr_gpu_card *own = &clique->cards[context->seating.own_seat];
+    struct bpsr_gpu_card *own = &clique->cards[context->local_ranks.own_index];
     own->nccl_version = NO_GPU_YET;
     if (bpsr_staging_of(passage->op)->gpu != NULL)
         start_work(passage, (struct bpsr_gpu_work){.kind = BPSR_GPU_INTRODUCE, .memory = own},
@@ -262,7 +264,7 @@ void bpsr_clique_decide(struct bpsr_passage *passage) {
     const struct bpsr_context *context = op->context;
     const struct bpsr_locale *locale = bpsr_op_locale(op);
     uint32_t members = op->matching == BPSR_MATCH_COLLECTIVE ? locale->local.part_count : 2;
-    passage->is_everyones = members == context->seating.count;
+    passage->is_everyones = members == context->local_ranks.count;
     /* Among several machines a rank's own server keeps the order, and a pair could outlast it. */
     bool fits = is_in_pairs(op) ? context->locale->is_whole : passage->is_everyones;
     if (!fits || members < 2 || !context->sums_locally || !locale->merges ||

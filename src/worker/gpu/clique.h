@@ -19,7 +19,7 @@ struct bpsr_clique {
         BPSR_CLIQUE_DECLINED,
     } state;
     struct bpsr_list undecided;  /* Passages, in the order of their roll calls. */
-    struct bpsr_gpu_card *cards; /* By seat, while it is forming. From malloc. */
+    struct bpsr_gpu_card *cards; /* By local index, while it is forming. From malloc. */
     struct bpsr_gpu_invitation invitation;
     uint8_t *scratch; /* On the GPU, as large as the pinned memory: where partial sums are made. */
 };

@@ -202,6 +202,6 @@ void bpsr_staging_init(struct bpsr_staging *staging, const struct bpsr_context *
     staging->context = context;
     staging->owner = owner;
     bpsr_list_init(&staging->passages);
-    bpsr_admission_init(&staging->admission);
+    bpsr_lender_init(&staging->lender);
     bpsr_clique_init(&staging->clique);
 }

@@ -6,8 +6,8 @@
 #ifndef BPSR_WORKER_STAGING_H
 #define BPSR_WORKER_STAGING_H
 
-#include "worker/gpu/admission.h"
 #include "worker/gpu/clique.h"
+#include "worker/gpu/lender.h"
 
 struct bpsr_staging {
     struct bpsr_device_way way;
@@ -17,7 +17,7 @@ struct bpsr_staging {
     struct bpsr_list passages;
 
     uint32_t passages_made;
-    struct bpsr_admission admission;
+    struct bpsr_lender lender;
     struct bpsr_clique clique;
 };
 

@@ -31,10 +31,10 @@ bool bpsr_courier_start(struct bpsr_lanes *lanes, const struct bpsr_frame *frame
     struct bpsr_courier *courier = &lanes->courier;
     if (lanes->state != BPSR_LANES_OPEN)
         return lanes->state != BPSR_LANES_DIALLING;
-    if (courier->is_carrying || frame->index >= frame->value || frame->value > BPSR_MAX_RANKS)
+    if (courier->is_busy || frame->index >= frame->value || frame->value > BPSR_MAX_RANKS)
         return false;
     *courier = (struct bpsr_courier){
-        .is_carrying = true,
+        .is_busy = true,
         .index = frame->index,
         .step = frame->value,
         .stocks = calloc(lanes->plan.lane_count / frame->value + 1, sizeof *courier->stocks)};

@@ -164,7 +164,7 @@ static struct bpsr_lane *new_lane(struct bpsr_lanes *lanes, uint32_t number, uin
 static struct bpsr_lane *new_local_lane(struct bpsr_lanes *lanes, uint32_t number) {
     const struct bpsr_context *context = lanes->context;
     uint32_t index = number - BPSR_FIRST_LOCAL_LANE;
-    uint32_t node = context->seating.ranks[index / context->local_lanes];
+    uint32_t node = context->local_ranks.ranks[index / context->local_lanes];
     struct bpsr_lane *lane = new_lane(lanes, number, node, number, BPSR_LANE_LOCAL);
     return lane != NULL && start_dial(lanes, lane, &lane->station->uplinks,
                                       bpsr_near_endpoint(context->roster.job, node),
@@ -190,18 +190,20 @@ static struct bpsr_lane *new_planned_lane(struct bpsr_lanes *lanes,
                                           const struct bpsr_placement *placement,
                                           const struct bpsr_planned_lane *planned) {
     const struct bpsr_context *context = lanes->context;
-    const struct bpsr_seating *seating = &context->seating;
-    uint32_t number = planned->number, link = number, seat = seating->own_seat, core = 0;
+    const struct bpsr_local_ranks *local_ranks = &context->local_ranks;
+    uint32_t number = planned->number, link = number, local_index = local_ranks->own_index,
+             core = 0;
     int way = BPSR_LANE_DIRECT;
-    if (context->local_lanes > 0 && seating->count > 1) {
-        int32_t its_seat = bpsr_seat_of(seating, planned->node);
-        way = its_seat >= 0 ? BPSR_LANE_AT_RELAY : BPSR_LANE_RELAYED;
-        seat = its_seat >= 0 ? (uint32_t)its_seat : number % seating->count;
-        core = (its_seat >= 0 ? planned->core : number / seating->count) % context->local_lanes;
-        link = BPSR_FIRST_LOCAL_LANE + seat * context->local_lanes + core;
+    if (context->local_lanes > 0 && local_ranks->count > 1) {
+        int32_t its_index = bpsr_local_index_of(local_ranks, planned->node);
+        way = its_index >= 0 ? BPSR_LANE_AT_RELAY : BPSR_LANE_RELAYED;
+        local_index = its_index >= 0 ? (uint32_t)its_index : number % local_ranks->count;
+        core =
+            (its_index >= 0 ? planned->core : number / local_ranks->count) % context->local_lanes;
+        link = BPSR_FIRST_LOCAL_LANE + local_index * context->local_lanes + core;
     }
     struct bpsr_lane *lane = new_lane(lanes, number, planned->node, link, way);
-    if (lane == NULL || seat != seating->own_seat ||
+    if (lane == NULL || local_index != local_ranks->own_index ||
         (way == BPSR_LANE_AT_RELAY && context->roster.machine_count == 1))
         return lane;
     struct bpsr_uplinks *into =
@@ -224,7 +226,8 @@ static bool drop_lane(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
 
 bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *placement) {
     const struct bpsr_context *context = lanes->context;
-    uint32_t local = context->seating.count > 1 ? context->seating.count * context->local_lanes : 0;
+    uint32_t local =
+        context->local_ranks.count > 1 ? context->local_ranks.count * context->local_lanes : 0;
     free(lanes->planned);
     if ((lanes->planned = calloc(lanes->plan.lane_count, sizeof(struct bpsr_lane *))) == NULL)
         return false;

@@ -191,7 +191,7 @@ static bool make_stations(struct bpsr_lanes *lanes) {
     struct bpsr_reactor *reactor = context->core->reactor;
     int64_t fixed_bytes = context->settings.credit_partitions * context->partition_bytes;
     int64_t local_bytes = (fixed_bytes != 0 ? fixed_bytes : LOCAL_WINDOW_BYTES) /
-                          bpsr_max((int64_t)context->seating.count * context->local_lanes, 1);
+                          bpsr_max((int64_t)context->local_ranks.count * context->local_lanes, 1);
     if ((lanes->stations = calloc(reactor->core_count, sizeof *lanes->stations)) == NULL)
         return false;
     lanes->station_count = lanes->stations_open = reactor->core_count;
@@ -238,7 +238,7 @@ bool bpsr_lanes_place(struct bpsr_lanes *lanes, const struct bpsr_placement *pla
         return true;
     if (epoch <= lanes->epoch ||
         (lanes->state == BPSR_LANES_OPEN && lanes->last_plan.lanes != NULL) ||
-        lanes->courier.is_carrying || placement->local_lanes > context->core->reactor->core_count)
+        lanes->courier.is_busy || placement->local_lanes > context->core->reactor->core_count)
         return false;
     if (lanes->state == BPSR_LANES_DIALLING) {
         context->partition_bytes = placement->partition_bytes;

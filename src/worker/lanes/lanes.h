@@ -53,7 +53,7 @@ struct bpsr_lanes {
     struct bpsr_uplink_watcher uplink_watcher;
 
     struct bpsr_courier {
-        bool is_carrying;
+        bool is_busy;
         uint32_t index, step; /* Of the plan's lane that it is emptying, and to the next. */
         struct bpsr_letter *records;
         uint32_t delivered_bytes;
@@ -108,7 +108,7 @@ void bpsr_lanes_destroy(struct bpsr_lanes *lanes);
 
 /* ---- Within this folder ---- */
 
-/* Local lanes are numbered seat by seat, from here. */
+/* Local lanes are numbered rank by rank, from here. */
 #define BPSR_FIRST_LOCAL_LANE 0x80000000U
 
 struct bpsr_lane *bpsr_lanes_find(const struct bpsr_lanes *lanes, uint32_t number);

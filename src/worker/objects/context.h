@@ -16,7 +16,7 @@ struct bpsr_context {
 
     /* Fixed before the job starts. */
     struct bpsr_roster roster;
-    struct bpsr_seating seating;
+    struct bpsr_local_ranks local_ranks;
     struct bpsr_locale *locale; /* Of all ranks. */
     uint32_t partition_bytes;
     uint32_t local_lanes; /* To each rank of this machine; 0 if the job has no relays. */

@@ -62,7 +62,8 @@ int bpsr_group_new(const struct bpsr_context *context, const int *ranks, int cou
         fresh->id = bpsr_id_with_number(fresh->id, ranks[i]);
     }
     fresh->rank = bpsr_group_rank_of(fresh, context->roster.node);
-    fresh->locale = bpsr_locale_new(&context->seating, &context->roster, fresh->ranks, count, NULL);
+    fresh->locale =
+        bpsr_locale_new(&context->local_ranks, &context->roster, fresh->ranks, count, NULL);
     if (fresh->locale == NULL) {
         free(fresh);
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory for a group");

@@ -21,24 +21,25 @@ static struct bpsr_id random_id(void) {
     return id;
 }
 
-static void fill_join(struct bpsr_join *join, const struct bpsr_launch *launch,
-                      const struct bpsr_settings *settings) {
+static void fill_application(struct bpsr_application *application, const struct bpsr_launch *launch,
+                             const struct bpsr_settings *settings) {
     const struct bpsr_launcher_view *view = &launch->view;
-    bpsr_join_init(join, BPSR_ROLE_WORKER, settings);
-    join->rank = (int32_t)view->rank;
-    join->size = (int32_t)view->size;
-    join->local_rank =
+    bpsr_application_init(application, BPSR_ROLE_WORKER, settings);
+    application->rank = (int32_t)view->rank;
+    application->size = (int32_t)view->size;
+    application->local_rank =
         (int32_t)(given(view->size) ? view->local_rank : bpsr_max(view->local_rank, 0));
-    join->local_size = (int32_t)view->local_size;
-    join->machine_id = (int32_t)launch->machine_id;
-    bpsr_text_copy(join->source, sizeof join->source, launch->source);
-    join->may_serve = settings->embed_server != 0;
+    application->local_size = (int32_t)view->local_size;
+    application->machine_id = (int32_t)launch->machine_id;
+    bpsr_text_copy(application->source, sizeof application->source, launch->source);
+    application->may_serve = settings->embed_server != 0;
     if (given(launch->machine_id))
-        join->machine = bpsr_id_with_number(bpsr_id_of_text("machine"), launch->machine_id);
+        application->machine = bpsr_id_with_number(bpsr_id_of_text("machine"), launch->machine_id);
     else if (!given(view->size) && view->local_size == 1)
-        join->machine = random_id(); /* One of DMLC_NUM_WORKER, even if another shares its host. */
+        application->machine =
+            random_id(); /* One of DMLC_NUM_WORKER, even if another shares its host. */
     else
-        join->machine = bpsr_id_with_text(bpsr_host_id(), settings->launch_id);
+        application->machine = bpsr_id_with_text(bpsr_host_id(), settings->launch_id);
 }
 
 static bool shows_one_machine(const struct bpsr_launch *launch,
@@ -89,18 +90,19 @@ static struct bpsr_id hash_name(const struct bpsr_job_name *name) {
 }
 
 static void embed_locally(struct bpsr_identity *identity, const struct bpsr_settings *settings) {
-    struct bpsr_join *join = &identity->join;
-    struct bpsr_id id = bpsr_id_with_text(hash_name(&join->name), settings->launch_id);
+    struct bpsr_application *application = &identity->application;
+    struct bpsr_id id = bpsr_id_with_text(hash_name(&application->name), settings->launch_id);
     id = bpsr_id_with_number(bpsr_id_with_number(id, settings->master_port), settings->root_port);
-    bool alone = given(join->size) ? join->size == 1 : join->local_size == 1;
+    bool alone = given(application->size) ? application->size == 1 : application->local_size == 1;
     id = alone ? random_id() : bpsr_id_with_number(id, geteuid());
     snprintf(identity->scheduler.host, sizeof identity->scheduler.host, "@bpsr-%016" PRIx64,
              id.low);
-    identity->hosts_scheduler = (given(join->size) ? join->rank : join->local_rank) == 0;
-    join->machine = id;
-    join->machine_count = 1;
-    join->machine_id = join->server_count = 0;
-    join->may_serve = true;
+    identity->hosts_scheduler =
+        (given(application->size) ? application->rank : application->local_rank) == 0;
+    application->machine = id;
+    application->machine_count = 1;
+    application->machine_id = application->server_count = 0;
+    application->may_serve = true;
 }
 
 /* "gpu[07-09,12]a,login" begins with "gpu07a". */
@@ -135,16 +137,16 @@ static int embed_in_rank_0(struct bpsr_identity *identity, const struct bpsr_lau
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "the job may span machines, but nothing says where they meet: set "
                          "MASTER_ADDR to rank 0's host, or DMLC_PS_ROOT_URI to a bpsr-sched's");
-    uint64_t number = hash_name(&identity->join.name).low;
+    uint64_t number = hash_name(&identity->application.name).low;
     if (given(settings->master_port)) {
         number = settings->master_port;
-        identity->join.name.master.endpoint.port = (uint16_t)number;
+        identity->application.name.master.endpoint.port = (uint16_t)number;
     } else if (launch->is_slurm_step) {
         number = settings->slurm_job * 101 + settings->slurm_step;
     }
     endpoint->port = given(settings->embedded_port) ? (uint16_t)settings->embedded_port
                                                     : derive_port(number, settings->master_port);
-    identity->join.server_count = 0;
+    identity->application.server_count = 0;
     return 0;
 }
 
@@ -163,13 +165,14 @@ static int use_callers_address(struct bpsr_identity *identity, const bpsr_config
 }
 
 static int choose_host_of_scheduler(struct bpsr_identity *identity, struct bpsr_fault *fault) {
-    const struct bpsr_join *join = &identity->join;
-    if (!given(join->rank) && !given(join->machine_id))
+    const struct bpsr_application *application = &identity->application;
+    if (!given(application->rank) && !given(application->machine_id))
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "rank 0 would host the scheduler, but nothing says which process that is: "
                          "set RANK and WORLD_SIZE, or DMLC_WORKER_ID, or use a bpsr-sched");
-    identity->hosts_scheduler =
-        given(join->rank) ? join->rank == 0 : join->machine_id == 0 && join->local_rank == 0;
+    identity->hosts_scheduler = given(application->rank)
+                                    ? application->rank == 0
+                                    : application->machine_id == 0 && application->local_rank == 0;
     return 0;
 }
 
@@ -197,8 +200,8 @@ static int identify_rank(struct bpsr_identity *identity, struct bpsr_launch *lau
     if (bpsr_launch_find(launch, config, settings, fault) != 0)
         return fault->status;
     *identity = (struct bpsr_identity){.scheduler_is_embedded = true};
-    fill_join(&identity->join, launch, settings);
-    name_job(&identity->join.name, launch, settings);
+    fill_application(&identity->application, launch, settings);
+    name_job(&identity->application.name, launch, settings);
     return 0;
 }
 
@@ -247,7 +250,7 @@ int bpsr_identity_find(struct bpsr_identity *identity, const bpsr_config *config
     if (status != 0)
         return status;
     if (!identity->scheduler_is_embedded) {
-        name_master(&identity->join.name, &launch, settings);
+        name_master(&identity->application.name, &launch, settings);
         return 0;
     }
     return is_elastic ? refuse_elastic(fault) : choose_host_of_scheduler(identity, fault);
@@ -274,6 +277,6 @@ int bpsr_identity_agree(struct bpsr_identity *identity, const bpsr_config *confi
     if (identity->listens_everywhere)
         bpsr_text_copy(identity->scheduler.host, BPSR_TEXT_BYTES, "127.0.0.1");
     identity->warning = explain_unused_daemons(settings);
-    identity->join.server_count = 0;
+    identity->application.server_count = 0;
     return 0;
 }

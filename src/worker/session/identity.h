@@ -5,7 +5,7 @@
 #include "net/control.h"
 
 struct bpsr_identity {
-    struct bpsr_join join;
+    struct bpsr_application application;
     struct bpsr_endpoint scheduler;
     bool scheduler_is_embedded, hosts_scheduler;
     bool listens_everywhere; /* Its scheduler does, on this machine, and it dials loopback. */

@@ -81,7 +81,7 @@ static bool is_present(const struct search *search, enum bpsr_launcher kind) {
     return kind == BPSR_TORCHRUN || view->size != 1 || settings->machine_count <= 1;
 }
 
-static void survey(struct search *search) {
+static void find_launchers(struct search *search) {
     const struct bpsr_launcher_view *torchrun = &search->settings->launchers[BPSR_TORCHRUN];
     for (enum bpsr_launcher kind = 0; kind < BPSR_LAUNCHERS; kind++) {
         if (!is_present(search, kind))
@@ -382,7 +382,7 @@ int bpsr_launch_find(struct bpsr_launch *launch, const bpsr_config *config,
                      const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     struct search search = {.settings = settings, .fault = fault};
     *launch = (struct bpsr_launch){.machine_id = settings->machine_id, .node_count = BPSR_UNSET};
-    survey(&search);
+    find_launchers(&search);
     if (config->size != 0)
         return take_from_caller(launch, &search, config);
     return has_byteps_first(&search) ? let_scheduler_count(launch, &search)

@@ -41,7 +41,7 @@ static void wind_down(struct bpsr_task *task) {
         begin_leaving(job);
     /* After a report, a goodbye could reach peers before the verdict and hide the cause. And the
      * records that a courier carries are nowhere else. */
-    if (is_well(job) && job->calls.undecided == 0 && !job->lanes.courier.is_carrying)
+    if (is_well(job) && job->calls.undecided == 0 && !job->lanes.courier.is_busy)
         bpsr_lanes_close(&job->lanes, true);
     if (bpsr_lanes_are_busy(&job->lanes) || bpsr_calls_are_busy(&job->calls))
         return;
@@ -168,13 +168,13 @@ static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
     bpsr_code_roster(body, roster);
     if (body->bad || roster->node >= roster->size)
         return false;
-    if (bpsr_seating_init(&context->seating, roster))
-        context->locale = bpsr_locale_new(&context->seating, roster, NULL, roster->size, NULL);
+    if (bpsr_local_ranks_init(&context->local_ranks, roster))
+        context->locale = bpsr_locale_new(&context->local_ranks, roster, NULL, roster->size, NULL);
     if (context->locale == NULL)
         bpsr_member_report_no_memory(&job->member);
     else if (roster->serves)
         bpsr_server_serve(&job->server, roster);
-    else if (context->seating.count == 1 || bpsr_server_prepare(&job->server, roster))
+    else if (context->local_ranks.count == 1 || bpsr_server_prepare(&job->server, roster))
         bpsr_member_send_service(&job->member,
                                  (struct bpsr_service){.lane_count = job->reactor.core_count});
     return true;
@@ -212,8 +212,8 @@ static void log_start(const bpsr_job *job) {
              "%u machine%s, %u rank%s, %u server%s%s, back end %s; %s, with rank and size from %s",
              roster->machine_count, bpsr_plural(roster->machine_count), roster->size,
              bpsr_plural(roster->size), servers, bpsr_plural(servers), embedded,
-             job->member.core->backend->name, bpsr_job_label(&job->member.join.name).text,
-             job->member.join.source);
+             job->member.core->backend->name, bpsr_job_label(&job->member.application.name).text,
+             job->member.application.source);
 }
 
 /* For START too. */
@@ -305,7 +305,7 @@ static void host_scheduler(bpsr_job *job) {
                                      .finished = on_sched_finished};
     job->sched_running = true;
     struct bpsr_endpoint bound = bpsr_identity_listens_at(&job->identity);
-    bpsr_sched_start(&job->sched, &bound, &job->identity.join,
+    bpsr_sched_start(&job->sched, &bound, &job->identity.application,
                      bpsr_endpoint_is_abstract(&job->identity.scheduler)
                          ? "another job on this machine looks the same, so give each a BPSR_JOB_ID"
                          : "end the program that has the port, or choose another with BPSR_PORT or "
@@ -336,8 +336,8 @@ static void deliver_start(struct bpsr_mail *mail) {
     member->scheduler = job->identity.scheduler;
     member->scheduler_is_embedded = job->identity.scheduler_is_embedded;
     member->hosts_scheduler = job->identity.hosts_scheduler;
-    member->join = job->identity.join;
-    member->join.compression = hash_compression(&job->context);
+    member->application = job->identity.application;
+    member->application.compression = hash_compression(&job->context);
     bpsr_server_init(&job->server, member, on_server_stopped);
     job->census.server = &job->server;
     job->census.complete = on_census;

@@ -54,7 +54,7 @@ def add_worker_behind(lab, job, relay):
 
 def wait_for_join(relay):
     """The dialer's greeting and handshake are shorter than this."""
-    wait_until(lambda: relay.streams and len(relay.streams[0][0]) > 600, "the worker's JOIN")
+    wait_until(lambda: relay.streams and len(relay.streams[0][0]) > 600, "the worker's APPLY")
 
 
 def broadcast_mark(job):

@@ -23,7 +23,7 @@ PROTOCOL, GREETING_BYTES = 3, 64
 HAS_TOKEN, ENCRYPTS = 1, 2
 ASKS, ACCEPTS = 0, 1
 ZEROMQ_SIGNATURE = b"\xff" + bytes(7) + b"\x01\x7f"
-PING, JOIN = 1, 48
+PING, APPLY = 1, 48
 
 
 def read_to_end(connection):
@@ -210,8 +210,8 @@ def test_slow_and_malformed_connections_are_dropped_and_take_no_rank(job):
         stalled.sendall(greeting(0, ASKS)[:40])
         for connection in (idle, huge, garbled):
             shake_hands(connection)
-        huge.sendall(frame(JOIN, 8 * MIB))
-        garbled.sendall(frame(JOIN, 5) + b"hello")
+        huge.sendall(frame(APPLY, 8 * MIB))
+        garbled.sendall(frame(APPLY, 5) + b"hello")
         idle.settimeout(0.2)
         wait_until(lambda: is_hung_up_on(idle), "the end of a connection that only pings")
         for connection in (silent, stalled, huge, garbled):
@@ -219,7 +219,7 @@ def test_slow_and_malformed_connections_are_dropped_and_take_no_rank(job):
     start_the_rest(job)
     job.check_it_works()
     assert job.total("scheduler-0", "connections_dropped") == 5
-    check_names(job.scheduler.said(), rf"kind {JOIN}\D+{8 * MIB}")
+    check_names(job.scheduler.said(), rf"kind {APPLY}\D+{8 * MIB}")
 
 
 def shake_hands(connection):

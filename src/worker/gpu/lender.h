@@ -1,23 +1,23 @@
 /* Chooses which batches go next, and lends them pinned memory. On core 0.
  *
  * Ranks that filled their pinned memory with different tensors would wait for each other for ever.
- * So a batch first takes a ticket: an empty slot at one server core, which answers once all members
+ * So a batch first takes a permit: an empty slot at one server core, which answers once all members
  * have opened it. Every rank hears those answers in one order, and lends memory in that order. The
  * job's oldest batch is therefore first in line on all its members, and can always finish.
  *
- * A rank asks for tickets by priority, within a window. If nothing moves, because its peers asked
+ * A rank asks for permits by priority, within a window. If nothing moves, because its peers asked
  * for others, a timer opens the window again. */
-#ifndef BPSR_WORKER_ADMISSION_H
-#define BPSR_WORKER_ADMISSION_H
+#ifndef BPSR_WORKER_LENDER_H
+#define BPSR_WORKER_LENDER_H
 
 #include "worker/gpu/batch.h"
 
-struct bpsr_admission {
-    struct bpsr_heap flows;       /* Those that may ask for a ticket. */
-    struct bpsr_list asking;      /* Batches that fill the window, and await a ticket. */
+struct bpsr_lender {
+    struct bpsr_heap flows;       /* Those that may ask for a permit. */
+    struct bpsr_list asking;      /* Batches that fill the window, and await a permit. */
     struct bpsr_list granted;     /* Those that have one, and await memory. */
     struct bpsr_list ring;        /* Those that have memory, oldest first. */
-    uint32_t window_used, moving; /* The second counts the batches that have had a ticket. */
+    uint32_t window_used, moving; /* The second counts the batches that have had a permit. */
     struct bpsr_task pump;
     struct bpsr_timer stall;
 
@@ -29,7 +29,7 @@ struct bpsr_admission {
     struct bpsr_gpu_work pinning;
 };
 
-void bpsr_admission_init(struct bpsr_admission *admission);
+void bpsr_lender_init(struct bpsr_lender *lender);
 
 /* Of a push-pull that goes through the host. Any thread, once the job has started. */
 uint64_t bpsr_smallest_batch_bytes(const struct bpsr_context *context);
@@ -45,7 +45,7 @@ void bpsr_flow_free(struct bpsr_flow *flow);
 void bpsr_flow_start(struct bpsr_flow *flow, bool with_nccl);
 
 /* For batches: the first gives back its pinned memory early, and the second frees it. */
-void bpsr_admission_take_back(struct bpsr_batch *batch);
-void bpsr_admission_end(struct bpsr_batch *batch);
+void bpsr_lender_take_back(struct bpsr_batch *batch);
+void bpsr_lender_end(struct bpsr_batch *batch);
 
 #endif
