@@ -59,6 +59,7 @@ provided() {
     openmpi-bin) has mpirun.openmpi ;;
     procps) has ps && PATH=$PATH:/usr/sbin:/sbin has sysctl ;;
     vde-wirefilter) has wirefilter ;;
+    bible-kjv) has bible ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     dataset-fashion-mnist) [[ -e /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz ]] ;;
     *) has "$1" ;;

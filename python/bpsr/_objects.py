@@ -103,8 +103,8 @@ def broadcast_state(
     return _broadcast(state, root, name, group, _pickles.dump, load)
 
 
-def allgather_state(state: T, name: str | None = None) -> list[T]:
+def allgather_state(state: T, name: str | None = None, group: Group | None = None) -> list[T]:
     """As allgather_object, for plain data and the classes in this rank's state."""
     return _all_gather(
-        state, name, None, _pickles.dump, lambda data, rank: _pickles.load(data, rank, [state])
+        state, name, group, _pickles.dump, lambda data, rank: _pickles.load(data, rank, [state])
     )

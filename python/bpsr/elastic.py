@@ -190,7 +190,8 @@ class State:
         _make_way_for(count)
 
 
-def _is_retryable(error: Error) -> bool:
+def is_retryable(error: Error) -> bool:
+    """For bindings: whether regrouping is the answer to it."""
     job = _current.peek()
     return (
         error.status in (Status.REGROUP, Status.LEFT)
@@ -239,7 +240,7 @@ def run(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
                 _runs_finished[_current.get()] = call
                 return results[0]
             except Error as error:
-                if not _is_retryable(error):
+                if not is_retryable(error):
                     raise
             except SystemExit as exit:
                 if exit.code not in (None, 0) and _current.peek() and generation().number > 0:

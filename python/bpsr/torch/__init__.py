@@ -4,8 +4,9 @@ import torch.distributed
 
 from . import _checkpoints, _loss_scale, _momentum
 from ._backend import register
+from ._diloco.diloco import DiLoCo
 
-__all__ = ["register"]
+__all__ = ["DiLoCo", "register"]
 
 register()
 _checkpoints.extend_optimizers()

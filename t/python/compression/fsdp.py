@@ -6,7 +6,7 @@ Rounding to bfloat16 is easy to work out here, and shows in the bits of whatever
 import bpsr.torch  # noqa: F401
 import torch
 import torch.distributed as dist
-from support import RANK, SIZE, run_checks, values
+from rank_checks import RANK, SIZE, run_checks, values
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

@@ -5,7 +5,7 @@ import sys
 import bpsr.torch
 import torch
 import torch.distributed as dist
-from support import RANK, SIZE, values
+from rank_checks import RANK, SIZE, values
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor

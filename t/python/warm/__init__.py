@@ -10,7 +10,7 @@ import tempfile
 import processes
 
 HERE = pathlib.Path(__file__).resolve().parent
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -40,6 +40,6 @@ def run(folder, command, **variables):
     return processes.run(*command, seconds=None, **options).stdout
 
 
-def torchrun(python, folder, *arguments, **variables):
-    """On two ranks."""
-    return run(folder, [python, *TORCHRUN, *arguments], PYTHON_EXEC=str(python), **variables)
+def torchrun(python, folder, *arguments, ranks=2, **variables):
+    command = [python, *TORCHRUN, f"--nproc-per-node={ranks}", *arguments]
+    return run(folder, command, PYTHON_EXEC=str(python), **variables)

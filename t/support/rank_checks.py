@@ -1,4 +1,4 @@
-"""For scripts that torchrun starts on two ranks, each of which passes for a machine."""
+"""For scripts that torchrun starts on ranks that each pass for a machine."""
 
 import os
 import pathlib

@@ -1,0 +1,1 @@
+"""Streaming DiLoCo: arXiv 2311.08105 and 2501.18512."""
