@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lab import plot, prepare, report
+from lab import curves, plot, prepare, report
 from lab.interrupts import unwind_on_stop_signals
 from lab.job import PROGRAMS
 from lab.lab import LabError, bits_per_second
@@ -18,6 +18,7 @@ from lab.scenarios.asynchronous import ASYNCHRONOUS_SCENARIOS
 from lab.scenarios.behaviour import BEHAVIOUR_SCENARIOS
 from lab.scenarios.compression import CODEC_SCENARIOS, CODEC_TRAINING_SCENARIOS
 from lab.scenarios.costs import COST_SCENARIOS
+from lab.scenarios.diloco import DILOCO_SCENARIOS
 from lab.scenarios.elastic import ELASTIC_SCENARIOS
 from lab.scenarios.frameworks import FRAMEWORK_SCENARIOS
 from lab.scenarios.races import EXTRA_RACES, RACES
@@ -31,7 +32,7 @@ LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
 USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
 TRAINING = TRAINING_SCENARIOS | ASYNCHRONOUS_SCENARIOS | CODEC_TRAINING_SCENARIOS
-TRAINING |= ELASTIC_SCENARIOS
+TRAINING |= ELASTIC_SCENARIOS | DILOCO_SCENARIOS
 ON_REQUEST = EXTRA_RACES | CODEC_SCENARIOS | FRAMEWORK_SCENARIOS | TRAINING
 MENU = USUAL | ON_REQUEST
 LEAST_SIZE = 16
@@ -83,7 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for each job (300)")
     add("--json", action="store_true", help="print one JSON document in place of the table")
     add("--save", type=Path, metavar="FILE", help="write that document to a file")
-    add("--plot", type=Path, metavar="FILE", help="draw bpsr's and the peers' times, as SVG")
+    add(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw the times, or diloco's losses, as SVG",
+    )
     return parser
 
 
@@ -214,5 +220,5 @@ def main() -> int:
     if arguments.save:
         arguments.save.write_text(text + "\n")
     if arguments.plot:
-        arguments.plot.write_text(plot.draw(document))
+        arguments.plot.write_text(curves.draw(document) or plot.draw(document))
     return 0 if document["holds"] else EXIT_MISSED

@@ -27,6 +27,8 @@ class Plan:
     port: int = field(default_factory=free_port)
     is_apart: bool = False
     """Whether each process has a host name of its own, so that even loopback is encrypted."""
+    has_daemons: bool = True
+    """False for a script that doesn't use bpsr."""
 
 
 def _rank_variables(plan: Plan, rank: int, address: str, port: int) -> dict[str, str]:
@@ -80,7 +82,7 @@ def run_job(plan: Plan, lab: Lab | None = None) -> Iterator[Processes]:
     0's. Without one, all run on loopback. A lone machine hosts its own scheduler.
     """
     with Processes(lab, plan.timeout_seconds) as job:
-        if plan.workers > 1:
+        if plan.workers > 1 and plan.has_daemons:
             _add_daemon(job, plan, "scheduler", 0)
             for server in range(plan.servers):
                 add_server(job, plan, plan.workers + server)

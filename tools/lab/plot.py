@@ -1,6 +1,6 @@
 """Draws the times of bpsr and its peers, from the JSON document of tools/benchmark, as SVG."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any
@@ -40,26 +40,33 @@ def _panels(document: Mapping[str, Any]) -> list[Panel]:
     return list(panels.values())
 
 
-def _text(x: float, y: float, words: str, style: str = "") -> str:
+def text(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}"{style}>{escape(words, quote=False)}</text>'
 
 
+def picture(width: int, height: int, parts: Iterable[str]) -> str:
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" '
+        'font-size="11" fill="#222">'
+    )
+    return "\n".join([head, '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>", ""])
+
+
 def _draw_panel(panel: Panel, left: float, top: float) -> Iterator[str]:
-    yield _text(left, top + 12, panel.title, ' font-size="12" font-weight="bold"')
+    yield text(left, top + 12, panel.title, ' font-size="12" font-weight="bold"')
     labels, limit = [label for label in COLOURS if label in panel.bars], panel.limit_seconds
     scale = BAR_WIDTH / max(*panel.bars.values(), limit or 0)
     x, top = left + LABEL_WIDTH, top + TITLE_HEIGHT
     for row, label in enumerate(labels):
         y, seconds = top + row * BAR_PITCH, panel.bars[label]
-        yield _text(x - 6, y + 9.5, label, ' text-anchor="end"')
+        yield text(x - 6, y + 9.5, label, ' text-anchor="end"')
         yield (
             f'<rect x="{x:.1f}" y="{y:.1f}" width="{seconds * scale:.1f}" height="{BAR_HEIGHT}" '
             f'fill="{COLOURS[label]}"/>'
         )
         share = f" ({100 * limit / seconds:.0f}%)" if limit else ""
-        yield _text(
-            x + max(seconds, limit or 0) * scale + 5, y + 9.5, show_seconds(seconds) + share
-        )
+        yield text(x + max(seconds, limit or 0) * scale + 5, y + 9.5, show_seconds(seconds) + share)
     if limit:
         line = f"M{x + limit * scale:.1f} {top - 2:.1f}v{len(labels) * BAR_PITCH + 1}"
         yield f'<path d="{line}" stroke="#000" stroke-dasharray="3 2"/>'
@@ -78,15 +85,11 @@ def draw(document: Mapping[str, Any]) -> str:
         f"cores of {machine['processor']}. Gloo and Open MPI use no servers."
     )
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        f'viewBox="0 0 {width} {height}" font-family="Helvetica, Arial, sans-serif" '
-        'font-size="11" fill="#222">',
-        '<rect width="100%" height="100%" fill="#fff"/>',
-        _text(MARGIN, 26, "Median time: shorter is better", ' font-size="15" font-weight="bold"'),
-        _text(MARGIN, 43, legend),
-        _text(MARGIN, 57, setting),
+        text(MARGIN, 26, "Median time: shorter is better", ' font-size="15" font-weight="bold"'),
+        text(MARGIN, 43, legend),
+        text(MARGIN, 57, setting),
     ]
     for index, panel in enumerate(panels):
         row, column = divmod(index, COLUMNS)
         parts += _draw_panel(panel, MARGIN + column * PANEL_WIDTH, HEAD_HEIGHT + row * pitch)
-    return "\n".join([*parts, "</svg>", ""])
+    return picture(width, height, parts)

@@ -1,162 +1,43 @@
-"""A whole job of the scenario kills: it forks the nodes, kills some, and replaces each."""
+"""A whole job of the scenario kills."""
 
 import argparse
-import ctypes
-import dataclasses
 import json
-import multiprocessing
-import os
-import random
-import select
-import signal
-import struct
-import time
-import zlib
-from collections.abc import Callable
 from functools import partial
-from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import bpsr
-import bpsr.elastic
 import byteps.torch as bps
 import torch
-import torch._dynamo  # The first optimizer would import it, in every worker.
 from bpsr.torch.elastic import TorchState, run
 
-from lab.forks import PR_SET_PDEATHSIG
-from lab.processes import free_port
-from lab.ranks import fashion, steps
+from lab.ranks import fashion, steps, victims
 
-WORKERS, SERVERS, MIN_SIZE = 4, 2, 2
 STEPS_PER_COMMIT = 10
-# A server that had no share is lost without a new generation.
-UNDISTURBED_STEPS = 20
-LONGEST_STEP_SECONDS = 0.03
-NEWS = struct.Struct("5qdqd")
 
 
-class News(NamedTuple):
-    """Of a step that a worker has finished. A pipe keeps so short a write whole."""
-
-    pid: int
-    generation: int
-    step: int
-    size: int
-    servers: int
-    time: float
-    checksum: int
-    """Of the weights, if it has committed; else -1."""
-    accuracy: float
-
-
-def work(machine: int, pipe: int, train: fashion.Images, test: fashion.Images) -> None:
-    os.environ["DMLC_WORKER_ID"] = str(machine)
+def work(train: fashion.Images, test: fashion.Images, machine: int, pipe: int) -> None:
     model = fashion.network(seed=1 + machine)
     sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, nesterov=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(sgd, fashion.STEPS)
     bps.init()
     optimizer = bps.DistributedOptimizer(sgd, model.named_parameters())
 
-    def tell(step: int, checksum: int, accuracy: float = -1) -> None:
-        place = os.getpid(), bpsr.elastic.generation().number, step, bps.size()
-        os.write(pipe, NEWS.pack(*place, bpsr.info().servers, time.monotonic(), checksum, accuracy))
-
-    def checksum() -> int:
-        weights = torch.nn.utils.parameters_to_vector(model.parameters())
-        return zlib.crc32(weights.detach().numpy().data)
-
     @run
     def train_from(state: TorchState) -> None:
         while state.step < fashion.STEPS:
-            generator = torch.Generator().manual_seed(WORKERS * state.step + bps.rank())
+            generator = torch.Generator().manual_seed(victims.WORKERS * state.step + bps.rank())
             steps.step(model, optimizer, train.draw(generator))
             schedule.step()
             state.step += 1
             commits = state.step % STEPS_PER_COMMIT == 0
-            tell(state.step, checksum() if commits else -1)
+            victims.tell(pipe, state.step, victims.checksum(model) if commits else -1)
             if commits:
                 state.commit()
 
     train_from(TorchState(model, optimizer, schedule=schedule, step=0))
-    tell(fashion.STEPS, checksum(), 100 * test.count_right(model) / len(test))
+    victims.tell(
+        pipe, fashion.STEPS, victims.checksum(model), 100 * test.count_right(model) / len(test)
+    )
     bps.shutdown()
-
-
-def fork(function: Callable[[], object]) -> BaseProcess:
-    def enter() -> None:
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        function()
-
-    process = multiprocessing.get_context("fork").Process(target=enter, daemon=True)
-    process.start()
-    return process
-
-
-@dataclasses.dataclass
-class Node:
-    role: str
-    function: Callable[[], object]
-
-    def start(self) -> None:
-        self.process = fork(self.function)
-
-
-class Job:
-    def __init__(self, build: Path) -> None:
-        self._pipe, end = os.pipe()
-        images = fashion.Images("train"), fashion.Images("t10k")
-        sched, server = (str(build / f"bpsr-{name}") for name in ("sched", "server"))
-        self._scheduler = Node("scheduler", partial(os.execl, sched, sched))
-        self.workers = [Node("worker", partial(work, n, end, *images)) for n in range(WORKERS)]
-        self.servers = [Node("server", partial(os.execl, server, server)) for _ in range(SERVERS)]
-        self.news: list[News] = []
-        self._latest: dict[int | None, News] = {}
-        for node in (self._scheduler, *self.workers, *self.servers):
-            node.start()
-
-    def latest(self, worker: Node) -> News:
-        return self._latest.get(worker.process.pid, News(0, 0, 0, 0, 0, 0, -1, -1))
-
-    def is_over(self) -> bool:
-        return any(self.latest(worker).accuracy >= 0 for worker in self.workers)
-
-    def read(self, seconds: float = 1) -> None:
-        if select.select([self._pipe], [], [], seconds)[0]:
-            for fields in NEWS.iter_unpack(os.read(self._pipe, 1024 * NEWS.size)):
-                self.news.append(News(*fields))
-                self._latest[self.news[-1].pid] = self.news[-1]
-        for node in (self._scheduler, *self.workers):
-            if node.process.exitcode not in (None, 0, -signal.SIGKILL):
-                raise SystemExit(f"a {node.role} failed")
-
-    def await_full_strength(self, step: int) -> None:
-        def is_ready(news: News) -> bool:
-            return news.step >= step and (news.size, news.servers) == (WORKERS, SERVERS)
-
-        while not self.is_over() and not all(map(is_ready, map(self.latest, self.workers))):
-            self.read()
-
-    def kill(self, victim: Node) -> float:
-        """Gives the time until every other worker has finished a step without the victim."""
-        self.read(0)
-        before, first, start = self.latest(self.workers[0]), len(self.news), time.monotonic()
-        victim.process.kill()
-        waiting = {worker.process.pid for worker in self.workers if worker is not victim}
-        while True:
-            self.read()
-            for news in self.news[first:]:
-                is_past = news.step > before.step + UNDISTURBED_STEPS or news.accuracy >= 0
-                if news.generation > before.generation or is_past:
-                    waiting.discard(news.pid)
-                if not waiting:
-                    return news.time - start
-
-    def finish(self) -> None:
-        while any(worker.process.is_alive() for worker in self.workers):
-            self.read(0.1)
-        self.read(0)
 
 
 def main() -> None:
@@ -165,37 +46,9 @@ def main() -> None:
     parser.add_argument("--kills", type=int, required=True)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    os.environ.update(
-        DMLC_PS_ROOT_URI=f"127.0.0.1:{free_port()}",
-        DMLC_NUM_WORKER=str(WORKERS),
-        DMLC_NUM_SERVER=str(SERVERS),
-        BPSR_MIN_SIZE=str(MIN_SIZE),
-    )
-    job, kills, start = Job(arguments.build), [], time.monotonic()
-    for number in range(arguments.kills):
-        step = int(0.9 * fashion.STEPS * (number + random.random()) / arguments.kills)
-        job.await_full_strength(step)
-        if job.is_over():
-            break
-        time.sleep(random.uniform(0, LONGEST_STEP_SECONDS))
-        victim = random.choice(job.workers + job.servers)
-        kills.append({"role": victim.role, "step": step, "seconds": job.kill(victim)})
-        victim.start()
-    job.finish()
-    checksums: dict[tuple[int, int], set[int]] = {}
-    for news in job.news:
-        if news.checksum >= 0:
-            checksums.setdefault((news.generation, news.step), set()).add(news.checksum)
-    document: dict[str, Any] = {
-        "torch": torch.__version__,
-        "seconds": time.monotonic() - start,
-        "kills": kills,
-        "generations": max(news.generation for news in job.news),
-        "commits": len(checksums),
-        "unequal_commits": sum(len(values) > 1 for values in checksums.values()),
-        "accuracy": min(news.accuracy for news in job.news if news.accuracy >= 0),
-    }
-    print(json.dumps(document))
+    images = fashion.Images("train"), fashion.Images("t10k")
+    job = victims.Job(arguments.build, partial(work, *images))
+    print(json.dumps(job.run(arguments.kills, fashion.STEPS)))
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ def kills(setup: Setup) -> Outcome:
                 Figure(f"longest pause for a {role}", max(seconds), "<=", 2, "s", detail)
             )
     commits = f"of {harmed['commits']}, in {harmed['generations']} generations"
-    loss = calm["accuracy"] - harmed["accuracy"]
-    accuracies = f"{harmed['accuracy']:.2f}%, and {calm['accuracy']:.2f}% undisturbed"
+    loss = calm["score"] - harmed["score"]
+    accuracies = f"{harmed['score']:.2f}%, and {calm['score']:.2f}% undisturbed"
     figures += [
         Figure("commits that differ by rank", harmed["unequal_commits"], "<=", 0, "", commits),
         Figure("difference in accuracy", abs(loss), "<=", 1, "pt", accuracies),
