@@ -61,14 +61,15 @@ def check_end(scheduler, server, veterans, newcomers):
     for first, _, _, globals_by_step, _ in results[2:]:
         assert first > replicas.DEATH_STEP
         start = globals_by_step[first]
-        assert any(np.array_equal(start, each) for each in results[0][3].values())
+        nearby = range(first - replicas.EVERY, first + replicas.EVERY)
+        assert any(np.array_equal(start, results[0][3].get(step)) for step in nearby)
         assert not np.array_equal(start, results[0][3][0])
 
 
 def test_losses_cost_no_step_and_a_newcomer_starts_from_the_global_weights(cluster):
     survivors = lose_one(cluster)
-    misfit = cluster.add_machine(replicas.train, 5, replicas.EVERY + 1)
-    assert "every is 5" in misfit.finish(1).stderr
+    misfit = cluster.add_machine(replicas.train, 5, 1)
+    assert "every is 1" in misfit.finish(1).stderr
     check_end(*survivors, [cluster.add_machine(replicas.train, 7)])
 
 
@@ -83,3 +84,25 @@ def test_a_loss_is_noticed_between_exchanges(cluster):
     _, server, workers = lose_one(cluster, every=10**6)
     server.kill()
     assert [worker.news() for worker in workers] == [(2, 0)] * 2
+
+
+def test_a_loss_at_the_start_and_a_newcomer_in_a_finish(cluster):
+    cluster.settings["BPSR_MIN_SIZE"] = 1
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=2")
+    _, veteran = (cluster.add_machine(replicas.train_in_epochs, n) for n in range(2))
+    assert veteran.news() == "add a replica"
+    newcomer = cluster.add_machine(replicas.train_in_epochs, 2)
+    ends = veteran.news()
+    assert (len(ends), newcomer.news()) == (3, ends)
+    wait_for_success([veteran, newcomer, scheduler])
+
+
+def test_a_site_s_ranks_regroup_together(cluster, tmp_path):
+    cluster.settings |= {"BPSR_MIN_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo", "BPSR_SERVER_SHARE": 100}
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=2", "--servers=1")
+    server, train = cluster.add_daemon("bpsr-server"), replicas.train_a_site_that_hears_unequally
+    workers = [cluster.add_machine(train, n, tmp_path / "site") for n in range(2)]
+    assert workers[0].news() == "kill the server"
+    server.kill()
+    assert workers[0].news() == workers[1].news()
+    wait_for_success([*workers, scheduler])

@@ -1,6 +1,8 @@
 """Usage: torchrun ... checks.py FOLDER, on four ranks"""
 
+import contextlib
 import copy
+import gc
 import io
 import pathlib
 import sys
@@ -132,7 +134,18 @@ def check_training_may_go_on_after_a_finish():
 def check_weights_that_are_loaded_before_the_first_step_are_the_start():
     learner = made(model_of(9), **PLAIN)
     learner[0].load_state_dict(model_of(0).state_dict())
-    assert_rounding_apart(trained(learner, 10), plain_method().train(10))
+    resumed = load(made(**PLAIN), saved(learner))
+    for each in (learner, resumed):
+        assert_rounding_apart(trained(each, 10), plain_method().train(10))
+
+
+def check_torch_s_default_device_is_not_bpsr_s():
+    model, _, diloco = learner = made(Assorted())
+    learn(*learner[:2], batch_of(RANK, 0))
+    with torch.device("meta"):
+        diloco.load_state_dict(diloco.state_dict())
+        diloco.finish()
+    assert_same_everywhere(model.norm.running_mean)
 
 
 class Assorted(nn.Module):
@@ -227,22 +240,37 @@ def check_a_state_resumes_exactly_from_any_step():
         assert torch.equal(trained(load(learner, states[8]), 12, 8), expected)
 
 
-def check_one_rank_may_save_and_any_may_load():
+def check_one_rank_may_save_for_all():
     model, optimizer, _ = learner = made(delay=4)
-    for step in range(8):
+    for step in range(7):
         learn(model, optimizer, batch_of(RANK, step))
     data = bpsr.broadcast_object(saved(learner) if RANK == 0 else None)
     before = flat(learner[2].global_weights().values())
     trained(learner, 0)
-    for loaders in ([2], range(SIZE)):
-        resumed = load(made(delay=4), data) if RANK in loaders else made(delay=4)
-        resumed[2].skip()
-        assert resumed[2].steps == 9
-        assert_same_everywhere(after := flat(resumed[2].global_weights().values()))
-        assert (after - before).norm() < (after - flat(model_of(0).parameters())).norm()
-        assert_same_everywhere(trained(resumed, 14, 9))
+    resumed = load(made(delay=4), data)
+    resumed[2].skip()
+    assert resumed[2].steps == 8
+    assert torch.equal(flat(resumed[2].global_weights().values()), before)
+    assert_same_everywhere(trained(resumed, 14, 8))
+    partly = load(made(delay=4), data) if RANK != 2 else made(delay=4)
+    with pytest.raises(bpsr.Error, match="rank 2 has not loaded"):
+        partly[2].skip()
     with pytest.raises(ValueError, match="every is 5"):
         load(made(every=6), data)
+
+
+def check_a_replica_with_an_older_state_keeps_nobody_waiting():
+    model, optimizer, _ = learner = made()
+    for step in range(30):
+        learn(model, optimizer, batch_of(RANK, step))
+        if step == (2 if RANK == 1 else 29):
+            data = saved(learner)
+    trained(learner, 0)
+    resumed = load(made(), data)
+    for _ in range(8):
+        resumed[2].skip()
+        dist.barrier()
+    assert_same_everywhere(trained(resumed, 0))
 
 
 def batch_of_site(site, step):
@@ -306,6 +334,41 @@ def check_replicas_that_differ_are_refused():
         made(every=5 + (RANK == 3))
     with pytest.raises(bpsr.Error, match="shapes"):
         made(nn.Linear(3, 3 + (RANK == 1)))
+
+
+def check_several_optimizers_make_one_step():
+    model = model_of(RANK)
+    optimizers = [adamw(layer) for layer in model[::2]]
+    diloco = DiLoCo(model, optimizers, 5, **STREAMING)
+    for step in range(12):
+        model.zero_grad()
+        loss_of(model, batch_of(RANK, step)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    diloco.finish()
+    assert_rounding_apart(flat(model.parameters()), streaming_method().train(12))
+
+
+def check_a_replica_that_has_diverged_fails_before_it_sends():
+    model, _, diloco = learner = made(**PLAIN)
+    diloco.skip()
+    model[0].weight.data[0, 0] = torch.nan
+    with pytest.raises(FloatingPointError):
+        trained(learner, 5)
+    assert flat(diloco.global_weights().values()).isfinite().all()
+
+
+def check_mistakes_are_warned_of():
+    gc.collect()
+    with pytest.warns(UserWarning, match="one replica") if RANK == 0 else contextlib.nullcontext():
+        made(DistributedDataParallel(model_of(0)))
+    model, _, diloco = made()
+    learn(model, adamw(model), batch_of(RANK, 0))
+    with pytest.warns(UserWarning, match="no step"):
+        diloco.finish()
+    with pytest.warns(UserWarning, match="finish"):
+        made()[2].skip()
+        gc.collect()
 
 
 def check_bad_options_are_named():

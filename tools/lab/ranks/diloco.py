@@ -43,8 +43,8 @@ def main() -> None:
             weights = diloco.global_weights().values() if diloco else model.parameters()
             points.append((step, time.monotonic() - start, parameters_to_vector(weights).detach()))
     waited = torch.tensor(diloco.waited_seconds if diloco else 0.0)
-    dist.all_reduce(waited)
-    rank, size = dist.get_rank(), dist.get_world_size()
+    dist.all_reduce(waited, dist.ReduceOp.MAX)
+    rank = dist.get_rank()
     dist.destroy_process_group()
 
     # Afterwards, so that it takes none of the training's time.
@@ -52,7 +52,7 @@ def main() -> None:
     for step, seconds, vector in points if rank == 0 else ():
         vector_to_parameters(vector, model.parameters())
         curve.append({"step": step, "seconds": seconds, "loss": text.validate(model)})
-    print(json.dumps({"torch": torch.__version__, "waited": waited.item() / size, "curve": curve}))
+    print(json.dumps({"torch": torch.__version__, "waited": waited.item(), "curve": curve}))
 
 
 if __name__ == "__main__":

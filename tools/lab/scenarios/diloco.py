@@ -89,7 +89,7 @@ def far(setup: Setup) -> Outcome:
     )
     sooner = goal["seconds"] / reached["seconds"]
     figures = [
-        Figure("time spent waiting", 100 * ours["waited"] / end["seconds"], "<", 10, "%", pace),
+        Figure("most time in waits", 100 * ours["waited"] / end["seconds"], "<", 10, "%", pace),
         Figure(f"sooner to a loss of {goal['loss']:.3f}", sooner, ">=", 20, "x", detail),
     ]
     return Outcome(figures, {DILOCO: ours, GLOO: theirs})

@@ -11,7 +11,7 @@ from ... import _compression_state
 from ..._arrays import Array
 from ..._native import Error
 from .exchange import Exchange, Result
-from .replica import Progress, Replica
+from .replica import Replica
 
 _VERSION = 1
 
@@ -29,6 +29,10 @@ def _array(tensor: torch.Tensor) -> Array:
     return np.copy(tensor.cpu().numpy())
 
 
+def _tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array.copy())
+
+
 def save(replica: Replica) -> dict[str, Any]:
     """An exchange that has failed is saved as one that has yet to start. Its step raises that."""
     pending, news = [], [fragment.has_news for fragment in replica.fragments]
@@ -41,18 +45,19 @@ def save(replica: Replica) -> dict[str, Any]:
         if result is None:
             news[number % len(news)] |= exchange.had_news
         else:
-            changes = [torch.tensor(change) for change in result.changes]
+            changes = [_tensor(change) for change in result.changes]
             pending.append((exchange.deadline, exchange.had_news, changes))
     coded = _compression_state.save(run.compression for run in replica.runs)
     state = {
         "version": _VERSION,
         "shape": _shape(replica),
         "progress": dataclasses.asdict(replica.progress),
+        "has_history": replica.has_history,
         "news": news,
         "pending": pending,
-        "outer": [torch.tensor(run.outer) for run in replica.runs],
+        "outer": [_tensor(run.outer) for run in replica.runs],
         "local": [torch.from_numpy(run.local()) for run in replica.runs],
-        "compression": [None if each is None else torch.tensor(each) for each in coded],
+        "compression": [None if each is None else _tensor(each) for each in coded],
     }
     # torch.distributed.checkpoint keeps one rank's value for each key, and takes a tuple as it is.
     return {f"rank {replica.peers.everyone.job.rank}": (state,)}
@@ -72,9 +77,12 @@ def load(replica: Replica, state_dict: Mapping[str, Any]) -> None:
                 "load what the same shard of the same model saved, with the same options"
             )
     if replica.is_late:
+        if state["has_history"] and replica.progress.steps == 0:
+            raise Error("the job has begun without that state; load it on every replica")
         return
     replica.stop()
-    replica.progress, replica.has_history = Progress(**state["progress"]), True
+    vars(replica.progress).update(state["progress"])
+    replica.has_history = state["has_history"]
     for fragment, has_news in zip(replica.fragments, state["news"], strict=True):
         fragment.has_news = has_news
     for deadline, had_news, changes in state["pending"]:

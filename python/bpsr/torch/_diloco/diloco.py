@@ -1,14 +1,28 @@
 """The class that users see."""
 
-from collections.abc import Mapping
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from ... import _ending
 from . import checkpoint, hooks, options
-from .replica import Replica
+from .replica import Progress, Replica
 from .weights import Weights
+
+
+def _innermost(optimizer: Optimizer) -> Optimizer:
+    """Accelerate and Lightning wrap the optimizer whose step has the hooks."""
+    inner = getattr(optimizer, "optimizer", None)
+    return _innermost(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def _warn_if_unfinished(progress: Progress, saved_at: list[int]) -> None:
+    if progress.clock > 0 and [progress.steps] != saved_at and not _ending.is_failing():
+        warnings.warn("DiLoCo ends with replicas that differ; call its finish()", stacklevel=1)
 
 
 class DiLoCo:
@@ -23,7 +37,7 @@ class DiLoCo:
     def __init__(
         self,
         model: torch.nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         every: int = 50,
         *,
         outer_lr: float = 0.5,
@@ -45,11 +59,14 @@ class DiLoCo:
             alpha=alpha,
             compression=compression,
         )
-        self._replica = Replica(Weights(model, optimizer), chosen, group)
-        # Accelerate and Lightning wrap the optimizer whose step has the hooks.
-        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
-            optimizer = inner
-        hooks.attach(optimizer, self._replica.begin, self._replica.count_step)
+        given = optimizer if isinstance(optimizer, Sequence) else [optimizer]
+        *others, last = map(_innermost, given)
+        self._replica = Replica(Weights(model, [*others, last]), chosen, group)
+        for other in others:
+            hooks.attach(other, self._replica.begin, lambda: None)
+        hooks.attach(last, self._replica.begin, self._replica.count_step)
+        self._saved_at = [0]
+        weakref.finalize(self._replica, _warn_if_unfinished, self._replica.progress, self._saved_at)
 
     @property
     def steps(self) -> int:
@@ -68,7 +85,10 @@ class DiLoCo:
 
     def finish(self) -> None:
         """Every rank calls it, and then all hold the same weights. Training may go on after it."""
-        self._replica.weights.reshard()
+        weights = self._replica.weights
+        if self.steps == 0 and any(each.grad is not None for each in weights.trained.values()):
+            warnings.warn("DiLoCo has seen no step; give it the loop's optimizer", stacklevel=2)
+        weights.reshard()
         self._replica.finish()
 
     def global_weights(self) -> dict[str, torch.Tensor]:
@@ -79,9 +99,11 @@ class DiLoCo:
 
     def state_dict(self) -> dict[str, Any]:
         """It waits for the averages in flight, and for no call of another rank's."""
+        self._saved_at[0] = self.steps
         return checkpoint.save(self._replica)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Once training has begun, every rank must call it."""
         self._replica.weights.reshard()
         checkpoint.load(self._replica, state_dict)
+        self._saved_at[0] = self.steps

@@ -31,14 +31,19 @@ class Exchange:
 
     def start(self, fragment: Fragment, peers: Peers, compression: str, is_training: bool) -> None:
         """A replica that has finished goes on taking part, with zeros, until all have."""
-        everyone, self._size = peers.everyone, peers.everyone.size
+        runs, everyone, self._size = fragment.runs, peers.everyone, peers.everyone.size
+        changes = [run.change() if self.had_news else np.zeros_like(run.outer[0]) for run in runs]
+        if not all(np.isfinite(change).all() for change in changes):
+            raise FloatingPointError(
+                "this replica has weights that are NaN or infinite, which DiLoCo won't spread to "
+                "the others; lower the learning rate, or clip the gradients"
+            )
         tally = np.array([self.had_news, is_training, peers.newcomers()], np.int32)
         self._handles.append(
-            push_pull_async(tally, False, "tally", group=everyone, timeout=peers.timeout)
+            push_pull_async(tally, False, "DiLoCo's tally", group=everyone, timeout=peers.timeout)
         )
-        for run in fragment.runs:
+        for run, change in zip(runs, changes, strict=True):
             group = peers.holding(run.split)
-            change = run.change() if self.had_news else np.zeros_like(run.outer[0])
             run.compression.attach(group, run.name)
             self._handles.append(
                 push_pull_async(

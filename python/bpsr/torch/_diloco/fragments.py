@@ -89,6 +89,6 @@ def cut(trained: Mapping[str, Tensor], count: int) -> list[Fragment]:
         sizes[lightest] += tensor.numel()
         shares[lightest].setdefault(split_of(tensor), {})[name] = tensor
     return [
-        Fragment([Run(f"fragment {number}.{at}", *each) for at, each in enumerate(share.items())])
+        Fragment([Run(f"DiLoCo {number}.{at}", *each) for at, each in enumerate(share.items())])
         for number, share in enumerate(shares)
     ]

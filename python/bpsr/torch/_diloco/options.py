@@ -51,6 +51,8 @@ def choose(
 ) -> Options:
     """Fills in the defaults. Raises ValueError."""
     every = _whole(every, "every", 1)
+    if streaming not in (True, False):
+        raise ValueError(f"streaming is {streaming!r}; give True or False")
     if fragments is None:
         fragments = min(_FRAGMENTS, every) if streaming else 1
     if delay is None:

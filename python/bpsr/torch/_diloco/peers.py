@@ -2,6 +2,7 @@
 
 import collections
 import time
+import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -16,6 +17,7 @@ from ... import _current, elastic
 from ..._compression_state import get_compression_state
 from ..._elementwise import broadcast_async, push_pull_async
 from ..._job import Group, Job
+from ..._membership import barrier
 from ..._native import Error, Status
 from ..._objects import allgather_state
 from .weights import Split, bytes_of, checksum, shard_of, split_of
@@ -56,7 +58,10 @@ def _resolve(group: object) -> tuple[Group, float | None]:
             call = communicator.named_call("DiLoCo")
             return call.group, call.timeout
     if group is not None:
-        raise Error("DiLoCo's group must be one of bpsr's; make it with backend=\"bpsr\"")
+        raise Error(
+            f"DiLoCo's group is a {type(group).__name__} that bpsr doesn't serve; give one from "
+            'bpsr.new_group, or a process group with the backend "bpsr"'
+        )
     if (job := _current.peek()) is None:
         raise Error('DiLoCo needs a job; first call bpsr.init() or init_process_group("bpsr")')
     return job.world, None
@@ -95,6 +100,7 @@ class Peers:
         self._roll = dict(sorted(roll.items(), key=lambda item: item[1].seniority, reverse=True))
         self._check_terms(own)
         self._await_whole_replicas(own)
+        self._check_plain_job(own)
         for number, (split, place) in enumerate(own.places.items()):
             if split not in self._holders:
                 ranks = [rank for rank, entry in roll.items() if entry.places.get(split) == place]
@@ -115,6 +121,26 @@ class Peers:
                     f"DiLoCo's {name} is {entry.terms[name]} on rank {rank}, but "
                     f"{senior.terms[name]} on rank {first}; give every replica the same"
                 )
+        if any(entry.terms != own.terms for entry in self._roll.values()):
+            self._await_departure()
+
+    def _check_plain_job(self, own: Entry) -> None:
+        if self.is_elastic:
+            return
+        without = [rank for rank, entry in self._roll.items() if not entry.has_history]
+        if 0 < len(without) < len(self._roll):
+            text = f"rank {without[0]} has not loaded DiLoCo's state; load one on every rank"
+            raise Error(text, Status.MISMATCH)
+        if own.is_new and 1 < own.replica_size == len(self._roll) and self.everyone.rank == 0:
+            warnings.warn(
+                "DDP or FSDP2 makes all of DiLoCo's ranks one replica, so every step waits for the "
+                "network; pass the model unwrapped, or wrap it over each site's own ranks",
+                stacklevel=1,
+            )
+
+    def _await_departure(self) -> None:
+        """Raises when a rank that is being turned away has gone."""
+        barrier(name="departure", group=self.everyone)
 
     def _await_whole_replicas(self, own: Entry) -> None:
         """Part of a replica can't step, so the others would never get to admit the rest of it."""
@@ -125,7 +151,7 @@ class Peers:
                 time.sleep(_POLL_S)
             if own.is_new and own.replica_size > 1:
                 raise self._turn_away(f"not all {own.replica_size} ranks of its replica came")
-            raise Error("a replica came only in part", Status.REGROUP)
+            self._await_departure()
 
     def holding(self, split: Split) -> Group:
         """The ranks that have the same shard as this one."""

@@ -43,12 +43,18 @@ class Replica:
         """Its global weights come from training, and not from its own model."""
         self.is_late = False
         """It has joined a job that was training, and has yet to step."""
-        self._is_made = self._is_running = self._is_agreed = False
+        self._is_made = self._is_running = self._is_agreed = self._is_elastic = False
         self._idle = 0
         """The exchanges in a row for which no replica was training."""
-        self.peers = Peers(group)
+        self._peers: Peers | None = None
         self._surviving(lambda: None)
-        self._is_made = True
+        self._is_made, self._is_elastic = True, self.peers.is_elastic
+
+    @property
+    def peers(self) -> Peers:
+        if self._peers is None:
+            self._peers = Peers(self._group)
+        return self._peers
 
     # ---- Exchanges ----
 
@@ -126,9 +132,22 @@ class Replica:
         states = {(*each.places.values(), *each.checksums) for each in roll}
         return len(states) == len(shards) and len({each.position for each in roll}) == 1
 
+    def _catch_up(self, roll: list[Entry], starts_afresh: bool) -> None:
+        own = self.progress
+        own.finishes, own.applied, _ = roll[0].position
+        steps, clock = max((e.steps, e.clock) for e in roll if e.position[0] == own.finishes)
+        if not self.has_history:
+            # The others' loops may have yet to act on their last step, as with a finish.
+            redone = not self._is_made and clock > 0
+            own.steps, own.clock = steps - redone, clock - redone
+        elif starts_afresh:
+            own.clock = 0
+        elif own.clock * len(self.fragments) < own.applied * self.options.every:
+            own.clock = clock
+
     def _agree(self) -> None:
         """Gives all replicas the global weights of the one that is furthest on."""
-        peers, own = self.peers, self.progress
+        peers = self.peers
         if not self.has_history:
             for run in self.runs:
                 run.start_from_local()
@@ -158,11 +177,7 @@ class Replica:
             run.outer = outers.get(at, run.outer)
             if starts_afresh or is_behind:
                 run.mix(0 if starts_afresh else self.options.alpha)
-        if starts_afresh:
-            own.clock = senior.clock
-        if not self.has_history:
-            own.steps = senior.steps
-        own.finishes, own.applied, _ = senior.position
+        self._catch_up(roll, starts_afresh)
         self.is_late |= not self._is_made and not senior.is_new
         self.has_history = self._is_running = self._is_made or self.is_late
         self._idle, self._is_agreed = 0, True
@@ -174,14 +189,22 @@ class Replica:
                 if not self._is_agreed:
                     self._agree()
                 work()
-                return
+                must_regroup = False
             except Error as error:
+                if error.status == Status.LEFT and not elastic.is_retryable(error):
+                    remedy = "every rank must call DiLoCo's finish() before it leaves"
+                    raise Error(f"{error}; {remedy}", Status.LEFT) from error
                 if not elastic.is_retryable(error):
                     raise
+                must_regroup = True
+            # A rank that regrouped alone would wait for one that waits for it in a backward pass.
+            if self._is_made and self._is_elastic:
+                must_regroup = self.weights.vote(must_regroup)
+            if not must_regroup:
+                return
             self._take_back_pending()
-            self._is_agreed = False
+            self._is_agreed, self._peers = False, None
             elastic.regroup(self.progress.steps if self.has_history else None)
-            self.peers = Peers(self._group)
 
     # ---- What the program does ----
 
@@ -204,8 +227,13 @@ class Replica:
 
     def stop(self) -> None:
         """Ends the exchanges, for a state to be loaded. The next step agrees anew."""
+        if self._is_running and self._is_elastic:
+            raise Error(
+                "in an elastic job, load DiLoCo's state only before the first step",
+                Status.UNSUPPORTED,
+            )
         if self._is_running:
-            self._surviving(self._drain)
+            self._drain()
         self.pending.clear()
         self._is_running = False
 

@@ -1,10 +1,12 @@
 """A replica's tensors, as this rank holds them."""
 
+import math
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -34,7 +36,7 @@ def shard_of(tensor: Tensor) -> Tensor:
 
 def bytes_of(tensor: Tensor) -> Array:
     """A copy of its shard."""
-    flat = torch.empty(shard_of(tensor).numel(), dtype=shard_of(tensor).dtype)
+    flat = torch.empty(shard_of(tensor).numel(), dtype=shard_of(tensor).dtype, device="cpu")
     return flat.copy_(shard_of(tensor).reshape(-1)).view(torch.uint8).numpy()
 
 
@@ -60,10 +62,11 @@ def _distinct(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 class Weights:
     """trained are those that DiLoCo exchanges, by name. The rest is frozen, or a buffer."""
 
-    def __init__(self, model: torch.nn.Module, optimizer: Optimizer) -> None:
+    def __init__(self, model: torch.nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self._model = model
         self.reshard()
-        stepped = (each for group in optimizer.param_groups for each in group["params"])
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        stepped = (each for group in groups for each in group["params"])
         loose = ((f"the optimizer's parameter {at}", each) for at, each in enumerate(stepped))
         named = [*model.named_parameters(), *loose]
         self.trained = _distinct((name, each) for name, each in named if each.requires_grad)
@@ -71,6 +74,7 @@ class Weights:
         self._frozen = {name: each for name, each in everything.items() if name not in self.trained}
         if not self.trained:
             raise ValueError("the model has no parameter that requires a gradient")
+        self._groups = self._process_groups()
 
     def reshard(self) -> None:
         """After a forward pass alone, FSDP2 may hold whole copies, which a change would miss."""
@@ -106,15 +110,28 @@ class Weights:
                 raise ValueError("the model is sharded over two meshes of one size; use one mesh")
         return found
 
-    def replica(self) -> tuple[int, int]:
-        """How many ranks it has, and the first of them in torch's numbers."""
+    def _process_groups(self) -> list[Any]:
+        """Those of DDP, or one for each dimension of the widest mesh."""
         for module in self._model.modules():
             if isinstance(module, DistributedDataParallel):
-                ranks = torch.distributed.get_process_group_ranks(module.process_group)
-                return len(ranks), min(ranks)
+                return [module.process_group]
         tensors: list[Any] = list(self.trained.values())
-        meshes = [each.device_mesh.mesh for each in tensors if hasattr(each, "device_mesh")]
-        return max(((mesh.numel(), int(mesh.min())) for mesh in meshes), default=(1, 0))
+        meshes = [each.device_mesh for each in tensors if hasattr(each, "device_mesh")]
+        return list(max(meshes, key=lambda mesh: mesh.size()).get_all_groups()) if meshes else []
+
+    def replica(self) -> tuple[int, int]:
+        """How many ranks it has, and in torch's numbers one that is low for rank 0's replica."""
+        ranks = [dist.get_process_group_ranks(group) for group in self._groups]
+        return math.prod(map(len, ranks)), min(map(min, ranks), default=0)
+
+    def vote(self, is_for: bool) -> bool:
+        """Whether any of the replica's ranks is. All of them call it."""
+        if not self._groups:
+            return is_for
+        votes = torch.tensor([int(is_for)], device=next(iter(self.trained.values())).device)
+        for group in self._groups:
+            dist.all_reduce(votes, dist.ReduceOp.MAX, group)
+        return bool(votes)
 
     def signature(self) -> int:
         """Of the shapes and types, which are the same on every rank."""
