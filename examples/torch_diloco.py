@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn import functional
 
 SYMBOLS, CONTEXT, WIDTH, HEADS, LAYERS = 128, 32, 64, 2, 2
-BATCH, RATE, WARM_UP, STEPS = 8, 2e-3, 50, 20_000
+BATCH, RATE, WARM_UP, STEPS = 8, 2e-3, 50, 25_000
 
 
 class Block(nn.Module):

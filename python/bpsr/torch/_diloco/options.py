@@ -6,8 +6,8 @@ import numbers
 
 from ..._compression import describe
 
-_FRAGMENTS = 2
-_ROUND_OVER_DELAY = 5
+_FRAGMENTS = 4
+_ROUND_OVER_DELAY = 2
 _ALPHA = 0.5
 
 
