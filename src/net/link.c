@@ -310,8 +310,10 @@ static void on_filled(void *user, struct msghdr *message, size_t bytes) {
     if (link->state == BPSR_LINK_CLOSING)
         return;
     link->unheard_ns = 0;
+    /* What went straight into a body is no reason to stage more. */
+    size_t placed = link->body != NULL ? link->frame.length - link->body_bytes : 0;
     take_bytes(link, bytes);
-    choose_staging(link, bytes >= BPSR_LINK_STAGING_BYTES - BPSR_FRAME_BYTES &&
+    choose_staging(link, bytes >= placed + BPSR_LINK_STAGING_BYTES - BPSR_FRAME_BYTES &&
                              link->frame.length < LARGE_BODY_BYTES);
 }
 
