@@ -232,6 +232,7 @@ void bpsr_generation_begin(struct bpsr_sched_job *job) {
         job->placer.partition_bytes = job->assembly.terms.partition_bytes.value;
         job->compression = job->ranks[0]->applicant.application.compression;
         job->placer.default_share = job->assembly.default_share;
+        job->placer.shares_servers = sched->persists;
         start_placer(job, seats);
     }
     free(seats);

@@ -77,6 +77,7 @@ struct bpsr_placer {
     struct bpsr_roster roster; /* job, size, machine_count, machine_of and host_names. */
     int32_t partition_bytes;   /* As the nodes agree; BPSR_UNSET for the default. */
     int32_t default_share;     /* For servers that name none; BPSR_UNSET has traffic decide. */
+    bool shares_servers;       /* Other jobs may use them too. */
 
     /* The placer sets this, and the owner may read it. */
     uint32_t seat_count; /* One more than the highest number. */

@@ -15,6 +15,7 @@ enum {
     SMALLEST_STEP_BYTES = 256 * 1024,
     LARGEST_STEP_BYTES = 64 << 20,
     RESTS_PER_STEP = 2,
+    LANES_PER_RANK = 16,
 };
 
 static bool is_listed(const struct bpsr_seat *seat) {
@@ -29,8 +30,21 @@ static void await(struct bpsr_seat *rank, struct bpsr_frame frame, const void *b
 
 /* ---- Placements ---- */
 
+/* Every lane costs each machine a connection, and spreads its bytes over shorter writes. Servers'
+ * reactors beyond what the ranks can keep busy would give nothing for that. */
+static int64_t most_lanes_each(const struct bpsr_placer *placer) {
+    int64_t useful = 0;
+    for (uint32_t rank = 0; rank < placer->roster.size; rank++)
+        useful += bpsr_max(placer->seats[rank]->service.lane_count, LANES_PER_RANK);
+    return bpsr_max(useful / (placer->seat_count - placer->roster.size), 1);
+}
+
 void bpsr_remap_list(struct bpsr_seat *seat) {
     struct bpsr_placer *placer = seat->placer;
+    /* Small jobs would all crowd onto a shared server's first reactors. */
+    if (!bpsr_seat_is_rank(seat) && !placer->shares_servers)
+        seat->service.lane_count =
+            (uint32_t)bpsr_min(seat->service.lane_count, most_lanes_each(placer));
     /* Its neighbours reach it by their local lanes. */
     if (seat->has_neighbours && placer->local_lanes > 0)
         seat->service.lane_count =

@@ -46,6 +46,24 @@ static void test_servers_and_ranks_share_so_that_links_are_equally_busy(struct f
     REQUIRE_FRACTION(4 * fraction_on(whole), 1 + 2 * fraction_on(&job->nodes[0]));
 }
 
+static uint32_t lanes_on_large_servers(struct fake_job *job) {
+    add_ranks(job, 2, 1);
+    for (int i = 0; i < 8; i++)
+        add_server(job, 1)->cores = 8;
+    job->placer.default_share = BPSR_WHOLE_SHARE;
+    start_placer(job);
+    return server_of(job, 0)->seat.service.lane_count;
+}
+
+static void test_a_small_job_uses_only_some_of_many_reactors(struct fake_job *job) {
+    assert_int_equal(lanes_on_large_servers(job), 4);
+}
+
+static void test_it_uses_all_of_a_pool_s(struct fake_job *job) {
+    job->placer.shares_servers = true;
+    assert_int_equal(lanes_on_large_servers(job), 8);
+}
+
 static void test_a_server_on_a_worker_s_host_takes_that_machine_s_part(struct fake_job *job) {
     add_ranks(job, 2, 1);
     struct fake_node *server = add_server(job, 1);
@@ -307,6 +325,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         WITH_FAKE_JOB(test_each_machine_s_first_rank_sums_without_servers),
         WITH_FAKE_JOB(test_servers_and_ranks_share_so_that_links_are_equally_busy),
+        WITH_FAKE_JOB(test_a_small_job_uses_only_some_of_many_reactors),
+        WITH_FAKE_JOB(test_it_uses_all_of_a_pool_s),
         WITH_FAKE_JOB(test_a_server_on_a_worker_s_host_takes_that_machine_s_part),
         WITH_FAKE_JOB(test_a_job_in_which_nobody_would_sum_fails),
         WITH_FAKE_JOB(test_the_start_waits_for_every_dial),
