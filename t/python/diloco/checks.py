@@ -241,18 +241,19 @@ def check_a_state_resumes_exactly_from_any_step():
 
 
 def check_one_rank_may_save_for_all():
-    model, optimizer, _ = learner = made(delay=4)
+    options = {"fragments": 2, "delay": 4}  # So step 8 applies nothing.
+    model, optimizer, _ = learner = made(**options)
     for step in range(7):
         learn(model, optimizer, batch_of(RANK, step))
     data = bpsr.broadcast_object(saved(learner) if RANK == 0 else None)
     before = flat(learner[2].global_weights().values())
     trained(learner, 0)
-    resumed = load(made(delay=4), data)
+    resumed = load(made(**options), data)
     resumed[2].skip()
     assert resumed[2].steps == 8
     assert torch.equal(flat(resumed[2].global_weights().values()), before)
     assert_same_everywhere(trained(resumed, 14, 8))
-    partly = load(made(delay=4), data) if RANK != 2 else made(delay=4)
+    partly = load(made(**options), data) if RANK != 2 else made(**options)
     with pytest.raises(bpsr.Error, match="rank 2 has not loaded"):
         partly[2].skip()
     with pytest.raises(ValueError, match="every is 5"):
