@@ -60,7 +60,7 @@ def save(replica: Replica) -> dict[str, Any]:
         "compression": [None if each is None else _tensor(each) for each in coded],
     }
     # torch.distributed.checkpoint keeps one rank's value for each key, and takes a tuple as it is.
-    return {f"rank {replica.peers.everyone.job.rank}": (state,)}
+    return {f"rank {replica.rank}": (state,)}
 
 
 def load(replica: Replica, state_dict: Mapping[str, Any]) -> None:

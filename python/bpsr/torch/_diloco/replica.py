@@ -47,6 +47,8 @@ class Replica:
         self._idle = 0
         """The exchanges in a row for which no replica was training."""
         self._peers: Peers | None = None
+        self.rank = 0
+        """In the last job that it had, which a checkpoint outlives."""
         self._surviving(lambda: None)
         self._is_made, self._is_elastic = True, self.peers.is_elastic
 
@@ -54,6 +56,7 @@ class Replica:
     def peers(self) -> Peers:
         if self._peers is None:
             self._peers = Peers(self._group)
+            self.rank = self._peers.everyone.job.rank
         return self._peers
 
     # ---- Exchanges ----
