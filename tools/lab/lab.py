@@ -221,7 +221,10 @@ class Lab:
             # wirefilter ends its first plug at a colon, but the plug can be a file that names one.
             Path(plug.name).write_text(f"tap://near{host}\n")
             command = [_find_tool("ip"), "netns", "exec", self._switch, _find_tool("wirefilter")]
-            command += ["-v", f"{plug.name}:tap://port{host}", "-d", f"{self._delay_ms:f}"]
+            command += ["-v", f"{plug.name}:tap://port{host}"]
+            # It drops fractions of a millisecond, so one direction takes the other's.
+            inward_ms = int(self._delay_ms)
+            command += ["-d", f"LR{inward_ms}", "-d", f"RL{2 * self._delay_ms - inward_ms:f}"]
             command += ["-l", f"{self._loss_percent / 2:f}"]
             with uninterrupted():
                 # Its input is a console, which has to stay open.

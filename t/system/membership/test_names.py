@@ -178,12 +178,12 @@ def test_a_job_that_fails_while_it_waits_names_its_own_cause_and_harms_no_other(
     twins = [arrive(pool, 0, BPSR_JOB_ID="twins") for _ in range(2)]
     for twin in twins:
         twin.joined().check_failed("CONFIG", "both claim rank 0")
-    waiting = arrive(pool, 0, BPSR_JOB_ID="resnet")
+    waiting = arrive(pool, 0, size=3, BPSR_JOB_ID="resnet")
     typo = pool.add_worker(RANK=1, WORLD_SIZE=2, BPSR_JOB_ID="resent", BPSR_JOIN_TIMEOUT=1)
     typo.joined().check_failed(
         "TIMEOUT", 'rank 0; this is job "resent", and job "resnet" is incomplete'
     )
-    arrive(pool, 1, BPSR_JOB_ID="resnet").kill()
+    arrive(pool, 1, size=3, BPSR_JOB_ID="resnet").kill()
     waiting.joined().check_failed("PEER", "was lost")
     run_to_the_end(pool, running)
 
