@@ -31,7 +31,9 @@ AC_ARG_WITH([jemalloc],
   [], [with_jemalloc=yes])
 
 # Contraction into fused multiply-adds would make sums depend on the instruction set.
-BPSR_CFLAGS="-std=c11 -pthread -ffp-contract=off -Wall -Wextra -Wshadow -Wformat=2"
+# With strict aliasing, GCC 12 keeps a circular list's head in registers across writes to its nodes.
+BPSR_CFLAGS="-std=c11 -pthread -ffp-contract=off -fno-strict-aliasing"
+BPSR_CFLAGS="$BPSR_CFLAGS -Wall -Wextra -Wshadow -Wformat=2"
 BPSR_CFLAGS="$BPSR_CFLAGS -Wstrict-prototypes -Wmissing-prototypes -Wundef -Wwrite-strings"
 AS_IF([test "$enable_werror" = yes], [BPSR_CFLAGS="$BPSR_CFLAGS -Werror"])
 AS_IF([test "$with_sanitizer" != no], [

@@ -25,6 +25,8 @@ static int set_facts(struct bpsr_fault *fault, int status, enum bpsr_cause cause
     fault->status = status;
     fault->cause = cause;
     fault->culprit = fault->reporter = (struct bpsr_node_id){0};
+    fault->error = 0;
+    fault->is_verdict = false;
     return status;
 }
 

@@ -3,6 +3,7 @@
 #ifndef BPSR_BASE_ERROR_H
 #define BPSR_BASE_ERROR_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -58,6 +59,9 @@ struct bpsr_fault {
     enum bpsr_cause cause;
     struct bpsr_node_id culprit;  /* The node that failed, or was lost. */
     struct bpsr_node_id reporter; /* Another that saw it. */
+    /* These two stay off the wire. */
+    int error;       /* The errno value behind a connection's failure, or 0. */
+    bool is_verdict; /* The peer broke the link to pass it on, for want of a scheduler. */
     uint16_t guess_offset;        /* Where text passes from what was seen to a guess, or 0. */
     char text[BPSR_FAULT_BYTES];
 };

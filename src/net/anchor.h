@@ -36,7 +36,13 @@ struct bpsr_draw {
 struct bpsr_kept {
     uint64_t bytes;
     struct bpsr_anchor anchor;
-    struct bpsr_pace pace; /* Of the step that made it. */
+    union {
+        struct bpsr_pace pace; /* A residual's: of the step that made it. */
+        struct {
+            uint32_t type;  /* Of weights that a rank has contributed. */
+            uint32_t epoch; /* In which a server's were last restored. */
+        } weights;
+    };
 };
 
 _Static_assert(sizeof(struct bpsr_kept) == 72, "a kept record's header has no padding");

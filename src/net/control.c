@@ -79,6 +79,7 @@ void bpsr_code_seal(struct bpsr_codec *codec, struct bpsr_seal *seal) {
 
 void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {
     BPSR_CODE(codec, roster->job);
+    BPSR_CODE(codec, roster->team);
     BPSR_CODE(codec, roster->node);
     BPSR_CODE(codec, roster->serves);
     BPSR_CODE(codec, roster->local_rank);
@@ -107,6 +108,16 @@ void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster) {
     }
 }
 
+void bpsr_fault_blame_rank(struct bpsr_fault *fault, uint32_t rank, const char *host_name) {
+    if (fault->is_verdict)
+        return;
+    fault->culprit = (struct bpsr_node_id){BPSR_NODE_RANK, rank};
+    bpsr_fault_reword(fault,
+                      "rank %u (%s) was lost while the job had no scheduler: %s; see its log, and "
+                      "restart the job",
+                      rank, host_name, fault->text);
+}
+
 void bpsr_code_service(struct bpsr_codec *codec, struct bpsr_service *service) {
     BPSR_CODE(codec, service->lane_count);
     BPSR_CODE(codec, service->memory_bytes);
@@ -121,6 +132,9 @@ void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placem
     BPSR_CODE(codec, placement->sums_locally);
     BPSR_CODE(codec, placement->dials_near);
     BPSR_CODE(codec, placement->wants_rates);
+    BPSR_CODE(codec, placement->restores);
+    BPSR_CODE(codec, placement->is_repeat);
+    BPSR_CODE(codec, placement->lanes_used);
     BPSR_CODE(codec, placement->server_count);
     BPSR_CODE(codec, placement->share_count);
     codec->bad |= placement->local_lanes > BPSR_MAX_CORES || placement->partition_bytes < 1 ||
@@ -139,10 +153,31 @@ void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placem
         BPSR_CODE(codec, share->machine);
         BPSR_CODE(codec, share->weight);
         BPSR_CODE(codec, share->first_lane);
+        BPSR_CODE(codec, share->serves);
+        BPSR_CODE(codec, share->speed);
         bpsr_code_service(codec, &share->service);
         codec->bad |= share->first_lane == 0 || share->first_lane > INT32_MAX ||
                       (i > 0 && share->machine < share[-1].machine);
         has_weight |= share->weight > 0;
     }
     codec->bad |= !has_weight;
+}
+
+void bpsr_code_standing(struct bpsr_codec *codec, struct bpsr_standing *standing) {
+    BPSR_CODE(codec, standing->job);
+    BPSR_CODE(codec, standing->scheduler);
+    BPSR_CODE(codec, standing->node);
+    codec->bad |= standing->node >= BPSR_MAX_RANKS + BPSR_MAX_SERVERS;
+}
+
+void bpsr_code_progress(struct bpsr_codec *codec, struct bpsr_progress *progress) {
+    uint32_t is_elastic = progress->seal.number != 0;
+    BPSR_CODE(codec, progress->epoch);
+    BPSR_CODE(codec, progress->cores);
+    BPSR_CODE(codec, progress->lacks_restoring);
+    BPSR_CODE(codec, progress->has_lost_lanes);
+    BPSR_CODE(codec, is_elastic);
+    if (is_elastic)
+        bpsr_code_seal(codec, &progress->seal);
+    codec->bad |= progress->epoch == 0 || progress->cores < 1 || progress->cores > BPSR_MAX_CORES;
 }

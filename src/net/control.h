@@ -61,6 +61,7 @@ struct bpsr_host_name {
 /* The assembled job, as one node is told. */
 struct bpsr_roster {
     struct bpsr_id job; /* Fresh for each job; lanes prove it. */
+    struct bpsr_id team;
     uint32_t node, serves;
     uint32_t local_rank, local_size;
     uint32_t size, machine_count, server_count;
@@ -69,7 +70,16 @@ struct bpsr_roster {
     struct bpsr_host_name *host_names;
 };
 
+/* The most that it takes on the wire. */
+static inline size_t bpsr_roster_bytes(const struct bpsr_roster *roster) {
+    return sizeof *roster + roster->size * sizeof(uint32_t) +
+           roster->machine_count * (sizeof(uint16_t) + BPSR_HOST_NAME_BYTES);
+}
+
 void bpsr_code_roster(struct bpsr_codec *codec, struct bpsr_roster *roster);
+
+/* For a job that has no scheduler to say it: makes the fault of a link to rank the job's. */
+void bpsr_fault_blame_rank(struct bpsr_fault *fault, uint32_t rank, const char *host_name);
 
 /* A node that sums. An empty host means the scheduler's, however the reader reaches that. A rank
  * that hasn't been asked to listen gives only its number of cores. */
@@ -86,6 +96,8 @@ struct bpsr_share {
     uint32_t machine;    /* BPSR_NO_MACHINE for a bpsr-server on a spare one. */
     uint32_t weight;     /* With 0 it is dialled, but has no virtual lane. */
     uint32_t first_lane; /* The number of its first core's. No number is 0, or is used twice. */
+    uint32_t serves;     /* It has had a weight. */
+    float speed;         /* As BPSR_SERVER_SHARE gives it. */
     struct bpsr_service service;
 };
 
@@ -96,12 +108,33 @@ struct bpsr_placement {
     uint32_t sums_locally; /* Whether a call within one machine may stay off the servers. */
     uint32_t dials_near;   /* Whether a server on a rank's machine is reached by its Unix socket. */
     uint32_t wants_rates;
+    uint32_t restores;   /* A server was lost, so weights rest until they have been restored. */
+    uint32_t is_repeat;  /* By a new scheduler, whatever step of a remapping the last was at. */
+    uint32_t lanes_used; /* The highest number so far. */
     uint32_t server_count; /* The bpsr-servers that the job has, with a share or without. */
     uint32_t share_count;
     struct bpsr_share *shares; /* By machine. Reading allocates it, and the reader frees it. */
 };
 
 void bpsr_code_placement(struct bpsr_codec *codec, struct bpsr_placement *placement);
+
+/* What a node tells a new scheduler of a running job, after its application. A server has one for
+ * each tenant. */
+struct bpsr_standing {
+    struct bpsr_id job;
+    struct bpsr_id scheduler; /* The last that knew the job. */
+    uint32_t node;
+};
+
+/* What a rank adds, before its roster and the body of its last PLACEMENT. */
+struct bpsr_progress {
+    uint32_t epoch, cores;
+    uint32_t lacks_restoring, has_lost_lanes;
+    struct bpsr_seal seal; /* Its number is 0 unless the job is elastic. */
+};
+
+void bpsr_code_standing(struct bpsr_codec *codec, struct bpsr_standing *standing);
+void bpsr_code_progress(struct bpsr_codec *codec, struct bpsr_progress *progress);
 
 /* The body of HANDED_OVER is an array of these. */
 struct bpsr_lane_stock {

@@ -15,7 +15,7 @@ enum {
 /* Plain data. Cores may share it, since it changes only before a node has joined. */
 struct bpsr_credentials {
     struct bpsr_id job;  /* The roster's, on a lane. Zero at a scheduler, which goes by names. */
-    struct bpsr_id name; /* Of BPSR_JOB_ID: what a dialler names first at a scheduler. */
+    struct bpsr_id team; /* Zero unless the token is a team's. */
     struct bpsr_id host; /* bpsr_host_id. */
     bool has_token;
     bool is_given;   /* The token is not the default file's. */

@@ -12,6 +12,7 @@ static void note_error(struct bpsr_dial *dial, int result) {
         bpsr_fail_because(&dial->fault, BPSR_CAUSE_UNREACHABLE, "%s",
                           result == -ECANCELED ? "it doesn't answer; is a firewall in the way?"
                                                : bpsr_errno_text(-result));
+    dial->fault.error = -result;
 }
 
 static void note_refusal(struct bpsr_dial *dial, enum bpsr_refusal refusal) {
@@ -91,6 +92,7 @@ static void shook_hands(struct bpsr_handshake *handshake) {
         bpsr_socket_is_ours(handshake->connection.fd) == -EMFILE)
         note_error(dial, -EMFILE);
     dial->connection = handshake->connection;
+    dial->connection.credentials = dial->credentials;
     bpsr_socket_local_address(handshake->connection.fd, &dial->route);
     if (dial->fault.status == 0) {
         finish(dial);
@@ -134,7 +136,7 @@ static void looked_up(struct bpsr_io *io, int result) {
 
 void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
                      const struct bpsr_endpoint *endpoint,
-                     const struct bpsr_credentials *credentials, struct bpsr_lane_claim claim,
+                     const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
                      void (*done)(struct bpsr_dial *dial)) {
     *dial = (struct bpsr_dial){.fault = {.status = BPSR_ERR_PEER, .cause = BPSR_CAUSE_UNREACHABLE},
                                .core = core,
@@ -165,7 +167,7 @@ void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
 
 void bpsr_dial_look_up(struct bpsr_dial *dial, struct bpsr_core *core,
                        const struct bpsr_endpoint *endpoint, void (*done)(struct bpsr_dial *dial)) {
-    bpsr_dial_start(dial, core, endpoint, NULL, (struct bpsr_lane_claim){0}, done);
+    bpsr_dial_start(dial, core, endpoint, NULL, (struct bpsr_link_claim){0}, done);
 }
 
 void bpsr_dial_cancel(struct bpsr_dial *dial) {

@@ -15,9 +15,11 @@ struct bpsr_dial {
     struct bpsr_connection connection;
     struct bpsr_address route; /* This end's address, if anything answered. */
 
+    void *owner; /* The caller may set it after starting. */
+
     struct bpsr_core *core;
     const struct bpsr_credentials *credentials;
-    struct bpsr_lane_claim claim;
+    struct bpsr_link_claim claim;
     void (*done)(struct bpsr_dial *dial);
     bool running, cancelled;
     struct bpsr_lookup lookup;
@@ -32,7 +34,7 @@ struct bpsr_dial {
 /* done runs once, never inside this call. credentials must outlive the dial. */
 void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
                      const struct bpsr_endpoint *endpoint,
-                     const struct bpsr_credentials *credentials, struct bpsr_lane_claim claim,
+                     const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
                      void (*done)(struct bpsr_dial *dial));
 
 /* Only the first step. Its result is lookup. */

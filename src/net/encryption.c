@@ -121,6 +121,7 @@ static void reject(struct encryption *encryption) {
     bpsr_fail_because(&fault, BPSR_CAUSE_NETWORK, "what came from it failed TLS's check");
     bpsr_fault_add_guess(&fault,
                          "something between the nodes has changed, dropped or repeated bytes");
+    fault.error = EBADMSG;
     bpsr_stream_fail(&encryption->filter.stream, &fault);
 }
 

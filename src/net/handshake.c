@@ -7,7 +7,7 @@
 #include "reactor/owner.h"
 #include "reactor/socket.h"
 
-_Static_assert(sizeof(struct bpsr_greeting) == 64, "a greeting has no padding");
+_Static_assert(sizeof(struct bpsr_greeting) == 80, "a greeting has no padding");
 _Static_assert((int)BPSR_KEY_BYTES == BPSR_SECRET_BYTES, "a node's key is TLS's pre-shared key");
 
 static const char magic[4] = {'b', 'p', 's', 'r'};
@@ -202,6 +202,7 @@ static void doubt_other_users(struct bpsr_handshake *handshake) {
 
 static void on_question(struct bpsr_handshake *handshake) {
     struct bpsr_id job = handshake->connection.job = handshake->theirs.job;
+    handshake->connection.claim = handshake->theirs.claim;
     bool is_known = handshake->knows_job != NULL ? handshake->knows_job(handshake, job)
                                                  : bpsr_id_equal(job, handshake->job);
     /* On a Unix socket, naming the job is what shows the token. */
@@ -294,7 +295,7 @@ static void name_job(struct bpsr_handshake *handshake) {
 
 void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *core, int fd,
                           const struct bpsr_credentials *credentials,
-                          const struct bpsr_lane_claim *claim,
+                          const struct bpsr_link_claim *claim,
                           void (*done)(struct bpsr_handshake *handshake)) {
     *handshake = (struct bpsr_handshake){
         .connection.fd = fd,
@@ -317,8 +318,7 @@ void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *co
         return;
     }
     handshake->ours.job = handshake->job;
-    handshake->ours.name = credentials->name;
-    handshake->ours.claim = *claim;
+    handshake->ours.claim = handshake->connection.claim = *claim;
     /* A Unix socket's name is anyone's to take, and the greeting is not for them. */
     if (bpsr_socket_is_abstract(fd))
         check_user(handshake);

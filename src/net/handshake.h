@@ -14,14 +14,6 @@ int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
 /* What a dialer names in place of a job, if it only wants to know that it can get through. */
 #define BPSR_CHECK_JOB ((struct bpsr_id){1, 0})
 
-/* Which lane a worker is opening. Zero on the scheduler's port. */
-struct bpsr_lane_claim {
-    uint32_t rank;
-    uint16_t lane;   /* The server's core. */
-    uint16_t relays; /* The link carries all of the rank's machine. */
-    uint32_t epoch;  /* A dial that was given up may arrive after the one that replaces it. */
-};
-
 enum bpsr_greeting_flag {
     BPSR_GREETING_HAS_TOKEN = 1,
     BPSR_GREETING_ENCRYPTS = 2,   /* BPSR_ENCRYPT. */
@@ -42,9 +34,9 @@ struct bpsr_greeting {
     char magic[4];
     uint16_t version;
     uint8_t flags, answer;
-    struct bpsr_id job, name; /* These and the claim are zero from the acceptor. */
-    struct bpsr_lane_claim claim;
-    uint32_t timeout_ms;
+    struct bpsr_id job, team; /* These and the claim are zero from the acceptor. */
+    struct bpsr_link_claim claim;
+    uint32_t timeout_ms, unused;
     uint64_t host;
 };
 
@@ -80,7 +72,7 @@ struct bpsr_handshake {
 /* claim is NULL on the accepting side. done runs once, later; the caller keeps the descriptor. */
 void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *core, int fd,
                           const struct bpsr_credentials *credentials,
-                          const struct bpsr_lane_claim *claim,
+                          const struct bpsr_link_claim *claim,
                           void (*done)(struct bpsr_handshake *handshake));
 
 /* Makes a running handshake fail soon, with this status and reason. */

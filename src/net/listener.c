@@ -177,7 +177,7 @@ static void greeted(struct bpsr_handshake *handshake) {
     } else if (bpsr_id_equal(handshake->connection.job, BPSR_CHECK_JOB)) {
         bpsr_socket_close(handshake->connection.fd);
     } else {
-        listener->accepted(listener, &handshake->connection, handshake->theirs.claim);
+        listener->accepted(listener, &handshake->connection);
     }
     bpsr_pool_put(&listener->core->pool, greeter, sizeof *greeter);
 }

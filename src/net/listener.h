@@ -10,8 +10,7 @@ struct bpsr_listener {
     struct bpsr_core *core;
     const struct bpsr_log *log;
     /* Takes over the connection. */
-    void (*accepted)(struct bpsr_listener *listener, const struct bpsr_connection *connection,
-                     struct bpsr_lane_claim claim);
+    void (*accepted)(struct bpsr_listener *listener, const struct bpsr_connection *connection);
     void (*closed)(struct bpsr_listener *listener);
     /* May be NULL. A peer can't be accepted for a shortage that no stranger has caused. */
     void (*starved)(struct bpsr_listener *listener, const struct bpsr_fault *fault);

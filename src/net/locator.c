@@ -26,7 +26,7 @@ static void code_locator(struct bpsr_codec *codec, struct bpsr_locator *locator)
     code_flag(codec, &credentials->is_given);
     code_flag(codec, &credentials->is_open);
     code_flag(codec, &credentials->encrypt);
-    BPSR_CODE(codec, credentials->name);
+    BPSR_CODE(codec, credentials->team);
     BPSR_CODE(codec, credentials->key);
     BPSR_CODE_TEXT(codec, credentials->token_file);
     BPSR_CODE(codec, locator->scheduler.port);

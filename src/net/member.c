@@ -3,8 +3,20 @@
 #define FIRST_RETRY_NS (2 * BPSR_MILLISECOND)
 #define LONGEST_RETRY_NS (250 * BPSR_MILLISECOND)
 #define COMPLAINT_PERIOD_NS (10 * BPSR_SECOND)
+#define RETRY_WHILE_AWAY_NS (100 * BPSR_MILLISECOND)
+#define COMPLAINT_PERIOD_WHILE_AWAY_NS (600 * BPSR_SECOND)
 #define VERDICT_WAIT_NS (500 * BPSR_MILLISECOND)
 #define LINGER_NS (500 * BPSR_MILLISECOND)
+
+enum {
+    TIMEOUTS_FOR_RESTART = 3 /* Of BPSR_PEER_TIMEOUT: how long a need waits for a scheduler. */
+};
+
+struct news {
+    struct bpsr_list node;
+    struct bpsr_frame frame;
+    uint8_t body[];
+};
 
 static void settle(struct bpsr_task *task) {
     struct bpsr_member *member = BPSR_CONTAINER(task, struct bpsr_member, settle);
@@ -26,6 +38,9 @@ static void close_within(struct bpsr_member *member, int64_t linger_ns) {
     bpsr_timer_stop(member->core, &member->join_deadline);
     bpsr_timer_stop(member->core, &member->verdict_deadline);
     bpsr_timer_stop(member->core, &member->stay_deadline);
+    bpsr_timer_stop(member->core, &member->need_deadline);
+    while (member->news.next != NULL && !bpsr_list_empty(&member->news))
+        free(BPSR_CONTAINER(bpsr_list_pop(&member->news), struct news, node));
     bpsr_dial_cancel(&member->dial);
     bpsr_reach_stop(&member->reach);
     bpsr_io_cancel(member->core, &member->fetch.io);
@@ -64,13 +79,13 @@ static void on_abort(struct bpsr_member *member, const struct bpsr_fault *fault)
 
 void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame,
                       const void *body) {
-    if (bpsr_member_is_linked(member))
+    if (bpsr_member_is_linked(member) && !member->is_away)
         bpsr_link_send(&member->link, frame, body);
 }
 
 void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
                             const struct bpsr_fault *fault) {
-    if (bpsr_member_is_linked(member))
+    if (bpsr_member_is_linked(member) && !member->is_away)
         bpsr_link_send_fault(&member->link, frame, fault);
 }
 
@@ -87,11 +102,51 @@ void bpsr_member_send_service(struct bpsr_member *member, struct bpsr_service se
     bpsr_member_offer_service(member, (struct bpsr_frame){.kind = BPSR_FRAME_SERVING}, service);
 }
 
+void bpsr_member_tell(struct bpsr_member *member, const struct bpsr_frame *frame, const void *body,
+                      const char *need) {
+    if (member->closing)
+        return;
+    struct news *news = malloc(sizeof *news + frame->length);
+    if (news == NULL) {
+        bpsr_member_report_no_memory(member);
+        return;
+    }
+    news->frame = *frame;
+    if (frame->length > 0)
+        memcpy(news->body, body, frame->length);
+    bpsr_list_append(&member->news, &news->node);
+    bpsr_member_send(member, frame, body);
+    if (need != NULL && member->is_away) {
+        member->has_urgent_news = true;
+        bpsr_member_need_scheduler(member, need);
+    }
+}
+
+static void need_unmet(struct bpsr_timer *timer) {
+    struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, need_deadline);
+    bpsr_fault_reword(&member->absence,
+                      "%s; %s, and no scheduler took the job within %g s; start it again sooner, or "
+                      "raise BPSR_PEER_TIMEOUT",
+                      member->absence.text, member->need,
+                      bpsr_seconds(TIMEOUTS_FOR_RESTART * member->settings->peer_timeout_ns));
+    fail(member, &member->absence);
+}
+
+void bpsr_member_need_scheduler(struct bpsr_member *member, const char *need) {
+    if (!member->is_away || member->closing || bpsr_timer_running(&member->need_deadline))
+        return;
+    member->need = need;
+    bpsr_log(member->log, BPSR_LOG_WARNING, "waiting for a scheduler, since %s", need);
+    bpsr_timer_start(member->core, &member->need_deadline,
+                     TIMEOUTS_FOR_RESTART * member->settings->peer_timeout_ns, need_unmet);
+}
+
 /* Returns whom it blames. A shortage or a bad tensor here is no fault of the peer whose link it
  * broke. */
 static uint32_t send_report(struct bpsr_member *member, struct bpsr_id job, uint32_t suspect,
                             const struct bpsr_fault *fault) {
-    if (fault->status == BPSR_ERR_RESOURCE || fault->status == BPSR_ERR_DEVICE)
+    if (!fault->is_verdict &&
+        (fault->status == BPSR_ERR_RESOURCE || fault->status == BPSR_ERR_DEVICE))
         suspect = BPSR_NO_NODE;
     struct bpsr_frame frame = {
         .kind = BPSR_FRAME_FAULT, .slot = job, .index = member->fails_alone, .value = suspect};
@@ -111,14 +166,31 @@ static void no_verdict(struct bpsr_timer *timer) {
     fail(member, &member->report);
 }
 
+/* Only a scheduler can make an elastic job's next generation. */
+static void judge_alone(struct bpsr_member *member) {
+    const struct bpsr_roster *roster = member->roster;
+    if (member->seal.number != 0 && !member->blames_itself) {
+        bpsr_member_need_scheduler(member, "the job has to regroup");
+        return;
+    }
+    if (roster != NULL && member->suspect < roster->size)
+        bpsr_fault_blame_rank(&member->report, member->suspect,
+                              roster->host_names[roster->machine_of[member->suspect]].text);
+    bpsr_timer_start(member->core, &member->verdict_deadline, 0, no_verdict);
+}
+
 void bpsr_member_report(struct bpsr_member *member, uint32_t suspect,
                         const struct bpsr_fault *fault) {
     if (member->closing || member->reported)
         return;
     member->reported = true;
     member->report = *fault;
-    member->blames_itself =
-        send_report(member, (struct bpsr_id){0}, suspect, fault) == BPSR_NO_NODE;
+    member->suspect = send_report(member, (struct bpsr_id){0}, suspect, fault);
+    member->blames_itself = member->suspect == BPSR_NO_NODE;
+    if (member->is_away) {
+        judge_alone(member);
+        return;
+    }
     /* A peer may have hung up because the scheduler fell silent. Then no verdict comes, but this
      * link times out too, and names the real cause. */
     if (member->blames_itself || !bpsr_member_is_linked(member))
@@ -187,11 +259,31 @@ static void refuse_open_job(struct bpsr_member *member) {
     fail(member, &fault);
 }
 
+static void come_back(struct bpsr_member *member, struct bpsr_id scheduler) {
+    member->scheduler_id = scheduler;
+    member->is_away = member->has_urgent_news = false;
+    bpsr_timer_stop(member->core, &member->need_deadline);
+    bpsr_log(member->log, BPSR_LOG_NOTICE, "has a scheduler again");
+    BPSR_LIST_EACH_OF (struct news, node, news, &member->news)
+        bpsr_member_send(member, &news->frame, news->body);
+    if (member->reported)
+        send_report(member, (struct bpsr_id){0}, member->suspect, &member->report);
+    if (member->handler->moved != NULL)
+        member->handler->moved(member);
+}
+
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct bpsr_member *member = BPSR_CONTAINER(link, struct bpsr_member, link);
     struct bpsr_codec codec = bpsr_reader(body, frame->length);
     bool is_first = member->state == BPSR_MEMBER_JOINING;
+    /* A server belongs to the pool again at once, and a rank only with its whole job. */
+    bool is_worker = member->application.role == BPSR_ROLE_WORKER;
+    if (member->is_away && frame->kind == (is_worker ? BPSR_FRAME_RESUMED : BPSR_FRAME_WAITING)) {
+        come_back(member, frame->slot);
+        return;
+    }
     if (is_first && frame->kind == BPSR_FRAME_WAITING) {
+        member->scheduler_id = frame->slot;
         member->scheduler_is_public = frame->value != 0;
         if (member->scheduler_is_public && bpsr_credentials_may_load(&member->credentials)) {
             refuse_open_job(member);
@@ -270,16 +362,47 @@ static void describe_unreached(const struct bpsr_member *member, struct bpsr_fau
 
 static void dial_scheduler(struct bpsr_timer *timer);
 
+static void go_away(struct bpsr_member *member, const struct bpsr_fault *fault) {
+    member->is_away = true;
+    member->absence = *fault;
+    member->complained_ns = member->core->now_ns;
+    atomic_store(&member->newcomers, 0);
+    bpsr_log(member->log, BPSR_LOG_WARNING, "%s; going on, and dialling until it is back",
+             fault->text);
+    bpsr_timer_start(member->core, &member->retry, FIRST_RETRY_NS, dial_scheduler);
+    if (member->reported)
+        judge_alone(member);
+    if (member->handler->moved != NULL)
+        member->handler->moved(member);
+}
+
 static void lose_scheduler(struct bpsr_member *member, struct bpsr_fault fault) {
     char scheduler[BPSR_TEXT_BYTES + 64];
     name_scheduler(member, scheduler, sizeof scheduler);
     /* One that runs inside rank 0 is lost with that rank. */
     fault.culprit = (struct bpsr_node_id){
         member->scheduler_is_embedded ? BPSR_NODE_RANK : BPSR_NODE_SCHEDULER, 0};
-    bpsr_fault_reword(&fault, "lost %s: %s; see its log, and restart the job", scheduler,
-                      fault.text);
+    bpsr_fault_reword(&fault, "lost %s: %s", scheduler, fault.text);
+    if (member->state == BPSR_MEMBER_STARTED && !member->holds_place &&
+        fault.status == BPSR_ERR_PEER && member->handler->goes_on(member)) {
+        go_away(member, &fault);
+        return;
+    }
+    bpsr_text_append(fault.text, sizeof fault.text, "; see its log, and restart the job");
     bpsr_core_mention_stall(member->core, &fault);
     fail(member, &fault);
+}
+
+/* A scheduler that answers, and won't have this node, may yet be replaced by one that will. */
+static void try_again_while_away(struct bpsr_member *member, const char *reason, bool was_refused) {
+    if (member->core->now_ns - member->complained_ns >=
+        (was_refused ? COMPLAINT_PERIOD_NS : COMPLAINT_PERIOD_WHILE_AWAY_NS)) {
+        bpsr_log(member->log, BPSR_LOG_WARNING, "still going on without the scheduler at %s: %s",
+                 bpsr_endpoint_text(&member->scheduler).text, reason);
+        member->complained_ns = member->core->now_ns;
+    }
+    bpsr_timer_start(member->core, &member->retry, was_refused ? BPSR_SECOND : RETRY_WHILE_AWAY_NS,
+                     dial_scheduler);
 }
 
 static void try_again(struct bpsr_member *member, const char *reason) {
@@ -309,6 +432,8 @@ static void on_closed(struct bpsr_link *link) {
         fail(member, &member->report);
     } else if (link->fault.status == BPSR_ERR_RESOURCE) {
         fail(member, &bpsr_no_memory);
+    } else if (member->is_away) {
+        try_again_while_away(member, "it hung up; see its log", link->fault.error == 0);
     } else if (member->state == BPSR_MEMBER_JOINING && !member->reported) {
         member->state = BPSR_MEMBER_DIALING;
         /* The scheduler of a job that is ending hangs up on those who want the next one. */
@@ -356,11 +481,38 @@ static void fetch_token(struct bpsr_member *member) {
         fail(member, &fetch->result.fault);
 }
 
+void bpsr_member_apply(struct bpsr_member *member, const void *standings, size_t bytes,
+                       uint32_t count) {
+    size_t capacity = sizeof member->application + sizeof member->ticket + bytes;
+    struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
+    bool has_ticket = member->ticket.generation > 0 || member->ticket.min_size > 0;
+    if (codec.bytes == NULL) {
+        bpsr_link_break(&member->link, &bpsr_no_memory);
+        return;
+    }
+    bpsr_code_application(&codec, &member->application);
+    if (has_ticket)
+        bpsr_code_ticket(&codec, &member->ticket);
+    bpsr_code_view(&codec, &standings, bytes);
+    bpsr_link_send(&member->link,
+                   &(struct bpsr_frame){.kind = BPSR_FRAME_APPLY,
+                                        .length = codec.used,
+                                        .index = member->is_patient,
+                                        .value = has_ticket,
+                                        .lane = count},
+                   codec.bytes);
+    free(codec.bytes);
+}
+
 static void dialed(struct bpsr_dial *dial) {
     static const struct bpsr_link_handler handler = {.frame = on_frame, .closed = on_closed};
     struct bpsr_member *member = BPSR_CONTAINER(dial, struct bpsr_member, dial);
     if (member->closing) {
         bpsr_task_schedule(member->core, &member->settle, settle);
+        return;
+    }
+    if (member->is_away && dial->fault.status != 0) {
+        try_again_while_away(member, dial->fault.text, dial->fault.cause == BPSR_CAUSE_REFUSED);
         return;
     }
     /* The scheduler's file may have been copied here while this node waited for it. */
@@ -383,26 +535,19 @@ static void dialed(struct bpsr_dial *dial) {
     bpsr_socket_peer_address(dial->connection.fd, &member->scheduler_address);
     bpsr_link_open(&member->link, member->core, &dial->connection,
                    member->settings->peer_timeout_ns, &handler);
+    if (member->is_away) {
+        member->handler->stand(member);
+        return;
+    }
     member->state = BPSR_MEMBER_JOINING;
     bpsr_reach_init(&member->reach, member, on_reach_idle);
-    uint8_t body[sizeof member->application + sizeof member->ticket];
-    struct bpsr_codec codec = bpsr_writer(body, sizeof body);
-    bpsr_code_application(&codec, &member->application);
-    bool has_ticket = member->ticket.generation > 0 || member->ticket.min_size > 0;
-    if (has_ticket)
-        bpsr_code_ticket(&codec, &member->ticket);
-    bpsr_member_send(member,
-                     &(struct bpsr_frame){.kind = BPSR_FRAME_APPLY,
-                                          .length = codec.used,
-                                          .index = member->is_patient,
-                                          .value = has_ticket},
-                     body);
+    bpsr_member_apply(member, NULL, 0, 0);
 }
 
 static void dial_scheduler(struct bpsr_timer *timer) {
     struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, retry);
     bpsr_dial_start(&member->dial, member->core, &member->scheduler, &member->credentials,
-                    (struct bpsr_lane_claim){0}, dialed);
+                    (struct bpsr_link_claim){.name = bpsr_link_new_name()}, dialed);
 }
 
 static void join_late(struct bpsr_timer *timer) {
@@ -437,6 +582,7 @@ static void master_looked_up(struct bpsr_dial *dial) {
 }
 
 void bpsr_member_start(struct bpsr_member *member) {
+    bpsr_list_init(&member->news);
     member->retry_ns = FIRST_RETRY_NS;
     member->complained_ns = member->core->now_ns - COMPLAINT_PERIOD_NS + 3 * BPSR_SECOND;
     if (!member->is_patient)

@@ -2,6 +2,8 @@
  *
  * A node that sees a failure reports it and waits a moment for the scheduler's verdict, which is
  * about the first report that reached it. So all nodes give the same cause, not the consequences.
+ * A job that runs can outlive its scheduler: the member is then away, and dials until another takes
+ * it. Meanwhile a report is its own verdict.
  */
 #ifndef BPSR_NET_MEMBER_H
 #define BPSR_NET_MEMBER_H
@@ -35,6 +37,13 @@ struct bpsr_member_handler {
      * holds a place. */
     void (*failed)(struct bpsr_member *member, const struct bpsr_fault *fault);
     void (*closed)(struct bpsr_member *member);
+
+    /* The scheduler is lost. True if the node can go on without one. */
+    bool (*goes_on)(struct bpsr_member *member);
+    /* It has been dialled again. This ends with bpsr_member_apply, unless memory is lacking. */
+    void (*stand)(struct bpsr_member *member);
+    /* May be NULL. It has gone away, or has come back. */
+    void (*moved)(struct bpsr_member *member);
 };
 
 struct bpsr_member {
@@ -51,6 +60,7 @@ struct bpsr_member {
     struct bpsr_ticket ticket; /* Sent if it has a generation or a minimum size. */
     bool is_returning; /* It knows the scheduler, and so takes one failed dial as its loss. */
     bool is_patient;   /* It serves any number of jobs, and waits for them without limit. */
+    const struct bpsr_roster *roster; /* A rank's, for naming the others. */
     bool fails_alone;  /* An elastic job should outlive the failure that it reports. */
 
     /* In an elastic job. Other threads may read seal and place once it has started or failed. */
@@ -70,6 +80,16 @@ struct bpsr_member {
     enum bpsr_member_state state; /* As far as it has got. Closing leaves that as it is. */
     bool closing, blames_itself;
     struct bpsr_fault report;
+    uint32_t suspect;
+
+    struct bpsr_id scheduler_id; /* Which differs from one run of it to the next. */
+    bool is_away;
+    bool has_urgent_news;  /* The other ranks may be waiting for something that it has to tell. */
+    struct bpsr_list news; /* All that it has told. */
+    struct bpsr_fault absence; /* Why it is away, and then why that is the end. */
+    const char *need;
+    struct bpsr_timer need_deadline;
+
     int64_t retry_ns, complained_ns;
     struct bpsr_timer retry, join_deadline, verdict_deadline, stay_deadline;
     struct bpsr_task settle;
@@ -81,19 +101,31 @@ struct bpsr_member {
 };
 
 static inline bool bpsr_member_is_linked(const struct bpsr_member *member) {
-    return member->link.stream != NULL;
+    return member->link.is_alive;
 }
 
 /* Dials until the scheduler answers or BPSR_JOIN_TIMEOUT passes, and joins. */
 void bpsr_member_start(struct bpsr_member *member);
 
-/* Dropped if there is no link. */
+/* Sends APPLY, with so many standings. */
+void bpsr_member_apply(struct bpsr_member *member, const void *standings, size_t bytes,
+                       uint32_t count);
+
+/* Dropped if there is no link, or it is away. */
 void bpsr_member_send(struct bpsr_member *member, const struct bpsr_frame *frame, const void *body);
 void bpsr_member_send_service(struct bpsr_member *member, struct bpsr_service service);
 void bpsr_member_offer_service(struct bpsr_member *member, struct bpsr_frame frame,
                                struct bpsr_service service);
 void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
                             const struct bpsr_fault *fault);
+
+/* Sends a frame now, and again to each later scheduler. With a need, as below, it can't wait long. */
+void bpsr_member_tell(struct bpsr_member *member, const struct bpsr_frame *frame, const void *body,
+                      const char *need);
+
+/* While it is away: fails the job unless a scheduler takes it soon. need is static text, such as "a
+ * server has been lost". */
+void bpsr_member_need_scheduler(struct bpsr_member *member, const char *need);
 
 /* Fails the job. Without a suspect, fault says what went wrong here. With one, it says what
  * became of the link to that node. Only the first report counts. */

@@ -125,7 +125,7 @@ static bool dial(struct bpsr_reach *reach, struct bpsr_frame frame, struct bpsr_
                           sizeof attempt->endpoint.host);
     bpsr_list_append(&reach->dials, &attempt->node);
     bpsr_dial_start(&attempt->dial, member->core, &attempt->endpoint, &reach->credentials,
-                    (struct bpsr_lane_claim){0}, dialed);
+                    (struct bpsr_link_claim){0}, dialed);
     return true;
 }
 

@@ -67,6 +67,22 @@ struct bpsr_question {
 
 void bpsr_code_question(struct bpsr_codec *codec, struct bpsr_question *question);
 
+enum bpsr_loss_kind {
+    BPSR_LOSS_OF_SERVER,
+    BPSR_LOSS_OF_SCHEDULER,
+    BPSR_LOSS_KINDS,
+};
+
+/* What a job has outlived, since its scheduler took it. */
+struct bpsr_losses {
+    uint32_t counts[BPSR_LOSS_KINDS];
+    uint32_t listed;
+    struct bpsr_loss {
+        int64_t clock_ns; /* The scheduler's. On the wire, the time since. */
+        char text[320];
+    } latest[BPSR_MOST_REPORTED]; /* The oldest first. */
+};
+
 struct bpsr_listed_job {
     uint32_t workers; /* That have come. */
     uint32_t is_running;

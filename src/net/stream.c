@@ -21,6 +21,7 @@ void bpsr_stream_fail_for_result(struct bpsr_stream *stream, int result) {
         bpsr_fail_because(&fault, BPSR_CAUSE_NETWORK, "its connection failed: %s",
                           bpsr_errno_text(-result));
     }
+    fault.error = -result;
     bpsr_stream_fail(stream, &fault);
 }
 

@@ -11,7 +11,7 @@
 
 enum {
     BPSR_PROTOCOL_VERSION = 3,
-    BPSR_FRAME_BYTES = 40,
+    BPSR_FRAME_BYTES = 48,
     BPSR_MAX_BODY_BYTES = 8 << 20,
     BPSR_MAX_PIECE_BYTES = 1 << 20,
     BPSR_USUAL_RUN_BYTES = 32 * 1024,
@@ -28,6 +28,9 @@ enum bpsr_frame_kind {
     BPSR_FRAME_RELEASE,
     BPSR_FRAME_FABRIC,
     BPSR_FRAME_WAKE,
+    BPSR_FRAME_RECEIPT, /* Like PING, but it is waited for. */
+    BPSR_FRAME_RESUME,  /* The first on a link's new connection. */
+    BPSR_FRAME_LAST,    /* The end of the connection that follows is no accident. */
 
     /* A rank to a server. */
     BPSR_FRAME_OPEN = 16,
@@ -39,6 +42,7 @@ enum bpsr_frame_kind {
     BPSR_FRAME_EXCUSE,
     BPSR_FRAME_TAKE_RECORDS,
     BPSR_FRAME_KEEP_RECORDS,
+    BPSR_FRAME_ADD_RECORDS, /* To sums that start from zero in the epoch that the value gives. */
     /* Notices, which go to every lane. */
     BPSR_FRAME_GONE = 28,
     BPSR_FRAME_JOINED,
@@ -50,10 +54,15 @@ enum bpsr_frame_kind {
     BPSR_FRAME_FAIL,
     BPSR_FRAME_LATE,
     BPSR_FRAME_AGREED, /* In place of a home's answer. */
+    BPSR_FRAME_DELIVERED, /* To one that only contributes: receivers have up to the index. */
     BPSR_FRAME_MOVED,  /* The slot is to be opened again, from the piece that the index gives. */
     BPSR_FRAME_WANTED, /* To a rank that has joined: a home lacks it. */
     BPSR_FRAME_RECORDS,
     BPSR_FRAME_WELCOME, /* The first on a link: frames for its ranks now find it. */
+    BPSR_FRAME_CONFIRMED, /* Results that all of their members have. */
+    /* From a relay: a result of a lost lane, with its kind in the value, and then the end of those. */
+    BPSR_FRAME_SALVAGED,
+    BPSR_FRAME_EVACUATE,
 
     /* A node to the scheduler. */
     BPSR_FRAME_APPLY = 48,
@@ -100,6 +109,18 @@ enum bpsr_frame_kind {
     BPSR_FRAME_SERVE,  /* The reply is SERVING. */
     BPSR_FRAME_RETIRE, /* From a server. */
     BPSR_FRAME_RATES,  /* From rank 0. */
+    BPSR_FRAME_PARTED, /* From a rank that has left, and now follows no more placements. */
+
+    /* The loss of a server. Ranks reply to LOST with RESULTs and CUT, and get RESULTs and FLUSHED. */
+    BPSR_FRAME_LOST = 112,
+    BPSR_FRAME_RESULT,
+    BPSR_FRAME_CUT,
+    BPSR_FRAME_FLUSHED,
+    BPSR_FRAME_RESTORE, /* The reply is HANDED_OVER. */
+
+    /* The loss of the scheduler. */
+    BPSR_FRAME_LEAVERS = 120, /* Either way: a set of ranks that have left. */
+    BPSR_FRAME_RESUMED,
 };
 
 /* In a frame's rank: the slot is one that a relay sums for its machine. */
@@ -111,9 +132,13 @@ static inline struct bpsr_id bpsr_slot_twin(struct bpsr_id id, uint32_t lane) {
     return (struct bpsr_id){id.low ^ (uint64_t)lane << 32, id.high};
 }
 
+/* Between links, in a frame's kind: its sender waits for the receipt. */
+#define BPSR_RECEIPT_SOON 0x40000000U
+#define BPSR_RECEIPT_NOW 0x80000000U
+
 /* As it lies on the wire. */
 struct bpsr_frame {
-    uint32_t kind;   /* Between links, the upper half is 1 more than a shared body's block. */
+    uint32_t kind;   /* Between links, the upper half has those, and 1 more than a shared block. */
     uint32_t length; /* Of what follows. */
     struct bpsr_id slot;
     uint32_t index; /* A piece's number; on control links, an epoch. */
@@ -122,9 +147,16 @@ struct bpsr_frame {
     uint32_t lane; /* To a relay: the lane that it is for. 0 for that server itself. */
     uint16_t rank; /* That it comes from, or is for. */
     uint16_t part; /* That rank's place in the slot. */
+    uint32_t receipt; /* Between links: the frames that its sender has had. */
+    uint32_t result;  /* A bpsr-server's number for the outcome that this tells of, or 0. */
 };
 
 _Static_assert(sizeof(struct bpsr_frame) == BPSR_FRAME_BYTES, "a frame has no padding");
+
+/* Results' numbers wrap round. */
+static inline bool bpsr_result_is_after(uint32_t result, uint32_t other) {
+    return (int32_t)(result - other) > 0;
+}
 
 enum bpsr_collective {
     BPSR_COLLECTIVE_REFUSED, /* The call was refused, and only uses up its count. */
@@ -149,6 +181,11 @@ enum bpsr_collective {
 
 static inline bool bpsr_collective_is_on_state(enum bpsr_collective collective) {
     return collective >= BPSR_COLLECTIVE_GET_STATE && collective <= BPSR_COLLECTIVE_FREE_STATE;
+}
+
+static inline bool bpsr_collective_is_on_weights(enum bpsr_collective collective) {
+    return collective == BPSR_COLLECTIVE_SHARE_WEIGHTS ||
+           collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS;
 }
 
 static inline bool bpsr_collective_may_compress(enum bpsr_collective collective) {

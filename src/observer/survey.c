@@ -128,7 +128,7 @@ static void start(struct bpsr_mail *mail) {
     struct asking *asking = BPSR_CONTAINER(mail, struct asking, start);
     asking->begun_ns = asking->core->now_ns;
     bpsr_dial_start(&asking->dial, asking->core, &asking->job.scheduler, &asking->job.credentials,
-                    (struct bpsr_lane_claim){0}, dialed);
+                    (struct bpsr_link_claim){0}, dialed);
 }
 
 /* ---- Making sense of the reports ---- */

@@ -3,11 +3,16 @@
 
 /* ---- What turns a node away ---- */
 
+bool bpsr_admission_knows_id(const struct bpsr_peer *peer) {
+    const struct bpsr_name_part *ours = &peer->sched->own.name.id;
+    return bpsr_id_equal(ours->hash, peer->application.name.id.hash) ||
+           (peer->application.role == BPSR_ROLE_WORKER && !bpsr_name_part_is_set(ours));
+}
+
 static int check_id(const struct bpsr_peer *peer, struct bpsr_fault *fault) {
     const struct bpsr_name_part *ours = &peer->sched->own.name.id,
                                 *theirs = &peer->application.name.id;
-    if (bpsr_id_equal(ours->hash, theirs->hash) ||
-        (peer->application.role == BPSR_ROLE_WORKER && !bpsr_name_part_is_set(ours)))
+    if (bpsr_admission_knows_id(peer))
         return 0;
     return bpsr_fail_because(
         fault, BPSR_CAUSE_REFUSED,
@@ -16,9 +21,14 @@ static int check_id(const struct bpsr_peer *peer, struct bpsr_fault *fault) {
         ours->text, theirs->text);
 }
 
+static uint32_t min_size_of(const struct bpsr_peer *worker) {
+    const struct bpsr_sched *sched = worker->sched;
+    return sched->persists && worker->ticket.min_size > 0 ? worker->ticket.min_size : sched->min_size;
+}
+
 static int check_minimum(const struct bpsr_peer *peer, struct bpsr_fault *fault) {
     uint32_t ours = peer->sched->min_size, theirs = peer->ticket.min_size;
-    if (theirs == 0 || theirs == ours)
+    if (theirs == 0 || theirs == ours || peer->sched->persists)
         return 0;
     if (ours > 0)
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
@@ -47,33 +57,59 @@ static struct bpsr_sched_job *only_job(const struct bpsr_sched *sched) {
 }
 
 /* A plain job that has all its workers is closed: the same name then means its next run. */
-static bool takes(const struct bpsr_sched_job *job, const struct bpsr_job_name *name) {
+static bool takes(const struct bpsr_sched_job *job, const struct bpsr_job_name *name,
+                  struct bpsr_id team) {
     bool is_open = bpsr_sched_job_is_elastic(job) ? job->state != BPSR_JOB_ENDED
                                                   : job->state == BPSR_JOB_ASSEMBLING &&
                                                         !bpsr_assembly_is_complete(&job->assembly);
-    return is_open && bpsr_job_names_match(&job->name, name, true);
+    return is_open && bpsr_id_equal(job->team, team) && bpsr_job_names_match(&job->name, name, true);
 }
 
-static struct bpsr_sched_job *find_job(struct bpsr_sched *sched, const struct bpsr_job_name *name,
-                                       struct bpsr_fault *fault) {
+/* No launcher spans a job whose workers come and go. */
+static void name_job(struct bpsr_peer *worker) {
+    struct bpsr_job_name *name = &worker->application.name;
+    if (min_size_of(worker) > 0)
+        *name = (struct bpsr_job_name){.id = name->id, .nonce = name->nonce};
+}
+
+struct bpsr_sched_job *bpsr_admission_find_job(struct bpsr_peer *worker, uint32_t *min_size) {
+    name_job(worker);
+    *min_size = min_size_of(worker);
+    if (!worker->sched->persists)
+        return only_job(worker->sched);
+    BPSR_EACH_JOB (job, worker->sched) {
+        if (takes(job, &worker->application.name, worker->team))
+            return job;
+    }
+    return NULL;
+}
+
+static struct bpsr_sched_job *find_job(struct bpsr_peer *worker, struct bpsr_fault *fault) {
+    const struct bpsr_job_name *name = &worker->application.name;
+    uint32_t min_size;
+    struct bpsr_sched_job *job = bpsr_admission_find_job(worker, &min_size);
     if (bpsr_job_name_is_empty(name)) {
         bpsr_fail(fault, BPSR_ERR_CONFIG,
                   "the scheduler serves many jobs, and this worker's has no name; set BPSR_JOB_ID "
                   "to the same text on all its workers, and to another for each job");
         return NULL;
     }
-    BPSR_EACH_JOB (job, sched) {
-        if (takes(job, name))
-            return job;
+    if (job != NULL && job->min_size != min_size) {
+        bpsr_fail(fault, BPSR_ERR_CONFIG,
+                  "BPSR_MIN_SIZE is %u for %s but %u on this worker, where 0 means unset; give all "
+                  "its workers the same",
+                  job->min_size, bpsr_job_label(name).text, min_size);
+        return NULL;
     }
     *fault = bpsr_sched_no_memory;
-    return bpsr_sched_job_open(sched, name);
+    return job != NULL ? job : bpsr_sched_job_open(worker->sched, name, worker->team, min_size);
 }
 
-static struct bpsr_sched_job *find_only_job(struct bpsr_sched *sched,
-                                            const struct bpsr_job_name *name,
-                                            struct bpsr_fault *fault) {
+static struct bpsr_sched_job *find_only_job(struct bpsr_peer *worker, struct bpsr_fault *fault) {
+    struct bpsr_sched *sched = worker->sched;
     struct bpsr_sched_job *job = only_job(sched);
+    const struct bpsr_job_name *name = &worker->application.name;
+    name_job(worker);
     if (!sched->embedded && job->seal.number == 0 && bpsr_list_empty(&job->workers))
         job->name = *name;
     if (bpsr_job_names_match(&job->name, name, false))
@@ -93,7 +129,7 @@ static void learn_name(struct bpsr_sched_job *job, const struct bpsr_job_name *n
         return;
     job->name = *name;
     BPSR_EACH_JOB (other, job->sched) {
-        if (other == job || !takes(other, &job->name) || !takes(job, &other->name))
+        if (other == job || !takes(other, &job->name, job->team) || !takes(job, &other->name, other->team))
             continue;
         BPSR_EACH_NODE (worker, &other->workers)
             worker->is_early = true;
@@ -121,7 +157,8 @@ void bpsr_admission_pass(struct bpsr_node *worker) {
 static struct bpsr_node *find_place(const struct bpsr_sched_job *job,
                                     const struct bpsr_peer *survivor) {
     const struct bpsr_ticket *ticket = &survivor->ticket;
-    if (ticket->generation != job->seal.number || ticket->rank >= job->size)
+    if (ticket->generation != job->seal.number || ticket->rank >= job->size ||
+        job->state == BPSR_JOB_RESUMING)
         return NULL;
     struct bpsr_node *place = job->ranks[ticket->rank];
     if (place == NULL || !bpsr_peer_is_open(place->peer) || place->state == BPSR_NODE_LEFT)
@@ -195,13 +232,13 @@ static void enter_elastic(struct bpsr_node *worker) {
 
 /* ---- Admitting ---- */
 
-static void welcome(struct bpsr_peer *peer, const char *role, const char *place) {
+static void welcome(struct bpsr_peer *peer, const char *role, const char *place, bool is_elastic) {
     const struct bpsr_sched *sched = peer->sched;
     bpsr_link_send_fault(
         &peer->link,
-        (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .value = sched->listener.is_public},
+        (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .slot = sched->id, .value = sched->listener.is_public},
         &(struct bpsr_fault){.status = BPSR_ERR_TIMEOUT});
-    if (sched->min_size > 0)
+    if (is_elastic)
         bpsr_link_send(&peer->link, &(struct bpsr_frame){.kind = BPSR_FRAME_ELASTIC}, NULL);
     bpsr_log(sched->log, BPSR_LOG_INFO, "a %s (%s) joined %s", role, peer->origin, place);
 }
@@ -210,15 +247,11 @@ static int admit_worker(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     struct bpsr_sched *sched = peer->sched;
     struct bpsr_application *application = &peer->application;
     *fault = bpsr_sched_no_memory;
-    /* No launcher spans a job whose workers come and go. */
-    if (sched->min_size > 0)
-        application->name =
-            (struct bpsr_job_name){.id = application->name.id, .nonce = application->name.nonce};
-    struct bpsr_sched_job *job =
-        (sched->persists ? find_job : find_only_job)(sched, &application->name, fault);
+    struct bpsr_sched_job *job = (sched->persists ? find_job : find_only_job)(peer, fault);
     if (job == NULL)
         return fault->status;
-    if (sched->min_size == 0 && job->state != BPSR_JOB_ASSEMBLING)
+    bool is_elastic = bpsr_sched_job_is_elastic(job);
+    if (!is_elastic && job->state != BPSR_JOB_ASSEMBLING)
         return refuse_as_complete(
             job, "check DMLC_NUM_WORKER and DMLC_NUM_SERVER, or give another job its own port",
             fault);
@@ -227,13 +260,13 @@ static int admit_worker(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     struct bpsr_node *worker = bpsr_node_new(job, peer);
     if (worker == NULL)
         return (*fault = bpsr_sched_no_memory).status;
-    if (sched->min_size > 0 && check_elastic(job, worker, fault) != 0) {
+    if (is_elastic && check_elastic(job, worker, fault) != 0) {
         bpsr_node_move(worker, BPSR_NODE_GONE);
         return fault->status;
     }
     peer->state = BPSR_PEER_WORKER;
-    welcome(peer, "worker", bpsr_job_label(&application->name).text);
-    if (sched->min_size > 0) {
+    welcome(peer, "worker", bpsr_job_label(&application->name).text, is_elastic);
+    if (is_elastic) {
         enter_elastic(worker);
         return 0;
     }
@@ -249,6 +282,10 @@ static int admit_worker(struct bpsr_peer *peer, struct bpsr_fault *fault) {
 static int admit_server(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     struct bpsr_sched *sched = peer->sched;
     struct bpsr_sched_job *strict = bpsr_sched_strict_job(sched);
+    if (!bpsr_id_equal(peer->team, sched->credentials->team))
+        return bpsr_fail_because(fault, BPSR_CAUSE_REFUSED,
+                                 "a server sees every team's tensors, so it needs the pool's own "
+                                 "token, not a team's");
     if (sched->embedded && strict == NULL)
         return refuse_as_complete(
             only_job(sched), "only a job that meets at a bpsr-sched takes in servers later", fault);
@@ -258,14 +295,15 @@ static int admit_server(struct bpsr_peer *peer, struct bpsr_fault *fault) {
     peer->state = BPSR_PEER_SERVER;
     sched->server_count++;
     bpsr_list_append(&sched->servers, &peer->in_role);
-    welcome(peer, "server", "the pool");
+    welcome(peer, "server", "the pool", sched->min_size > 0);
+    bpsr_resuming_note_server(peer);
     if (strict != NULL) {
         struct bpsr_terms terms = strict->assembly.terms;
         if (bpsr_terms_agree(&terms, &peer->application, peer->origin, fault) != 0)
             bpsr_sched_job_end(strict, fault);
     }
     BPSR_EACH_JOB (job, sched) {
-        if (job->seal.number > 0 && job->state != BPSR_JOB_ENDED)
+        if (job->seal.number > 0 && job->state != BPSR_JOB_ENDED && job->state != BPSR_JOB_RESUMING)
             bpsr_servers_offer(job, peer);
         bpsr_sched_job_review_soon(job);
     }

@@ -203,12 +203,23 @@ static void start_placer(struct bpsr_sched_job *job, struct bpsr_seat **seats) {
     }
 }
 
-void bpsr_generation_begin(struct bpsr_sched_job *job) {
+void bpsr_generation_prepare_placer(struct bpsr_sched_job *job) {
     static const struct bpsr_placer_handler handler = {.send = send_to_seat,
                                                        .started = started,
                                                        .released = released,
                                                        .unreachable = unreachable,
                                                        .failed = failed};
+    const struct bpsr_sched *sched = job->sched;
+    job->placer = (struct bpsr_placer){.core = sched->core,
+                                       .log = sched->log,
+                                       .handler = &handler,
+                                       .roster.team = job->team,
+                                       .default_share = job->assembly.default_share,
+                                       .patience_ns = sched->settings->join_timeout_ns,
+                                       .shares_servers = sched->persists};
+}
+
+void bpsr_generation_begin(struct bpsr_sched_job *job) {
     struct bpsr_sched *sched = job->sched;
     if (job->seal.number == 0) {
         BPSR_EACH_PEER (server, &sched->servers)
@@ -222,7 +233,7 @@ void bpsr_generation_begin(struct bpsr_sched_job *job) {
     job->has_leavers = job->deserted = false;
     job->world_fault.status = 0;
     job->last_failed_group = (struct bpsr_id){0};
-    job->placer = (struct bpsr_placer){.core = sched->core, .log = sched->log, .handler = &handler};
+    bpsr_generation_prepare_placer(job);
     struct bpsr_fault fault = bpsr_sched_no_memory;
     struct bpsr_seat **seats =
         calloc(job->counts[BPSR_NODE_READY] + sched->server_count, sizeof(struct bpsr_seat *));
@@ -231,8 +242,6 @@ void bpsr_generation_begin(struct bpsr_sched_job *job) {
     } else {
         job->placer.partition_bytes = job->assembly.terms.partition_bytes.value;
         job->compression = job->ranks[0]->applicant.application.compression;
-        job->placer.default_share = job->assembly.default_share;
-        job->placer.shares_servers = sched->persists;
         start_placer(job, seats);
     }
     free(seats);
@@ -311,7 +320,7 @@ static void end_if_all_have_left(struct bpsr_sched_job *job) {
     bpsr_sched_job_end(job, fault.status != 0 ? &fault : NULL);
 }
 
-static void on_leave(struct bpsr_node *rank, bool was_deserted) {
+void bpsr_generation_note_leaver(struct bpsr_node *rank, bool follows, bool was_deserted) {
     struct bpsr_sched_job *job = rank->job;
     bpsr_node_move(rank, BPSR_NODE_LEFT);
     BPSR_LIST_EACH_OF (struct bpsr_node, among_watchers, watcher, &job->watchers)
@@ -325,6 +334,8 @@ static void on_leave(struct bpsr_node *rank, bool was_deserted) {
     job->deserted |= was_deserted;
     bpsr_groups_note_leaver(rank);
     bpsr_placer_note_leaver(&rank->seat);
+    if (!follows)
+        bpsr_placer_note_parted(&rank->seat);
     end_if_all_have_left(job);
 }
 
@@ -376,8 +387,12 @@ bool bpsr_generation_frame(struct bpsr_node *node, const struct bpsr_frame *fram
         return is_running_rank;
     case BPSR_FRAME_LEAVE:
         if (may_call)
-            on_leave(node, frame->value != 0);
+            bpsr_generation_note_leaver(node, frame->index != 0, frame->value != 0);
         return may_call;
+    case BPSR_FRAME_PARTED:
+        if (node->state == BPSR_NODE_LEFT)
+            bpsr_placer_note_parted(&node->seat);
+        return node->state == BPSR_NODE_LEFT;
     default:
         return bpsr_placer_frame(&node->seat, frame, body);
     }

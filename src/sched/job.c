@@ -4,6 +4,7 @@
 #include "sched/placement.h"
 
 #define REMINDER_PERIOD_NS (10 * BPSR_SECOND)
+#define FIRST_HOLD_NS (300 * BPSR_MILLISECOND)
 
 /* ---- Terms ---- */
 
@@ -37,7 +38,7 @@ static void append_shortfall(char *out, size_t capacity, int32_t wanted, int32_t
 }
 
 static void append_missing_workers(const struct bpsr_sched_job *job, char *out, size_t capacity) {
-    int32_t ranks = job->counts[BPSR_NODE_READY], least = (int32_t)job->sched->min_size;
+    int32_t ranks = job->counts[BPSR_NODE_READY], least = (int32_t)job->min_size;
     if (!bpsr_sched_job_is_elastic(job))
         bpsr_assembly_append_missing(&job->assembly, out, capacity);
     else if (job->expected.size > least)
@@ -75,6 +76,8 @@ void bpsr_sched_job_describe_awaited(const struct bpsr_sched_job *job, char *out
     if (job->state == BPSR_JOB_ASSEMBLING) {
         append_missing_workers(job, out, capacity);
         append_missing_servers(job, &misfit, out, capacity);
+    } else if (job->state == BPSR_JOB_RESUMING) {
+        bpsr_text_append(out, capacity, "its nodes to come from the last scheduler");
     } else if (job->state == BPSR_JOB_REGROUPING) {
         bpsr_generation_append_ranks(job, BPSR_NODE_HELD, out, capacity);
         bpsr_text_append(out, capacity, " to regroup");
@@ -98,7 +101,8 @@ static void append_awaited(const struct bpsr_sched_job *job, struct bpsr_fault *
         bpsr_text_append(fault->text, sizeof fault->text, ", and a worker of %s was turned away",
                          sched->turned_away.text);
     BPSR_EACH_JOB (other, sched) {
-        if (other != job && other->state == BPSR_JOB_ASSEMBLING && !has_workers(other))
+        if (other != job && other->state == BPSR_JOB_ASSEMBLING && !has_workers(other) &&
+            bpsr_id_equal(other->team, job->team))
             incomplete = other;
     }
     if (incomplete != NULL)
@@ -152,15 +156,30 @@ static int check_survivors(const struct bpsr_sched_job *job, struct bpsr_fault *
         return bpsr_fail(fault, BPSR_ERR_PEER,
                          "every rank that held the job's state was lost before the newcomers had "
                          "it; restart the job from a checkpoint");
-    if (job->has_leavers && job->counts[BPSR_NODE_READY] < (int32_t)job->sched->min_size)
+    if (job->has_leavers && job->counts[BPSR_NODE_READY] < (int32_t)job->min_size)
         return bpsr_fail(fault, BPSR_ERR_LEFT,
                          "ranks have shut down, leaving fewer than %u (BPSR_MIN_SIZE); one that is "
                          "to be replaced should call bpsr_drop_out",
-                         job->sched->min_size);
+                         job->min_size);
     return 0;
 }
 
 static void start_clock(struct bpsr_sched_job *job);
+
+static void hold_is_over(struct bpsr_timer *timer) {
+    bpsr_sched_job_review_soon(BPSR_CONTAINER(timer, struct bpsr_sched_job, hold));
+}
+
+/* Its workers may be newcomers to a job of that name whose ranks are about to come from the last
+ * scheduler, and must not train alone. */
+static bool is_held(struct bpsr_sched_job *job) {
+    struct bpsr_core *core = job->sched->core;
+    int64_t left_ns = job->sched->started_ns + FIRST_HOLD_NS - core->now_ns;
+    if (!bpsr_sched_job_is_elastic(job) || left_ns <= 0)
+        return false;
+    bpsr_timer_start(core, &job->hold, left_ns, hold_is_over);
+    return true;
+}
 
 static void begin_if_complete(struct bpsr_sched_job *job) {
     struct bpsr_fault fault;
@@ -171,7 +190,7 @@ static void begin_if_complete(struct bpsr_sched_job *job) {
     }
     if (job->sched->persists && bpsr_list_empty(&job->workers))
         bpsr_sched_job_end(job, NULL);
-    if (job->state != BPSR_JOB_ASSEMBLING || !has_workers(job))
+    if (job->state != BPSR_JOB_ASSEMBLING || !has_workers(job) || is_held(job))
         return;
     append_missing_servers(job, &fault, missing, sizeof missing);
     if (fault.status != 0 && job == bpsr_sched_strict_job(job->sched)) {
@@ -208,12 +227,15 @@ static void start_clock(struct bpsr_sched_job *job) {
 }
 
 struct bpsr_sched_job *bpsr_sched_job_open(struct bpsr_sched *sched,
-                                           const struct bpsr_job_name *name) {
+                                           const struct bpsr_job_name *name, struct bpsr_id team,
+                                           uint32_t min_size) {
     struct bpsr_sched_job *job = calloc(1, sizeof *job);
     if (job == NULL)
         return NULL;
     job->sched = sched;
     job->name = *name;
+    job->team = team;
+    job->min_size = min_size;
     bpsr_list_init(&job->workers);
     bpsr_list_init(&job->servers);
     bpsr_list_init(&job->gone);
@@ -223,6 +245,20 @@ struct bpsr_sched_job *bpsr_sched_job_open(struct bpsr_sched *sched,
     bpsr_sched_job_reset_terms(job);
     start_clock(job);
     return job;
+}
+
+void bpsr_sched_job_note_loss(struct bpsr_sched_job *job, enum bpsr_loss_kind kind,
+                              const char *text) {
+    struct bpsr_losses *losses = &job->losses;
+    const struct bpsr_sched *sched = job->sched;
+    bpsr_log(sched->log, BPSR_LOG_WARNING, "%s goes on, although %s",
+             sched->persists ? bpsr_job_label(&job->name).text : "the job", text);
+    losses->counts[kind]++;
+    if (losses->listed == BPSR_COUNT(losses->latest))
+        memmove(losses->latest, losses->latest + 1, --losses->listed * sizeof *losses->latest);
+    struct bpsr_loss *loss = &losses->latest[losses->listed++];
+    loss->clock_ns = sched->core->now_ns;
+    bpsr_text_copy(loss->text, sizeof loss->text, text);
 }
 
 /* ---- Regrouping ---- */
@@ -336,6 +372,8 @@ void bpsr_sched_job_end(struct bpsr_sched_job *job, const struct bpsr_fault *fau
 static void destroy(struct bpsr_sched_job *job) {
     struct bpsr_sched *sched = job->sched;
     bpsr_task_cancel(&job->review);
+    bpsr_timer_stop(sched->core, &job->hold);
+    free(job->resuming.placement.shares);
     bpsr_assembly_clear(&job->assembly);
     bpsr_map_destroy(&job->machines, NULL);
     bpsr_list_remove(&job->in_sched);

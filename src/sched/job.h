@@ -6,10 +6,12 @@
 #ifndef BPSR_SCHED_JOB_H
 #define BPSR_SCHED_JOB_H
 
+#include "net/report.h"
 #include "sched/node.h"
 
 enum bpsr_job_state {
     BPSR_JOB_ASSEMBLING, /* It waits for the nodes of its next generation. */
+    BPSR_JOB_RESUMING,   /* It runs, and its nodes are coming from an earlier scheduler. */
     BPSR_JOB_STARTING,
     BPSR_JOB_RUNNING,
     BPSR_JOB_REGROUPING, /* A generation has ended, and some of its ranks are still held. */
@@ -21,6 +23,8 @@ struct bpsr_sched_job {
     struct bpsr_list in_sched;
     enum bpsr_job_state state;
     struct bpsr_job_name name;
+    struct bpsr_id team;
+    uint32_t min_size; /* If it isn't 0, the job is elastic. */
     struct bpsr_assembly assembly;
     struct bpsr_list workers, servers, gone; /* Its nodes. */
     struct bpsr_map machines;
@@ -35,7 +39,16 @@ struct bpsr_sched_job {
     } expected;           /* What an elastic job's launchers describe, until the time is up. */
     uint32_t compression; /* Rank 0's, as in its APPLY. */
     struct bpsr_task review;
-    struct bpsr_timer reminder, deadline;
+    struct bpsr_timer reminder, deadline, hold;
+    struct bpsr_losses losses;
+
+    /* What its nodes have said so far, while it is resuming. */
+    struct bpsr_resuming {
+        struct bpsr_placement placement; /* The newest. */
+        uint32_t epoch;
+        bool lacks_restoring, has_lost_lanes;
+        struct bpsr_rank_set leavers;
+    } resuming;
 
     /* The latest generation. */
     struct bpsr_seal seal; /* Its number is 0 before the first. */
@@ -67,7 +80,7 @@ struct bpsr_sched_job {
 extern const struct bpsr_fault bpsr_sched_no_memory;
 
 static inline bool bpsr_sched_job_is_elastic(const struct bpsr_sched_job *job) {
-    return job->sched->min_size > 0;
+    return job->min_size > 0;
 }
 
 static inline bool bpsr_sched_job_has_generation(const struct bpsr_sched_job *job) {
@@ -82,8 +95,8 @@ static inline struct bpsr_node *bpsr_sched_job_worker_on(const struct bpsr_sched
 }
 
 /* What to do about a lost node, to end a sentence with. */
-static inline const char *bpsr_remedy_for_loss(const struct bpsr_sched *sched) {
-    return sched->min_size > 0 ? "see its log" : "see its log, and restart the job";
+static inline const char *bpsr_remedy_for_loss(uint32_t min_size) {
+    return min_size > 0 ? "see its log" : "see its log, and restart the job";
 }
 
 /* ---- sched.c ---- */
@@ -102,11 +115,36 @@ void bpsr_sched_admit(struct bpsr_peer *peer);
 /* A new worker needs no further check. It is ready once its machine has all its ranks. */
 void bpsr_admission_pass(struct bpsr_node *worker);
 
+/* Whether its BPSR_JOB_ID suits the scheduler's. */
+bool bpsr_admission_knows_id(const struct bpsr_peer *peer);
+
+/* The job that a worker would join, or NULL for a new one; and the minimum size that it expects. */
+struct bpsr_sched_job *bpsr_admission_find_job(struct bpsr_peer *worker, uint32_t *min_size);
+
+/* ---- resuming.c ---- */
+
+/* For the rest of an APPLY with so many standings. The first takes or refuses a worker, and a server
+ * is admitted after the second. */
+bool bpsr_resuming_take_worker(struct bpsr_peer *worker, struct bpsr_codec *body);
+bool bpsr_resuming_read_orphans(struct bpsr_peer *server, uint32_t count, struct bpsr_codec *body);
+
+/* A server has been admitted. */
+void bpsr_resuming_note_server(struct bpsr_peer *server);
+
+/* LEAVERS. */
+bool bpsr_resuming_hear(struct bpsr_peer *peer, const struct bpsr_frame *frame,
+                        struct bpsr_codec *body);
+
 /* ---- job.c ---- */
 
 /* NULL without the memory. */
 struct bpsr_sched_job *bpsr_sched_job_open(struct bpsr_sched *sched,
-                                           const struct bpsr_job_name *name);
+                                           const struct bpsr_job_name *name, struct bpsr_id team,
+                                           uint32_t min_size);
+
+/* Logs and lists a loss that it has outlived. */
+void bpsr_sched_job_note_loss(struct bpsr_sched_job *job, enum bpsr_loss_kind kind,
+                              const char *text);
 
 /* Forgets what its workers have stated. Only while it has none. */
 void bpsr_sched_job_reset_terms(struct bpsr_sched_job *job);
@@ -134,6 +172,8 @@ void bpsr_sched_job_regroup(struct bpsr_sched_job *job, const struct bpsr_fault 
 
 /* Seats the nodes that are ready. */
 void bpsr_generation_begin(struct bpsr_sched_job *job);
+void bpsr_generation_prepare_placer(struct bpsr_sched_job *job);
+void bpsr_generation_note_leaver(struct bpsr_node *rank, bool follows, bool was_deserted);
 void bpsr_generation_stop(struct bpsr_sched_job *job);
 
 /* Any frame of a seated node. */

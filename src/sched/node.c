@@ -70,6 +70,21 @@ struct bpsr_node *bpsr_node_new(struct bpsr_sched_job *job, struct bpsr_peer *pe
     return node;
 }
 
+struct bpsr_node *bpsr_node_new_absent(struct bpsr_sched_job *job, const char *host_name) {
+    struct bpsr_node *node = calloc(1, sizeof *node);
+    if (node == NULL)
+        return NULL;
+    node->job = job;
+    node->applicant.application.role = BPSR_ROLE_WORKER;
+    bpsr_text_copy(node->applicant.origin, sizeof node->applicant.origin, host_name);
+    bpsr_list_append(&job->workers, &node->in_job);
+    bpsr_list_init(&node->in_peer);
+    bpsr_list_init(&node->among_watchers);
+    bpsr_list_init(&node->on_machine);
+    job->worker_count++;
+    return node;
+}
+
 static void unlink_node(struct bpsr_node *node) {
     struct bpsr_sched_job *job = node->job;
     struct bpsr_node *next = BPSR_CONTAINER(node->on_machine.next, struct bpsr_node, on_machine);
@@ -107,6 +122,8 @@ void bpsr_node_move(struct bpsr_node *node, enum bpsr_node_state state) {
     if (node->state == BPSR_NODE_SEATED && !is_worker)
         bpsr_node_send(node, (struct bpsr_frame){.kind = BPSR_FRAME_END}, NULL);
     bpsr_timer_stop(node->job->sched->core, &node->retry);
+    free(node->complaint);
+    node->complaint = NULL;
     bpsr_list_remove(&node->among_watchers);
     count_worker(node, -is_worker);
     node->state = state;
@@ -126,6 +143,7 @@ void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *why) {
     if (peer != NULL && !stays)
         bpsr_peer_dismiss(peer, why);
     bpsr_node_move(node, BPSR_NODE_GONE);
-    if (stays && peer->state == BPSR_PEER_RETIRING && bpsr_list_empty(&peer->nodes))
+    if (stays && peer->state == BPSR_PEER_RETIRING && bpsr_list_empty(&peer->nodes) &&
+        peer->orphan_count == 0)
         bpsr_peer_dismiss(peer, NULL);
 }

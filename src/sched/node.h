@@ -21,6 +21,13 @@ struct bpsr_peer {
     struct bpsr_ticket ticket;
     bool persists; /* A server that outlives its first job. */
     char address[64], origin[BPSR_ORIGIN_BYTES];
+    struct bpsr_id team;
+    /* A server's tenants that an earlier scheduler had made, until their jobs are resumed. */
+    struct bpsr_orphan {
+        struct bpsr_standing standing;
+        struct bpsr_rank_set leavers;
+    } * orphans;
+    uint32_t orphan_count;
     struct bpsr_id observed; /* A generation. */
     struct bpsr_timer deadline;
     struct bpsr_link link;
@@ -54,6 +61,7 @@ struct bpsr_node {
     uint32_t check, answers_due;     /* The serial of its latest check, and what that lacks. */
     uint32_t failures;               /* Checks that it failed, or times that it was turned down. */
     struct bpsr_timer retry;
+    struct bpsr_fault *complaint; /* A server's, of its link to a rank. From malloc. */
     bool is_early; /* It came as its job was ending, and so may want the next of that name. */
     bool is_late;  /* The calls that have no group have failed for want of it. */
     bool owes_report;
@@ -82,6 +90,9 @@ void bpsr_peer_dismiss(struct bpsr_peer *peer, const struct bpsr_fault *why);
 
 /* NULL without the memory. The caller gives it its first state. */
 struct bpsr_node *bpsr_node_new(struct bpsr_sched_job *job, struct bpsr_peer *peer);
+
+/* Likewise, for a rank that a resumed job lacks. */
+struct bpsr_node *bpsr_node_new_absent(struct bpsr_sched_job *job, const char *host_name);
 
 /* The one way to change a node's state. */
 void bpsr_node_move(struct bpsr_node *node, enum bpsr_node_state state);

@@ -6,6 +6,7 @@
 #ifndef BPSR_SCHED_PLACER_H
 #define BPSR_SCHED_PLACER_H
 
+#include "base/map.h"
 #include "net/control.h"
 #include "reactor/reactor.h"
 
@@ -27,7 +28,7 @@ struct bpsr_seat {
     uint32_t number;  /* The ranks come first. A server that has gone leaves its number free. */
     uint32_t machine; /* BPSR_NO_MACHINE for a bpsr-server on a spare one. */
     bool serves;      /* The job relies on its server. */
-    bool has_left;    /* A rank that has shut down. */
+    bool has_left;    /* A rank that has shut down, and follows no more placements. */
 
     enum {
         BPSR_SEAT_IDLE,
@@ -42,6 +43,12 @@ struct bpsr_seat {
     double due;      /* The fraction that it should have. */
     bool has_neighbours, is_unreachable, is_awaited, is_late, is_newcomer, is_draining, is_refused,
         has_drained;
+    bool is_unasked; /* A rank that can't serve before the start. */
+    bool is_gone;    /* A rank that has left, and hung up. */
+    /* A lost server's seat is the placer's own, and stays until others have its part. */
+    bool is_lost, is_flushed;
+    bool owes_cut;
+    uint64_t cut_lanes; /* Of the server that is being flushed, those that this rank had dialled. */
     uint64_t stored_bytes, capacity_bytes;
     struct bpsr_speed_estimate {
         bool is_measured;
@@ -59,8 +66,8 @@ struct bpsr_placer_handler {
     void (*send)(struct bpsr_seat *seat, const struct bpsr_frame *frame, const void *body);
     /* Every node has been sent START. */
     void (*started)(struct bpsr_placer *placer);
-    /* The last word about a server. With NULL it has drained. Otherwise it came to the running job
-     * and was of no use, which has disturbed nothing. */
+    /* The last word about a server. With NULL it has drained. Otherwise the job goes on without
+     * it. */
     void (*released)(struct bpsr_seat *server, const struct bpsr_fault *why);
     /* Before the start: one node can't dial another, and there is no way round that. */
     void (*unreachable)(struct bpsr_seat *reporter, struct bpsr_seat *target,
@@ -77,6 +84,7 @@ struct bpsr_placer {
     struct bpsr_roster roster; /* job, size, machine_count, machine_of and host_names. */
     int32_t partition_bytes;   /* As the nodes agree; BPSR_UNSET for the default. */
     int32_t default_share;     /* For servers that name none; BPSR_UNSET has traffic decide. */
+    int64_t patience_ns;       /* For a server, when nobody is left to sum. */
     bool shares_servers;       /* Other jobs may use them too. */
 
     /* The placer sets this, and the owner may read it. */
@@ -92,11 +100,21 @@ struct bpsr_placer {
         BPSR_PLACER_MOVING, /* Partitions go to their new lanes. */
         BPSR_PLACER_HANDING_OVER,
         BPSR_PLACER_INVENTORY, /* A hand-over that only tells how much state there is. */
+        BPSR_PLACER_RESTORING,
     } state;
-    uint32_t epoch, next_lane, awaited, ranks_linked, local_lanes, server_count;
+    uint32_t epoch, next_lane, awaited, ranks_linked, ranks_left, local_lanes, server_count;
     bool sums_locally, dials_far, avoids_workers, has_leavers;
     bool must_place, must_repeat, is_on_target;
-    struct bpsr_timer review;
+    bool must_restore, restores; /* Weights: in a later epoch, and in this one. */
+    bool is_resuming, may_lack_contributions;
+    struct bpsr_flush {
+        struct bpsr_seat *server; /* NULL unless one is running. */
+        uint32_t awaited;
+        struct bpsr_map known;
+        struct bpsr_gathered **results;
+        size_t count, capacity;
+    } flush;
+    struct bpsr_timer review, despair;
     int64_t begun_ns, inventory_ended_ns, inventory_ns, rest_until_ns;
     double step_bytes, moving_bytes; /* Of state: the most for one remapping, and this one's. */
     struct bpsr_rates {
@@ -107,6 +125,11 @@ struct bpsr_placer {
 
 /* seats has the ranks in order, and then the servers. The array itself is not kept. */
 void bpsr_placer_start(struct bpsr_placer *placer, struct bpsr_seat *const *seats, uint32_t count);
+
+/* In place of that, for a job that another scheduler had placed so. seats is by number, and a server
+ * that it lacks is lost. */
+void bpsr_placer_resume(struct bpsr_placer *placer, struct bpsr_seat *const *seats,
+                        const struct bpsr_placement *placement, uint32_t epoch);
 
 /* Frees what it holds. No handler runs from then on. Harmless if it never started. */
 void bpsr_placer_stop(struct bpsr_placer *placer);
@@ -122,12 +145,14 @@ void bpsr_placer_add(struct bpsr_placer *placer, struct bpsr_seat *server);
  * server serves on, and is told why with WAITING. May be called again. */
 void bpsr_placer_drain(struct bpsr_seat *server);
 
-/* For a server that has failed, or has reported a broken lane. True if the job didn't rely on it
- * and has forgotten it, with no call to released. */
+/* For a server that has failed, or has reported a broken lane. True if the job goes on without it,
+ * and has let go of its seat, with no call to released. */
 bool bpsr_placer_lose(struct bpsr_seat *server);
 
-/* A rank has sent LEAVE. */
+/* A rank has sent LEAVE; it then follows no more placements; and it hangs up. */
 void bpsr_placer_note_leaver(struct bpsr_seat *rank);
+void bpsr_placer_note_parted(struct bpsr_seat *rank);
+void bpsr_placer_note_gone(struct bpsr_seat *rank);
 
 /* Any frame of the node's that is not the owner's. False if it is malformed or out of turn. */
 bool bpsr_placer_frame(struct bpsr_seat *seat, const struct bpsr_frame *frame,

@@ -77,14 +77,16 @@ static void describe(const struct bpsr_placer *placer, struct bpsr_placement *pl
     for (uint32_t i = 0; i < placer->listed_count; i++) {
         struct bpsr_seat *seat = placer->listed[i];
         seat->serves |= seat->weight > 0;
-        placement->server_count += !bpsr_seat_is_rank(seat) && !seat->is_newcomer;
+        placement->server_count += !bpsr_seat_is_rank(seat) && !seat->is_newcomer && !seat->is_lost;
         placement->shares[placement->share_count++] = (struct bpsr_share){
-            seat->number, seat->machine, seat->weight, seat->first_lane, seat->service};
+            seat->number, seat->machine, seat->weight, seat->first_lane, seat->serves, (float)seat->speed.share, seat->service};
     }
 }
 
 void bpsr_remap_place(struct bpsr_placer *placer) {
     order(placer);
+    placer->restores = placer->must_restore && !bpsr_losses_have_weight(placer);
+    placer->must_restore &= !placer->restores;
     struct bpsr_placement placement = {
         .partition_bytes = bpsr_partition_bytes_for(placer->partition_bytes),
         .local_lanes = placer->local_lanes,
@@ -92,6 +94,9 @@ void bpsr_remap_place(struct bpsr_placer *placer) {
         .dials_near = !placer->dials_far,
         /* Also without servers, so that the link is known when the first comes. */
         .wants_rates = placer->default_share == BPSR_UNSET,
+        .restores = placer->restores,
+        .is_repeat = placer->is_resuming,
+        .lanes_used = placer->next_lane,
         .shares = calloc(placer->listed_count + 1, sizeof(struct bpsr_share))};
     size_t capacity = sizeof placement + placer->listed_count * sizeof(struct bpsr_share);
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
@@ -100,13 +105,15 @@ void bpsr_remap_place(struct bpsr_placer *placer) {
         describe(placer, &placement);
         bpsr_code_placement(&codec, &placement);
         placer->awaited = placer->ranks_linked = 0;
-        placer->must_place = false;
+        placer->must_place = placer->is_resuming = false;
         placer->epoch++;
         struct bpsr_frame frame = {
             .kind = BPSR_FRAME_PLACEMENT, .length = codec.used, .index = placer->epoch};
         for (uint32_t rank = 0; rank < placer->roster.size; rank++) {
             if (!placer->seats[rank]->has_left)
                 await(placer->seats[rank], frame, codec.bytes);
+            else /* It may be keeping a lost lane's results. */
+                bpsr_seat_send(placer->seats[rank], frame, codec.bytes);
         }
         if (placement.server_count != placer->server_count && placer->state > BPSR_PLACER_LINKING)
             bpsr_log(placer->log, BPSR_LOG_NOTICE, "the job goes on with %u server%s",
@@ -159,6 +166,18 @@ static void note_stocks(const struct bpsr_placer *placer, struct bpsr_codec *bod
     }
 }
 
+static void restore(struct bpsr_placer *placer) {
+    placer->state = BPSR_PLACER_RESTORING;
+    placer->moving_bytes = 0;
+    for (uint32_t rank = 0; rank < placer->roster.size; rank++) {
+        if (!placer->seats[rank]->has_left)
+            await(placer->seats[rank],
+                  (struct bpsr_frame){.kind = BPSR_FRAME_RESTORE,
+                                      .value = placer->may_lack_contributions},
+                  NULL);
+    }
+}
+
 static void settle(struct bpsr_placer *placer) {
     int64_t now_ns = placer->core->now_ns;
     int64_t carrying_ns = bpsr_max(now_ns - placer->begun_ns - placer->inventory_ns, 1);
@@ -183,11 +202,15 @@ static void heard_from(struct bpsr_seat *rank) {
         hand_over(placer);
         return;
     }
-    if (placer->state == BPSR_PLACER_HANDING_OVER)
+    if (placer->state == BPSR_PLACER_HANDING_OVER && placer->restores) {
+        restore(placer);
+        return;
+    }
+    if (placer->state != BPSR_PLACER_INVENTORY)
         settle(placer);
     else
         placer->inventory_ns = placer->core->now_ns - placer->begun_ns;
-    placer->inventory_ended_ns = placer->core->now_ns;
+    placer->inventory_ended_ns = placer->state != BPSR_PLACER_RESTORING ? placer->core->now_ns : 0;
     placer->state = BPSR_PLACER_STEADY;
     bpsr_remap_review(placer);
 }
@@ -196,6 +219,8 @@ bool bpsr_remap_frame(struct bpsr_seat *rank, const struct bpsr_frame *frame,
                       struct bpsr_codec *body) {
     const struct bpsr_placer *placer = rank->placer;
     bool is_ready = frame->kind == BPSR_FRAME_READY;
+    if (frame->index < placer->epoch)
+        return true; /* It had been begun for the last scheduler. */
     if (!rank->is_awaited ||
         (is_ready ? placer->state != BPSR_PLACER_MOVING : placer->state < BPSR_PLACER_HANDING_OVER))
         return false;
@@ -206,7 +231,7 @@ bool bpsr_remap_frame(struct bpsr_seat *rank, const struct bpsr_frame *frame,
 }
 
 void bpsr_remap_note_leaver(struct bpsr_seat *rank) {
-    rank->placer->must_repeat |= rank->is_awaited;
+    rank->placer->must_repeat |= rank->is_awaited && rank->placer->state != BPSR_PLACER_RESTORING;
     if (rank->is_awaited)
         heard_from(rank);
     bpsr_remap_review(rank->placer);
@@ -216,21 +241,21 @@ void bpsr_remap_note_leaver(struct bpsr_seat *rank) {
 
 /* Gives why servers can't drain now, or NULL. */
 static const char *deal(struct bpsr_placer *placer) {
-    const char *obstacle = placer->has_leavers ? "a rank has shut down; it will when the job ends"
+    const char *obstacle = bpsr_placer_is_frozen(placer) ? "a rank has shut down; it will when the job ends"
                                                : bpsr_shares_deal(placer, true);
     if (obstacle != NULL && bpsr_shares_deal(placer, false) != NULL) {
         BPSR_EACH_SEAT (seat, placer)
-            seat->due = bpsr_seat_fraction(seat);
+            seat->due = seat->is_lost ? 0 : bpsr_seat_fraction(seat);
     }
     return obstacle;
 }
 
 /* False while a rank's server is due a weight that it can't take yet. */
-static bool change_list(struct bpsr_seat *seat, const char *obstacle) {
+static bool change_list(struct bpsr_seat *seat, const char *obstacle, bool is_frozen) {
     struct bpsr_placer *placer = seat->placer;
     bool is_rank = bpsr_seat_is_rank(seat);
     bool is_wanted = is_rank ? seat->due > 0 : !seat->is_draining || obstacle != NULL;
-    if (placer->has_leavers)
+    if (is_frozen || seat->is_lost)
         return true;
     if (is_wanted && seat->state == BPSR_SEAT_IDLE && is_rank) {
         seat->state = BPSR_SEAT_ASKED;
@@ -318,18 +343,21 @@ static void review(struct bpsr_timer *timer) {
         }
     }
     const char *obstacle = deal(placer);
-    if (!has_inventory && (has_drain || !is_on_target(placer)) && !placer->must_place) {
+    bool is_frozen = bpsr_placer_is_frozen(placer), is_mending = bpsr_losses_have_weight(placer);
+    bpsr_losses_mend(placer);
+    if (!has_inventory && (has_drain || !is_on_target(placer)) && !placer->must_place &&
+        !is_mending) {
         placer->state = BPSR_PLACER_INVENTORY;
         hand_over(placer);
         return;
     }
     BPSR_EACH_SEAT (seat, placer) {
-        are_linked &= change_list(seat, obstacle);
+        are_linked &= change_list(seat, obstacle, is_frozen);
         if (seat->is_draining && obstacle != NULL && has_inventory)
             refuse_drain(seat, obstacle);
     }
     placer->moving_bytes = 0;
-    if (!is_on_target(placer) && are_linked && has_inventory) {
+    if (!is_on_target(placer) && are_linked && has_inventory && !is_mending) {
         if (now_ns >= placer->rest_until_ns)
             take_step(placer);
         else

@@ -22,7 +22,8 @@ static inline double bpsr_seat_fraction(const struct bpsr_seat *seat) {
 
 static inline void bpsr_seat_send(struct bpsr_seat *seat, struct bpsr_frame frame,
                                   const void *body) {
-    seat->placer->handler->send(seat, &frame, body);
+    if (!seat->is_lost)
+        seat->placer->handler->send(seat, &frame, body);
 }
 
 /* placer.c: for the node's log. */
@@ -49,6 +50,31 @@ void bpsr_remap_review(struct bpsr_placer *placer);
 bool bpsr_remap_frame(struct bpsr_seat *rank, const struct bpsr_frame *frame,
                       struct bpsr_codec *body);
 void bpsr_remap_note_leaver(struct bpsr_seat *rank);
+
+/* losses.c: puts a copy of the seat in its place, as a lost one. NULL without the memory.
+ */
+struct bpsr_seat *bpsr_losses_add(struct bpsr_placer *placer, const struct bpsr_seat *server);
+
+/* Has the ranks gather a lost server's results, unless they are at that. */
+void bpsr_losses_flush(struct bpsr_placer *placer);
+
+/* For RESULT and CUT. False if that is malformed or out of turn. */
+bool bpsr_losses_frame(struct bpsr_seat *rank, const struct bpsr_frame *frame,
+                       struct bpsr_codec *body);
+void bpsr_losses_note_gone(struct bpsr_seat *rank);
+
+/* Whether a lost server has a weight; and whether nobody that could take it has been dialled. */
+bool bpsr_losses_have_weight(const struct bpsr_placer *placer);
+bool bpsr_losses_lack_heir(const struct bpsr_placer *placer);
+
+/* Between epochs, and after dealing: gives their weights away, and forgets those without one. */
+void bpsr_losses_mend(struct bpsr_placer *placer);
+void bpsr_losses_stop(struct bpsr_placer *placer);
+
+/* Once a rank has left, the others' lanes change only to make up for a loss. */
+static inline bool bpsr_placer_is_frozen(const struct bpsr_placer *placer) {
+    return placer->has_leavers && !bpsr_losses_lack_heir(placer);
+}
 
 /* rates.c: changes the measured servers' shares by RATES. False if that is malformed. */
 bool bpsr_rates_hear(struct bpsr_placer *placer, const struct bpsr_frame *frame,

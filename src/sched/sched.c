@@ -1,7 +1,8 @@
 /* The pool's connections: from accepting one to losing it. */
 #include "sched/job.h"
 
-#include "reactor/socket.h"
+#include "net/resumption.h"
+#include "reactor/random.h"
 
 enum {
     LARGEST_FIRST_BODY_BYTES = 4096
@@ -54,6 +55,10 @@ static bool on_application(struct bpsr_peer *peer, const struct bpsr_frame *fram
         return false;
     snprintf(peer->origin, sizeof peer->origin, "%s, %s, pid %d", peer->application.host_name,
              peer->address, peer->application.process);
+    if (is_worker && frame->lane > 0)
+        return bpsr_resuming_take_worker(peer, body);
+    if (frame->lane > 0 && !bpsr_resuming_read_orphans(peer, frame->lane, body))
+        return false;
     bpsr_sched_admit(peer);
     return true;
 }
@@ -97,6 +102,8 @@ static bool on_worker_frame(struct bpsr_node *worker, const struct bpsr_frame *f
                             struct bpsr_codec *body) {
     if (frame->kind == BPSR_FRAME_LISTENING || frame->kind == BPSR_FRAME_DIALED)
         return bpsr_checks_frame(worker, frame, body);
+    if (worker->job->state == BPSR_JOB_RESUMING && bpsr_node_is_seated(worker))
+        return false;
     if (bpsr_node_is_seated(worker))
         return bpsr_generation_frame(worker, frame, body);
     if (frame->kind == BPSR_FRAME_LEAVE && worker->state == BPSR_NODE_HELD) {
@@ -116,6 +123,8 @@ static bool on_worker_frame(struct bpsr_node *worker, const struct bpsr_frame *f
 
 static bool act_on(struct bpsr_peer *peer, const struct bpsr_frame *frame,
                    struct bpsr_codec *body) {
+    if (frame->kind == BPSR_FRAME_LEAVERS && peer->state != BPSR_PEER_NEW)
+        return bpsr_resuming_hear(peer, frame, body);
     switch (peer->state) {
     case BPSR_PEER_NEW:
         bpsr_timer_stop(peer->sched->core, &peer->deadline);
@@ -132,11 +141,12 @@ static bool act_on(struct bpsr_peer *peer, const struct bpsr_frame *frame,
     }
 }
 
-/* Nobody who hasn't been admitted can make the scheduler hold a large body. */
+/* Only a job that runs already has much to say before it is admitted. */
 static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
     const struct bpsr_peer *peer = BPSR_CONTAINER(link, struct bpsr_peer, link);
     if ((peer->state == BPSR_PEER_NEW || peer->state == BPSR_PEER_OBSERVER) &&
-        frame->length > LARGEST_FIRST_BODY_BYTES)
+        frame->length > LARGEST_FIRST_BODY_BYTES &&
+        (frame->kind != BPSR_FRAME_APPLY || frame->lane == 0))
         bpsr_link_reject(link, frame);
     return NULL;
 }
@@ -150,14 +160,14 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
 /* ---- Losses ---- */
 
 static struct bpsr_fault explain_loss(const struct bpsr_peer *peer, const char *name,
-                                      struct bpsr_node_id culprit) {
+                                      struct bpsr_node_id culprit, const char *remedy) {
     struct bpsr_fault fault = peer->link.fault;
     if (fault.status == BPSR_ERR_RESOURCE)
         return bpsr_sched_no_memory;
     fault.status = fault.status != 0 ? fault.status : BPSR_ERR_PEER;
     fault.culprit = culprit;
     bpsr_fault_reword(&fault, "%s was lost: %s; %s", name, fault.text,
-                      bpsr_remedy_for_loss(peer->sched));
+ remedy);
     bpsr_core_mention_stall(peer->sched->core, &fault);
     return fault;
 }
@@ -165,7 +175,7 @@ static struct bpsr_fault explain_loss(const struct bpsr_peer *peer, const char *
 static void lose_idle_server(const struct bpsr_peer *server) {
     char name[sizeof server->origin + 16];
     snprintf(name, sizeof name, "a server (%s)", server->origin);
-    struct bpsr_fault fault = explain_loss(server, name, (struct bpsr_node_id){0});
+    struct bpsr_fault fault = explain_loss(server, name, (struct bpsr_node_id){0}, bpsr_remedy_for_loss(0));
     fail_if_strict(server->sched, &fault);
     if (!server->sched->listener.closing)
         bpsr_log(server->sched->log, BPSR_LOG_WARNING, "%s is gone, and no job needed it", name);
@@ -189,12 +199,18 @@ static void on_closed(struct bpsr_link *link) {
         bpsr_listener_count_drop(&sched->listener, link->fault.status, peer->address,
                                  link->fault.text);
     BPSR_EACH_PLACE (node, peer) {
-        struct bpsr_fault fault = explain_loss(peer, bpsr_node_name(node).text, bpsr_node_id(node));
+        bool is_spare = !bpsr_node_is_worker(node) && node->job->state == BPSR_JOB_RUNNING;
+        struct bpsr_fault fault =
+            explain_loss(peer, bpsr_node_name(node).text, bpsr_node_id(node),
+                         bpsr_remedy_for_loss(is_spare ? 1 : node->job->min_size));
         node->peer = NULL;
         bpsr_list_remove(&node->in_peer);
-        if (node->state != BPSR_NODE_LEFT || node->seat.serves)
+        if (node->state != BPSR_NODE_LEFT || node->seat.serves || !node->seat.has_left)
             bpsr_verdict_lose(node, &fault);
+        else if (bpsr_sched_job_has_generation(node->job))
+            bpsr_placer_note_gone(&node->seat);
     }
+    free(peer->orphans);
     free(peer);
     bpsr_sched_finish_if_closed(sched);
 }
@@ -207,12 +223,22 @@ static void first_frame_late(struct bpsr_timer *timer) {
     bpsr_link_break(&BPSR_CONTAINER(timer, struct bpsr_peer, deadline)->link, &fault);
 }
 
-static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
-                     struct bpsr_lane_claim claim) {
-    (void)claim;
+static void resume_link(struct bpsr_sched *sched, const struct bpsr_connection *connection) {
+    BPSR_LIST_EACH_OF (struct bpsr_peer, in_sched, peer, &sched->peers) {
+        if (bpsr_id_equal(peer->team, connection->team) && bpsr_link_resume(&peer->link, connection))
+            return;
+    }
+    bpsr_socket_close(connection->fd);
+}
+
+static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection) {
     static const struct bpsr_link_handler handler = {
         .place = place, .frame = on_frame, .closed = on_closed};
     struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
+    if (connection->claim.attempt > 0) {
+        resume_link(sched, connection);
+        return;
+    }
     struct bpsr_peer *peer = calloc(1, sizeof *peer);
     if (peer == NULL) {
         bpsr_socket_close(connection->fd);
@@ -223,6 +249,7 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
     bpsr_socket_peer_address(connection->fd, &address);
     bpsr_address_host(&address, peer->address, sizeof peer->address);
     peer->sched = sched;
+    peer->team = connection->team;
     bpsr_list_init(&peer->nodes);
     bpsr_list_init(&peer->in_role);
     bpsr_list_append(&sched->peers, &peer->in_sched);
@@ -268,6 +295,8 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
                       const struct bpsr_application *own, const char *remedy) {
     struct bpsr_fault fault;
     sched->own = *own;
+    sched->started_ns = sched->core->now_ns;
+    bpsr_random(&sched->id, sizeof sched->id);
     bpsr_list_init(&sched->jobs);
     bpsr_list_init(&sched->peers);
     bpsr_list_init(&sched->servers);
@@ -283,6 +312,6 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
     }
     bpsr_listener_accept(&sched->listener, sched->credentials);
     bpsr_listener_warn_if_open(&sched->listener);
-    if (!sched->persists && bpsr_sched_job_open(sched, &own->name) == NULL)
+    if (!sched->persists && bpsr_sched_job_open(sched, &own->name, sched->credentials->team, sched->min_size) == NULL)
         bpsr_sched_fail(sched, &bpsr_sched_no_memory);
 }

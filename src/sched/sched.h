@@ -15,11 +15,13 @@ struct bpsr_sched {
     const struct bpsr_credentials *credentials;
     bool embedded;     /* Then rank 0 hears all that the scheduler has to say, and logs it. */
     bool persists;     /* It takes any number of jobs. Otherwise it takes one, and ends with it. */
-    uint32_t min_size; /* If it isn't 0, the jobs are elastic. */
+    uint32_t min_size; /* If it isn't 0, the jobs are elastic. In a pool, each may say otherwise. */
     void (*finished)(struct bpsr_sched *sched); /* The last call. */
 
     struct bpsr_fault fault; /* Why it ended, unless that was in good order. */
 
+    struct bpsr_id id; /* Of this run. */
+    int64_t started_ns;
     struct bpsr_application own;
     struct bpsr_job_label turned_away; /* The latest other job that came, if it takes only one. */
     struct bpsr_listener listener;

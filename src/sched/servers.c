@@ -9,7 +9,7 @@ enum {
 
 static bool is_free(const struct bpsr_peer *server) {
     return server->state == BPSR_PEER_SERVER && bpsr_peer_is_open(server) &&
-           (server->persists || bpsr_list_empty(&server->nodes));
+           (server->persists || (bpsr_list_empty(&server->nodes) && server->orphan_count == 0));
 }
 
 uint32_t bpsr_servers_count(const struct bpsr_sched_job *job, struct bpsr_terms *terms,
@@ -77,6 +77,8 @@ void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *w
     if (server->state == BPSR_NODE_SEATED && !server->seat.serves)
         bpsr_log(sched->log, BPSR_LOG_WARNING, "the job goes on without a new server: %s",
                  why->text);
+    else if (server->state == BPSR_NODE_SEATED && bpsr_placer_seat(&server->job->placer, server->seat.number) == NULL)
+        bpsr_sched_job_note_loss(server->job, BPSR_LOSS_OF_SERVER, why->text);
     if (!bpsr_peer_is_open(server->peer) || !server->peer->persists ||
         server->peer->state == BPSR_PEER_RETIRING) {
         bpsr_node_dismiss(server, why);
@@ -109,7 +111,7 @@ void bpsr_servers_release_spare(struct bpsr_sched_job *job) {
 
 void bpsr_servers_retire(struct bpsr_peer *server) {
     server->state = BPSR_PEER_RETIRING;
-    if (bpsr_list_empty(&server->nodes))
+    if (bpsr_list_empty(&server->nodes) && server->orphan_count == 0)
         bpsr_peer_dismiss(server, NULL);
     BPSR_EACH_PLACE (node, server) {
         if (node->state == BPSR_NODE_SEATED)

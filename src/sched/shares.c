@@ -27,13 +27,14 @@ void bpsr_shares_locate(struct bpsr_seat *seat) {
     seat->speed.share = seat->speed.good_share = given != BPSR_UNSET ? given : BPSR_WHOLE_SHARE;
 }
 
-static bool may_sum(const struct bpsr_seat *seat, bool heeds_drains) {
+static bool may_sum(const struct bpsr_seat *seat, bool heeds_drains, bool lacks_heir) {
     const struct bpsr_placer *placer = seat->placer;
     if (!bpsr_seat_is_rank(seat))
-        return !seat->is_newcomer && !seat->has_drained && !(seat->is_draining && heeds_drains);
+        return !seat->is_newcomer && !seat->has_drained && !seat->is_lost && !(seat->is_draining && heeds_drains);
     /* A rank that has left dials no more. */
-    return seat->application->may_serve && !seat->is_unreachable &&
-           (seat->state == BPSR_SEAT_LINKED || !(placer->avoids_workers || placer->has_leavers));
+    return seat->application->may_serve && !seat->is_unreachable && !seat->is_unasked &&
+           (seat->state == BPSR_SEAT_LINKED || !(placer->avoids_workers || placer->has_leavers) ||
+            (lacks_heir && !seat->has_left));
 }
 
 /* A worker machine's part goes to the bpsr-servers on it, or else to its first willing rank. */
@@ -42,11 +43,12 @@ static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double 
     uint32_t machines = placer->roster.machine_count;
     uint16_t servers_on[BPSR_MAX_RANKS] = {0};
     double spare_share = 0, total = 0;
+    bool lacks_heir = bpsr_losses_lack_heir(placer);
     for (uint32_t i = 0; i < placer->seat_count; i++) {
         struct bpsr_seat *seat = placer->seats[(placer->roster.size + i) % placer->seat_count];
         if (seat == NULL)
             continue;
-        seat->due = may_sum(seat, heeds_drains) &&
+        seat->due = may_sum(seat, heeds_drains, lacks_heir) &&
                     !(bpsr_seat_is_rank(seat) && servers_on[seat->machine] > 0);
         if (seat->machine != BPSR_NO_MACHINE)
             servers_on[seat->machine] += seat->due > 0;

@@ -3,6 +3,8 @@
 
 /* With a link's pulse, this keeps a verdict within a second of BPSR_PEER_TIMEOUT. */
 #define INQUIRY_NS (400 * BPSR_MILLISECOND)
+/* Long enough for the scheduler to have lost a dead rank too. */
+#define COMPLAINT_NS (2 * BPSR_SECOND)
 
 /* True for a server that the job can do without, which it now does. */
 static bool spare(struct bpsr_node *node, const struct bpsr_fault *fault) {
@@ -13,9 +15,17 @@ static bool spare(struct bpsr_node *node, const struct bpsr_fault *fault) {
     return true;
 }
 
+static bool spare_if_idle(struct bpsr_node *node, const struct bpsr_fault *fault) {
+    return (node->state != BPSR_NODE_SEATED || !node->seat.serves) && spare(node, fault);
+}
+
 void bpsr_verdict_lose(struct bpsr_node *node, const struct bpsr_fault *fault) {
     struct bpsr_sched_job *job = node->job;
     bool was_seated = bpsr_node_is_seated(node);
+    if (job->state == BPSR_JOB_RESUMING && was_seated) {
+        bpsr_node_dismiss(node, fault); /* It may come again. */
+        return;
+    }
     if (spare(node, fault))
         return;
     if (!bpsr_sched_job_is_elastic(job)) {
@@ -86,6 +96,23 @@ void bpsr_verdict_forget(struct bpsr_node *node) {
         inquiry->suspect = NULL;
 }
 
+static void heed_complaint(struct bpsr_timer *timer) {
+    struct bpsr_node *server = BPSR_CONTAINER(timer, struct bpsr_node, retry);
+    struct bpsr_fault complaint = *server->complaint;
+    bpsr_verdict_lose(server, &complaint);
+}
+
+/* If the rank lives, the job does without the server. False without the memory. */
+static bool note_complaint(struct bpsr_node *server, const struct bpsr_fault *complaint) {
+    if (server->complaint != NULL)
+        return true;
+    if ((server->complaint = malloc(sizeof *complaint)) == NULL)
+        return false;
+    *server->complaint = *complaint;
+    bpsr_timer_start(server->job->sched->core, &server->retry, COMPLAINT_NS, heed_complaint);
+    return true;
+}
+
 bool bpsr_verdict_accuse(struct bpsr_node *reporter, uint32_t number,
                          const struct bpsr_fault *report) {
     struct bpsr_sched_job *job = reporter->job;
@@ -103,13 +130,16 @@ bool bpsr_verdict_accuse(struct bpsr_node *reporter, uint32_t number,
         lost.culprit = bpsr_node_id(suspect);
     }
     bpsr_fault_reword(&lost, "%s was lost: %s; %s; reported by %s", accused.text, report->text,
-                      bpsr_remedy_for_loss(job->sched), accuser.text);
+                      bpsr_remedy_for_loss(job->min_size), accuser.text);
     bpsr_fault_drop_guess(&parted);
     bpsr_fault_reword(&parted,
                       "the link from %s to %s broke, though both are alive: %s; check the route, "
                       "the firewalls and the MTU between them",
                       accuser.text, accused.text, parted.text);
-    if (spare(reporter, &lost) || !bpsr_sched_job_has_generation(job))
+    if (spare_if_idle(reporter, &lost) || !bpsr_sched_job_has_generation(job))
+        return true;
+    if (!bpsr_node_is_worker(reporter) && job->state == BPSR_JOB_RUNNING &&
+        report->status == BPSR_ERR_PEER && note_complaint(reporter, &parted))
         return true;
     if (suspect != NULL && report->status == BPSR_ERR_PEER) {
         bpsr_verdict_inquire(reporter, suspect, &lost, &parted);
@@ -170,6 +200,6 @@ void bpsr_verdict_confess(struct bpsr_node *node, struct bpsr_fault fault, bool 
     }
     if (alone)
         bpsr_verdict_lose(find_culprit(node, &fault), &fault);
-    else if (!spare(node, &fault))
+    else if (!spare_if_idle(node, &fault))
         bpsr_sched_job_end(job, &fault);
 }

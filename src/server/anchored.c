@@ -1,11 +1,6 @@
 /* Slots whose bytes are records: compressed gradients, and weights. */
 #include "server/slot.h"
 
-static bool holds_weights(const struct bpsr_description *description) {
-    return description->collective == BPSR_COLLECTIVE_SHARE_WEIGHTS ||
-           description->collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS;
-}
-
 bool bpsr_anchored_is_valid(const struct bpsr_open *open) {
     const struct bpsr_description *description = &open->description;
     const struct bpsr_compressor *compressor = &description->compressor;
@@ -15,7 +10,7 @@ bool bpsr_anchored_is_valid(const struct bpsr_open *open) {
         return false;
     if (bpsr_collective_is_on_state(description->collective))
         return bpsr_residuals_are_valid(open);
-    if (holds_weights(description))
+    if (bpsr_collective_is_on_weights(description->collective))
         return anchor->record_bytes == BPSR_WEIGHT_RECORD_BYTES &&
                open->bytes % bpsr_type_size(description->type) == 0;
     if (compressor->method == BPSR_METHOD_NONE || !bpsr_compressor_is_valid(compressor) ||

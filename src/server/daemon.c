@@ -39,6 +39,10 @@ struct tenant {
     struct bpsr_census census;
     struct bpsr_timer disposal;
     bool has_started;
+    struct bpsr_standing standing;
+    bool is_orphan; /* No scheduler knows of it, so it ends by itself. */
+    uint32_t suspect;
+    struct bpsr_fault fault; /* The first that it reported. */
 };
 
 static struct daemon *daemon_of(struct bpsr_member *member) {
@@ -74,17 +78,116 @@ static void dispose(struct bpsr_timer *timer) {
     part_stopped(daemon);
 }
 
-static void tenant_stopped(struct bpsr_server *server) {
-    bpsr_timer_start(server->member->core, &BPSR_CONTAINER(server, struct tenant, server)->disposal,
-                     0, dispose);
-}
-
 static void end_tenant(struct tenant *tenant) {
     bpsr_list_remove(&tenant->node);
     bpsr_server_stop(&tenant->server);
 }
 
+/* ---- Tenants without a scheduler ---- */
+
+static void end_orphan(struct tenant *tenant, const struct bpsr_fault *fault) {
+    struct daemon *daemon = daemon_of(tenant->server.member);
+    end_tenant(tenant);
+    if (daemon->member.is_patient && fault != NULL)
+        bpsr_log(&daemon->log, BPSR_LOG_ERROR, "a job failed: %s", fault->text);
+    else if (fault != NULL)
+        daemon->fault = *fault;
+    if (!daemon->member.is_patient || (daemon->is_draining && bpsr_list_empty(&daemon->tenants)))
+        bpsr_member_close(&daemon->member);
+}
+
+/* The job may outlive what has gone wrong here, but not a rank. */
+static void judge_orphan(struct tenant *tenant) {
+    const struct bpsr_ranks *ranks = &tenant->server.ranks;
+    struct bpsr_fault *fault = &tenant->fault;
+    bool is_own = tenant->suspect >= ranks->size ||
+                  (fault->status == BPSR_ERR_RESOURCE && !fault->is_verdict);
+    if (!is_own)
+        bpsr_fault_blame_rank(fault, tenant->suspect,
+                              ranks->host_names[ranks->machine_of[tenant->suspect]].text);
+    if (!is_own || fault->cause == BPSR_CAUSE_LIMIT)
+        tenant->server.verdict = fault;
+    end_orphan(tenant, fault);
+}
+
+static void tenant_heard_of_leaver(struct bpsr_server *server) {
+    struct tenant *tenant = BPSR_CONTAINER(server, struct tenant, server);
+    const struct bpsr_slots *slots = bpsr_server_first_slots(server);
+    if (!tenant->is_orphan || slots == NULL)
+        return;
+    bpsr_server_tell_leavers(server);
+    if (slots->leaver_count == server->ranks.size)
+        bpsr_server_retire(server);
+}
+
+static void tenant_failed(struct bpsr_server *server, uint32_t suspect,
+                          const struct bpsr_fault *fault) {
+    struct tenant *tenant = BPSR_CONTAINER(server, struct tenant, server);
+    if (tenant->fault.status == 0) {
+        tenant->fault = *fault;
+        tenant->suspect = suspect;
+    }
+    if (tenant->is_orphan)
+        judge_orphan(tenant);
+    else
+        bpsr_member_report_tenant(server->member, server->credentials.job, suspect, fault);
+}
+
+static void tenant_stopped(struct bpsr_server *server) {
+    struct tenant *tenant = BPSR_CONTAINER(server, struct tenant, server);
+    if (!bpsr_list_empty(&tenant->node))
+        end_orphan(tenant, NULL);
+    bpsr_timer_start(server->member->core, &tenant->disposal, 0, dispose);
+}
+
+static bool goes_on(struct bpsr_member *member) {
+    bool has_job = false;
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon_of(member)->tenants)
+        has_job |= tenant->has_started;
+    return has_job;
+}
+
+static void on_member_moved(struct bpsr_member *member) {
+    struct daemon *daemon = daemon_of(member);
+    if (!member->is_away && daemon->is_draining)
+        bpsr_member_send(member, &(struct bpsr_frame){.kind = BPSR_FRAME_RETIRE}, NULL);
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon->tenants) {
+        tenant->is_orphan |= member->is_away;
+        if (!member->is_away)
+            continue;
+        if (!tenant->has_started)
+            end_tenant(tenant);
+        else if (tenant->fault.status != 0)
+            judge_orphan(tenant);
+        else
+            tenant_heard_of_leaver(&tenant->server);
+    }
+}
+
+static void stand(struct bpsr_member *member) {
+    struct daemon *daemon = daemon_of(member);
+    uint32_t count = 0;
+    BPSR_LIST_EACH (node, &daemon->tenants)
+        count++;
+    size_t capacity = (count + 1) * sizeof(struct bpsr_standing);
+    struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
+    if (codec.bytes == NULL) {
+        bpsr_member_report_no_memory(member);
+        return;
+    }
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon->tenants)
+        bpsr_code_standing(&codec, &tenant->standing);
+    bpsr_member_apply(member, codec.bytes, codec.used, count);
+    free(codec.bytes);
+    BPSR_LIST_EACH_OF (struct tenant, node, tenant, &daemon->tenants)
+        bpsr_server_tell_leavers(&tenant->server);
+}
+
+/* ---- The scheduler's frames for tenants ---- */
+
 static void add_tenant(struct daemon *daemon, const struct bpsr_roster *roster) {
+    static const struct bpsr_server_handler handler = {tenant_failed, tenant_heard_of_leaver,
+                                                       tenant_stopped};
     struct tenant *tenant = calloc(1, sizeof *tenant);
     if (tenant == NULL) {
         bpsr_member_report_tenant(&daemon->member, roster->job, BPSR_NO_NODE, &bpsr_no_memory);
@@ -96,8 +199,9 @@ static void add_tenant(struct daemon *daemon, const struct bpsr_roster *roster) 
                        (struct bpsr_node_id){BPSR_NODE_SERVER, daemon->number});
     bpsr_list_append(&daemon->tenants, &tenant->node);
     bpsr_reactor_note_run(&daemon->reactor, roster->job);
+    tenant->standing = (struct bpsr_standing){roster->job, daemon->member.scheduler_id, roster->node};
     tenant->census.server = &tenant->server;
-    bpsr_server_init(&tenant->server, &daemon->member, tenant_stopped);
+    bpsr_server_init(&tenant->server, &daemon->member, &handler);
     bpsr_server_serve_tenant(&tenant->server, roster, &daemon->tenancy);
     bpsr_log(&daemon->log, BPSR_LOG_INFO, "server %u sums for %u ranks on %s, with %u reactors",
              daemon->number, roster->size, bpsr_endpoint_text(&daemon->tenancy.endpoint).text,
@@ -116,12 +220,18 @@ static bool on_roster(struct daemon *daemon, struct bpsr_id job, struct bpsr_cod
     return is_good || body->lacks_memory;
 }
 
-static bool on_tenant_frame(struct tenant *tenant, const struct bpsr_frame *frame) {
+static bool on_tenant_frame(struct tenant *tenant, const struct bpsr_frame *frame, struct bpsr_codec *body) {
     switch (frame->kind) {
     case BPSR_FRAME_START:
         tenant->has_started = true;
         bpsr_server_expect_lanes(&tenant->server, false);
         return true;
+    case BPSR_FRAME_RESUMED:
+        tenant->is_orphan = false;
+        tenant->standing.scheduler = tenant->server.member->scheduler_id;
+        return true;
+    case BPSR_FRAME_LEAVERS:
+        return bpsr_server_hear_leavers(&tenant->server, body);
     case BPSR_FRAME_SURVEY:
         bpsr_census_take(&tenant->census);
         return true;
@@ -139,12 +249,11 @@ static bool knows_job(struct bpsr_listener *listener, struct bpsr_id job) {
     return find_tenant(BPSR_CONTAINER(listener, struct daemon, listener), job) != NULL;
 }
 
-static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
-                     struct bpsr_lane_claim claim) {
+static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection) {
     struct tenant *tenant =
         find_tenant(BPSR_CONTAINER(listener, struct daemon, listener), connection->job);
     if (tenant != NULL)
-        bpsr_server_take_lane(&tenant->server, *connection, claim);
+        bpsr_server_take_lane(&tenant->server, *connection);
     else
         bpsr_socket_close(connection->fd);
 }
@@ -190,7 +299,7 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
     struct tenant *tenant = find_tenant(daemon, frame->slot);
     bool is_good = true; /* There may have been no memory for its tenant. */
     if (tenant != NULL)
-        is_good = on_tenant_frame(tenant, frame);
+        is_good = on_tenant_frame(tenant, frame, body);
     else if (bpsr_id_equal(frame->slot, (struct bpsr_id){0}) && frame->kind == BPSR_FRAME_END)
         bpsr_member_close(member);
     else if (frame->kind == BPSR_FRAME_ROSTER)
@@ -212,10 +321,10 @@ static void on_closed(struct bpsr_member *member) {
 
 /* ---- Draining ---- */
 
-/* Without a link, no job relies on this server. */
+/* Without a link, no job relies on this server, unless it has outlived its scheduler. */
 static void leave_if_unlinked(struct bpsr_timer *timer) {
     struct daemon *daemon = BPSR_CONTAINER(timer, struct daemon, drain_watch);
-    if (bpsr_member_is_linked(&daemon->member))
+    if (bpsr_member_is_linked(&daemon->member) || goes_on(&daemon->member))
         bpsr_timer_start(daemon->member.core, timer, DRAIN_WATCH_NS, leave_if_unlinked);
     else
         bpsr_member_close(&daemon->member);
@@ -308,7 +417,7 @@ static uint32_t choose_cores(const struct bpsr_settings *settings) {
 
 static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) {
     static const struct bpsr_member_handler handler = {on_connected, on_frame, on_failed,
-                                                       on_closed};
+                                                       on_closed, goes_on, stand, on_member_moved};
     struct bpsr_member *member = &daemon->fresh_member;
     struct bpsr_fault *fault = &daemon->fault;
     if (settings->root_host[0] == '\0')

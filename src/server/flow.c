@@ -1,4 +1,4 @@
-/* Moves the pieces of slots that run: asks for them, has them combined, and answers. */
+/* Moves the pieces of slots that run: asks for them, and has them combined. */
 #include "server/slot.h"
 
 void bpsr_slot_tell(const struct bpsr_slot *slot, const struct bpsr_part *part,
@@ -82,83 +82,7 @@ void bpsr_slots_ask_more(struct bpsr_slots *slots) {
     }
 }
 
-/* ---- Answering ---- */
-
-void bpsr_slot_acknowledge(const struct bpsr_slot *slot, uint32_t last) {
-    BPSR_EACH_PART (part, slot) {
-        if (part->contributes && !part->receives)
-            send_header(slot, part, BPSR_FRAME_ANSWER, last);
-    }
-}
-
-/* A rank that only contributes hears of a piece when the receivers' links have taken it. That is
- * what keeps a fast root from flooding the server. */
-static void end_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    const struct bpsr_slot *slot = piece->slot;
-    if (!slot->self_clocked && slot->state == BPSR_SLOT_RUNNING && !slots->has_lost_link)
-        bpsr_slot_acknowledge(slot, piece->last_index);
-    slots->asked_bytes -= piece->credit_bytes;
-    slots->answers_away--;
-    slots->used_bytes -= piece->bytes;
-    bpsr_piece_free(slots->core, piece);
-}
-
-/* In order, although a short piece crosses the socket and is back before a shared one. */
-static void return_answer(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    struct bpsr_slot *slot = piece->slot;
-    piece->borrowers--;
-    while ((piece = slot->oldest_answer) != NULL && piece->borrowers == 0) {
-        slot->oldest_answer = piece->next;
-        end_answer(slots, piece);
-        if (slot->oldest_answer == NULL) {
-            bpsr_slot_release(slot);
-            return;
-        }
-    }
-}
-
-void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece) {
-    if (piece->slot == NULL) {
-        bpsr_piece_free(slots->core, piece);
-        return;
-    }
-    return_answer(slots, piece);
-    bpsr_slots_ask_more(slots);
-}
-
-void bpsr_slot_answer(struct bpsr_slot *slot, struct bpsr_piece *piece) {
-    struct bpsr_slots *slots = slot->slots;
-    slots->answers_away++;
-    slots->used_bytes += piece->bytes;
-    piece->slot = slot;
-    piece->next = NULL;
-    slot->references += slot->oldest_answer == NULL;
-    *(slot->oldest_answer == NULL ? &slot->oldest_answer : &slot->newest_answer->next) = piece;
-    slot->newest_answer = piece;
-    uint32_t first = slot->answered;
-    slot->answered = bpsr_run_end(slot->terms.bytes, slot->terms.piece_bytes, first, piece->bytes);
-    piece->last_index = slot->answered - 1;
-    uint32_t asked_bytes =
-        bpsr_slot_span(slot, first, (uint32_t)bpsr_min(slot->asked, slot->answered));
-    slot->asked = (uint32_t)bpsr_max(slot->asked, slot->answered);
-    if (slot->self_clocked)
-        slots->asked_bytes -= asked_bytes;
-    else
-        piece->credit_bytes = asked_bytes;
-    struct bpsr_frame frame = {.kind = BPSR_FRAME_ANSWER,
-                               .length = piece->bytes,
-                               .slot = slot->by_id.id,
-                               .index = first,
-                               .value = slot->round_trip_us};
-    piece->borrowers = 1;
-    BPSR_EACH_PART (part, slot) {
-        struct bpsr_link *link = part->receives ? bpsr_slots_link_to(slots, part->rank) : NULL;
-        frame.rank = part->rank;
-        if (link != NULL)
-            piece->borrowers += bpsr_link_lend(link, &frame, piece->data, piece);
-    }
-    return_answer(slots, piece);
-}
+/* ---- Combining ---- */
 
 void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_link *link) {
     bool is_store = slots->store.used_bytes > slots->used_bytes;
@@ -173,7 +97,7 @@ void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_lin
     bpsr_link_break(link, bpsr_slots_free_bytes(slots) < 0 ? &fault : &bpsr_no_memory);
 }
 
-static void give_up_for_memory(struct bpsr_slot *slot) {
+void bpsr_slot_give_up_for_memory(struct bpsr_slot *slot) {
     BPSR_EACH_PART (part, slot) {
         struct bpsr_link *link = bpsr_slots_link_to(slot->slots, part->rank);
         if (link != NULL)
@@ -189,7 +113,7 @@ void bpsr_slot_advance(struct bpsr_slot *slot) {
         uint32_t first = slot->combined;
         struct bpsr_piece *piece = bpsr_slot_combine(slot);
         if (piece == NULL) {
-            give_up_for_memory(slot);
+            bpsr_slot_give_up_for_memory(slot);
             return;
         }
         *(slot->terms.flags & (BPSR_OPEN_PARTIAL | BPSR_OPEN_LOCAL) ? &counters->local_summed_bytes
@@ -205,8 +129,13 @@ void bpsr_slot_advance(struct bpsr_slot *slot) {
     }
     if (slot->answered < slot->piece_count)
         return;
+    if (slot->terms.bytes == 0) {
+        bpsr_slot_conclude(
+            slot, (struct bpsr_frame){.kind = BPSR_FRAME_ANSWER, .value = slot->round_trip_us}, NULL);
+        return;
+    }
     BPSR_EACH_PART (part, slot) {
-        if (slot->terms.bytes == 0 || (!part->contributes && !part->receives))
+        if (!part->contributes && !part->receives)
             send_header(slot, part, BPSR_FRAME_ANSWER, 0);
     }
     bpsr_slot_unlist(slot);

@@ -77,13 +77,8 @@ static void agree(struct bpsr_slot *slot) {
                             (terms->flags & BPSR_OPEN_ONE_CARRIER) != 0, slot->home->last_opener,
                             slot->home->excused}};
     bpsr_home_list(slot, BPSR_EXCUSED, &body.excused);
-    bpsr_slot_tell_present(slot,
-                           (struct bpsr_frame){.kind = BPSR_FRAME_AGREED,
-                                               .length = slot->home->excused > 0
-                                                             ? sizeof body
-                                                             : sizeof body.agreement},
-                           &body);
-    bpsr_slot_unlist(slot);
+    uint32_t length = slot->home->excused > 0 ? sizeof body : sizeof body.agreement;
+    bpsr_slot_conclude(slot, (struct bpsr_frame){.kind = BPSR_FRAME_AGREED, .length = length}, &body);
 }
 
 static void decide(struct bpsr_slot *slot) {
@@ -158,9 +153,24 @@ static void note_joiner(struct bpsr_home *home, uint16_t rank, uint64_t lead, in
     home->last_called_ns = called_ns;
 }
 
+/* Homes that wait for a rank at the same time count that time once. A message is in no hurry. */
+static void count_wait(const struct bpsr_slot *slot, uint16_t last_rank) {
+    struct bpsr_slots *slots = slot->slots;
+    enum bpsr_collective collective = slot->terms.description.collective;
+    if (slot->present == 1 || collective == BPSR_COLLECTIVE_MESSAGE ||
+        collective == BPSR_COLLECTIVE_JOIN)
+        return;
+    int64_t now_ns = slots->core->now_ns, *until_ns = &slots->awaited_until_ns[last_rank];
+    slots->awaited_ns[last_rank] += now_ns - bpsr_max(slot->home->entered_ns, *until_ns);
+    *until_ns = now_ns;
+}
+
 void bpsr_home_enter(struct bpsr_slot *slot, uint32_t part, const struct bpsr_open *open) {
     struct bpsr_home *home = slot->home;
     int64_t called_ns = slot->slots->core->now_ns - open->waited_ms * BPSR_MILLISECOND;
+    if (slot->absent == 0)
+        count_wait(slot, slot->parts[part].rank);
+    home->entered_ns = slot->slots->core->now_ns;
     home->descriptions[part] = open->description;
     if (open->description.collective == BPSR_COLLECTIVE_JOIN)
         note_joiner(home, slot->parts[part].rank, open->balance, called_ns);
@@ -252,7 +262,7 @@ static void excuse(struct bpsr_slots *slots, const struct bpsr_frame *frame) {
 
 /* ---- Leavers ---- */
 
-static void note_leaver(struct bpsr_slots *slots, uint16_t rank) {
+void bpsr_slots_note_leaver(struct bpsr_slots *slots, uint16_t rank) {
     if (bpsr_rank_set_has(&slots->leavers, rank))
         return;
     bpsr_rank_set_add(&slots->leavers, rank);
@@ -271,6 +281,6 @@ bool bpsr_homes_act_on(struct bpsr_slots *slots, const struct bpsr_frame *frame)
     else if (frame->kind == BPSR_FRAME_EXCUSE)
         excuse(slots, frame);
     else
-        note_leaver(slots, frame->rank);
+        bpsr_slots_note_leaver(slots, frame->rank);
     return true;
 }

@@ -16,7 +16,13 @@ struct bpsr_piece {
     /* Once it holds an answer. */
     struct bpsr_slot *slot;
     uint32_t last_index, borrowers;
-    uint32_t credit_bytes; /* To give back when the last borrower does. */
+    uint32_t credit_bytes; /* To give back when the receivers have it. */
+    uint32_t result;       /* Its number, or 0. */
+    enum {
+        BPSR_PIECE_FOR_RECEIVERS,
+        BPSR_PIECE_DELIVERED,   /* Those who only contribute are being told so. */
+        BPSR_PIECE_FOR_PRESENT, /* It is no data, but the body of the frame that ends its slot. */
+    } errand;
 };
 
 /* Each gives NULL without the memory. The second prefers the arena; the third takes over loan. */

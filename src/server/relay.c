@@ -4,16 +4,12 @@
  */
 #include "server/slot.h"
 
-static struct bpsr_slots *slots_of(struct bpsr_link *link) {
-    return BPSR_CONTAINER(bpsr_uplink_of(link)->set, struct bpsr_slots, uplinks);
+static struct bpsr_slots *slots_of(struct bpsr_uplinks *set) {
+    return BPSR_CONTAINER(set, struct bpsr_slots, uplinks);
 }
 
-static uint32_t lane_of(struct bpsr_link *link) {
-    return (uint32_t)bpsr_uplink_of(link)->by_number.id.low;
-}
-
-static uint32_t round_trip_us(struct bpsr_link *link) {
-    return (uint32_t)(bpsr_uplink_of(link)->connection.round_trip_ns / BPSR_MICROSECOND);
+static uint32_t round_trip_us(const struct bpsr_uplink *uplink) {
+    return (uint32_t)(uplink->connection.round_trip_ns / BPSR_MICROSECOND);
 }
 
 /* link may be NULL. */
@@ -54,7 +50,9 @@ static struct bpsr_frame frame_of(const struct bpsr_slot *slot, enum bpsr_frame_
 }
 
 void bpsr_relay_open(struct bpsr_slot *slot) {
-    struct bpsr_link *link = bpsr_relay_link(slot);
+    struct bpsr_uplink *uplink = bpsr_uplinks_find(&slot->slots->uplinks, slot->lane);
+    if (uplink == NULL)
+        return;
     struct bpsr_open open = slot->terms;
     open.part_count = open.machine.part_count;
     open.summands = (uint16_t)bpsr_max(slot->contributors, 1);
@@ -66,8 +64,10 @@ void bpsr_relay_open(struct bpsr_slot *slot) {
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_open(&codec, &open);
     struct bpsr_frame frame = frame_of(slot, BPSR_FRAME_OPEN, (uint32_t)codec.used);
-    slot->round_trip_us = link != NULL ? round_trip_us(link) : 0;
-    forward(slot->slots, link, &frame, body, NULL);
+    slot->round_trip_us = round_trip_us(uplink);
+    slot->is_at_lane = true;
+    slot->opened_after = uplink->last_result;
+    bpsr_link_send(&uplink->link, &frame, body);
 }
 
 void bpsr_relay_tell(const struct bpsr_slot *slot, enum bpsr_frame_kind kind, uint32_t value) {
@@ -104,7 +104,7 @@ static bool act_on(struct bpsr_slot *slot, const struct bpsr_frame *frame,
             return false;
         slot->slots->core->counters.pulled_bytes += piece->bytes;
         bpsr_slot_answer(slot, piece);
-    } else if (frame->kind == BPSR_FRAME_ANSWER && is_due(slot, frame->index + 1)) {
+    } else if (frame->kind == BPSR_FRAME_DELIVERED && is_due(slot, frame->index + 1)) {
         slot->answered = slot->asked = frame->index + 1;
         bpsr_slot_acknowledge(slot, frame->index);
     } else if (frame->kind == BPSR_FRAME_ASK && frame->index <= slot->piece_count) {
@@ -125,77 +125,117 @@ static bool is_for_ranks(const struct bpsr_frame *frame) {
            (frame->kind >= BPSR_FRAME_ANSWER && frame->kind <= BPSR_FRAME_RECORDS);
 }
 
-static void pass_down(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body,
+static void pass_down(struct bpsr_uplink *uplink, const struct bpsr_frame *frame, const void *body,
                       struct bpsr_piece *piece) {
-    struct bpsr_slots *slots = slots_of(link);
+    struct bpsr_slots *slots = slots_of(uplink->set);
     struct bpsr_frame passed = *frame;
     if (!is_for_ranks(frame)) {
-        bpsr_link_reject(link, frame);
+        bpsr_link_reject(&uplink->link, frame);
         return;
     }
-    passed.lane = lane_of(link);
-    if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK)
-        passed.value = round_trip_us(link);
+    passed.lane = bpsr_uplink_number(uplink);
+    if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK ||
+        frame->kind == BPSR_FRAME_DELIVERED)
+        passed.value = round_trip_us(uplink);
     forward(slots, frame->rank < slots->ranks->size ? slots->rank_links[frame->rank] : NULL,
             &passed, body, piece);
 }
 
-static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
-    struct bpsr_uplink *uplink = bpsr_uplink_of(link);
-    struct bpsr_piece *piece = uplink->arriving;
-    uplink->arriving = NULL;
-    if (bpsr_uplink_act_on(uplink, frame))
-        return;
-    if (!(frame->rank & BPSR_MERGED)) {
-        pass_down(link, frame, body, piece);
-        return;
-    }
-    /* Without a slot that runs, the frame was on its way when that was cancelled. */
-    struct bpsr_slot *slot =
-        bpsr_slots_find(slots_of(link), bpsr_slot_twin(frame->slot, lane_of(link)));
-    if (slot != NULL && slot->state == BPSR_SLOT_RUNNING && bpsr_relay_link(slot) == link) {
-        if (act_on(slot, frame, piece))
-            return;
-        bpsr_link_reject(link, frame);
-    }
-    if (piece != NULL)
-        bpsr_piece_free(link->core, piece);
+/* In shared memory, where the ranks will read it. NULL without the memory. */
+static struct bpsr_piece *new_answer(struct bpsr_core *core, uint32_t bytes, const void *body) {
+    struct bpsr_piece *piece = bytes <= BPSR_BLOCK_BYTES ? bpsr_piece_new_shared(core, bytes)
+                                                         : bpsr_piece_new(core, bytes);
+    if (piece != NULL && body != NULL)
+        memcpy(piece->data, body, bytes);
+    return piece;
 }
 
-/* Straight into shared memory, where the ranks will read it. */
-static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
+static void *place(struct bpsr_uplink *uplink, const struct bpsr_frame *frame) {
     if (frame->kind != BPSR_FRAME_ANSWER)
         return NULL;
-    struct bpsr_piece *piece = frame->length <= BPSR_BLOCK_BYTES
-                                   ? bpsr_piece_new_shared(link->core, frame->length)
-                                   : bpsr_piece_new(link->core, frame->length);
-    if (piece == NULL)
-        bpsr_link_break(link, &bpsr_no_memory);
-    bpsr_uplink_of(link)->arriving = piece;
+    struct bpsr_piece *piece = uplink->arriving = new_answer(uplink->set->core, frame->length, NULL);
     return piece != NULL ? piece->data : NULL;
 }
 
-static void on_borrowed(struct bpsr_link *link, const struct bpsr_frame *frame,
-                        const struct bpsr_loan *loan) {
-    void *body = place(link, frame);
-    if (body != NULL) {
-        memcpy(body, loan->bytes, frame->length);
-        on_frame(link, frame, body);
-    } else {
-        bpsr_link_reject(link, frame);
+/* NULL unless it runs. */
+static struct bpsr_slot *find_merged(struct bpsr_uplinks *set, struct bpsr_id id, uint32_t lane) {
+    struct bpsr_slot *slot = bpsr_slots_find(slots_of(set), bpsr_slot_twin(id, lane));
+    return slot != NULL && slot->is_at_lane && slot->lane == lane && slot->state == BPSR_SLOT_RUNNING
+               ? slot
+               : NULL;
+}
+
+static void on_frame(struct bpsr_uplink *uplink, const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_core *core = uplink->set->core;
+    struct bpsr_piece *piece = uplink->arriving;
+    uplink->arriving = NULL;
+    if (frame->kind == BPSR_FRAME_ANSWER && frame->length > 0 && piece == NULL &&
+        (piece = new_answer(core, frame->length, body)) == NULL) {
+        bpsr_link_break(&uplink->link, &bpsr_no_memory);
+        return;
     }
-    bpsr_loan_return(loan);
+    if (!(frame->rank & BPSR_MERGED)) {
+        pass_down(uplink, frame, body, piece);
+        return;
+    }
+    /* Without a slot, the frame was on its way when that was cancelled. */
+    struct bpsr_slot *slot = find_merged(uplink->set, frame->slot, bpsr_uplink_number(uplink));
+    if (slot != NULL && act_on(slot, frame, piece))
+        return;
+    if (slot != NULL)
+        bpsr_link_reject(&uplink->link, frame);
+    if (piece != NULL)
+        bpsr_piece_free(core, piece);
 }
 
-static void on_returned(struct bpsr_link *link, void *piece) {
-    bpsr_piece_free(link->core, piece);
+static void on_returned(struct bpsr_uplink *uplink, void *piece) {
+    bpsr_piece_free(uplink->set->core, piece);
 }
 
-static void on_closed(struct bpsr_link *link) {
-    if (bpsr_uplink_of(link)->arriving != NULL)
-        bpsr_piece_free(link->core, bpsr_uplink_of(link)->arriving);
-    bpsr_uplink_closed(bpsr_uplink_of(link));
+static void on_closed(struct bpsr_uplink *uplink) {
+    if (uplink->arriving != NULL)
+        bpsr_piece_free(uplink->set->core, uplink->arriving);
 }
 
-const struct bpsr_link_handler bpsr_relay_handler = {place, on_frame, on_returned, on_closed,
-                                                     on_borrowed};
+/* ---- A lost lane ---- */
+
+/* What all receivers have, or are about to, counts as delivered. */
+static void salvage(struct bpsr_slot *slot, const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_core *core = slot->slots->core;
+    uint32_t end =
+        bpsr_run_end(slot->terms.bytes, slot->terms.piece_bytes, frame->index, frame->length);
+    bool receives = false;
+    BPSR_EACH_PART (part, slot) {
+        receives |= part->receives;
+    }
+    if (!bpsr_result_is_after(frame->result, slot->opened_after) || !is_due(slot, end))
+        return;
+    if (!receives) {
+        act_on(slot, &(struct bpsr_frame){.kind = BPSR_FRAME_DELIVERED, .index = end - 1}, NULL);
+        return;
+    }
+    struct bpsr_piece *piece = new_answer(core, frame->length, body);
+    if (piece == NULL)
+        bpsr_slot_give_up_for_memory(slot);
+    else if (!act_on(slot, frame, piece))
+        bpsr_piece_free(core, piece);
+}
+
+/* Only the ranks know of their slots that are not merged. */
+static void replay(struct bpsr_uplinks *set, const struct bpsr_frame *frame, const void *body) {
+    const struct bpsr_slots *slots = slots_of(set);
+    const struct bpsr_ranks *ranks = slots->ranks;
+    struct bpsr_slot *slot =
+        frame->value == BPSR_FRAME_ANSWER ? find_merged(set, frame->slot, frame->lane) : NULL;
+    if (slot != NULL) {
+        salvage(slot, frame, body);
+        return;
+    }
+    for (uint32_t rank = 0; rank < ranks->size; rank++) {
+        if (ranks->machine_of[rank] == ranks->own_machine && slots->rank_links[rank] != NULL)
+            bpsr_link_send(slots->rank_links[rank], frame, body);
+    }
+}
+
+const struct bpsr_uplink_handler bpsr_relay_handler = {place, on_frame, on_returned, on_closed,
+                                                       replay};

@@ -34,15 +34,13 @@ int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr
 /* ---- Listening ---- */
 
 static void report(struct bpsr_server *server, uint32_t suspect, const struct bpsr_fault *fault) {
-    if (server->tenancy == NULL)
-        bpsr_member_report(server->member, suspect, fault);
-    else if (!server->stopping)
-        bpsr_member_report_tenant(server->member, server->credentials.job, suspect, fault);
+    if (server->tenancy == NULL || !server->stopping)
+        server->handler->failed(server, suspect, fault);
 }
 
 /* Each lane goes to the core that will sum what it brings. */
-void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection connection,
-                           struct bpsr_lane_claim claim) {
+void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection connection) {
+    const struct bpsr_link_claim claim = connection.claim;
     const struct bpsr_settings *settings = server->member->settings;
     if (claim.rank >= server->ranks.size || claim.lane >= server->shard_count) {
         bpsr_socket_close(connection.fd);
@@ -51,20 +49,17 @@ void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection co
     }
     server->lane_count = (uint32_t)bpsr_max(server->lane_count, claim.lane + 1);
     bpsr_connection_tune(&connection, settings);
-    if (!bpsr_shard_add_lane(&server->shards[claim.lane], &connection, claim))
+    connection.wants_receipts = server->tenancy != NULL;
+    if (!bpsr_shard_add_lane(&server->shards[claim.lane], &connection))
         report(server, BPSR_NO_NODE, &bpsr_no_memory);
 }
 
-static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection,
-                     struct bpsr_lane_claim claim) {
-    bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, listener), *connection,
-                          claim);
+static void accepted(struct bpsr_listener *listener, const struct bpsr_connection *connection) {
+    bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, listener), *connection);
 }
 
-static void accepted_near(struct bpsr_listener *listener, const struct bpsr_connection *connection,
-                          struct bpsr_lane_claim claim) {
-    bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), *connection,
-                          claim);
+static void accepted_near(struct bpsr_listener *listener, const struct bpsr_connection *connection) {
+    bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), *connection);
 }
 
 static void starved(struct bpsr_listener *listener, const struct bpsr_fault *fault) {
@@ -92,7 +87,7 @@ static void part_stopped(struct bpsr_server *server) {
         return;
     free(server->shards);
     bpsr_ranks_destroy(&server->ranks);
-    server->stopped(server);
+    server->handler->stopped(server);
 }
 
 static void listener_closed(struct bpsr_listener *listener) {
@@ -123,8 +118,10 @@ void bpsr_server_stop(struct bpsr_server *server) {
     server->parts_running = server->shard_count + 2;
     bpsr_listener_close(&server->listener);
     bpsr_listener_close(&server->near_listener);
-    for (uint32_t i = 0; i < server->shard_count; i++)
+    for (uint32_t i = 0; i < server->shard_count; i++) {
+        server->shards[i].verdict = server->verdict;
         bpsr_shard_stop(&server->shards[i]);
+    }
 }
 
 void bpsr_server_retire(struct bpsr_server *server) {
@@ -135,6 +132,32 @@ void bpsr_server_retire(struct bpsr_server *server) {
         bpsr_shard_retire(&server->shards[i]);
     if (server->shard_count == 0)
         bpsr_server_stop(server);
+}
+
+/* ---- Leavers ---- */
+
+static void shard_heard_of_leaver(struct bpsr_shard *shard) {
+    shard->server->handler->heard_of_leaver(shard->server);
+}
+
+void bpsr_server_tell_leavers(struct bpsr_server *server) {
+    const struct bpsr_slots *slots = bpsr_server_first_slots(server);
+    if (slots != NULL && slots->leaver_count > 0 && bpsr_member_is_linked(server->member))
+        bpsr_link_send(&server->member->link,
+                       &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVERS,
+                                            .length = sizeof slots->leavers,
+                                            .slot = server->credentials.job},
+                       &slots->leavers);
+}
+
+bool bpsr_server_hear_leavers(struct bpsr_server *server, struct bpsr_codec *body) {
+    struct bpsr_rank_set leavers = {0};
+    BPSR_CODE(body, leavers);
+    for (uint32_t i = 0; i < server->shard_count && !body->bad && !server->stopping; i++) {
+        if (!bpsr_shard_note_leavers(&server->shards[i], &leavers))
+            report(server, BPSR_NO_NODE, &bpsr_no_memory);
+    }
+    return !body->bad;
 }
 
 /* ---- Starting ---- */
@@ -155,7 +178,8 @@ static bool make_shards(struct bpsr_server *server) {
                                                     : NULL,
                                      .failed = shard_failed,
                                      .retired = shard_retired,
-                                     .stopped = shard_stopped};
+                                     .stopped = shard_stopped,
+.heard_of_leaver = shard_heard_of_leaver};
         if (!bpsr_shard_init(shard, &server->ranks, bpsr_kernels_find(settings->kernels)))
             return false;
     }
@@ -217,10 +241,10 @@ void bpsr_server_expect_lanes(struct bpsr_server *server, bool expects) {
 }
 
 void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,
-                      void (*stopped)(struct bpsr_server *server)) {
+                      const struct bpsr_server_handler *handler) {
     *server = (struct bpsr_server){
         .member = member,
-        .stopped = stopped,
+        .handler = handler,
         .listener = {.core = member->core,
                      .log = member->log,
                      .accepted = accepted,

@@ -1,7 +1,7 @@
 /* The summation service for one generation of one job, on every core of a reactor. bpsr-server runs
  * one, a tenant, for each job that it serves, and a rank has one to be its machine's relay, or to
  * sum a share.
- * Call it on core 0. It reports its failures, and its address, through its owner's member. */
+ * Call it on core 0. It reports its address through its owner's member. */
 #ifndef BPSR_SERVER_SERVER_H
 #define BPSR_SERVER_SERVER_H
 
@@ -15,9 +15,18 @@ struct bpsr_tenancy {
     struct bpsr_list shards[BPSR_MAX_CORES]; /* Each list is its core's. */
 };
 
+struct bpsr_server_handler {
+    /* As bpsr_member_report has it. */
+    void (*failed)(struct bpsr_server *server, uint32_t suspect, const struct bpsr_fault *fault);
+    void (*heard_of_leaver)(struct bpsr_server *server);
+    void (*stopped)(struct bpsr_server *server);
+};
+
 struct bpsr_server {
     struct bpsr_member *member;
-    void (*stopped)(struct bpsr_server *server);
+    const struct bpsr_server_handler *handler;
+    /* The owner may set it before it stops the server, which then passes it on to every peer. */
+    const struct bpsr_fault *verdict;
 
     struct bpsr_tenancy *tenancy; /* NULL in a worker. */
     struct bpsr_credentials credentials;
@@ -35,7 +44,7 @@ struct bpsr_server {
 int bpsr_server_check_settings(const struct bpsr_settings *settings, struct bpsr_fault *fault);
 
 void bpsr_server_init(struct bpsr_server *server, struct bpsr_member *member,
-                      void (*stopped)(struct bpsr_server *server));
+                      const struct bpsr_server_handler *handler);
 
 /* Gets ready for the ranks of its own machine. If it can't listen, their dials fail, and the job
  * goes on without relays. False if it has reported a failure. May be called again. */
@@ -47,8 +56,7 @@ void bpsr_server_serve(struct bpsr_server *server, const struct bpsr_roster *ros
 /* Likewise, but its owner listens, and hands it each lane that names its job. */
 void bpsr_server_serve_tenant(struct bpsr_server *server, const struct bpsr_roster *roster,
                               struct bpsr_tenancy *tenancy);
-void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection connection,
-                           struct bpsr_lane_claim claim);
+void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection connection);
 
 /* Whether every machine is about to dial it. */
 void bpsr_server_expect_lanes(struct bpsr_server *server, bool expects);
@@ -57,6 +65,16 @@ void bpsr_server_expect_lanes(struct bpsr_server *server, bool expects);
 static inline struct bpsr_uplinks *bpsr_server_relay(struct bpsr_server *server, uint32_t core) {
     return &server->shards[core].slots.uplinks;
 }
+
+/* Core 0's, which every rank that has left has told. NULL unless it is running. */
+static inline const struct bpsr_slots *bpsr_server_first_slots(const struct bpsr_server *server) {
+    return server->shard_count > 0 && !server->stopping ? &server->shards[0].slots : NULL;
+}
+
+/* LEAVERS: to a scheduler that has been away, and from one. The second is false if it is malformed.
+ */
+void bpsr_server_tell_leavers(struct bpsr_server *server);
+bool bpsr_server_hear_leavers(struct bpsr_server *server, struct bpsr_codec *body);
 
 /* For one that has no share, and whose own rank has left: it stops once no other rank needs it. May
  * be called again. */

@@ -2,7 +2,9 @@
 
 #include <stdlib.h>
 
-#include "reactor/socket.h"
+#include "net/resumption.h"
+
+#define CONFIRMATION_DELAY_NS (5 * BPSR_MILLISECOND)
 
 /* The server's end of a link. */
 struct inlet {
@@ -10,9 +12,10 @@ struct inlet {
     struct bpsr_list in_shard;
     struct bpsr_shard *shard;
     struct bpsr_connection connection;
-    struct bpsr_lane_claim claim;
     bool is_used;
     struct bpsr_piece *arriving;
+    uint32_t confirmed[16], confirmed_count;
+    struct bpsr_timer confirmation;
     struct bpsr_link link;
 };
 
@@ -25,13 +28,13 @@ static struct bpsr_link *link_at(struct bpsr_list *node) {
 }
 
 static uint32_t machine_of(const struct inlet *inlet) {
-    return inlet->shard->slots.ranks->machine_of[inlet->claim.rank];
+    return inlet->shard->slots.ranks->machine_of[inlet->connection.claim.rank];
 }
 
 static struct bpsr_link **entry_of(const struct inlet *inlet) {
     struct bpsr_slots *slots = &inlet->shard->slots;
-    return inlet->claim.relays ? &slots->machine_links[machine_of(inlet)]
-                               : &slots->rank_links[inlet->claim.rank];
+    return inlet->connection.claim.relays ? &slots->machine_links[machine_of(inlet)]
+                               : &slots->rank_links[inlet->connection.claim.rank];
 }
 
 /* ---- Ending ---- */
@@ -76,6 +79,25 @@ static void on_uplink_gone(struct bpsr_uplinks *set) {
 
 /* ---- Frames ---- */
 
+static void send_confirmed(struct bpsr_timer *timer) {
+    struct inlet *inlet = BPSR_CONTAINER(timer, struct inlet, confirmation);
+    bpsr_timer_stop(inlet->shard->core, timer);
+    bpsr_link_send(&inlet->link,
+                   &(struct bpsr_frame){.kind = BPSR_FRAME_CONFIRMED,
+                                        .length = inlet->confirmed_count * sizeof(uint32_t)},
+                   inlet->confirmed);
+    inlet->confirmed_count = 0;
+}
+
+static void confirm(struct bpsr_link *link, uint32_t result) {
+    struct inlet *inlet = inlet_of(link);
+    inlet->confirmed[inlet->confirmed_count++] = result;
+    if (inlet->confirmed_count == BPSR_COUNT(inlet->confirmed))
+        send_confirmed(&inlet->confirmation);
+    else if (inlet->confirmed_count == 1)
+        bpsr_timer_start(link->core, &inlet->confirmation, CONFIRMATION_DELAY_NS, send_confirmed);
+}
+
 static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
     struct inlet *inlet = inlet_of(link);
     if (frame->kind != BPSR_FRAME_PUSH || frame->length > BPSR_MAX_PIECE_BYTES)
@@ -88,24 +110,34 @@ static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
 }
 
 static bool is_neighbour(const struct inlet *inlet) {
-    return !inlet->claim.relays && machine_of(inlet) == inlet->shard->slots.ranks->own_machine;
+    return !inlet->connection.claim.relays && machine_of(inlet) == inlet->shard->slots.ranks->own_machine;
 }
 
 /* A link speaks only for its own ranks, and only a neighbour's is relayed. */
 static bool may_send(const struct inlet *inlet, const struct bpsr_frame *frame) {
     const struct bpsr_ranks *ranks = inlet->shard->slots.ranks;
     uint32_t rank = frame->rank & ~BPSR_MERGED;
-    if (inlet->claim.relays)
+    if (inlet->connection.claim.relays)
         return frame->lane == 0 && rank < ranks->size &&
                ranks->machine_of[rank] == machine_of(inlet);
-    return frame->lane != 0 ? rank == inlet->claim.rank && is_neighbour(inlet)
-                            : frame->rank == inlet->claim.rank;
+    return frame->lane != 0 ? rank == inlet->connection.claim.rank && is_neighbour(inlet)
+                            : frame->rank == inlet->connection.claim.rank;
 }
 
-static void relay_notice(struct bpsr_shard *shard, const struct bpsr_frame *frame) {
-    bpsr_uplinks_notify(&shard->slots.uplinks, frame);
-    if (frame->kind == BPSR_FRAME_GONE && ++shard->local_leavers == shard->slots.ranks->local_size)
-        bpsr_uplinks_close(&shard->slots.uplinks, true);
+static void on_notice(struct inlet *inlet, const struct bpsr_frame *frame) {
+    struct bpsr_shard *shard = inlet->shard;
+    if (is_neighbour(inlet))
+        bpsr_uplinks_notify(&shard->slots.uplinks, frame);
+    if (frame->kind == BPSR_FRAME_GONE && shard->core->index == 0)
+        shard->heard_of_leaver(shard);
+}
+
+static void on_goodbye(struct inlet *inlet) {
+    struct bpsr_slots *slots = &inlet->shard->slots;
+    bpsr_link_close(&inlet->link);
+    if (is_neighbour(inlet) && bpsr_rank_set_has(&slots->leavers, inlet->connection.claim.rank) &&
+        ++inlet->shard->local_goodbyes == slots->ranks->local_size)
+        bpsr_uplinks_leave(&slots->uplinks);
 }
 
 /* A tenant that has passed the limit is about to go, and must not take the others with it. */
@@ -126,10 +158,14 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     struct inlet *inlet = inlet_of(link);
     struct bpsr_slots *slots = &inlet->shard->slots;
     if (frame->kind == BPSR_FRAME_BYE) {
-        bpsr_link_close(link);
+        on_goodbye(inlet);
         return;
     }
     inlet->is_used = true;
+    if (frame->kind == BPSR_FRAME_ABORT) {
+        bpsr_link_take_verdict(link, frame, body);
+        return;
+    }
     slots->limit_bytes = slots->memory_bytes / *inlet->shard->lane_count;
     count_other_tenants(inlet->shard);
     int status = BPSR_ERR_PROTOCOL;
@@ -141,8 +177,8 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         bpsr_link_reject(link, frame);
     else if (status != 0 || bpsr_slots_free_bytes(slots) < 0)
         bpsr_slots_break_for_memory(slots, link);
-    else if (frame->kind >= BPSR_FRAME_GONE && frame->lane == 0 && is_neighbour(inlet))
-        relay_notice(inlet->shard, frame);
+    else if (frame->kind >= BPSR_FRAME_GONE && frame->lane == 0)
+        on_notice(inlet, frame);
 }
 
 static void on_borrowed(struct bpsr_link *link, const struct bpsr_frame *frame,
@@ -168,6 +204,7 @@ static void on_returned(struct bpsr_link *link, void *owner) {
 static void on_closed(struct bpsr_link *link) {
     struct inlet *inlet = inlet_of(link);
     struct bpsr_shard *shard = inlet->shard;
+    bpsr_timer_stop(shard->core, &inlet->confirmation);
     if (inlet->arriving != NULL)
         bpsr_piece_free(shard->core, inlet->arriving);
     /* A link that has carried nothing may be a dial that was given up. */
@@ -175,7 +212,7 @@ static void on_closed(struct bpsr_link *link) {
         link->fault.status != 0 && (inlet->is_used || link->fault.status != BPSR_ERR_PEER);
     shard->slots.has_lost_link |= is_lost;
     if (is_lost && shard->fault.status == 0 && shard->state != BPSR_SHARD_STOPPING) {
-        shard->suspect = inlet->claim.rank;
+        shard->suspect = inlet->connection.claim.rank;
         shard->fault = link->fault;
         bpsr_mail_send(shard->core, bpsr_first_core(shard->core), &shard->fault_report,
                        deliver_fault);
@@ -198,10 +235,21 @@ static void deliver_inlet(struct bpsr_mail *mail) {
     bpsr_link_open(&inlet->link, shard->core, &inlet->connection, shard->settings->peer_timeout_ns,
                    &handler);
     struct bpsr_link **entry = entry_of(inlet);
-    if (*entry == NULL || inlet_of(*entry)->claim.epoch <= inlet->claim.epoch)
+    if (*entry == NULL || inlet_of(*entry)->connection.claim.epoch <= inlet->connection.claim.epoch)
         *entry = &inlet->link;
     bpsr_link_send(&inlet->link, &(struct bpsr_frame){.kind = BPSR_FRAME_WELCOME}, NULL);
     advance(shard);
+}
+
+static void deliver_resumption(struct bpsr_mail *mail) {
+    struct inlet *inlet = BPSR_CONTAINER(mail, struct inlet, mail);
+    bool is_taken = false;
+    BPSR_LIST_EACH (node, &inlet->shard->inlets) {
+        is_taken = is_taken || bpsr_link_resume(link_at(node), &inlet->connection);
+    }
+    if (!is_taken)
+        bpsr_socket_close(inlet->connection.fd);
+    free(inlet);
 }
 
 static void deliver_retire(struct bpsr_mail *mail) {
@@ -213,9 +261,13 @@ static void deliver_retire(struct bpsr_mail *mail) {
 static void deliver_stop(struct bpsr_mail *mail) {
     struct bpsr_shard *shard = BPSR_CONTAINER(mail, struct bpsr_shard, stop);
     shard->state = BPSR_SHARD_STOPPING;
-    bpsr_uplinks_close(&shard->slots.uplinks, false);
+    shard->slots.has_lost_link = true;
+    bpsr_uplinks_close(&shard->slots.uplinks, shard->verdict);
     BPSR_LIST_EACH (node, &shard->inlets) {
-        bpsr_link_close(link_at(node));
+        if (shard->verdict != NULL)
+            bpsr_link_pass_verdict(link_at(node), shard->verdict);
+        else
+            bpsr_link_close(link_at(node));
     }
     advance(shard);
 }
@@ -229,20 +281,45 @@ bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
         return false;
     }
     shard->slots.uplinks.timeout_ns = shard->settings->peer_timeout_ns;
+    shard->slots.confirm = shard->tenants != NULL ? confirm : NULL;
     shard->slots.uplinks.shrank = on_uplink_gone;
     shard->slots.memory_bytes = shard->settings->server_memory_bytes;
     return true;
 }
 
-bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection *connection,
-                         struct bpsr_lane_claim claim) {
+bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection *connection) {
     struct inlet *inlet = malloc(sizeof *inlet);
     if (inlet == NULL) {
         bpsr_socket_close(connection->fd);
         return false;
     }
-    *inlet = (struct inlet){.shard = shard, .connection = *connection, .claim = claim};
-    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &inlet->mail, deliver_inlet);
+    *inlet = (struct inlet){.shard = shard, .connection = *connection};
+    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &inlet->mail,
+ connection->claim.attempt > 0 ? deliver_resumption : deliver_inlet);
+    return true;
+}
+
+struct leavers {
+    struct bpsr_mail mail;
+    struct bpsr_slots *slots;
+    struct bpsr_rank_set set;
+};
+
+static void deliver_leavers(struct bpsr_mail *mail) {
+    struct leavers *leavers = BPSR_CONTAINER(mail, struct leavers, mail);
+    for (uint32_t rank = 0; rank < leavers->slots->ranks->size; rank++) {
+        if (bpsr_rank_set_has(&leavers->set, rank))
+            bpsr_slots_note_leaver(leavers->slots, (uint16_t)rank);
+    }
+    free(leavers);
+}
+
+bool bpsr_shard_note_leavers(struct bpsr_shard *shard, const struct bpsr_rank_set *leavers) {
+    struct leavers *letter = malloc(sizeof *letter);
+    if (letter == NULL)
+        return false;
+    *letter = (struct leavers){.slots = &shard->slots, .set = *leavers};
+    bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &letter->mail, deliver_leavers);
     return true;
 }
 

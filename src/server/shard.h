@@ -13,9 +13,11 @@ struct bpsr_shard {
     const struct bpsr_settings *settings;
     const _Atomic uint32_t *lane_count; /* The server's. */
     struct bpsr_list *tenants;          /* The shards that share its core's memory. May be NULL. */
+    const struct bpsr_fault *verdict; /* It may set this before it stops the shard, to pass on. */
     void (*failed)(struct bpsr_shard *shard);
     void (*retired)(struct bpsr_shard *shard);
     void (*stopped)(struct bpsr_shard *shard);
+    void (*heard_of_leaver)(struct bpsr_shard *shard); /* Only on core 0's shard, for each. */
 
     struct bpsr_fault fault;
     uint32_t suspect;
@@ -28,7 +30,7 @@ struct bpsr_shard {
     } state;
     struct bpsr_slots slots;
     struct bpsr_list inlets, among_tenants;
-    uint32_t local_leavers;
+    uint32_t local_goodbyes;
     struct bpsr_mail retire, stop, fault_report;
 };
 
@@ -37,8 +39,10 @@ bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
                      const struct bpsr_kernels *kernels);
 
 /* Takes over the connection. False without the memory. */
-bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection *connection,
-                         struct bpsr_lane_claim claim);
+bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection *connection);
+
+/* For ranks that had left before it was dialled. False without the memory. */
+bool bpsr_shard_note_leavers(struct bpsr_shard *shard, const struct bpsr_rank_set *leavers);
 
 /* Once its answers have gone, and no rank needs it as a relay, says goodbye on every link. retired
  * runs when all have closed. */

@@ -25,7 +25,7 @@ struct bpsr_slot {
     struct bpsr_list all;
     struct bpsr_heap_node askable;
     struct bpsr_slots *slots;
-    uint32_t references; /* One while it is listed, and one while answers are on their way. */
+    uint32_t references; /* One while it is listed, and one for each answer on its way. */
     enum {
         BPSR_SLOT_FILLING,
         BPSR_SLOT_RUNNING,
@@ -33,18 +33,21 @@ struct bpsr_slot {
         /* The same, because a member has withdrawn. The others will too, having heard why from the
          * home or from the scheduler. */
         BPSR_SLOT_ABANDONED,
-        BPSR_SLOT_MOVED,
+        BPSR_SLOT_MOVED, /* Its members hear of that once its answers have been delivered. */
     } state;
     struct bpsr_open terms; /* The first member's, with the highest priority. */
     uint32_t lane;          /* Not 0 if it is merged: its sums go there, and are answered there. */
     uint32_t round_trip_us, window_bytes; /* Of that lane, and of a rank on it. */
     uint32_t asked_by_lane;
+    bool is_at_lane;       /* Its server has been sent its OPEN, */
+    uint32_t opened_after; /* and had by then sent this result. */
 
     uint32_t absent, present;
     uint32_t contributors, contributors_waiting; /* The second counts those with a piece queued. */
     bool self_clocked; /* Exactly the contributors receive, so a slow one slows its own pushes. */
     uint32_t piece_count, combined, answered, asked;
     struct bpsr_piece *oldest_answer, *newest_answer; /* Those on their way. */
+    uint32_t moved_piece, moved_epoch; /* For its MOVED, which follows those. */
 
     struct bpsr_home *home; /* NULL unless it is one. */
     struct bpsr_part parts[];
@@ -55,6 +58,7 @@ struct bpsr_home {
     struct bpsr_slot *slot;
     struct bpsr_timer patience;
     int64_t opened_ns, deadline_ns;
+    int64_t entered_ns; /* By the latest rank. */
     uint64_t balance;
     uint16_t excused;
     uint16_t refuser, last_opener; /* The first is the rank whose refusal the terms have. */
@@ -85,9 +89,8 @@ bool bpsr_slot_can_combine(const struct bpsr_slot *slot);
 /* Nobody is absent any more. */
 void bpsr_slot_run(struct bpsr_slot *slot);
 
-/* Each tells those present, and ends the slot. The second has them open it again from piece. */
+/* Tells those present, and ends the slot. */
 void bpsr_slot_fail(struct bpsr_slot *slot, const struct bpsr_failure *failure);
-void bpsr_slot_move(struct bpsr_slot *slot, uint32_t piece, uint32_t epoch);
 
 void bpsr_slot_unlist(struct bpsr_slot *slot);
 void bpsr_slot_release(struct bpsr_slot *slot);
@@ -121,12 +124,6 @@ struct bpsr_piece *bpsr_slot_take_piece(struct bpsr_slot *slot, struct bpsr_part
 /* Combines the pieces that are complete, and ends the slot if all have been answered. */
 void bpsr_slot_advance(struct bpsr_slot *slot);
 
-/* Takes over the next run of the result, and gives it to the receivers. */
-void bpsr_slot_answer(struct bpsr_slot *slot, struct bpsr_piece *piece);
-
-/* Tells those who only contribute that pieces up to last have been delivered. */
-void bpsr_slot_acknowledge(const struct bpsr_slot *slot, uint32_t last);
-
 /* Asks for the pieces before end. */
 void bpsr_slot_ask(struct bpsr_slot *slot, uint32_t end);
 
@@ -135,6 +132,23 @@ void bpsr_slot_stop(struct bpsr_slot *slot);
 
 /* Call whenever credit may have come free, or a slot have become ready. */
 void bpsr_slots_ask_more(struct bpsr_slots *slots);
+
+/* Breaks its members' links. */
+void bpsr_slot_give_up_for_memory(struct bpsr_slot *slot);
+
+/* ---- answers.c ---- */
+
+/* Takes over the next run of the result, and gives it to the receivers. */
+void bpsr_slot_answer(struct bpsr_slot *slot, struct bpsr_piece *piece);
+
+/* Tells those who only contribute that pieces up to last have been delivered. */
+void bpsr_slot_acknowledge(const struct bpsr_slot *slot, uint32_t last);
+
+/* Sends those present the frame that ends it, and unlists it. */
+void bpsr_slot_conclude(struct bpsr_slot *slot, struct bpsr_frame frame, const void *body);
+
+/* Ends it, and has those present open it again from piece. */
+void bpsr_slot_move(struct bpsr_slot *slot, uint32_t piece, uint32_t epoch);
 
 /* ---- relay.c ---- */
 
@@ -150,7 +164,7 @@ void bpsr_relay_push(const struct bpsr_slot *slot, struct bpsr_piece *piece, uin
 void bpsr_relay_pass_up(struct bpsr_slots *slots, const struct bpsr_frame *frame, const void *body,
                         struct bpsr_piece *piece);
 
-extern const struct bpsr_link_handler bpsr_relay_handler;
+extern const struct bpsr_uplink_handler bpsr_relay_handler;
 
 /* ---- anchored.c ---- */
 

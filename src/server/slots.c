@@ -55,16 +55,8 @@ void bpsr_slot_fail(struct bpsr_slot *slot, const struct bpsr_failure *failure) 
     uint8_t body[sizeof *failure + 8];
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_failure(&codec, (struct bpsr_failure *)failure);
-    bpsr_slot_tell_present(
+    bpsr_slot_conclude(
         slot, (struct bpsr_frame){.kind = BPSR_FRAME_FAIL, .length = (uint32_t)codec.used}, body);
-    bpsr_slot_unlist(slot);
-}
-
-void bpsr_slot_move(struct bpsr_slot *slot, uint32_t piece, uint32_t epoch) {
-    bpsr_slot_tell_present(
-        slot, (struct bpsr_frame){.kind = BPSR_FRAME_MOVED, .index = piece, .value = epoch}, NULL);
-    slot->state = BPSR_SLOT_MOVED;
-    bpsr_slot_unlist(slot);
 }
 
 /* ---- Opening ---- */
@@ -278,12 +270,15 @@ static void on_cancel(struct bpsr_slot *slot, struct bpsr_part *part) {
         bpsr_slot_unlist(slot);
 }
 
-/* Only the server that answers knows how far the slot has come. With no epoch the sender is
- * leaving, and a home that has found its call wrong is kept to explain that. */
-static void on_move(struct bpsr_slot *slot, const struct bpsr_part *part, uint32_t epoch) {
-    if (epoch == 0 && slot->state == BPSR_SLOT_SPOILED)
+/* Only the server that answers knows how far the slot has come, unless the frame's index says that
+ * it is lost. With no epoch the sender is leaving, and a home that has found its call wrong is kept
+ * to explain that. */
+static void on_move(struct bpsr_slot *slot, const struct bpsr_part *part,
+                    const struct bpsr_frame *frame) {
+    uint32_t epoch = frame->value;
+    if (epoch == 0 && slot->home != NULL && slot->state == BPSR_SLOT_SPOILED)
         bpsr_slot_tell(slot, part, (struct bpsr_frame){.kind = BPSR_FRAME_MOVED}, NULL);
-    else if (slot->lane != 0 && slot->state == BPSR_SLOT_RUNNING)
+    else if (slot->lane != 0 && slot->state == BPSR_SLOT_RUNNING && frame->index == 0)
         bpsr_relay_tell(slot, BPSR_FRAME_MOVE, epoch);
     else
         bpsr_slot_move(slot, slot->answered, epoch);
@@ -303,7 +298,7 @@ static int act_on_part(struct bpsr_slots *slots, const struct bpsr_frame *frame,
     else if (is_present && frame->kind == BPSR_FRAME_CANCEL)
         on_cancel(slot, part);
     else if (is_present)
-        on_move(slot, part, frame->value);
+        on_move(slot, part, frame);
     return 0;
 }
 
@@ -334,7 +329,11 @@ static int move_records(struct bpsr_slots *slots, const struct bpsr_frame *frame
     struct bpsr_arc arc;
     if (takes && frame->length != sizeof arc)
         return BPSR_ERR_PROTOCOL;
-    int status = takes ? 0 : bpsr_store_keep(&slots->store, body, frame->length);
+    int status = 0;
+    if (frame->kind == BPSR_FRAME_KEEP_RECORDS)
+        status = bpsr_store_keep(&slots->store, body, frame->length);
+    else if (!takes)
+        status = bpsr_store_restore(&slots->store, slots->kernels, body, frame->length, frame->value);
     if (status != 0)
         return status;
     size_t bytes = sizeof stock, capacity = sizeof stock + BPSR_HAND_OVER_BYTES;
@@ -371,6 +370,7 @@ static int dispatch(struct bpsr_slots *slots, const struct bpsr_frame *frame, co
         return pass_offer_on(slots, frame);
     case BPSR_FRAME_TAKE_RECORDS:
     case BPSR_FRAME_KEEP_RECORDS:
+    case BPSR_FRAME_ADD_RECORDS:
         return move_records(slots, frame, body);
     case BPSR_FRAME_GONE:
     case BPSR_FRAME_JOINED:
@@ -416,6 +416,7 @@ bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
                                  .machine_links =
                                      calloc(ranks->machine_count, sizeof(struct bpsr_link *)),
                                  .uplinks = {.core = core, .handler = &bpsr_relay_handler},
+                                 .awaited_ns = calloc(2 * (size_t)ranks->size, sizeof(int64_t)),
                                  .zeros = calloc(1, BPSR_MAX_PIECE_BYTES),
                                  .inputs = calloc(ranks->size, sizeof *slots->inputs),
                                  .machine_sizes = calloc(ranks->size, sizeof(uint32_t)),
@@ -426,7 +427,9 @@ bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
     bpsr_map_init(&slots->by_id);
     bpsr_list_init(&slots->all);
     bpsr_list_init(&slots->joiners);
-    return slots->rank_links != NULL && slots->machine_links != NULL && slots->zeros != NULL &&
+    if (slots->awaited_ns != NULL)
+        slots->awaited_until_ns = slots->awaited_ns + ranks->size;
+    return slots->awaited_ns != NULL && slots->rank_links != NULL && slots->machine_links != NULL && slots->zeros != NULL &&
            slots->inputs != NULL && slots->machine_sizes != NULL && slots->is_partial != NULL &&
            slots->weights != NULL;
 }
@@ -443,6 +446,7 @@ void bpsr_slots_destroy(struct bpsr_slots *slots) {
     bpsr_store_destroy(&slots->store);
     free(slots->rank_links);
     free(slots->machine_links);
+    free(slots->awaited_ns);
     free(slots->zeros);
     free(slots->inputs);
     free(slots->machine_sizes);

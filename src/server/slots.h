@@ -20,10 +20,15 @@ struct bpsr_slots {
     /* The owner keeps these up to date. A rank with no link of its own is behind its machine's. */
     struct bpsr_link **rank_links, **machine_links;
     bool has_lost_link;
+    /* NULL unless the job can outlive this server: see results.h. Tells a link of one, soon. */
+    void (*confirm)(struct bpsr_link *link, uint32_t result);
+    uint32_t last_result;
     struct bpsr_uplinks uplinks; /* The relay's. */
 
     struct bpsr_rank_set leavers;
     uint32_t leaver_count;
+    int64_t *awaited_ns; /* By rank: how long homes here have lacked only that one. */
+    int64_t *awaited_until_ns;
     struct bpsr_list joiners;
 
     struct bpsr_map by_id;
@@ -57,6 +62,9 @@ void bpsr_slots_destroy(struct bpsr_slots *slots);
  * BPSR_ERR_PROTOCOL or BPSR_ERR_RESOURCE. */
 int bpsr_slots_act_on(struct bpsr_slots *slots, const struct bpsr_frame *frame, const void *body,
                       struct bpsr_piece *piece);
+
+/* The rank has left, and sends nothing more. */
+void bpsr_slots_note_leaver(struct bpsr_slots *slots, uint16_t rank);
 
 /* A link has let go of a piece. */
 void bpsr_slots_returned(struct bpsr_slots *slots, struct bpsr_piece *piece);

@@ -88,6 +88,67 @@ int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t byt
     return 0;
 }
 
+/* ---- Weights ---- */
+
+/* A newer era has no use for the values. */
+static bool add_record(struct bpsr_store *store, const struct bpsr_kernels *kernels,
+                       const struct bpsr_kept *header, const uint8_t *values) {
+    const struct bpsr_reduction sum = {header->weights.type, BPSR_SUM, 1, &(uint32_t){2}, NULL};
+    struct bpsr_entry *entry = bpsr_store_find(store, &header->anchor);
+    if (entry != NULL && entry->header.weights.epoch < header->weights.epoch)
+        bpsr_store_remove(store, entry);
+    else if (entry != NULL && entry->header.anchor.era > header->anchor.era)
+        return true;
+    if ((entry = bpsr_store_need(store, &header->anchor, (uint32_t)header->bytes)) == NULL)
+        return false;
+    entry->header.weights = header->weights;
+    bpsr_combine(kernels, &sum, entry->data, (const void *[]){entry->data, values},
+                 header->bytes / bpsr_type_size(sum.type));
+    return true;
+}
+
+bool bpsr_store_add(struct bpsr_store *store, const struct bpsr_kernels *kernels,
+                    struct bpsr_anchor anchor, bpsr_type type, const uint8_t *values,
+                    uint32_t bytes) {
+    struct bpsr_kept header = {.anchor = anchor, .weights.type = type};
+    for (uint32_t done = 0; done < bytes; done += BPSR_WEIGHT_RECORD_BYTES) {
+        header.bytes = (uint64_t)bpsr_min(BPSR_WEIGHT_RECORD_BYTES, bytes - done);
+        if (!add_record(store, kernels, &header, values + done))
+            return false;
+        header.anchor.record++;
+    }
+    return true;
+}
+
+size_t bpsr_store_copy(const struct bpsr_store *store, uint32_t sector, uint8_t *records) {
+    size_t used = 0;
+    BPSR_LIST_EACH_OF (struct bpsr_entry, in_sector, entry, &store->sectors[sector]) {
+        size_t bytes = sizeof entry->header + entry->header.bytes;
+        if (records != NULL)
+            memcpy(records + used, (const uint8_t *)entry + offsetof(struct bpsr_entry, header),
+                   bytes);
+        used += bytes;
+    }
+    return used;
+}
+
+int bpsr_store_restore(struct bpsr_store *store, const struct bpsr_kernels *kernels,
+                       const uint8_t *records, size_t bytes, uint32_t epoch) {
+    struct bpsr_kept header;
+    for (size_t used = 0; used < bytes; used += sizeof header + header.bytes) {
+        if (!bpsr_kept_read(&header, records + used, bytes - used) ||
+            header.bytes > BPSR_WEIGHT_RECORD_BYTES || header.weights.type > UINT8_MAX ||
+            !bpsr_type_is_float(header.weights.type))
+            return BPSR_ERR_PROTOCOL;
+        header.weights.epoch = epoch;
+        if (!add_record(store, kernels, &header, records + used + sizeof header))
+            return BPSR_ERR_RESOURCE;
+    }
+    return 0;
+}
+
+/* ---- Its life ---- */
+
 void bpsr_store_init(struct bpsr_store *store) {
     store->used_bytes = 0;
     bpsr_map_init(&store->by_id);

@@ -1,10 +1,12 @@
-/* What one core keeps from call to call: its records' residuals, and weights. */
+/* What one core keeps from call to call. A server's has its records' residuals, and weights. A rank's
+ * has the sum of what it has contributed to those weights, from which they can be restored. */
 #ifndef BPSR_SERVER_STORE_H
 #define BPSR_SERVER_STORE_H
 
 #include "base/list.h"
 #include "base/map.h"
 #include "net/anchor.h"
+#include "ops/reduce.h"
 
 enum {
     BPSR_STORE_SECTORS = 1024,
@@ -44,5 +46,16 @@ size_t bpsr_store_take(struct bpsr_store *store, struct bpsr_arc arc, uint8_t *r
 
 /* Adds what another store gave. Returns 0, BPSR_ERR_PROTOCOL or BPSR_ERR_RESOURCE. */
 int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t bytes);
+
+/* Adds so many bytes of weights to the records from anchor's on. False without the memory. */
+bool bpsr_store_add(struct bpsr_store *store, const struct bpsr_kernels *kernels,
+                    struct bpsr_anchor anchor, bpsr_type type, const uint8_t *values, uint32_t bytes);
+
+/* Writes the entries of a sector to records, unless that is NULL, and returns their bytes. */
+size_t bpsr_store_copy(const struct bpsr_store *store, uint32_t sector, uint8_t *records);
+
+/* Adds such records to ours, which start from zeros in each epoch. Returns as bpsr_store_keep. */
+int bpsr_store_restore(struct bpsr_store *store, const struct bpsr_kernels *kernels,
+                       const uint8_t *records, size_t bytes, uint32_t epoch);
 
 #endif

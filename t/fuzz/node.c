@@ -277,7 +277,7 @@ static struct slot choose_slot(const struct peer *peer, uint32_t number) {
 /* Says whom a frame on a lane is from, or else for. */
 static void address(const struct scene *scene, const struct end *end, const struct slot *slot,
                     struct bpsr_frame *frame) {
-    struct bpsr_lane_claim claim = end->ours.claim;
+    struct bpsr_link_claim claim = end->ours.claim;
     bool is_merged = slot->open.machine.part_count > 0;
     frame->slot = slot->id;
     frame->rank = end->dialed ? (uint16_t)claim.rank : slot->rank;
@@ -488,7 +488,7 @@ static void dial(struct scene *scene, struct input *input) {
         endpoint = bpsr_near_endpoint(job_id, own_node(scene));
     bool is_control = scene->role == BPSR_ROLE_SCHEDULER;
     peer_dial(&scene->peer, &endpoint, is_control ? (struct bpsr_id){0} : job_id,
-              (struct bpsr_lane_claim){
+              (struct bpsr_link_claim){
                   .rank = take_byte(input) % (RANKS + 1), .relays = door == AS_RELAY, .epoch = 1});
 }
 

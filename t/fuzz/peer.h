@@ -62,7 +62,7 @@ struct peer {
 
 void peer_listen(struct peer *peer, const struct bpsr_endpoint *endpoint);
 void peer_dial(struct peer *peer, const struct bpsr_endpoint *endpoint, struct bpsr_id job,
-               struct bpsr_lane_claim claim);
+               struct bpsr_link_claim claim);
 
 /* Accepts, shakes hands and reads until the node has nothing more to say. */
 void peer_settle(struct peer *peer);

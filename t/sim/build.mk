@@ -12,7 +12,8 @@ CC := $(CC_$(FLAVOUR))
 LIBRARIES := liburing libevent libxxhash libssl libcrypto jansson
 LIBS := $(shell pkg-config --libs $(LIBRARIES)) -lm
 # A fortified call has another name, which the stand-ins would miss.
-FLAGS := -std=c11 -pthread -ffp-contract=off -Werror -Wall -Wextra -Wshadow -Wformat=2 \
+FLAGS := -std=c11 -pthread -ffp-contract=off -fno-strict-aliasing \
+	-Werror -Wall -Wextra -Wshadow -Wformat=2 \
 	-Wstrict-prototypes -Wmissing-prototypes -Wundef -Wwrite-strings -U_FORTIFY_SOURCE \
 	-D_GNU_SOURCE -DBPSR_ASSERTIONS -DPACKAGE_VERSION='"simulated"' -Isrc \
 	$(shell pkg-config --cflags $(LIBRARIES))

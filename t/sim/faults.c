@@ -6,6 +6,7 @@
 enum {
     MOST_FAULTS = 3,
     MOST_CHANGES = 4,
+    MOST_LOSSES = 4,
 };
 
 struct fault {
@@ -45,9 +46,14 @@ static bool stop(struct fault *fault) {
     return true;
 }
 
+/* A dial that is reset isn't repeated. */
 static bool reset(struct fault *fault) {
-    (void)fault;
-    return sim_reset_connection();
+    struct scenario *scenario = fault->scenario;
+    bool has_struck = sim_reset_connection();
+    scenario->severe_faults += has_struck && !scenario->has_assembled;
+    scenario->tally->resets += has_struck;
+    scenario->has_reset |= has_struck;
+    return has_struck;
 }
 
 /* Only the cipher can promise to notice it. */
@@ -129,6 +135,25 @@ static bool drain_server(struct fault *fault) {
     return servers_drain(fault->scenario, &fault->dice);
 }
 
+static bool kill_server(struct fault *fault) {
+    return servers_kill(fault->scenario, &fault->dice);
+}
+
+static bool stall_server(struct fault *fault) {
+    return servers_stall(fault->scenario, &fault->dice);
+}
+
+static bool restart_scheduler(struct fault *fault) {
+    return servers_restart_scheduler(fault->scenario, &fault->dice);
+}
+
+static const struct fault_kind losses[] = {
+    {"a server's death", kill_server, 6, true},
+    {"a server's long stall", stall_server, 1, true},
+    {"a restart of the scheduler", restart_scheduler, 3, true},
+    {"a reset", reset, 2, true},
+};
+
 static const struct fault_kind changes[] = {
     {"a new server", add_server, 1, true},
     {"a server's notice", drain_server, 1, true},
@@ -138,12 +163,12 @@ static const struct fault_kind kinds[] = {
     {"a short stop", stop, 2, true},
     {"a short stall of a connection", cut_connection, 2, true},
     {"a short stall of a host", cut_host, 1, true},
+    {"a reset", reset, 6, true},
     {"a firewall", raise_firewall, 2, true},
     {"a group's abort", abort_group, 3, true},
     {"a crash", crash, 6, false},
     {"a long stop", stop, 2, false},
-    {"a reset", reset, 3, false},
-    {"damaged bytes", damage, 6, false},
+        {"damaged bytes", damage, 6, false},
     {"a cut connection", cut_connection, 2, false},
     {"a host cut off", cut_host, 1, false},
     {"an abort", abort_job, 1, false},
@@ -157,6 +182,7 @@ static void strike(struct sim_event *event) {
     sim_say("FAULT: %s, near %s", fault->kind->name, fault->node->process->name);
     if (!fault->node->process->ended && fault->kind->strike(fault))
         fault->scenario->severe_faults += !fault->kind->is_mild;
+    fault->scenario->severe_faults += servers_are_too_few(fault->scenario);
 }
 
 void faults_pass_milestone(struct scenario *scenario) {
@@ -170,17 +196,36 @@ void faults_pass_milestone(struct scenario *scenario) {
     scenario->milestones++;
 }
 
-static const struct fault_kind *choose_kind(struct dice *dice, bool must_be_mild) {
-    const struct fault_kind *chosen = &kinds[0];
+static const struct fault_kind *choose_kind(struct dice *dice, const struct fault_kind *among,
+                                            size_t count, bool must_be_mild) {
+    const struct fault_kind *chosen = among;
     int total = 0;
-    for (size_t i = 0; i < BPSR_COUNT(kinds); i++) {
-        if (must_be_mild && !kinds[i].is_mild)
+    for (const struct fault_kind *kind = among; kind < among + count; kind++) {
+        if (must_be_mild && !kind->is_mild)
             continue;
-        total += kinds[i].weight;
-        if (dice_below(dice, total) < kinds[i].weight)
-            chosen = &kinds[i];
+        total += kind->weight;
+        if (dice_below(dice, total) < kind->weight)
+            chosen = kind;
     }
     return chosen;
+}
+
+/* Half of them come at the same step as the last, and so while the job is recovering from that. */
+static void add_losses(struct scenario *scenario, int64_t milestones) {
+    struct dice *dice = &scenario->dice;
+    int64_t milestone = 0;
+    if (scenario->size > MOST_USUAL_RANKS || !(scenario->has_losses || dice_one_in(dice, 2)))
+        return;
+    for (int count = 1 + dice_below(dice, MOST_LOSSES); count > 0; count--) {
+        struct fault *fault = sim_allocate(sizeof *fault);
+        if (milestone == 0 || dice_one_in(dice, 2))
+            milestone = dice_between(dice, 2 * (int64_t)scenario->size, milestones);
+        *fault = (struct fault){
+            .scenario = scenario, .node = &scenario->nodes[0], .milestone = milestone};
+        fault->kind = choose_kind(dice, losses, BPSR_COUNT(losses), true);
+        fault->dice.state = dice_roll(dice);
+        bpsr_list_append(&scenario->faults, &fault->in_scenario);
+    }
 }
 
 static void add_changes(struct scenario *scenario, int64_t milestones) {
@@ -203,14 +248,14 @@ void faults_make(struct scenario *scenario) {
     int64_t milestones = 0;
     for (int rank = 0; rank < scenario->size; rank++)
         milestones += scenario->nodes[rank].step_count + 2;
-    bool must_be_mild = dice_one_in(dice, 2) || scenario->is_gentle, oversleeps = false;
+    bool must_be_mild = dice_one_in(dice, 2) || scenario->is_gentle || scenario->has_losses, oversleeps = false;
     int count =
         must_be_mild ? dice_below(dice, MOST_FAULTS) : (int)dice_spread(dice, 1, MOST_FAULTS);
     bpsr_list_init(&scenario->faults);
     for (; count > 0; count--) {
         struct fault *fault = sim_allocate(sizeof *fault);
         fault->scenario = scenario;
-        fault->kind = choose_kind(dice, must_be_mild);
+        fault->kind = choose_kind(dice, kinds, BPSR_COUNT(kinds), must_be_mild);
         /* The first few are the ranks' starts. */
         bool early = fault->kind->strike == exhaust_descriptors ||
                      fault->kind->strike == raise_firewall || dice_one_in(dice, 8);
@@ -221,6 +266,7 @@ void faults_make(struct scenario *scenario) {
         bpsr_list_append(&scenario->faults, &fault->in_scenario);
     }
     add_changes(scenario, milestones);
+    add_losses(scenario, milestones);
     /* Otherwise it stays far beyond the simulator's patience, so waiting for it is a hang. */
     for (int rank = 0; oversleeps && rank < scenario->size; rank++)
         layout_set(&scenario->nodes[rank], "BPSR_OP_TIMEOUT=%g", bpsr_seconds(SHORT_OP_TIMEOUT_NS));

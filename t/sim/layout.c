@@ -115,6 +115,8 @@ static void set_what_may_differ(struct scenario *scenario, int server_count) {
                    dice_one_in(dice, own_credit_odds) ? (int)dice_spread(dice, 1, 32) : credit);
         if (dice_one_in(dice, no_serving_odds))
             layout_set(node, "BPSR_EMBED_SERVER=0");
+        else
+            scenario->may_embed = true;
         if (scenario->address[0] == '\0') {
             layout_set(node, "RANK=%d", node->rank);
             layout_set(node, "LOCAL_RANK=%d", node->rank);
@@ -131,10 +133,10 @@ void layout_make(struct scenario *scenario, int size) {
     scenario->size = size;
     scenario->machine_count = (int)dice_between(dice, size > LARGE_JOB_RANKS ? size / 16 : 1,
                                                 dice_one_in(dice, 4) ? size : (size + 2) / 2);
-    int server_count = dice_one_in(dice, 2) ? 0 : 1 + dice_below(dice, 4);
+    int server_count = dice_one_in(dice, 2) && !scenario->has_losses ? 0 : 1 + dice_below(dice, 4);
     if (scenario->machine_count > LARGE_JOB_RANKS)
         server_count = 4;
-    scenario->has_daemon_scheduler = dice_one_in(dice, 2);
+    scenario->has_daemon_scheduler = dice_one_in(dice, 2) || scenario->has_losses;
     scenario->node_count = size + server_count + scenario->has_daemon_scheduler;
     scenario->nodes = sim_allocate(scenario->node_count * sizeof(struct node));
     int host_count = scenario->machine_count, scheduler_host = 0;

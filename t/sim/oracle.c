@@ -149,11 +149,13 @@ void oracle_check_call(const struct scenario *scenario, struct call *call) {
 /* When one crash is all that went wrong, every survivor names the victim. */
 static void check_blame(const struct scenario *scenario) {
     const struct node *victim = scenario->crashed;
-    if (scenario->severe_faults != 1 || victim == NULL || victim->role == BPSR_ROLE_SCHEDULER ||
+    if (scenario->severe_faults != 1 || victim == NULL || victim->role != BPSR_ROLE_WORKER ||
         (victim->rank == 0 && !scenario->has_daemon_scheduler))
         return;
     char name[24];
     snprintf(name, sizeof name, "pid %d) was lost", victim->process->pid);
+    if (scenario->lost_schedulers > 0)
+        snprintf(name, sizeof name, "rank %d (", victim->rank);
     if (strstr(bpsr_error(), name) == NULL)
         sim_fail("wrong blame: %s crashed, but the error is: %s", victim->process->name,
                  bpsr_error());
@@ -181,8 +183,12 @@ void oracle_check_state(const struct scenario *scenario, int status) {
 
 void oracle_check_daemon(const struct node *node, int exit_status) {
     const struct scenario *scenario = node->scenario;
-    if (node->is_spare && (scenario->is_ending || scenario->has_firewall))
+    if (node->is_spare && (scenario->is_ending || scenario->has_firewall || scenario->has_reset))
         return; /* It may have come too late, or be out of reach. */
+    /* It may have been given up, or have come after the job's end. */
+    if (node->role == BPSR_ROLE_SERVER ? scenario->has_long_stall || scenario->lost_schedulers > 0
+                                       : node->is_spare)
+        return;
     sim_record((uint64_t)exit_status);
     bool deserted = false;
     for (int i = 0; i < scenario->operation_count; i++) {

@@ -180,6 +180,7 @@ static void train(struct trainer *trainer) {
     if (bpsr_rank(node->job) != node->rank || bpsr_size(node->job) != trainer->scenario->size)
         sim_fail("it became rank %d of %d", bpsr_rank(node->job), bpsr_size(node->job));
     trainer->scenario->has_assembled = true;
+    trainer->scenario->ranks_started++;
     node->doing = "training";
     if ((status = make_groups(trainer)) != 0 ||
         (status = bpsr_queue_create(&trainer->queue)) != 0) {

@@ -146,7 +146,7 @@ struct node {
 /* What the seeds have done, so that a reader can see that they did something. */
 struct tally {
     uint64_t quiet_seeds, faulted_seeds, ranks, exact_calls, mismatched_calls, failed_calls;
-    uint64_t exact_states, changes_of_servers;
+    uint64_t exact_states, changes_of_servers, lost_servers, lost_schedulers, resets;
     struct elastic_tally {
         uint64_t seeds, finished, generations, losses, newcomers, exact_steps;
     } elastic;
@@ -164,6 +164,7 @@ enum protection {
 struct scenario {
     struct dice dice;
     struct tally *tally;
+    bool has_losses; /* It has servers and a bpsr-sched, and loses them often. */
     bool is_gentle; /* No severe fault and no early leaver, whatever the seed would choose. */
 
     int size, machine_count, node_count; /* Nodes are the ranks, and then the daemons. */
@@ -189,7 +190,11 @@ struct scenario {
     struct bpsr_list faults;
     int64_t milestones; /* Steps that ranks have taken. */
     int severe_faults;  /* That have struck, and may fail the job. */
-    bool has_assembled, is_ending, has_firewall, has_damage;
+    int ranks_started, lost_servers, lost_schedulers;
+    bool may_embed;      /* Some rank may sum. */
+    bool has_long_stall; /* Of a server. */
+    struct node *scheduler; /* The latest bpsr-sched. */
+    bool has_assembled, is_ending, has_firewall, has_damage, has_reset;
     uint64_t spares_hosts; /* A bit for each host, modulo 64, that a new server has come to. */
     struct node *last_spare;
     const struct node *crashed; /* Since it assembled. */
@@ -219,6 +224,12 @@ void faults_pass_milestone(struct scenario *scenario);
 /* servers.c. Each is false if the job allows no such change. */
 bool servers_add(struct scenario *scenario, struct dice *dice);
 bool servers_drain(struct scenario *scenario, struct dice *dice);
+bool servers_kill(struct scenario *scenario, struct dice *dice);
+bool servers_stall(struct scenario *scenario, struct dice *dice);
+bool servers_restart_scheduler(struct scenario *scenario, struct dice *dice);
+
+/* Whether the losses so far, which a job survives one by one, may fail it together. */
+bool servers_are_too_few(const struct scenario *scenario);
 
 /* state.c. The last three are a rank's, and its state is NULL in a scenario without any. */
 void state_make(struct scenario *scenario);

@@ -70,10 +70,10 @@ static void fail_everywhere(struct bpsr_calls *calls, const bpsr_group *group,
     struct bpsr_codec codec = bpsr_writer(body, sizeof body);
     bpsr_code_group_fault(&codec, &fault);
     if (fail_here(calls, &fault))
-        bpsr_member_send(
+        bpsr_member_tell(
             calls->context->member,
             &(struct bpsr_frame){.kind = BPSR_FRAME_GROUP_FAULT, .length = (uint32_t)codec.used},
-            body);
+            body, "a group has failed");
 }
 
 void bpsr_failures_expire(struct bpsr_op *op, const struct bpsr_failure *failure) {
@@ -153,9 +153,9 @@ bool bpsr_failures_abort(struct bpsr_calls *calls, bpsr_group *group,
 static void tell_abandoned(const struct bpsr_calls *calls, const struct bpsr_id *ids,
                            uint32_t count) {
     if (count > 0)
-        bpsr_member_send(
+        bpsr_member_tell(
             calls->context->member,
-            &(struct bpsr_frame){.kind = BPSR_FRAME_ABANDONED, .length = count * sizeof *ids}, ids);
+            &(struct bpsr_frame){.kind = BPSR_FRAME_ABANDONED, .length = count * sizeof *ids}, ids, "this rank has shut down in the middle of a call");
 }
 
 /* Until its home has answered, a transient call's identity may still be the last call's elsewhere.

@@ -25,34 +25,45 @@ static void say_if_linked(struct bpsr_lanes *lanes) {
                      &(struct bpsr_frame){.kind = BPSR_FRAME_LINKED, .index = lanes->epoch}, NULL);
 }
 
-static void say_unreachable(const struct bpsr_lanes *lanes, const struct bpsr_lane *lane,
-                            bool is_near, const struct bpsr_fault *fault) {
+static void say_apart(const struct bpsr_lanes *lanes, const struct bpsr_lane *lane,
+                      const struct bpsr_fault *fault) {
     bpsr_member_send_fault(
         lanes->context->member,
-        (struct bpsr_frame){.kind = is_near ? BPSR_FRAME_APART : BPSR_FRAME_UNREACHABLE,
+        (struct bpsr_frame){.kind = BPSR_FRAME_APART,
                             .value = lane->node,
                             .lane = lane->way == BPSR_LANE_LOCAL ? 0 : lane->number},
         fault);
 }
 
-static void on_welcomed(struct bpsr_uplink_watcher *watcher, uint32_t number) {
-    struct bpsr_lanes *lanes = BPSR_CONTAINER(watcher, struct bpsr_lanes, uplink_watcher);
-    struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);
-    if (lane == NULL || lane->is_linked || lanes->state > BPSR_LANES_OPEN)
+static void stop_awaiting(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
+    if (lane->is_linked || lanes->state > BPSR_LANES_FOLLOWING)
         return;
     lane->is_linked = true;
     lanes->unlinked--;
     say_if_linked(lanes);
 }
 
-static void on_broke(struct bpsr_uplink_watcher *watcher, uint32_t number,
-                     const struct bpsr_fault *fault) {
+static void on_welcomed(struct bpsr_uplink_watcher *watcher, uint32_t number) {
     struct bpsr_lanes *lanes = BPSR_CONTAINER(watcher, struct bpsr_lanes, uplink_watcher);
     struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);
-    if (lane != NULL && (lane->had_weight || lane->way == BPSR_LANE_LOCAL))
+    if (lane != NULL)
+        stop_awaiting(lanes, lane);
+}
+
+/* The job can't outlive a rank, nor what has gone wrong here. */
+static void on_broke(struct bpsr_uplink_watcher *watcher, uint32_t number,
+                     const struct bpsr_fault *fault, struct bpsr_list *results) {
+    struct bpsr_lanes *lanes = BPSR_CONTAINER(watcher, struct bpsr_lanes, uplink_watcher);
+    struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);
+    if (lane == NULL)
+        return;
+    bool is_own = !fault->is_verdict &&
+                  (fault->status == BPSR_ERR_RESOURCE || fault->status == BPSR_ERR_DEVICE);
+    bool is_fatal = is_own || lane->node < lanes->context->roster.size;
+    if (is_fatal && (lane->had_weight || lane->way == BPSR_LANE_LOCAL))
         bpsr_member_report(lanes->context->member, lane->node, fault);
-    else if (lane != NULL)
-        say_unreachable(lanes, lane, false, fault);
+    else
+        bpsr_recovery_note_trouble(lanes, lane, fault, results);
 }
 
 static void end_dial(struct bpsr_lane_dial *dial) {
@@ -66,14 +77,15 @@ static void end_dial(struct bpsr_lane_dial *dial) {
 
 static void report_failure(struct bpsr_timer *hold) {
     struct bpsr_lane_dial *dial = BPSR_CONTAINER(hold, struct bpsr_lane_dial, hold);
-    const struct bpsr_lanes *lanes = dial->lanes;
+    struct bpsr_lanes *lanes = dial->lanes;
     const struct bpsr_fault *fault = &dial->dial.fault;
     bool is_start = lanes->state == BPSR_LANES_DIALLING;
     if (dial->lane != NULL && is_start && fault->status == BPSR_ERR_RESOURCE)
         bpsr_member_report(lanes->context->member, BPSR_NO_NODE, fault);
+    else if (dial->lane != NULL && is_start && bpsr_endpoint_is_abstract(&dial->endpoint))
+        say_apart(lanes, dial->lane, fault);
     else if (dial->lane != NULL)
-        say_unreachable(lanes, dial->lane, is_start && bpsr_endpoint_is_abstract(&dial->endpoint),
-                        fault);
+        bpsr_recovery_note_trouble(lanes, dial->lane, fault, NULL);
     end_dial(dial);
 }
 
@@ -117,7 +129,7 @@ static bool start_dial(struct bpsr_lanes *lanes, struct bpsr_lane *lane, struct 
     lanes->unlinked++;
     lanes->dials_running++;
     bpsr_dial_start(&dial->dial, context->core, &endpoint, &lanes->credentials,
-                    (struct bpsr_lane_claim){context->roster.node, (uint16_t)core,
+                    (struct bpsr_link_claim){bpsr_link_new_name(), 0, context->roster.node, (uint16_t)core,
                                              into != &lane->station->uplinks, lanes->epoch},
                     dialed);
     return true;
@@ -132,6 +144,11 @@ static void give_dial_up(struct bpsr_lane *lane) {
     bpsr_dial_cancel(&dial->dial);
     if (bpsr_timer_running(&dial->hold))
         bpsr_timer_start(dial->dial.core, &dial->hold, 0, report_failure);
+}
+
+void bpsr_dialler_give_up(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
+    give_dial_up(lane);
+    stop_awaiting(lanes, lane);
 }
 
 void bpsr_dialler_stop(struct bpsr_lanes *lanes) {
@@ -156,6 +173,8 @@ static struct bpsr_lane *new_lane(struct bpsr_lanes *lanes, uint32_t number, uin
         .way = way,
         .is_linked = true};
     bpsr_list_init(&lane->partitions);
+    bpsr_list_init(&lane->results);
+    bpsr_list_init(&lane->salvaged);
     bpsr_map_insert(&lanes->by_number, &lane->by_number);
     bpsr_list_append(&lanes->all, &lane->in_lanes);
     return lane;
@@ -217,6 +236,7 @@ static bool drop_lane(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
     give_dial_up(lane);
     if (lane->dialled_into != NULL && !bpsr_uplinks_drop(lane->dialled_into, lane->number))
         return false;
+    bpsr_recovery_forget(lane);
     lanes->unlinked -= !lane->is_linked;
     bpsr_map_remove(&lanes->by_number, &lane->by_number);
     bpsr_list_remove(&lane->in_lanes);
@@ -231,9 +251,11 @@ bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *
     free(lanes->planned);
     if ((lanes->planned = calloc(lanes->plan.lane_count, sizeof(struct bpsr_lane *))) == NULL)
         return false;
-    lanes->credentials = context->member->credentials;
-    lanes->credentials.job = context->roster.job;
-    lanes->uplink_watcher = (struct bpsr_uplink_watcher){on_welcomed, on_broke};
+    if (lanes->by_number.count == 0) {
+        lanes->credentials = context->member->credentials;
+        lanes->credentials.job = context->roster.job;
+        lanes->uplink_watcher = (struct bpsr_uplink_watcher){on_welcomed, on_broke, bpsr_recovery_note_cut};
+    }
     for (uint32_t number = BPSR_FIRST_LOCAL_LANE; local > 0; number++, local--) {
         struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);
         if (lane == NULL && (lane = new_local_lane(lanes, number)) == NULL)

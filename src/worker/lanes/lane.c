@@ -2,7 +2,11 @@
 
 #include <math.h>
 
+#include "ops/copy.h"
 #include "worker/lanes/station.h"
+
+/* A result this large has left the cache by the time that its caller sees it. */
+#define UNCACHED_TENSOR_BYTES (32 << 20)
 
 enum {
     MOST_BORROWED = 16 /* Times a lane's own credit. */
@@ -160,6 +164,7 @@ static void open_slot(struct bpsr_partition *partition, uint16_t flags) {
                             (uint32_t)window(partition->lane)),
                    body);
     bpsr_list_remove(&partition->unopened);
+    partition->opened_after = partition->lane->last_result;
 }
 
 void bpsr_lane_announce(struct bpsr_partition *partition) {
@@ -243,10 +248,10 @@ void bpsr_lane_add(struct bpsr_partition *partition) {
     struct bpsr_lane *lane = partition->lane;
     struct bpsr_station *station = lane->station;
     const struct bpsr_op *op = partition->op;
-    struct bpsr_link *link = link_of(lane);
+    const struct bpsr_uplink *uplink = bpsr_uplinks_find(&station->uplinks, lane->link);
     partition->core->counters.partitions++;
-    if (link != NULL)
-        note_round_trip(station, bpsr_uplink_of(link)->connection.round_trip_ns);
+    if (uplink != NULL)
+        note_round_trip(station, uplink->connection.round_trip_ns);
     /* A rank that moves nothing hears once, when the slot is over. */
     bool moves = contributes(partition) || receives(partition);
     partition->piece_count =
@@ -310,6 +315,20 @@ void bpsr_lane_move(struct bpsr_partition *partition, uint32_t epoch) {
         conclude(partition, BPSR_MOVED);
 }
 
+/* A relay has a slot of its own to end. */
+void bpsr_lane_evacuate(struct bpsr_partition *partition) {
+    struct bpsr_frame move = frame_of(partition, BPSR_FRAME_MOVE, 0, 0);
+    move.index = true;
+    if (partition->visit.machine.part_count > 0 && is_opened(partition)) {
+        partition->is_moving = true;
+        bpsr_heap_remove(&partition->lane->queued, &partition->queued);
+        bpsr_lane_send(partition->lane, move, NULL);
+    } else {
+        partition->first_piece = partition->answered;
+        conclude(partition, BPSR_MOVED);
+    }
+}
+
 /* ---- Frames ---- */
 
 /* The piece after those that frame answers, or 0 if they are not the next. */
@@ -318,24 +337,61 @@ static uint32_t end_of_answer(const struct bpsr_partition *partition,
     uint32_t end = 0;
     if (!receives(partition) && frame->length == 0)
         end = frame->index + 1;
-    else if (receives(partition) && frame->index == partition->answered)
+    else if (receives(partition) && frame->kind == BPSR_FRAME_ANSWER &&
+             frame->index == partition->answered)
         end = bpsr_run_end(partition->visit.bytes, partition->visit.piece_bytes, frame->index,
                            frame->length);
     uint32_t most = contributes(partition) ? partition->pushed : partition->piece_count;
     return end > partition->answered && end <= most ? end : 0;
 }
 
+/* The weights are the sum of all ranks' accounts, so those can restore them. */
+static bool is_accounted(const struct bpsr_partition *partition) {
+    return bpsr_collective_is_on_weights(partition->op->description.collective) &&
+           (partition->visit.flags & BPSR_OPEN_ANCHORED) && contributes(partition) &&
+           partition->op->context->may_lose_servers;
+}
+
+static void add_to_account(struct bpsr_partition *partition, uint32_t end) {
+    const struct bpsr_op *op = partition->op;
+    uint32_t start = span(partition, 0, partition->answered);
+    struct bpsr_anchor anchor = op->anchor;
+    anchor.record = partition->records.first + start / BPSR_WEIGHT_RECORD_BYTES;
+    anchor.position = partition->virtual_lane.position;
+    if (!bpsr_store_add(&partition->lane->station->contributions, op->context->kernels, anchor,
+                        op->description.type, partition->visit.in + start,
+                        span(partition, partition->answered, end)))
+        partition->status = BPSR_ERR_RESOURCE;
+}
+
+static void copy_answer(const struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                        const void *body) {
+    const struct bpsr_op *op = partition->op;
+    uint8_t *place = partition->visit.out + span(partition, 0, frame->index);
+    if (body == place)
+        return;
+    if (op->bytes >= UNCACHED_TENSOR_BYTES && op->anchor.record_count == 0 &&
+        op->description.memory == BPSR_MEMORY_HOST)
+        bpsr_copy_past_cache(place, body, frame->length);
+    else
+        memcpy(place, body, frame->length);
+}
+
 void *bpsr_lane_place(struct bpsr_partition *partition, const struct bpsr_frame *frame) {
-    if (end_of_answer(partition, frame) == 0)
+    if (end_of_answer(partition, frame) == 0 || is_accounted(partition))
         return NULL;
     partition->borrowers++;
     return partition->visit.out + span(partition, 0, frame->index);
 }
 
 static void on_answer(struct bpsr_partition *partition, const struct bpsr_frame *frame,
-                      uint32_t end) {
+                      const void *body, uint32_t end) {
     struct bpsr_lane *lane = partition->lane;
     struct bpsr_core *core = partition->core;
+    if (is_accounted(partition))
+        add_to_account(partition, end);
+    if (frame->length > 0)
+        copy_answer(partition, frame, body);
     core->counters.pulled_bytes += is_counted(partition) ? frame->length : 0;
     if (contributes(partition))
         bpsr_credit_answered(credit_of(lane), span(partition, partition->answered, end),
@@ -415,12 +471,17 @@ bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame 
                       const void *body) {
     struct bpsr_station *station = partition->lane->station;
     uint32_t end;
-    if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK)
+    if (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_ASK ||
+        frame->kind == BPSR_FRAME_DELIVERED)
         note_round_trip(station, frame->value * BPSR_MICROSECOND);
+    uint32_t *last = &partition->lane->last_result;
+    if (frame->result != 0 && (*last == 0 || bpsr_result_is_after(frame->result, *last)))
+        *last = frame->result;
     switch (frame->kind) {
     case BPSR_FRAME_ANSWER:
+    case BPSR_FRAME_DELIVERED:
         if ((end = end_of_answer(partition, frame)) != 0)
-            on_answer(partition, frame, end);
+            on_answer(partition, frame, body, end);
         return end != 0;
     case BPSR_FRAME_ASK:
         if (!contributes(partition) || frame->index > partition->piece_count ||
@@ -439,4 +500,25 @@ bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame 
     default:
         return false;
     }
+}
+
+/* An older result is of the last call of a transient name, whose slots have the same identities. */
+bool bpsr_lane_salvage(struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                       const void *body) {
+    struct bpsr_frame result = *frame;
+    result.kind = frame->value;
+    result.value = 0;
+    if (!is_opened(partition) || partition->lane->number != frame->lane ||
+        !bpsr_result_is_after(frame->result, partition->opened_after))
+        return true;
+    if (result.kind == BPSR_FRAME_ANSWER && result.length > 0) {
+        uint32_t end = bpsr_run_end(partition->visit.bytes, partition->visit.piece_bytes,
+                                    result.index, result.length);
+        if (end <= partition->answered)
+            return true;
+        if (!receives(partition))
+            result = (struct bpsr_frame){.kind = BPSR_FRAME_DELIVERED, .index = end - 1};
+    }
+    partition->core->counters.salvaged_bytes += result.length;
+    return bpsr_lane_act_on(partition, &result, body);
 }

@@ -29,6 +29,10 @@ struct bpsr_lane {
     struct bpsr_lane_dial *dial;
     uint32_t epoch; /* The last that listed it. */
     bool is_linked, had_weight;
+    bool is_lost;      /* The scheduler has said so. */
+    bool is_forgotten; /* By the job, after this rank had stopped following it. */
+    struct bpsr_lane_trouble *trouble; /* NULL unless its link has broken, or its dial failed. */
+    struct bpsr_list results, salvaged; /* After that: this machine's, and all machines'. */
     struct bpsr_lane_meter {
         _Atomic uint64_t bytes; /* Its station adds to it. */
         int64_t busy_ns, since_ns;
@@ -39,6 +43,7 @@ struct bpsr_lane {
     struct bpsr_task pump;
     int64_t eager_bytes, asked_bytes; /* Unanswered: pushed by choice, and on request. */
     int32_t asked_priority;
+    uint32_t last_result;
     uint32_t visits, busy_weight; /* The second is its part of the station's. */
 };
 
@@ -54,11 +59,17 @@ void bpsr_lane_cancel(struct bpsr_partition *partition, bool withdraws);
 /* Has the server end its visit with BPSR_MOVED, unless it is over before. */
 void bpsr_lane_move(struct bpsr_partition *partition, uint32_t epoch);
 
+/* For a lane that is lost. The first takes a SALVAGED, and is false if that is malformed. The second
+ * follows the last of those, and ends the visit with BPSR_MOVED. */
+bool bpsr_lane_salvage(struct bpsr_partition *partition, const struct bpsr_frame *frame,
+                       const void *body);
+void bpsr_lane_evacuate(struct bpsr_partition *partition);
+
 /* Sends a frame to the server. */
 void bpsr_lane_send(const struct bpsr_lane *lane, struct bpsr_frame frame, const void *body);
 
-/* For the station's links. The first lends the place of an answer until the second, and the last is
- * false if the frame is malformed or out of turn. */
+/* For the station's links. The first may lend the place of an answer until the second. The last
+ * copies one that lies elsewhere, and is false if the frame is malformed or out of turn. */
 void *bpsr_lane_place(struct bpsr_partition *partition, const struct bpsr_frame *frame);
 void bpsr_lane_returned(struct bpsr_partition *partition);
 bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame *frame,

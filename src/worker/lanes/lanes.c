@@ -19,7 +19,7 @@ struct bpsr_lane *bpsr_lanes_find(const struct bpsr_lanes *lanes, uint32_t numbe
 
 void bpsr_lanes_post(struct bpsr_lanes *lanes, const struct bpsr_lane *lane,
                      struct bpsr_frame frame, const void *body) {
-    if (lanes->state > BPSR_LANES_OPEN)
+    if (lanes->state > BPSR_LANES_FOLLOWING)
         return;
     frame.lane = lane->way == BPSR_LANE_RELAYED ? lane->number : 0;
     frame.rank = (uint16_t)lanes->context->roster.node;
@@ -54,6 +54,11 @@ static void cancel(struct bpsr_partition *partition) {
     bpsr_mail_send(partition->core, partition->core, &partition->mail, deliver_cancelled);
 }
 
+static bool is_on_weights(const struct bpsr_partition *partition) {
+    return partition->awaits_settling &&
+           bpsr_collective_is_on_weights(partition->op->description.collective);
+}
+
 /* NULL while it must wait. */
 static struct bpsr_lane *choose_lane(const struct bpsr_lanes *lanes,
                                      const struct bpsr_partition *partition) {
@@ -63,8 +68,11 @@ static struct bpsr_lane *choose_lane(const struct bpsr_lanes *lanes,
     struct bpsr_lane *lane = lanes->planned[bpsr_plan_find(&lanes->plan, partition->virtual_lane)];
     bool is_unsettled =
         partition->awaits_settling && last->lanes != NULL &&
-        last->lanes[bpsr_plan_find(last, partition->virtual_lane)].number != lane->number;
-    return is_unsettled || partition->epoch > lanes->epoch ? NULL : lane;
+        (lanes->is_repeating ||
+         last->lanes[bpsr_plan_find(last, partition->virtual_lane)].number != lane->number);
+    bool lacks_weights = is_on_weights(partition) && bpsr_lanes_lack_weights(lanes);
+    return is_unsettled || lacks_weights || lane->is_lost || partition->epoch > lanes->epoch ? NULL
+                                                                                             : lane;
 }
 
 static bool is_recalled(const struct bpsr_partition *partition) {
@@ -76,6 +84,7 @@ static bool is_recalled(const struct bpsr_partition *partition) {
  * therefore either ahead of those in the ring, or is stopped here. */
 void bpsr_lanes_send(struct bpsr_lanes *lanes, struct bpsr_partition *partition) {
     partition->status = 0;
+    lanes->has_weights |= is_on_weights(partition);
     if (is_recalled(partition) || lanes->state != BPSR_LANES_OPEN) {
         cancel(partition);
     } else if ((partition->lane = choose_lane(lanes, partition)) == NULL) {
@@ -119,9 +128,9 @@ static void unpark(struct bpsr_lanes *lanes) {
         bpsr_lanes_send(lanes, partition_at(node));
 }
 
-static void say_if_ready(struct bpsr_lanes *lanes) {
-    if (lanes->misplaced > 0 || lanes->ready_epoch == lanes->epoch ||
-        lanes->state != BPSR_LANES_OPEN)
+void bpsr_lanes_say_if_ready(struct bpsr_lanes *lanes) {
+    if (lanes->misplaced > 0 || lanes->ready_epoch == lanes->epoch || lanes->courier.is_busy ||
+        !bpsr_lanes_follow(lanes))
         return;
     lanes->ready_epoch = lanes->epoch;
     bpsr_member_send(lanes->context->member,
@@ -137,7 +146,7 @@ static void on_returned(struct bpsr_mail *mail) {
     lanes->misplaced -= partition->is_misplaced;
     partition->is_misplaced = false;
     partition->lane = NULL;
-    say_if_ready(lanes);
+    bpsr_lanes_say_if_ready(lanes);
     if (partition->status == BPSR_MOVED)
         bpsr_lanes_send(lanes, partition);
     else
@@ -150,7 +159,12 @@ static void on_heard(struct bpsr_mail *mail) {
     struct bpsr_letter *letter = BPSR_CONTAINER(mail, struct bpsr_letter, mail);
     struct bpsr_lanes *lanes = letter->station->owner;
     struct bpsr_frame *frame = &letter->frame;
-    if (lanes->state > BPSR_LANES_OPEN) {
+    const struct bpsr_lane *lane =
+        bpsr_lanes_find(lanes, frame->lane != 0 ? frame->lane : letter->link);
+    if (frame->kind == BPSR_FRAME_EVACUATE)
+        bpsr_recovery_evacuate(lanes, frame->lane);
+    if (frame->kind == BPSR_FRAME_EVACUATE || (lane != NULL && lane->is_lost) ||
+        lanes->state > (frame->kind == BPSR_FRAME_RECORDS ? BPSR_LANES_FOLLOWING : BPSR_LANES_OPEN)) {
         free(letter);
         return;
     }
@@ -170,6 +184,11 @@ static void on_heard(struct bpsr_mail *mail) {
     }
 }
 
+static void on_station_failed(struct bpsr_mail *mail) {
+    const struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, failure);
+    bpsr_member_report(station->context->member, BPSR_NO_NODE, station->fault);
+}
+
 static void on_station_closed(struct bpsr_mail *mail) {
     struct bpsr_lanes *lanes = BPSR_CONTAINER(mail, struct bpsr_station, closing)->owner;
     lanes->stations_open--;
@@ -186,7 +205,7 @@ void bpsr_lanes_notify(struct bpsr_lanes *lanes, const struct bpsr_frame *notice
 /* ---- Placements ---- */
 
 static bool make_stations(struct bpsr_lanes *lanes) {
-    static const struct bpsr_station_handler handler = {on_returned, on_heard, on_station_closed};
+    static const struct bpsr_station_handler handler = {on_returned, on_heard, on_station_failed, on_station_closed};
     const struct bpsr_context *context = lanes->context;
     struct bpsr_reactor *reactor = context->core->reactor;
     int64_t fixed_bytes = context->settings.credit_partitions * context->partition_bytes;
@@ -223,7 +242,9 @@ static void weigh_lanes(struct bpsr_lanes *lanes) {
 static void move_partitions(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
     BPSR_LIST_EACH (node, &lane->partitions) {
         struct bpsr_partition *partition = partition_at(node);
-        if (lanes->planned[bpsr_plan_find(&lanes->plan, partition->virtual_lane)] == lane)
+        if (partition->is_misplaced ||
+            (lanes->planned[bpsr_plan_find(&lanes->plan, partition->virtual_lane)] == lane &&
+             !(is_on_weights(partition) && lanes->recovery.is_restoring)))
             continue;
         partition->is_misplaced = true;
         lanes->misplaced++;
@@ -231,21 +252,41 @@ static void move_partitions(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
     }
 }
 
+static void forget_unlisted(struct bpsr_lanes *lanes, const struct bpsr_placement *placement) {
+    BPSR_LIST_EACH_OF (struct bpsr_lane, in_lanes, lane, &lanes->all) {
+        bool is_listed = lane->way == BPSR_LANE_LOCAL;
+        for (uint32_t i = 0; i < placement->share_count; i++)
+            is_listed |= lane->number - placement->shares[i].first_lane <
+                         placement->shares[i].service.lane_count;
+        if (!is_listed)
+            bpsr_recovery_forget(lane);
+    }
+}
+
 bool bpsr_lanes_place(struct bpsr_lanes *lanes, const struct bpsr_placement *placement,
                       uint32_t epoch) {
     struct bpsr_context *context = lanes->context;
-    if (lanes->state > BPSR_LANES_OPEN)
+    if (lanes->state > BPSR_LANES_FOLLOWING) {
+        lanes->epoch = epoch;
+        forget_unlisted(lanes, placement);
         return true;
-    if (epoch <= lanes->epoch ||
-        (lanes->state == BPSR_LANES_OPEN && lanes->last_plan.lanes != NULL) ||
-        lanes->courier.is_busy || placement->local_lanes > context->core->reactor->core_count)
+    }
+    bool is_busy =
+        lanes->courier.is_busy || (bpsr_lanes_follow(lanes) && lanes->last_plan.lanes != NULL);
+    if (epoch <= lanes->epoch || (is_busy && !placement->is_repeat) ||
+        placement->local_lanes > context->core->reactor->core_count)
         return false;
     if (lanes->state == BPSR_LANES_DIALLING) {
         context->partition_bytes = placement->partition_bytes;
         context->local_lanes = placement->local_lanes;
         context->sums_locally = placement->sums_locally && placement->local_lanes > 0;
+        context->may_lose_servers =
+            !context->member->scheduler_is_embedded || context->roster.server_count > 0;
     }
     lanes->epoch = epoch;
+    lanes->is_repeating = placement->is_repeat;
+    lanes->recovery.has_lost = bpsr_lanes_lack_weights(lanes) && !placement->restores;
+    lanes->recovery.is_restoring = placement->restores;
     lanes->meter.is_wanted = placement->wants_rates && context->roster.node == 0;
     bpsr_plan_destroy(&lanes->last_plan);
     lanes->last_plan = lanes->plan;
@@ -253,24 +294,26 @@ bool bpsr_lanes_place(struct bpsr_lanes *lanes, const struct bpsr_placement *pla
         (lanes->stations == NULL && !make_stations(lanes)) ||
         !bpsr_dialler_follow(lanes, placement)) {
         bpsr_member_report_no_memory(context->member);
-        bpsr_lanes_close(lanes, false);
+        bpsr_lanes_drop(lanes, NULL);
         return true;
     }
     weigh_lanes(lanes);
     for (uint32_t i = 0; i < lanes->plan.lane_count; i++)
         move_partitions(lanes, lanes->planned[i]);
     unpark(lanes);
-    say_if_ready(lanes);
+    bpsr_lanes_say_if_ready(lanes);
     return true;
 }
 
 bool bpsr_lanes_settle(struct bpsr_lanes *lanes) {
-    if (lanes->state > BPSR_LANES_OPEN)
+    if (lanes->state > BPSR_LANES_FOLLOWING)
         return true;
     if (lanes->state == BPSR_LANES_DIALLING ? lanes->epoch == 0 || lanes->unlinked > 0
                                             : lanes->misplaced > 0)
         return false;
-    lanes->state = BPSR_LANES_OPEN;
+    if (lanes->state == BPSR_LANES_DIALLING)
+        lanes->state = BPSR_LANES_OPEN;
+    lanes->recovery.is_restoring = false;
     lanes->ready_epoch = lanes->epoch;
     bpsr_plan_destroy(&lanes->last_plan);
     unpark(lanes);
@@ -285,21 +328,41 @@ void bpsr_lanes_init(struct bpsr_lanes *lanes) {
     bpsr_list_init(&lanes->parked);
 }
 
-void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye) {
-    if (lanes->state >= (goodbye ? BPSR_LANES_LEAVING : BPSR_LANES_DROPPED))
-        return;
-    lanes->state = goodbye ? BPSR_LANES_LEAVING : BPSR_LANES_DROPPED;
-    bpsr_dialler_stop(lanes);
-    bpsr_courier_stop(&lanes->courier);
+/* False if it has got so far already. */
+static bool advance_to(struct bpsr_lanes *lanes, unsigned state) {
+    if (lanes->state >= state)
+        return false;
+    lanes->state = state;
+    lanes->meter.is_wanted = false;
     bpsr_timer_stop(lanes->context->core, &lanes->meter.report);
     unpark(lanes);
-    for (uint32_t i = 0; i < lanes->station_count && lanes->stations_open > 0; i++)
-        (goodbye ? bpsr_station_leave : bpsr_station_drop)(&lanes->stations[i]);
+    if (state > BPSR_LANES_FOLLOWING) {
+        bpsr_dialler_stop(lanes);
+        bpsr_courier_stop(&lanes->courier);
+    }
+    return lanes->stations_open > 0;
+}
+
+void bpsr_lanes_withdraw_all(struct bpsr_lanes *lanes) {
+    for (uint32_t i = advance_to(lanes, BPSR_LANES_FOLLOWING) ? lanes->station_count : 0; i > 0;)
+        bpsr_station_withdraw(&lanes->stations[--i]);
+}
+
+void bpsr_lanes_leave(struct bpsr_lanes *lanes) {
+    for (uint32_t i = advance_to(lanes, BPSR_LANES_LEAVING) ? lanes->station_count : 0; i > 0;)
+        bpsr_station_leave(&lanes->stations[--i]);
+}
+
+void bpsr_lanes_drop(struct bpsr_lanes *lanes, const struct bpsr_fault *verdict) {
+    for (uint32_t i = advance_to(lanes, BPSR_LANES_DROPPED) ? lanes->station_count : 0; i > 0;)
+        bpsr_station_drop(&lanes->stations[--i], verdict);
 }
 
 void bpsr_lanes_destroy(struct bpsr_lanes *lanes) {
-    for (struct bpsr_list *node; (node = bpsr_list_pop(&lanes->all)) != NULL;)
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&lanes->all)) != NULL;) {
+        bpsr_recovery_forget(lane_at(node));
         free(lane_at(node));
+    }
     for (uint32_t i = 0; i < lanes->station_count; i++)
         bpsr_station_destroy(&lanes->stations[i]);
     bpsr_map_destroy(&lanes->by_number, NULL);

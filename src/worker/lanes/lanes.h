@@ -34,6 +34,7 @@ struct bpsr_lanes {
     enum {
         BPSR_LANES_DIALLING,
         BPSR_LANES_OPEN,
+        BPSR_LANES_FOLLOWING, /* The rank has left, but still does its part in remappings. */
         BPSR_LANES_LEAVING,
         BPSR_LANES_DROPPED,
     } state;
@@ -52,9 +53,22 @@ struct bpsr_lanes {
     struct bpsr_credentials credentials;
     struct bpsr_uplink_watcher uplink_watcher;
 
+    bool has_weights; /* It has made a call on some. */
+    bool is_repeating; /* It can't tell which state has moved, until the epoch settles. */
+    struct bpsr_recovery {
+        bool has_lost;     /* A server, since the last placement that restores weights. */
+        bool is_restoring; /* That hasn't settled. */
+        uint32_t first_lane, lane_count; /* The server's whose results are being gathered. */
+        uint32_t cuts_running;
+    } recovery;
+
     struct bpsr_courier {
         bool is_busy;
-        uint32_t index, step; /* Of the plan's lane that it is emptying, and to the next. */
+        bool restores; /* It carries this rank's contributions, and not servers' records. */
+        uint32_t epoch;
+        uint32_t index, step; /* Of the plan's lane or the station that it is at, and to the next. */
+        uint32_t sector;      /* That station's next. */
+        const struct bpsr_lane *awaited;
         struct bpsr_letter *records;
         uint32_t delivered_bytes;
         struct bpsr_lane_stock *stocks;
@@ -91,8 +105,30 @@ void bpsr_lanes_withdraw(struct bpsr_lanes *lanes, struct bpsr_partition *partit
 /* Sends JOINED or JOIN_ENDED to every server. */
 void bpsr_lanes_notify(struct bpsr_lanes *lanes, const struct bpsr_frame *notice);
 
-/* Closes whatever is open, with a goodbye or without. May be called again. */
-void bpsr_lanes_close(struct bpsr_lanes *lanes, bool goodbye);
+/* As for a station, in this order. Each may be called again. */
+void bpsr_lanes_withdraw_all(struct bpsr_lanes *lanes);
+void bpsr_lanes_leave(struct bpsr_lanes *lanes);
+void bpsr_lanes_drop(struct bpsr_lanes *lanes, const struct bpsr_fault *verdict);
+
+/* LOST, RESULT or FLUSHED. False if that is malformed or out of turn. */
+bool bpsr_recovery_frame(struct bpsr_lanes *lanes, const struct bpsr_frame *frame,
+                         struct bpsr_codec *body);
+
+/* The scheduler has gone, or another has come: says again which lanes are of no use. */
+void bpsr_recovery_repeat(struct bpsr_lanes *lanes);
+
+bool bpsr_recovery_has_trouble(const struct bpsr_lanes *lanes);
+
+/* Whether it may be the only one to have some result of a lane that broke. */
+bool bpsr_recovery_is_needed(const struct bpsr_lanes *lanes);
+
+static inline bool bpsr_lanes_lack_weights(const struct bpsr_lanes *lanes) {
+    return lanes->recovery.has_lost || lanes->recovery.is_restoring;
+}
+
+static inline bool bpsr_lanes_follow(const struct bpsr_lanes *lanes) {
+    return lanes->state == BPSR_LANES_OPEN || lanes->state == BPSR_LANES_FOLLOWING;
+}
 
 static inline bool bpsr_lanes_are_moving(const struct bpsr_lanes *lanes) {
     return lanes->state == BPSR_LANES_OPEN &&
@@ -100,7 +136,7 @@ static inline bool bpsr_lanes_are_moving(const struct bpsr_lanes *lanes) {
 }
 
 static inline bool bpsr_lanes_are_busy(const struct bpsr_lanes *lanes) {
-    return lanes->dials_running > 0 || lanes->stations_open > 0;
+    return lanes->dials_running > 0 || lanes->stations_open > 0 || lanes->recovery.cuts_running > 0;
 }
 
 /* After the reactor has stopped. */
@@ -117,14 +153,27 @@ struct bpsr_lane *bpsr_lanes_find(const struct bpsr_lanes *lanes, uint32_t numbe
 void bpsr_lanes_post(struct bpsr_lanes *lanes, const struct bpsr_lane *lane,
                      struct bpsr_frame frame, const void *body);
 
+/* Sends READY, if that is due. */
+void bpsr_lanes_say_if_ready(struct bpsr_lanes *lanes);
+
+/* recovery.c: the lane's link has broken, or its dial has failed. Takes the results out of the list,
+ * which may be NULL. */
+void bpsr_recovery_note_trouble(struct bpsr_lanes *lanes, struct bpsr_lane *lane,
+                                const struct bpsr_fault *fault, struct bpsr_list *results);
+void bpsr_recovery_note_cut(struct bpsr_uplink_watcher *watcher);
+void bpsr_recovery_evacuate(struct bpsr_lanes *lanes, uint32_t number);
+void bpsr_recovery_forget(struct bpsr_lane *lane);
+
 /* dialler.c: makes the lanes those of the plan, and of the machine. False without the memory. */
 bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *placement);
 void bpsr_dialler_stop(struct bpsr_lanes *lanes);
+void bpsr_dialler_give_up(struct bpsr_lanes *lanes, struct bpsr_lane *lane);
 
-/* courier.c: for HAND_OVER, and for RECORDS, whose letter it takes over. False if that is malformed
+/* courier.c: for HAND_OVER or RESTORE, and for RECORDS, whose letter it takes over. False if that is malformed
  * or out of turn. */
 bool bpsr_courier_start(struct bpsr_lanes *lanes, const struct bpsr_frame *frame);
 bool bpsr_courier_take(struct bpsr_lanes *lanes, struct bpsr_letter *letter);
+void bpsr_courier_note_loss(struct bpsr_lanes *lanes);
 void bpsr_courier_stop(struct bpsr_courier *courier);
 
 /* meter.c: a partition goes to its lane, or has come back from it. */

@@ -1,16 +1,12 @@
 #include "worker/lanes/station.h"
 
-#include "ops/copy.h"
-
 /* Long enough for a burst of submissions to share one frame train, and for a small one to be
  * pushed instead; short against the time that a window takes to drain. */
 #define ANNOUNCEMENT_DELAY_NS BPSR_MILLISECOND
 #define WARNING_SPACING_NS (10 * BPSR_SECOND)
-/* A result this large has left the cache by the time that its caller sees it. */
-#define UNCACHED_TENSOR_BYTES (32 << 20)
 
-static struct bpsr_station *station_of(struct bpsr_link *link) {
-    return BPSR_CONTAINER(bpsr_uplink_of(link)->set, struct bpsr_station, uplinks);
+static struct bpsr_station *station_of(struct bpsr_uplinks *set) {
+    return BPSR_CONTAINER(set, struct bpsr_station, uplinks);
 }
 
 static struct bpsr_partition *find(const struct bpsr_station *station, struct bpsr_id slot) {
@@ -54,17 +50,59 @@ struct bpsr_letter *bpsr_letter_new(struct bpsr_station *station, uint32_t link,
     return letter;
 }
 
+static void fail(struct bpsr_station *station, const struct bpsr_fault *fault) {
+    if (station->fault != NULL)
+        return;
+    station->fault = fault;
+    bpsr_mail_send(station->uplinks.core, station->context->core, &station->failure,
+                   station->handler->failed);
+}
+
+/* Takes over the letter, which may be NULL. */
+static void tell_first_core(struct bpsr_station *station, struct bpsr_letter *letter) {
+    if (letter != NULL)
+        bpsr_mail_send(station->uplinks.core, station->context->core, &letter->mail,
+                       station->handler->heard);
+    else
+        fail(station, &bpsr_no_memory);
+}
+
+static void copy_contributions(struct bpsr_station *station, uint32_t sector) {
+    struct bpsr_frame frame = {
+        .kind = BPSR_FRAME_RECORDS, .length = sizeof(struct bpsr_stock), .index = sector};
+    while (frame.index < BPSR_STORE_SECTORS && frame.length < BPSR_HAND_OVER_BYTES)
+        frame.length += bpsr_store_copy(&station->contributions, frame.index++, NULL);
+    struct bpsr_letter *letter = bpsr_letter_new(station, 0, &frame, NULL);
+    for (size_t used = sizeof(struct bpsr_stock); letter != NULL && sector < frame.index; sector++)
+        used += bpsr_store_copy(&station->contributions, sector, letter->body + used);
+    tell_first_core(station, letter);
+}
+
 static void deliver_letter(struct bpsr_mail *mail) {
     struct bpsr_letter *letter = BPSR_CONTAINER(mail, struct bpsr_letter, mail);
     const struct bpsr_frame *frame = &letter->frame;
     struct bpsr_partition *partition = find(letter->station, frame->slot);
     struct bpsr_uplink *uplink = bpsr_uplinks_find(&letter->station->uplinks, letter->link);
-    if (partition != NULL && frame->kind == BPSR_FRAME_CANCEL)
-        bpsr_lane_cancel(partition, true);
-    else if (partition != NULL && frame->kind == BPSR_FRAME_MOVE)
-        bpsr_lane_move(partition, frame->value);
-    else if (uplink != NULL && frame->kind != BPSR_FRAME_CANCEL && frame->kind != BPSR_FRAME_MOVE)
-        bpsr_link_send(&uplink->link, frame, letter->body);
+    switch (frame->kind) {
+    case BPSR_FRAME_CANCEL:
+        if (partition != NULL)
+            bpsr_lane_cancel(partition, true);
+        break;
+    case BPSR_FRAME_MOVE:
+        if (partition != NULL)
+            bpsr_lane_move(partition, frame->value);
+        break;
+    case BPSR_FRAME_EVACUATE:
+        if (partition != NULL)
+            bpsr_lane_evacuate(partition);
+        break;
+    case BPSR_FRAME_RESTORE:
+        copy_contributions(letter->station, frame->index);
+        break;
+    default:
+        if (uplink != NULL)
+            bpsr_link_send(&uplink->link, frame, letter->body);
+    }
     free(letter);
 }
 
@@ -79,11 +117,11 @@ void bpsr_letter_post(struct bpsr_letter *letter) {
 
 /* ---- Links ---- */
 
-static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
+static void *place(struct bpsr_uplink *uplink, const struct bpsr_frame *frame) {
     struct bpsr_partition *partition =
-        frame->kind == BPSR_FRAME_ANSWER ? find(station_of(link), frame->slot) : NULL;
+        frame->kind == BPSR_FRAME_ANSWER ? find(station_of(uplink->set), frame->slot) : NULL;
     void *body = partition != NULL ? bpsr_lane_place(partition, frame) : NULL;
-    bpsr_uplink_of(link)->arriving = body != NULL ? partition : NULL;
+    uplink->arriving = body != NULL ? partition : NULL;
     return body;
 }
 
@@ -93,95 +131,89 @@ static void end_receiving(struct bpsr_uplink *uplink) {
     uplink->arriving = NULL;
 }
 
-static void pass_on(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
-    struct bpsr_station *station = station_of(link);
-    struct bpsr_letter *letter =
-        bpsr_letter_new(station, (uint32_t)bpsr_uplink_of(link)->by_number.id.low, frame, body);
-    if (letter != NULL)
-        bpsr_mail_send(link->core, station->context->core, &letter->mail, station->handler->heard);
-    else
-        bpsr_link_break(link, &bpsr_no_memory);
+static void replay(struct bpsr_uplinks *set, const struct bpsr_frame *frame, const void *body) {
+    static const struct bpsr_fault misfit = {.status = BPSR_ERR_PROTOCOL,
+                                             .cause = BPSR_CAUSE_PROTOCOL,
+                                             .text = "a lost server's last results are malformed"};
+    struct bpsr_station *station = station_of(set);
+    struct bpsr_partition *partition = find(station, frame->slot);
+    if (frame->kind == BPSR_FRAME_EVACUATE)
+        tell_first_core(station, bpsr_letter_new(station, 0, frame, body));
+    else if (partition != NULL && !bpsr_lane_salvage(partition, frame, body))
+        fail(station, &misfit);
 }
 
-static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
-    struct bpsr_uplink *uplink = bpsr_uplink_of(link);
+static void on_frame(struct bpsr_uplink *uplink, const struct bpsr_frame *frame, const void *body) {
+    struct bpsr_station *station = station_of(uplink->set);
     /* Without a partition, the frame was on its way when that was recalled. */
-    struct bpsr_partition *partition = find(station_of(link), frame->slot);
-    bool is_misplaced =
-        frame->kind == BPSR_FRAME_ANSWER && frame->length > 0 && uplink->arriving != partition;
+    struct bpsr_partition *partition = find(station, frame->slot);
     if (frame->kind == BPSR_FRAME_OFFER || frame->kind == BPSR_FRAME_WANTED ||
         frame->kind == BPSR_FRAME_RECORDS)
-        pass_on(link, frame, body);
-    else if (!bpsr_uplink_act_on(uplink, frame) && partition != NULL &&
-             (is_misplaced || !bpsr_lane_act_on(partition, frame, body)))
-        bpsr_link_reject(link, frame);
+        tell_first_core(station, bpsr_letter_new(station, bpsr_uplink_number(uplink), frame, body));
+    else if (frame->kind == BPSR_FRAME_SALVAGED || frame->kind == BPSR_FRAME_EVACUATE)
+        replay(uplink->set, frame, body);
+    else if (partition != NULL && !bpsr_lane_act_on(partition, frame, body))
+        bpsr_link_reject(&uplink->link, frame);
     end_receiving(uplink);
 }
 
-static void on_borrowed(struct bpsr_link *link, const struct bpsr_frame *frame,
-                        const struct bpsr_loan *loan) {
-    void *body = place(link, frame);
-    const struct bpsr_partition *partition = bpsr_uplink_of(link)->arriving;
-    if (body != NULL && partition->op->bytes >= UNCACHED_TENSOR_BYTES &&
-        partition->op->anchor.record_count == 0 &&
-        partition->op->description.memory == BPSR_MEMORY_HOST)
-        bpsr_copy_past_cache(body, loan->bytes, frame->length);
-    else if (body != NULL)
-        memcpy(body, loan->bytes, frame->length);
-    on_frame(link, frame, body != NULL ? body : loan->bytes);
-    bpsr_loan_return(loan);
-}
-
-static void on_returned(struct bpsr_link *link, void *partition) {
-    (void)link;
+static void on_returned(struct bpsr_uplink *uplink, void *partition) {
+    (void)uplink;
     bpsr_lane_returned(partition);
-}
-
-static void on_closed(struct bpsr_link *link) {
-    end_receiving(bpsr_uplink_of(link));
-    bpsr_uplink_closed(bpsr_uplink_of(link));
 }
 
 /* ---- Ending ---- */
 
 static void close_if_unlinked(struct bpsr_uplinks *set) {
-    struct bpsr_station *station = BPSR_CONTAINER(set, struct bpsr_station, uplinks);
-    if (!set->is_closing || !bpsr_uplinks_are_gone(set) || station->is_closed)
+    struct bpsr_station *station = station_of(set);
+    if (set->state == BPSR_UPLINKS_OPEN || !bpsr_uplinks_are_gone(set) || station->is_closed)
         return;
     station->is_closed = true;
     bpsr_mail_send(set->core, station->context->core, &station->closing, station->handler->closed);
 }
 
 /* A home stays, since it fails its operation once it hears that the rank has gone. */
-static void close_links(struct bpsr_station *station, bool goodbye) {
+static void end_visits(struct bpsr_station *station, bool withdraws) {
     bpsr_timer_stop(station->uplinks.core, &station->announcement);
     BPSR_LIST_EACH (node, &station->partitions) {
         struct bpsr_partition *partition = BPSR_CONTAINER(node, struct bpsr_partition, in_station);
         struct bpsr_lane *lane = partition->lane;
-        bpsr_lane_cancel(partition, goodbye && !bpsr_partition_is_home(partition));
+        bpsr_lane_cancel(partition, withdraws && !bpsr_partition_is_home(partition));
         bpsr_task_cancel(&lane->pump);
     }
-    if (goodbye)
-        bpsr_uplinks_notify(&station->uplinks,
-                            &(struct bpsr_frame){.kind = BPSR_FRAME_GONE,
-                                                 .rank = (uint16_t)station->context->roster.node});
-    bpsr_uplinks_close(&station->uplinks, goodbye);
-    close_if_unlinked(&station->uplinks);
+}
+
+static void deliver_withdraw(struct bpsr_mail *mail) {
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, withdraw);
+    end_visits(station, true);
+    bpsr_uplinks_notify(&station->uplinks,
+                        &(struct bpsr_frame){.kind = BPSR_FRAME_GONE,
+                                             .rank = (uint16_t)station->context->roster.node});
 }
 
 static void deliver_leave(struct bpsr_mail *mail) {
-    close_links(BPSR_CONTAINER(mail, struct bpsr_station, leave), true);
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, leave);
+    bpsr_uplinks_leave(&station->uplinks);
+    close_if_unlinked(&station->uplinks);
 }
 
 static void deliver_drop(struct bpsr_mail *mail) {
-    close_links(BPSR_CONTAINER(mail, struct bpsr_station, drop), false);
+    struct bpsr_station *station = BPSR_CONTAINER(mail, struct bpsr_station, drop);
+    end_visits(station, false);
+    bpsr_uplinks_close(&station->uplinks, station->verdict);
+    close_if_unlinked(&station->uplinks);
+}
+
+void bpsr_station_withdraw(struct bpsr_station *station) {
+    mail_to(station, &station->withdraw, deliver_withdraw);
 }
 
 void bpsr_station_leave(struct bpsr_station *station) {
     mail_to(station, &station->leave, deliver_leave);
 }
 
-void bpsr_station_drop(struct bpsr_station *station) {
+void bpsr_station_drop(struct bpsr_station *station, const struct bpsr_fault *verdict) {
+    station->verdict = verdict;
     mail_to(station, &station->drop, deliver_drop);
 }
 
@@ -202,14 +234,14 @@ void bpsr_station_free_lane(struct bpsr_lane *lane) {
 }
 
 void bpsr_station_init(struct bpsr_station *station, struct bpsr_core *core) {
-    static const struct bpsr_link_handler handler = {place, on_frame, on_returned, on_closed,
-                                                     on_borrowed};
+    static const struct bpsr_uplink_handler handler = {place, on_frame, on_returned, end_receiving, replay};
     station->uplinks =
         (struct bpsr_uplinks){.core = core,
                               .handler = &handler,
                               .timeout_ns = station->context->settings.peer_timeout_ns,
                               .shrank = close_if_unlinked};
     bpsr_uplinks_init(&station->uplinks);
+    bpsr_store_init(&station->contributions);
     bpsr_map_init(&station->by_slot);
     bpsr_list_init(&station->partitions);
     bpsr_list_init(&station->unopened);
@@ -217,5 +249,6 @@ void bpsr_station_init(struct bpsr_station *station, struct bpsr_core *core) {
 
 void bpsr_station_destroy(struct bpsr_station *station) {
     bpsr_uplinks_destroy(&station->uplinks);
+    bpsr_store_destroy(&station->contributions);
     bpsr_map_destroy(&station->by_slot, NULL);
 }

@@ -21,6 +21,7 @@ struct bpsr_context {
     uint32_t partition_bytes;
     uint32_t local_lanes; /* To each rank of this machine; 0 if the job has no relays. */
     bool sums_locally;
+    bool may_lose_servers; /* It has a bpsr-server, or may be given one. */
 
     /* Core 0's. */
     struct bpsr_member *member;

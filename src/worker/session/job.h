@@ -49,10 +49,15 @@ struct bpsr_job {
         struct bpsr_id shares; /* A hash of them. */
         uint32_t servers, embedded_servers;
         bool is_listed, sums; /* This rank's server. */
+        bool lists_daemons;
     } placed, settled;
+    struct bpsr_fault verdict;
     struct bpsr_task winding_down;
     bool member_running, server_running, sched_running;
-    bool must_leave, said_leave, join_cancelled;
+    bool must_leave, said_leave, said_parted, join_cancelled;
+    bool has_machine_left, has_job_left; /* All their ranks, as this rank's server has heard. */
+    uint8_t *placement; /* The body of the last, for a new scheduler. */
+    size_t placement_bytes;
 };
 
 /* These are for any thread. */

@@ -13,6 +13,37 @@ static bool hosts_role(const bpsr_job *job) {
     return job->placed.is_listed || job->sched_running;
 }
 
+/* Whether a rank that has left may go, although no scheduler has said so. */
+static bool needs_no_word(const bpsr_job *job) {
+    return job->has_job_left || !hosts_role(job);
+}
+
+static bool is_over(const bpsr_job *job) {
+    return job->member.is_away && needs_no_word(job);
+}
+
+/* If a server is lost, the others may need it as a relay for new lanes, and to restore weights. */
+static bool must_follow(const bpsr_job *job) {
+    const struct bpsr_context *context = &job->context;
+    bool relays = context->local_lanes > 0 && context->local_ranks.count > 1;
+    return job->lanes.courier.is_busy ||
+           (job->placed.lists_daemons &&
+            ((relays && !job->has_machine_left) || (job->lanes.has_weights && !is_over(job))));
+}
+
+static void say_leave(bpsr_job *job, bool follows) {
+    if (!job->said_leave)
+        bpsr_member_tell(&job->member,
+                         &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE,
+                                              .index = follows,
+                                              .value = atomic_load(&job->deserted)},
+                         NULL, NULL);
+    else if (!follows && !job->said_parted)
+        bpsr_member_tell(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_PARTED}, NULL, NULL);
+    job->said_leave = true;
+    job->said_parted |= !follows;
+}
+
 static void begin_leaving(bpsr_job *job) {
     job->context.is_leaving = true;
     if (hosts_role(job))
@@ -39,26 +70,24 @@ static void wind_down(struct bpsr_task *task) {
         return;
     if (!job->context.is_leaving)
         begin_leaving(job);
-    /* After a report, a goodbye could reach peers before the verdict and hide the cause. And the
-     * records that a courier carries are nowhere else. */
-    if (is_well(job) && job->calls.undecided == 0 && !job->lanes.courier.is_busy)
-        bpsr_lanes_close(&job->lanes, true);
-    if (bpsr_lanes_are_busy(&job->lanes) || bpsr_calls_are_busy(&job->calls))
+    /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
+    if (is_well(job) && job->calls.undecided == 0)
+        bpsr_lanes_withdraw_all(&job->lanes);
+    if (is_well(job) && job->lanes.state == BPSR_LANES_FOLLOWING && !must_follow(job))
+        bpsr_lanes_leave(&job->lanes);
+    bool follows = job->lanes.state == BPSR_LANES_FOLLOWING;
+    if ((!follows && bpsr_lanes_are_busy(&job->lanes)) || bpsr_calls_are_busy(&job->calls))
         return;
-    if (!job->said_leave && (keeps_place || is_well(job))) {
-        job->said_leave = true;
-        bpsr_member_send(
-            &job->member,
-            &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE, .value = atomic_load(&job->deserted)},
-            NULL);
-    }
-    /* A relay stays for its machine's ranks, and a role until the scheduler says that all have
-     * left.
-     */
-    if (is_well(job) && !job->placed.is_listed)
+    if (keeps_place || is_well(job))
+        say_leave(job, follows);
+    if (follows)
+        return;
+    /* A relay stays for its machine's ranks, and a role until all have left. */
+    if (is_well(job) && (!job->placed.is_listed || is_over(job)))
         bpsr_server_retire(&job->server);
-    if (job->said_leave && !job->server_running && !hosts_role(job) &&
-        (keeps_place || is_well(job)))
+    bool is_needed = bpsr_recovery_is_needed(&job->lanes) || job->member.has_urgent_news;
+    if (job->said_leave && !job->server_running && (!hosts_role(job) || is_over(job)) &&
+        (keeps_place || (is_well(job) && !is_needed)))
         bpsr_member_close(&job->member);
     if (!job->member_running && !job->server_running && !job->sched_running) {
         job->must_leave = false;
@@ -70,6 +99,20 @@ static void wind_down(struct bpsr_task *task) {
 static void advance(bpsr_job *job) {
     if (job->must_leave)
         bpsr_task_schedule(job->context.core, &job->winding_down, wind_down);
+}
+
+/* Without a scheduler, the ranks and the servers pass it on to one another. */
+static const struct bpsr_fault *word_for_peers(bpsr_job *job) {
+    const struct bpsr_roster *roster = &job->context.roster;
+    struct bpsr_fault *verdict = &job->verdict;
+    *verdict = job->context.fault;
+    if (!job->member.blames_itself)
+        return verdict;
+    verdict->status = BPSR_ERR_PEER;
+    verdict->culprit = (struct bpsr_node_id){BPSR_NODE_RANK, roster->node};
+    bpsr_fault_reword(verdict, "rank %u (%s) failed: %s", roster->node,
+                      roster->host_names[roster->machine_of[roster->node]].text, verdict->text);
+    return verdict;
 }
 
 static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault) {
@@ -84,7 +127,8 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     bpsr_gate_open(&job->joined);
     if (job->sched_running)
         bpsr_sched_fail(&job->sched, fault);
-    bpsr_lanes_close(&job->lanes, false);
+    job->server.verdict = member->is_away ? word_for_peers(job) : NULL;
+    bpsr_lanes_drop(&job->lanes, job->server.verdict);
     bpsr_calls_give_up(&job->calls);
     bpsr_calls_open(&job->calls);
     if (member->holds_place)
@@ -95,8 +139,29 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
 static void on_member_closed(struct bpsr_member *member) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     job->member_running = false;
+    free(job->placement);
     bpsr_gate_open(&job->parted);
     bpsr_server_stop(&job->server);
+    advance(job);
+}
+
+static void on_server_failed(struct bpsr_server *server, uint32_t suspect,
+                             const struct bpsr_fault *fault) {
+    bpsr_member_report(server->member, suspect, fault);
+}
+
+static void on_leaver(struct bpsr_server *server) {
+    bpsr_job *job = BPSR_CONTAINER(server, bpsr_job, server);
+    const struct bpsr_local_ranks *local_ranks = &job->context.local_ranks;
+    const struct bpsr_slots *slots = bpsr_server_first_slots(server);
+    if (slots == NULL)
+        return;
+    job->has_job_left = slots->leaver_count == job->context.roster.size;
+    job->has_machine_left = true;
+    for (uint32_t i = 0; i < local_ranks->count; i++)
+        job->has_machine_left &= bpsr_rank_set_has(&slots->leavers, local_ranks->ranks[i]);
+    if (job->member.is_away)
+        bpsr_server_tell_leavers(server);
     advance(job);
 }
 
@@ -158,6 +223,44 @@ void bpsr_job_leave(bpsr_job *job) {
         bpsr_mail_post(job->member.core, &job->leave_mail, deliver_leave);
 }
 
+/* ---- Without the scheduler ---- */
+
+/* One that rank 0 embeds can't come back, but its last word may have been lost. */
+static bool goes_on(struct bpsr_member *member) {
+    const bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
+    return !member->scheduler_is_embedded ||
+           (job->said_leave && is_well(job) && !job->sched_running && job->has_job_left);
+}
+
+static void stand(struct bpsr_member *member) {
+    bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
+    struct bpsr_roster *roster = &job->context.roster;
+    struct bpsr_standing standing = {roster->job, member->scheduler_id, roster->node};
+    struct bpsr_progress progress = {job->lanes.epoch, job->reactor.core_count,
+                                     bpsr_lanes_lack_weights(&job->lanes),
+                                     bpsr_recovery_has_trouble(&job->lanes), member->seal};
+    size_t capacity =
+        sizeof standing + 2 * sizeof progress + bpsr_roster_bytes(roster) + job->placement_bytes;
+    struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
+    if (codec.bytes == NULL) {
+        bpsr_member_report_no_memory(member);
+        return;
+    }
+    bpsr_code_standing(&codec, &standing);
+    bpsr_code_progress(&codec, &progress);
+    bpsr_code_roster(&codec, roster);
+    bpsr_code_bytes(&codec, job->placement, job->placement_bytes);
+    bpsr_member_apply(member, codec.bytes, codec.used, 1);
+    free(codec.bytes);
+    bpsr_server_tell_leavers(&job->server);
+}
+
+static void on_member_moved(struct bpsr_member *member) {
+    bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
+    bpsr_recovery_repeat(&job->lanes);
+    advance(job);
+}
+
 /* ---- The scheduler's frames ---- */
 
 static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
@@ -180,16 +283,28 @@ static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
     return true;
 }
 
+static bool keep_placement(bpsr_job *job, struct bpsr_codec *body) {
+    uint8_t *copy = malloc(body->used);
+    body->lacks_memory = copy == NULL;
+    if (copy == NULL)
+        return false;
+    free(job->placement);
+    job->placement = memcpy(copy, body->bytes, body->used);
+    job->placement_bytes = body->used;
+    return true;
+}
+
 static bool on_placement(bpsr_job *job, uint32_t epoch, struct bpsr_codec *body) {
     const struct bpsr_roster *roster = &job->context.roster;
     struct bpsr_placement placement = {0};
     bpsr_code_placement(body, &placement);
-    bool is_good = !body->bad && job->context.locale != NULL &&
+    bool is_good = !body->bad && job->context.locale != NULL && keep_placement(job, body) &&
                    bpsr_lanes_place(&job->lanes, &placement, epoch);
     job->placed = (struct bpsr_division){.servers = placement.server_count};
     for (uint32_t i = 0; is_good && i < placement.share_count; i++) {
         const struct bpsr_share *share = &placement.shares[i];
         job->placed.is_listed |= share->node == roster->node;
+        job->placed.lists_daemons |= share->node >= roster->size;
         if (share->weight == 0)
             continue;
         job->placed.sums |= share->node == roster->node;
@@ -250,9 +365,16 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
     case BPSR_FRAME_SETTLED:
         return on_settled(job, frame->kind == BPSR_FRAME_START);
     case BPSR_FRAME_HAND_OVER:
+    case BPSR_FRAME_RESTORE:
         return bpsr_courier_start(&job->lanes, frame);
+    case BPSR_FRAME_LOST:
+    case BPSR_FRAME_RESULT:
+    case BPSR_FRAME_FLUSHED:
+        return bpsr_recovery_frame(&job->lanes, frame, body);
+    case BPSR_FRAME_LEAVERS:
+        return bpsr_server_hear_leavers(&job->server, body);
     case BPSR_FRAME_SERVE:
-        if (bpsr_job_has_started(job) && !job->context.is_leaving)
+        if (bpsr_lanes_follow(&job->lanes))
             bpsr_server_serve(&job->server, &job->context.roster);
         return bpsr_job_has_started(job);
     case BPSR_FRAME_LEFT:
@@ -264,8 +386,10 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         bpsr_census_take(&job->census);
         return true;
     case BPSR_FRAME_END:
-        if (job->said_leave)
+        if (job->said_leave) {
+            bpsr_lanes_drop(&job->lanes, NULL);
             bpsr_member_close(member);
+        }
         return job->said_leave;
     default:
         return false;
@@ -327,18 +451,20 @@ static uint32_t hash_compression(const struct bpsr_context *context) {
 }
 
 static void deliver_start(struct bpsr_mail *mail) {
-    static const struct bpsr_member_handler handler = {NULL, on_frame, on_failed, on_member_closed};
+    static const struct bpsr_member_handler handler = {NULL, on_frame, on_failed, on_member_closed, goes_on, stand, on_member_moved};
+    static const struct bpsr_server_handler server_handler = {on_server_failed, on_leaver, on_server_stopped};
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, start_mail);
     struct bpsr_member *member = &job->member;
     member->settings = &job->context.settings;
     member->log = &job->context.log;
     member->handler = &handler;
+    member->roster = &job->context.roster;
     member->scheduler = job->identity.scheduler;
     member->scheduler_is_embedded = job->identity.scheduler_is_embedded;
     member->hosts_scheduler = job->identity.hosts_scheduler;
     member->application = job->identity.application;
     member->application.compression = hash_compression(&job->context);
-    bpsr_server_init(&job->server, member, on_server_stopped);
+    bpsr_server_init(&job->server, member, &server_handler);
     job->census.server = &job->server;
     job->census.complete = on_census;
     job->member_running = job->server_running = true;

@@ -200,11 +200,12 @@ static void show_frames(struct sim_socket *socket, const struct packet *packet) 
         if (socket->header_bytes < sizeof *frame)
             continue;
         socket->header_bytes = 0;
-        socket->bytes_to_skip = frame->kind >> 16 ? 0 : frame->length;
+        bool is_shared = (frame->kind & ~(BPSR_RECEIPT_SOON | BPSR_RECEIPT_NOW)) >> 16;
+        socket->bytes_to_skip = is_shared ? 0 : frame->length;
         if (frame->kind != BPSR_FRAME_PING)
             sim_say("  to %s%s: kind %u, %u bytes%s, slot %08" PRIx32 ", index %u, value %u",
                     name_of_peer(socket), socket_is_unix(socket) ? " (near)" : "",
-                    frame->kind & 0xffff, frame->length, frame->kind >> 16 ? " shared" : "",
+                    frame->kind & 0xffff, frame->length, is_shared ? " shared" : "",
                     (uint32_t)frame->slot.low, frame->index, frame->value);
     }
 }
