@@ -176,6 +176,7 @@ void bpsr_code_progress(struct bpsr_codec *codec, struct bpsr_progress *progress
     BPSR_CODE(codec, progress->cores);
     BPSR_CODE(codec, progress->lacks_restoring);
     BPSR_CODE(codec, progress->has_lost_lanes);
+    BPSR_CODE(codec, progress->has_left);
     BPSR_CODE(codec, is_elastic);
     if (is_elastic)
         bpsr_code_seal(codec, &progress->seal);

@@ -129,7 +129,7 @@ struct bpsr_standing {
 /* What a rank adds, before its roster and the body of its last PLACEMENT. */
 struct bpsr_progress {
     uint32_t epoch, cores;
-    uint32_t lacks_restoring, has_lost_lanes;
+    uint32_t lacks_restoring, has_lost_lanes, has_left;
     struct bpsr_seal seal; /* Its number is 0 unless the job is elastic. */
 };
 

@@ -76,7 +76,6 @@ static void seat_servers(struct bpsr_sched_job *job, struct bpsr_seat **seats) {
             is_placed(job, number) && seats[number] == NULL && bpsr_peer_is_open(server)
                 ? bpsr_node_new(job, server)
                 : NULL;
-        add_leavers(&job->resuming.leavers, &orphan->leavers);
         settle_orphan(server, orphan, node != NULL ? BPSR_FRAME_RESUMED : BPSR_FRAME_END);
         if (node != NULL)
             seats[number] = bpsr_servers_seat(node);
@@ -154,9 +153,27 @@ static void note_losses(struct bpsr_sched_job *job, struct bpsr_seat *const *sea
     }
 }
 
+static bool have_all_left(struct bpsr_sched_job *job) {
+    BPSR_EACH_PEER (server, &job->sched->servers) {
+        const struct bpsr_orphan *orphan = find_orphan(server, job->placer.roster.job);
+        if (orphan != NULL)
+            add_leavers(&job->resuming.leavers, &orphan->leavers);
+    }
+    for (uint32_t rank = 0; rank < job->size; rank++) {
+        if (!bpsr_rank_set_has(&job->resuming.leavers, rank))
+            return false;
+    }
+    return true;
+}
+
 static void go_on(struct bpsr_timer *timer) {
     struct bpsr_sched_job *job = BPSR_CONTAINER(timer, struct bpsr_sched_job, deadline);
     struct bpsr_sched *sched = job->sched;
+    /* Ranks that know the job to be over don't come, and may be the only ones to know. */
+    if (have_all_left(job) || (!job->resuming.has_stayer && job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)) {
+        bpsr_sched_job_end(job, NULL);
+        return;
+    }
     struct bpsr_seat **seats = calloc(job->size + BPSR_MAX_SERVERS, sizeof(struct bpsr_seat *));
     if (seats == NULL || !seat_absent_ranks(job, seats)) {
         free(seats);
@@ -185,11 +202,11 @@ static void go_on(struct bpsr_timer *timer) {
 }
 
 static void review(struct bpsr_sched_job *job) {
-    if (job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)
-        return;
-    if (has_its_servers(job) || job->resuming.has_lost_lanes)
-        bpsr_timer_start(job->sched->core, &job->deadline, has_its_servers(job) ? 0 : HURRIED_NS,
-                         go_on);
+    bool has_its_ranks = job->counts[BPSR_NODE_SEATED] == (int32_t)job->size;
+    if (have_all_left(job) || (has_its_ranks && has_its_servers(job)))
+        bpsr_timer_start(job->sched->core, &job->deadline, 0, go_on);
+    else if (has_its_ranks && job->resuming.has_lost_lanes)
+        bpsr_timer_start(job->sched->core, &job->deadline, HURRIED_NS, go_on);
 }
 
 /* ---- Workers ---- */
@@ -273,6 +290,9 @@ static void enter(struct bpsr_sched_job *job, struct bpsr_peer *worker, struct a
     seat_rank(job, node, account->roster.node);
     node->seat.service.lane_count = account->progress.cores;
     resuming->lacks_restoring |= account->progress.lacks_restoring != 0;
+    resuming->has_stayer |= !account->progress.has_left;
+    if (account->progress.has_left)
+        bpsr_rank_set_add(&resuming->leavers, account->roster.node);
     resuming->has_lost_lanes |= account->progress.has_lost_lanes != 0;
     if (account->progress.epoch > resuming->epoch) {
         struct bpsr_placement older = resuming->placement;
@@ -356,5 +376,8 @@ bool bpsr_resuming_hear(struct bpsr_peer *peer, const struct bpsr_frame *frame,
         if (peer->state == BPSR_PEER_WORKER)
             add_leavers(&node->job->resuming.leavers, &leavers);
     }
+    struct bpsr_sched_job *job = find_job(peer->sched, frame->slot);
+    if (job != NULL && job->state == BPSR_JOB_RESUMING && have_all_left(job))
+        review(job);
     return !body->bad;
 }

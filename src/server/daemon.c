@@ -100,6 +100,11 @@ static void end_orphan(struct tenant *tenant, const struct bpsr_fault *fault) {
 static void judge_orphan(struct tenant *tenant) {
     const struct bpsr_ranks *ranks = &tenant->server.ranks;
     struct bpsr_fault *fault = &tenant->fault;
+    const struct bpsr_slots *slots = bpsr_server_first_slots(&tenant->server);
+    if (slots != NULL && slots->leaver_count == ranks->size) {
+        end_orphan(tenant, NULL);
+        return;
+    }
     bool is_own = tenant->suspect >= ranks->size ||
                   (fault->status == BPSR_ERR_RESOURCE && !fault->is_verdict);
     if (!is_own)
@@ -116,7 +121,7 @@ static void tenant_heard_of_leaver(struct bpsr_server *server) {
     if (!tenant->is_orphan || slots == NULL)
         return;
     bpsr_server_tell_leavers(server);
-    if (slots->leaver_count == server->ranks.size)
+    if (bpsr_list_empty(&server->shards[0].inlets))
         bpsr_server_retire(server);
 }
 

@@ -221,6 +221,8 @@ static void on_closed(struct bpsr_link *link) {
         *entry_of(inlet) = NULL;
     bpsr_list_remove(&inlet->in_shard);
     free(inlet);
+    if (shard->core->index == 0 && bpsr_list_empty(&shard->inlets) && shard->fault.status == 0)
+        shard->heard_of_leaver(shard);
     advance(shard);
 }
 

@@ -17,7 +17,8 @@ struct bpsr_shard {
     void (*failed)(struct bpsr_shard *shard);
     void (*retired)(struct bpsr_shard *shard);
     void (*stopped)(struct bpsr_shard *shard);
-    void (*heard_of_leaver)(struct bpsr_shard *shard); /* Only on core 0's shard, for each. */
+    /* Only on core 0's shard, and each time: a rank has left, or the last link has closed. */
+    void (*heard_of_leaver)(struct bpsr_shard *shard);
 
     struct bpsr_fault fault;
     uint32_t suspect;

@@ -18,6 +18,11 @@ static bool needs_no_word(const bpsr_job *job) {
     return job->has_job_left || !hosts_role(job);
 }
 
+static bool has_withdrawn(const bpsr_job *job) {
+    return job->said_leave || job->lanes.state == BPSR_LANES_FOLLOWING ||
+           job->lanes.state == BPSR_LANES_LEAVING;
+}
+
 static bool is_over(const bpsr_job *job) {
     return job->member.is_away && needs_no_word(job);
 }
@@ -102,10 +107,10 @@ static void advance(bpsr_job *job) {
 }
 
 /* Without a scheduler, the ranks and the servers pass it on to one another. */
-static const struct bpsr_fault *word_for_peers(bpsr_job *job) {
+static const struct bpsr_fault *word_for_peers(bpsr_job *job, const struct bpsr_fault *fault) {
     const struct bpsr_roster *roster = &job->context.roster;
     struct bpsr_fault *verdict = &job->verdict;
-    *verdict = job->context.fault;
+    *verdict = *fault;
     if (!job->member.blames_itself)
         return verdict;
     verdict->status = BPSR_ERR_PEER;
@@ -120,6 +125,14 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     /* Its own scheduler may have lacked the memory to say why it hung up. */
     if (job->sched.fault.cause == BPSR_CAUSE_NO_MEMORY && fault->status == BPSR_ERR_PEER)
         fault = &job->sched.fault;
+    job->server.verdict = member->is_away ? word_for_peers(job, fault) : NULL;
+    /* Its work is done, and the others may have gone because the job has ended. */
+    if (member->is_away && has_withdrawn(job) && !member->blames_itself &&
+        !member->has_urgent_news) {
+        bpsr_lanes_drop(&job->lanes, job->server.verdict);
+        advance(job);
+        return;
+    }
     job->context.fault = *fault;
     if (fault->status != BPSR_ERR_REGROUP)
         bpsr_journal_job_failed(&job->calls.journal);
@@ -127,7 +140,6 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     bpsr_gate_open(&job->joined);
     if (job->sched_running)
         bpsr_sched_fail(&job->sched, fault);
-    job->server.verdict = member->is_away ? word_for_peers(job) : NULL;
     bpsr_lanes_drop(&job->lanes, job->server.verdict);
     bpsr_calls_give_up(&job->calls);
     bpsr_calls_open(&job->calls);
@@ -238,7 +250,7 @@ static void stand(struct bpsr_member *member) {
     struct bpsr_standing standing = {roster->job, member->scheduler_id, roster->node};
     struct bpsr_progress progress = {job->lanes.epoch, job->reactor.core_count,
                                      bpsr_lanes_lack_weights(&job->lanes),
-                                     bpsr_recovery_has_trouble(&job->lanes), member->seal};
+                                     bpsr_recovery_has_trouble(&job->lanes), has_withdrawn(job), member->seal};
     size_t capacity =
         sizeof standing + 2 * sizeof progress + bpsr_roster_bytes(roster) + job->placement_bytes;
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
@@ -386,11 +398,11 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         bpsr_census_take(&job->census);
         return true;
     case BPSR_FRAME_END:
-        if (job->said_leave) {
-            bpsr_lanes_drop(&job->lanes, NULL);
-            bpsr_member_close(member);
-        }
-        return job->said_leave;
+        if (!has_withdrawn(job))
+            return false;
+        bpsr_lanes_drop(&job->lanes, NULL);
+        bpsr_member_close(member);
+        return true;
     default:
         return false;
     }
