@@ -56,6 +56,9 @@ void bpsr_recovery_note_trouble(struct bpsr_lanes *lanes, struct bpsr_lane *lane
 }
 
 void bpsr_recovery_repeat(struct bpsr_lanes *lanes) {
+    /* Some ranks may not have heard of the last placement, and only a scheduler can settle it. */
+    if (lanes->last_plan.lanes != NULL || lanes->recovery.has_lost)
+        bpsr_member_need_scheduler(lanes->context->member, "the servers' shares were changing");
     lanes->recovery.lane_count = 0;
     EACH_LANE (lane, lanes) {
         bpsr_results_free(&lane->salvaged);

@@ -71,7 +71,7 @@ static void wind_down(struct bpsr_task *task) {
     bpsr_job *job = BPSR_CONTAINER(task, bpsr_job, winding_down);
     bool keeps_place = job->member.holds_place && !job->member.blames_itself;
     /* A refused call that is between two homes would never tell the others why. */
-    if (!job->context.is_leaving && is_well(job) && bpsr_lanes_are_moving(&job->lanes))
+    if (!job->context.is_leaving && is_well(job) && !job->member.is_away && bpsr_lanes_are_moving(&job->lanes))
         return;
     if (!job->context.is_leaving)
         begin_leaving(job);
