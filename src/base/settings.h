@@ -93,7 +93,7 @@ struct bpsr_settings {
     char node_host[BPSR_TEXT_BYTES];
     char interface[BPSR_TEXT_BYTES];
     int64_t node_port, published_port;
-    int64_t server_memory_bytes;
+    int64_t server_memory_bytes, job_memory_bytes;
     int64_t io; /* A bpsr_io_choice. */
     int64_t cores, server_cores;
     char reactor_cpus[BPSR_TEXT_BYTES];

@@ -83,6 +83,8 @@ const struct bpsr_variable bpsr_variables[] = {
     {"BPSR_SERVER_MEMORY", RANGED(BYTES, server_memory_bytes, 1, INT64_MAX), .initial = "8G",
      BY(WORKER | SERVER),
      .help = "the most that this node's server holds for unfinished operations"},
+    {"BPSR_JOB_MEMORY", RANGED(BYTES, job_memory_bytes, 1, INT64_MAX), BY(SERVER),
+     .help = "the most of that for any one job"},
     {"BPSR_SHM", BOOLEAN(shared_memory), .initial = "1", BY(WORKER | SERVER),
      .help = "0 uses sockets in place of shared memory"},
     {"BPSR_IO", CHOICE(io, "auto|uring|libevent"), .initial = "auto",

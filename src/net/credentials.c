@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "base/token.h"
 #include "net/handshake.h"
+#include "net/team.h"
 #include "reactor/owner.h"
 #include "reactor/socket.h"
 
@@ -14,6 +15,7 @@ static int adopt(struct bpsr_credentials *credentials, char token[BPSR_TOKEN_BYT
                  struct bpsr_fault *fault) {
     bpsr_token_clean(token, strlen(token));
     credentials->has_token = token[0] != '\0';
+    credentials->team = bpsr_team_of_token(token);
     int status = bpsr_handshake_derive_key(credentials->key, token, fault);
     explicit_bzero(token, BPSR_TOKEN_BYTES);
     return status;

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 
 #include "net/records.h"
+#include "net/team.h"
 #include "reactor/owner.h"
 #include "reactor/socket.h"
 
@@ -78,6 +79,7 @@ static void transferred(struct bpsr_io *io, int result) {
     if (bpsr_io_busy(io))
         return;
     bpsr_tls_end(&handshake->tls);
+    explicit_bzero(handshake->key, sizeof handshake->key);
     bpsr_io_release(handshake->core, io);
     handshake->done(handshake);
 }
@@ -141,17 +143,33 @@ static bool leaves_machine(const struct bpsr_handshake *handshake) {
             ours->host != theirs->host);
 }
 
+/* A team that isn't taken gets our own key, and so hears that its token differs. */
+static void choose_key(struct bpsr_handshake *handshake) {
+    const struct bpsr_credentials *credentials = handshake->credentials;
+    struct bpsr_id team = handshake->theirs.team;
+    memcpy(handshake->key, credentials->key, sizeof handshake->key);
+    handshake->connection.team = credentials->team;
+    if (handshake->dialing || !credentials->takes_teams || !credentials->has_token ||
+        handshake->is_unix_lane || bpsr_team_is_none(team) || !bpsr_team_is_none(credentials->team))
+        return;
+    handshake->connection.team = team;
+    bpsr_team_key(handshake->key, credentials, team, &handshake->fault);
+}
+
 static void on_agreement(struct bpsr_handshake *handshake) {
     const struct bpsr_credentials *credentials = handshake->credentials;
     struct bpsr_connection *connection = &handshake->connection;
     connection->peer_timeout_ns = bpsr_max(handshake->theirs.timeout_ms, 100) * BPSR_MILLISECOND;
     connection->is_encrypted = credentials->encrypt && leaves_machine(handshake);
+    choose_key(handshake);
+    if (handshake->fault.status != 0)
+        return;
     if (!connection->is_encrypted && (!credentials->has_token || handshake->is_unix_lane))
         return;
     handshake->both[!handshake->dialing] = handshake->ours;
     handshake->both[handshake->dialing] = handshake->theirs;
     handshake->tls = (struct bpsr_tls){.is_client = handshake->dialing,
-                                       .key = credentials->key,
+                                       .key = handshake->key,
                                        .identity = handshake->both,
                                        .identity_bytes = sizeof handshake->both};
     advance_tls(handshake, 0);
@@ -318,6 +336,7 @@ void bpsr_handshake_start(struct bpsr_handshake *handshake, struct bpsr_core *co
         return;
     }
     handshake->ours.job = handshake->job;
+    handshake->ours.team = credentials->team;
     handshake->ours.claim = handshake->connection.claim = *claim;
     /* A Unix socket's name is anyone's to take, and the greeting is not for them. */
     if (bpsr_socket_is_abstract(fd))

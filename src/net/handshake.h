@@ -7,7 +7,7 @@
 #include "net/credentials.h"
 #include "net/link.h"
 
-/* token may be empty. Not on a reactor. */
+/* token may be empty. The first call is not for a reactor. */
 int bpsr_handshake_derive_key(uint8_t key[BPSR_KEY_BYTES], const char *token,
                               struct bpsr_fault *fault);
 
@@ -63,6 +63,7 @@ struct bpsr_handshake {
     int64_t asked_ns;
     struct bpsr_id job; /* As the dialer must name it. */
     struct bpsr_greeting ours, both[2];
+    uint8_t key[BPSR_KEY_BYTES];
     struct bpsr_tls tls;
     uint8_t buffer[BPSR_HANDSHAKE_BUFFER_BYTES];
     struct iovec vector;

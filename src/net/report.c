@@ -83,24 +83,38 @@ void bpsr_code_report(struct bpsr_codec *codec, struct bpsr_report *report) {
         BPSR_CODE(codec, call->description);
         BPSR_CODE_TEXT(codec, call->label);
     }
+    code_count(codec, &report->delay_count, BPSR_MOST_DELAYS);
+    bpsr_code_bytes(codec, report->delays, report->delay_count * sizeof *report->delays);
 }
 
 void bpsr_code_question(struct bpsr_codec *codec, struct bpsr_question *question) {
     BPSR_CODE(codec, question->name);
     BPSR_CODE(codec, question->host);
     BPSR_CODE(codec, question->process);
+    BPSR_CODE(codec, question->serial);
 }
 
 static void code_listed_job(struct bpsr_codec *codec, struct bpsr_listed_job *job) {
+    BPSR_CODE(codec, job->serial);
     BPSR_CODE(codec, job->workers);
     BPSR_CODE(codec, job->is_running);
     BPSR_CODE_TEXT(codec, job->name.text);
     BPSR_CODE_TEXT(codec, job->awaited);
 }
 
+static void code_losses(struct bpsr_codec *codec, struct bpsr_losses *losses) {
+    BPSR_CODE(codec, losses->counts);
+    code_count(codec, &losses->listed, BPSR_COUNT(losses->latest));
+    for (uint32_t i = 0; i < losses->listed; i++) {
+        BPSR_CODE(codec, losses->latest[i].clock_ns);
+        BPSR_CODE_TEXT(codec, losses->latest[i].text);
+    }
+}
+
 void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview) {
     BPSR_CODE(codec, overview->has_job);
     code_listed_job(codec, &overview->job);
+    code_losses(codec, &overview->losses);
     BPSR_CODE(codec, overview->other_count);
     for (uint32_t i = 0; i < bpsr_overview_listed(overview); i++)
         code_listed_job(codec, &overview->others[i]);
@@ -116,6 +130,7 @@ void bpsr_code_overview(struct bpsr_codec *codec, struct bpsr_overview *overview
         BPSR_CODE(codec, node->serves);
         BPSR_CODE(codec, node->has_left);
         BPSR_CODE(codec, node->process);
+        BPSR_CODE(codec, node->awaited_ns);
         BPSR_CODE_TEXT(codec, node->host_name);
         BPSR_CODE_TEXT(codec, node->address);
     }

@@ -11,6 +11,7 @@ enum {
     BPSR_MOST_REPORTED = 8, /* Of waits and of calls; the oldest. */
     BPSR_MOST_LISTED_JOBS = 64,
     BPSR_MOST_NAMED_LATE = 16,
+    BPSR_MOST_DELAYS = 64,
     BPSR_LABEL_BYTES = 168,
 };
 
@@ -45,6 +46,11 @@ struct bpsr_report {
     uint32_t wait_count, call_count;
     struct bpsr_reported_wait waits[BPSR_MOST_REPORTED];
     struct bpsr_reported_call calls[BPSR_MOST_REPORTED];
+    /* How long homes here have lacked only a rank, since that was last reported; the longest. */
+    uint32_t delay_count;
+    struct bpsr_delay {
+        uint64_t rank, awaited_ns;
+    } delays[BPSR_MOST_DELAYS];
 };
 
 void bpsr_code_report(struct bpsr_codec *codec, struct bpsr_report *report);
@@ -55,6 +61,7 @@ struct bpsr_listed_node {
     uint32_t machine; /* BPSR_NO_MACHINE for a spare one, and before the job has assembled. */
     uint32_t serves, has_left;
     int32_t process;
+    uint64_t awaited_ns; /* A rank's delays so far. */
     char host_name[64], address[64];
 };
 
@@ -63,6 +70,7 @@ struct bpsr_question {
     struct bpsr_id name; /* Of its BPSR_JOB_ID, or of its whole name. */
     struct bpsr_id host; /* Without a name, these tell one of its workers. */
     int32_t process;
+    uint32_t serial; /* In place of all those: a listed job's. */
 };
 
 void bpsr_code_question(struct bpsr_codec *codec, struct bpsr_question *question);
@@ -78,21 +86,23 @@ struct bpsr_losses {
     uint32_t counts[BPSR_LOSS_KINDS];
     uint32_t listed;
     struct bpsr_loss {
-        int64_t clock_ns; /* The scheduler's. On the wire, the time since. */
+        int64_t clock_ns; /* The scheduler's. In an overview, the time since. */
         char text[320];
     } latest[BPSR_MOST_REPORTED]; /* The oldest first. */
 };
 
 struct bpsr_listed_job {
+    uint32_t serial;
     uint32_t workers; /* That have come. */
     uint32_t is_running;
-    struct bpsr_job_label name;
+    struct bpsr_job_label name; /* For another team's: after the team's own, and a slash. */
     char awaited[384]; /* Until it runs, who is missing. */
 };
 
 struct bpsr_overview {
     uint32_t has_job; /* Without one, job is zero and the nodes are the pool's servers. */
     struct bpsr_listed_job job;
+    struct bpsr_losses losses;
     uint32_t other_count; /* The first of them are listed. */
     struct bpsr_listed_job others[BPSR_MOST_LISTED_JOBS];
     uint32_t node_count;            /* The workers come first; once the job runs, by rank. */

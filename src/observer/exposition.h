@@ -4,6 +4,8 @@
 
 #include "observer/survey.h"
 
-void bpsr_exposition_print(FILE *out, const struct bpsr_survey *survey);
+/* Of so many surveys, of a scheduler that has job_count jobs. */
+void bpsr_exposition_print(FILE *out, const struct bpsr_survey *surveys, uint32_t count,
+                           uint32_t job_count);
 
 #endif

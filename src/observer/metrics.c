@@ -47,19 +47,59 @@ static struct bpsr_question read_question(struct evhttp_request *request) {
     return question;
 }
 
-static void reply(struct evhttp_request *request, void *argument) {
-    struct bpsr_metrics *metrics = argument;
-    struct bpsr_survey survey;
+static bool has_name(const struct bpsr_survey *surveys, uint32_t count, const char *name) {
+    while (count > 0 && strcmp(surveys[count - 1].overview.job.name.text, name) != 0)
+        count--;
+    return count > 0;
+}
+
+/* Follows the first survey with one for each job that it lists, and gives the count of all. A name
+ * is shown once, though its last run may still be ending. */
+static uint32_t survey_others(const struct bpsr_metrics *metrics, struct bpsr_survey *surveys) {
+    const struct bpsr_overview *first = &surveys->overview;
+    uint32_t count = 1;
+    for (uint32_t i = 0; i < bpsr_overview_listed(first); i++) {
+        struct bpsr_question question = {.serial = first->others[i].serial};
+        struct bpsr_fault fault;
+        if (has_name(surveys, count, first->others[i].name.text))
+            continue;
+        if (bpsr_survey_take(&surveys[count], metrics->core, &metrics->job, question, &fault) == 0 &&
+            surveys[count].overview.has_job)
+            count++;
+        else
+            bpsr_survey_destroy(&surveys[count]);
+    }
+    return count;
+}
+
+/* False if the scheduler doesn't answer. */
+static bool print_page(FILE *out, const struct bpsr_metrics *metrics,
+                       struct bpsr_question question) {
+    struct bpsr_survey *surveys = calloc(BPSR_MOST_LISTED_JOBS + 1, sizeof *surveys);
     struct bpsr_fault fault;
+    if (surveys == NULL)
+        return false;
+    const struct bpsr_overview *first = &surveys->overview;
+    bool answers = bpsr_survey_take(surveys, metrics->core, &metrics->job, question, &fault) == 0;
+    bool wants_all = answers && bpsr_id_equal(question.name, (struct bpsr_id){0});
+    uint32_t count = wants_all ? survey_others(metrics, surveys) : 1;
+    /* Among other jobs, its zeros would read as one that has stopped. */
+    bool skips_first = !first->has_job && first->other_count > 0;
+    if (answers)
+        bpsr_exposition_print(out, surveys + skips_first, count - skips_first,
+                              first->other_count + (first->has_job != 0));
+    while (count > 0)
+        bpsr_survey_destroy(&surveys[--count]);
+    free(surveys);
+    return answers;
+}
+
+static void reply(struct evhttp_request *request, void *metrics) {
     char *text = NULL;
     size_t length = 0;
-    FILE *out =
-        bpsr_survey_take(&survey, metrics->core, &metrics->job, read_question(request), &fault) == 0
-            ? open_memstream(&text, &length)
-            : NULL;
-    if (out != NULL)
-        bpsr_exposition_print(out, &survey);
-    if (out != NULL && fclose(out) == 0 &&
+    FILE *out = open_memstream(&text, &length);
+    bool is_printed = out != NULL && print_page(out, metrics, read_question(request));
+    if (out != NULL && fclose(out) == 0 && is_printed &&
         evbuffer_add(evhttp_request_get_output_buffer(request), text, length) == 0) {
         evhttp_add_header(evhttp_request_get_output_headers(request), "Content-Type",
                           "text/plain; version=0.0.4; charset=utf-8");
@@ -68,7 +108,6 @@ static void reply(struct evhttp_request *request, void *argument) {
         evhttp_send_error(request, HTTP_SERVUNAVAIL, NULL);
     }
     free(text);
-    bpsr_survey_destroy(&survey);
 }
 
 static struct bufferevent *count_connection(struct event_base *base, void *argument) {

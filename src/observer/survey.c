@@ -178,6 +178,18 @@ static void gather_awaited(struct bpsr_survey *survey) {
     qsort(survey->awaited, survey->awaited_count, sizeof survey->awaited[0], oldest_first);
 }
 
+/* The overview was sent before the scheduler had these. */
+static void add_delays(struct bpsr_survey *survey) {
+    const struct bpsr_report *end = survey->reports + survey->overview.node_count;
+    for (const struct bpsr_report *report = survey->reports; report < end; report++) {
+        for (uint32_t i = 0; i < report->delay_count; i++) {
+            if (report->delays[i].rank < survey->rank_count)
+                survey->overview.nodes[report->delays[i].rank].awaited_ns +=
+                    report->delays[i].awaited_ns;
+        }
+    }
+}
+
 int bpsr_survey_take(struct bpsr_survey *survey, struct bpsr_core *core,
                      const struct bpsr_locator *job, struct bpsr_question question,
                      struct bpsr_fault *fault) {
@@ -195,6 +207,7 @@ int bpsr_survey_take(struct bpsr_survey *survey, struct bpsr_core *core,
     for (uint32_t node = 0; node < survey->overview.node_count; node++)
         survey->rank_count += survey->overview.nodes[node].role == BPSR_ROLE_WORKER;
     gather_awaited(survey);
+    add_delays(survey);
     return 0;
 }
 

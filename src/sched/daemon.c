@@ -4,6 +4,7 @@
 
 #include "base/notify.h"
 #include "base/program.h"
+#include "net/team.h"
 #include "observer/metrics.h"
 #include "sched/sched.h"
 
@@ -47,6 +48,7 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
         bpsr_log(&log, BPSR_LOG_FATAL, "%s", fault.text);
         return fault.status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
     }
+    credentials.takes_teams = settings->persist;
     struct daemon daemon = {.endpoint = endpoint,
                             .sched = {.core = &reactor.cores[0],
                                       .settings = settings,
@@ -75,4 +77,32 @@ int bpsr_sched_run(const struct bpsr_settings *settings) {
     bpsr_log(&log, BPSR_LOG_FATAL, "%s", daemon.sched.fault.text);
     bpsr_notify_failed(settings, &daemon.sched.fault);
     return status == BPSR_ERR_CONFIG ? BPSR_EXIT_USAGE : BPSR_EXIT_FAILED;
+}
+
+static int make_token(char token[BPSR_TOKEN_BYTES], const struct bpsr_settings *settings,
+                      const char *name, const struct bpsr_log *log, struct bpsr_fault *fault) {
+    struct bpsr_credentials pool;
+    struct bpsr_id team;
+    if (!bpsr_team_parse(&team, name, strlen(name)))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "a team's name has 1 to 16 characters: ASCII letters, digits, '_', '.' "
+                         "and '-'");
+    if (bpsr_credentials_init(&pool, settings, fault) != 0 ||
+        (bpsr_credentials_may_load(&pool) && bpsr_credentials_load(&pool, true, log, fault) != 0))
+        return fault->status;
+    if (!pool.has_token || !bpsr_team_is_none(pool.team))
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "a team's token is made from the pool's own; give that with --token-file");
+    return bpsr_team_token(token, &pool, team, fault);
+}
+
+int bpsr_sched_print_token(const struct bpsr_settings *settings, const char *name) {
+    struct bpsr_log log = bpsr_log_for(settings, "bpsr-sched");
+    struct bpsr_fault fault;
+    char token[BPSR_TOKEN_BYTES];
+    if (make_token(token, settings, name, &log, &fault) != 0) {
+        bpsr_log(&log, BPSR_LOG_FATAL, "%s", fault.text);
+        return BPSR_EXIT_USAGE;
+    }
+    return puts(token) >= 0 && fflush(stdout) == 0 ? EXIT_SUCCESS : BPSR_EXIT_FAILED;
 }

@@ -8,4 +8,7 @@
  * Not on a reactor. */
 int bpsr_sched_run(const struct bpsr_settings *settings);
 
+/* Prints the token of the team with that name, and returns the exit status. */
+int bpsr_sched_print_token(const struct bpsr_settings *settings, const char *name);
+
 #endif

@@ -235,6 +235,7 @@ struct bpsr_sched_job *bpsr_sched_job_open(struct bpsr_sched *sched,
     job->sched = sched;
     job->name = *name;
     job->team = team;
+    job->serial = ++sched->serial;
     job->min_size = min_size;
     bpsr_list_init(&job->workers);
     bpsr_list_init(&job->servers);

@@ -24,6 +24,7 @@ struct bpsr_sched_job {
     enum bpsr_job_state state;
     struct bpsr_job_name name;
     struct bpsr_id team;
+    uint32_t serial;
     uint32_t min_size; /* If it isn't 0, the job is elastic. */
     struct bpsr_assembly assembly;
     struct bpsr_list workers, servers, gone; /* Its nodes. */

@@ -65,6 +65,7 @@ struct bpsr_node {
     bool is_early; /* It came as its job was ending, and so may want the next of that name. */
     bool is_late;  /* The calls that have no group have failed for want of it. */
     bool owes_report;
+    uint64_t awaited_ns; /* As far as it has been reported. */
 };
 
 static inline bool bpsr_node_is_worker(const struct bpsr_node *node) {

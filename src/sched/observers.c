@@ -2,7 +2,7 @@
  * however many ask, a node owes at most one report, and the scheduler keeps none. */
 #include "sched/job.h"
 
-#include "net/report.h"
+#include "net/team.h"
 
 #define OBSERVATION_NS (5 * BPSR_SECOND)
 
@@ -10,10 +10,28 @@ enum {
     MOST_OBSERVERS = 16
 };
 
-static bool is_asked_for(const struct bpsr_sched_job *job, const struct bpsr_question *question) {
+/* The pool's own token shows every team's jobs. */
+static bool is_visible(const struct bpsr_sched_job *job, const struct bpsr_peer *observer) {
+    return job->state != BPSR_JOB_ENDED &&
+           (bpsr_team_is_none(observer->team) || bpsr_id_equal(job->team, observer->team));
+}
+
+static struct bpsr_job_label name_for(const struct bpsr_sched_job *job,
+                                      const struct bpsr_peer *observer) {
+    struct bpsr_job_label name = {""};
+    if (!bpsr_id_equal(job->team, observer->team))
+        bpsr_text_append(name.text, sizeof name.text, "%s/", bpsr_team_name(job->team).text);
+    bpsr_text_append(name.text, sizeof name.text, "%s", bpsr_job_name_text(&job->name).text);
+    return name;
+}
+
+static bool is_asked_for(const struct bpsr_sched_job *job, const struct bpsr_peer *observer,
+                         const struct bpsr_question *question) {
+    if (question->serial != 0)
+        return question->serial == job->serial;
     if (!bpsr_id_equal(question->name, (struct bpsr_id){0}))
         return bpsr_id_equal(question->name, job->name.id.hash) ||
-               bpsr_id_equal(question->name, bpsr_id_of_text(bpsr_job_name_text(&job->name).text));
+               bpsr_id_equal(question->name, bpsr_id_of_text(name_for(job, observer).text));
     BPSR_EACH_NODE (worker, &job->workers) {
         const struct bpsr_application *application = &worker->applicant.application;
         if (application->process == question->process &&
@@ -25,29 +43,29 @@ static bool is_asked_for(const struct bpsr_sched_job *job, const struct bpsr_que
 
 /* The one that was asked for; or, unless a name was given, the only one, or the only one that has
  * begun. */
-static struct bpsr_sched_job *choose_job(const struct bpsr_sched *sched,
+static struct bpsr_sched_job *choose_job(const struct bpsr_peer *observer,
                                          const struct bpsr_question *question) {
     struct bpsr_sched_job *last[2] = {NULL, NULL};
     uint32_t counts[2] = {0, 0};
-    BPSR_EACH_JOB (job, sched) {
-        if (job->state == BPSR_JOB_ENDED)
+    BPSR_EACH_JOB (job, observer->sched) {
+        if (!is_visible(job, observer))
             continue;
-        if (is_asked_for(job, question))
+        if (is_asked_for(job, observer, question))
             return job;
         last[job->seal.number > 0] = job;
         counts[job->seal.number > 0]++;
     }
     bool has_begun = counts[true] > 0;
-    if (counts[has_begun] != 1)
+    if (counts[has_begun] != 1 || question->serial != 0)
         return NULL;
     bool is_named = !bpsr_id_equal(question->name, (struct bpsr_id){0});
     return is_named && !bpsr_list_empty(&last[has_begun]->workers) ? NULL : last[has_begun];
 }
 
-static struct bpsr_listed_job list_job(const struct bpsr_sched_job *job) {
-    struct bpsr_listed_job listed = {.workers = (uint32_t)job->worker_count,
+static struct bpsr_listed_job list_job(const struct bpsr_sched_job *job, const struct bpsr_peer *observer) {
+    struct bpsr_listed_job listed = {.serial = job->serial, .workers = (uint32_t)job->worker_count,
                                      .is_running = job->state == BPSR_JOB_RUNNING,
-                                     .name = bpsr_job_name_text(&job->name)};
+                                     .name = name_for(job, observer)};
     bpsr_sched_job_describe_awaited(job, listed.awaited, sizeof listed.awaited);
     return listed;
 }
@@ -67,7 +85,9 @@ static void list_node(struct bpsr_overview *overview, const struct bpsr_applicat
     listed->number = seat->number;
     listed->machine = seat->machine;
     listed->serves = seat->serves;
-    listed->has_left = seat->has_left;
+    const struct bpsr_node *node = BPSR_CONTAINER(seat, struct bpsr_node, seat);
+    listed->has_left = node->state == BPSR_NODE_LEFT;
+    listed->awaited_ns = node->awaited_ns;
 }
 
 static void list_and_ask_seated(struct bpsr_sched_job *job, struct bpsr_overview *overview) {
@@ -84,16 +104,22 @@ static void list_and_ask_seated(struct bpsr_sched_job *job, struct bpsr_overview
 }
 
 /* job may be NULL. */
-static void fill(struct bpsr_overview *overview, const struct bpsr_sched *sched,
+static void fill(struct bpsr_overview *overview, const struct bpsr_peer *observer,
                  struct bpsr_sched_job *job) {
+    const struct bpsr_sched *sched = observer->sched;
     BPSR_EACH_JOB (each, sched) {
-        if (each->state != BPSR_JOB_ENDED && each != job &&
+        if (is_visible(each, observer) && each != job &&
             overview->other_count++ < BPSR_MOST_LISTED_JOBS)
-            overview->others[overview->other_count - 1] = list_job(each);
+            overview->others[overview->other_count - 1] = list_job(each, observer);
     }
     overview->has_job = job != NULL;
-    if (job != NULL)
-        overview->job = list_job(job);
+    if (job != NULL) {
+        overview->job = list_job(job, observer);
+        overview->losses = job->losses;
+    }
+    for (struct bpsr_loss *loss = overview->losses.latest;
+         loss < overview->losses.latest + overview->losses.listed; loss++)
+        loss->clock_ns = sched->core->now_ns - loss->clock_ns;
     if (overview->job.is_running) {
         list_and_ask_seated(job, overview);
         return;
@@ -116,7 +142,7 @@ static void send_overview(struct bpsr_peer *observer, struct bpsr_sched_job *job
     if (overview.nodes == NULL || codec.bytes == NULL) {
         bpsr_link_close(&observer->link);
     } else {
-        fill(&overview, observer->sched, job);
+        fill(&overview, observer, job);
         bpsr_code_overview(&codec, &overview);
         bpsr_link_send(&observer->link,
                        &(struct bpsr_frame){.kind = BPSR_FRAME_OVERVIEW, .length = codec.used},
@@ -143,7 +169,7 @@ bool bpsr_observers_admit(struct bpsr_peer *observer, struct bpsr_codec *body) {
         bpsr_peer_dismiss(observer, &too_many);
         return true;
     }
-    struct bpsr_sched_job *job = choose_job(sched, &question);
+    struct bpsr_sched_job *job = choose_job(observer, &question);
     observer->state = BPSR_PEER_OBSERVER;
     if (job != NULL && job->state == BPSR_JOB_RUNNING)
         observer->observed = job->placer.roster.job;
@@ -155,8 +181,17 @@ bool bpsr_observers_admit(struct bpsr_peer *observer, struct bpsr_codec *body) {
 }
 
 bool bpsr_observers_tell(struct bpsr_node *node, const struct bpsr_frame *frame, const void *body) {
-    if (frame->length > 4 * sizeof(struct bpsr_report))
+    const struct bpsr_sched_job *job = node->job;
+    struct bpsr_codec codec = bpsr_reader(body, frame->length);
+    struct bpsr_report report;
+    bpsr_code_report(&codec, &report);
+    if (codec.bad || frame->length > 4 * sizeof report)
         return false;
+    for (const struct bpsr_delay *delay = report.delays; delay < report.delays + report.delay_count;
+         delay++) {
+        if (delay->rank < job->size)
+            job->ranks[delay->rank]->awaited_ns += delay->awaited_ns;
+    }
     if (!node->owes_report)
         return true; /* A server may answer for a seat that it has since lost and been given again.
                       */

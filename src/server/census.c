@@ -3,7 +3,8 @@
 #include "server/slot.h"
 
 enum {
-    MOST_SLOTS_SEEN = 16384 /* The oldest; the core has sums to make. */
+    MOST_SLOTS_SEEN = 16384, /* The oldest; the core has sums to make. */
+    MOST_DELAYS_PER_CORE = 32,
 };
 
 static void add_slots(struct bpsr_report *report, const struct bpsr_slots *slots) {
@@ -26,6 +27,23 @@ static void add_slots(struct bpsr_report *report, const struct bpsr_slots *slots
     }
 }
 
+/* What finds no room waits for the next report. */
+static void take_delays(struct bpsr_report *report, struct bpsr_slots *slots) {
+    for (int taken = 0; taken < MOST_DELAYS_PER_CORE; taken++) {
+        uint32_t longest = 0, place = 0;
+        for (uint32_t rank = 1; rank < slots->ranks->size; rank++)
+            longest = slots->awaited_ns[rank] > slots->awaited_ns[longest] ? rank : longest;
+        while (place < report->delay_count && report->delays[place].rank != longest)
+            place++;
+        if (slots->awaited_ns[longest] == 0 || place == BPSR_MOST_DELAYS)
+            return;
+        report->delay_count += place == report->delay_count;
+        report->delays[place].rank = longest;
+        report->delays[place].awaited_ns += (uint64_t)slots->awaited_ns[longest];
+        slots->awaited_ns[longest] = 0;
+    }
+}
+
 static void go_on(struct bpsr_mail *mail);
 
 static void visit(struct bpsr_mail *mail) {
@@ -42,6 +60,7 @@ static void visit(struct bpsr_mail *mail) {
                 ? summed_bytes + census->slots->summed_bytes
                 : census->report.counters.summed_bytes;
         add_slots(&census->report, census->slots);
+        take_delays(&census->report, census->slots);
     }
     census->report.reactors++;
     bpsr_mail_send(core, bpsr_first_core(core), mail, go_on);

@@ -14,7 +14,7 @@ struct bpsr_census {
     bool running;
     struct bpsr_mail mail;
     struct bpsr_core *core;
-    const struct bpsr_slots *slots;
+    struct bpsr_slots *slots;
     struct bpsr_report report;
 };
 

@@ -439,6 +439,7 @@ static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) 
     if (bpsr_server_check_settings(settings, fault) != 0 ||
         bpsr_credentials_init(&member->credentials, settings, fault) != 0)
         return fault->status;
+    member->credentials.takes_teams = true;
     return bpsr_reactor_start(&daemon->reactor, choose_cores(settings), settings->reactor_cpus,
                               settings->io, &daemon->log, fault);
 }

@@ -88,10 +88,10 @@ void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_lin
     bool is_store = slots->store.used_bytes > slots->used_bytes;
     struct bpsr_fault fault;
     bpsr_fail_because(&fault, BPSR_CAUSE_LIMIT,
-                      "%s%s need more than BPSR_SERVER_MEMORY, which is %.4g MiB; raise it on that "
+                      "%s%s need more than %s, which is %.4g MiB; raise it on that "
                       "node, or %s",
                       is_store ? "residuals and weights" : "unfinished operations",
-                      slots->others_bytes > 0 ? ", with other jobs'," : "",
+                      slots->others_bytes > 0 ? ", with other jobs'," : "", slots->is_quota ? "BPSR_JOB_MEMORY" : "BPSR_SERVER_MEMORY",
                       (double)slots->memory_bytes / BPSR_MIB,
                       is_store ? "add servers" : "keep fewer in flight");
     bpsr_link_break(link, bpsr_slots_free_bytes(slots) < 0 ? &fault : &bpsr_no_memory);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "net/team.h"
 #include "reactor/fabric/fabric.h"
 
 /* An MPI's set-up script may have exported FI_PROVIDER, which must not mean TCP in silence. */
@@ -42,13 +43,16 @@ static void report(struct bpsr_server *server, uint32_t suspect, const struct bp
 void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection connection) {
     const struct bpsr_link_claim claim = connection.claim;
     const struct bpsr_settings *settings = server->member->settings;
-    if (claim.rank >= server->ranks.size || claim.lane >= server->shard_count) {
+    if (claim.rank >= server->ranks.size || claim.lane >= server->shard_count ||
+        !bpsr_id_equal(connection.team, server->credentials.team)) {
         bpsr_socket_close(connection.fd);
         server->member->core->counters.connections_dropped++;
         return;
     }
     server->lane_count = (uint32_t)bpsr_max(server->lane_count, claim.lane + 1);
     bpsr_connection_tune(&connection, settings);
+    /* A core's shared memory holds every tenant's results. */
+    connection.shares_memory &= server->tenancy == NULL || bpsr_team_is_none(connection.team);
     connection.wants_receipts = server->tenancy != NULL;
     if (!bpsr_shard_add_lane(&server->shards[claim.lane], &connection))
         report(server, BPSR_NO_NODE, &bpsr_no_memory);
@@ -191,7 +195,11 @@ bool bpsr_server_prepare(struct bpsr_server *server, const struct bpsr_roster *r
         return true;
     server->credentials = server->member->credentials;
     server->credentials.job = roster->job;
-    if (!bpsr_ranks_init(&server->ranks, roster) || !make_shards(server)) {
+    server->credentials.team = roster->team;
+    struct bpsr_fault fault;
+    if ((!bpsr_id_equal(roster->team, server->member->credentials.team) &&
+         bpsr_team_key(server->credentials.key, &server->member->credentials, roster->team, &fault) != 0) ||
+        !bpsr_ranks_init(&server->ranks, roster) || !make_shards(server)) {
         report(server, BPSR_NO_NODE, &bpsr_no_memory);
         return false;
     }
@@ -200,11 +208,15 @@ bool bpsr_server_prepare(struct bpsr_server *server, const struct bpsr_roster *r
 }
 
 static void offer_service(struct bpsr_server *server) {
+    const struct bpsr_settings *settings = server->member->settings;
+    int64_t memory_bytes = settings->server_memory_bytes;
+    if (server->tenancy != NULL && settings->job_memory_bytes != BPSR_UNSET)
+        memory_bytes = bpsr_min(memory_bytes, settings->job_memory_bytes);
     bpsr_member_offer_service(
         server->member,
         (struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .slot = server->credentials.job},
         (struct bpsr_service){server->endpoint, server->shard_count,
-                              (uint64_t)server->member->settings->server_memory_bytes});
+                              (uint64_t)memory_bytes});
 }
 
 static bool listen_far(struct bpsr_server *server) {

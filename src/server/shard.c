@@ -77,6 +77,12 @@ static void on_uplink_gone(struct bpsr_uplinks *set) {
     advance(BPSR_CONTAINER(set, struct bpsr_shard, slots.uplinks));
 }
 
+void bpsr_shard_evict(struct bpsr_shard *shard) {
+    BPSR_LIST_EACH (node, &shard->inlets) {
+        bpsr_slots_break_for_memory(&shard->slots, link_at(node));
+    }
+}
+
 /* ---- Frames ---- */
 
 static void send_confirmed(struct bpsr_timer *timer) {
@@ -140,20 +146,6 @@ static void on_goodbye(struct inlet *inlet) {
         bpsr_uplinks_leave(&slots->uplinks);
 }
 
-/* A tenant that has passed the limit is about to go, and must not take the others with it. */
-static void count_other_tenants(struct bpsr_shard *shard) {
-    if (shard->tenants == NULL)
-        return;
-    if (bpsr_list_empty(&shard->among_tenants))
-        bpsr_list_append(shard->tenants, &shard->among_tenants);
-    shard->slots.others_bytes = 0;
-    BPSR_LIST_EACH_OF (struct bpsr_shard, among_tenants, other, shard->tenants) {
-        if (other != shard && other->fault.status == 0 && other->state != BPSR_SHARD_STOPPING &&
-            bpsr_slots_free_bytes(&other->slots) >= 0)
-            shard->slots.others_bytes += other->slots.used_bytes + other->slots.store.used_bytes;
-    }
-}
-
 static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body) {
     struct inlet *inlet = inlet_of(link);
     struct bpsr_slots *slots = &inlet->shard->slots;
@@ -166,8 +158,7 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
         bpsr_link_take_verdict(link, frame, body);
         return;
     }
-    slots->limit_bytes = slots->memory_bytes / *inlet->shard->lane_count;
-    count_other_tenants(inlet->shard);
+    bpsr_shard_apportion_memory(inlet->shard);
     int status = BPSR_ERR_PROTOCOL;
     if (may_send(inlet, frame)) {
         status = bpsr_slots_act_on(slots, frame, body, inlet->arriving);
@@ -285,7 +276,6 @@ bool bpsr_shard_init(struct bpsr_shard *shard, const struct bpsr_ranks *ranks,
     shard->slots.uplinks.timeout_ns = shard->settings->peer_timeout_ns;
     shard->slots.confirm = shard->tenants != NULL ? confirm : NULL;
     shard->slots.uplinks.shrank = on_uplink_gone;
-    shard->slots.memory_bytes = shard->settings->server_memory_bytes;
     return true;
 }
 

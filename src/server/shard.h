@@ -1,5 +1,5 @@
 /* The part of a server that one core owns: one link from each machine, and the slots that they
- * feed. Each function is called on core 0, and acts on the shard's own core by mail. */
+ * feed. Unless noted, each function is called on core 0, and acts on the shard's own core by mail. */
 #ifndef BPSR_SERVER_SHARD_H
 #define BPSR_SERVER_SHARD_H
 
@@ -51,5 +51,10 @@ void bpsr_shard_retire(struct bpsr_shard *shard);
 
 /* The last call. */
 void bpsr_shard_stop(struct bpsr_shard *shard);
+
+/* On its own core. The first, from quota.c, sets the slots' limits for now, and may call the second
+ * for another tenant, which breaks that one's links. */
+void bpsr_shard_apportion_memory(struct bpsr_shard *shard);
+void bpsr_shard_evict(struct bpsr_shard *shard);
 
 #endif

@@ -42,7 +42,8 @@ struct bpsr_slots {
     int64_t used_bytes; /* By those, slots, and answers on their way. */
     /* The owner sets these. Its lanes have equal weights, and so equal parts of its memory. */
     int64_t memory_bytes, limit_bytes; /* The second is on used_bytes, the store and the next. */
-    int64_t others_bytes;              /* Other tenants'. */
+    int64_t others_bytes;              /* Other tenants', as far as they count against this one. */
+    bool is_quota;                     /* The memory is BPSR_JOB_MEMORY, and not the server's. */
     uint64_t summed_bytes;
     struct bpsr_store store;
 

@@ -42,6 +42,7 @@ static bool is_from_our_user(const struct msghdr *message) {
 static void take(struct notices *notices, const struct bpsr_notice *notice) {
     if (notice->status == 0) {
         notices->self = notice->node;
+        notices->has_joined = true;
         notices->failure = (struct bpsr_notice){0};
     } else {
         notices->failure = *notice;

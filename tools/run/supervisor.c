@@ -147,6 +147,16 @@ static void handle_ending_signal(struct supervisor *self, int signal, bool from_
     terminate(self, from_keyboard ? 0 : signal);
 }
 
+/* A job that runs outlives its daemons. One that exits does so with the job. */
+static bool is_spared(struct supervisor *self, const struct child *dead) {
+    bool runs = false;
+    for (struct child *child = self->children; child < self->children + self->started; child++) {
+        notices_read(&child->notices);
+        runs |= child_is_rank(child) && child->notices.has_joined;
+    }
+    return runs && !child_is_rank(dead) && WIFSIGNALED(dead->wait_status) && self->running > 0;
+}
+
 static void handle_exit(struct supervisor *self, struct child *child, int wait_status) {
     child->pid = 0;
     child->wait_status = wait_status;
@@ -158,7 +168,7 @@ static void handle_exit(struct supervisor *self, struct child *child, int wait_s
     notices_read(&child->notices);
     if (self->phase >= TERMINATING)
         return;
-    bool failed = child_exit_status(child) != 0;
+    bool failed = child_exit_status(child) != 0 && !is_spared(self, child);
     if (failed)
         blame_consider(&self->blame, child);
     else if (self->plan->announces_exits && child_is_rank(child))

@@ -46,6 +46,9 @@ static json_t *json_of_node(const struct view *view, uint32_t node) {
         bpsr_json_set(&json, "number", json_integer(bpsr_survey_number(&view->now, node)));
         bpsr_json_set(&json, "serves", json_boolean(listed->serves));
     }
+    if (view->now.overview.job.is_running && listed->role == BPSR_ROLE_WORKER)
+        bpsr_json_set(&json, "waited_for_seconds",
+                      bpsr_json_real(bpsr_seconds((int64_t)listed->awaited_ns)));
     if (listed->machine != BPSR_NO_MACHINE)
         bpsr_json_set(&json, "machine", json_integer(listed->machine));
     if (bpsr_survey_heard(&view->now, node))
@@ -77,6 +80,21 @@ static json_t *json_of_other_job(const struct bpsr_listed_job *job) {
     return json;
 }
 
+static json_t *json_of_losses(const struct bpsr_losses *losses) {
+    json_t *json = json_object(), *latest = json_array();
+    for (const struct bpsr_loss *loss = losses->latest; loss < losses->latest + losses->listed;
+         loss++) {
+        json_t *entry = json_object();
+        bpsr_json_set(&entry, "seconds_ago", bpsr_json_real(bpsr_seconds(loss->clock_ns)));
+        bpsr_json_set(&entry, "text", bpsr_json_text(loss->text));
+        bpsr_json_append(&latest, entry);
+    }
+    bpsr_json_set(&json, "servers", json_integer(losses->counts[BPSR_LOSS_OF_SERVER]));
+    bpsr_json_set(&json, "schedulers", json_integer(losses->counts[BPSR_LOSS_OF_SCHEDULER]));
+    bpsr_json_set(&json, "latest", latest);
+    return json;
+}
+
 static json_t *json_of_view(const struct view *view) {
     const struct bpsr_survey *survey = &view->now;
     json_t *nodes = json_array(), *unfinished = json_array(), *waiting = json_array();
@@ -100,6 +118,7 @@ static json_t *json_of_view(const struct view *view) {
     bpsr_json_set(&json, "missing", bpsr_json_text(survey->overview.job.awaited));
     bpsr_json_set(&json, "nodes", nodes);
     bpsr_json_set(&json, "unfinished", unfinished);
+    bpsr_json_set(&json, "losses", json_of_losses(&survey->overview.losses));
     bpsr_json_set(&json, "waiting_count", json_integer((json_int_t)json_array_size(waiting)));
     bpsr_json_set(&json, "waiting", waiting);
     bpsr_json_set(&json, "other_count", json_integer(survey->overview.other_count));

@@ -84,7 +84,7 @@ static int check_id(const struct view *view, struct bpsr_fault *fault) {
 static int survey(struct view *view, struct bpsr_core *core, const struct bpsr_log *log,
                   struct bpsr_fault *fault) {
     struct bpsr_credentials *credentials = &view->job.credentials;
-    struct bpsr_question question = {view->id.hash, credentials->host, view->process};
+    struct bpsr_question question = {view->id.hash, credentials->host, view->process, 0};
     int status = bpsr_survey_take(&view->now, core, &view->job, question, fault);
     if (!view->now.lacked_token || !bpsr_credentials_may_load(credentials))
         return status;

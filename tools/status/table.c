@@ -39,6 +39,23 @@ static void print_awaited(const struct bpsr_survey *survey, const struct bpsr_aw
     putchar('\n');
 }
 
+static void print_losses(const struct bpsr_survey *survey) {
+    const struct bpsr_losses *losses = &survey->overview.losses;
+    const char *heading = "\nThe latest losses that it has outlived:\n";
+    for (uint32_t i = 0; i < losses->listed; i++, heading = "")
+        printf("%s%8.0f s ago, %s\n", heading, bpsr_seconds(losses->latest[i].clock_ns),
+               losses->latest[i].text);
+    for (uint32_t node = 0; node < survey->overview.node_count; node++) {
+        uint64_t count = survey->reports[node].counters.connections_resumed;
+        if (count == 0)
+            continue;
+        printf("%s%8" PRIu64 " connection%s of %s %u, resumed\n", heading, count,
+               bpsr_plural((int64_t)count), node < survey->rank_count ? "rank" : "server",
+               bpsr_survey_number(survey, node));
+        heading = "";
+    }
+}
+
 static void print_other_jobs(const struct bpsr_overview *overview) {
     if (overview->other_count > 0)
         printf("\nThe scheduler's %sjobs, of which --job-id shows one:\n",
@@ -90,5 +107,6 @@ void view_print_table(const struct view *view) {
         printf("\nThe oldest unfinished operations:\n");
     for (uint32_t i = 0; i < survey->awaited_count; i++)
         print_awaited(survey, &survey->awaited[i]);
+    print_losses(survey);
     print_other_jobs(&survey->overview);
 }

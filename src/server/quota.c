@@ -1,0 +1,52 @@
+/* How a core's tenants share its memory. Any may use what the others leave, up to BPSR_JOB_MEMORY.
+ * But each is sure of an equal part: when there isn't enough, the largest has to go. */
+#include "server/shard.h"
+
+static int64_t used_bytes(const struct bpsr_shard *shard) {
+    return shard->slots.used_bytes + shard->slots.store.used_bytes;
+}
+
+/* One that has passed its limit is about to go, and must not take the others with it. */
+static bool stays(const struct bpsr_shard *shard) {
+    return shard->fault.status == 0 && shard->state != BPSR_SHARD_STOPPING &&
+           bpsr_slots_free_bytes(&shard->slots) >= 0;
+}
+
+static void set_limit(struct bpsr_shard *shard, int64_t memory_bytes, int64_t others_bytes,
+                      bool is_quota) {
+    shard->slots.memory_bytes = memory_bytes;
+    shard->slots.limit_bytes = memory_bytes / *shard->lane_count;
+    shard->slots.others_bytes = others_bytes;
+    shard->slots.is_quota = is_quota;
+}
+
+void bpsr_shard_apportion_memory(struct bpsr_shard *shard) {
+    int64_t memory_bytes = shard->settings->server_memory_bytes;
+    int64_t quota_bytes = shard->settings->job_memory_bytes, others_bytes = 0, tenants = 1;
+    int64_t lanes = *shard->lane_count, limit_bytes = memory_bytes / lanes;
+    struct bpsr_shard *largest = shard;
+    if (shard->tenants == NULL) {
+        set_limit(shard, memory_bytes, 0, false);
+        return;
+    }
+    if (bpsr_list_empty(&shard->among_tenants))
+        bpsr_list_append(shard->tenants, &shard->among_tenants);
+    BPSR_LIST_EACH_OF (struct bpsr_shard, among_tenants, other, shard->tenants) {
+        if (other == shard || !stays(other))
+            continue;
+        tenants++;
+        others_bytes += used_bytes(other);
+        largest = used_bytes(other) > used_bytes(largest) ? other : largest;
+    }
+    if (others_bytes + used_bytes(shard) > limit_bytes && largest != shard) {
+        set_limit(largest, memory_bytes, others_bytes + used_bytes(shard) - used_bytes(largest),
+                  false);
+        bpsr_shard_evict(largest);
+        others_bytes -= used_bytes(largest);
+    }
+    others_bytes = bpsr_min(others_bytes, limit_bytes - limit_bytes / tenants);
+    if (quota_bytes != BPSR_UNSET && quota_bytes / lanes < limit_bytes - others_bytes)
+        set_limit(shard, quota_bytes, 0, true);
+    else
+        set_limit(shard, memory_bytes, others_bytes, false);
+}
