@@ -8,10 +8,6 @@
 #define VERDICT_WAIT_NS (500 * BPSR_MILLISECOND)
 #define LINGER_NS (500 * BPSR_MILLISECOND)
 
-enum {
-    TIMEOUTS_FOR_RESTART = 3 /* Of BPSR_PEER_TIMEOUT: how long a need waits for a scheduler. */
-};
-
 struct news {
     struct bpsr_list node;
     struct bpsr_frame frame;
@@ -52,6 +48,10 @@ static void close_within(struct bpsr_member *member, int64_t linger_ns) {
 /* A scheduler that was stopped might meet a reset before it had read that a rank has left. */
 void bpsr_member_close(struct bpsr_member *member) {
     bool leaves = member->application.role == BPSR_ROLE_WORKER && !member->reported;
+    if (leaves && member->is_away && bpsr_member_is_linked(member) && !member->closing) {
+        BPSR_LIST_EACH_OF (struct news, node, news, &member->news)
+            bpsr_link_send(&member->link, &news->frame, news->body);
+    }
     close_within(member, leaves ? member->settings->peer_timeout_ns : LINGER_NS);
 }
 
@@ -128,7 +128,7 @@ static void need_unmet(struct bpsr_timer *timer) {
                       "%s; %s, and no scheduler took the job within %g s; start it again sooner, or "
                       "raise BPSR_PEER_TIMEOUT",
                       member->absence.text, member->need,
-                      bpsr_seconds(TIMEOUTS_FOR_RESTART * member->settings->peer_timeout_ns));
+                      bpsr_seconds(bpsr_member_patience_ns(member)));
     fail(member, &member->absence);
 }
 
@@ -138,7 +138,7 @@ void bpsr_member_need_scheduler(struct bpsr_member *member, const char *need) {
     member->need = need;
     bpsr_log(member->log, BPSR_LOG_WARNING, "waiting for a scheduler, since %s", need);
     bpsr_timer_start(member->core, &member->need_deadline,
-                     TIMEOUTS_FOR_RESTART * member->settings->peer_timeout_ns, need_unmet);
+                     bpsr_member_patience_ns(member), need_unmet);
 }
 
 /* Returns whom it blames. A shortage or a bad tensor here is no fault of the peer whose link it

@@ -104,6 +104,11 @@ static inline bool bpsr_member_is_linked(const struct bpsr_member *member) {
     return member->link.is_alive;
 }
 
+/* How long anything waits for a new scheduler. */
+static inline int64_t bpsr_member_patience_ns(const struct bpsr_member *member) {
+    return 3 * member->settings->peer_timeout_ns;
+}
+
 /* Dials until the scheduler answers or BPSR_JOIN_TIMEOUT passes, and joins. */
 void bpsr_member_start(struct bpsr_member *member);
 

@@ -34,6 +34,10 @@ static void start_sending(struct bpsr_socket_stream *socket) {
 static void sent(struct bpsr_io *io, int result) {
     struct bpsr_socket_stream *socket = BPSR_CONTAINER(io, struct bpsr_socket_stream, send);
     flush(&socket->stream);
+    if (result == -EPIPE || result == -ECONNRESET) {
+        socket->send_error = result;
+        return;
+    }
     /* The last is about a descriptor that was attached. */
     if (result < 0 && result != -EAGAIN && result != -EINTR && result != -ETOOMANYREFS) {
         bpsr_stream_fail_for_result(&socket->stream, result);
@@ -72,7 +76,8 @@ static void received(struct bpsr_io *io, int result) {
     if (result > 0)
         socket->stream.handler->filled(socket->stream.user, &io->message, (size_t)result);
     else if (result != -EAGAIN && result != -EINTR)
-        bpsr_stream_fail_for_result(&socket->stream, result);
+        bpsr_stream_fail_for_result(&socket->stream,
+                                    socket->send_error == -ECONNRESET ? -ECONNRESET : result);
     if (socket->state == BPSR_SOCKET_CLOSING)
         flush(&socket->stream);
     else
@@ -109,7 +114,8 @@ static void settle(struct bpsr_task *task) {
     if (socket->state != BPSR_SOCKET_CLOSING) {
         if (!bpsr_io_busy(&socket->receive))
             start_receiving(socket);
-        start_sending(socket);
+        if (socket->send_error == 0)
+            start_sending(socket);
     } else if (!bpsr_io_busy(&socket->receive)) {
         /* The kernel may use buffers until their requests complete, so only now can they go. */
         bpsr_io_release(socket->core, &socket->send);

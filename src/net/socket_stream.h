@@ -14,6 +14,7 @@ struct bpsr_socket_stream {
         BPSR_SOCKET_ENDING,
         BPSR_SOCKET_CLOSING,
     } state;
+    int send_error; /* The peer has gone. What it had sent is still read. */
     struct bpsr_task settle;
     struct bpsr_congestion congestion;
     size_t unreviewed_bytes; /* Sent since congestion was last reviewed. */

@@ -320,7 +320,7 @@ static void end_if_all_have_left(struct bpsr_sched_job *job) {
     bpsr_sched_job_end(job, fault.status != 0 ? &fault : NULL);
 }
 
-void bpsr_generation_note_leaver(struct bpsr_node *rank, bool follows, bool was_deserted) {
+void bpsr_generation_note_leaver(struct bpsr_node *rank, bool was_deserted) {
     struct bpsr_sched_job *job = rank->job;
     bpsr_node_move(rank, BPSR_NODE_LEFT);
     BPSR_LIST_EACH_OF (struct bpsr_node, among_watchers, watcher, &job->watchers)
@@ -334,8 +334,6 @@ void bpsr_generation_note_leaver(struct bpsr_node *rank, bool follows, bool was_
     job->deserted |= was_deserted;
     bpsr_groups_note_leaver(rank);
     bpsr_placer_note_leaver(&rank->seat);
-    if (!follows)
-        bpsr_placer_note_parted(&rank->seat);
     end_if_all_have_left(job);
 }
 
@@ -387,9 +385,10 @@ bool bpsr_generation_frame(struct bpsr_node *node, const struct bpsr_frame *fram
         return is_running_rank;
     case BPSR_FRAME_LEAVE:
         if (may_call)
-            bpsr_generation_note_leaver(node, frame->index != 0, frame->value != 0);
+            bpsr_generation_note_leaver(node, frame->value != 0);
         return may_call;
     case BPSR_FRAME_PARTED:
+        job->placer.may_lack_contributions |= frame->value != 0;
         if (node->state == BPSR_NODE_LEFT)
             bpsr_placer_note_parted(&node->seat);
         return node->state == BPSR_NODE_LEFT;

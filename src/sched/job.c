@@ -353,7 +353,7 @@ void bpsr_sched_job_end(struct bpsr_sched_job *job, const struct bpsr_fault *fau
     job->state = BPSR_JOB_ENDED;
     if (!sched->persists) {
         sched->fault = fault != NULL ? *fault : (struct bpsr_fault){0};
-        bpsr_listener_close(&sched->listener);
+        bpsr_sched_begin_ending(sched);
     } else if (fault != NULL) {
         bpsr_log(sched->log, BPSR_LOG_ERROR, "%s failed: %s", bpsr_job_label(&job->name).text,
                  fault->text);

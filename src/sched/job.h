@@ -107,6 +107,8 @@ static inline const char *bpsr_remedy_for_loss(uint32_t min_size) {
  * node that comes can only be meant for it, so any one's mistake or loss fails it. */
 struct bpsr_sched_job *bpsr_sched_strict_job(const struct bpsr_sched *sched);
 
+/* It takes no more peers. It listens on for those that it has, whose links may need resuming. */
+void bpsr_sched_begin_ending(struct bpsr_sched *sched);
 void bpsr_sched_finish_if_closed(struct bpsr_sched *sched);
 
 /* ---- admission.c ---- */
@@ -132,6 +134,12 @@ bool bpsr_resuming_read_orphans(struct bpsr_peer *server, uint32_t count, struct
 
 /* A server has been admitted. */
 void bpsr_resuming_note_server(struct bpsr_peer *server);
+
+/* A rank that had come is going, without waiting for the rest. */
+void bpsr_resuming_note_leaver(struct bpsr_node *rank);
+
+/* As far as its nodes have heard for themselves, while they had no scheduler. */
+bool bpsr_resuming_have_all_left(struct bpsr_sched_job *job);
 
 /* LEAVERS. */
 bool bpsr_resuming_hear(struct bpsr_peer *peer, const struct bpsr_frame *frame,
@@ -175,7 +183,7 @@ void bpsr_sched_job_regroup(struct bpsr_sched_job *job, const struct bpsr_fault 
 /* Seats the nodes that are ready. */
 void bpsr_generation_begin(struct bpsr_sched_job *job);
 void bpsr_generation_prepare_placer(struct bpsr_sched_job *job);
-void bpsr_generation_note_leaver(struct bpsr_node *rank, bool follows, bool was_deserted);
+void bpsr_generation_note_leaver(struct bpsr_node *rank, bool was_deserted);
 void bpsr_generation_stop(struct bpsr_sched_job *job);
 
 /* Any frame of a seated node. */

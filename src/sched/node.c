@@ -137,7 +137,7 @@ void bpsr_node_dismiss(struct bpsr_node *node, const struct bpsr_fault *why) {
     struct bpsr_peer *peer = node->peer;
     if (node->state == BPSR_NODE_GONE)
         return;
-    bool stays = peer != NULL && peer->persists && !peer->sched->listener.closing;
+    bool stays = peer != NULL && peer->persists && !peer->sched->is_ending;
     if (stays && why != NULL)
         bpsr_node_tell(node, BPSR_FRAME_WAITING, why);
     if (peer != NULL && !stays)

@@ -109,17 +109,20 @@ static void seat_rank(struct bpsr_sched_job *job, struct bpsr_node *node, uint32
     bpsr_node_move(node, BPSR_NODE_SEATED);
 }
 
-/* False without the memory. */
-static bool seat_absent_ranks(struct bpsr_sched_job *job, struct bpsr_seat **seats) {
+/* These are false without the memory. */
+static bool seat_absent_rank(struct bpsr_sched_job *job, uint32_t rank) {
     const struct bpsr_roster *roster = &job->placer.roster;
+    struct bpsr_node *node =
+        bpsr_node_new_absent(job, roster->host_names[roster->machine_of[rank]].text);
+    if (node != NULL)
+        seat_rank(job, node, rank);
+    return node != NULL;
+}
+
+static bool seat_absent_ranks(struct bpsr_sched_job *job, struct bpsr_seat **seats) {
     for (uint32_t rank = 0; rank < job->size; rank++) {
-        if (job->ranks[rank] == NULL) {
-            struct bpsr_node *node =
-                bpsr_node_new_absent(job, roster->host_names[roster->machine_of[rank]].text);
-            if (node == NULL)
-                return false;
-            seat_rank(job, node, rank);
-        }
+        if (job->ranks[rank] == NULL && !seat_absent_rank(job, rank))
+            return false;
         seats[rank] = &job->ranks[rank]->seat;
     }
     return true;
@@ -128,8 +131,15 @@ static bool seat_absent_ranks(struct bpsr_sched_job *job, struct bpsr_seat **sea
 static void account_for_absent(struct bpsr_node *rank) {
     struct bpsr_sched_job *job = rank->job;
     if (bpsr_rank_set_has(&job->resuming.leavers, rank->seat.number) && !rank->seat.serves) {
+        BPSR_EACH_NODE (other, &job->workers) {
+            if (bpsr_node_is_seated(other))
+                bpsr_node_send(
+                    other,
+                    (struct bpsr_frame){.kind = BPSR_FRAME_ABANDONED, .value = rank->seat.number},
+                    NULL);
+        }
         bpsr_placer_note_gone(&rank->seat);
-        bpsr_generation_note_leaver(rank, false, false);
+        bpsr_generation_note_leaver(rank, false);
         return;
     }
     struct bpsr_fault fault;
@@ -153,7 +163,7 @@ static void note_losses(struct bpsr_sched_job *job, struct bpsr_seat *const *sea
     }
 }
 
-static bool have_all_left(struct bpsr_sched_job *job) {
+bool bpsr_resuming_have_all_left(struct bpsr_sched_job *job) {
     BPSR_EACH_PEER (server, &job->sched->servers) {
         const struct bpsr_orphan *orphan = find_orphan(server, job->placer.roster.job);
         if (orphan != NULL)
@@ -170,7 +180,7 @@ static void go_on(struct bpsr_timer *timer) {
     struct bpsr_sched_job *job = BPSR_CONTAINER(timer, struct bpsr_sched_job, deadline);
     struct bpsr_sched *sched = job->sched;
     /* Ranks that know the job to be over don't come, and may be the only ones to know. */
-    if (have_all_left(job) || (!job->resuming.has_stayer && job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)) {
+    if (bpsr_resuming_have_all_left(job) || (!job->resuming.has_stayer && job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)) {
         bpsr_sched_job_end(job, NULL);
         return;
     }
@@ -203,7 +213,7 @@ static void go_on(struct bpsr_timer *timer) {
 
 static void review(struct bpsr_sched_job *job) {
     bool has_its_ranks = job->counts[BPSR_NODE_SEATED] == (int32_t)job->size;
-    if (have_all_left(job) || (has_its_ranks && has_its_servers(job)))
+    if (bpsr_resuming_have_all_left(job) || (has_its_ranks && has_its_servers(job)))
         bpsr_timer_start(job->sched->core, &job->deadline, 0, go_on);
     else if (has_its_ranks && job->resuming.has_lost_lanes)
         bpsr_timer_start(job->sched->core, &job->deadline, HURRIED_NS, go_on);
@@ -348,9 +358,18 @@ bool bpsr_resuming_read_orphans(struct bpsr_peer *server, uint32_t count, struct
     if (count > body->capacity / sizeof(struct bpsr_id) ||
         (server->orphans = calloc(count, sizeof *server->orphans)) == NULL)
         return false;
+    server->sched->follows_another = true;
     for (; server->orphan_count < count; server->orphan_count++)
         bpsr_code_standing(body, &server->orphans[server->orphan_count].standing);
     return !body->bad;
+}
+
+void bpsr_resuming_note_leaver(struct bpsr_node *rank) {
+    struct bpsr_sched_job *job = rank->job;
+    bpsr_rank_set_add(&job->resuming.leavers, rank->seat.number);
+    bpsr_node_dismiss(rank, NULL);
+    seat_absent_rank(job, rank->seat.number);
+    review(job);
 }
 
 void bpsr_resuming_note_server(struct bpsr_peer *server) {
@@ -377,7 +396,7 @@ bool bpsr_resuming_hear(struct bpsr_peer *peer, const struct bpsr_frame *frame,
             add_leavers(&node->job->resuming.leavers, &leavers);
     }
     struct bpsr_sched_job *job = find_job(peer->sched, frame->slot);
-    if (job != NULL && job->state == BPSR_JOB_RESUMING && have_all_left(job))
+    if (job != NULL && job->state == BPSR_JOB_RESUMING && bpsr_resuming_have_all_left(job))
         review(job);
     return !body->bad;
 }

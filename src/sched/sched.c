@@ -14,7 +14,7 @@ const struct bpsr_fault bpsr_sched_no_memory = {.status = BPSR_ERR_RESOURCE,
                                                 .text = "the scheduler ran out of memory"};
 
 struct bpsr_sched_job *bpsr_sched_strict_job(const struct bpsr_sched *sched) {
-    if (sched->persists || sched->min_size > 0 || sched->listener.closing)
+    if (sched->persists || sched->min_size > 0 || sched->is_ending)
         return NULL;
     struct bpsr_sched_job *job = BPSR_CONTAINER(sched->jobs.next, struct bpsr_sched_job, in_sched);
     return job->state == BPSR_JOB_ASSEMBLING ? job : NULL;
@@ -27,18 +27,26 @@ static void fail_if_strict(struct bpsr_sched *sched, const struct bpsr_fault *fa
 
 /* ---- Ending ---- */
 
+void bpsr_sched_begin_ending(struct bpsr_sched *sched) {
+    sched->is_ending = true;
+    if (bpsr_list_empty(&sched->peers))
+        bpsr_listener_close(&sched->listener);
+}
+
 void bpsr_sched_finish_if_closed(struct bpsr_sched *sched) {
+    if (sched->is_ending)
+        bpsr_sched_begin_ending(sched);
     if (sched->listener_closed && bpsr_list_empty(&sched->peers) && bpsr_list_empty(&sched->jobs))
         sched->finished(sched);
 }
 
 void bpsr_sched_fail(struct bpsr_sched *sched, const struct bpsr_fault *fault) {
-    if (sched->listener.closing)
+    if (sched->is_ending)
         return;
     sched->fault = *fault;
     BPSR_EACH_JOB (job, sched)
         bpsr_sched_job_end(job, fault);
-    bpsr_listener_close(&sched->listener);
+    bpsr_sched_begin_ending(sched);
 }
 
 /* ---- Frames ---- */
@@ -74,7 +82,8 @@ static void on_server_fault(struct bpsr_peer *server, struct bpsr_fault *fault) 
     BPSR_EACH_PLACE (node, server)
         bpsr_verdict_confess(node, *fault, true);
     bpsr_fault_reword(fault, "a server (%s) failed: %s", server->origin, fault->text);
-    fail_if_strict(server->sched, fault);
+    if (!server->sched->follows_another)
+        fail_if_strict(server->sched, fault);
     bpsr_peer_dismiss(server, fault);
 }
 
@@ -102,8 +111,11 @@ static bool on_worker_frame(struct bpsr_node *worker, const struct bpsr_frame *f
                             struct bpsr_codec *body) {
     if (frame->kind == BPSR_FRAME_LISTENING || frame->kind == BPSR_FRAME_DIALED)
         return bpsr_checks_frame(worker, frame, body);
-    if (worker->job->state == BPSR_JOB_RESUMING && bpsr_node_is_seated(worker))
-        return false;
+    if (worker->job->state == BPSR_JOB_RESUMING && bpsr_node_is_seated(worker)) {
+        if (frame->kind == BPSR_FRAME_LEAVE)
+            bpsr_resuming_note_leaver(worker);
+        return true;
+    }
     if (bpsr_node_is_seated(worker))
         return bpsr_generation_frame(worker, frame, body);
     if (frame->kind == BPSR_FRAME_LEAVE && worker->state == BPSR_NODE_HELD) {
@@ -176,8 +188,9 @@ static void lose_idle_server(const struct bpsr_peer *server) {
     char name[sizeof server->origin + 16];
     snprintf(name, sizeof name, "a server (%s)", server->origin);
     struct bpsr_fault fault = explain_loss(server, name, (struct bpsr_node_id){0}, bpsr_remedy_for_loss(0));
-    fail_if_strict(server->sched, &fault);
-    if (!server->sched->listener.closing)
+    if (!server->sched->follows_another)
+        fail_if_strict(server->sched, &fault);
+    if (!server->sched->is_ending)
         bpsr_log(server->sched->log, BPSR_LOG_WARNING, "%s is gone, and no job needed it", name);
 }
 
@@ -195,7 +208,7 @@ static void on_closed(struct bpsr_link *link) {
              bpsr_list_empty(&peer->nodes))
         lose_idle_server(peer);
     else if (peer->state != BPSR_PEER_SERVER && bpsr_list_empty(&peer->nodes) &&
-             link->fault.status == BPSR_ERR_PROTOCOL && !sched->listener.closing)
+             link->fault.status == BPSR_ERR_PROTOCOL && !sched->is_ending)
         bpsr_listener_count_drop(&sched->listener, link->fault.status, peer->address,
                                  link->fault.text);
     BPSR_EACH_PLACE (node, peer) {
@@ -205,7 +218,9 @@ static void on_closed(struct bpsr_link *link) {
                          bpsr_remedy_for_loss(is_spare ? 1 : node->job->min_size));
         node->peer = NULL;
         bpsr_list_remove(&node->in_peer);
-        if (node->state != BPSR_NODE_LEFT || node->seat.serves || !node->seat.has_left)
+        if (node->state == BPSR_NODE_LEFT && bpsr_resuming_have_all_left(node->job))
+            bpsr_sched_job_end(node->job, NULL);
+        else if (node->state != BPSR_NODE_LEFT || node->seat.serves || !node->seat.has_left)
             bpsr_verdict_lose(node, &fault);
         else if (bpsr_sched_job_has_generation(node->job))
             bpsr_placer_note_gone(&node->seat);
@@ -235,7 +250,7 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
     static const struct bpsr_link_handler handler = {
         .place = place, .frame = on_frame, .closed = on_closed};
     struct bpsr_sched *sched = BPSR_CONTAINER(listener, struct bpsr_sched, listener);
-    if (connection->claim.attempt > 0) {
+    if (connection->claim.attempt > 0 || sched->is_ending) {
         resume_link(sched, connection);
         return;
     }

@@ -105,6 +105,11 @@ static bool is_deserted(const struct scenario *scenario, const struct operation 
     return false;
 }
 
+/* A home that moves or is lost forgets a refusal, which a rank that has left doesn't repeat. */
+static bool may_have_moved_homes(const struct scenario *scenario) {
+    return scenario->lost_servers + scenario->lost_schedulers > 0 || scenario->last_spare != NULL;
+}
+
 static bool may_fail(const struct scenario *scenario, const struct call *call) {
     const struct operation *operation = call->operation;
     int rank = group_of(scenario, operation)->ranks[call->member];
@@ -122,6 +127,7 @@ static bool may_fail(const struct scenario *scenario, const struct call *call) {
     case BPSR_ERR_LEFT:
         /* A fault may keep the home's word from a rank, while others hear it and go. */
         return is_deserted(scenario, operation) ||
+               (has_refusal(operation) && may_have_moved_homes(scenario)) ||
                (scenario->severe_faults > 0 &&
                 (operation->is_mismatched || has_refusal(operation)));
     case BPSR_ERR_CANCELLED:

@@ -279,6 +279,7 @@ void bpsr_calls_open(struct bpsr_calls *calls) {
 }
 
 void bpsr_calls_give_up(struct bpsr_calls *calls) {
+    bpsr_timer_stop(calls->context->core, &calls->suspicion);
     calls->device->give_up(calls->device);
     bpsr_failures_stop_calls(calls);
 }

@@ -40,6 +40,8 @@ struct bpsr_calls {
     int64_t progress_ns;           /* When a join last heard of the others' calls. */
     struct bpsr_map failed_groups; /* See failures.h. */
     struct bpsr_map abandoned;
+    struct bpsr_rank_set silent_leavers; /* What they abandoned was lost with a scheduler. */
+    struct bpsr_timer suspicion;
     uint32_t undecided;
     struct bpsr_journal journal;
     struct bpsr_matcher matcher;

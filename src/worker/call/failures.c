@@ -223,6 +223,31 @@ static void note_abandoned(struct bpsr_calls *calls, struct bpsr_id id, uint32_t
         bpsr_failures_stop_if_abandoned(BPSR_CONTAINER(ours, struct bpsr_op, by_id));
 }
 
+/* BPSR_NO_NODE unless it needs one. */
+static uint32_t silent_leaver_of(const struct bpsr_op *op) {
+    bool is_message = op->matching == BPSR_MATCH_SEND || op->matching == BPSR_MATCH_RECEIVE;
+    if (op->description.collective == BPSR_COLLECTIVE_UPDATE_WEIGHTS ||
+        bpsr_collective_is_on_state(op->description.collective))
+        return BPSR_NO_NODE;
+    for (uint32_t member = 0; member < bpsr_op_size(op); member++) {
+        uint32_t rank = bpsr_job_rank_of(op->group, member);
+        if ((!is_message || (int32_t)member == op->peer) &&
+            bpsr_rank_set_has(&op->calls->silent_leavers, rank))
+            return rank;
+    }
+    return BPSR_NO_NODE;
+}
+
+/* A call that they had finished would have ended here too by now. */
+static void suspect_silent_leavers(struct bpsr_timer *timer) {
+    struct bpsr_calls *calls = BPSR_CONTAINER(timer, struct bpsr_calls, suspicion);
+    BPSR_LIST_EACH (node, &calls->journal.unfinished) {
+        uint32_t leaver = op_at(node)->agreed_ns != 0 ? silent_leaver_of(op_at(node)) : BPSR_NO_NODE;
+        if (leaver != BPSR_NO_NODE)
+            note_abandoned(calls, op_at(node)->id, leaver);
+    }
+}
+
 bool bpsr_failures_hear(struct bpsr_calls *calls, const struct bpsr_frame *frame,
                         struct bpsr_codec *body) {
     if (frame->kind == BPSR_FRAME_GROUP_FAULT) {
@@ -233,6 +258,11 @@ bool bpsr_failures_hear(struct bpsr_calls *calls, const struct bpsr_frame *frame
         return !body->bad;
     }
     body->bad = frame->value >= calls->context->roster.size;
+    if (!body->bad && frame->length == 0 && !bpsr_context_is_ending(calls->context)) {
+        bpsr_rank_set_add(&calls->silent_leavers, frame->value);
+        bpsr_timer_start(calls->context->core, &calls->suspicion,
+                         bpsr_member_patience_ns(calls->context->member), suspect_silent_leavers);
+    }
     while (!body->bad && body->used < body->capacity) {
         struct bpsr_id id = {0};
         BPSR_CODE(body, id);

@@ -51,6 +51,8 @@ struct bpsr_job {
         bool is_listed, sums; /* This rank's server. */
         bool lists_daemons;
     } placed, settled;
+    struct bpsr_timer weights_deadline;
+    bool gives_weights_up;
     struct bpsr_fault verdict;
     struct bpsr_task winding_down;
     bool member_running, server_running, sched_running;

@@ -33,18 +33,17 @@ static bool must_follow(const bpsr_job *job) {
     bool relays = context->local_lanes > 0 && context->local_ranks.count > 1;
     return job->lanes.courier.is_busy ||
            (job->placed.lists_daemons &&
-            ((relays && !job->has_machine_left) || (job->lanes.has_weights && !is_over(job))));
+            ((relays && !job->has_machine_left) || (job->lanes.has_weights && !job->gives_weights_up && !job->has_job_left)));
 }
 
 static void say_leave(bpsr_job *job, bool follows) {
     if (!job->said_leave)
         bpsr_member_tell(&job->member,
                          &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE,
-                                              .index = follows,
                                               .value = atomic_load(&job->deserted)},
                          NULL, NULL);
-    else if (!follows && !job->said_parted)
-        bpsr_member_tell(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_PARTED}, NULL, NULL);
+    if (!follows && !job->said_parted)
+        bpsr_member_tell(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_PARTED, .value = job->gives_weights_up}, NULL, NULL);
     job->said_leave = true;
     job->said_parted |= !follows;
 }
@@ -66,6 +65,14 @@ static void begin_leaving(bpsr_job *job) {
     }
 }
 
+static void advance(bpsr_job *job);
+
+static void give_weights_up(struct bpsr_timer *timer) {
+    bpsr_job *job = BPSR_CONTAINER(timer, bpsr_job, weights_deadline);
+    job->gives_weights_up = job->member.is_away;
+    advance(job);
+}
+
 /* Takes a job that is being left as far as it can go now. */
 static void wind_down(struct bpsr_task *task) {
     bpsr_job *job = BPSR_CONTAINER(task, bpsr_job, winding_down);
@@ -85,6 +92,12 @@ static void wind_down(struct bpsr_task *task) {
         return;
     if (keeps_place || is_well(job))
         say_leave(job, follows);
+    if (!follows || !job->member.is_away)
+        bpsr_timer_stop(job->context.core, &job->weights_deadline);
+    else if (job->lanes.has_weights && !job->gives_weights_up &&
+             !bpsr_timer_running(&job->weights_deadline))
+        bpsr_timer_start(job->context.core, &job->weights_deadline,
+                         bpsr_member_patience_ns(&job->member), give_weights_up);
     if (follows)
         return;
     /* A relay stays for its machine's ranks, and a role until all have left. */
@@ -127,8 +140,7 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
         fault = &job->sched.fault;
     job->server.verdict = member->is_away ? word_for_peers(job, fault) : NULL;
     /* Its work is done, and the others may have gone because the job has ended. */
-    if (member->is_away && has_withdrawn(job) && !member->blames_itself &&
-        !member->has_urgent_news) {
+    if (member->is_away && has_withdrawn(job) && !member->blames_itself) {
         bpsr_lanes_drop(&job->lanes, job->server.verdict);
         advance(job);
         return;
