@@ -106,6 +106,8 @@ static bool collect(struct bpsr_gpu *gpu, bool thorough) {
                 break;
             }
         }
+        if (i == BPSR_LINE_NCCL && bpsr_list_empty(&line->waiting) && gpu->fault.status == 0)
+            bpsr_communicator_resume(gpu);
         remains |= !bpsr_list_empty(&line->waiting);
     }
     if (gpu->fault.status != 0)

@@ -49,7 +49,7 @@ struct bpsr_gpu {
     struct bpsr_io ringing;
     struct bpsr_timer watchdog;
     struct bpsr_gpu_line lines[BPSR_LINE_COUNT];
-    struct bpsr_communicator *communicator;
+    struct bpsr_nccl *nccl;
     void *pinned;
     CUdeviceptr scratch;
 };
@@ -79,14 +79,17 @@ void bpsr_device_fail(struct bpsr_gpu *gpu);
 /* Takes work that is NCCL's. */
 void bpsr_communicator_take(struct bpsr_gpu_work *work);
 
+/* NCCL's line has become empty. */
+void bpsr_communicator_resume(struct bpsr_gpu *gpu);
+
 /* The latest call, if any has yet to finish; else NULL. */
 const char *bpsr_communicator_busy_call(const struct bpsr_gpu *gpu);
 
-/* Sets gpu->fault if the communicator has failed by itself. */
+/* Sets gpu->fault if the communicator in use has failed by itself. */
 void bpsr_communicator_check(struct bpsr_gpu *gpu);
 
-/* Unless this rank only leaves and has nothing in NCCL, aborts the communicator, which ends its
- * kernels. Work that had not reached its line joins it. */
+/* Unless this rank only leaves and has nothing in NCCL, aborts the communicators, which ends
+ * their kernels. Work that had not reached its line joins it. */
 void bpsr_communicator_fail(struct bpsr_gpu *gpu);
 void bpsr_communicator_close(struct bpsr_gpu *gpu);
 

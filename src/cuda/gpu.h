@@ -12,6 +12,9 @@ struct bpsr_gpu;
 /* The point that a caller's stream had reached when it submitted. */
 struct bpsr_gpu_marker;
 
+/* NCCL among some of a machine's GPUs. It lasts until the GPU is closed. */
+struct bpsr_communicator;
+
 struct bpsr_gpu_owner {
     struct bpsr_core *core; /* Where work comes back. */
     const struct bpsr_settings *settings;
@@ -35,8 +38,8 @@ int bpsr_gpu_check(const struct bpsr_gpu *gpu, const void *buffer, uint64_t byte
 int bpsr_gpu_mark(struct bpsr_gpu *gpu, void *stream, struct bpsr_gpu_marker **marker,
                   struct bpsr_fault *fault);
 
-/* Once all work is back. With in_good_order, waits for the other ranks of NCCL's communicator to do
- * the same; otherwise aborts it. NULL is ignored. */
+/* Once all work is back. With in_good_order, waits for the other ranks of its communicators to do
+ * the same; otherwise aborts them. NULL is ignored. */
 void bpsr_gpu_close(struct bpsr_gpu *gpu, bool in_good_order);
 
 /* ---- Work ---- */
@@ -58,7 +61,7 @@ enum bpsr_gpu_verb {
 
 struct bpsr_gpu_command {
     enum bpsr_gpu_verb verb;
-    uint32_t local_index; /* Of the root or the peer. */
+    uint32_t place; /* Of the root or the peer, in the communicator. */
     const void *from;
     void *to;
     size_t bytes; /* Of one rank's block, in a reduce-scatter or an all-gather. */
@@ -68,6 +71,7 @@ struct bpsr_gpu_command {
 struct bpsr_gpu_card {
     int32_t choice;       /* Its BPSR_NCCL. */
     int32_t nccl_version; /* 0 if it has none that will do. */
+    int32_t trainer_uses_nccl;
     char bus_id[24];
 };
 
@@ -78,18 +82,20 @@ struct bpsr_gpu_invitation {
 
 enum bpsr_gpu_kind {
     BPSR_GPU_AWAIT,     /* Until the stream has passed marker. */
-    BPSR_GPU_RUN,       /* commands: copies of one verb, or NCCL's, which go in the order given. */
+    BPSR_GPU_RUN,       /* commands: copies of one verb, or NCCL's, which are one launch. */
     BPSR_GPU_PIN,       /* Fills memory with so many bytes of pinned host memory. At most once. */
     BPSR_GPU_INTRODUCE, /* Loads NCCL, and fills the card at memory. */
     BPSR_GPU_INVITE,    /* Fills the invitation at memory. */
-    BPSR_GPU_CONNECT,   /* Takes its local index, by the invitation at memory. With bytes, replaces
-                           memory by so   much device memory. At most once. */
+    /* Fills communicator, by the invitation at memory. Replaces memory by the GPU's scratch, which
+     * the one with bytes allocates. */
+    BPSR_GPU_CONNECT,
 };
 
 struct bpsr_gpu_work {
     struct bpsr_mail mail;
     enum bpsr_gpu_kind kind;
     const struct bpsr_gpu_marker *marker;
+    struct bpsr_communicator *communicator;
     const struct bpsr_gpu_command *commands;
     uint32_t command_count;
     bpsr_type type;
@@ -97,7 +103,7 @@ struct bpsr_gpu_work {
     bool makes_partial; /* An average is then divided as in bpsr_combine_partial. */
     void *memory;
     size_t bytes;
-    uint32_t local_index, local_size;
+    uint32_t place, size;
 
     const struct bpsr_fault *fault; /* The outcome: NULL, or valid until the GPU is closed. */
 
@@ -127,14 +133,15 @@ static inline bool bpsr_nccl_can_combine(bpsr_rule rule, bpsr_type type) {
 /* ---- On the owner's core ---- */
 
 /* Lends work, and all that it points to, until done runs: once, and never inside this call. By
- * then the GPU has let go of every buffer, whatever the outcome. */
+ * then the GPU has let go of every buffer, whatever the outcome. All ranks of a machine must start
+ * their connecting and their launches in one order, across communicators. */
 void bpsr_gpu_start(struct bpsr_gpu *gpu, struct bpsr_gpu_work *work,
                     void (*done)(struct bpsr_mail *mail));
 
 /* Also on a caller's thread. No work may be waiting for it. */
 void bpsr_gpu_discard(struct bpsr_gpu_marker *marker);
 
-/* Fails all work, now and later, with BPSR_ERR_CANCELLED. Aborts the communicator, unless the rank
+/* Fails all work, now and later, with BPSR_ERR_CANCELLED. Aborts the communicators, unless the rank
  * leaves in good order and none of the work is NCCL's. Only the first call counts. */
 void bpsr_gpu_abandon(struct bpsr_gpu *gpu, bool in_good_order);
 

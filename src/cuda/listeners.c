@@ -2,22 +2,14 @@
 
 #include "cuda/listeners.h"
 
-#include <dlfcn.h>
 #include <linux/filter.h>
 #include <net/if_arp.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 
 #include "base/util.h"
-#include "cuda/imports.h"
-
-/* NCCL listens on threads that it starts. They inherit their timer slack, unlike anything
- * thread-local, so one nanosecond more than the default marks them. */
-#define MARK_NS 50001
 
 static const struct sock_filter local_only[] = {
     BPF_STMT(BPF_LD | BPF_W | BPF_ABS, (uint32_t)(SKF_AD_OFF + SKF_AD_HATYPE)),
@@ -26,13 +18,8 @@ static const struct sock_filter local_only[] = {
     BPF_STMT(BPF_RET | BPF_K, 0),
 };
 
-static bool is_watching;
 static atomic_bool is_shared;
 static atomic_int highest_filtered = -1;
-
-static bool is_marked(void) {
-    return prctl(PR_GET_TIMERSLACK, 0L, 0L, 0L, 0L) == MARK_NS;
-}
 
 /* The descriptor may be anything by now. */
 static void remove_filter(int fd) {
@@ -43,7 +30,7 @@ static void remove_filter(int fd) {
         setsockopt(fd, SOL_SOCKET, SO_DETACH_FILTER, &(int){0}, sizeof(int));
 }
 
-static void add_filter(int fd) {
+void bpsr_listeners_confine(int fd) {
     struct sock_fprog program = {BPSR_COUNT(local_only), (struct sock_filter *)local_only};
     int family = AF_UNSPEC;
     getsockopt(fd, SOL_SOCKET, SO_DOMAIN, &family, &(socklen_t){sizeof family});
@@ -53,32 +40,16 @@ static void add_filter(int fd) {
     int highest = atomic_load(&highest_filtered);
     while (highest < fd && !atomic_compare_exchange_weak(&highest_filtered, &highest, fd))
         continue;
-    /* Partner: listen_for_nccl. One of the two sees the other's store. */
+    /* Partner: bpsr_listeners_open. One of the two sees the other's store. */
     if (atomic_load(&is_shared))
         remove_filter(fd);
 }
 
-static int listen_for_nccl(int fd, int backlog) {
-    if (is_marked()) {
-        add_filter(fd);
-    } else if (!atomic_exchange(&is_shared, true)) {
-        for (int each = atomic_load(&highest_filtered); each >= 0; each--)
-            remove_filter(each);
-    }
-    return listen(fd, backlog);
-}
-
-static void watch(void) {
-    void *library = dlopen(BPSR_NCCL_LIBRARY, RTLD_NOW | RTLD_LOCAL | RTLD_NOLOAD);
-    is_watching =
-        library != NULL && bpsr_imports_replace(library, "listen", (void (*)(void))listen_for_nccl);
-}
-
-bool bpsr_listeners_confine(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch);
-    prctl(PR_SET_TIMERSLACK, (unsigned long)MARK_NS, 0L, 0L, 0L);
-    return is_watching && is_marked();
+void bpsr_listeners_open(void) {
+    if (atomic_exchange(&is_shared, true))
+        return;
+    for (int each = atomic_load(&highest_filtered); each >= 0; each--)
+        remove_filter(each);
 }
 
 #endif

@@ -1,4 +1,5 @@
-/* Keeps other machines from the ports that NCCL opens for bpsr, which uses it within one.
+/* Keeps other machines from the ports that NCCL opens for bpsr, which uses it within one. Any
+ * thread.
  *
  * NCCL_SOCKET_IFNAME can't do that. A process has one copy of NCCL, which chooses its interface
  * once, so loopback would also cut off a communicator that the trainer makes later. Instead the
@@ -6,13 +7,10 @@
 #ifndef BPSR_CUDA_LISTENERS_H
 #define BPSR_CUDA_LISTENERS_H
 
-#include <stdbool.h>
+/* Before the socket listens. */
+void bpsr_listeners_confine(int fd);
 
-#define BPSR_NCCL_LIBRARY "libnccl.so.2"
-
-/* Call it, once NCCL is loaded, on a thread of bpsr's own. It covers what NCCL does on that thread
- * and on those that descend from it, until NCCL listens on any other: then the trainer uses it too,
- * shares one of those ports, and every filter goes. False if the system doesn't allow it. */
-bool bpsr_listeners_confine(void);
+/* For good, since the trainer's communicators share one of those ports. */
+void bpsr_listeners_open(void);
 
 #endif

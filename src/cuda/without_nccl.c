@@ -9,6 +9,10 @@ void bpsr_communicator_take(struct bpsr_gpu_work *work) {
     bpsr_device_return(work);
 }
 
+void bpsr_communicator_resume(struct bpsr_gpu *gpu) {
+    (void)gpu;
+}
+
 const char *bpsr_communicator_busy_call(const struct bpsr_gpu *gpu) {
     (void)gpu;
     return NULL;

@@ -252,35 +252,6 @@ void try_calls(struct trial *trial) {
     }
 }
 
-#define OWN_NCCL(X)                                                                                \
-    X(ncclGetUniqueId) X(ncclCommInitRankConfig) X(ncclCommGetAsyncError) X(ncclAllReduce)
-
-static void call_nccl_out_of_order(struct trial *trial, struct tensor tensor) {
-    static const char *const names[] = {OWN_NCCL(BPSR_SYMBOL_TEXT)};
-    struct {
-        OWN_NCCL(BPSR_SYMBOL_FIELD)
-    } nccl;
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    ncclUniqueId id;
-    ncclComm_t comm;
-    bpsr_op *op;
-    config.blocking = 0;
-    REQUIRE(bpsr_symbols_find(dlopen("libnccl.so.2", RTLD_NOW), names, BPSR_COUNT(names), &nccl) ==
-            NULL);
-    nccl.ncclGetUniqueId(&id);
-    REQUIRE_OK(bpsr_broadcast(trial->job, &id, sizeof id, BPSR_UINT8, 0, NULL, &op));
-    REQUIRE_OK(finish(op));
-    ncclResult_t state = nccl.ncclCommInitRankConfig(&comm, trial->size, id, trial->rank, &config);
-    for (int call = 0; call <= 2; call++) {
-        while (state == ncclInProgress)
-            nccl.ncclCommGetAsyncError(comm, &state);
-        if (call < 2)
-            state = nccl.ncclAllReduce(tensor.gpu, tensor.gpu, 1 + (size_t)(call + trial->rank) % 2,
-                                       ncclInt32, ncclSum, comm, trial->stream);
-    }
-    CUDA(cuStreamSynchronize, trial->stream);
-}
-
 /* Each of these must end the process. */
 void try_misuse(struct trial *trial) {
     REQUIRE(trial->doubles.calls != NULL);

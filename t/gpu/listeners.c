@@ -7,7 +7,7 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include "cuda/listeners.h"
+#include "cuda/trainer.h"
 #include "trial.h"
 
 enum {
@@ -62,7 +62,7 @@ void try_listeners(struct trial *trial) {
     REQUIRE(bpsr_symbols_find(library, names, 1, (void *)&get_unique_id) == NULL);
     sum_once(trial, 1, trial->scale);
     int count = check_listeners(trial, false);
-    REQUIRE(count == (trial->rank == 0 ? 2 : 1));
+    REQUIRE(count == (trial->rank == 0 ? 3 : 2));
     REQUIRE(get_unique_id(&id) == ncclSuccess);
     REQUIRE(check_listeners(trial, true) == count + 1);
     sum_once(trial, 2, trial->scale);

@@ -192,6 +192,53 @@ void try_collectives(struct trial *trial) {
     }
 }
 
+static void count_launches(struct trial *trial, struct call call, bool is_even) {
+    call.type = BPSR_FLOAT32;
+    call.rule = call.collective == REDUCE_SCATTER ? BPSR_AVG : 0;
+    call.root = call.size - 1;
+    /* A block is more than the largest batch. */
+    for (int rank = 0; rank < call.size; rank++) {
+        call.blocks[rank] = 9 * trial->scale + (is_even ? 0 : 3 * (size_t)rank);
+        call.sent[rank] = call.blocks[rank] + (is_even ? 0 : (size_t)call.rank);
+        call.received[rank] = call.blocks[0] + (is_even ? 0 : (size_t)(3 * call.rank + rank));
+    }
+    const char *own_call = call.collective == ALL_GATHER ? "ncclAllGather" : "ncclReduceScatter";
+    __typeof__(&double_calls) calls = trial->doubles.calls;
+    long launches = calls != NULL ? calls("ncclLaunch") : 0;
+    long own_calls = calls != NULL ? calls(own_call) : 0;
+    compare(trial, &call);
+    if (calls != NULL && (launches = calls("ncclLaunch") - launches) != 1)
+        give_up(__FILE__, __LINE__, "collective %d of %d ranks took %ld launches",
+                (int)call.collective, call.size, launches);
+    REQUIRE(calls == NULL ||
+            calls(own_call) - own_calls == (is_even && call.collective <= REDUCE_SCATTER));
+}
+
+/* Each collective of blocks is one launch: among a machine's ranks, and backwards among all but the
+ * first of them. Only the doubles count. */
+void try_launches(struct trial *trial) {
+    int ranks[MOST_RANKS], count = 0;
+    for (int rank = trial->size - 1; rank >= 0; rank--) {
+        if (trial->layout[rank] == trial->layout[trial->rank])
+            ranks[count++] = rank;
+    }
+    for (int size = count; size >= count - 1 && size > 1 && trial->rank >= ranks[size - 1];
+         size--) {
+        struct call call = {.collective = ALL_GATHER, .rank = trial->rank, .size = size};
+        if (size < trial->size) {
+            REQUIRE_OK(bpsr_group_create(trial->job, ranks, size, NULL, &call.group));
+            call.rank = bpsr_group_rank(call.group);
+        }
+        for (; call.collective <= ALL_TO_ALL; call.collective++) {
+            for (int form = 0; form < 4; form++) {
+                call.in_place = form / 2;
+                count_launches(trial, call, form % 2);
+            }
+        }
+        bpsr_group_destroy(call.group);
+    }
+}
+
 /* The first operation finds a rank that has no buffer, and so no GPU to give NCCL. */
 void try_empty_start(struct trial *trial) {
     compare(trial, &(struct call){GATHER, BPSR_INT32, .rank = trial->rank, .size = trial->size});

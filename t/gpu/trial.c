@@ -23,6 +23,11 @@ static const struct scenario {
 } scenarios[] = {
     {"types", try_types},
     {"collectives", try_collectives},
+    {"launches", try_launches},
+    {"groups", try_groups},
+    {"remaining", try_remaining},
+    {"trainer", try_trainer},
+    {"one-trainer", try_one_trainer},
     {"extremes", try_extremes},
     {"empty-start", try_empty_start},
     {"compression", try_compression},

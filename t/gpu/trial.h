@@ -91,6 +91,7 @@ void hold_release(struct hold *hold);
 
 /* results.c */
 void try_types(struct trial *trial), try_collectives(struct trial *trial);
+void try_launches(struct trial *trial);
 void try_extremes(struct trial *trial), try_empty_start(struct trial *trial);
 
 /* compression.c */
@@ -115,6 +116,11 @@ void try_stale(struct trial *trial);
 void try_leaving(struct trial *trial), try_stuck(struct trial *trial),
     try_error(struct trial *trial);
 void try_misuse(struct trial *trial), try_calls(struct trial *trial);
+
+/* nccl.c */
+void try_groups(struct trial *trial), try_remaining(struct trial *trial);
+void try_trainer(struct trial *trial), try_one_trainer(struct trial *trial);
+void call_nccl_out_of_order(struct trial *trial, struct tensor tensor);
 
 /* listeners.c */
 void try_listeners(struct trial *trial);

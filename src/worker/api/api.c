@@ -282,7 +282,7 @@ int bpsr_shutdown(bpsr_job *job) {
         return status;
     bpsr_metrics_stop(job->metrics);
     bpsr_locator_withdraw(job->locator);
-    bpsr_gpu_close(job->staging.gpu, status == 0 && !has_successor);
+    bpsr_staging_close(&job->staging, status == 0 && !has_successor);
     bpsr_reactor_stop(&job->reactor);
     if (bpsr_job_has_started(job))
         bpsr_reactor_write_counters(&job->reactor, job->context.settings.counters_dir, "rank",

@@ -226,6 +226,7 @@ static bool cut_whole(struct bpsr_partition *partition, const struct bpsr_transf
                       take_fn *take) {
     const struct bpsr_op *op = partition->op;
     partition->visit.excused = 0;
+    partition->visit.is_vote = transfer->is_vote;
     if (transfer->route == BPSR_ROUTE_HOME) {
         partition->id = op->id;
         partition->virtual_lane.position = (uint32_t)op->address.high;

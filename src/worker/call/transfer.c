@@ -141,12 +141,12 @@ static bool take_paired_blocks(struct bpsr_op *op, take_fn *take) {
     return taken;
 }
 
-static bool shares_blocks(const struct bpsr_op *op) {
+bool bpsr_op_shares_blocks(const struct bpsr_op *op) {
     return op->description.collective == BPSR_COLLECTIVE_ALL_GATHER ||
            op->description.collective == BPSR_COLLECTIVE_REDUCE_SCATTER;
 }
 
-static bool pairs_blocks(const struct bpsr_op *op) {
+bool bpsr_op_pairs_blocks(const struct bpsr_op *op) {
     return op->description.collective == BPSR_COLLECTIVE_GATHER ||
            op->description.collective == BPSR_COLLECTIVE_SCATTER ||
            op->description.collective == BPSR_COLLECTIVE_ALL_TO_ALL;
@@ -162,18 +162,19 @@ bool bpsr_op_find_home(struct bpsr_op *op, struct bpsr_transfer *home) {
     *home = whole(op);
     home->route = BPSR_ROUTE_HOME;
     home->leaning = (struct bpsr_leaning){BPSR_LEAN_NOWHERE, 0};
-    if (pairs_blocks(op))
+    if (bpsr_op_pairs_blocks(op))
         op->balance = balance_of(op);
     if (op->bytes > (merges ? BPSR_LARGEST_UNMERGED_BYTES : BPSR_UNSPLIT_BYTES) ||
-        op->bytes > context->partition_bytes || shares_blocks(op) || pairs_blocks(op) ||
-        op->anchor.record_count > 0 || op->description.memory != BPSR_MEMORY_HOST)
+        op->bytes > context->partition_bytes || bpsr_op_shares_blocks(op) ||
+        bpsr_op_pairs_blocks(op) || op->anchor.record_count > 0 ||
+        op->description.memory != BPSR_MEMORY_HOST)
         home->bytes = 0;
     return true;
 }
 
 bool bpsr_op_each_transfer(struct bpsr_op *op, take_fn *take) {
-    if (shares_blocks(op) || pairs_blocks(op))
-        return (shares_blocks(op) ? take_shared_blocks : take_paired_blocks)(op, take);
+    if (bpsr_op_shares_blocks(op) || bpsr_op_pairs_blocks(op))
+        return (bpsr_op_shares_blocks(op) ? take_shared_blocks : take_paired_blocks)(op, take);
     struct bpsr_transfer transfer = whole(op);
     return transfer.bytes == 0 || take(op, &transfer);
 }

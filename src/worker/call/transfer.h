@@ -39,10 +39,15 @@ struct bpsr_transfer {
     const uint8_t *in; /* NULL if this rank contributes nothing. */
     uint8_t *out;      /* NULL if it receives nothing. */
     uint64_t bytes;
+    bool is_vote; /* In one slot: each byte is the greatest of the members', whatever the call. */
     uint64_t
         offset; /* In the tensor or the block, if that is anchored: a whole number of records. */
     uint64_t block_count; /* The elements of a compressed block, which has records of its own. */
 };
+
+/* An all-gather or a reduce-scatter; and a gather, a scatter or an all-to-all. */
+bool bpsr_op_shares_blocks(const struct bpsr_op *op);
+bool bpsr_op_pairs_blocks(const struct bpsr_op *op);
 
 /* False for an operation that meets no other rank's. A home carries the tensor if that is small,
  * and there are then no other transfers. Sets the operation's balance. */

@@ -36,24 +36,24 @@ struct shard {
     uint32_t next;   /* The number of the one after it. */
     uint64_t offset; /* In the transfer. */
     size_t bytes;
-    uint32_t carrier;  /* A local index. */
+    uint32_t carrier;  /* A place in the clique. */
     bool is_own;       /* This rank takes it through the host, */
     size_t own_offset; /* at this place in its share of the pinned memory. */
 };
 
-static int32_t local_index_of_pivot(const struct bpsr_batch *batch) {
-    const struct bpsr_transfer *transfer = &batch->flow->transfer;
-    if (op_of(batch)->has_one_carrier)
+/* The member that carries every shard, or -1 if they take turns. */
+static int32_t sole_carrier(const struct bpsr_flow *flow) {
+    if (flow->passage->op->has_one_carrier)
         return 0;
-    return transfer->shape != BPSR_ALL_TO_ALL
-               ? bpsr_local_index_of(&op_of(batch)->context->local_ranks, transfer->pivot)
+    return flow->transfer.shape != BPSR_ALL_TO_ALL
+               ? bpsr_clique_place_of(flow->passage->clique, flow->transfer.pivot)
                : -1;
 }
 
 /* Steps a zeroed shard through those that aren't empty. */
 static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
     const struct bpsr_flow *flow = batch->flow;
-    const struct bpsr_local_ranks *local_ranks = &op_of(batch)->context->local_ranks;
+    const struct bpsr_clique *clique = flow->passage->clique;
     uint32_t number = shard->next == 0 && batch->shard_bytes == 0 ? flow->shard_count : shard->next;
     if (number > flow->shard_count)
         return false;
@@ -62,13 +62,16 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
     uint64_t rest_turn =
         op->anchor.record_count > 0 ? bpsr_op_first_turn(op) : flow->transfer.id.high;
     uint64_t turn = is_rest ? rest_turn : number;
-    int32_t pivot = local_index_of_pivot(batch);
     shard->own_offset += shard->is_own ? shard->bytes : 0;
     shard->next = number + 1;
     shard->offset = batch->offset + number * batch->shard_bytes;
     shard->bytes = is_rest ? batch->bytes - number * batch->shard_bytes : batch->shard_bytes;
-    shard->carrier = pivot >= 0 ? (uint32_t)pivot : (uint32_t)(turn % local_ranks->count);
-    shard->is_own = flow->way != BPSR_FLOW_CARRIED || shard->carrier == local_ranks->own_index;
+    shard->is_own = true;
+    if (flow->way == BPSR_FLOW_CARRIED) {
+        int32_t sole = sole_carrier(flow);
+        shard->carrier = sole >= 0 ? (uint32_t)sole : (uint32_t)(turn % clique->size);
+        shard->is_own = shard->carrier == clique->own_place;
+    }
     return shard->bytes > 0;
 }
 
@@ -76,9 +79,9 @@ static bool next_shard(const struct bpsr_batch *batch, struct shard *shard) {
 
 /* Whether each rank carries one of the equal shards, as a reduce-scatter and an all-gather need. */
 static bool is_dealt_evenly(const struct bpsr_batch *batch, const struct shard *shard) {
-    return shard->next <= batch->flow->shard_count &&
-           batch->flow->shard_count == op_of(batch)->context->local_ranks.count &&
-           local_index_of_pivot(batch) < 0;
+    const struct bpsr_flow *flow = batch->flow;
+    return flow->way == BPSR_FLOW_CARRIED && shard->next <= flow->shard_count &&
+           flow->shard_count == flow->passage->clique->size && sole_carrier(flow) < 0;
 }
 
 static uint8_t *pinned_of(const struct bpsr_batch *batch, const struct shard *shard) {
@@ -87,13 +90,14 @@ static uint8_t *pinned_of(const struct bpsr_batch *batch, const struct shard *sh
 }
 
 static uint8_t *scratch_of(const struct bpsr_batch *batch, const struct shard *shard) {
-    return bpsr_staging_of(op_of(batch))->clique.scratch + batch->staged_offset + shard->own_offset;
+    return bpsr_staging_of(op_of(batch))->cliques.scratch + batch->staged_offset +
+           shard->own_offset;
 }
 
 /* ---- What the GPU does in each step ---- */
 
 static void command(struct bpsr_batch *batch, enum bpsr_gpu_verb verb, const void *from, void *to,
-                    size_t bytes, uint32_t local_index) {
+                    size_t bytes, uint32_t place) {
     struct bpsr_counters *counters = &op_of(batch)->context->core->counters;
     struct bpsr_gpu_command *next = &batch->commands[batch->work.command_count];
     if (verb == BPSR_GPU_COPY_TO_HOST || verb == BPSR_GPU_COPY_TO_DEVICE) {
@@ -104,39 +108,43 @@ static void command(struct bpsr_batch *batch, enum bpsr_gpu_verb verb, const voi
             return;
         }
     }
-    *next = (struct bpsr_gpu_command){verb, local_index, from, to, bytes};
+    *next = (struct bpsr_gpu_command){verb, place, from, to, bytes};
     batch->work.command_count++;
 }
 
 /* A root broadcasts in place, and so leaves its input as it is. */
-static void command_broadcast(struct bpsr_batch *batch, uint64_t offset, size_t bytes,
-                              uint32_t root) {
-    const struct bpsr_transfer *transfer = &batch->flow->transfer;
-    uint8_t *buffer = (transfer->out != NULL ? transfer->out : (uint8_t *)transfer->in) + offset;
-    command(batch, BPSR_GPU_BROADCAST, buffer, buffer, bytes, root);
+static uint8_t *broadcast_buffer(const struct bpsr_transfer *transfer) {
+    return transfer->out != NULL ? transfer->out : (uint8_t *)transfer->in;
+}
+
+struct bpsr_gpu_command bpsr_flow_command(const struct bpsr_flow *flow, uint64_t offset,
+                                          size_t bytes) {
+    const struct bpsr_transfer *transfer = &flow->transfer;
+    const uint8_t *in = transfer->in != NULL ? transfer->in + offset : NULL;
+    uint8_t *out = transfer->out != NULL ? transfer->out + offset : NULL;
+    bool is_pair = transfer->partner != BPSR_NO_NODE;
+    if (!is_pair && transfer->shape == BPSR_ALL_TO_ALL)
+        return (struct bpsr_gpu_command){BPSR_GPU_ALL_REDUCE, 0, in, out, bytes};
+    uint32_t place = (uint32_t)bpsr_clique_place_of(flow->passage->clique,
+                                                    is_pair ? transfer->partner : transfer->pivot);
+    if (is_pair)
+        return (struct bpsr_gpu_command){in != NULL ? BPSR_GPU_SEND : BPSR_GPU_RECEIVE, place, in,
+                                         out, bytes};
+    if (transfer->shape == BPSR_ALL_TO_ONE)
+        return (struct bpsr_gpu_command){BPSR_GPU_REDUCE, place, in, out, bytes};
+    uint8_t *buffer = broadcast_buffer(transfer) + offset;
+    return (struct bpsr_gpu_command){BPSR_GPU_BROADCAST, place, buffer, buffer, bytes};
 }
 
 /* For a batch that never leaves the machine's GPUs. */
 static void command_whole(struct bpsr_batch *batch) {
     const struct bpsr_transfer *transfer = &batch->flow->transfer;
-    const uint8_t *in = transfer->in != NULL ? transfer->in + batch->offset : NULL;
-    uint8_t *out = transfer->out != NULL ? transfer->out + batch->offset : NULL;
-    if (batch->flow->way == BPSR_FLOW_COPIED) {
-        if (in != NULL && out != NULL && in != out)
-            command(batch, BPSR_GPU_COPY_WITHIN, in, out, batch->bytes, 0);
-    } else if (transfer->partner != BPSR_NO_NODE) {
-        command(
-            batch, in != NULL ? BPSR_GPU_SEND : BPSR_GPU_RECEIVE, in, out, batch->bytes,
-            (uint32_t)bpsr_local_index_of(&op_of(batch)->context->local_ranks, transfer->partner));
-    } else if (transfer->shape == BPSR_ONE_TO_ALL) {
-        command_broadcast(batch, batch->offset, batch->bytes,
-                          (uint32_t)local_index_of_pivot(batch));
-    } else if (transfer->shape == BPSR_ALL_TO_ONE) {
-        command(batch, BPSR_GPU_REDUCE, in, out, batch->bytes,
-                (uint32_t)local_index_of_pivot(batch));
-    } else {
-        command(batch, BPSR_GPU_ALL_REDUCE, in, out, batch->bytes, 0);
-    }
+    if (batch->flow->way == BPSR_FLOW_NCCL)
+        batch->commands[batch->work.command_count++] =
+            bpsr_flow_command(batch->flow, batch->offset, batch->bytes);
+    else if (transfer->in != NULL && transfer->out != NULL && transfer->in != transfer->out)
+        command(batch, BPSR_GPU_COPY_WITHIN, transfer->in + batch->offset,
+                transfer->out + batch->offset, batch->bytes, 0);
 }
 
 static void command_shard(struct bpsr_batch *batch, const struct shard *shard) {
@@ -148,7 +156,8 @@ static void command_shard(struct bpsr_batch *batch, const struct shard *shard) {
         command(batch, BPSR_GPU_REDUCE, in + shard->offset,
                 shard->is_own ? scratch_of(batch, shard) : NULL, shard->bytes, shard->carrier);
     else if (batch->step == SPREAD && !is_even)
-        command_broadcast(batch, shard->offset, shard->bytes, shard->carrier);
+        command(batch, BPSR_GPU_BROADCAST, broadcast_buffer(&flow->transfer) + shard->offset,
+                broadcast_buffer(&flow->transfer) + shard->offset, shard->bytes, shard->carrier);
     else if (!shard->is_own)
         return;
     else if (batch->step == SUM)
@@ -238,11 +247,14 @@ static void exchange(struct bpsr_batch *batch) {
 static bool start_work(struct bpsr_batch *batch) {
     const struct bpsr_op *op = op_of(batch);
     const struct bpsr_flow *flow = batch->flow;
-    batch->work = (struct bpsr_gpu_work){.kind = BPSR_GPU_RUN,
-                                         .commands = batch->commands,
-                                         .type = op->description.type,
-                                         .rule = op->description.rule,
-                                         .makes_partial = flow->way == BPSR_FLOW_CARRIED};
+    const struct bpsr_clique *clique = flow->passage->clique;
+    batch->work =
+        (struct bpsr_gpu_work){.kind = BPSR_GPU_RUN,
+                               .communicator = clique != NULL ? clique->communicator : NULL,
+                               .commands = batch->commands,
+                               .type = op->description.type,
+                               .rule = op->description.rule,
+                               .makes_partial = flow->way == BPSR_FLOW_CARRIED};
     if (flow->way == BPSR_FLOW_COPIED || flow->way == BPSR_FLOW_NCCL) {
         command_whole(batch);
     } else {

@@ -38,12 +38,16 @@ struct bpsr_batch {
     /* The lender's. */
     struct bpsr_list in_lender;
     uint32_t cost;
-    size_t staged_offset, staged_bytes; /* In the pinned memory, and in the clique's scratch. */
+    size_t staged_offset, staged_bytes; /* In the pinned memory, and in the GPU's scratch. */
 
     struct bpsr_errand errand;
     struct bpsr_gpu_work work;
     struct bpsr_gpu_command commands[];
 };
+
+/* NCCL's call for a range of a flow whose members are all in its passage's clique. */
+struct bpsr_gpu_command bpsr_flow_command(const struct bpsr_flow *flow, uint64_t offset,
+                                          size_t bytes);
 
 /* The flow's next, or NULL without the memory. */
 struct bpsr_batch *bpsr_batch_cut(struct bpsr_flow *flow);

@@ -45,11 +45,12 @@ size_t bpsr_pinned_bytes(const struct bpsr_context *context) {
 }
 
 /* A machine that can't use NCCL cuts a flow just as those that can. */
-static void plan(struct bpsr_flow *flow, bool with_nccl) {
+static void plan(struct bpsr_flow *flow) {
     const struct bpsr_op *op = flow->passage->op;
     const struct bpsr_transfer *transfer = &flow->transfer;
     const struct bpsr_locale *locale = bpsr_op_locale(op);
     const struct bpsr_context *context = op->context;
+    bool with_nccl = flow->passage->clique != NULL;
     bool is_pair = transfer->partner != BPSR_NO_NODE;
     bool may_be_carried = !is_pair && !locale->is_whole && locale->is_shared &&
                           bpsr_nccl_can_combine(op->description.rule, op->description.type);
@@ -114,8 +115,8 @@ void bpsr_flow_free(struct bpsr_flow *flow) {
     bpsr_pool_put(&flow->passage->op->context->core->pool, flow, sizeof *flow);
 }
 
-void bpsr_flow_start(struct bpsr_flow *flow, bool with_nccl) {
-    plan(flow, with_nccl);
+void bpsr_flow_start(struct bpsr_flow *flow) {
+    plan(flow);
     queue(flow);
     pump_soon(lender_of(flow));
 }

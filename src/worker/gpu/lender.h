@@ -42,7 +42,7 @@ bool bpsr_flow_add(struct bpsr_passage *passage, const struct bpsr_transfer *tra
 void bpsr_flow_free(struct bpsr_flow *flow);
 
 /* Moves it all, and then calls bpsr_passage_flow_ended: never inside this call. */
-void bpsr_flow_start(struct bpsr_flow *flow, bool with_nccl);
+void bpsr_flow_start(struct bpsr_flow *flow);
 
 /* For batches: the first gives back its pinned memory early, and the second frees it. */
 void bpsr_lender_take_back(struct bpsr_batch *batch);

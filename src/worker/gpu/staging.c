@@ -1,5 +1,8 @@
 #include "worker/gpu/staging.h"
 
+#include "cuda/trainer.h"
+#include "worker/gpu/blocks.h"
+
 /* ---- On callers' threads ---- */
 
 static int open_gpu(struct bpsr_staging *staging, const void *memory, struct bpsr_fault *fault) {
@@ -26,14 +29,26 @@ int bpsr_staging_mark(struct bpsr_op *op, const void *const buffers[2], const ui
     return bpsr_gpu_mark(staging->gpu, stream, &op->marker, fault);
 }
 
+void bpsr_staging_close(struct bpsr_staging *staging, bool in_good_order) {
+    bpsr_gpu_close(staging->gpu, in_good_order);
+    bpsr_cliques_destroy(&staging->cliques);
+}
+
 /* ---- Ending ---- */
 
 static struct bpsr_passage *passage_at(struct bpsr_list *node) {
     return BPSR_CONTAINER(node, struct bpsr_passage, in_staging);
 }
 
+static void release_nccl(struct bpsr_passage *passage) {
+    if (passage->has_reserved)
+        bpsr_nccl_release();
+    passage->has_reserved = false;
+}
+
 static void end(struct bpsr_passage *passage) {
     struct bpsr_op *op = passage->op;
+    release_nccl(passage);
     BPSR_LIST_EACH (node, &passage->flows) {
         bpsr_flow_free(BPSR_CONTAINER(node, struct bpsr_flow, in_passage));
     }
@@ -53,7 +68,7 @@ void bpsr_passage_flow_ended(struct bpsr_passage *passage) {
     if (--passage->flows_left > 0)
         return;
     if (passage->needs_nccl && passage->op->status == 0)
-        bpsr_clique_confirm(passage, confirmed);
+        bpsr_clique_meet(passage, BPSR_MEET_TO_CONFIRM, confirmed);
     else
         end(passage);
 }
@@ -106,16 +121,26 @@ static void give_up(struct bpsr_device_way *way) {
 
 /* ---- Beginning ---- */
 
-void bpsr_passage_begin(struct bpsr_passage *passage, bool with_nccl) {
-    if (passage->op->status != 0) {
+void bpsr_passage_begin(struct bpsr_passage *passage, const struct bpsr_clique *clique) {
+    const struct bpsr_op *op = passage->op;
+    if (op->status != 0) {
         end(passage);
         return;
     }
-    passage->needs_nccl = with_nccl;
+    passage->clique = clique;
+    passage->needs_nccl = clique != NULL;
     passage->flows_left = 1;
-    for (struct bpsr_list *node; (node = bpsr_list_pop(&passage->flows)) != NULL;) {
+    if (clique == NULL) {
+        release_nccl(passage);
+    } else if (bpsr_op_locale(op)->is_whole &&
+               (bpsr_op_shares_blocks(op) || bpsr_op_pairs_blocks(op))) {
         passage->flows_left++;
-        bpsr_flow_start(BPSR_CONTAINER(node, struct bpsr_flow, in_passage), with_nccl);
+        bpsr_blocks_launch(passage);
+    }
+    for (struct bpsr_list *node;
+         op->status == 0 && (node = bpsr_list_pop(&passage->flows)) != NULL;) {
+        passage->flows_left++;
+        bpsr_flow_start(BPSR_CONTAINER(node, struct bpsr_flow, in_passage));
     }
     bpsr_passage_flow_ended(passage);
 }
@@ -203,5 +228,5 @@ void bpsr_staging_init(struct bpsr_staging *staging, const struct bpsr_context *
     staging->owner = owner;
     bpsr_list_init(&staging->passages);
     bpsr_lender_init(&staging->lender);
-    bpsr_clique_init(&staging->clique);
+    bpsr_cliques_init(&staging->cliques);
 }

@@ -18,25 +18,34 @@ struct bpsr_staging {
 
     uint32_t passages_made;
     struct bpsr_lender lender;
-    struct bpsr_clique clique;
+    struct bpsr_cliques cliques;
 };
 
 /* One operation's way through it. */
 struct bpsr_passage {
     struct bpsr_op *op;
-    struct bpsr_list in_staging, in_clique;
+    struct bpsr_list in_staging, in_cliques;
     struct bpsr_list flows; /* Until they start. */
     uint32_t number, flows_left;
     uint32_t partner; /* As a transfer's. */
     bool awaits_stream;
-    bool is_everyones; /* Its members include all ranks of this machine. */
+    uint8_t veto;      /* This rank's vote against NCCL, and then any member's. */
+    bool has_reserved; /* See cuda/trainer.h. */
     bool needs_nccl;   /* Its end on one rank alone would leave the others' kernels waiting. */
+    const struct bpsr_clique *clique; /* NULL unless it has begun with NCCL. */
     struct bpsr_errand errand;
     struct bpsr_gpu_work work;
+
+    /* If its blocks are one launch. */
+    struct bpsr_gpu_command *commands;
+    int64_t launched_ns;
 };
 
 void bpsr_staging_init(struct bpsr_staging *staging, const struct bpsr_context *context,
                        struct bpsr_gpu_owner owner);
+
+/* On the caller's thread, once no operation is left; as bpsr_gpu_close. It may be zeroed. */
+void bpsr_staging_close(struct bpsr_staging *staging, bool in_good_order);
 
 static inline struct bpsr_staging *bpsr_staging_of(const struct bpsr_op *op) {
     return BPSR_CONTAINER(op->calls->device, struct bpsr_staging, way);
@@ -47,8 +56,8 @@ static inline struct bpsr_staging *bpsr_staging_of(const struct bpsr_op *op) {
 int bpsr_staging_mark(struct bpsr_op *op, const void *const buffers[2], const uint64_t bytes[2],
                       size_t alignment, void *stream, struct bpsr_fault *fault);
 
-/* For the clique: the passage may begin. */
-void bpsr_passage_begin(struct bpsr_passage *passage, bool with_nccl);
+/* For the cliques: the passage may begin, through the host if clique is NULL. */
+void bpsr_passage_begin(struct bpsr_passage *passage, const struct bpsr_clique *clique);
 
 /* For flows. */
 void bpsr_passage_flow_ended(struct bpsr_passage *passage);

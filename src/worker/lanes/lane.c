@@ -150,6 +150,10 @@ static void open_slot(struct bpsr_partition *partition, uint16_t flags) {
     open.anchor.position = partition->virtual_lane.position;
     if (partition->records.block_count > 0)
         open.description.count = partition->records.block_count;
+    if (visit->is_vote) {
+        open.description.type = BPSR_UINT8;
+        open.description.rule = BPSR_MAX;
+    }
     if (bpsr_partition_is_home(partition))
         describe_home(partition, &open, pair);
     uint8_t body[BPSR_OPEN_BYTES];

@@ -32,6 +32,7 @@ struct bpsr_visit {
     uint32_t bytes, piece_bytes;
     uint16_t flags; /* Of its OPEN. */
     uint16_t summands, excused;
+    bool is_vote; /* As a transfer's. */
     struct bpsr_place place;
     struct bpsr_place machine; /* If it has parts, the relay merges this machine's members. */
 };

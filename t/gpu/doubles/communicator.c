@@ -1,7 +1,11 @@
 /* NCCL's double: its functions. A call that gives ncclInProgress advances only while it is polled,
  * so its kernels are truly not in the stream until then. DOUBLE_NCCL_VERSION sets the version,
- * and DOUBLE_NCCL_HOST an address at which it listens when NCCL would. */
+ * and DOUBLE_NCCL_HOST the address at which it listens when NCCL would (loopback).
+ *
+ * A call, or a group of them, counts as one "ncclLaunch". Real kernels of two communicators may
+ * deadlock, so here it is a breach to have both in flight. */
 #include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,11 +50,19 @@ const char *ncclGetLastError(ncclComm_t comm) {
 
 /* ---- Connecting ---- */
 
+static void choose_interface(void) {
+    struct ifaddrs *interfaces;
+    if (getifaddrs(&interfaces) == 0)
+        freeifaddrs(interfaces);
+}
+
+static pthread_once_t interface_chosen = PTHREAD_ONCE_INIT;
+
 /* The port stays open, like the one by which NCCL's processes watch one another. */
 static void *open_port(void *unused) {
     const char *host = getenv("DOUBLE_NCCL_HOST");
-    if (host == NULL)
-        return unused;
+    host = host != NULL ? host : "127.0.0.1";
+    pthread_once(&interface_chosen, choose_interface);
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = inet_addr(host)};
     int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) != 0 || listen(fd, 16) != 0)
@@ -145,13 +157,17 @@ static void require_idle(ncclComm_t comm, const char *call) {
 }
 
 static void launch_all(ncclComm_t comm) {
+    static _Atomic(ncclComm_t) latest;
+    if (atomic_exchange(&latest, comm) != comm && kernels_in_process > 0)
+        double_breach("two communicators have kernels in flight, which may deadlock");
+    double_enter("ncclLaunch");
     for (struct kernel *kernel; (kernel = comm->unlaunched) != NULL;) {
         comm->unlaunched = kernel->next;
-        comm->kernels++;
+        kernels_in_process++;
         if (double_launch(kernel->stream, &kernel->in, &kernel->out, run_kernel, kernel) !=
             CUDA_SUCCESS) {
             comm->error = ncclUnhandledCudaError;
-            comm->kernels--;
+            kernels_in_process--;
             free(kernel);
         }
     }
@@ -202,6 +218,14 @@ static void choose_factor(ncclComm_t comm, struct signature *signature) {
     signature->rule = ncclSum;
 }
 
+/* A group's messages move all at once. Here they go one by one, but in an order that all share. */
+static int place_in_group(const struct kernel *kernel) {
+    if (kernel->signature.verb != MESSAGE)
+        return 0;
+    int sender = kernel->signature.root;
+    return sender * DOUBLE_MOST_GPUS + (sender == kernel->peer ? kernel->comm->rank : kernel->peer);
+}
+
 /* Blocks are of count elements. Buffers may overlap only where one is this rank's block of the
  * other. */
 static ncclResult_t add(const char *call, struct kernel kernel, const void *in, int in_blocks,
@@ -225,8 +249,9 @@ static ncclResult_t add(const char *call, struct kernel kernel, const void *in, 
         double_breach("%s has buffers that overlap without being in place", call);
     group_depth++;
     struct kernel **end = &grouped;
-    while (*end != NULL)
+    while (*end != NULL && place_in_group(*end) <= place_in_group(&kernel))
         end = &(*end)->next;
+    kernel.next = *end;
     *end = malloc(sizeof kernel);
     **end = kernel;
     return ncclGroupEnd();
@@ -298,8 +323,9 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataTyp
 
 /* ---- Ending ---- */
 
+/* It frees memory, and so waits for other communicators' kernels too. */
 static ncclResult_t release(ncclComm_t comm, const char *call) {
-    while (comm->kernels > 0)
+    while (kernels_in_process > 0)
         usleep(1000);
     for (struct kernel *kernel; (kernel = comm->unlaunched) != NULL; free(kernel))
         comm->unlaunched = kernel->next;

@@ -1,4 +1,5 @@
-/* NCCL's double: what its kernels do. */
+/* NCCL's double: what its kernels do. With DOUBLE_WRONG_SUM set, one element of each sum is wrong.
+ */
 #include "kernel.h"
 
 #include <poll.h>
@@ -11,6 +12,8 @@
 #define POLL_MS 5
 #define PATIENCE_MS 30000
 #define NCCL_BFLOAT16 ((ncclDataType_t)9) /* Older headers name it only for C++. */
+
+atomic_int kernels_in_process;
 
 size_t element_bytes(ncclDataType_t type) {
     static const size_t sizes[] = {
@@ -130,6 +133,8 @@ static bool reduce(const struct kernel *kernel, int root, const char *in, char *
     bool goes_on = is_first || move(comm, before, earlier, bytes, false);
     if (goes_on && !is_first)
         combine(&kernel->signature, own, earlier);
+    if (comm->rank == root && getenv("DOUBLE_WRONG_SUM") != NULL)
+        own[bytes - 1] ^= 0x20;
     if (goes_on && comm->rank == root)
         memcpy(out, own, bytes);
     else if (goes_on)
@@ -195,5 +200,5 @@ void run_kernel(void *kernel, bool alive) {
     if (error != ncclSuccess)
         comm->error = error;
     free(kernel);
-    comm->kernels--;
+    kernels_in_process--;
 }

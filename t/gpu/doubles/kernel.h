@@ -16,7 +16,6 @@ struct ncclComm {
     bool is_connected, is_finalized;
     _Atomic ncclResult_t error;
     atomic_bool is_aborted;
-    atomic_int kernels;        /* Launched, and not over. */
     struct kernel *unlaunched; /* Of a group that has given ncclInProgress. */
     int polls_left;
     int scaling_count;
@@ -51,6 +50,9 @@ struct kernel {
     int peer; /* Of a message. */
     struct double_access in, out;
 };
+
+/* Launched, and not over. */
+extern atomic_int kernels_in_process;
 
 size_t element_bytes(ncclDataType_t type);
 
