@@ -7,9 +7,12 @@ waiter's stream follow that one.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 
 import torch
+
+from .._handle import JobThread
 
 # A rank has one GPU. torch's current device won't do: a program need never set it.
 _own_gpu: torch.device | None = None
@@ -25,6 +28,8 @@ class Stream:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        if isinstance(threading.current_thread(), JobThread):
+            adopt_gpu()
         # The device first, or leaving the stream would make a context on this thread's own, GPU 0.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             yield
@@ -39,6 +44,13 @@ def note(device: torch.device) -> None:
     global _own_gpu
     if device.type == "cuda":
         _own_gpu = device
+
+
+def adopt_gpu() -> None:
+    """For bpsr's own threads, which complete futures and run the program's callbacks. With no
+    device set, those would make a context on GPU 0."""
+    if _own_gpu is not None:
+        torch.cuda.set_device(_own_gpu)
 
 
 def current() -> Stream | None:

@@ -72,6 +72,11 @@ def use_stream(stream):
         _thread.stream = before
 
 
+def device_set():
+    """What the calling thread has set for good, or None."""
+    return getattr(_thread, "device", None)
+
+
 def _base(host):
     return host.untyped_storage().data_ptr()
 
@@ -176,6 +181,7 @@ def install(gpu):
     torch.cuda._lazy_init = lambda: None
     torch.cuda.current_stream, torch.cuda.stream = current_stream, use_stream
     torch.cuda.get_device_capability = lambda device: (9, 0)
+    torch.cuda.set_device = lambda device: setattr(_thread, "device", device)
     torch.cuda.device = lambda device: contextlib.nullcontext()
     torch.zeros, torch.empty_strided = map(_making_on_device, (torch.zeros, torch.empty_strided))
 

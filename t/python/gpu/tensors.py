@@ -1,8 +1,12 @@
 """The torch backend and byteps.torch on pretended CUDA tensors, against the same in host memory."""
 
+import ctypes
 import gc
+import os
 import pathlib
+import queue
 import sys
+import threading
 import time
 import weakref
 
@@ -94,6 +98,30 @@ def check_the_stream_is_passed_and_tensors_are_held():
     assert whole.cpu().tolist() == [1.0] * 4 + [2.0] * 4
 
 
+def check_threads_that_run_callbacks_have_set_their_device():
+    seen = queue.SimpleQueue()
+
+    def look(_):
+        seen.put((threading.current_thread().name, pretend.device_set()))
+
+    dist.all_reduce(cuda(torch.ones(1)))
+    # A future of CUDA tensors needs a real GPU. These end only once the other rank has come.
+    for looker in range(SIZE):
+        if dist.get_rank() != looker:
+            bpsr.barrier(name="attached")
+        handle = bpsr.push_pull_async(torch.ones(1).numpy(), name="looked at")
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        if dist.get_rank() == looker:
+            handle.add_done_callback(look)
+            future.then(look)
+            bpsr.barrier(name="attached")
+        handle.wait()
+        future.wait()
+    threads = dict(seen.get(timeout=60) for _ in range(2))
+    assert threads == {"bpsr": pretend.DEVICE, "bpsr.torch": pretend.DEVICE}
+    assert pretend.device_set() is None
+
+
 def check_memories_must_agree():
     tensor = torch.ones(3)
     with pytest.raises(bpsr.Error, match="on a GPU"):
@@ -181,6 +209,9 @@ def check_a_failure_is_an_error():
 
 
 def body(rank):
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    if rank == 1 and "TEST_TRAINER_USES_NCCL" in os.environ:
+        assert ctypes.CDLL("libnccl.so.2").ncclGetUniqueId(ctypes.create_string_buffer(128)) == 0
     # One GPU, since the NCCL that torch has loaded is the real one.
     pretend.install(0)
     harness.init(rank, SIZE, "gpu")

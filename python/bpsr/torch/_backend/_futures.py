@@ -227,7 +227,7 @@ def future_of(
         if (failure := first_failure(handles)) is not None:
             future._fail(str(failure), failure)
         elif gpus:
-            # A thread that has set no device would make a context on GPU 0.
+            # This may be the program's thread, which need not have set its device.
             with torch.cuda.device(gpus[0]):
                 future.set_result(outcome(handles, result))
         else:

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 
 from ... import _ending
+from .. import _streams
 
 _tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
 _idle = threading.Semaphore(0)
@@ -20,6 +21,7 @@ _stopped = False
 def _serve() -> None:
     while task := _tasks.get():
         try:
+            _streams.adopt_gpu()
             task()
         except Exception:
             traceback.print_exc()
