@@ -134,6 +134,21 @@ void try_stale(struct trial *trial) {
     tensor_free(trial, tensor);
 }
 
+/* The victim's kernel fails in a launch that has all of an all-to-all. */
+void try_failed_blocks(struct trial *trial) {
+    size_t count = trial->scale, bytes = 4 * count * (size_t)trial->size;
+    struct tensor tensor = tensor_new(trial, 2 * bytes);
+    bpsr_op *op;
+    REQUIRE(trial->doubles.fail != NULL);
+    if (trial->rank == VICTIM)
+        trial->doubles.fail("ncclKernel", 2, ncclSystemError);
+    REQUIRE_OK(bpsr_all_to_all(trial->job, tensor.gpu, tensor.gpu + bytes, count, NULL, NULL,
+                               BPSR_INT32, ON_GPU(.stream = trial->stream), &op));
+    REQUIRE_ERROR(finish(op), BPSR_ERR_DEVICE, "on GPU 1");
+    tensor_free(trial, tensor);
+    end_failed_job(trial);
+}
+
 /* The argument is what every rank's error must mention. */
 void try_error(struct trial *trial) {
     int status = sum_until_failure(trial, false);

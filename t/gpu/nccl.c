@@ -152,6 +152,7 @@ void try_trainer(struct trial *trial) {
         sum_once(trial, 1, trial->scale);
     else
         own_open(trial, &own);
+    REQUIRE(!is_later || !bpsr_trainer_uses_nccl());
     for (uint64_t step = 0; step < 4; step++) {
         bool opens = is_later && step == 0;
         struct tensor ours =
@@ -179,6 +180,7 @@ void try_trainer(struct trial *trial) {
         addend_check(trial, ours, step, EVERYONE, trial->stream);
         REQUIRE(trial->doubles.calls == NULL || calls_of(trial, "ncclLaunch") == launches + 1);
     }
+    REQUIRE(bpsr_trainer_uses_nccl());
     own_close(trial, &own);
 }
 

@@ -1,6 +1,7 @@
 /* Makes each call twice, on the GPU and in host memory, and compares the results. With the argument
  * "exact" they must have the same bits; otherwise NCCL's sums of floats may be rounded its way. */
 #include "base/util.h"
+#include "cuda/trainer.h"
 #include "trial.h"
 
 enum collective {
@@ -237,6 +238,8 @@ void try_launches(struct trial *trial) {
         }
         bpsr_group_destroy(call.group);
     }
+    /* None of the threads that NCCL started for bpsr was taken for the trainer's. */
+    REQUIRE(!bpsr_trainer_uses_nccl());
 }
 
 /* The first operation finds a rank that has no buffer, and so no GPU to give NCCL. */

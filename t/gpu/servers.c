@@ -1,4 +1,4 @@
-/* The scenario in which a server comes and drains while CUDA tensors move. */
+/* Scenarios in which servers come, drain and die while CUDA tensors move. */
 #include <signal.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -7,7 +7,8 @@
 #include "trial.h"
 
 enum {
-    VISITS = 2
+    VISITS = 2,
+    IN_FLIGHT = 8,
 };
 
 static pid_t start_daemon(const char *program, const char *flag, const char *address) {
@@ -51,4 +52,29 @@ void try_servers(struct trial *trial) {
         REQUIRE(server == 0 || (waitpid(server, &status, 0) == server && status == 0));
     }
     REQUIRE(info_of(trial).epoch >= first_epoch + 2 * VISITS);
+}
+
+/* One of two servers is killed with sums in flight, all of which must still be exact. */
+void try_servers_dying(struct trial *trial) {
+    pid_t servers[2] = {0};
+    struct tensor tensors[IN_FLIGHT];
+    bpsr_op *ops[IN_FLIGHT];
+    int status = 0;
+    for (int i = 0; trial->rank == 0 && i < 2; i++)
+        servers[i] = start_daemon("./bpsr-server", "--scheduler", trial->address);
+    work_until_there_are(trial, 2);
+    for (int i = 0; i < IN_FLIGHT; i++)
+        tensors[i] = addend_new(trial, (uint64_t)i, 32 * trial->scale, trial->stream);
+    for (int i = 0; i < IN_FLIGHT; i++)
+        ops[i] = start_sum(trial, tensors[i], ON_GPU(.stream = trial->stream));
+    for (int i = 0; i < IN_FLIGHT; i++) {
+        REQUIRE_OK(finish(ops[i]));
+        REQUIRE(i > 0 || trial->rank != 0 || kill(servers[0], SIGKILL) == 0);
+    }
+    for (int i = 0; i < IN_FLIGHT; i++)
+        addend_check(trial, tensors[i], (uint64_t)i, ~0u, trial->stream);
+    work_until_there_are(trial, 1);
+    REQUIRE(trial->rank != 0 || kill(servers[1], SIGTERM) == 0);
+    work_until_there_are(trial, 0);
+    REQUIRE(trial->rank != 0 || (waitpid(servers[1], &status, 0) == servers[1] && status == 0));
 }

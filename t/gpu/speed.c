@@ -4,7 +4,7 @@
 #include "trial.h"
 
 #define ROUNDS 7
-#define TARGET 0.7
+#define TARGET 0.9
 
 struct race {
     struct tensor tensor, other;
@@ -46,7 +46,8 @@ static double rate_of(struct trial *trial, const struct race *race,
     return (double)race->tensor.bytes / seconds[ROUNDS / 2] / 1e9;
 }
 
-/* With the argument "judged", missing the target fails. */
+/* It can't beat the slower of its bounds, so the target is a share of that. With the argument
+ * "judged", missing it fails. */
 void try_speed(struct trial *trial) {
     size_t count = 256 * trial->scale / sizeof(uint32_t);
     sum_once(trial, 1, count);
@@ -60,15 +61,10 @@ void try_speed(struct trial *trial) {
     CUDA(cuStreamDestroy, race.second);
     if (trial->rank != 0)
         return;
-    bool applies = copies <= host, is_met = gpu >= TARGET * copies;
-    printf("%.0f MiB, GB/s a rank: two-way pinned copies %.2f, host push-pull %.2f, CUDA push-pull "
-           "%.2f\n%.0f%% of the copies and %.0f%% of the host's rate; the target of %.0f%% of the "
-           "copies %s\n",
-           (double)race.tensor.bytes / (double)BPSR_MIB, copies, host, gpu, 100 * gpu / copies,
-           100 * gpu / host, 100 * TARGET,
-           is_met    ? "is met"
-           : applies ? "is MISSED"
-                     : "doesn't apply, since the host's sum is the bottleneck");
+    double share = gpu / fmin(copies, host);
+    printf("= %.0f%% of its bound, target %.0f%%: %.2f GB/s, two-way pinned copies %.2f, host "
+           "memory %.2f\n",
+           100 * share, 100 * TARGET, gpu, copies, host);
     fflush(stdout);
-    REQUIRE(is_met || !applies || strcmp(trial->argument, "judged") != 0);
+    REQUIRE(share >= TARGET || strcmp(trial->argument, "judged") != 0);
 }

@@ -11,11 +11,12 @@
 #include "base/util.h"
 
 #define LIMIT_SECONDS 200
+#define NO_GPU 77
 
 static const char usage[] =
     "Usage: trial LAYOUT GPUS [[RANK:]NAME=VALUE]... SCENARIO[:ARGUMENT]...\n"
     "LAYOUT has a digit for each rank's machine, and GPUS one for its GPU.\n"
-    "With no argument, prints the number of GPUs.\n";
+    "With no argument, prints the number of GPUs; the status is 77 if there is none.\n";
 
 static const struct scenario {
     const char *name;
@@ -39,6 +40,7 @@ static const struct scenario {
     {"join", try_join},
     {"threads", try_threads},
     {"servers", try_servers},
+    {"servers-dying", try_servers_dying},
     {"refusals", try_refusals},
     {"failure", try_failure},
     {"death", try_death},
@@ -47,6 +49,7 @@ static const struct scenario {
     {"all-slow", try_all_slow},
     {"all-stuck", try_all_stuck},
     {"stale", try_stale},
+    {"failed-blocks", try_failed_blocks},
     {"error", try_error},
     {"misuse", try_misuse},
     {"calls", try_calls},
@@ -135,16 +138,19 @@ static void hold_port(char *address, size_t capacity) {
     snprintf(address, capacity, "127.0.0.1:%u", ntohs(bound.sin_port));
 }
 
+/* A driver that is there but fails is no sign that there is no GPU. */
 static int print_gpu_count(void) {
-    struct bpsr_driver driver;
+    struct bpsr_driver driver = {0};
     int count = 0;
     if (bpsr_driver_load(&driver, bpsr_thread_fault()) != 0 ||
         BPSR_DRIVER_CALL(&driver, -1, bpsr_thread_fault(), cuDeviceGetCount, &count) != 0) {
         fprintf(stderr, "%s\n", bpsr_error());
-        return 1;
+        if (dlopen(BPSR_DRIVER_LIBRARY, RTLD_NOW) == NULL)
+            return strstr(dlerror(), BPSR_DRIVER_LIBRARY ": cannot open") != NULL ? NO_GPU : 1;
+        return driver.cuInit != NULL && driver.cuInit(0) == CUDA_ERROR_NO_DEVICE ? NO_GPU : 1;
     }
     printf("%d\n", count);
-    return 0;
+    return count > 0 ? 0 : NO_GPU;
 }
 
 int main(int argc, char **argv) {
@@ -158,7 +164,7 @@ int main(int argc, char **argv) {
     char address[32];
     hold_port(address, sizeof address);
     trial.address = address;
-    trial.has_daemons = strcmp(argv[argc - 1], "servers") == 0;
+    trial.has_daemons = strncmp(argv[argc - 1], "servers", strlen("servers")) == 0;
     if (trial.has_daemons)
         start_scheduler(&trial);
     alarm(LIMIT_SECONDS);

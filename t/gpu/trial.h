@@ -106,13 +106,13 @@ void try_chain(struct trial *trial);
 
 /* servers.c. It runs the daemons of the current folder. */
 void start_scheduler(const struct trial *trial);
-void try_servers(struct trial *trial);
+void try_servers(struct trial *trial), try_servers_dying(struct trial *trial);
 
 /* failures.c */
 void try_refusals(struct trial *trial), try_failure(struct trial *trial),
     try_death(struct trial *trial);
 void try_all_slow(struct trial *trial), try_all_stuck(struct trial *trial);
-void try_stale(struct trial *trial);
+void try_stale(struct trial *trial), try_failed_blocks(struct trial *trial);
 void try_leaving(struct trial *trial), try_stuck(struct trial *trial),
     try_error(struct trial *trial);
 void try_misuse(struct trial *trial), try_calls(struct trial *trial);

@@ -13,10 +13,15 @@ pytestmark = pytest.mark.timeout(300)
 
 
 @pytest.fixture(scope="module")
-def outcomes(build, torch_python, tmp_path_factory):
-    doubles = build / "t/gpu/doubles/.libs"
-    if not (doubles / "libcuda.so.1").exists():
+def doubles(build):
+    folder = build / "t/gpu/doubles/.libs"
+    if not (folder / "libcuda.so.1").exists():
         pytest.skip(f"needs the driver's double: make -C {build} t/gpu/trial")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def outcomes(doubles, torch_python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
     return folder, run(folder, [torch_python, SCRIPT, folder], TEST_DOUBLES=doubles)
 
@@ -28,11 +33,13 @@ def test_tensors(outcomes, check):
         assert outcome == "passed", outcome
 
 
-def test_the_nccl_that_torch_loaded_is_found(outcomes):
-    """Had it not been, that would be the reason given."""
+def test_the_nccl_that_torch_loaded_is_found_unused(outcomes):
+    """Had it not been found, or had it seemed to be the trainer's, that would be the reason."""
     assert re.search("not NCCL.* 0 and 1 .*GPU", outcomes[1])
 
 
-def test_the_script_for_real_gpus_runs_on_the_processor(torch_python, tmp_path):
-    command = [torch_python, HERE.parent / "gpu/real_torch.py", "cpu"]
-    assert "times Gloo" in run(tmp_path, command)
+def test_a_trainer_that_has_used_the_real_nccl_is_seen(doubles, torch_python, tmp_path):
+    command = [torch_python, SCRIPT, tmp_path, "check_backend_collectives"]
+    output = run(tmp_path, command, TEST_DOUBLES=doubles, TEST_TRAINER_USES_NCCL="1")
+    assert re.search("not NCCL.*rank 1.*trainer", output)
+    assert (tmp_path / "check_backend_collectives.0").read_text() == "passed"

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "state.h"
@@ -40,7 +41,7 @@ void double_breach(const char *format, ...) {
 uint32_t double_random(uint32_t bound) {
     static _Thread_local unsigned seed;
     if (seed == 0)
-        seed = (unsigned)gettid() * 2654435761u;
+        seed = (unsigned)syscall(SYS_gettid) * 2654435761u;
     return (uint32_t)rand_r(&seed) % bound;
 }
 

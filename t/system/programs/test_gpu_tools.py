@@ -2,13 +2,11 @@
 
 import json
 import os
-import pathlib
 import sys
 
 import processes
 import pytest
 
-SOURCE = pathlib.Path(__file__).resolve().parents[3]
 UUIDS = ",".join(f"GPU-{n}8a7b6c5-d4e3-f2a1-b0c9-d8e7f6a5b4c3" for n in range(3))
 
 
@@ -100,5 +98,3 @@ def test_without_a_driver_the_error_says_so(build):
     result = bench(build, "-n 1", "-s 4K")
     assert result.returncode != 0
     assert "can't load NVIDIA's driver" in result.stderr or "no CUDA support" in result.stderr
-    if (build / "t/gpu/trial").exists():
-        assert run(SOURCE / "t/gpu/run", build).returncode == 77
