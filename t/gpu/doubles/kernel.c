@@ -134,7 +134,8 @@ static bool reduce(const struct kernel *kernel, int root, const char *in, char *
     if (goes_on && !is_first)
         combine(&kernel->signature, own, earlier);
     if (comm->rank == root && getenv("DOUBLE_WRONG_SUM") != NULL)
-        own[bytes - 1] ^= 0x20;
+        memset(own + bytes - element_bytes(kernel->signature.type), 0x55,
+               element_bytes(kernel->signature.type));
     if (goes_on && comm->rank == root)
         memcpy(out, own, bytes);
     else if (goes_on)
