@@ -134,6 +134,21 @@ void try_stale(struct trial *trial) {
     tensor_free(trial, tensor);
 }
 
+/* The victim's kernel fails in a launch that has all of an all-to-all. */
+void try_failed_blocks(struct trial *trial) {
+    size_t count = trial->scale, bytes = 4 * count * (size_t)trial->size;
+    struct tensor tensor = tensor_new(trial, 2 * bytes);
+    bpsr_op *op;
+    REQUIRE(trial->doubles.fail != NULL);
+    if (trial->rank == VICTIM)
+        trial->doubles.fail("ncclKernel", 2, ncclSystemError);
+    REQUIRE_OK(bpsr_all_to_all(trial->job, tensor.gpu, tensor.gpu + bytes, count, NULL, NULL,
+                               BPSR_INT32, ON_GPU(.stream = trial->stream), &op));
+    REQUIRE_ERROR(finish(op), BPSR_ERR_DEVICE, "on GPU 1");
+    tensor_free(trial, tensor);
+    end_failed_job(trial);
+}
+
 /* The argument is what every rank's error must mention. */
 void try_error(struct trial *trial) {
     int status = sum_until_failure(trial, false);
@@ -250,35 +265,6 @@ void try_calls(struct trial *trial) {
                     trial->doubles.calls(call));
         next += length;
     }
-}
-
-#define OWN_NCCL(X)                                                                                \
-    X(ncclGetUniqueId) X(ncclCommInitRankConfig) X(ncclCommGetAsyncError) X(ncclAllReduce)
-
-static void call_nccl_out_of_order(struct trial *trial, struct tensor tensor) {
-    static const char *const names[] = {OWN_NCCL(BPSR_SYMBOL_TEXT)};
-    struct {
-        OWN_NCCL(BPSR_SYMBOL_FIELD)
-    } nccl;
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    ncclUniqueId id;
-    ncclComm_t comm;
-    bpsr_op *op;
-    config.blocking = 0;
-    REQUIRE(bpsr_symbols_find(dlopen("libnccl.so.2", RTLD_NOW), names, BPSR_COUNT(names), &nccl) ==
-            NULL);
-    nccl.ncclGetUniqueId(&id);
-    REQUIRE_OK(bpsr_broadcast(trial->job, &id, sizeof id, BPSR_UINT8, 0, NULL, &op));
-    REQUIRE_OK(finish(op));
-    ncclResult_t state = nccl.ncclCommInitRankConfig(&comm, trial->size, id, trial->rank, &config);
-    for (int call = 0; call <= 2; call++) {
-        while (state == ncclInProgress)
-            nccl.ncclCommGetAsyncError(comm, &state);
-        if (call < 2)
-            state = nccl.ncclAllReduce(tensor.gpu, tensor.gpu, 1 + (size_t)(call + trial->rank) % 2,
-                                       ncclInt32, ncclSum, comm, trial->stream);
-    }
-    CUDA(cuStreamSynchronize, trial->stream);
 }
 
 /* Each of these must end the process. */

@@ -91,6 +91,7 @@ void hold_release(struct hold *hold);
 
 /* results.c */
 void try_types(struct trial *trial), try_collectives(struct trial *trial);
+void try_launches(struct trial *trial);
 void try_extremes(struct trial *trial), try_empty_start(struct trial *trial);
 
 /* compression.c */
@@ -105,16 +106,21 @@ void try_chain(struct trial *trial);
 
 /* servers.c. It runs the daemons of the current folder. */
 void start_scheduler(const struct trial *trial);
-void try_servers(struct trial *trial);
+void try_servers(struct trial *trial), try_servers_dying(struct trial *trial);
 
 /* failures.c */
 void try_refusals(struct trial *trial), try_failure(struct trial *trial),
     try_death(struct trial *trial);
 void try_all_slow(struct trial *trial), try_all_stuck(struct trial *trial);
-void try_stale(struct trial *trial);
+void try_stale(struct trial *trial), try_failed_blocks(struct trial *trial);
 void try_leaving(struct trial *trial), try_stuck(struct trial *trial),
     try_error(struct trial *trial);
 void try_misuse(struct trial *trial), try_calls(struct trial *trial);
+
+/* nccl.c */
+void try_groups(struct trial *trial), try_remaining(struct trial *trial);
+void try_trainer(struct trial *trial), try_one_trainer(struct trial *trial);
+void call_nccl_out_of_order(struct trial *trial, struct tensor tensor);
 
 /* listeners.c */
 void try_listeners(struct trial *trial);
