@@ -126,8 +126,9 @@ int bpsr_init_wait(bpsr_job *job, int timeout_ms);
 
 /* Leaves the job and frees it. Unfinished operations fail with BPSR_ERR_CANCELLED; their handles
  * stay valid until bpsr_wait. A rank that hosts a server or the scheduler returns once the other
- * ranks have left, and a relay once those of its machine have. Returns the job's failure, if it had
- * one. No other thread may still be using job. NULL is ignored. */
+ * ranks have left, as does one whose weights a bpsr-server may lose, and a relay once those of its
+ * machine have. Returns the job's failure, if it had one. No other thread may still be using job.
+ * NULL is ignored. */
 int bpsr_shutdown(bpsr_job *job);
 
 /* Fails the whole job, or its join, on every node, giving reason (may be NULL). Doesn't wait. */

@@ -27,6 +27,11 @@ def with_variables(variables, words):
     return shlex.join(["exec", "env", *(f"{k}={v}" for k, v in variables.items()), *words])
 
 
+def team_token(machines, variables):
+    command = with_variables(variables, ["bpsr-sched", "--team-token", "vision"])
+    return machines.run("node0", command).strip()
+
+
 def stop(sched, *servers):
     """As either manager would. They have outlived the job, and the servers end in good order."""
     assert [each.process.poll() for each in (sched, *servers)] == [None] * (1 + len(SERVERS))
@@ -53,7 +58,7 @@ def test_systemd_accepts_the_units(build, tmp_path):
     assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
 
-def test_the_units_commands_serve_one_job_after_another(machines):
+def test_the_units_commands_serve_two_jobs_at_once(machines):
     lines = (EXAMPLES / "systemd/bpsr.env").read_text().splitlines()
     variables = dict(line.split("=", 1) for line in lines if not line.startswith("#"))
     machines.run("node0", *recipe("The token"))
@@ -68,9 +73,11 @@ def test_the_units_commands_serve_one_job_after_another(machines):
     daemons = [start("node0", UNITS[0]), *(start(name, UNITS[1]) for name in SERVERS)]
     job = {"DMLC_PS_ROOT_URI": "node0", "DMLC_NUM_WORKER": 3}
     job["DMLC_NUM_SERVER"] = len(SERVERS)
-    for name in ("first", "second"):
-        job["BPSR_JOB_ID"] = name
-        wait_for_success([machines.start(n, with_variables(job, ["./train"])) for n in WORKERS])
+    token = team_token(machines, {"BPSR_TOKEN_FILE": credentials / "token"})
+    jobs = [job | {"BPSR_JOB_ID": "first"}, job | {"BPSR_JOB_ID": "second", "BPSR_TOKEN": token}]
+    wait_for_success(
+        [machines.start(n, with_variables(each, ["./train"])) for each in jobs for n in WORKERS]
+    )
     stop(*daemons)
     machines.check_servers_summed(ranks=2 * len(WORKERS))
 
@@ -88,6 +95,7 @@ def test_the_manifests_fit_the_schema(version):
 
 def test_the_manifests_commands_run_a_job(machines):
     objects, secret = manifests(), {("bpsr", "token"): secrets.token_hex()}
+    secret["bpsr-team", "token"] = team_token(machines, {"BPSR_TOKEN": secret["bpsr", "token"]})
     fields = {"metadata.labels['batch.kubernetes.io/controller-uid']": str(uuid.uuid4())}
     sched, server = (objects["Deployment", name]["spec"] for name in ("bpsr-sched", "bpsr-server"))
     job = objects["Job", "train"]["spec"]
@@ -119,8 +127,9 @@ def test_the_manifests_commands_run_a_job(machines):
         return machines.start(machine, with_variables(variables, words))
 
     daemons = [start("node1", sched), *(start(name, server) for name in SERVERS)]
+    patient = {"DMLC_NUM_SERVER": len(SERVERS)}  # Here the servers are still starting.
     wait_for_success(
-        [start(name, job, JOB_COMPLETION_INDEX=i) for i, name in enumerate(WORKERS)],
+        [start(name, job, JOB_COMPLETION_INDEX=i, **patient) for i, name in enumerate(WORKERS)],
         DEADLINE_SECONDS,
     )
     stop(*daemons)

@@ -1,4 +1,4 @@
-# The scheduler and the servers, which serve many jobs at once.
+# A pool: the scheduler and the servers serve many jobs at once, which outlive any of these pods.
 apiVersion: v1
 kind: Service
 metadata: {name: bpsr-sched}
@@ -26,7 +26,9 @@ spec:
       containers:
         - name: sched
           image: registry.example/bpsr-server
-          command: [bpsr-sched, --persist]
+          # The metrics need no token, and name every team's jobs.
+          command: [bpsr-sched, --persist, --metrics-port, "9400"]
+          ports: [{name: metrics, containerPort: 9400}]
           env:
             - name: BPSR_TOKEN
               valueFrom:
@@ -52,14 +54,17 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             - topologyKey: kubernetes.io/hostname
               labelSelector:
-                matchExpressions: [{key: app, operator: In, values: [bpsr-server, train]}]
+                matchExpressions: [{key: app, operator: In, values: [bpsr-server, bpsr-worker]}]
       containers:
         - name: server
           image: registry.example/bpsr-server
           command: [bpsr-server, --persist, --scheduler, bpsr-sched, --cores, "4"]
           env:
+            # For all jobs, and for any one.
+            - {name: BPSR_SERVER_MEMORY, value: 8G}
+            - {name: BPSR_JOB_MEMORY, value: 4G}
             - name: BPSR_TOKEN
               valueFrom:
                 secretKeyRef: {name: bpsr, key: token}
           resources:
-            requests: {cpu: "4", memory: 2Gi}
+            requests: {cpu: "4", memory: 10Gi}

@@ -6,7 +6,7 @@ spec:
   # This gives the pods the names train-0.train, train-1.train and so on.
   clusterIP: None
   publishNotReadyAddresses: true
-  selector: {app: train}
+  selector: {app: bpsr-worker, job: train}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -18,7 +18,7 @@ spec:
   backoffLimit: 0
   template:
     metadata:
-      labels: {app: train}
+      labels: {app: bpsr-worker, job: train}
     spec:
       subdomain: train
       restartPolicy: Never
@@ -35,13 +35,12 @@ spec:
             - train.py
           env:
             - {name: DMLC_PS_ROOT_URI, value: bpsr-sched}
-            - {name: DMLC_NUM_SERVER, value: "3"}
             # A Job that replaces this one has another, so their pods never meet.
             - name: BPSR_JOB_ID
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
             - name: BPSR_TOKEN
               valueFrom:
-                secretKeyRef: {name: bpsr, key: token}
+                secretKeyRef: {name: bpsr-team, key: token}
           resources:
             limits: {nvidia.com/gpu: 2}
