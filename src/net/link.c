@@ -585,7 +585,7 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     bpsr_list_init(&link->unreceipted);
     /* A stopped peer can hold up a whole port, so a channel's socket must be the first to time out. */
     link->timeout_ns = connection->rdma_device != NULL ? timeout_ns * 3 / 2 : timeout_ns;
-    link->ping_ns = connection->peer_timeout_ns / 10;
+    link->ping_ns = bpsr_min(connection->peer_timeout_ns / 10, bpsr_longest_quiet_ns(connection));
     link->pulse_ns =
         bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 10);
     link->resumption = has_name ? bpsr_resumption_new(link, connection) : NULL;

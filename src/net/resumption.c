@@ -7,6 +7,8 @@
 #define CONNECTING_NS (200 * BPSR_MILLISECOND)
 #define HANDSHAKE_NS BPSR_SECOND
 #define GRACE_AFTER_END_NS (300 * BPSR_MILLISECOND)
+#define GRACE_AFTER_CONTROL_RESET_NS (850 * BPSR_MILLISECOND)
+#define GRACE_AFTER_LANE_RESET_NS (2500 * BPSR_MILLISECOND)
 
 enum {
     /* Hang-ups in place of a position. That is how a peer says that it knows no such link. */
@@ -232,7 +234,8 @@ static int64_t grace_ns(const struct bpsr_resumption *resumption, const struct b
     int64_t timeout_ns = resumption->link->timeout_ns;
     if (resumption->shaky_ns > 0)
         return timeout_ns;
-    return fault->error != 0 ? timeout_ns / 4 : bpsr_min(GRACE_AFTER_END_NS, timeout_ns / 4);
+    int64_t after_reset_ns = resumption->connection.tuning != NULL ? GRACE_AFTER_LANE_RESET_NS : GRACE_AFTER_CONTROL_RESET_NS;
+    return bpsr_min(fault->error != 0 ? after_reset_ns : GRACE_AFTER_END_NS, timeout_ns / 4) + 4 * resumption->connection.round_trip_ns;
 }
 
 bool bpsr_resumption_survive(struct bpsr_resumption *resumption, const struct bpsr_fault *fault) {

@@ -27,8 +27,8 @@ int main(int argc, char **argv) {
         .name = "bpsr-sched",
         .usage = "[FLAG]...",
         .summary =
-            "Brings the workers and servers of one training job together, watches them, and\n"
-            "exits when the job ends.",
+            "Brings the workers and servers of a training job together, watches them, and exits\n"
+            "when the job ends. With --persist it stays, for any number of jobs.",
         .flags = flags,
         .on_flag = on_flag,
         .context = &team,

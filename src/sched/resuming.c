@@ -313,7 +313,9 @@ static void enter(struct bpsr_sched_job *job, struct bpsr_peer *worker, struct a
     review(job);
 }
 
-/* One that is only hung up on goes on without a scheduler, and tries again. */
+/* One that is only hung up on goes on without a scheduler, and tries again. This scheduler may be
+ * the one that it lost, and have given it up. A plain job needs all of its ranks, so it may be
+ * resumed all the same; of an elastic one, a part would train alone. */
 static void take_worker(struct bpsr_peer *worker, struct account *account) {
     static const struct bpsr_fault too_late = {
         .status = BPSR_ERR_PEER,
@@ -323,12 +325,16 @@ static void take_worker(struct bpsr_peer *worker, struct account *account) {
     struct bpsr_sched_job *job = find_job(sched, account->standing.job);
     const char *obstacle = "the scheduler is another job's";
     uint32_t rank = account->roster.node;
+    bool is_given_up = job != NULL ? job->state != BPSR_JOB_RESUMING
+                                   : bpsr_id_equal(account->standing.scheduler, sched->id);
     if (job != NULL && (!bpsr_id_equal(job->team, worker->team) || job->size != account->roster.size)) {
         job = NULL;
-    } else if (job != NULL ? job->state != BPSR_JOB_RESUMING
-                           : bpsr_id_equal(account->standing.scheduler, sched->id)) {
+    } else if (is_given_up && account->progress.seal.number > 0) {
         bpsr_peer_dismiss(worker, &too_late);
         return;
+    } else if (is_given_up && job != NULL) {
+        obstacle = "the scheduler has yet to notice that it lost this rank";
+        job = NULL;
     } else if (job == NULL && !sched->embedded && bpsr_admission_knows_id(worker)) {
         job = begin_resuming(worker, account, &obstacle);
     }

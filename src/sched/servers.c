@@ -74,6 +74,11 @@ static void rest(struct bpsr_node *server, int64_t rest_ns) {
 
 void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *why) {
     const struct bpsr_sched *sched = server->job->sched;
+    struct bpsr_fault complaint;
+    /* It hung up for a reason, which only it knows. */
+    if (why->cause == BPSR_CAUSE_HUNG_UP && server->complaint != NULL &&
+        server->complaint->cause != BPSR_CAUSE_HUNG_UP)
+        why = memcpy(&complaint, server->complaint, sizeof complaint);
     if (server->state == BPSR_NODE_SEATED && !server->seat.serves)
         bpsr_log(sched->log, BPSR_LOG_WARNING, "the job goes on without a new server: %s",
                  why->text);

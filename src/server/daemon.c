@@ -121,7 +121,7 @@ static void tenant_heard_of_leaver(struct bpsr_server *server) {
     if (!tenant->is_orphan || slots == NULL)
         return;
     bpsr_server_tell_leavers(server);
-    if (bpsr_list_empty(&server->shards[0].inlets))
+    if (bpsr_server_is_deserted(server))
         bpsr_server_retire(server);
 }
 

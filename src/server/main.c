@@ -25,7 +25,8 @@ int main(int argc, char **argv) {
     static const struct bpsr_program program = {
         .name = "bpsr-server",
         .usage = "[FLAG]...",
-        .summary = "Sums tensors for one training job, and exits when the job ends.",
+        .summary = "Sums tensors for a training job, and exits when the job ends. With --persist it\n"
+"stays, for all of its scheduler's jobs.",
         .flags = flags,
         .readers = BPSR_READ_BY_SERVER,
     };

@@ -1,10 +1,7 @@
 /* How a core's tenants share its memory. Any may use what the others leave, up to BPSR_JOB_MEMORY.
- * But each is sure of an equal part: when there isn't enough, the largest has to go. */
+ * Weights and residuals keep what they have been given. Of the rest, which holds tensors on their
+ * way, each is sure of an equal part: when there isn't enough, the largest has to go. */
 #include "server/shard.h"
-
-static int64_t used_bytes(const struct bpsr_shard *shard) {
-    return shard->slots.used_bytes + shard->slots.store.used_bytes;
-}
 
 /* One that has passed its limit is about to go, and must not take the others with it. */
 static bool stays(const struct bpsr_shard *shard) {
@@ -22,7 +19,8 @@ static void set_limit(struct bpsr_shard *shard, int64_t memory_bytes, int64_t ot
 
 void bpsr_shard_apportion_memory(struct bpsr_shard *shard) {
     int64_t memory_bytes = shard->settings->server_memory_bytes;
-    int64_t quota_bytes = shard->settings->job_memory_bytes, others_bytes = 0, tenants = 1;
+    int64_t quota_bytes = shard->settings->job_memory_bytes, tenants = 1;
+    int64_t others_stored = 0, others_in_flight = 0;
     int64_t lanes = *shard->lane_count, limit_bytes = memory_bytes / lanes;
     struct bpsr_shard *largest = shard;
     if (shard->tenants == NULL) {
@@ -35,16 +33,17 @@ void bpsr_shard_apportion_memory(struct bpsr_shard *shard) {
         if (other == shard || !stays(other))
             continue;
         tenants++;
-        others_bytes += used_bytes(other);
-        largest = used_bytes(other) > used_bytes(largest) ? other : largest;
+        others_stored += other->slots.store.used_bytes;
+        others_in_flight += other->slots.used_bytes;
+        largest = other->slots.used_bytes > largest->slots.used_bytes ? other : largest;
     }
-    if (others_bytes + used_bytes(shard) > limit_bytes && largest != shard) {
-        set_limit(largest, memory_bytes, others_bytes + used_bytes(shard) - used_bytes(largest),
-                  false);
+    int64_t rest = bpsr_max(limit_bytes - others_stored - shard->slots.store.used_bytes, 0);
+    if (rest > 0 && others_in_flight + shard->slots.used_bytes > rest && largest != shard) {
+        set_limit(largest, memory_bytes, limit_bytes - rest / tenants, false);
         bpsr_shard_evict(largest);
-        others_bytes -= used_bytes(largest);
+        others_in_flight -= largest->slots.used_bytes;
     }
-    others_bytes = bpsr_min(others_bytes, limit_bytes - limit_bytes / tenants);
+    int64_t others_bytes = others_stored + bpsr_min(others_in_flight, rest - rest / tenants);
     if (quota_bytes != BPSR_UNSET && quota_bytes / lanes < limit_bytes - others_bytes)
         set_limit(shard, quota_bytes, 0, true);
     else

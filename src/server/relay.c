@@ -215,6 +215,7 @@ static void salvage(struct bpsr_slot *slot, const struct bpsr_frame *frame, cons
         return;
     }
     struct bpsr_piece *piece = new_answer(core, frame->length, body);
+    core->counters.salvaged_bytes += frame->length;
     if (piece == NULL)
         bpsr_slot_give_up_for_memory(slot);
     else if (!act_on(slot, frame, piece))

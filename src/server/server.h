@@ -71,6 +71,11 @@ static inline const struct bpsr_slots *bpsr_server_first_slots(const struct bpsr
     return server->shard_count > 0 && !server->stopping ? &server->shards[0].slots : NULL;
 }
 
+/* For one that is running: nobody has a link to it. */
+static inline bool bpsr_server_is_deserted(const struct bpsr_server *server) {
+    return bpsr_list_empty(&server->shards[0].inlets);
+}
+
 /* LEAVERS: to a scheduler that has been away, and from one. The second is false if it is malformed.
  */
 void bpsr_server_tell_leavers(struct bpsr_server *server);

@@ -98,11 +98,11 @@ def test_a_loss_at_the_start_and_a_newcomer_in_a_finish(cluster):
 
 
 def test_a_site_s_ranks_regroup_together(cluster, tmp_path):
-    cluster.settings |= {"BPSR_MIN_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo", "BPSR_SERVER_SHARE": 100}
-    scheduler = cluster.add_daemon("bpsr-sched", "--workers=2", "--servers=1")
-    server, train = cluster.add_daemon("bpsr-server"), replicas.train_a_site_that_hears_unequally
-    workers = [cluster.add_machine(train, n, tmp_path / "site") for n in range(2)]
-    assert workers[0].news() == "kill the server"
-    server.kill()
+    cluster.settings |= {"BPSR_MIN_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo"}
+    scheduler = cluster.add_daemon("bpsr-sched", "--workers=3")
+    train = replicas.train_a_site_that_hears_unequally
+    *workers, other = (cluster.add_machine(train, n, tmp_path / "site") for n in range(3))
+    assert workers[0].news() == "kill the other replica"
+    other.kill()
     assert workers[0].news() == workers[1].news()
     wait_for_success([*workers, scheduler])

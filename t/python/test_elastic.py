@@ -48,7 +48,7 @@ def test_training_loses_no_sample_to_deaths_and_arrivals(cluster, wrapper):
     wait_for_success([*workers, scheduler])
 
     assert [result["rank"] for result in results] == [0, 1, 2]
-    resets = [(ranks.DEATH_STEP - 1, 2), (ranks.NEWCOMER_STEP, 3), (ranks.SERVER_STEP, 3)]
+    resets = [(ranks.DEATH_STEP - 1, 2), (ranks.NEWCOMER_STEP, 3)]
     assert [result["resets"] for result in results] == [resets, resets, resets[1:]]
     for result in results:
         assert result["sizes"] == results[0]["sizes"]

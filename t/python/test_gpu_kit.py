@@ -9,8 +9,6 @@ import processes
 import pytest
 
 SOURCE = pathlib.Path(__file__).resolve().parents[2]
-# A job doesn't outlive a killed server yet.
-LEFT_OUT = {"server-death"}
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -35,7 +33,7 @@ def rehearse(kit, python, *parts, status, **variables):
 
 
 def test_it_passes_on_the_doubles(kit, torch_python):
-    parts = set(processes.run(kit / "run", "--list").stdout.split()) - LEFT_OUT
+    parts = set(processes.run(kit / "run", "--list").stdout.split())
     assert {"fsdp2", "expandable-segments", "compression-hook", "overlap"} < parts
     assert rehearse(kit, torch_python, *parts, status=0) == dict.fromkeys(parts, "passed")
 

@@ -45,7 +45,9 @@ static void on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, con
     struct end *end = end_of(link);
     REQUIRE(end->received < FRAMES);
     const struct message *expected = &end->messages[end->received++];
-    REQUIRE(memcmp(frame, &expected->frame, sizeof *frame) == 0);
+    struct bpsr_frame sent = expected->frame;
+    sent.receipt = frame->receipt; /* The link's own. */
+    REQUIRE(memcmp(frame, &sent, sizeof *frame) == 0);
     REQUIRE(frame->length == 0 || memcmp(body, expected->body, frame->length) == 0);
     REQUIRE(end->placed == NULL || body == end->placed);
     free(end->placed);
@@ -184,7 +186,8 @@ static uint8_t *lay_out(const struct end *end, size_t *length) {
         const uint64_t words[] = {frame->kind | (uint64_t)frame->length << 32, frame->slot.low,
                                   frame->slot.high, frame->index | (uint64_t)frame->value << 32,
                                   frame->lane | (uint64_t)frame->rank << 32 |
-                                      (uint64_t)frame->part << 48};
+                                      (uint64_t)frame->part << 48,
+(uint64_t)frame->result << 32};
         for (int byte = 0; byte < BPSR_FRAME_BYTES; byte++)
             fputc((uint8_t)(words[byte / 8] >> byte % 8 * 8), out);
         fwrite(end->messages[i].body, 1, frame->length, out);

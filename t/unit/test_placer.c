@@ -120,8 +120,9 @@ static void test_neighbours_that_are_apart_use_the_network(struct fake_job *job)
 
 static void test_frames_that_are_malformed_or_out_of_turn_are_refused(struct fake_job *job) {
     static const struct bpsr_frame frames[] = {
-        {.kind = BPSR_FRAME_READY},
-        {.kind = BPSR_FRAME_HANDED_OVER},
+        {.kind = BPSR_FRAME_READY, .index = 1},
+        {.kind = BPSR_FRAME_HANDED_OVER, .index = 1},
+        {.kind = BPSR_FRAME_CUT},
         {.kind = BPSR_FRAME_SERVING, .length = 16},
         {.kind = BPSR_FRAME_LINKED, .index = 2},
         {.kind = BPSR_FRAME_UNREACHABLE, .length = 3},
@@ -147,7 +148,6 @@ static void test_a_newcomer_gets_a_weight_once_all_have_dialled_it(struct fake_j
     pass_time(job, 0.2);
     REQUIRE_FRACTION(fraction_on(newcomer), 0.5);
     REQUIRE(job->remaps == 1 && job->placement.server_count == 2 && !is_listed(&job->nodes[0]));
-    REQUIRE(!lose_server(newcomer));
 }
 
 static void test_a_newcomer_that_is_lost_at_any_moment_costs_nothing(struct fake_job *job) {

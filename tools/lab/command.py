@@ -21,6 +21,7 @@ from lab.scenarios.costs import COST_SCENARIOS
 from lab.scenarios.diloco import DILOCO_SCENARIOS
 from lab.scenarios.elastic import ELASTIC_SCENARIOS
 from lab.scenarios.frameworks import FRAMEWORK_SCENARIOS
+from lab.scenarios.pool import POOL_SCENARIOS
 from lab.scenarios.races import EXTRA_RACES, RACES
 from lab.scenarios.spares import SPARE_SCENARIOS
 from lab.scenarios.training import TRAINING_MODULES, TRAINING_SCENARIOS
@@ -32,7 +33,7 @@ LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
 USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
 TRAINING = TRAINING_SCENARIOS | ASYNCHRONOUS_SCENARIOS | CODEC_TRAINING_SCENARIOS
-TRAINING |= ELASTIC_SCENARIOS | DILOCO_SCENARIOS
+TRAINING |= ELASTIC_SCENARIOS | DILOCO_SCENARIOS | POOL_SCENARIOS
 ON_REQUEST = EXTRA_RACES | CODEC_SCENARIOS | FRAMEWORK_SCENARIOS | TRAINING
 MENU = USUAL | ON_REQUEST
 LEAST_SIZE = 16

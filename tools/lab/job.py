@@ -64,14 +64,22 @@ def _prefix(job: Processes, plan: Plan) -> list[str]:
     return ["unshare", "--uts", "sh", "-c", script, "sh"] if plan.is_apart else []
 
 
-def _add_daemon(job: Processes, plan: Plan, role: str, host: int) -> Node:
+def add_daemon(job: Processes, plan: Plan, role: str, host: int) -> Node:
+    """Also for a job that is running."""
     variables = {**_shared_variables(job, plan), "DMLC_ROLE": role}
     return job.start(role, host, [*_prefix(job, plan), str(plan.build / PROGRAMS[role])], variables)
 
 
-def add_server(job: Processes, plan: Plan, host: int) -> Node:
-    """Also for a job that is running."""
-    return _add_daemon(job, plan, "server", host)
+def add_ranks(job: Processes, plan: Plan, first_host: int = 0) -> list[Node]:
+    """Each machine takes a host, from that one on."""
+    shared, port = _shared_variables(job, plan), plan.port
+    command = [*(plan.script or [str(plan.build / PROGRAMS["worker"]), "--json"]), *plan.flags]
+    ranks = []
+    for rank in range(plan.workers * plan.ranks_each):
+        own = {"DMLC_ROLE": "worker", **_rank_variables(plan, rank, job.address(first_host), port)}
+        host = first_host + rank // plan.ranks_each
+        ranks.append(job.start("worker", host, [*_prefix(job, plan), *command], {**shared, **own}))
+    return ranks
 
 
 @contextmanager
@@ -83,13 +91,8 @@ def run_job(plan: Plan, lab: Lab | None = None) -> Iterator[Processes]:
     """
     with Processes(lab, plan.timeout_seconds) as job:
         if plan.workers > 1 and plan.has_daemons:
-            _add_daemon(job, plan, "scheduler", 0)
+            add_daemon(job, plan, "scheduler", 0)
             for server in range(plan.servers):
-                add_server(job, plan, plan.workers + server)
-        shared, port = _shared_variables(job, plan), plan.port
-        command = [*(plan.script or [str(plan.build / PROGRAMS["worker"]), "--json"]), *plan.flags]
-        for rank in range(plan.workers * plan.ranks_each):
-            own = {"DMLC_ROLE": "worker", **_rank_variables(plan, rank, job.address(0), port)}
-            host = rank // plan.ranks_each
-            job.start("worker", host, [*_prefix(job, plan), *command], {**shared, **own})
+                add_daemon(job, plan, "server", plan.workers + server)
+        add_ranks(job, plan)
         yield job

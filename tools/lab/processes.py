@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -12,7 +14,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, final
@@ -40,6 +42,7 @@ class Node:
 
     role: str
     name: str
+    host: int
     process: subprocess.Popen[bytes]
     log: Path
     peak_resident_bytes: int = 0
@@ -102,6 +105,7 @@ class Processes:
     def __init__(self, lab: Lab | None, timeout_seconds: float) -> None:
         self.nodes: list[Node] = []
         self.lab = lab
+        self._numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         self._timeout_seconds = timeout_seconds
         self._deadline = time.monotonic() + timeout_seconds
         self._folder = tempfile.TemporaryDirectory(prefix="bpsr-job-")
@@ -130,7 +134,7 @@ class Processes:
         self, role: str, host: int, command: Sequence[str], variables: Mapping[str, str]
     ) -> Node:
         """Starts the role's next process. Without a lab, host has no effect."""
-        name = f"{role} {len(self.with_role(role))}"
+        name = f"{role} {next(self._numbers[role])}"
         inherited = {k: v for k, v in os.environ.items() if not SETTING_NAMES.fullmatch(k)}
         log = self.folder / f"{name}.log"
         with uninterrupted(), log.open("wb") as stderr, log.with_suffix(".out").open("wb") as out:
@@ -141,7 +145,7 @@ class Processes:
                 stdout=out,
                 stderr=stderr,
             )
-            self.nodes.append(Node(role, name, process, log))
+            self.nodes.append(Node(role, name, host, process, log))
         return self.nodes[-1]
 
     def with_role(self, role: str) -> list[Node]:

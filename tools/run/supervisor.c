@@ -147,7 +147,7 @@ static void handle_ending_signal(struct supervisor *self, int signal, bool from_
     terminate(self, from_keyboard ? 0 : signal);
 }
 
-/* A job that runs outlives its daemons. One that exits does so with the job. */
+/* A job that runs outlives its daemons. One that fails with the job names a rank, or a limit. */
 static bool is_spared(struct supervisor *self, const struct child *dead) {
     bool runs = false;
     for (struct child *child = self->children; child < self->children + self->started; child++) {

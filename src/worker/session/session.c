@@ -180,7 +180,9 @@ static void on_leaver(struct bpsr_server *server) {
     const struct bpsr_slots *slots = bpsr_server_first_slots(server);
     if (slots == NULL)
         return;
-    job->has_job_left = slots->leaver_count == job->context.roster.size;
+    /* A rank that fails doesn't say that it has left, but it does hang up. */
+    job->has_job_left = slots->leaver_count == job->context.roster.size ||
+                        (job->placed.is_listed && has_withdrawn(job) && bpsr_server_is_deserted(server));
     job->has_machine_left = true;
     for (uint32_t i = 0; i < local_ranks->count; i++)
         job->has_machine_left &= bpsr_rank_set_has(&slots->leavers, local_ranks->ranks[i]);

@@ -81,7 +81,8 @@ def train(tell, machine, wrapper):
             commit_until(state, lambda: False)
         if step == SERVER_STEP and bpsr.info().servers > 0:
             tell("kill the server")
-            commit_until(state, lambda: False)
+            while bpsr.info().servers > 0:
+                time.sleep(0.01)
         learn(model, optimizer, schedule, batch)
         sampler.record_batch(step, BATCH)
         state.sizes.append(bps.size())

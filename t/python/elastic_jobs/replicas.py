@@ -80,9 +80,13 @@ def has_failed():
 
 
 def train_a_site_that_hears_unequally(tell, machine, site):
-    """The job fails when one of its two ranks has ended a step, and the other is about to."""
-    dist.init_process_group("gloo", f"file://{site}", rank=machine, world_size=2)
-    model = DistributedDataParallel(model_of(machine))
+    """The job fails when one of its two ranks has ended a step, and the other is about to.
+
+    Machine 2 is another replica, whose death does that."""
+    model = model_of(machine)
+    if machine < 2:
+        dist.init_process_group("gloo", f"file://{site}", rank=machine, world_size=2)
+        model = DistributedDataParallel(model)
     optimizer = adamw(model)
     bpsr.init()
     diloco = DiLoCo(model, optimizer, EVERY, delay=2)
@@ -91,7 +95,7 @@ def train_a_site_that_hears_unequally(tell, machine, site):
         loss_of(model, batch_of(machine, step)).backward()
         if (machine, step) == (0, 8):
             time.sleep(0.3)
-            tell("kill the server")
+            tell("kill the other replica")
             while not has_failed():
                 time.sleep(0.01)
         optimizer.step()

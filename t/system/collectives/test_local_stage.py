@@ -58,9 +58,9 @@ def test_a_relay_that_shuts_down_early_still_serves_its_machine(job, io):
         worker.started()
         worker.results()[0].check()
     assert leaver.process.poll() is None
-    job.shut_down(others[:1])[0].check()
-    leaver.reply("shutdown").check()  # It doesn't wait for the other machine.
-    job.shut_down(others[1:])[0].check()
+    for reply in job.shut_down(others):
+        reply.check()
+    leaver.reply("shutdown").check()
     assert leaver.exit_status() == 0
 
 

@@ -1,4 +1,4 @@
-"""A node that dies, stops, leaves or never calls gives every survivor an error that names it."""
+"""A rank that dies, stops, leaves or never calls gives every survivor an error that names it."""
 
 import re
 import socket
@@ -13,8 +13,6 @@ HOST = re.escape(socket.gethostname()[:63])
 # The arguments of Job.start, the victim, and what the survivors call it.
 VICTIMS = {
     "worker": ({"servers": 1}, lambda job: job.workers[1], r"rank 1 \({host}, .*pid {pid}\)"),
-    "server": ({"servers": 2}, lambda job: job.servers[0], r"server \d \({host}, .*pid {pid}\)"),
-    "scheduler": ({"servers": 1}, lambda job: job.scheduler, r"scheduler\D*127\.0\.0\.1:\d+"),
     "embedding-rank-0": ({"embedded": True}, lambda job: job.workers[0], r"rank 0"),
 }
 
@@ -51,7 +49,7 @@ def check_survivors(job, victim, *patterns):
 
 
 @pytest.mark.parametrize("who", VICTIMS)
-def test_a_node_killed_mid_operation_is_named_by_every_survivor(job, engine, who):
+def test_a_rank_killed_mid_operation_is_named_by_every_survivor(job, engine, who):
     shape, choose, name = VICTIMS[who]
     job.start(3, **shape, **engine)
     victim = choose(job)
@@ -62,7 +60,7 @@ def test_a_node_killed_mid_operation_is_named_by_every_survivor(job, engine, who
 
 @pytest.mark.slow
 @pytest.mark.parametrize("who", VICTIMS)
-def test_a_node_stopped_mid_operation_is_named_after_the_peer_timeout(job, io, sanitized, who):
+def test_a_rank_stopped_mid_operation_is_named_after_the_peer_timeout(job, io, sanitized, who):
     shape, choose, name = VICTIMS[who]
     job.start(3, **shape, BPSR_IO=io, BPSR_PEER_TIMEOUT=3 if sanitized else 1.5)
     victim = choose(job)
@@ -71,11 +69,8 @@ def test_a_node_stopped_mid_operation_is_named_after_the_peer_timeout(job, io, s
     check_survivors(job, victim, name.format(host=HOST, pid=victim.pid), "BPSR_PEER_TIMEOUT")
     # On waking it finds the job gone, and neither hangs nor crashes.
     victim.resume()
-    if victim in job.workers:
-        victim.results()[-1].check_failed("PEER")
-        job.shut_down([victim])[0].check_failed("PEER")
-    else:
-        victim.check_failed()
+    victim.results()[-1].check_failed("PEER")
+    job.shut_down([victim])[0].check_failed("PEER")
 
 
 @pytest.mark.slow

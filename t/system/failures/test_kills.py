@@ -42,7 +42,9 @@ def test_survivors_of_a_kill_end_in_order_with_one_cause(job, why_no_uring, numb
     if moment == "ending":
         job.settings["TRAINER_STEPS"] = 2
     launch(job, shape)
-    victim = draw.choice(job.nodes)
+    # A job that runs outlives its daemons.
+    ranks = [node for node in job.nodes if "trainer" in node.name]
+    victim = draw.choice(job.nodes if moment == "ending" else ranks)
     if moment != "starting":
         wait_until_running(job)
     if moment == "running":

@@ -78,7 +78,7 @@ def test_running_out_of_memory_at_any_point_is_an_error(new_job, io, sanitized, 
 
 
 @pytest.mark.parametrize("who", ["server", "rank"])
-def test_a_node_that_runs_out_of_memory_mid_job_is_named_by_all(job, io, sanitized, who):
+def test_a_node_that_runs_out_of_memory_mid_job_is_named(job, io, sanitized, who):
     if sanitized:
         pytest.skip("the sanitizers can't run under a limit on memory")
     job.start(2, servers=1, BPSR_IO=io, BPSR_CORES=2)
@@ -94,6 +94,11 @@ def test_a_node_that_runs_out_of_memory_mid_job_is_named_by_all(job, io, sanitiz
     for worker in job.workers:
         worker.start([])
         worker.started()
+    if who == "server":
+        job.check_results()
+        job.scheduler.wait_to_say(f"goes on.*pid {victim.pid}")
+        assert [reply.status for reply in job.shut_down()] == ["OK"] * 2
+        return
     for worker in job.workers:
         worker.results()[0].check_failed("RESOURCE", "out of memory")
     for reply in job.shut_down():

@@ -24,7 +24,7 @@ def test_a_job_runs_and_a_loss_reaches_its_callers(job, stuck):
     job.start(2, servers=1, prefix=stuck, BPSR_LOG_LEVEL="trace")
     job.check(job.make.push_pull(50_001), job.make.barrier())
     job.submit([[job.make.push_pull(100, name=f"only.{rank}")[rank]] for rank in range(2)])
-    job.servers[0].kill()
+    job.workers.pop().kill()
     for worker in job.workers:
         worker.results()[0].check_failed("PEER")
     assert {reply.status for reply in job.shut_down()} == {"PEER"}

@@ -127,14 +127,23 @@ def test_survivors_go_on_through_losses_and_arrivals(job, engine):
     regroup([b, c, d], 6, 7, 7)
     elastic.seat([b, c, d], generation=2, step=7, holder=1, behind=1)
 
-    # d is still computing when the others regroup, and must be waited for.
     lost, kept = job.servers
-    check_regrouping(elastic.interrupt(lost), rf"server \d \(.*pid {lost.pid}\) was lost")
+    lost.kill()
+    job.check(job.make.push_pull(70_001, name="same"))
+
+    # d is still computing when the others regroup, and must be waited for.
+    extra = elastic.add_worker(5)
+    elastic.await_newcomers(1)
+    assert elastic.admit() == ["REGROUP"] * 3
+    regroup(job.workers, 7, 7, 7)
+    elastic.seat([b, c, d, extra], generation=3, step=7)
+    extra.kill()
+    job.scheduler.wait_to_say(rf"pid {extra.pid}\) was lost")
     regroup([b, c], 8, 8)
     replacement = elastic.add_worker(0, 0, 2)
     job.scheduler.wait_to_say(f"{replacement.pid}. joined")
     regroup([d], 9)
-    replacement_facts = {"generation": 3, "step": 9, "holder": 2, "behind": 3}
+    replacement_facts = {"generation": 4, "step": 9, "holder": 2, "behind": 3}
     elastic.seat([b, c, d, replacement], **replacement_facts)
     assert job.facts("local_rank") == [1, 0, 0, 0]
 
@@ -148,7 +157,7 @@ def test_survivors_go_on_through_losses_and_arrivals(job, engine):
     job.check(job.make.push_pull(1000))
     assert elastic.admit() == ["REGROUP"] * 4
     regroup(job.workers, 10, 10, 10, 10)
-    elastic.seat([*job.workers, second, first, single], generation=4, step=10, holder=0, behind=3)
+    elastic.seat([*job.workers, second, first, single], generation=5, step=10, holder=0, behind=3)
     assert elastic.admit() == ["OK"] * 7
     assert "last operations" not in b.said()
     elastic.finish([job.scheduler, kept])
@@ -259,6 +268,8 @@ def test_a_rank_that_never_regroups_is_left_behind(job):
 @pytest.mark.parametrize("moment", ["running", "computing", "regrouping"])
 @pytest.mark.parametrize("end", ["scheduler", "abort"])
 def test_what_ends_the_job(job, end, moment):
+    if (end, moment) == ("scheduler", "running"):
+        job.settings["BPSR_PEER_TIMEOUT"] = 3
     elastic = Elastic(job, [0, 1, 2], servers=1)
     a, b, c = job.workers
     if moment != "running":
@@ -268,6 +279,7 @@ def test_what_ends_the_job(job, end, moment):
     if end == "scheduler":
         job.scheduler.kill()
         cause = "lost the scheduler"
+        c.kill()  # Until then a job that runs needs none.
     else:
         b.send("abort", reason="diverged")
         cause = "diverged|lost the scheduler" if moment == "regrouping" else "diverged"
@@ -277,7 +289,7 @@ def test_what_ends_the_job(job, end, moment):
         regroup([a], 1)
     a.joined().check_failed("PEER", cause)
     if moment == "running":
-        job.servers[0].check_failed(cause)
+        job.servers[0].check_failed(cause if end == "abort" else "no scheduler")
 
 
 def test_a_rank_that_is_stuck_does_not_inherit_the_job_from_those_that_timed_out(job):
@@ -556,4 +568,4 @@ def test_a_job_starts_beside_another_of_its_name_and_servers_outlive_their_sched
     run_attempt(job, 2)
     job.assemble()
     job.check(job.make.push_pull(70_001))
-    assert re.search("the job failed: lost the scheduler", server.said())
+    assert re.search("(?s)lost the scheduler.*has a scheduler again", server.said())

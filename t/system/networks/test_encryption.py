@@ -10,7 +10,7 @@ from operations import MIB
 
 DAEMONS = 2  # The host of the scheduler and the server. The workers are on 0 and 1.
 SCHEDULER_PORT, SERVER_PORT, RELAY_PORT = 9000, 9001, 19001
-GREETING_BYTES, FLAGS, HOST = 64, 6, slice(56, 64)
+GREETING_BYTES, FLAGS, HOST = 80, 6, slice(72, 80)
 ENCRYPTS, STAYS_HERE = 2, 4
 MARK = b"a tensor's bytes"
 TAMPERED = "TLS's check(;|.*between the nodes)"
@@ -150,19 +150,12 @@ def inside(harm):
 def test_changed_bytes_break_the_link_and_never_reach_a_tensor(lab, job, io, way, part):
     to_worker = (list(HARMS).index(way) + (part == "inside")) % 2
     harm = inside(HARMS[way]) if part == "inside" else HARMS[way]
-    start_scheduler(lab, job, BPSR_IO=io)
+    start_scheduler(lab, job, BPSR_IO=io, BPSR_EMBED_SERVER=None)
     with relay_to_server(lab, WholeRecords(harm, to_worker)) as relay:
         start_the_rest(lab, job)
-        replies = [own for (own,) in job.run([[call] for call in job.make.push_pull(MIB)])]
-        assert any(reply.status != "OK" for reply in replies)
-        for reply in replies:
-            if reply.status == "OK":
-                reply.check()
-            else:
-                reply.check_failed("PEER", "server 0", TAMPERED)
-        job.shut_down()
-    assert len(relay.streams) == 2
-    job.scheduler.check_failed(TAMPERED)
+        job.check(job.make.push_pull(MIB))
+        job.scheduler.wait_to_say(f"goes on, although.*{TAMPERED}")
+        assert [reply.status for reply in job.shut_down()] == ["OK"] * 2
 
 
 @pytest.mark.parametrize("ours", [0, 1])

@@ -1,10 +1,12 @@
 """Jobs across hosts, which are network namespaces: there, any port is free and routes can break."""
 
+import time
+
 import pytest
 from facts import about, check_names
 from harness import RDMA
 from hosts import Relay, block, on
-from operations import MIB
+from operations import MIB, by_rank
 
 DAEMONS = 2  # The host of the scheduler and the server.
 
@@ -114,13 +116,48 @@ def test_a_silent_link_between_two_live_nodes_is_named_by_both_ends(lab, job):
     check_link_is_blamed(job, *(f"{lab.address(r)}, pid {job.workers[r].pid}" for r in range(2)))
 
 
-def test_a_gateway_that_resets_a_link_is_not_taken_for_a_death(lab, job):
+def test_a_link_that_a_gateway_resets_is_resumed(lab, job):
     outer = (lab.address(0), 19001)
     with Relay(outer, (lab.address(DAEMONS), 9001), lab.namespace(0)) as gateway:
         launch(lab, job, servers=1, DMLC_NODE_HOST=f"{outer[0]}:{outer[1]}", DMLC_PORT=9001)
         job.assemble()
         gateway.reset()
-        check_link_is_blamed(job, "server 0", "connection closed;")
+        job.check(job.make.push_pull(MIB))
+        job.finish()
+    assert job.total("rank-*", "connections_resumed") >= 2
+    assert job.total("server-0", "summed_bytes") > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", [0, DAEMONS])
+def test_a_link_that_flaps_for_longer_than_the_peer_timeout_in_all_fails_nothing(lab, job, host):
+    job.settings["BPSR_PEER_TIMEOUT"] = 5
+    launch(lab, job, servers=1)
+    job.assemble()
+    for _ in range(4):
+        job.submit(by_rank([job.make.push_pull(MIB)]))
+        lab.cut(host)
+        time.sleep(1.5)
+        lab.mend(host)
+        job.check_results()
+    job.finish()
+    assert "goes on" not in job.scheduler.said()
+
+
+@pytest.mark.slow
+def test_a_server_that_one_machine_cannot_reach_any_more_is_done_without(lab, job):
+    job.settings |= {"DMLC_PS_ROOT_URI": lab.address(0), "BPSR_PEER_TIMEOUT": 3}
+    job.settings |= {"DMLC_NUM_WORKER": 2, "DMLC_NUM_SERVER": 1}
+    job.add_scheduler(on(lab, 0))
+    job.add_server(on(lab, DAEMONS))
+    for host in range(2):
+        job.add_worker(on(lab, host), DMLC_WORKER_ID=host)
+    job.assemble()
+    job.check(job.make.push_pull(MIB))
+    block(lab, 1, DAEMONS, "silent")
+    job.check(job.make.push_pull(MIB), job.make.barrier())
+    job.scheduler.wait_to_say("goes on, although.*server 0")
+    assert [reply.status for reply in job.shut_down()] == ["OK"] * 2
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ from hosts import Relay
 from operations import MIB
 from processes import run
 
-PROTOCOL, GREETING_BYTES = 3, 64
+PROTOCOL, GREETING_BYTES = 3, 80
 HAS_TOKEN, ENCRYPTS = 1, 2
 ASKS, ACCEPTS = 0, 1
 ZEROMQ_SIGNATURE = b"\xff" + bytes(7) + b"\x01\x7f"
@@ -44,7 +44,7 @@ def read_exactly(connection, count):
 
 
 def frame(kind, length=0):
-    return struct.pack("<II32x", kind, length)
+    return struct.pack("<II40x", kind, length)
 
 
 def scheduler_address(job):
@@ -112,7 +112,7 @@ def test_a_node_of_the_first_protocol_hears_this_ones_version_at_either_end(new_
 
 
 def greeting(flags, answer):
-    return b"bpsr" + struct.pack("<HBB44xI8x", PROTOCOL, flags, answer, 5000)
+    return b"bpsr" + struct.pack("<HBB56xI12x", PROTOCOL, flags, answer, 5000)
 
 
 def test_a_listener_with_a_certificate_in_place_of_the_token_is_told_nothing(job, tmp_path):

@@ -9,9 +9,9 @@ import urllib.request
 
 import pytest
 from harness import DEADLINE_SECONDS, wait_until
+from metrics import scrape
 from operations import MIB
 from processes import run
-from prometheus_client.parser import text_string_to_metric_families
 
 WILD_NAME = 'a"b\\c\x1b[2J\x9b\u202e\u00e9\u6f22'
 TAMED_NAME = 'a"b\\c?[2J?????\u00e9\u6f22'
@@ -31,18 +31,6 @@ def look(job, node=None):
 
 def look_when(job, condition, node=None):
     return wait_until(lambda: condition(seen := look(job, node)) and seen, "the status")
-
-
-def scrape(port, path="/metrics"):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{port}{path}", timeout=DEADLINE_SECONDS) as reply:
-        families = list(text_string_to_metric_families(reply.read().decode()))
-    assert all(family.documentation and family.type != "unknown" for family in families)
-    return {
-        (sample.name, sample.labels.get("role"), sample.labels.get("number")): sample.value
-        for family in families
-        for sample in family.samples
-    }
 
 
 def leave_one_behind(job, late, name="fc1.weight"):
@@ -186,7 +174,7 @@ def test_metrics_follow_the_job(job, embedded):
     catch_up(job, 2, call)
 
 
-def test_the_metrics_of_a_pool_show_the_job_that_is_asked_for(job):
+def test_the_metrics_of_a_pool_show_every_job_or_the_one_that_is_asked_for(job):
     port = job.reserve_port()
     job.use_scheduler(machines=None, servers=0)
     job.settings |= {"BPSR_JOB_ID": None, "BYTEPS_FORCE_DISTRIBUTED": 1}
@@ -196,7 +184,9 @@ def test_the_metrics_of_a_pool_show_the_job_that_is_asked_for(job):
             job.add_worker(RANK=rank, WORLD_SIZE=size, BPSR_JOB_ID=name)
     for worker in job.workers:
         worker.joined().check()
-    assert scrape(port) == {("bpsr_jobs", None, None): 2}
+    assert scrape(port)["bpsr_jobs", None, None] == 2
+    assert scrape(port, job="one")["bpsr_nodes", "rank", None] == 1
+    assert scrape(port, job="two & more")["bpsr_nodes", "rank", None] == 2
     for query, size in [("one", 1), ("two%20%26%20more", 2)]:
         metrics = scrape(port, f"/metrics?job={query}")
         assert metrics["bpsr_nodes", "rank", None] == size

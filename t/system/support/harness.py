@@ -22,6 +22,7 @@ import numpy as np
 import pytest
 import reference
 from facts import check_names
+from lab.resets import reset_connections
 from operations import Call, Operations, by_rank
 from processes import DEADLINE_SECONDS, Process, Processes, wait_until
 
@@ -109,6 +110,13 @@ class Node(Process):
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
+
+    def reset_connections(self):
+        """Aborts its TCP connections, so that both ends meet a reset. Gives how many."""
+        try:
+            return reset_connections(self.pid)
+        except OSError as error:
+            pytest.skip(f"needs pidfd_getfd, to reach another process's sockets: {error}")
 
     def descriptors(self, with_flags=0):
         links = []

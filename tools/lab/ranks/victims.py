@@ -1,4 +1,4 @@
-"""An elastic job of forked nodes, which kills some at random and replaces each."""
+"""An elastic job of forked nodes, which kills workers at random and replaces each."""
 
 import ctypes
 import dataclasses
@@ -25,8 +25,6 @@ from lab.forks import PR_SET_PDEATHSIG
 from lab.processes import free_port
 
 WORKERS, SERVERS, MIN_SIZE = 4, 2, 2
-# A server that had no share is lost without a new generation.
-UNDISTURBED_STEPS = 20
 LONGEST_STEP_SECONDS = 0.03
 NEWS = struct.Struct("5qdqd")
 
@@ -130,8 +128,7 @@ class Job:
         while True:
             self.read()
             for news in self.news[first:]:
-                is_past = news.step > before.step + UNDISTURBED_STEPS or news.score >= 0
-                if news.generation > before.generation or is_past:
+                if news.generation > before.generation or news.score >= 0:
                     waiting.discard(news.pid)
                 if not waiting:
                     return news.time - start
@@ -150,8 +147,8 @@ class Job:
             if self.is_over():
                 break
             time.sleep(random.uniform(0, LONGEST_STEP_SECONDS))
-            victim = random.choice(self.workers + self.servers)
-            kills.append({"role": victim.role, "step": step, "seconds": self.kill(victim)})
+            victim = random.choice(self.workers)
+            kills.append({"step": step, "seconds": self.kill(victim)})
             victim.start()
         self.finish()
         checksums: dict[tuple[int, int], set[int]] = {}

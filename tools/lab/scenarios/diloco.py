@@ -105,12 +105,11 @@ def kills(setup: Setup) -> Outcome:
             )
             runs.append(job.finish())
     harmed, calm = runs
-    replicas = sum(kill["role"] == "worker" for kill in harmed["kills"])
     pause = max(kill["seconds"] for kill in harmed["kills"])
-    kinds = f"{replicas} of replicas; all train again within {show_seconds(pause)}"
+    detail = f"all train again within {show_seconds(pause)}"
     losses = f"{harmed['score']:.4f}, and {calm['score']:.4f} undisturbed"
     figures = [
-        Figure("kills", len(harmed["kills"]), ">=", setup.iterations, "", kinds),
+        Figure("kills", len(harmed["kills"]), ">=", setup.iterations, "", detail),
         Figure("ends that differ by rank", harmed["unequal_commits"], "<=", 0, ""),
         Figure("above its loss", 100 * (harmed["score"] / calm["score"] - 1), "<=", 2, "%", losses),
     ]

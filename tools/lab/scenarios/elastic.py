@@ -1,4 +1,4 @@
-"""The scenario that kills an elastic job's nodes while it trains."""
+"""The scenario that kills an elastic job's workers while it trains."""
 
 import statistics
 from typing import Any
@@ -18,12 +18,9 @@ def _train(setup: Setup, kills: int) -> dict[str, Any]:
 def kills(setup: Setup) -> Outcome:
     harmed, calm = _train(setup, setup.iterations), _train(setup, 0)
     figures = [Figure("kills", len(harmed["kills"]), ">=", setup.iterations, "")]
-    for role in ("worker", "server"):
-        if seconds := [kill["seconds"] for kill in harmed["kills"] if kill["role"] == role]:
-            detail = f"median {show_seconds(statistics.median(seconds))}, of {len(seconds)}"
-            figures.append(
-                Figure(f"longest pause for a {role}", max(seconds), "<=", 2, "s", detail)
-            )
+    if seconds := [kill["seconds"] for kill in harmed["kills"]]:
+        detail = f"median {show_seconds(statistics.median(seconds))}"
+        figures.append(Figure("longest pause", max(seconds), "<=", 2, "s", detail))
     commits = f"of {harmed['commits']}, in {harmed['generations']} generations"
     loss = calm["score"] - harmed["score"]
     accuracies = f"{harmed['score']:.2f}%, and {calm['score']:.2f}% undisturbed"

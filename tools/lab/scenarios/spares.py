@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from lab.job import add_server, run_job
+from lab.job import add_daemon, run_job
 from lab.lab import Lab, bits_per_second
 from lab.processes import JobError, Processes
 from lab.scenario import Figure, Outcome, Scenario, Setup, show_seconds
@@ -63,7 +63,7 @@ def _come_and_go(setup: Setup, shares: Sequence[float]) -> tuple[dict[str, Any],
         _wait_for_start(job)
         time.sleep(ARRIVAL * length)
         arrived = time.time()
-        servers = [add_server(job, plan, WORKERS + number) for number in range(len(shares))]
+        servers = [add_daemon(job, plan, "server", WORKERS + number) for number in range(len(shares))]
         time.sleep((NOTICE - ARRIVAL) * length)
         noticed = time.time()
         for server in servers:
