@@ -24,8 +24,8 @@
     X(summed_bytes)                                                                                \
     X(local_summed_bytes)                                                                          \
     X(handed_over_bytes)                                                                           \
-    X(connections_resumed)  \
-    X(salvaged_bytes) \
+    X(connections_resumed)                                                                         \
+    X(salvaged_bytes)                                                                              \
     X(connections_dropped)
 
 struct bpsr_counters {

@@ -60,9 +60,9 @@ struct bpsr_fault {
     struct bpsr_node_id culprit;  /* The node that failed, or was lost. */
     struct bpsr_node_id reporter; /* Another that saw it. */
     /* These two stay off the wire. */
-    int error;       /* The errno value behind a connection's failure, or 0. */
-    bool is_verdict; /* The peer broke the link to pass it on, for want of a scheduler. */
-    uint16_t guess_offset;        /* Where text passes from what was seen to a guess, or 0. */
+    int error;             /* The errno value behind a connection's failure, or 0. */
+    bool is_verdict;       /* The peer broke the link to pass it on, for want of a scheduler. */
+    uint16_t guess_offset; /* Where text passes from what was seen to a guess, or 0. */
     char text[BPSR_FAULT_BYTES];
 };
 

@@ -108,9 +108,9 @@ struct bpsr_placement {
     uint32_t sums_locally; /* Whether a call within one machine may stay off the servers. */
     uint32_t dials_near;   /* Whether a server on a rank's machine is reached by its Unix socket. */
     uint32_t wants_rates;
-    uint32_t restores;   /* A server was lost, so weights rest until they have been restored. */
-    uint32_t is_repeat;  /* By a new scheduler, whatever step of a remapping the last was at. */
-    uint32_t lanes_used; /* The highest number so far. */
+    uint32_t restores;     /* A server was lost, so weights rest until they have been restored. */
+    uint32_t is_repeat;    /* By a new scheduler, whatever step of a remapping the last was at. */
+    uint32_t lanes_used;   /* The highest number so far. */
     uint32_t server_count; /* The bpsr-servers that the job has, with a share or without. */
     uint32_t share_count;
     struct bpsr_share *shares; /* By machine. Reading allocates it, and the reader frees it. */

@@ -44,7 +44,7 @@ int bpsr_credentials_init(struct bpsr_credentials *credentials,
     char token[BPSR_TOKEN_BYTES];
     bool takes_launchers = settings->token[0] == '\0' && !settings->open;
     bpsr_text_copy(token, sizeof token, takes_launchers ? settings->launch_token : settings->token);
-    *credentials = (struct bpsr_credentials){                                             .host = bpsr_host_id(),
+    *credentials = (struct bpsr_credentials){.host = bpsr_host_id(),
                                              .is_open = settings->open,
                                              .encrypt = settings->encrypt,
                                              .timeout_ns = settings->peer_timeout_ns};

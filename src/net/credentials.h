@@ -20,7 +20,8 @@ struct bpsr_credentials {
     bool has_token;
     bool is_given;   /* The token is not the default file's. */
     bool hides_file; /* It was given in another way, although BPSR_TOKEN_FILE is set. */
-    bool takes_teams; /* It is a daemon of a pool, and admits the tokens that follow from its own. */
+    bool
+        takes_teams; /* It is a daemon of a pool, and admits the tokens that follow from its own. */
     bool is_open;    /* BPSR_OPEN. */
     bool encrypt;    /* BPSR_ENCRYPT. */
     uint8_t key[BPSR_KEY_BYTES];

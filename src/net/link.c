@@ -583,7 +583,8 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->staging = link->own_staging;
     bpsr_list_init(&link->queue);
     bpsr_list_init(&link->unreceipted);
-    /* A stopped peer can hold up a whole port, so a channel's socket must be the first to time out. */
+    /* A stopped peer can hold up a whole port, so a channel's socket must be the first to time out.
+     */
     link->timeout_ns = connection->rdma_device != NULL ? timeout_ns * 3 / 2 : timeout_ns;
     link->ping_ns = bpsr_min(connection->peer_timeout_ns / 10, bpsr_longest_quiet_ns(connection));
     link->pulse_ns =

@@ -1,8 +1,7 @@
 /* A connection that carries frames, with heartbeats. It belongs to one core.
  *
- * Frames queued in one turn leave together, on a stream that suits the connection. A link that has a
- * name outlives that connection: see resumption.h.
- * No handler runs inside a call to the link. */
+ * Frames queued in one turn leave together, on a stream that suits the connection. A link that has
+ * a name outlives that connection: see resumption.h. No handler runs inside a call to the link. */
 #ifndef BPSR_NET_LINK_H
 #define BPSR_NET_LINK_H
 

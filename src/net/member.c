@@ -124,11 +124,11 @@ void bpsr_member_tell(struct bpsr_member *member, const struct bpsr_frame *frame
 
 static void need_unmet(struct bpsr_timer *timer) {
     struct bpsr_member *member = BPSR_CONTAINER(timer, struct bpsr_member, need_deadline);
-    bpsr_fault_reword(&member->absence,
-                      "%s; %s, and no scheduler took the job within %g s; start it again sooner, or "
-                      "raise BPSR_PEER_TIMEOUT",
-                      member->absence.text, member->need,
-                      bpsr_seconds(bpsr_member_patience_ns(member)));
+    bpsr_fault_reword(
+        &member->absence,
+        "%s; %s, and no scheduler took the job within %g s; start it again sooner, or "
+        "raise BPSR_PEER_TIMEOUT",
+        member->absence.text, member->need, bpsr_seconds(bpsr_member_patience_ns(member)));
     fail(member, &member->absence);
 }
 
@@ -137,8 +137,8 @@ void bpsr_member_need_scheduler(struct bpsr_member *member, const char *need) {
         return;
     member->need = need;
     bpsr_log(member->log, BPSR_LOG_WARNING, "waiting for a scheduler, since %s", need);
-    bpsr_timer_start(member->core, &member->need_deadline,
-                     bpsr_member_patience_ns(member), need_unmet);
+    bpsr_timer_start(member->core, &member->need_deadline, bpsr_member_patience_ns(member),
+                     need_unmet);
 }
 
 /* Returns whom it blames. A shortage or a bad tensor here is no fault of the peer whose link it

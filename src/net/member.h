@@ -61,7 +61,7 @@ struct bpsr_member {
     bool is_returning; /* It knows the scheduler, and so takes one failed dial as its loss. */
     bool is_patient;   /* It serves any number of jobs, and waits for them without limit. */
     const struct bpsr_roster *roster; /* A rank's, for naming the others. */
-    bool fails_alone;  /* An elastic job should outlive the failure that it reports. */
+    bool fails_alone; /* An elastic job should outlive the failure that it reports. */
 
     /* In an elastic job. Other threads may read seal and place once it has started or failed. */
     struct bpsr_seal seal;
@@ -124,7 +124,8 @@ void bpsr_member_offer_service(struct bpsr_member *member, struct bpsr_frame fra
 void bpsr_member_send_fault(struct bpsr_member *member, struct bpsr_frame frame,
                             const struct bpsr_fault *fault);
 
-/* Sends a frame now, and again to each later scheduler. With a need, as below, it can't wait long. */
+/* Sends a frame now, and again to each later scheduler. With a need, as below, it can't wait long.
+ */
 void bpsr_member_tell(struct bpsr_member *member, const struct bpsr_frame *frame, const void *body,
                       const char *need);
 

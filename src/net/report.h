@@ -96,7 +96,7 @@ struct bpsr_listed_job {
     uint32_t workers; /* That have come. */
     uint32_t is_running;
     struct bpsr_job_label name; /* For another team's: after the team's own, and a slash. */
-    char awaited[384]; /* Until it runs, who is missing. */
+    char awaited[384];          /* Until it runs, who is missing. */
 };
 
 struct bpsr_overview {

@@ -14,7 +14,8 @@ struct bpsr_result *bpsr_result_read(struct bpsr_codec *codec) {
     struct bpsr_frame frame = {0};
     BPSR_CODE(codec, frame);
     const uint8_t *body = codec->bytes + codec->used;
-    codec->bad |= frame.length != codec->capacity - codec->used || !bpsr_frame_is_result(&frame) || frame.length > BPSR_MAX_PIECE_BYTES;
+    codec->bad |= frame.length != codec->capacity - codec->used || !bpsr_frame_is_result(&frame) ||
+                  frame.length > BPSR_MAX_PIECE_BYTES;
     struct bpsr_result *result = codec->bad ? NULL : bpsr_result_new(&frame, body);
     codec->lacks_memory = !codec->bad && result == NULL;
     codec->bad = result == NULL;

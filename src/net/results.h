@@ -15,8 +15,9 @@ struct bpsr_result {
 };
 
 static inline bool bpsr_frame_is_result(const struct bpsr_frame *frame) {
-    return frame->result != 0 && (frame->kind == BPSR_FRAME_ANSWER ||
-                                  frame->kind == BPSR_FRAME_AGREED || frame->kind == BPSR_FRAME_FAIL);
+    return frame->result != 0 &&
+           (frame->kind == BPSR_FRAME_ANSWER || frame->kind == BPSR_FRAME_AGREED ||
+            frame->kind == BPSR_FRAME_FAIL);
 }
 
 /* NULL without the memory. */

@@ -140,7 +140,8 @@ size_t bpsr_resumption_take(struct bpsr_resumption *resumption, const uint8_t *b
     memmove(bpsr_resumption_room(resumption).iov_base, bytes, used);
     if ((resumption->missing_bytes -= used) > 0)
         return count;
-    if (resumption->theirs.kind != BPSR_FRAME_RESUME || !bpsr_link_rewind(link, &resumption->theirs))
+    if (resumption->theirs.kind != BPSR_FRAME_RESUME ||
+        !bpsr_link_rewind(link, &resumption->theirs))
         bpsr_link_reject(link, &resumption->theirs);
     if (link->state == BPSR_LINK_CLOSING)
         return count;
@@ -203,7 +204,8 @@ static void dial_as_needed(struct bpsr_resumption *resumption, bool is_needed) {
         if (is_needed && (is_down(resumption) || is_slow || resumption->state == BPSR_CONNECTED))
             start_dial(resumption);
     } else if (!is_needed || is_slow ||
-               (bpsr_io_busy(&dial->io) && resumption->waited_ns > CONNECTING_NS + round_trips_ns)) {
+               (bpsr_io_busy(&dial->io) &&
+                resumption->waited_ns > CONNECTING_NS + round_trips_ns)) {
         resumption->slow_handshakes += is_slow && !dial->cancelled;
         bpsr_dial_cancel(dial);
     }
@@ -234,8 +236,10 @@ static int64_t grace_ns(const struct bpsr_resumption *resumption, const struct b
     int64_t timeout_ns = resumption->link->timeout_ns;
     if (resumption->shaky_ns > 0)
         return timeout_ns;
-    int64_t after_reset_ns = resumption->connection.tuning != NULL ? GRACE_AFTER_LANE_RESET_NS : GRACE_AFTER_CONTROL_RESET_NS;
-    return bpsr_min(fault->error != 0 ? after_reset_ns : GRACE_AFTER_END_NS, timeout_ns / 4) + 4 * resumption->connection.round_trip_ns;
+    int64_t after_reset_ns = resumption->connection.tuning != NULL ? GRACE_AFTER_LANE_RESET_NS
+                                                                   : GRACE_AFTER_CONTROL_RESET_NS;
+    return bpsr_min(fault->error != 0 ? after_reset_ns : GRACE_AFTER_END_NS, timeout_ns / 4) +
+           4 * resumption->connection.round_trip_ns;
 }
 
 bool bpsr_resumption_survive(struct bpsr_resumption *resumption, const struct bpsr_fault *fault) {
@@ -258,7 +262,8 @@ bool bpsr_resumption_survive(struct bpsr_resumption *resumption, const struct bp
 
 void bpsr_resumption_pulse(struct bpsr_resumption *resumption) {
     const struct bpsr_link *link = resumption->link;
-    resumption->shaky_ns = is_silent(link) ? link->timeout_ns / 4 : resumption->shaky_ns - link->pulse_ns;
+    resumption->shaky_ns =
+        is_silent(link) ? link->timeout_ns / 4 : resumption->shaky_ns - link->pulse_ns;
     if (is_silent(link) && dials(resumption) && !bpsr_timer_running(&resumption->tick))
         tick_after(resumption, 0);
 }

@@ -53,14 +53,15 @@ enum bpsr_frame_kind {
     BPSR_FRAME_ASK,
     BPSR_FRAME_FAIL,
     BPSR_FRAME_LATE,
-    BPSR_FRAME_AGREED, /* In place of a home's answer. */
+    BPSR_FRAME_AGREED,    /* In place of a home's answer. */
     BPSR_FRAME_DELIVERED, /* To one that only contributes: receivers have up to the index. */
-    BPSR_FRAME_MOVED,  /* The slot is to be opened again, from the piece that the index gives. */
-    BPSR_FRAME_WANTED, /* To a rank that has joined: a home lacks it. */
+    BPSR_FRAME_MOVED,     /* The slot is to be opened again, from the piece that the index gives. */
+    BPSR_FRAME_WANTED,    /* To a rank that has joined: a home lacks it. */
     BPSR_FRAME_RECORDS,
-    BPSR_FRAME_WELCOME, /* The first on a link: frames for its ranks now find it. */
+    BPSR_FRAME_WELCOME,   /* The first on a link: frames for its ranks now find it. */
     BPSR_FRAME_CONFIRMED, /* Results that all of their members have. */
-    /* From a relay: a result of a lost lane, with its kind in the value, and then the end of those. */
+    /* From a relay: a result of a lost lane, with its kind in the value, and then the end of those.
+     */
     BPSR_FRAME_SALVAGED,
     BPSR_FRAME_EVACUATE,
 
@@ -111,7 +112,8 @@ enum bpsr_frame_kind {
     BPSR_FRAME_RATES,  /* From rank 0. */
     BPSR_FRAME_PARTED, /* From a rank that has left, and now follows no more placements. */
 
-    /* The loss of a server. Ranks reply to LOST with RESULTs and CUT, and get RESULTs and FLUSHED. */
+    /* The loss of a server. Ranks reply to LOST with RESULTs and CUT, and get RESULTs and FLUSHED.
+     */
     BPSR_FRAME_LOST = 112,
     BPSR_FRAME_RESULT,
     BPSR_FRAME_CUT,
@@ -144,9 +146,9 @@ struct bpsr_frame {
     uint32_t index; /* A piece's number; on control links, an epoch. */
     /* The sender's window in OPEN and PUSH. In ASK and ANSWER, a relay's round trip in µs. */
     uint32_t value;
-    uint32_t lane; /* To a relay: the lane that it is for. 0 for that server itself. */
-    uint16_t rank; /* That it comes from, or is for. */
-    uint16_t part; /* That rank's place in the slot. */
+    uint32_t lane;    /* To a relay: the lane that it is for. 0 for that server itself. */
+    uint16_t rank;    /* That it comes from, or is for. */
+    uint16_t part;    /* That rank's place in the slot. */
     uint32_t receipt; /* Between links: the frames that its sender has had. */
     uint32_t result;  /* A bpsr-server's number for the outcome that this tells of, or 0. */
 };

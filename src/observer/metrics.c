@@ -63,7 +63,8 @@ static uint32_t survey_others(const struct bpsr_metrics *metrics, struct bpsr_su
         struct bpsr_fault fault;
         if (has_name(surveys, count, first->others[i].name.text))
             continue;
-        if (bpsr_survey_take(&surveys[count], metrics->core, &metrics->job, question, &fault) == 0 &&
+        if (bpsr_survey_take(&surveys[count], metrics->core, &metrics->job, question, &fault) ==
+                0 &&
             surveys[count].overview.has_job)
             count++;
         else

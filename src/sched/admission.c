@@ -23,7 +23,8 @@ static int check_id(const struct bpsr_peer *peer, struct bpsr_fault *fault) {
 
 static uint32_t min_size_of(const struct bpsr_peer *worker) {
     const struct bpsr_sched *sched = worker->sched;
-    return sched->persists && worker->ticket.min_size > 0 ? worker->ticket.min_size : sched->min_size;
+    return sched->persists && worker->ticket.min_size > 0 ? worker->ticket.min_size
+                                                          : sched->min_size;
 }
 
 static int check_minimum(const struct bpsr_peer *peer, struct bpsr_fault *fault) {
@@ -62,7 +63,8 @@ static bool takes(const struct bpsr_sched_job *job, const struct bpsr_job_name *
     bool is_open = bpsr_sched_job_is_elastic(job) ? job->state != BPSR_JOB_ENDED
                                                   : job->state == BPSR_JOB_ASSEMBLING &&
                                                         !bpsr_assembly_is_complete(&job->assembly);
-    return is_open && bpsr_id_equal(job->team, team) && bpsr_job_names_match(&job->name, name, true);
+    return is_open && bpsr_id_equal(job->team, team) &&
+           bpsr_job_names_match(&job->name, name, true);
 }
 
 /* No launcher spans a job whose workers come and go. */
@@ -129,7 +131,8 @@ static void learn_name(struct bpsr_sched_job *job, const struct bpsr_job_name *n
         return;
     job->name = *name;
     BPSR_EACH_JOB (other, job->sched) {
-        if (other == job || !takes(other, &job->name, job->team) || !takes(job, &other->name, other->team))
+        if (other == job || !takes(other, &job->name, job->team) ||
+            !takes(job, &other->name, other->team))
             continue;
         BPSR_EACH_NODE (worker, &other->workers)
             worker->is_early = true;
@@ -234,10 +237,11 @@ static void enter_elastic(struct bpsr_node *worker) {
 
 static void welcome(struct bpsr_peer *peer, const char *role, const char *place, bool is_elastic) {
     const struct bpsr_sched *sched = peer->sched;
-    bpsr_link_send_fault(
-        &peer->link,
-        (struct bpsr_frame){.kind = BPSR_FRAME_WAITING, .slot = sched->id, .value = sched->listener.is_public},
-        &(struct bpsr_fault){.status = BPSR_ERR_TIMEOUT});
+    bpsr_link_send_fault(&peer->link,
+                         (struct bpsr_frame){.kind = BPSR_FRAME_WAITING,
+                                             .slot = sched->id,
+                                             .value = sched->listener.is_public},
+                         &(struct bpsr_fault){.status = BPSR_ERR_TIMEOUT});
     if (is_elastic)
         bpsr_link_send(&peer->link, &(struct bpsr_frame){.kind = BPSR_FRAME_ELASTIC}, NULL);
     bpsr_log(sched->log, BPSR_LOG_INFO, "a %s (%s) joined %s", role, peer->origin, place);

@@ -127,8 +127,8 @@ struct bpsr_sched_job *bpsr_admission_find_job(struct bpsr_peer *worker, uint32_
 
 /* ---- resuming.c ---- */
 
-/* For the rest of an APPLY with so many standings. The first takes or refuses a worker, and a server
- * is admitted after the second. */
+/* For the rest of an APPLY with so many standings. The first takes or refuses a worker, and a
+ * server is admitted after the second. */
 bool bpsr_resuming_take_worker(struct bpsr_peer *worker, struct bpsr_codec *body);
 bool bpsr_resuming_read_orphans(struct bpsr_peer *server, uint32_t count, struct bpsr_codec *body);
 

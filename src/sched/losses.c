@@ -1,6 +1,6 @@
-/* A running job's lost servers. Their last results are gathered from every machine and sent to every
- * machine, which is the only time that bytes of tensors pass through the scheduler. Their weights go
- * to their neighbours, so that no other lane changes at once. */
+/* A running job's lost servers. Their last results are gathered from every machine and sent to
+ * every machine, which is the only time that bytes of tensors pass through the scheduler. Their
+ * weights go to their neighbours, so that no other lane changes at once. */
 #include "net/results.h"
 #include "sched/remap.h"
 
@@ -100,8 +100,8 @@ static bool is_its_lane(const struct bpsr_seat *server, uint32_t lane) {
 
 /* Takes over result. False without the memory. */
 static bool gather(struct bpsr_flush *flush, struct bpsr_result *result) {
-    struct bpsr_id id = bpsr_id_with_number((struct bpsr_id){result->frame.lane, 0},
-                                            result->frame.result);
+    struct bpsr_id id =
+        bpsr_id_with_number((struct bpsr_id){result->frame.lane, 0}, result->frame.result);
     if (bpsr_map_find(&flush->known, id) != NULL) {
         free(result);
         return true;

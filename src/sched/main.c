@@ -18,7 +18,8 @@ int main(int argc, char **argv) {
         {"min-size", 'm', "RANKS", "BPSR_MIN_SIZE", "go on after losses, with at least so many"},
         {"persist", 0, NULL, "BPSR_PERSIST", "serve any number of jobs, at once"},
         {"metrics-port", 0, "[HOST:]PORT", "BPSR_METRICS_PORT", "serve Prometheus metrics there"},
-        {"team-token", 0, "TEAM", NULL, "print a token of its own for a team of the pool, and exit"},
+        {"team-token", 0, "TEAM", NULL,
+         "print a token of its own for a team of the pool, and exit"},
         BPSR_DAEMON_FLAGS,
         {0},
     };

@@ -62,8 +62,10 @@ static struct bpsr_sched_job *choose_job(const struct bpsr_peer *observer,
     return is_named && !bpsr_list_empty(&last[has_begun]->workers) ? NULL : last[has_begun];
 }
 
-static struct bpsr_listed_job list_job(const struct bpsr_sched_job *job, const struct bpsr_peer *observer) {
-    struct bpsr_listed_job listed = {.serial = job->serial, .workers = (uint32_t)job->worker_count,
+static struct bpsr_listed_job list_job(const struct bpsr_sched_job *job,
+                                       const struct bpsr_peer *observer) {
+    struct bpsr_listed_job listed = {.serial = job->serial,
+                                     .workers = (uint32_t)job->worker_count,
                                      .is_running = job->state == BPSR_JOB_RUNNING,
                                      .name = name_for(job, observer)};
     bpsr_sched_job_describe_awaited(job, listed.awaited, sizeof listed.awaited);

@@ -160,8 +160,8 @@ static void tell_of_leavers(struct bpsr_seat *server) {
                    &leavers);
 }
 
-/* A rank says so only when it has no dial left, so this counts for all that are listed. One that has
- * left may have been a relay, unless the job had a server to lose. */
+/* A rank says so only when it has no dial left, so this counts for all that are listed. One that
+ * has left may have been a relay, unless the job had a server to lose. */
 static void note_if_linked(struct bpsr_placer *placer) {
     bool is_start = placer->state == BPSR_PLACER_LINKING;
     if (placer->ranks_linked + placer->ranks_left < placer->roster.size ||
@@ -201,7 +201,8 @@ static void on_linked(struct bpsr_seat *rank) {
 static bool resume_share(struct bpsr_placer *placer, const struct bpsr_share *share) {
     struct bpsr_seat *seat = placer->seats[share->node];
     if (seat == NULL)
-        seat = bpsr_losses_add(placer, &(struct bpsr_seat){.placer = placer, .number = share->node});
+        seat =
+            bpsr_losses_add(placer, &(struct bpsr_seat){.placer = placer, .number = share->node});
     if (seat == NULL)
         return false;
     seat->state = share->serves ? BPSR_SEAT_LINKED : BPSR_SEAT_LISTED;
@@ -310,8 +311,8 @@ static void give_server_up(struct bpsr_seat *reporter, struct bpsr_seat *server,
         placer->handler->unreachable(reporter, server, fault);
 }
 
-/* The frame's value is the node, and its lane is 0 for a local one. Its index tells whether that had
- * been in use. */
+/* The frame's value is the node, and its lane is 0 for a local one. Its index tells whether that
+ * had been in use. */
 static bool on_failed_dial(struct bpsr_seat *rank, const struct bpsr_frame *frame,
                            struct bpsr_codec *body) {
     const struct bpsr_placer *placer = rank->placer;
@@ -370,8 +371,8 @@ void bpsr_placer_add(struct bpsr_placer *placer, struct bpsr_seat *server) {
          server->number < placer->seat_count && placer->seats[server->number] != NULL;)
         server->number++;
     if (server->number == placer->roster.size + BPSR_MAX_SERVERS) {
-        placer->handler->released(
-            server, &(struct bpsr_fault){.status = BPSR_ERR_RESOURCE, .text = "the job has no room"});
+        placer->handler->released(server, &(struct bpsr_fault){.status = BPSR_ERR_RESOURCE,
+                                                               .text = "the job has no room"});
         return;
     }
     placer->seats[server->number] = server;

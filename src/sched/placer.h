@@ -126,8 +126,8 @@ struct bpsr_placer {
 /* seats has the ranks in order, and then the servers. The array itself is not kept. */
 void bpsr_placer_start(struct bpsr_placer *placer, struct bpsr_seat *const *seats, uint32_t count);
 
-/* In place of that, for a job that another scheduler had placed so. seats is by number, and a server
- * that it lacks is lost. */
+/* In place of that, for a job that another scheduler had placed so. seats is by number, and a
+ * server that it lacks is lost. */
 void bpsr_placer_resume(struct bpsr_placer *placer, struct bpsr_seat *const *seats,
                         const struct bpsr_placement *placement, uint32_t epoch);
 

@@ -78,8 +78,10 @@ static void describe(const struct bpsr_placer *placer, struct bpsr_placement *pl
         struct bpsr_seat *seat = placer->listed[i];
         seat->serves |= seat->weight > 0;
         placement->server_count += !bpsr_seat_is_rank(seat) && !seat->is_newcomer && !seat->is_lost;
-        placement->shares[placement->share_count++] = (struct bpsr_share){
-            seat->number, seat->machine, seat->weight, seat->first_lane, seat->serves, (float)seat->speed.share, seat->service};
+        placement->shares[placement->share_count++] =
+            (struct bpsr_share){seat->number,     seat->machine, seat->weight,
+                                seat->first_lane, seat->serves,  (float)seat->speed.share,
+                                seat->service};
     }
 }
 
@@ -241,8 +243,9 @@ void bpsr_remap_note_leaver(struct bpsr_seat *rank) {
 
 /* Gives why servers can't drain now, or NULL. */
 static const char *deal(struct bpsr_placer *placer) {
-    const char *obstacle = bpsr_placer_is_frozen(placer) ? "a rank has shut down; it will when the job ends"
-                                               : bpsr_shares_deal(placer, true);
+    const char *obstacle = bpsr_placer_is_frozen(placer)
+                               ? "a rank has shut down; it will when the job ends"
+                               : bpsr_shares_deal(placer, true);
     if (obstacle != NULL && bpsr_shares_deal(placer, false) != NULL) {
         BPSR_EACH_SEAT (seat, placer)
             seat->due = seat->is_lost ? 0 : bpsr_seat_fraction(seat);

@@ -155,9 +155,9 @@ static void note_losses(struct bpsr_sched_job *job, struct bpsr_seat *const *sea
     for (const struct bpsr_share *share = placement->shares;
          share < placement->shares + placement->share_count; share++) {
         char text[sizeof job->losses.latest->text];
-        bpsr_text_format(text, sizeof text,
-                         "server %u (%s) was lost: it didn't come to the restarted scheduler",
-                         share->node - job->size, bpsr_endpoint_text(&share->service.endpoint).text);
+        bpsr_text_format(
+            text, sizeof text, "server %u (%s) was lost: it didn't come to the restarted scheduler",
+            share->node - job->size, bpsr_endpoint_text(&share->service.endpoint).text);
         if (seats[share->node] == NULL)
             bpsr_sched_job_note_loss(job, BPSR_LOSS_OF_SERVER, text);
     }
@@ -180,7 +180,8 @@ static void go_on(struct bpsr_timer *timer) {
     struct bpsr_sched_job *job = BPSR_CONTAINER(timer, struct bpsr_sched_job, deadline);
     struct bpsr_sched *sched = job->sched;
     /* Ranks that know the job to be over don't come, and may be the only ones to know. */
-    if (bpsr_resuming_have_all_left(job) || (!job->resuming.has_stayer && job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)) {
+    if (bpsr_resuming_have_all_left(job) ||
+        (!job->resuming.has_stayer && job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)) {
         bpsr_sched_job_end(job, NULL);
         return;
     }
@@ -327,7 +328,8 @@ static void take_worker(struct bpsr_peer *worker, struct account *account) {
     uint32_t rank = account->roster.node;
     bool is_given_up = job != NULL ? job->state != BPSR_JOB_RESUMING
                                    : bpsr_id_equal(account->standing.scheduler, sched->id);
-    if (job != NULL && (!bpsr_id_equal(job->team, worker->team) || job->size != account->roster.size)) {
+    if (job != NULL &&
+        (!bpsr_id_equal(job->team, worker->team) || job->size != account->roster.size)) {
         job = NULL;
     } else if (is_given_up && account->progress.seal.number > 0) {
         bpsr_peer_dismiss(worker, &too_late);

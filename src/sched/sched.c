@@ -178,8 +178,7 @@ static struct bpsr_fault explain_loss(const struct bpsr_peer *peer, const char *
         return bpsr_sched_no_memory;
     fault.status = fault.status != 0 ? fault.status : BPSR_ERR_PEER;
     fault.culprit = culprit;
-    bpsr_fault_reword(&fault, "%s was lost: %s; %s", name, fault.text,
- remedy);
+    bpsr_fault_reword(&fault, "%s was lost: %s; %s", name, fault.text, remedy);
     bpsr_core_mention_stall(peer->sched->core, &fault);
     return fault;
 }
@@ -187,7 +186,8 @@ static struct bpsr_fault explain_loss(const struct bpsr_peer *peer, const char *
 static void lose_idle_server(const struct bpsr_peer *server) {
     char name[sizeof server->origin + 16];
     snprintf(name, sizeof name, "a server (%s)", server->origin);
-    struct bpsr_fault fault = explain_loss(server, name, (struct bpsr_node_id){0}, bpsr_remedy_for_loss(0));
+    struct bpsr_fault fault =
+        explain_loss(server, name, (struct bpsr_node_id){0}, bpsr_remedy_for_loss(0));
     if (!server->sched->follows_another)
         fail_if_strict(server->sched, &fault);
     if (!server->sched->is_ending)
@@ -240,7 +240,8 @@ static void first_frame_late(struct bpsr_timer *timer) {
 
 static void resume_link(struct bpsr_sched *sched, const struct bpsr_connection *connection) {
     BPSR_LIST_EACH_OF (struct bpsr_peer, in_sched, peer, &sched->peers) {
-        if (bpsr_id_equal(peer->team, connection->team) && bpsr_link_resume(&peer->link, connection))
+        if (bpsr_id_equal(peer->team, connection->team) &&
+            bpsr_link_resume(&peer->link, connection))
             return;
     }
     bpsr_socket_close(connection->fd);
@@ -327,6 +328,7 @@ void bpsr_sched_start(struct bpsr_sched *sched, const struct bpsr_endpoint *endp
     }
     bpsr_listener_accept(&sched->listener, sched->credentials);
     bpsr_listener_warn_if_open(&sched->listener);
-    if (!sched->persists && bpsr_sched_job_open(sched, &own->name, sched->credentials->team, sched->min_size) == NULL)
+    if (!sched->persists &&
+        bpsr_sched_job_open(sched, &own->name, sched->credentials->team, sched->min_size) == NULL)
         bpsr_sched_fail(sched, &bpsr_sched_no_memory);
 }

@@ -26,7 +26,7 @@ struct bpsr_sched {
     struct bpsr_job_label turned_away; /* The latest other job that came, if it takes only one. */
     struct bpsr_listener listener;
     bool is_ending, listener_closed;
-    bool follows_another; /* A server has come with a tenant. */
+    bool follows_another;                /* A server has come with a tenant. */
     struct bpsr_list jobs, peers;        /* In order of arrival. */
     struct bpsr_list servers, observers; /* Of the peers. */
     uint32_t server_count, observer_count;

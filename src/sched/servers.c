@@ -82,7 +82,8 @@ void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *w
     if (server->state == BPSR_NODE_SEATED && !server->seat.serves)
         bpsr_log(sched->log, BPSR_LOG_WARNING, "the job goes on without a new server: %s",
                  why->text);
-    else if (server->state == BPSR_NODE_SEATED && bpsr_placer_seat(&server->job->placer, server->seat.number) == NULL)
+    else if (server->state == BPSR_NODE_SEATED &&
+             bpsr_placer_seat(&server->job->placer, server->seat.number) == NULL)
         bpsr_sched_job_note_loss(server->job, BPSR_LOSS_OF_SERVER, why->text);
     if (!bpsr_peer_is_open(server->peer) || !server->peer->persists ||
         server->peer->state == BPSR_PEER_RETIRING) {

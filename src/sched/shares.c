@@ -30,7 +30,8 @@ void bpsr_shares_locate(struct bpsr_seat *seat) {
 static bool may_sum(const struct bpsr_seat *seat, bool heeds_drains, bool lacks_heir) {
     const struct bpsr_placer *placer = seat->placer;
     if (!bpsr_seat_is_rank(seat))
-        return !seat->is_newcomer && !seat->has_drained && !seat->is_lost && !(seat->is_draining && heeds_drains);
+        return !seat->is_newcomer && !seat->has_drained && !seat->is_lost &&
+               !(seat->is_draining && heeds_drains);
     /* A rank that has left dials no more. */
     return seat->application->may_serve && !seat->is_unreachable && !seat->is_unasked &&
            (seat->state == BPSR_SEAT_LINKED || !(placer->avoids_workers || placer->has_leavers) ||

@@ -1,8 +1,8 @@
 /* Sees what a slot has made to its members.
  *
- * One that only contributes hears of a piece once the receivers have it. That keeps a fast root from
- * flooding the server, and its input whole for as long as it may be needed. A result is confirmed
- * once they have heard too. */
+ * One that only contributes hears of a piece once the receivers have it. That keeps a fast root
+ * from flooding the server, and its input whole for as long as it may be needed. A result is
+ * confirmed once they have heard too. */
 #include "server/slot.h"
 
 static bool only_contributes(const struct bpsr_part *part) {

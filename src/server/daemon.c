@@ -204,7 +204,8 @@ static void add_tenant(struct daemon *daemon, const struct bpsr_roster *roster) 
                        (struct bpsr_node_id){BPSR_NODE_SERVER, daemon->number});
     bpsr_list_append(&daemon->tenants, &tenant->node);
     bpsr_reactor_note_run(&daemon->reactor, roster->job);
-    tenant->standing = (struct bpsr_standing){roster->job, daemon->member.scheduler_id, roster->node};
+    tenant->standing =
+        (struct bpsr_standing){roster->job, daemon->member.scheduler_id, roster->node};
     tenant->census.server = &tenant->server;
     bpsr_server_init(&tenant->server, &daemon->member, &handler);
     bpsr_server_serve_tenant(&tenant->server, roster, &daemon->tenancy);
@@ -225,7 +226,8 @@ static bool on_roster(struct daemon *daemon, struct bpsr_id job, struct bpsr_cod
     return is_good || body->lacks_memory;
 }
 
-static bool on_tenant_frame(struct tenant *tenant, const struct bpsr_frame *frame, struct bpsr_codec *body) {
+static bool on_tenant_frame(struct tenant *tenant, const struct bpsr_frame *frame,
+                            struct bpsr_codec *body) {
     switch (frame->kind) {
     case BPSR_FRAME_START:
         tenant->has_started = true;
@@ -421,8 +423,8 @@ static uint32_t choose_cores(const struct bpsr_settings *settings) {
 }
 
 static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) {
-    static const struct bpsr_member_handler handler = {on_connected, on_frame, on_failed,
-                                                       on_closed, goes_on, stand, on_member_moved};
+    static const struct bpsr_member_handler handler = {
+        on_connected, on_frame, on_failed, on_closed, goes_on, stand, on_member_moved};
     struct bpsr_member *member = &daemon->fresh_member;
     struct bpsr_fault *fault = &daemon->fault;
     if (settings->root_host[0] == '\0')

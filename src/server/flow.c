@@ -91,7 +91,8 @@ void bpsr_slots_break_for_memory(const struct bpsr_slots *slots, struct bpsr_lin
                       "%s%s need more than %s, which is %.4g MiB; raise it on that "
                       "node, or %s",
                       is_store ? "residuals and weights" : "unfinished operations",
-                      slots->others_bytes > 0 ? ", with other jobs'," : "", slots->is_quota ? "BPSR_JOB_MEMORY" : "BPSR_SERVER_MEMORY",
+                      slots->others_bytes > 0 ? ", with other jobs'," : "",
+                      slots->is_quota ? "BPSR_JOB_MEMORY" : "BPSR_SERVER_MEMORY",
                       (double)slots->memory_bytes / BPSR_MIB,
                       is_store ? "add servers" : "keep fewer in flight");
     bpsr_link_break(link, bpsr_slots_free_bytes(slots) < 0 ? &fault : &bpsr_no_memory);
@@ -131,7 +132,8 @@ void bpsr_slot_advance(struct bpsr_slot *slot) {
         return;
     if (slot->terms.bytes == 0) {
         bpsr_slot_conclude(
-            slot, (struct bpsr_frame){.kind = BPSR_FRAME_ANSWER, .value = slot->round_trip_us}, NULL);
+            slot, (struct bpsr_frame){.kind = BPSR_FRAME_ANSWER, .value = slot->round_trip_us},
+            NULL);
         return;
     }
     BPSR_EACH_PART (part, slot) {

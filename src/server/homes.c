@@ -78,7 +78,8 @@ static void agree(struct bpsr_slot *slot) {
                             slot->home->excused}};
     bpsr_home_list(slot, BPSR_EXCUSED, &body.excused);
     uint32_t length = slot->home->excused > 0 ? sizeof body : sizeof body.agreement;
-    bpsr_slot_conclude(slot, (struct bpsr_frame){.kind = BPSR_FRAME_AGREED, .length = length}, &body);
+    bpsr_slot_conclude(slot, (struct bpsr_frame){.kind = BPSR_FRAME_AGREED, .length = length},
+                       &body);
 }
 
 static void decide(struct bpsr_slot *slot) {

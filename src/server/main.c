@@ -25,8 +25,9 @@ int main(int argc, char **argv) {
     static const struct bpsr_program program = {
         .name = "bpsr-server",
         .usage = "[FLAG]...",
-        .summary = "Sums tensors for a training job, and exits when the job ends. With --persist it\n"
-"stays, for all of its scheduler's jobs.",
+        .summary =
+            "Sums tensors for a training job, and exits when the job ends. With --persist it\n"
+            "stays, for all of its scheduler's jobs.",
         .flags = flags,
         .readers = BPSR_READ_BY_SERVER,
     };

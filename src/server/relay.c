@@ -153,14 +153,16 @@ static struct bpsr_piece *new_answer(struct bpsr_core *core, uint32_t bytes, con
 static void *place(struct bpsr_uplink *uplink, const struct bpsr_frame *frame) {
     if (frame->kind != BPSR_FRAME_ANSWER)
         return NULL;
-    struct bpsr_piece *piece = uplink->arriving = new_answer(uplink->set->core, frame->length, NULL);
+    struct bpsr_piece *piece = uplink->arriving =
+        new_answer(uplink->set->core, frame->length, NULL);
     return piece != NULL ? piece->data : NULL;
 }
 
 /* NULL unless it runs. */
 static struct bpsr_slot *find_merged(struct bpsr_uplinks *set, struct bpsr_id id, uint32_t lane) {
     struct bpsr_slot *slot = bpsr_slots_find(slots_of(set), bpsr_slot_twin(id, lane));
-    return slot != NULL && slot->is_at_lane && slot->lane == lane && slot->state == BPSR_SLOT_RUNNING
+    return slot != NULL && slot->is_at_lane && slot->lane == lane &&
+                   slot->state == BPSR_SLOT_RUNNING
                ? slot
                : NULL;
 }

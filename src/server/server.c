@@ -62,7 +62,8 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
     bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, listener), *connection);
 }
 
-static void accepted_near(struct bpsr_listener *listener, const struct bpsr_connection *connection) {
+static void accepted_near(struct bpsr_listener *listener,
+                          const struct bpsr_connection *connection) {
     bpsr_server_take_lane(BPSR_CONTAINER(listener, struct bpsr_server, near_listener), *connection);
 }
 
@@ -183,7 +184,7 @@ static bool make_shards(struct bpsr_server *server) {
                                      .failed = shard_failed,
                                      .retired = shard_retired,
                                      .stopped = shard_stopped,
-.heard_of_leaver = shard_heard_of_leaver};
+                                     .heard_of_leaver = shard_heard_of_leaver};
         if (!bpsr_shard_init(shard, &server->ranks, bpsr_kernels_find(settings->kernels)))
             return false;
     }
@@ -198,7 +199,8 @@ bool bpsr_server_prepare(struct bpsr_server *server, const struct bpsr_roster *r
     server->credentials.team = roster->team;
     struct bpsr_fault fault;
     if ((!bpsr_id_equal(roster->team, server->member->credentials.team) &&
-         bpsr_team_key(server->credentials.key, &server->member->credentials, roster->team, &fault) != 0) ||
+         bpsr_team_key(server->credentials.key, &server->member->credentials, roster->team,
+                       &fault) != 0) ||
         !bpsr_ranks_init(&server->ranks, roster) || !make_shards(server)) {
         report(server, BPSR_NO_NODE, &bpsr_no_memory);
         return false;
@@ -215,8 +217,7 @@ static void offer_service(struct bpsr_server *server) {
     bpsr_member_offer_service(
         server->member,
         (struct bpsr_frame){.kind = BPSR_FRAME_SERVING, .slot = server->credentials.job},
-        (struct bpsr_service){server->endpoint, server->shard_count,
-                              (uint64_t)memory_bytes});
+        (struct bpsr_service){server->endpoint, server->shard_count, (uint64_t)memory_bytes});
 }
 
 static bool listen_far(struct bpsr_server *server) {

@@ -34,7 +34,7 @@ static uint32_t machine_of(const struct inlet *inlet) {
 static struct bpsr_link **entry_of(const struct inlet *inlet) {
     struct bpsr_slots *slots = &inlet->shard->slots;
     return inlet->connection.claim.relays ? &slots->machine_links[machine_of(inlet)]
-                               : &slots->rank_links[inlet->connection.claim.rank];
+                                          : &slots->rank_links[inlet->connection.claim.rank];
 }
 
 /* ---- Ending ---- */
@@ -116,7 +116,8 @@ static void *place(struct bpsr_link *link, const struct bpsr_frame *frame) {
 }
 
 static bool is_neighbour(const struct inlet *inlet) {
-    return !inlet->connection.claim.relays && machine_of(inlet) == inlet->shard->slots.ranks->own_machine;
+    return !inlet->connection.claim.relays &&
+           machine_of(inlet) == inlet->shard->slots.ranks->own_machine;
 }
 
 /* A link speaks only for its own ranks, and only a neighbour's is relayed. */
@@ -287,7 +288,7 @@ bool bpsr_shard_add_lane(struct bpsr_shard *shard, const struct bpsr_connection 
     }
     *inlet = (struct inlet){.shard = shard, .connection = *connection};
     bpsr_mail_send(bpsr_first_core(shard->core), shard->core, &inlet->mail,
- connection->claim.attempt > 0 ? deliver_resumption : deliver_inlet);
+                   connection->claim.attempt > 0 ? deliver_resumption : deliver_inlet);
     return true;
 }
 

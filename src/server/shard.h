@@ -1,5 +1,6 @@
 /* The part of a server that one core owns: one link from each machine, and the slots that they
- * feed. Unless noted, each function is called on core 0, and acts on the shard's own core by mail. */
+ * feed. Unless noted, each function is called on core 0, and acts on the shard's own core by mail.
+ */
 #ifndef BPSR_SERVER_SHARD_H
 #define BPSR_SERVER_SHARD_H
 
@@ -13,7 +14,7 @@ struct bpsr_shard {
     const struct bpsr_settings *settings;
     const _Atomic uint32_t *lane_count; /* The server's. */
     struct bpsr_list *tenants;          /* The shards that share its core's memory. May be NULL. */
-    const struct bpsr_fault *verdict; /* It may set this before it stops the shard, to pass on. */
+    const struct bpsr_fault *verdict;   /* It may set this before it stops the shard, to pass on. */
     void (*failed)(struct bpsr_shard *shard);
     void (*retired)(struct bpsr_shard *shard);
     void (*stopped)(struct bpsr_shard *shard);

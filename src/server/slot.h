@@ -47,7 +47,7 @@ struct bpsr_slot {
     bool self_clocked; /* Exactly the contributors receive, so a slow one slows its own pushes. */
     uint32_t piece_count, combined, answered, asked;
     struct bpsr_piece *oldest_answer, *newest_answer; /* Those on their way. */
-    uint32_t moved_piece, moved_epoch; /* For its MOVED, which follows those. */
+    uint32_t moved_piece, moved_epoch;                /* For its MOVED, which follows those. */
 
     struct bpsr_home *home; /* NULL unless it is one. */
     struct bpsr_part parts[];

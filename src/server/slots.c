@@ -333,7 +333,8 @@ static int move_records(struct bpsr_slots *slots, const struct bpsr_frame *frame
     if (frame->kind == BPSR_FRAME_KEEP_RECORDS)
         status = bpsr_store_keep(&slots->store, body, frame->length);
     else if (!takes)
-        status = bpsr_store_restore(&slots->store, slots->kernels, body, frame->length, frame->value);
+        status =
+            bpsr_store_restore(&slots->store, slots->kernels, body, frame->length, frame->value);
     if (status != 0)
         return status;
     size_t bytes = sizeof stock, capacity = sizeof stock + BPSR_HAND_OVER_BYTES;
@@ -429,9 +430,9 @@ bool bpsr_slots_init(struct bpsr_slots *slots, struct bpsr_core *core,
     bpsr_list_init(&slots->joiners);
     if (slots->awaited_ns != NULL)
         slots->awaited_until_ns = slots->awaited_ns + ranks->size;
-    return slots->awaited_ns != NULL && slots->rank_links != NULL && slots->machine_links != NULL && slots->zeros != NULL &&
-           slots->inputs != NULL && slots->machine_sizes != NULL && slots->is_partial != NULL &&
-           slots->weights != NULL;
+    return slots->awaited_ns != NULL && slots->rank_links != NULL && slots->machine_links != NULL &&
+           slots->zeros != NULL && slots->inputs != NULL && slots->machine_sizes != NULL &&
+           slots->is_partial != NULL && slots->weights != NULL;
 }
 
 void bpsr_slots_destroy(struct bpsr_slots *slots) {

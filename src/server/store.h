@@ -1,5 +1,6 @@
-/* What one core keeps from call to call. A server's has its records' residuals, and weights. A rank's
- * has the sum of what it has contributed to those weights, from which they can be restored. */
+/* What one core keeps from call to call. A server's has its records' residuals, and weights. A
+ * rank's has the sum of what it has contributed to those weights, from which they can be restored.
+ */
 #ifndef BPSR_SERVER_STORE_H
 #define BPSR_SERVER_STORE_H
 
@@ -49,7 +50,8 @@ int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t byt
 
 /* Adds so many bytes of weights to the records from anchor's on. False without the memory. */
 bool bpsr_store_add(struct bpsr_store *store, const struct bpsr_kernels *kernels,
-                    struct bpsr_anchor anchor, bpsr_type type, const uint8_t *values, uint32_t bytes);
+                    struct bpsr_anchor anchor, bpsr_type type, const uint8_t *values,
+                    uint32_t bytes);
 
 /* Writes the entries of a sector to records, unless that is NULL, and returns their bytes. */
 size_t bpsr_store_copy(const struct bpsr_store *store, uint32_t sector, uint8_t *records);

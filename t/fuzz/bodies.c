@@ -130,6 +130,8 @@ static void *code_overview(struct bpsr_codec *codec, union message *message) {
     const struct bpsr_overview *overview = &message->overview;
     bpsr_code_overview(codec, &message->overview);
     check_text(overview->job.awaited);
+    for (uint32_t i = 0; !codec->bad && i < overview->losses.listed; i++)
+        check_text(overview->losses.latest[i].text);
     for (uint32_t i = 0; !codec->bad && i < overview->node_count; i++) {
         check_text(overview->nodes[i].host_name);
         check_text(overview->nodes[i].address);

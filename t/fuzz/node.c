@@ -23,7 +23,8 @@ enum {
     PIECE_BYTES = 8192,
     TENSOR_ELEMENTS = 5000,
     LARGEST_BODY_BYTES = 65536,
-    FRAME_KINDS = 112, /* Beyond the last. Raw bytes reach the others. */
+    STANDING = 7,      /* The number of an APPLY from a job that another scheduler had. */
+    FRAME_KINDS = 128, /* Beyond the last. Raw bytes reach the others. */
 };
 
 /* The last of the slots that the peer may open. Those before are plain push-pulls'. */
@@ -134,20 +135,10 @@ static void write_application(struct bpsr_codec *codec, int node) {
 }
 
 /* The connections take turns at being each node, so the fifth is rank 0 coming back. */
-static void write_arrival(struct bpsr_codec *codec, const struct scene *scene, uint32_t connection,
-                          uint32_t step, struct bpsr_frame *frame) {
-    struct bpsr_ticket ticket = {
-        .step = step, .generation = connection / (RANKS + 1), .rank = connection % (RANKS + 1)};
-    write_application(codec, (int)ticket.rank);
-    frame->value = scene->is_elastic && ticket.generation > 0 && ticket.rank != SERVER && step < 8;
-    if (frame->value != 0)
-        bpsr_code_ticket(codec, &ticket);
-}
-
-static void write_roster(struct bpsr_codec *codec, const struct scene *scene) {
+static void write_roster(struct bpsr_codec *codec, uint32_t node) {
     uint32_t machine_of[RANKS] = {0, 0, 1};
     bpsr_code_roster(codec, &(struct bpsr_roster){.job = job_id,
-                                                  .node = own_node(scene),
+                                                  .node = node,
                                                   .serves = true,
                                                   .local_size = 2,
                                                   .size = RANKS,
@@ -159,9 +150,15 @@ static void write_roster(struct bpsr_codec *codec, const struct scene *scene) {
 /* The first two epochs have the same weights. Each later one moves lanes. */
 static void write_placement(struct bpsr_codec *codec, uint32_t epoch) {
     struct bpsr_share shares[] = {
-        {0, 0, epoch > 2 && epoch % 2 ? 300 : 1, 1, {{HOST, NODE_PORT}, 1, 0}},
-        {2, 1, 30, 3, {{HOST, PEER_PORT}, 1, 0}},
-        {SERVER, BPSR_NO_MACHINE, epoch < 4 ? 100 : 0, SERVER_LANE, {{HOST, PEER_PORT}, 1, 0}},
+        {0, 0, epoch > 2 && epoch % 2 ? 300 : 1, 1, true, 100, {{HOST, NODE_PORT}, 1, 0}},
+        {2, 1, 30, 3, true, 100, {{HOST, PEER_PORT}, 1, 0}},
+        {SERVER,
+         BPSR_NO_MACHINE,
+         epoch < 4 ? 100 : 0,
+         SERVER_LANE,
+         true,
+         100,
+         {{HOST, PEER_PORT}, 1, 0}},
     };
     bpsr_code_placement(codec,
                         &(struct bpsr_placement){.partition_bytes = 2 * PIECE_BYTES,
@@ -169,9 +166,41 @@ static void write_placement(struct bpsr_codec *codec, uint32_t epoch) {
                                                  .sums_locally = true,
                                                  .dials_near = true,
                                                  .wants_rates = true,
+                                                 .restores = epoch == 6,
+                                                 .lanes_used = SERVER_LANE,
                                                  .server_count = epoch < 6,
                                                  .share_count = BPSR_COUNT(shares) - (epoch >= 6),
                                                  .shares = shares});
+}
+
+static void write_arrival(struct bpsr_codec *codec, const struct scene *scene, uint32_t connection,
+                          uint32_t step, struct bpsr_frame *frame) {
+    struct bpsr_ticket ticket = {
+        .step = step, .generation = connection / (RANKS + 1), .rank = connection % (RANKS + 1)};
+    write_application(codec, (int)ticket.rank);
+    frame->value = scene->is_elastic && ticket.generation > 0 && ticket.rank != SERVER && step < 8;
+    if (frame->value != 0)
+        bpsr_code_ticket(codec, &ticket);
+    frame->lane = step == STANDING;
+    if (step != STANDING)
+        return;
+    bpsr_code_standing(codec, &(struct bpsr_standing){.job = job_id, .node = ticket.rank});
+    if (ticket.rank == SERVER)
+        return;
+    bpsr_code_progress(
+        codec, &(struct bpsr_progress){.epoch = 1, .cores = 1, .seal.number = scene->is_elastic});
+    write_roster(codec, ticket.rank);
+    write_placement(codec, 1);
+}
+
+static void write_result(struct bpsr_codec *codec, uint32_t number) {
+    struct bpsr_frame result = {.kind = BPSR_FRAME_ANSWER,
+                                .length = PIECE_BYTES,
+                                .lane = SERVER_LANE,
+                                .result = 1 + number};
+    uint8_t piece[PIECE_BYTES] = {0};
+    BPSR_CODE(codec, result);
+    BPSR_CODE(codec, piece);
 }
 
 /* The last share, which is the server's, is so many times slower than the others. */
@@ -339,6 +368,7 @@ static void write_for_lane(const struct scene *scene, struct end *end, uint32_t 
     case BPSR_FRAME_TAKE_RECORDS:
         BPSR_CODE(codec, arc);
         break;
+    case BPSR_FRAME_ADD_RECORDS:
     case BPSR_FRAME_KEEP_RECORDS:
         write_record(codec, number % 2);
         break;
@@ -376,12 +406,13 @@ static void write_for_control(const struct scene *scene, const struct end *end, 
         bpsr_code_service(codec, &(struct bpsr_service){{HOST, PEER_PORT}, 1, BPSR_GIB});
         break;
     case BPSR_FRAME_ROSTER:
-        write_roster(codec, scene);
+        write_roster(codec, own_node(scene));
         break;
     case BPSR_FRAME_PLACEMENT:
         frame->index = 1 + number;
         write_placement(codec, frame->index);
         break;
+    case BPSR_FRAME_READY:
     case BPSR_FRAME_LINKED:
         frame->index = end->epoch;
         break;
@@ -389,7 +420,18 @@ static void write_for_control(const struct scene *scene, const struct end *end, 
         frame->value = 1 + number % 3;
         frame->index = number % frame->value;
         break;
+    case BPSR_FRAME_LOST:
+        frame->index = SERVER_LANE;
+        frame->value = 1;
+        break;
+    case BPSR_FRAME_RESULT:
+        write_result(codec, number);
+        break;
+    case BPSR_FRAME_CUT:
+        BPSR_CODE(codec, (uint32_t){SERVER_LANE});
+        break;
     case BPSR_FRAME_HANDED_OVER:
+        frame->index = end->epoch;
         BPSR_CODE(codec, stock);
         break;
     case BPSR_FRAME_RATES:
@@ -537,6 +579,7 @@ static void make_move(struct scene *scene, struct input *input) {
 #define LINK SAY(0, PLACEMENT), SAY(1, WELCOME), SAY(2, WELCOME), ENTER(NEAR, 1), ENTER(BY_TCP, 2)
 #define ALL_SAY(kind) SAY(0, kind), SAY(1, kind), SAY(2, kind)
 #define ARRIVE(end) ENTER(BY_TCP, 0), SAY(end, APPLY)
+#define RETURN(end) ENTER(BY_TCP, 0), SAY_OF(STANDING, end, APPLY)
 #define ASSEMBLE                                                                                   \
     ARRIVE(0), ARRIVE(1), ARRIVE(2), ARRIVE(3), ALL_SAY(SERVING), SAY(3, SERVING), ALL_SAY(LINKED)
 
@@ -548,7 +591,8 @@ static struct input honest_start(const struct scene *scene) {
     static const uint8_t worker[] = {
         SAY(0, WAITING), SAY(0, ROSTER), LINK, SAY(0, START), SHARE(2), SHARE(3),
         SAY_OF(1, 0, PLACEMENT), SAY_OF(2, 0, HAND_OVER), SAY_OF(2, 1, RECORDS), SAY(1, RECORDS),
-        SAY(0, SETTLED), SAY_OF(2, 0, PLACEMENT)};
+        SAY(0, SETTLED), SAY_OF(2, 0, PLACEMENT), SAY(0, LOST), SAY(0, RESULT), SAY(0, FLUSHED),
+        SAY(0, RESTORE)};
     static const uint8_t server[] = {
         SAY(0, WAITING), SAY(0, ROSTER), ENTER(NEAR, 0), ENTER(BY_TCP, 1), ENTER(BY_TCP, 2),
         SAY(0, START), SHARE(1), SAY(1, OPEN), SAY(2, OPEN), SAY(3, OPEN), SAY(1, PUSH),
@@ -564,7 +608,13 @@ static struct input honest_start(const struct scene *scene) {
     static const uint8_t regrouping[] = {
         ASSEMBLE, ARRIVE(4), ARRIVE(5), MOVE(CLOSE, 2), MOVE(CLOSE, 3), MOVE(WAIT, 10),
         SAY(4, SERVING), SAY(5, SERVING)};
+    static const uint8_t resuming[] = {
+        RETURN(0), RETURN(1), RETURN(2), RETURN(3), ALL_SAY(READY), ALL_SAY(LINKED),
+        MOVE(CLOSE, 3), MOVE(WAIT, 10), ALL_SAY(RESULT), ALL_SAY(CUT), SAY(0, HANDED_OVER),
+        SAY(2, HANDED_OVER), ALL_SAY(READY), ALL_SAY(LINKED)};
     /* clang-format on */
+    if (scene->role == BPSR_ROLE_SCHEDULER && scene->honest_moves % 3 == 0)
+        return (struct input){resuming, sizeof resuming};
     if (scene->role == BPSR_ROLE_SCHEDULER)
         return scene->is_elastic ? (struct input){regrouping, sizeof regrouping}
                                  : (struct input){scheduler, sizeof scheduler};

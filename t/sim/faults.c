@@ -168,7 +168,7 @@ static const struct fault_kind kinds[] = {
     {"a group's abort", abort_group, 3, true},
     {"a crash", crash, 6, false},
     {"a long stop", stop, 2, false},
-        {"damaged bytes", damage, 6, false},
+    {"damaged bytes", damage, 6, false},
     {"a cut connection", cut_connection, 2, false},
     {"a host cut off", cut_host, 1, false},
     {"an abort", abort_job, 1, false},
@@ -248,7 +248,8 @@ void faults_make(struct scenario *scenario) {
     int64_t milestones = 0;
     for (int rank = 0; rank < scenario->size; rank++)
         milestones += scenario->nodes[rank].step_count + 2;
-    bool must_be_mild = dice_one_in(dice, 2) || scenario->is_gentle || scenario->has_losses, oversleeps = false;
+    bool must_be_mild = dice_one_in(dice, 2) || scenario->is_gentle || scenario->has_losses,
+         oversleeps = false;
     int count =
         must_be_mild ? dice_below(dice, MOST_FAULTS) : (int)dice_spread(dice, 1, MOST_FAULTS);
     bpsr_list_init(&scenario->faults);

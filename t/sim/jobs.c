@@ -13,6 +13,7 @@ enum {
     MOST_RANKS = 4,
     MOST_SERVERS = 2,
     ELEMENTS = 300,
+    MOST_LOSSES = 4,
     DAEMONS_HOST = MOST_JOBS * MOST_RANKS,
 };
 
@@ -54,7 +55,10 @@ struct crowd {
     int job_count, server_count, ranks_running;
     struct job jobs[MOST_JOBS];
     struct node daemons[1 + MOST_SERVERS];
-    struct sim_event end;
+    int losses_left; /* They begin once every rank runs, and the ranks sum until they are over. */
+    bool has_losses, is_lost[1 + MOST_SERVERS];
+    int ranks_started;
+    struct sim_event loss, end;
 };
 
 /* ---- Ranks, and what they may see ---- */
@@ -63,13 +67,15 @@ static int64_t input_of(const struct job *job, int rank, int element) {
     return (int64_t)(mix(job->number * MOST_RANKS + rank, element) >> 8);
 }
 
-static void check_sum(const struct rank *self, bpsr_job *handle) {
+/* Gives whether any rank voted. */
+static bool check_sum(const struct rank *self, bpsr_job *handle, bool vote) {
     const struct job *job = self->job;
-    int64_t values[ELEMENTS];
+    int64_t values[ELEMENTS + 1] = {[ELEMENTS] = vote};
     bpsr_op *op;
     for (int i = 0; i < ELEMENTS; i++)
         values[i] = input_of(job, self->node.rank, i);
-    if (bpsr_push_pull(handle, values, values, ELEMENTS, BPSR_INT64, BPSR_SUM, NULL, &op) != 0 ||
+    if (bpsr_push_pull(handle, values, values, ELEMENTS + 1, BPSR_INT64, BPSR_SUM, NULL, &op) !=
+            0 ||
         bpsr_wait(op) != 0)
         sim_fail("needless failure: %s", bpsr_error());
     for (int i = 0; i < ELEMENTS; i++) {
@@ -79,6 +85,7 @@ static void check_sum(const struct rank *self, bpsr_job *handle) {
             sim_fail("jobs mixed: the sum is not that of job %d's ranks", job->number);
     }
     job->crowd->tally->exact_sums++;
+    return values[ELEMENTS] > 0;
 }
 
 static void abort_midway(struct rank *self, bpsr_job *handle) {
@@ -123,9 +130,54 @@ static void end_daemons(struct sim_event *event) {
     for (int i = 0; i <= crowd->server_count; i++) {
         if (!crowd->daemons[i].process->ended)
             sim_kill(crowd->daemons[i].process);
-        else if (crowd->persists)
+        else if (crowd->persists && !crowd->is_lost[i])
             sim_fail("needless failure: %s didn't persist", crowd->daemons[i].process->name);
     }
+}
+
+static void daemon_run(void *argument) {
+    struct node *node = argument;
+    struct bpsr_settings settings;
+    struct bpsr_fault fault;
+    if (bpsr_settings_load(&settings, NULL, node->settings, &fault) != 0)
+        sim_fail("%s", fault.text);
+    sim_record((uint64_t)(node->role == BPSR_ROLE_SERVER ? bpsr_server_run(&settings, NULL)
+                                                         : bpsr_sched_run(&settings)));
+}
+
+/* Half of them come while the jobs are recovering from the last. */
+static void strike(struct sim_event *event) {
+    struct crowd *crowd = BPSR_CONTAINER(event, struct crowd, loss);
+    struct dice *dice = &crowd->dice;
+    int number = dice_below(dice, crowd->server_count + 2);
+    if (number > crowd->server_count) {
+        sim_say("FAULT: a reset");
+        sim_reset_connection();
+    } else if (!crowd->is_lost[number]) {
+        struct node *node = &crowd->daemons[number];
+        sim_say("FAULT: the death of %s", node->process->name);
+        sim_kill(node->process);
+        crowd->is_lost[number] = number > 0 && dice_one_in(dice, 2);
+        if (!crowd->is_lost[number])
+            node->process =
+                sim_spawn(number == 0 ? "scheduler" : "server", DAEMONS_HOST + number,
+                          dice_spread(dice, BPSR_MICROSECOND, BPSR_SECOND), daemon_run, node);
+    }
+    crowd->tally->losses++;
+    if (--crowd->losses_left > 0)
+        sim_schedule(event, sim_now_ns() + dice_spread(dice, BPSR_MICROSECOND, BPSR_SECOND),
+                     strike);
+}
+
+static void sum_through_losses(struct rank *self, bpsr_job *handle) {
+    struct crowd *crowd = self->job->crowd;
+    if (++crowd->ranks_started == crowd->ranks_running)
+        sim_schedule(&crowd->loss,
+                     sim_now_ns() + dice_spread(&crowd->dice, 1, 10 * BPSR_MILLISECOND), strike);
+    while (crowd->ranks_started < crowd->ranks_running)
+        sim_sleep(5 * BPSR_MILLISECOND);
+    while (check_sum(self, handle, crowd->losses_left > 0))
+        sim_sleep(dice_spread(&self->node.dice, 1, 50 * BPSR_MILLISECOND));
 }
 
 static void rank_run(void *argument) {
@@ -144,11 +196,13 @@ static void rank_run(void *argument) {
         abort_midway(self, handle);
     } else if (status == 0) {
         job->running++;
-        check_sum(self, handle);
+        check_sum(self, handle, false);
         check_start(job, sim_now_ns() - began_ns);
+        if (crowd->has_losses)
+            sum_through_losses(self, handle);
         sim_sleep(job->is_long ? JOIN_TIMEOUT_NS * 5 / 4
                                : dice_spread(&self->node.dice, 1, 300 * BPSR_MILLISECOND));
-        check_sum(self, handle);
+        check_sum(self, handle, false);
         job->running--;
         job->finished++;
     } else if (status != BPSR_PENDING && !job->aborts) {
@@ -158,16 +212,6 @@ static void rank_run(void *argument) {
         sim_fail("needless failure: %s", bpsr_error());
     if (--crowd->ranks_running == 0)
         sim_schedule(&crowd->end, sim_now_ns() + BPSR_SECOND, end_daemons);
-}
-
-static void daemon_run(void *argument) {
-    struct node *node = argument;
-    struct bpsr_settings settings;
-    struct bpsr_fault fault;
-    if (bpsr_settings_load(&settings, NULL, node->settings, &fault) != 0)
-        sim_fail("%s", fault.text);
-    sim_record((uint64_t)(node->role == BPSR_ROLE_SERVER ? bpsr_server_run(&settings, NULL)
-                                                         : bpsr_sched_run(&settings)));
 }
 
 static void restart_server(void *argument) {
@@ -219,13 +263,14 @@ static void lay_out_job(struct crowd *crowd, int number, int size) {
     struct job *job = &crowd->jobs[number];
     *job = (struct job){
         .crowd = crowd, .number = number, .size = size, .absent = NONE, .quitter = NONE};
-    if (size > 1 && dice_one_in(dice, 5)) {
+    if (size > 1 && dice_one_in(dice, 5) && !crowd->has_losses) {
         job->absent = dice_below(dice, size);
         job->quitter = dice_one_in(dice, 3) ? (job->absent + 1) % size : NONE;
     }
     job->is_long =
         crowd->persists && !crowd->restarts_servers && job->absent == NONE && dice_one_in(dice, 8);
-    job->aborts = crowd->persists && job->absent == NONE && dice_one_in(dice, 5);
+    job->aborts =
+        crowd->persists && job->absent == NONE && dice_one_in(dice, 5) && !crowd->has_losses;
     bool shares_hosts = dice_one_in(dice, 2);
     for (int rank = 0; rank < size; rank++) {
         struct node *node = &job->ranks[rank].node;
@@ -273,6 +318,8 @@ void jobs_run(struct dice dice, struct jobs_tally *tally) {
     /* Jobs of one size are those that can mix unnoticed. */
     int size = (int)dice_between(&crowd->dice, 2, MOST_RANKS);
     bool are_alike = crowd->is_elastic || !dice_one_in(&crowd->dice, 4);
+    crowd->has_losses = crowd->persists && !crowd->restarts_servers && dice_one_in(&crowd->dice, 2);
+    crowd->losses_left = 1 + dice_below(&crowd->dice, MOST_LOSSES);
     for (int i = 0; i < crowd->job_count; i++)
         lay_out_job(crowd, i, are_alike ? size : 1 + dice_below(&crowd->dice, MOST_RANKS));
     for (int i = 0; i <= crowd->server_count; i++)
@@ -294,7 +341,7 @@ void jobs_run(struct dice dice, struct jobs_tally *tally) {
 void jobs_print(const struct jobs_tally *tally, uint64_t trace) {
     printf("%" PRIu64 " seeds of several jobs passed: %" PRIu64 " jobs served, %" PRIu64
            " exact sums, %" PRIu64 " ranks started beside another job, %" PRIu64
-           " failed to join; trace %016" PRIx64 "\n",
+           " failed to join, %" PRIu64 " losses; trace %016" PRIx64 "\n",
            tally->seeds, tally->jobs, tally->exact_sums, tally->overlaps, tally->failed_joins,
-           trace);
+           tally->losses, trace);
 }

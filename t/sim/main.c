@@ -48,8 +48,10 @@ static void report_hang(const struct scenario *scenario) {
 }
 
 static uint64_t run_seed(uint64_t seed, const struct options *options, struct tally *tally) {
-    struct scenario scenario = {
-        .dice = {mix(seed, 0)}, .tally = tally, .is_gentle = options->gentle, .has_losses = options->losses};
+    struct scenario scenario = {.dice = {mix(seed, 0)},
+                                .tally = tally,
+                                .is_gentle = options->gentle,
+                                .has_losses = options->losses};
     struct sim_weather weather = weather_make(&scenario.dice);
     if (options->machines > 0)
         weather = (struct sim_weather){.scheduling_ns = BPSR_MICROSECOND,
@@ -101,11 +103,15 @@ static bool parse_number(const char *text, char **rest, uint64_t *number) {
 }
 
 static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {
-        {"verbose", no_argument, NULL, 'v'},        {"twice", no_argument, NULL, 't'},
-        {"gentle", no_argument, NULL, 'g'},         {"elastic", no_argument, NULL, 'e'},
-        {"jobs", no_argument, NULL, 'j'},           {"ranks", required_argument, NULL, 'r'},
-        {"machines", required_argument, NULL, 'm'}, {"losses", no_argument, NULL, 'l'}, {0}};
+    static const struct option known[] = {{"verbose", no_argument, NULL, 'v'},
+                                          {"twice", no_argument, NULL, 't'},
+                                          {"gentle", no_argument, NULL, 'g'},
+                                          {"elastic", no_argument, NULL, 'e'},
+                                          {"jobs", no_argument, NULL, 'j'},
+                                          {"ranks", required_argument, NULL, 'r'},
+                                          {"machines", required_argument, NULL, 'm'},
+                                          {"losses", no_argument, NULL, 'l'},
+                                          {0}};
     char *rest;
     uint64_t size;
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -124,7 +130,9 @@ static bool parse_options(int argc, char **argv, struct options *options) {
     if (options->machines > 0 ? options->machines > bpsr_min(options->size, 512)
                               : options->size > 512)
         return false;
-    if (options->elastic + options->jobs + (options->gentle || options->losses || options->size > 0) > 1)
+    if (options->elastic + options->jobs +
+            (options->gentle || options->losses || options->size > 0) >
+        1)
         return false;
     if (optind != argc - 1 || !parse_number(argv[optind], &rest, &options->first))
         return false;
@@ -151,12 +159,12 @@ static void prepare_process(void) {
 int main(int argc, char **argv) {
     struct options options = {0};
     if (!parse_options(argc, argv, &options)) {
-        fprintf(
-            stderr,
-            "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--losses] [--ranks 1..512] | "
-            "--machines 1..512 --ranks 1..4096] "
-            "SEED[-LAST]\n",
-            argv[0]);
+        fprintf(stderr,
+                "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--losses] "
+                "[--ranks 1..512] | "
+                "--machines 1..512 --ranks 1..4096] "
+                "SEED[-LAST]\n",
+                argv[0]);
         return EXIT_USAGE;
     }
     prepare_process();
@@ -164,13 +172,14 @@ int main(int argc, char **argv) {
     uint64_t all_traces = 0;
     for (uint64_t seed = options.first; seed <= options.last; seed++) {
         snprintf(epitaph, sizeof epitaph,
-                 "seed %" PRIu64 " FAILED; replay: t/sim/run --verbose%s%s%s%.0d %" PRIu64 "\n", seed,
+                 "seed %" PRIu64 " FAILED; replay: t/sim/run --verbose%s%s%s%.0d %" PRIu64 "\n",
+                 seed,
                  options.elastic  ? " --elastic"
                  : options.jobs   ? " --jobs"
                  : options.gentle ? " --gentle"
                                   : "",
-                 options.losses ? " --losses" : "",
-                 options.size > 0 ? " --ranks " : "", options.size, seed);
+                 options.losses ? " --losses" : "", options.size > 0 ? " --ranks " : "",
+                 options.size, seed);
         setitimer(ITIMER_PROF,
                   &(struct itimerval){.it_value.tv_sec = CPU_SECONDS_PER_SEED + options.machines},
                   NULL);
@@ -191,9 +200,11 @@ int main(int argc, char **argv) {
     }
     printf("%" PRIu64 " seeds passed (%" PRIu64 " with faults), %" PRIu64 " ranks; calls: %" PRIu64
            " exact, %" PRIu64 " mismatched, %" PRIu64 " failed; %" PRIu64 " exact states, %" PRIu64
-           " changes of servers; outlived %" PRIu64 " servers and %" PRIu64 " schedulers; %" PRIu64 " resets; trace %016" PRIx64 "\n",
+           " changes of servers; outlived %" PRIu64 " servers and %" PRIu64 " schedulers; %" PRIu64
+           " resets; trace %016" PRIx64 "\n",
            tally.quiet_seeds + tally.faulted_seeds, tally.faulted_seeds, tally.ranks,
            tally.exact_calls, tally.mismatched_calls, tally.failed_calls, tally.exact_states,
-           tally.changes_of_servers, tally.lost_servers, tally.lost_schedulers, tally.resets, all_traces);
+           tally.changes_of_servers, tally.lost_servers, tally.lost_schedulers, tally.resets,
+           all_traces);
     return 0;
 }

@@ -151,7 +151,7 @@ struct tally {
         uint64_t seeds, finished, generations, losses, newcomers, exact_steps;
     } elastic;
     struct jobs_tally {
-        uint64_t seeds, jobs, exact_sums, overlaps, failed_joins;
+        uint64_t seeds, jobs, exact_sums, overlaps, failed_joins, losses;
     } jobs;
 };
 
@@ -165,7 +165,7 @@ struct scenario {
     struct dice dice;
     struct tally *tally;
     bool has_losses; /* It has servers and a bpsr-sched, and loses them often. */
-    bool is_gentle; /* No severe fault and no early leaver, whatever the seed would choose. */
+    bool is_gentle;  /* No severe fault and no early leaver, whatever the seed would choose. */
 
     int size, machine_count, node_count; /* Nodes are the ranks, and then the daemons. */
     struct node *nodes;
@@ -191,8 +191,8 @@ struct scenario {
     int64_t milestones; /* Steps that ranks have taken. */
     int severe_faults;  /* That have struck, and may fail the job. */
     int ranks_started, lost_servers, lost_schedulers;
-    bool may_embed;      /* Some rank may sum. */
-    bool has_long_stall; /* Of a server. */
+    bool may_embed;         /* Some rank may sum. */
+    bool has_long_stall;    /* Of a server. */
     struct node *scheduler; /* The latest bpsr-sched. */
     bool has_assembled, is_ending, has_firewall, has_damage, has_reset;
     uint64_t spares_hosts; /* A bit for each host, modulo 64, that a new server has come to. */

@@ -96,16 +96,17 @@ bool servers_restart_scheduler(struct scenario *scenario, struct dice *dice) {
     if (scenario->ranks_started < scenario->size || !scenario->has_daemon_scheduler)
         return false;
     struct node *node = sim_allocate(sizeof *node);
-    const struct node *last =
-        scenario->scheduler != NULL ? scenario->scheduler : &scenario->nodes[scenario->node_count - 1];
+    const struct node *last = scenario->scheduler != NULL
+                                  ? scenario->scheduler
+                                  : &scenario->nodes[scenario->node_count - 1];
     if (last->process->ended)
         return false;
     sim_kill(last->process);
     *node = *last;
     node->is_spare = true;
-    node->process = sim_spawn("a new scheduler", node->host,
-                              dice_spread(dice, 10 * BPSR_MICROSECOND, BPSR_SECOND),
-                              layout_run_daemon, node);
+    node->process =
+        sim_spawn("a new scheduler", node->host,
+                  dice_spread(dice, 10 * BPSR_MICROSECOND, BPSR_SECOND), layout_run_daemon, node);
     scenario->scheduler = node;
     scenario->lost_schedulers++;
     return true;

@@ -128,7 +128,8 @@ static bool wait_for_all(struct state *state) {
 static void check_totals(const struct state *state, const float *weights) {
     struct scenario *scenario = state->node->scenario;
     uint64_t hash = 1;
-    bool may_lack_residuals = scenario->lost_servers + scenario->lost_schedulers + scenario->severe_faults > 0;
+    bool may_lack_residuals =
+        scenario->lost_servers + scenario->lost_schedulers + scenario->severe_faults > 0;
     for (size_t i = 0; i < scenario->state.count; i++) {
         float given = 0, received = 0;
         for (int step = 0; step < scenario->state.steps; step++) {
@@ -139,7 +140,8 @@ static void check_totals(const struct state *state, const float *weights) {
             received += state->results[step][i];
             hash = hash * 31 + (uint64_t)(int64_t)state->results[step][i];
         }
-        if ((received != given && !may_lack_residuals) || weights[i] != value_of(0, FIRST_WEIGHTS, i) + given)
+        if ((received != given && !may_lack_residuals) ||
+            weights[i] != value_of(0, FIRST_WEIGHTS, i) + given)
             sim_fail("wrong result: element %zu was given %g in all, but its gradients add up to "
                      "%g, and its weight moved by %g",
                      i, given, received, weights[i] - value_of(0, FIRST_WEIGHTS, i));

@@ -143,7 +143,9 @@ static void end_hand_over(struct fake_node *rank) {
             (struct bpsr_lane_stock){lane->node, {stored_bytes, room_bytes - stored_bytes}};
     }
     rank->handed_over_ns = 0;
-    say(rank, (struct bpsr_frame){.kind = BPSR_FRAME_HANDED_OVER, .length = count * sizeof *stocks, .index = job->epoch},
+    say(rank,
+        (struct bpsr_frame){
+            .kind = BPSR_FRAME_HANDED_OVER, .length = count * sizeof *stocks, .index = job->epoch},
         stocks);
 }
 
@@ -426,7 +428,8 @@ static void reply(struct fake_node *node) {
         send_service(node);
     } else if (node->owes_ready) {
         node->owes_ready = false;
-        say(node, (struct bpsr_frame){.kind = BPSR_FRAME_READY, .index = job_of(node)->epoch}, NULL);
+        say(node, (struct bpsr_frame){.kind = BPSR_FRAME_READY, .index = job_of(node)->epoch},
+            NULL);
     } else if (node->handed_over_ns != 0 && now_ns(job_of(node)) > node->handed_over_ns) {
         end_hand_over(node);
     } else if (node->owes_linked) {

@@ -183,11 +183,13 @@ static uint8_t *lay_out(const struct end *end, size_t *length) {
     FILE *out = open_memstream(&bytes, length);
     for (int i = 0; i < FRAMES; i++) {
         const struct bpsr_frame *frame = &end->messages[i].frame;
-        const uint64_t words[] = {frame->kind | (uint64_t)frame->length << 32, frame->slot.low,
-                                  frame->slot.high, frame->index | (uint64_t)frame->value << 32,
+        const uint64_t words[] = {frame->kind | (uint64_t)frame->length << 32,
+                                  frame->slot.low,
+                                  frame->slot.high,
+                                  frame->index | (uint64_t)frame->value << 32,
                                   frame->lane | (uint64_t)frame->rank << 32 |
                                       (uint64_t)frame->part << 48,
-(uint64_t)frame->result << 32};
+                                  (uint64_t)frame->result << 32};
         for (int byte = 0; byte < BPSR_FRAME_BYTES; byte++)
             fputc((uint8_t)(words[byte / 8] >> byte % 8 * 8), out);
         fwrite(end->messages[i].body, 1, frame->length, out);

@@ -8,8 +8,8 @@
 
 struct notices {
     int fd;
-    struct random_text name;    /* For BPSR_NOTIFY_SOCKET. */
-    struct bpsr_node_id self;   /* In the job that it joined last. */
+    struct random_text name;  /* For BPSR_NOTIFY_SOCKET. */
+    struct bpsr_node_id self; /* In the job that it joined last. */
     bool has_joined;
     struct bpsr_notice failure; /* The last since then; zeros if there is none. */
     int64_t failure_ns;

@@ -155,7 +155,8 @@ static void tell_abandoned(const struct bpsr_calls *calls, const struct bpsr_id 
     if (count > 0)
         bpsr_member_tell(
             calls->context->member,
-            &(struct bpsr_frame){.kind = BPSR_FRAME_ABANDONED, .length = count * sizeof *ids}, ids, "this rank has shut down in the middle of a call");
+            &(struct bpsr_frame){.kind = BPSR_FRAME_ABANDONED, .length = count * sizeof *ids}, ids,
+            "this rank has shut down in the middle of a call");
 }
 
 /* Until its home has answered, a transient call's identity may still be the last call's elsewhere.
@@ -242,7 +243,8 @@ static uint32_t silent_leaver_of(const struct bpsr_op *op) {
 static void suspect_silent_leavers(struct bpsr_timer *timer) {
     struct bpsr_calls *calls = BPSR_CONTAINER(timer, struct bpsr_calls, suspicion);
     BPSR_LIST_EACH (node, &calls->journal.unfinished) {
-        uint32_t leaver = op_at(node)->agreed_ns != 0 ? silent_leaver_of(op_at(node)) : BPSR_NO_NODE;
+        uint32_t leaver =
+            op_at(node)->agreed_ns != 0 ? silent_leaver_of(op_at(node)) : BPSR_NO_NODE;
         if (leaver != BPSR_NO_NODE)
             note_abandoned(calls, op_at(node)->id, leaver);
     }

@@ -314,7 +314,8 @@ static void await_offer(struct bpsr_op *op) {
         return;
     }
     if (!matcher->hears_of_leavers)
-        bpsr_member_tell(op->context->member, &(struct bpsr_frame){.kind = BPSR_FRAME_WATCH}, NULL, NULL);
+        bpsr_member_tell(op->context->member, &(struct bpsr_frame){.kind = BPSR_FRAME_WATCH}, NULL,
+                         NULL);
     matcher->hears_of_leavers = true;
     op->state = BPSR_OP_UNMATCHED;
     bpsr_list_append(&matcher->unmatched, &op->in_state);

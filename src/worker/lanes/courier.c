@@ -1,6 +1,6 @@
-/* Carries records to their lanes, a batch at a time: servers' to their new ones, since servers never
- * dial one another, or this rank's contributions to weights that are being restored. The scheduler
- * deals the servers' lanes out among the ranks. */
+/* Carries records to their lanes, a batch at a time: servers' to their new ones, since servers
+ * never dial one another, or this rank's contributions to weights that are being restored. The
+ * scheduler deals the servers' lanes out among the ranks. */
 #include "worker/lanes/lanes.h"
 
 void bpsr_courier_stop(struct bpsr_courier *courier) {

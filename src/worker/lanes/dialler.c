@@ -129,8 +129,9 @@ static bool start_dial(struct bpsr_lanes *lanes, struct bpsr_lane *lane, struct 
     lanes->unlinked++;
     lanes->dials_running++;
     bpsr_dial_start(&dial->dial, context->core, &endpoint, &lanes->credentials,
-                    (struct bpsr_link_claim){bpsr_link_new_name(), 0, context->roster.node, (uint16_t)core,
-                                             into != &lane->station->uplinks, lanes->epoch},
+                    (struct bpsr_link_claim){bpsr_link_new_name(), 0, context->roster.node,
+                                             (uint16_t)core, into != &lane->station->uplinks,
+                                             lanes->epoch},
                     dialed);
     return true;
 }
@@ -254,7 +255,8 @@ bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *
     if (lanes->by_number.count == 0) {
         lanes->credentials = context->member->credentials;
         lanes->credentials.job = context->roster.job;
-        lanes->uplink_watcher = (struct bpsr_uplink_watcher){on_welcomed, on_broke, bpsr_recovery_note_cut};
+        lanes->uplink_watcher =
+            (struct bpsr_uplink_watcher){on_welcomed, on_broke, bpsr_recovery_note_cut};
     }
     for (uint32_t number = BPSR_FIRST_LOCAL_LANE; local > 0; number++, local--) {
         struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);

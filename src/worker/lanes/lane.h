@@ -29,9 +29,9 @@ struct bpsr_lane {
     struct bpsr_lane_dial *dial;
     uint32_t epoch; /* The last that listed it. */
     bool is_linked, had_weight;
-    bool is_lost;      /* The scheduler has said so. */
-    bool is_forgotten; /* By the job, after this rank had stopped following it. */
-    struct bpsr_lane_trouble *trouble; /* NULL unless its link has broken, or its dial failed. */
+    bool is_lost;                       /* The scheduler has said so. */
+    bool is_forgotten;                  /* By the job, after this rank had stopped following it. */
+    struct bpsr_lane_trouble *trouble;  /* NULL unless its link has broken, or its dial failed. */
     struct bpsr_list results, salvaged; /* After that: this machine's, and all machines'. */
     struct bpsr_lane_meter {
         _Atomic uint64_t bytes; /* Its station adds to it. */
@@ -59,8 +59,8 @@ void bpsr_lane_cancel(struct bpsr_partition *partition, bool withdraws);
 /* Has the server end its visit with BPSR_MOVED, unless it is over before. */
 void bpsr_lane_move(struct bpsr_partition *partition, uint32_t epoch);
 
-/* For a lane that is lost. The first takes a SALVAGED, and is false if that is malformed. The second
- * follows the last of those, and ends the visit with BPSR_MOVED. */
+/* For a lane that is lost. The first takes a SALVAGED, and is false if that is malformed. The
+ * second follows the last of those, and ends the visit with BPSR_MOVED. */
 bool bpsr_lane_salvage(struct bpsr_partition *partition, const struct bpsr_frame *frame,
                        const void *body);
 void bpsr_lane_evacuate(struct bpsr_partition *partition);

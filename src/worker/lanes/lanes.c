@@ -164,7 +164,8 @@ static void on_heard(struct bpsr_mail *mail) {
     if (frame->kind == BPSR_FRAME_EVACUATE)
         bpsr_recovery_evacuate(lanes, frame->lane);
     if (frame->kind == BPSR_FRAME_EVACUATE || (lane != NULL && lane->is_lost) ||
-        lanes->state > (frame->kind == BPSR_FRAME_RECORDS ? BPSR_LANES_FOLLOWING : BPSR_LANES_OPEN)) {
+        lanes->state >
+            (frame->kind == BPSR_FRAME_RECORDS ? BPSR_LANES_FOLLOWING : BPSR_LANES_OPEN)) {
         free(letter);
         return;
     }
@@ -205,7 +206,8 @@ void bpsr_lanes_notify(struct bpsr_lanes *lanes, const struct bpsr_frame *notice
 /* ---- Placements ---- */
 
 static bool make_stations(struct bpsr_lanes *lanes) {
-    static const struct bpsr_station_handler handler = {on_returned, on_heard, on_station_failed, on_station_closed};
+    static const struct bpsr_station_handler handler = {on_returned, on_heard, on_station_failed,
+                                                        on_station_closed};
     const struct bpsr_context *context = lanes->context;
     struct bpsr_reactor *reactor = context->core->reactor;
     int64_t fixed_bytes = context->settings.credit_partitions * context->partition_bytes;

@@ -53,7 +53,7 @@ struct bpsr_lanes {
     struct bpsr_credentials credentials;
     struct bpsr_uplink_watcher uplink_watcher;
 
-    bool has_weights; /* It has made a call on some. */
+    bool has_weights;  /* It has made a call on some. */
     bool is_repeating; /* It can't tell which state has moved, until the epoch settles. */
     struct bpsr_recovery {
         bool has_lost;     /* A server, since the last placement that restores weights. */
@@ -66,8 +66,9 @@ struct bpsr_lanes {
         bool is_busy;
         bool restores; /* It carries this rank's contributions, and not servers' records. */
         uint32_t epoch;
-        uint32_t index, step; /* Of the plan's lane or the station that it is at, and to the next. */
-        uint32_t sector;      /* That station's next. */
+        uint32_t index,
+            step;        /* Of the plan's lane or the station that it is at, and to the next. */
+        uint32_t sector; /* That station's next. */
         const struct bpsr_lane *awaited;
         struct bpsr_letter *records;
         uint32_t delivered_bytes;
@@ -156,8 +157,8 @@ void bpsr_lanes_post(struct bpsr_lanes *lanes, const struct bpsr_lane *lane,
 /* Sends READY, if that is due. */
 void bpsr_lanes_say_if_ready(struct bpsr_lanes *lanes);
 
-/* recovery.c: the lane's link has broken, or its dial has failed. Takes the results out of the list,
- * which may be NULL. */
+/* recovery.c: the lane's link has broken, or its dial has failed. Takes the results out of the
+ * list, which may be NULL. */
 void bpsr_recovery_note_trouble(struct bpsr_lanes *lanes, struct bpsr_lane *lane,
                                 const struct bpsr_fault *fault, struct bpsr_list *results);
 void bpsr_recovery_note_cut(struct bpsr_uplink_watcher *watcher);
@@ -169,8 +170,8 @@ bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *
 void bpsr_dialler_stop(struct bpsr_lanes *lanes);
 void bpsr_dialler_give_up(struct bpsr_lanes *lanes, struct bpsr_lane *lane);
 
-/* courier.c: for HAND_OVER or RESTORE, and for RECORDS, whose letter it takes over. False if that is malformed
- * or out of turn. */
+/* courier.c: for HAND_OVER or RESTORE, and for RECORDS, whose letter it takes over. False if that
+ * is malformed or out of turn. */
 bool bpsr_courier_start(struct bpsr_lanes *lanes, const struct bpsr_frame *frame);
 bool bpsr_courier_take(struct bpsr_lanes *lanes, struct bpsr_letter *letter);
 void bpsr_courier_note_loss(struct bpsr_lanes *lanes);

@@ -15,7 +15,8 @@ static bool is_being_flushed(const struct bpsr_lanes *lanes, const struct bpsr_l
 }
 
 /* NULL unless this rank has its machine's link for the lane, and its core can still be told. */
-static struct bpsr_uplinks *uplinks_of(const struct bpsr_lanes *lanes, const struct bpsr_lane *lane) {
+static struct bpsr_uplinks *uplinks_of(const struct bpsr_lanes *lanes,
+                                       const struct bpsr_lane *lane) {
     bool is_running =
         lane->way == BPSR_LANE_DIRECT ? lanes->stations_open > 0 : !lanes->relay->stopping;
     return is_running && lanes->state != BPSR_LANES_DROPPED ? lane->dialled_into : NULL;
@@ -32,12 +33,13 @@ static void say_unreachable(const struct bpsr_lanes *lanes, const struct bpsr_la
         bpsr_member_report(member, lane->node, &trouble->fault);
     else if (member->is_away && lane->had_weight)
         bpsr_member_need_scheduler(member, "a server has been lost");
-    bpsr_member_send_fault(member,
-                           (struct bpsr_frame){.kind = BPSR_FRAME_UNREACHABLE,
-                                               .index = trouble->was_linked,
-                                               .value = lane->node,
-                                               .lane = lane->way == BPSR_LANE_LOCAL ? 0 : lane->number},
-                           &trouble->fault);
+    bpsr_member_send_fault(
+        member,
+        (struct bpsr_frame){.kind = BPSR_FRAME_UNREACHABLE,
+                            .index = trouble->was_linked,
+                            .value = lane->node,
+                            .lane = lane->way == BPSR_LANE_LOCAL ? 0 : lane->number},
+        &trouble->fault);
 }
 
 void bpsr_recovery_note_trouble(struct bpsr_lanes *lanes, struct bpsr_lane *lane,
@@ -60,7 +62,7 @@ void bpsr_recovery_repeat(struct bpsr_lanes *lanes) {
     if (lanes->last_plan.lanes != NULL || lanes->recovery.has_lost)
         bpsr_member_need_scheduler(lanes->context->member, "the servers' shares were changing");
     lanes->recovery.lane_count = 0;
-    EACH_LANE (lane, lanes) {
+    EACH_LANE(lane, lanes) {
         bpsr_results_free(&lane->salvaged);
         if (!lane->is_forgotten && (lane->trouble != NULL || lane->is_lost))
             say_unreachable(lanes, lane);
@@ -72,7 +74,7 @@ void bpsr_recovery_repeat(struct bpsr_lanes *lanes) {
 static void give_results(struct bpsr_lanes *lanes) {
     struct bpsr_member *member = lanes->context->member;
     uint32_t numbers[BPSR_MAX_CORES], count = 0;
-    EACH_LANE (lane, lanes) {
+    EACH_LANE(lane, lanes) {
         if (!is_being_flushed(lanes, lane) || lane->dialled_into == NULL)
             continue;
         numbers[count++] = lane->number;
@@ -104,7 +106,7 @@ static bool on_lost(struct bpsr_lanes *lanes, uint32_t first_lane, uint32_t coun
     recovery->lane_count = count;
     recovery->has_lost = true;
     recovery->cuts_running++;
-    EACH_LANE (lane, lanes) {
+    EACH_LANE(lane, lanes) {
         if (!is_being_flushed(lanes, lane))
             continue;
         lane->is_lost = true;
@@ -135,7 +137,7 @@ static bool on_result(struct bpsr_lanes *lanes, struct bpsr_codec *body) {
 static bool on_flushed(struct bpsr_lanes *lanes) {
     if (lanes->recovery.lane_count == 0 || lanes->recovery.cuts_running > 0)
         return false;
-    EACH_LANE (lane, lanes) {
+    EACH_LANE(lane, lanes) {
         bool is_awaited = lane->way != BPSR_LANE_DIRECT || lanes->state == BPSR_LANES_OPEN;
         if (is_being_flushed(lanes, lane) && is_awaited && uplinks_of(lanes, lane) != NULL &&
             !bpsr_uplinks_replay(lane->dialled_into, lane->number, &lane->salvaged))
@@ -168,7 +170,7 @@ void bpsr_recovery_evacuate(struct bpsr_lanes *lanes, uint32_t number) {
 /* ---- Afterwards. A scheduler that is lost on the way may have the results gathered again. ---- */
 
 bool bpsr_recovery_has_trouble(const struct bpsr_lanes *lanes) {
-    EACH_LANE (lane, lanes) {
+    EACH_LANE(lane, lanes) {
         if (!lane->is_forgotten && (lane->trouble != NULL || lane->is_lost))
             return true;
     }
@@ -176,7 +178,7 @@ bool bpsr_recovery_has_trouble(const struct bpsr_lanes *lanes) {
 }
 
 bool bpsr_recovery_is_needed(const struct bpsr_lanes *lanes) {
-    EACH_LANE (lane, lanes) {
+    EACH_LANE(lane, lanes) {
         if (!bpsr_list_empty(&lane->results))
             return true;
     }

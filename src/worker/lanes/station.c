@@ -234,7 +234,8 @@ void bpsr_station_free_lane(struct bpsr_lane *lane) {
 }
 
 void bpsr_station_init(struct bpsr_station *station, struct bpsr_core *core) {
-    static const struct bpsr_uplink_handler handler = {place, on_frame, on_returned, end_receiving, replay};
+    static const struct bpsr_uplink_handler handler = {place, on_frame, on_returned, end_receiving,
+                                                       replay};
     station->uplinks =
         (struct bpsr_uplinks){.core = core,
                               .handler = &handler,

@@ -87,7 +87,7 @@ struct bpsr_partition {
     struct bpsr_heap_node queued;
     struct bpsr_list in_station, unopened;
     uint32_t first_piece, epoch; /* Where it goes on after a move, and from when. */
-    uint32_t opened_after; /* The last result that its lane had by then. */
+    uint32_t opened_after;       /* The last result that its lane had by then. */
     uint32_t piece_count, pushed, asked, answered;
     uint32_t borrowers; /* The lane itself, and sends and receives that use the buffers. */
     bool is_moving;     /* What it pushed now would be thrown away. */

@@ -58,7 +58,7 @@ struct bpsr_job {
     bool member_running, server_running, sched_running;
     bool must_leave, said_leave, said_parted, join_cancelled;
     bool has_machine_left, has_job_left; /* All their ranks, as this rank's server has heard. */
-    uint8_t *placement; /* The body of the last, for a new scheduler. */
+    uint8_t *placement;                  /* The body of the last, for a new scheduler. */
     size_t placement_bytes;
 };
 

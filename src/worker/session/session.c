@@ -33,17 +33,21 @@ static bool must_follow(const bpsr_job *job) {
     bool relays = context->local_lanes > 0 && context->local_ranks.count > 1;
     return job->lanes.courier.is_busy ||
            (job->placed.lists_daemons &&
-            ((relays && !job->has_machine_left) || (job->lanes.has_weights && !job->gives_weights_up && !job->has_job_left)));
+            ((relays && !job->has_machine_left) ||
+             (job->lanes.has_weights && !job->gives_weights_up && !job->has_job_left)));
 }
 
 static void say_leave(bpsr_job *job, bool follows) {
     if (!job->said_leave)
-        bpsr_member_tell(&job->member,
-                         &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE,
-                                              .value = atomic_load(&job->deserted)},
-                         NULL, NULL);
+        bpsr_member_tell(
+            &job->member,
+            &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE, .value = atomic_load(&job->deserted)},
+            NULL, NULL);
     if (!follows && !job->said_parted)
-        bpsr_member_tell(&job->member, &(struct bpsr_frame){.kind = BPSR_FRAME_PARTED, .value = job->gives_weights_up}, NULL, NULL);
+        bpsr_member_tell(
+            &job->member,
+            &(struct bpsr_frame){.kind = BPSR_FRAME_PARTED, .value = job->gives_weights_up}, NULL,
+            NULL);
     job->said_leave = true;
     job->said_parted |= !follows;
 }
@@ -78,7 +82,8 @@ static void wind_down(struct bpsr_task *task) {
     bpsr_job *job = BPSR_CONTAINER(task, bpsr_job, winding_down);
     bool keeps_place = job->member.holds_place && !job->member.blames_itself;
     /* A refused call that is between two homes would never tell the others why. */
-    if (!job->context.is_leaving && is_well(job) && !job->member.is_away && bpsr_lanes_are_moving(&job->lanes))
+    if (!job->context.is_leaving && is_well(job) && !job->member.is_away &&
+        bpsr_lanes_are_moving(&job->lanes))
         return;
     if (!job->context.is_leaving)
         begin_leaving(job);
@@ -181,8 +186,9 @@ static void on_leaver(struct bpsr_server *server) {
     if (slots == NULL)
         return;
     /* A rank that fails doesn't say that it has left, but it does hang up. */
-    job->has_job_left = slots->leaver_count == job->context.roster.size ||
-                        (job->placed.is_listed && has_withdrawn(job) && bpsr_server_is_deserted(server));
+    job->has_job_left =
+        slots->leaver_count == job->context.roster.size ||
+        (job->placed.is_listed && has_withdrawn(job) && bpsr_server_is_deserted(server));
     job->has_machine_left = true;
     for (uint32_t i = 0; i < local_ranks->count; i++)
         job->has_machine_left &= bpsr_rank_set_has(&slots->leavers, local_ranks->ranks[i]);
@@ -262,9 +268,12 @@ static void stand(struct bpsr_member *member) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     struct bpsr_roster *roster = &job->context.roster;
     struct bpsr_standing standing = {roster->job, member->scheduler_id, roster->node};
-    struct bpsr_progress progress = {job->lanes.epoch, job->reactor.core_count,
+    struct bpsr_progress progress = {job->lanes.epoch,
+                                     job->reactor.core_count,
                                      bpsr_lanes_lack_weights(&job->lanes),
-                                     bpsr_recovery_has_trouble(&job->lanes), has_withdrawn(job), member->seal};
+                                     bpsr_recovery_has_trouble(&job->lanes),
+                                     has_withdrawn(job),
+                                     member->seal};
     size_t capacity =
         sizeof standing + 2 * sizeof progress + bpsr_roster_bytes(roster) + job->placement_bytes;
     struct bpsr_codec codec = bpsr_writer(malloc(capacity), capacity);
@@ -477,8 +486,10 @@ static uint32_t hash_compression(const struct bpsr_context *context) {
 }
 
 static void deliver_start(struct bpsr_mail *mail) {
-    static const struct bpsr_member_handler handler = {NULL, on_frame, on_failed, on_member_closed, goes_on, stand, on_member_moved};
-    static const struct bpsr_server_handler server_handler = {on_server_failed, on_leaver, on_server_stopped};
+    static const struct bpsr_member_handler handler = {
+        NULL, on_frame, on_failed, on_member_closed, goes_on, stand, on_member_moved};
+    static const struct bpsr_server_handler server_handler = {on_server_failed, on_leaver,
+                                                              on_server_stopped};
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, start_mail);
     struct bpsr_member *member = &job->member;
     member->settings = &job->context.settings;

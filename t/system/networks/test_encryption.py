@@ -151,7 +151,7 @@ def test_changed_bytes_break_the_link_and_never_reach_a_tensor(lab, job, io, way
     to_worker = (list(HARMS).index(way) + (part == "inside")) % 2
     harm = inside(HARMS[way]) if part == "inside" else HARMS[way]
     start_scheduler(lab, job, BPSR_IO=io, BPSR_EMBED_SERVER=None)
-    with relay_to_server(lab, WholeRecords(harm, to_worker)) as relay:
+    with relay_to_server(lab, WholeRecords(harm, to_worker)):
         start_the_rest(lab, job)
         job.check(job.make.push_pull(MIB))
         job.scheduler.wait_to_say(f"goes on, although.*{TAMPERED}")

@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 
 import pytest
-from harness import DEADLINE_SECONDS, wait_until
+from harness import wait_until
 from metrics import scrape
 from operations import MIB
 from processes import run

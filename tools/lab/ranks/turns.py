@@ -18,7 +18,7 @@ def main() -> None:
     gradient = np.ones(arguments.size // 4, np.float32)
     total = np.empty_like(gradient)
     time.sleep(max(0, arguments.start - time.time()))
-    ends = []
+    ends: list[float] = []
     # The last element carries the vote to end, so that all ranks make as many calls.
     while not ends or total[-1] == 0:
         gradient[-1] = time.time() > arguments.end

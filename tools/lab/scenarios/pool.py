@@ -95,7 +95,9 @@ def losses(setup: Setup) -> Outcome:
     for kind, seconds in sorted(pauses.items()):
         detail = f"median {show_seconds(statistics.median(seconds))}, of {len(seconds)}"
         most = 1 + PEER_TIMEOUT_SECONDS * (kind == "silence")
-        figures.append(Figure(f"longest step at {HARMS[kind]}", max(seconds), "<", most, "s", detail))
+        figures.append(
+            Figure(f"longest step at {HARMS[kind]}", max(seconds), "<", most, "s", detail)
+        )
     usual = statistics.median(seconds for _, seconds in steps)
     unequal = sum(rank["weights"] != calm[0]["weights"] or not rank["finite"] for rank in harmed)
     detail = f"after {len(ends)} steps, of {show_seconds(usual)} as a rule"

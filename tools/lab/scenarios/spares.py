@@ -63,7 +63,9 @@ def _come_and_go(setup: Setup, shares: Sequence[float]) -> tuple[dict[str, Any],
         _wait_for_start(job)
         time.sleep(ARRIVAL * length)
         arrived = time.time()
-        servers = [add_daemon(job, plan, "server", WORKERS + number) for number in range(len(shares))]
+        servers = [
+            add_daemon(job, plan, "server", WORKERS + number) for number in range(len(shares))
+        ]
         time.sleep((NOTICE - ARRIVAL) * length)
         noticed = time.time()
         for server in servers:
