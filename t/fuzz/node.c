@@ -477,7 +477,7 @@ static void send_frame(struct scene *scene, struct end *end, struct input *input
     static uint8_t bytes[BPSR_FRAME_BYTES + LARGEST_BODY_BYTES];
     struct peer *peer = &scene->peer;
     uint8_t *body = bytes + BPSR_FRAME_BYTES;
-    struct bpsr_frame frame = {.kind = take_byte(input) % FRAME_KINDS};
+    struct bpsr_frame frame = {.kind = take_byte(input) % FRAME_KINDS, .receipt = end->frames};
     uint8_t twists = take_byte(input);
     uint32_t number = take_byte(input) % MOST_SLOTS;
     struct bpsr_codec codec = bpsr_writer(body, LARGEST_BODY_BYTES);
@@ -496,6 +496,8 @@ static void send_frame(struct scene *scene, struct end *end, struct input *input
     if (twists & OTHER_NUMBERS) {
         frame.index ^= take_number(input);
         frame.value = take_number(input);
+        frame.result = take_byte(input);
+        frame.receipt ^= take_byte(input);
     }
     if (twists & OTHER_LENGTH) {
         uint32_t length = take_number(input) % LARGEST_BODY_BYTES;

@@ -142,6 +142,8 @@ static void digest(struct peer *peer, struct end *end) {
     case AWAITING_HEADER:
         FUZZ_CHECK(!peer->lacks_token);
         memcpy(&end->frame, end->start, sizeof end->frame);
+        end->frame.kind &= ~(BPSR_RECEIPT_SOON | BPSR_RECEIPT_NOW);
+        end->frames++;
         FUZZ_CHECK(end->frame.length <= BPSR_MAX_BODY_BYTES);
         /* A shared body stays in the node's arena. */
         if (end->frame.length > 0 && end->frame.kind <= UINT16_MAX)

@@ -37,6 +37,7 @@ struct end {
     struct bpsr_frame frame;
     struct bpsr_id tenant;       /* As the last ROSTER named it. */
     uint32_t epoch, share_count; /* Of the last PLACEMENT. */
+    uint32_t frames;
     size_t received;
     uint8_t start[256]; /* Of what is arriving. */
     uint32_t next_piece[MOST_SLOTS];
