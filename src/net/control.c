@@ -167,6 +167,7 @@ void bpsr_code_standing(struct bpsr_codec *codec, struct bpsr_standing *standing
     BPSR_CODE(codec, standing->job);
     BPSR_CODE(codec, standing->scheduler);
     BPSR_CODE(codec, standing->node);
+    BPSR_CODE(codec, standing->team);
     codec->bad |= standing->node >= BPSR_MAX_RANKS + BPSR_MAX_SERVERS;
 }
 

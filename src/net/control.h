@@ -124,6 +124,7 @@ struct bpsr_standing {
     struct bpsr_id job;
     struct bpsr_id scheduler; /* The last that knew the job. */
     uint32_t node;
+    struct bpsr_id team;
 };
 
 /* What a rank adds, before its roster and the body of its last PLACEMENT. */

@@ -112,6 +112,12 @@ static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame 
                                 uint32_t copied_bytes) {
     if (link->state != BPSR_LINK_OPEN)
         return NULL;
+    if (link->most_copied_bytes != 0 && link->copied_bytes > link->most_copied_bytes) {
+        struct bpsr_fault fault;
+        bpsr_fail_because(&fault, BPSR_CAUSE_PROTOCOL, "it doesn't take what is sent to it");
+        bpsr_link_break(link, &fault);
+        return NULL;
+    }
     trace(link, "sends", frame);
     struct outgoing *out = bpsr_pool_get(&link->core->pool, sizeof *out + copied_bytes);
     if (out == NULL) {
@@ -122,6 +128,7 @@ static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame 
     out->frame.receipt = link->received;
     bpsr_list_append(&link->queue, &out->node);
     link->queued++;
+    link->copied_bytes += out->own_bytes;
     link->unspoken_ns = 0;
     link->receipt_due = 0;
     bpsr_timer_stop(link->core, &link->receipt);
@@ -191,6 +198,7 @@ void bpsr_link_take_verdict(struct bpsr_link *link, const struct bpsr_frame *fra
 static void drop_first(struct bpsr_link *link, struct bpsr_list *list) {
     struct outgoing *out = BPSR_CONTAINER(bpsr_list_pop(list), struct outgoing, node);
     void *owner = out->owner;
+    link->copied_bytes -= out->own_bytes;
     bpsr_pool_put(&link->core->pool, out, offsetof(struct outgoing, frame) + out->own_bytes);
     link->dropped++;
     if (owner != NULL)

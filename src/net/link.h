@@ -101,6 +101,8 @@ struct bpsr_link {
     struct bpsr_list unreceipted;
     /* Of frames, modulo 2^32: ours, and then the peer's. */
     uint32_t queued, dropped, receipted, received;
+    /* What it holds for the peer. The owner may set a limit, beyond which the link breaks. */
+    size_t copied_bytes, most_copied_bytes;
     uint32_t receipt_asked, receipt_due; /* Flags: of the frame that is arriving, and unmet. */
 
     struct bpsr_frame frame; /* The one whose body is arriving, if body is set. */

@@ -123,6 +123,7 @@ enum bpsr_frame_kind {
     /* The loss of the scheduler. */
     BPSR_FRAME_LEAVERS = 120, /* Either way: a set of ranks that have left. */
     BPSR_FRAME_RESUMED,
+    BPSR_FRAME_ORPHAN_ENDED, /* From a server: a tenant that it had a standing for. */
 };
 
 /* In a frame's rank: the slot is one that a relay sums for its machine. */
@@ -155,9 +156,10 @@ struct bpsr_frame {
 
 _Static_assert(sizeof(struct bpsr_frame) == BPSR_FRAME_BYTES, "a frame has no padding");
 
-/* Results' numbers wrap round. */
+/* Results' numbers wrap round, and a rank may go for days without seeing one. But a result that is
+ * still kept is recent, so only those just before other are no later. other may be 0, for none. */
 static inline bool bpsr_result_is_after(uint32_t result, uint32_t other) {
-    return (int32_t)(result - other) > 0;
+    return other == 0 || other - result >= 1U << 22;
 }
 
 enum bpsr_collective {

@@ -134,6 +134,7 @@ bool bpsr_resuming_read_orphans(struct bpsr_peer *server, uint32_t count, struct
 
 /* A server has been admitted. */
 void bpsr_resuming_note_server(struct bpsr_peer *server);
+void bpsr_resuming_forget_orphan(struct bpsr_peer *server, struct bpsr_id job);
 
 /* A rank that had come is going, without waiting for the rest. */
 void bpsr_resuming_note_leaver(struct bpsr_node *rank);

@@ -112,7 +112,9 @@ static bool gather(struct bpsr_flush *flush, struct bpsr_result *result) {
         flush->capacity += more != NULL ? flush->capacity + 64 : 0;
     }
     struct bpsr_gathered *gathered =
-        flush->count < flush->capacity ? malloc(sizeof *gathered) : NULL;
+        flush->count < flush->capacity && flush->bytes < BPSR_MOST_GATHERED_BYTES
+            ? malloc(sizeof *gathered)
+            : NULL;
     if (gathered == NULL) {
         free(result);
         return false;
@@ -120,6 +122,7 @@ static bool gather(struct bpsr_flush *flush, struct bpsr_result *result) {
     *gathered = (struct bpsr_gathered){.by_id.id = id, .result = result};
     bpsr_map_insert(&flush->known, &gathered->by_id);
     flush->results[flush->count++] = gathered;
+    flush->bytes += sizeof *gathered + sizeof *result + result->frame.length;
     return true;
 }
 

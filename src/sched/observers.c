@@ -167,7 +167,10 @@ bool bpsr_observers_admit(struct bpsr_peer *observer, struct bpsr_codec *body) {
     bpsr_code_question(body, &question);
     if (body->bad)
         return false;
-    if (sched->observer_count == MOST_OBSERVERS) {
+    uint32_t team_mates = 0;
+    BPSR_EACH_PEER (other, &sched->observers)
+        team_mates += bpsr_id_equal(other->team, observer->team);
+    if (team_mates >= MOST_OBSERVERS) {
         bpsr_peer_dismiss(observer, &too_many);
         return true;
     }
@@ -175,7 +178,6 @@ bool bpsr_observers_admit(struct bpsr_peer *observer, struct bpsr_codec *body) {
     observer->state = BPSR_PEER_OBSERVER;
     if (job != NULL && job->state == BPSR_JOB_RUNNING)
         observer->observed = job->placer.roster.job;
-    sched->observer_count++;
     bpsr_list_append(&sched->observers, &observer->in_role);
     bpsr_timer_start(sched->core, &observer->deadline, OBSERVATION_NS, end_observation);
     send_overview(observer, job);

@@ -17,6 +17,9 @@ struct bpsr_samples {
 };
 
 /* One node's part in one generation. It must last until it is released, or the placer stops. */
+/* Of a lost server's results. The ranks' windows allow far less. */
+#define BPSR_MOST_GATHERED_BYTES ((size_t)512 << 20)
+
 struct bpsr_seat {
     /* The owner zeroes it, and sets these. */
     const struct bpsr_application *application;
@@ -112,7 +115,7 @@ struct bpsr_placer {
         uint32_t awaited;
         struct bpsr_map known;
         struct bpsr_gathered **results;
-        size_t count, capacity;
+        size_t count, capacity, bytes;
     } flush;
     struct bpsr_timer review, despair;
     int64_t begun_ns, inventory_ended_ns, inventory_ns, rest_until_ns;

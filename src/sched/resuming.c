@@ -40,6 +40,16 @@ static void settle_orphan(struct bpsr_peer *server, struct bpsr_orphan *orphan,
     *orphan = server->orphans[--server->orphan_count];
 }
 
+/* The servers know whose job it is. */
+static bool is_another_teams(const struct bpsr_peer *worker, struct bpsr_id job) {
+    BPSR_EACH_PEER (server, &worker->sched->servers) {
+        const struct bpsr_orphan *orphan = find_orphan(server, job);
+        if (orphan != NULL && !bpsr_id_equal(orphan->standing.team, worker->team))
+            return true;
+    }
+    return false;
+}
+
 static bool is_placed(const struct bpsr_sched_job *job, uint32_t node) {
     const struct bpsr_placement *placement = &job->resuming.placement;
     for (uint32_t i = 0; i < placement->share_count; i++) {
@@ -229,7 +239,9 @@ static bool read_account(struct account *account, struct bpsr_codec *body) {
     bpsr_code_roster(body, &account->roster);
     bpsr_code_placement(body, &account->placement);
     if (body->bad || roster->node >= roster->size || roster->node != account->standing.node ||
-        !bpsr_id_equal(roster->job, account->standing.job))
+        !bpsr_id_equal(roster->job, account->standing.job) ||
+        bpsr_id_equal(roster->job, (struct bpsr_id){0}) ||
+        bpsr_id_equal(roster->job, BPSR_CHECK_JOB))
         return false;
     uint8_t is_listed[BPSR_MAX_RANKS + BPSR_MAX_SERVERS] = {0};
     for (uint32_t i = 0; i < account->placement.share_count; i++) {
@@ -337,7 +349,8 @@ static void take_worker(struct bpsr_peer *worker, struct account *account) {
     } else if (is_given_up && job != NULL) {
         obstacle = "the scheduler has yet to notice that it lost this rank";
         job = NULL;
-    } else if (job == NULL && !sched->embedded && bpsr_admission_knows_id(worker)) {
+    } else if (job == NULL && !sched->embedded && bpsr_admission_knows_id(worker) &&
+               !is_another_teams(worker, account->standing.job)) {
         job = begin_resuming(worker, account, &obstacle);
     }
     if (job == NULL) {
@@ -363,7 +376,9 @@ bool bpsr_resuming_take_worker(struct bpsr_peer *worker, struct bpsr_codec *body
 /* ---- The others' frames ---- */
 
 bool bpsr_resuming_read_orphans(struct bpsr_peer *server, uint32_t count, struct bpsr_codec *body) {
-    if (count > body->capacity / sizeof(struct bpsr_id) ||
+    if (!bpsr_id_equal(server->team, server->sched->credentials->team))
+        return true; /* It will be refused. */
+    if (count > body->capacity / (3 * sizeof(struct bpsr_id)) ||
         (server->orphans = calloc(count, sizeof *server->orphans)) == NULL)
         return false;
     server->sched->follows_another = true;
@@ -380,12 +395,25 @@ void bpsr_resuming_note_leaver(struct bpsr_node *rank) {
     review(job);
 }
 
+void bpsr_resuming_forget_orphan(struct bpsr_peer *server, struct bpsr_id job) {
+    struct bpsr_orphan *orphan = find_orphan(server, job);
+    if (orphan == NULL)
+        return;
+    *orphan = server->orphans[--server->orphan_count];
+    if (server->state == BPSR_PEER_RETIRING)
+        bpsr_servers_retire(server);
+}
+
 void bpsr_resuming_note_server(struct bpsr_peer *server) {
+    static const struct bpsr_fault not_its_own = {
+        .status = BPSR_ERR_CONFIG, .text = "it has the identity of another team's job"};
     const struct bpsr_sched *sched = server->sched;
     for (uint32_t i = server->orphan_count; i-- > 0;) {
         struct bpsr_orphan *orphan = &server->orphans[i];
         struct bpsr_sched_job *job = find_job(sched, orphan->standing.job);
-        if (job != NULL && job->state == BPSR_JOB_RESUMING)
+        if (job != NULL && !bpsr_id_equal(job->team, orphan->standing.team))
+            bpsr_sched_job_end(job, &not_its_own);
+        else if (job != NULL && job->state == BPSR_JOB_RESUMING)
             review(job);
         else if (job != NULL || bpsr_id_equal(orphan->standing.scheduler, sched->id))
             settle_orphan(server, orphan, BPSR_FRAME_END);

@@ -87,12 +87,28 @@ static void on_server_fault(struct bpsr_peer *server, struct bpsr_fault *fault) 
     bpsr_peer_dismiss(server, fault);
 }
 
+/* A job's own ranks can put a tenant out of step, which must not cost other jobs the server. */
+static bool on_tenant_frame(struct bpsr_node *node, const struct bpsr_frame *frame,
+                            struct bpsr_codec *body) {
+    struct bpsr_fault fault;
+    if (bpsr_generation_frame(node, frame, body))
+        return true;
+    if (!node->peer->persists)
+        return false;
+    bpsr_fail_because(&fault, BPSR_CAUSE_PROTOCOL, "%s is out of step, with a frame of kind %u",
+                      bpsr_node_name(node).text, frame->kind);
+    bpsr_verdict_lose(node, &fault);
+    return true;
+}
+
 static bool on_server_frame(struct bpsr_peer *server, const struct bpsr_frame *frame,
                             struct bpsr_codec *body) {
     BPSR_EACH_PLACE (node, server) {
         if (bpsr_node_is_seated(node) && bpsr_id_equal(frame->slot, node->job->placer.roster.job))
-            return bpsr_generation_frame(node, frame, body);
+            return on_tenant_frame(node, frame, body);
     }
+    if (frame->kind == BPSR_FRAME_ORPHAN_ENDED)
+        bpsr_resuming_forget_orphan(server, frame->slot);
     if (!bpsr_id_equal(frame->slot, (struct bpsr_id){0}))
         return true; /* It was on its way when its tenant ended. */
     if (frame->kind == BPSR_FRAME_RETIRE && server->state == BPSR_PEER_SERVER) {
@@ -198,7 +214,6 @@ static void on_closed(struct bpsr_link *link) {
     struct bpsr_peer *peer = BPSR_CONTAINER(link, struct bpsr_peer, link);
     struct bpsr_sched *sched = peer->sched;
     sched->server_count -= peer->state == BPSR_PEER_SERVER || peer->state == BPSR_PEER_RETIRING;
-    sched->observer_count -= peer->state == BPSR_PEER_OBSERVER;
     bpsr_timer_stop(sched->core, &peer->deadline);
     bpsr_list_remove(&peer->in_role);
     bpsr_list_remove(&peer->in_sched);
@@ -271,6 +286,7 @@ static void accepted(struct bpsr_listener *listener, const struct bpsr_connectio
     bpsr_list_append(&sched->peers, &peer->in_sched);
     bpsr_link_open(&peer->link, sched->core, connection, sched->settings->peer_timeout_ns,
                    &handler);
+    peer->link.most_copied_bytes = 2 * BPSR_MOST_GATHERED_BYTES;
     bpsr_timer_start(sched->core, &peer->deadline, bpsr_handshake_timeout_ns(sched->credentials),
                      first_frame_late);
 }

@@ -29,7 +29,7 @@ struct bpsr_sched {
     bool follows_another;                /* A server has come with a tenant. */
     struct bpsr_list jobs, peers;        /* In order of arrival. */
     struct bpsr_list servers, observers; /* Of the peers. */
-    uint32_t server_count, observer_count;
+    uint32_t server_count;
     uint32_t serial; /* The last that was given to a job, a node or a check. */
 };
 

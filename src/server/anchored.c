@@ -69,6 +69,7 @@ static bool keep_weights(const struct bpsr_slot *slot, uint32_t start, uint8_t *
         struct bpsr_entry *entry = need_entry(slot, start + done, weight_bytes(slot, start + done));
         if (entry == NULL)
             return false;
+        bpsr_store_end_restoring(entry);
         memcpy(entry->data, out + done, entry->header.bytes);
     }
     return true;
@@ -87,6 +88,7 @@ static void update_weights(const struct bpsr_slot *slot, uint32_t start, uint8_t
             memset(out + done, 0, weight_bytes(slot, start + done));
             continue;
         }
+        bpsr_store_end_restoring(entry);
         bpsr_combine(slot->slots->kernels, &sum, entry->data,
                      (const void *[]){entry->data, in + done},
                      entry->header.bytes / bpsr_type_size(sum.type));

@@ -1,5 +1,6 @@
 #include "server/census.h"
 
+#include "net/team.h"
 #include "server/slot.h"
 
 enum {
@@ -52,7 +53,10 @@ static void visit(struct bpsr_mail *mail) {
     core->counters.pool_bytes = core->pool.mapped_bytes;
     uint64_t summed_bytes = census->report.counters.summed_bytes;
 #define ADD_COUNTER(name) census->report.counters.name += core->counters.name;
-    BPSR_COUNTERS(ADD_COUNTER)
+    /* A team may not learn of the others' traffic. */
+    if (census->server->tenancy == NULL || bpsr_team_is_none(census->server->credentials.team)) {
+        BPSR_COUNTERS(ADD_COUNTER)
+    }
 #undef ADD_COUNTER
     if (census->slots != NULL) {
         census->report.counters.summed_bytes =

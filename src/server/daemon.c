@@ -88,6 +88,11 @@ static void end_tenant(struct tenant *tenant) {
 static void end_orphan(struct tenant *tenant, const struct bpsr_fault *fault) {
     struct daemon *daemon = daemon_of(tenant->server.member);
     end_tenant(tenant);
+    if (daemon->member.is_patient && bpsr_member_is_linked(&daemon->member))
+        bpsr_link_send(
+            &daemon->member.link,
+            &(struct bpsr_frame){.kind = BPSR_FRAME_ORPHAN_ENDED, .slot = tenant->standing.job},
+            NULL);
     if (daemon->member.is_patient && fault != NULL)
         bpsr_log(&daemon->log, BPSR_LOG_ERROR, "a job failed: %s", fault->text);
     else if (fault != NULL)
@@ -204,8 +209,8 @@ static void add_tenant(struct daemon *daemon, const struct bpsr_roster *roster) 
                        (struct bpsr_node_id){BPSR_NODE_SERVER, daemon->number});
     bpsr_list_append(&daemon->tenants, &tenant->node);
     bpsr_reactor_note_run(&daemon->reactor, roster->job);
-    tenant->standing =
-        (struct bpsr_standing){roster->job, daemon->member.scheduler_id, roster->node};
+    tenant->standing = (struct bpsr_standing){roster->job, daemon->member.scheduler_id,
+                                              roster->node, roster->team};
     tenant->census.server = &tenant->server;
     bpsr_server_init(&tenant->server, &daemon->member, &handler);
     bpsr_server_serve_tenant(&tenant->server, roster, &daemon->tenancy);

@@ -44,6 +44,13 @@ void bpsr_shard_apportion_memory(struct bpsr_shard *shard) {
         others_in_flight -= largest->slots.used_bytes;
     }
     int64_t others_bytes = others_stored + bpsr_min(others_in_flight, rest - rest / tenants);
+    /* A store may not grow into the last eighth, without which no tensor of the others could pass.
+     */
+    if (tenants > 1 && rest < limit_bytes / 8 &&
+        shard->slots.store.used_bytes > shard->granted_bytes)
+        others_bytes = limit_bytes;
+    else
+        shard->granted_bytes = bpsr_max(shard->granted_bytes, shard->slots.store.used_bytes);
     if (quota_bytes != BPSR_UNSET && quota_bytes / lanes < limit_bytes - others_bytes)
         set_limit(shard, quota_bytes, 0, true);
     else

@@ -49,7 +49,10 @@ void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection co
         server->member->core->counters.connections_dropped++;
         return;
     }
-    server->lane_count = (uint32_t)bpsr_max(server->lane_count, claim.lane + 1);
+    /* By dialling fewer, a team would have more of their cores' memory. */
+    server->lane_count = bpsr_team_is_none(connection.team) || server->tenancy == NULL
+                             ? (uint32_t)bpsr_max(server->lane_count, claim.lane + 1)
+                             : server->shard_count;
     bpsr_connection_tune(&connection, settings);
     /* A core's shared memory holds every tenant's results. */
     connection.shares_memory &= server->tenancy == NULL || bpsr_team_is_none(connection.team);

@@ -4,6 +4,7 @@
 
 #include "net/resumption.h"
 
+#define MOST_UNSENT_BYTES (256 * BPSR_MIB) /* Beside the slots' results, which are lent. */
 #define CONFIRMATION_DELAY_NS (5 * BPSR_MILLISECOND)
 
 /* The server's end of a link. */
@@ -228,6 +229,7 @@ static void deliver_inlet(struct bpsr_mail *mail) {
     bpsr_list_append(&shard->inlets, &inlet->in_shard);
     bpsr_link_open(&inlet->link, shard->core, &inlet->connection, shard->settings->peer_timeout_ns,
                    &handler);
+    inlet->link.most_copied_bytes = MOST_UNSENT_BYTES;
     struct bpsr_link **entry = entry_of(inlet);
     if (*entry == NULL || inlet_of(*entry)->connection.claim.epoch <= inlet->connection.claim.epoch)
         *entry = &inlet->link;

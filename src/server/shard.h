@@ -33,6 +33,7 @@ struct bpsr_shard {
     struct bpsr_slots slots;
     struct bpsr_list inlets, among_tenants;
     uint32_t local_goodbyes;
+    int64_t granted_bytes; /* The most that its store has been allowed. */
     struct bpsr_mail retire, stop, fault_report;
 };
 

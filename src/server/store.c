@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bpsr.h"
+#include "ops/tally.h"
 
 #define SECTOR_POSITIONS (BPSR_POSITIONS / BPSR_STORE_SECTORS)
 
@@ -24,6 +24,7 @@ void bpsr_store_remove(struct bpsr_store *store, struct bpsr_entry *entry) {
     store->used_bytes -= (int64_t)(sizeof *entry + entry->header.bytes);
     bpsr_map_remove(&store->by_id, &entry->by_id);
     bpsr_list_remove(&entry->in_sector);
+    free(entry->tally);
     free(entry);
 }
 
@@ -90,33 +91,55 @@ int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t byt
 
 /* ---- Weights ---- */
 
+void bpsr_store_end_restoring(struct bpsr_entry *entry) {
+    free(entry->tally);
+    entry->tally = NULL;
+}
+
 /* A newer era has no use for the values. */
-static bool add_record(struct bpsr_store *store, const struct bpsr_kernels *kernels,
-                       const struct bpsr_kept *header, const uint8_t *values) {
-    const struct bpsr_reduction sum = {header->weights.type, BPSR_SUM, 1, &(uint32_t){2}, NULL};
-    struct bpsr_entry *entry = bpsr_store_find(store, &header->anchor);
-    if (entry != NULL && entry->header.weights.epoch < header->weights.epoch)
-        bpsr_store_remove(store, entry);
-    else if (entry != NULL && entry->header.anchor.era > header->anchor.era)
-        return true;
-    if ((entry = bpsr_store_need(store, &header->anchor, (uint32_t)header->bytes)) == NULL)
-        return false;
-    entry->header.weights = header->weights;
-    bpsr_combine(kernels, &sum, entry->data, (const void *[]){entry->data, values},
-                 header->bytes / bpsr_type_size(sum.type));
-    return true;
+static bool is_outdated(const struct bpsr_store *store, const struct bpsr_anchor *anchor) {
+    const struct bpsr_entry *entry = bpsr_store_find(store, anchor);
+    return entry != NULL && entry->header.anchor.era > anchor->era;
 }
 
 bool bpsr_store_add(struct bpsr_store *store, const struct bpsr_kernels *kernels,
                     struct bpsr_anchor anchor, bpsr_type type, const uint8_t *values,
                     uint32_t bytes) {
-    struct bpsr_kept header = {.anchor = anchor, .weights.type = type};
-    for (uint32_t done = 0; done < bytes; done += BPSR_WEIGHT_RECORD_BYTES) {
-        header.bytes = (uint64_t)bpsr_min(BPSR_WEIGHT_RECORD_BYTES, bytes - done);
-        if (!add_record(store, kernels, &header, values + done))
+    for (uint32_t done = 0; done < bytes; done += BPSR_WEIGHT_RECORD_BYTES, anchor.record++) {
+        size_t count = bpsr_min(BPSR_WEIGHT_RECORD_BYTES, bytes - done) / bpsr_type_size(type);
+        if (is_outdated(store, &anchor))
+            continue;
+        struct bpsr_entry *account = bpsr_store_need(store, &anchor, count * sizeof(double));
+        if (account == NULL)
             return false;
-        header.anchor.record++;
+        account->header.weights.type = type;
+        bpsr_tally_add(kernels, (void *)account->data, values + done, type, count);
     }
+    return true;
+}
+
+/* False without the memory. */
+static bool add_account(struct bpsr_store *store, const struct bpsr_kernels *kernels,
+                        const struct bpsr_kept *header, const uint8_t *sums) {
+    bpsr_type type = header->weights.type;
+    size_t count = header->bytes / sizeof(double);
+    struct bpsr_entry *entry = bpsr_store_find(store, &header->anchor);
+    if (entry != NULL && (entry->header.weights.epoch < header->weights.epoch ||
+                          (entry->tally != NULL && entry->header.weights.type != type &&
+                           !is_outdated(store, &header->anchor))))
+        bpsr_store_remove(store, entry);
+    if (is_outdated(store, &header->anchor))
+        return true;
+    if ((entry = bpsr_store_need(store, &header->anchor, count * bpsr_type_size(type))) == NULL)
+        return false;
+    entry->header.weights = header->weights;
+    if (entry->tally == NULL) {
+        if ((entry->tally = calloc(count, sizeof(double))) == NULL)
+            return false;
+        bpsr_tally_add(kernels, entry->tally, entry->data, type, count);
+    }
+    bpsr_tally_add(kernels, entry->tally, sums, BPSR_FLOAT64, count);
+    bpsr_tally_round(kernels, entry->data, type, entry->tally, count);
     return true;
 }
 
@@ -137,11 +160,13 @@ int bpsr_store_restore(struct bpsr_store *store, const struct bpsr_kernels *kern
     struct bpsr_kept header;
     for (size_t used = 0; used < bytes; used += sizeof header + header.bytes) {
         if (!bpsr_kept_read(&header, records + used, bytes - used) ||
-            header.bytes > BPSR_WEIGHT_RECORD_BYTES || header.weights.type > UINT8_MAX ||
-            !bpsr_type_is_float(header.weights.type))
+            header.weights.type > UINT8_MAX || !bpsr_type_is_float(header.weights.type) ||
+            header.bytes < sizeof(double) ||
+            header.bytes / sizeof(double) >
+                BPSR_WEIGHT_RECORD_BYTES / bpsr_type_size(header.weights.type))
             return BPSR_ERR_PROTOCOL;
         header.weights.epoch = epoch;
-        if (!add_record(store, kernels, &header, records + used + sizeof header))
+        if (!add_account(store, kernels, &header, records + used + sizeof header))
             return BPSR_ERR_RESOURCE;
     }
     return 0;
@@ -157,6 +182,7 @@ void bpsr_store_init(struct bpsr_store *store) {
 }
 
 static void free_entry(struct bpsr_map_node *node) {
+    free(((struct bpsr_entry *)node)->tally);
     free(node);
 }
 

@@ -17,6 +17,8 @@ enum {
 struct bpsr_entry {
     struct bpsr_map_node by_id;
     struct bpsr_list in_sector;
+    double
+        *tally; /* Of weights that are being restored: data, before it is rounded. From malloc. */
     struct bpsr_kept header; /* With data, the record as it is handed over. */
     float data[];
 };
@@ -48,7 +50,11 @@ size_t bpsr_store_take(struct bpsr_store *store, struct bpsr_arc arc, uint8_t *r
 /* Adds what another store gave. Returns 0, BPSR_ERR_PROTOCOL or BPSR_ERR_RESOURCE. */
 int bpsr_store_keep(struct bpsr_store *store, const uint8_t *records, size_t bytes);
 
-/* Adds so many bytes of weights to the records from anchor's on. False without the memory. */
+/* For weights that are about to change. */
+void bpsr_store_end_restoring(struct bpsr_entry *entry);
+
+/* Adds so many bytes of weights to the accounts from anchor's on. Those are in float64, since the
+ * ranks' may grow far beyond their sum. False without the memory. */
 bool bpsr_store_add(struct bpsr_store *store, const struct bpsr_kernels *kernels,
                     struct bpsr_anchor anchor, bpsr_type type, const uint8_t *values,
                     uint32_t bytes);
@@ -56,7 +62,8 @@ bool bpsr_store_add(struct bpsr_store *store, const struct bpsr_kernels *kernels
 /* Writes the entries of a sector to records, unless that is NULL, and returns their bytes. */
 size_t bpsr_store_copy(const struct bpsr_store *store, uint32_t sector, uint8_t *records);
 
-/* Adds such records to ours, which start from zeros in each epoch. Returns as bpsr_store_keep. */
+/* Adds such accounts to our weights, which start from zeros in each epoch. Returns as
+ * bpsr_store_keep. */
 int bpsr_store_restore(struct bpsr_store *store, const struct bpsr_kernels *kernels,
                        const uint8_t *records, size_t bytes, uint32_t epoch);
 

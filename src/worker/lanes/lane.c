@@ -479,7 +479,7 @@ bool bpsr_lane_act_on(struct bpsr_partition *partition, const struct bpsr_frame 
         frame->kind == BPSR_FRAME_DELIVERED)
         note_round_trip(station, frame->value * BPSR_MICROSECOND);
     uint32_t *last = &partition->lane->last_result;
-    if (frame->result != 0 && (*last == 0 || bpsr_result_is_after(frame->result, *last)))
+    if (frame->result != 0 && bpsr_result_is_after(frame->result, *last))
         *last = frame->result;
     switch (frame->kind) {
     case BPSR_FRAME_ANSWER:

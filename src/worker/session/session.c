@@ -267,7 +267,7 @@ static bool goes_on(struct bpsr_member *member) {
 static void stand(struct bpsr_member *member) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     struct bpsr_roster *roster = &job->context.roster;
-    struct bpsr_standing standing = {roster->job, member->scheduler_id, roster->node};
+    struct bpsr_standing standing = {roster->job, member->scheduler_id, roster->node, roster->team};
     struct bpsr_progress progress = {job->lanes.epoch,
                                      job->reactor.core_count,
                                      bpsr_lanes_lack_weights(&job->lanes),

@@ -1,8 +1,11 @@
 """A job outlives its servers, its scheduler and its connections, and no result changes."""
 
+import dataclasses
 import json
 
+import numpy as np
 import pytest
+import reference
 from facts import about
 from harness import RDMA, wait_until
 from metrics import scrape
@@ -93,6 +96,26 @@ def test_weights_lose_no_update_with_their_servers_and_apply_none_twice(job, sha
         job.workers[0].started()
         job.workers[0].results()[0].check()
     end_well(job, job.scheduler)
+
+
+@pytest.mark.parametrize("kind", ["float16", "bfloat16", "float32", "float64"])
+def test_weights_are_restored_though_each_ranks_updates_sum_to_far_more(job, kind):
+    job.start(2, servers=1)
+    weights = Weights(job.make, "w", 3000, kind)
+    zeros = np.zeros(3000, reference.TYPES[kind])
+    job.check([dataclasses.replace(call, values=zeros, expected=zeros) for call in weights.share()])
+    weights.held = zeros
+    # A rank's own sum would overflow float16, and in float32 would round the last away.
+    for worker, step in [(0, 49152), (1, -49152)] * 3 + [(0, 2**-14)]:
+        job.workers[worker].start([weights.update(np.full_like(zeros, step))])
+        job.workers[worker].started()
+        job.workers[worker].results()[0].check()
+    job.servers[0].kill()
+    job.scheduler.wait_to_say("goes on with 0 servers")
+    job.workers[1].start([weights.update(zeros)])
+    job.workers[1].started()
+    job.workers[1].results()[0].check()
+    assert (weights.held == 2**-14).all()
 
 
 @pytest.mark.skipif(RDMA is not None, reason="a fabric's data doesn't cross the connections")
