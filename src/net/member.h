@@ -153,4 +153,13 @@ void bpsr_member_limit_stay(struct bpsr_member *member);
 /* Sends what is queued and hangs up. closed runs once, later. May be called again. */
 void bpsr_member_close(struct bpsr_member *member);
 
+/* ---- For seeking.c ---- */
+
+void bpsr_member_on_frame(struct bpsr_link *link, const struct bpsr_frame *frame, const void *body);
+void bpsr_member_fail(struct bpsr_member *member, const struct bpsr_fault *fault);
+void bpsr_member_judge_alone(struct bpsr_member *member);
+
+/* For one that is closing, when something that it waits for has ended. */
+void bpsr_member_settle_soon(struct bpsr_member *member);
+
 #endif

@@ -91,4 +91,14 @@ void bpsr_job_drop_out(bpsr_job *job,
                        const struct bpsr_fault *fault); /* In the last one's place. */
 void bpsr_job_leave(bpsr_job *job);
 
+/* ---- From leaving.c, on core 0 ---- */
+
+bool bpsr_job_is_well(const bpsr_job *job);
+
+/* It is shutting down, and has no call left with the others. */
+bool bpsr_job_has_withdrawn(const bpsr_job *job);
+
+/* If it is shutting down, sees soon how much further it can go. */
+void bpsr_job_wind_down(bpsr_job *job);
+
 #endif

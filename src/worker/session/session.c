@@ -1,128 +1,9 @@
-/* A rank's way through a job: joining, embedding its roles, failing and leaving. */
+/* A rank's way through a job: joining, embedding its roles, and failing. */
 #include "worker/call/failures.h"
 #include "worker/call/joins.h"
 #include "worker/session/job.h"
 
 /* ---- Ending ---- */
-
-static bool is_well(const bpsr_job *job) {
-    return job->context.fault.status == 0 && !job->member.reported;
-}
-
-static bool hosts_role(const bpsr_job *job) {
-    return job->placed.is_listed || job->sched_running;
-}
-
-/* Whether a rank that has left may go, although no scheduler has said so. */
-static bool needs_no_word(const bpsr_job *job) {
-    return job->has_job_left || !hosts_role(job);
-}
-
-static bool has_withdrawn(const bpsr_job *job) {
-    return job->said_leave || job->lanes.state == BPSR_LANES_FOLLOWING ||
-           job->lanes.state == BPSR_LANES_LEAVING;
-}
-
-static bool is_over(const bpsr_job *job) {
-    return job->member.is_away && needs_no_word(job);
-}
-
-/* If a server is lost, the others may need it as a relay for new lanes, and to restore weights. */
-static bool must_follow(const bpsr_job *job) {
-    const struct bpsr_context *context = &job->context;
-    bool relays = context->local_lanes > 0 && context->local_ranks.count > 1;
-    return job->lanes.courier.is_busy ||
-           (job->placed.lists_daemons &&
-            ((relays && !job->has_machine_left) ||
-             (job->lanes.has_weights && !job->gives_weights_up && !job->has_job_left)));
-}
-
-static void say_leave(bpsr_job *job, bool follows) {
-    if (!job->said_leave)
-        bpsr_member_tell(
-            &job->member,
-            &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVE, .value = atomic_load(&job->deserted)},
-            NULL, NULL);
-    if (!follows && !job->said_parted)
-        bpsr_member_tell(
-            &job->member,
-            &(struct bpsr_frame){.kind = BPSR_FRAME_PARTED, .value = job->gives_weights_up}, NULL,
-            NULL);
-    job->said_leave = true;
-    job->said_parted |= !follows;
-}
-
-static void begin_leaving(bpsr_job *job) {
-    job->context.is_leaving = true;
-    if (hosts_role(job))
-        bpsr_member_limit_stay(&job->member);
-    if (bpsr_job_has_started(job)) {
-        if (is_well(job))
-            bpsr_failures_abandon(&job->calls);
-        bpsr_calls_give_up(&job->calls);
-    } else if (is_well(job)) {
-        struct bpsr_fault fault;
-        bpsr_fail(&fault, BPSR_ERR_CANCELLED, "shut down before the job had assembled");
-        job->member.fails_alone = true;
-        bpsr_member_report(&job->member, BPSR_NO_NODE, &fault);
-        job->join_cancelled = true;
-    }
-}
-
-static void advance(bpsr_job *job);
-
-static void give_weights_up(struct bpsr_timer *timer) {
-    bpsr_job *job = BPSR_CONTAINER(timer, bpsr_job, weights_deadline);
-    job->gives_weights_up = job->member.is_away;
-    advance(job);
-}
-
-/* Takes a job that is being left as far as it can go now. */
-static void wind_down(struct bpsr_task *task) {
-    bpsr_job *job = BPSR_CONTAINER(task, bpsr_job, winding_down);
-    bool keeps_place = job->member.holds_place && !job->member.blames_itself;
-    /* A refused call that is between two homes would never tell the others why. */
-    if (!job->context.is_leaving && is_well(job) && !job->member.is_away &&
-        bpsr_lanes_are_moving(&job->lanes))
-        return;
-    if (!job->context.is_leaving)
-        begin_leaving(job);
-    /* After a report, a goodbye could reach peers before the verdict and hide the cause. */
-    if (is_well(job) && job->calls.undecided == 0)
-        bpsr_lanes_withdraw_all(&job->lanes);
-    if (is_well(job) && job->lanes.state == BPSR_LANES_FOLLOWING && !must_follow(job))
-        bpsr_lanes_leave(&job->lanes);
-    bool follows = job->lanes.state == BPSR_LANES_FOLLOWING;
-    if ((!follows && bpsr_lanes_are_busy(&job->lanes)) || bpsr_calls_are_busy(&job->calls))
-        return;
-    if (keeps_place || is_well(job))
-        say_leave(job, follows);
-    if (!follows || !job->member.is_away)
-        bpsr_timer_stop(job->context.core, &job->weights_deadline);
-    else if (job->lanes.has_weights && !job->gives_weights_up &&
-             !bpsr_timer_running(&job->weights_deadline))
-        bpsr_timer_start(job->context.core, &job->weights_deadline,
-                         bpsr_member_patience_ns(&job->member), give_weights_up);
-    if (follows)
-        return;
-    /* A relay stays for its machine's ranks, and a role until all have left. */
-    if (is_well(job) && (!job->placed.is_listed || is_over(job)))
-        bpsr_server_retire(&job->server);
-    bool is_needed = bpsr_recovery_is_needed(&job->lanes) || job->member.has_urgent_news;
-    if (job->said_leave && !job->server_running && (!hosts_role(job) || is_over(job)) &&
-        (keeps_place || (is_well(job) && !is_needed)))
-        bpsr_member_close(&job->member);
-    if (!job->member_running && !job->server_running && !job->sched_running) {
-        job->must_leave = false;
-        bpsr_journal_job_left(&job->calls.journal);
-        bpsr_gate_open(&job->closed);
-    }
-}
-
-static void advance(bpsr_job *job) {
-    if (job->must_leave)
-        bpsr_task_schedule(job->context.core, &job->winding_down, wind_down);
-}
 
 /* Without a scheduler, the ranks and the servers pass it on to one another. */
 static const struct bpsr_fault *word_for_peers(bpsr_job *job, const struct bpsr_fault *fault) {
@@ -145,9 +26,9 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
         fault = &job->sched.fault;
     job->server.verdict = member->is_away ? word_for_peers(job, fault) : NULL;
     /* Its work is done, and the others may have gone because the job has ended. */
-    if (member->is_away && has_withdrawn(job) && !member->blames_itself) {
+    if (member->is_away && bpsr_job_has_withdrawn(job) && !member->blames_itself) {
         bpsr_lanes_drop(&job->lanes, job->server.verdict);
-        advance(job);
+        bpsr_job_wind_down(job);
         return;
     }
     job->context.fault = *fault;
@@ -162,7 +43,7 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
     bpsr_calls_open(&job->calls);
     if (member->holds_place)
         bpsr_server_stop(&job->server);
-    advance(job);
+    bpsr_job_wind_down(job);
 }
 
 static void on_member_closed(struct bpsr_member *member) {
@@ -171,7 +52,7 @@ static void on_member_closed(struct bpsr_member *member) {
     free(job->placement);
     bpsr_gate_open(&job->parted);
     bpsr_server_stop(&job->server);
-    advance(job);
+    bpsr_job_wind_down(job);
 }
 
 static void on_server_failed(struct bpsr_server *server, uint32_t suspect,
@@ -188,19 +69,19 @@ static void on_leaver(struct bpsr_server *server) {
     /* A rank that fails doesn't say that it has left, but it does hang up. */
     job->has_job_left =
         slots->leaver_count == job->context.roster.size ||
-        (job->placed.is_listed && has_withdrawn(job) && bpsr_server_is_deserted(server));
+        (job->placed.is_listed && bpsr_job_has_withdrawn(job) && bpsr_server_is_deserted(server));
     job->has_machine_left = true;
     for (uint32_t i = 0; i < local_ranks->count; i++)
         job->has_machine_left &= bpsr_rank_set_has(&slots->leavers, local_ranks->ranks[i]);
     if (job->member.is_away)
         bpsr_server_tell_leavers(server);
-    advance(job);
+    bpsr_job_wind_down(job);
 }
 
 static void on_server_stopped(struct bpsr_server *server) {
     bpsr_job *job = BPSR_CONTAINER(server, bpsr_job, server);
     job->server_running = false;
-    advance(job);
+    bpsr_job_wind_down(job);
 }
 
 static void on_sched_finished(struct bpsr_sched *sched) {
@@ -209,22 +90,22 @@ static void on_sched_finished(struct bpsr_sched *sched) {
     /* If it failed before this rank had joined it, there was no link to say so on. */
     if (sched->fault.status != 0)
         bpsr_member_report(&job->member, BPSR_NO_NODE, &sched->fault);
-    advance(job);
+    bpsr_job_wind_down(job);
 }
 
 static void on_lanes_quiet(struct bpsr_lanes *lanes) {
-    advance(BPSR_CONTAINER(lanes, bpsr_job, lanes));
+    bpsr_job_wind_down(BPSR_CONTAINER(lanes, bpsr_job, lanes));
 }
 
 static void on_calls_quiet(struct bpsr_calls *calls) {
-    advance(BPSR_CONTAINER(calls, bpsr_job, calls));
+    bpsr_job_wind_down(BPSR_CONTAINER(calls, bpsr_job, calls));
 }
 
 static void deliver_abort(struct bpsr_mail *mail) {
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, abort_mail);
     job->member.fails_alone = job->drops_out;
     bpsr_member_give_up(&job->member, &job->abort_fault);
-    advance(job);
+    bpsr_job_wind_down(job);
 }
 
 static void post_abort(bpsr_job *job, const struct bpsr_fault *fault, bool drops_out) {
@@ -244,24 +125,13 @@ void bpsr_job_drop_out(bpsr_job *job, const struct bpsr_fault *fault) {
     post_abort(job, fault, true);
 }
 
-static void deliver_leave(struct bpsr_mail *mail) {
-    bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, leave_mail);
-    job->must_leave = true;
-    advance(job);
-}
-
-void bpsr_job_leave(bpsr_job *job) {
-    if (!atomic_exchange(&job->leave_posted, true))
-        bpsr_mail_post(job->member.core, &job->leave_mail, deliver_leave);
-}
-
 /* ---- Without the scheduler ---- */
 
 /* One that rank 0 embeds can't come back, but its last word may have been lost. */
 static bool goes_on(struct bpsr_member *member) {
     const bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     return !member->scheduler_is_embedded ||
-           (job->said_leave && is_well(job) && !job->sched_running && job->has_job_left);
+           (job->said_leave && bpsr_job_is_well(job) && !job->sched_running && job->has_job_left);
 }
 
 static void stand(struct bpsr_member *member) {
@@ -272,7 +142,7 @@ static void stand(struct bpsr_member *member) {
                                      job->reactor.core_count,
                                      bpsr_lanes_lack_weights(&job->lanes),
                                      bpsr_recovery_has_trouble(&job->lanes),
-                                     has_withdrawn(job),
+                                     bpsr_job_has_withdrawn(job),
                                      member->seal};
     size_t capacity =
         sizeof standing + 2 * sizeof progress + bpsr_roster_bytes(roster) + job->placement_bytes;
@@ -293,7 +163,7 @@ static void stand(struct bpsr_member *member) {
 static void on_member_moved(struct bpsr_member *member) {
     bpsr_job *job = BPSR_CONTAINER(member, bpsr_job, member);
     bpsr_recovery_repeat(&job->lanes);
-    advance(job);
+    bpsr_job_wind_down(job);
 }
 
 /* ---- The scheduler's frames ---- */
@@ -348,7 +218,7 @@ static bool on_placement(bpsr_job *job, uint32_t epoch, struct bpsr_codec *body)
                                                  (uint64_t)share->first_lane << 32 | share->weight);
     }
     free(placement.shares);
-    advance(job);
+    bpsr_job_wind_down(job);
     return is_good;
 }
 
@@ -377,7 +247,7 @@ static bool on_settled(bpsr_job *job, bool is_start) {
     job->epoch += placed->servers != job->settled.servers ||
                   !bpsr_id_equal(placed->shares, job->settled.shares);
     job->settled = *placed;
-    advance(job);
+    bpsr_job_wind_down(job);
     if (!is_start)
         return true;
     if (job->context.roster.node == 0)
@@ -421,7 +291,7 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
         bpsr_census_take(&job->census);
         return true;
     case BPSR_FRAME_END:
-        if (!has_withdrawn(job))
+        if (!bpsr_job_has_withdrawn(job))
             return false;
         bpsr_lanes_drop(&job->lanes, NULL);
         bpsr_member_close(member);
