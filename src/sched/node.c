@@ -3,6 +3,7 @@
 #define LINGER_NS (500 * BPSR_MILLISECOND)
 
 void bpsr_peer_dismiss(struct bpsr_peer *peer, const struct bpsr_fault *why) {
+    peer->is_dismissed = true;
     if (why != NULL)
         bpsr_link_send_fault(&peer->link, (struct bpsr_frame){.kind = BPSR_FRAME_ABORT}, why);
     else

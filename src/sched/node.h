@@ -22,6 +22,7 @@ struct bpsr_peer {
     bool persists; /* A server that outlives its first job. */
     char address[64], origin[BPSR_ORIGIN_BYTES];
     struct bpsr_id team;
+    bool is_dismissed;
     /* A server's tenants that an earlier scheduler had made, until their jobs are resumed. */
     struct bpsr_orphan {
         struct bpsr_standing standing;

@@ -219,7 +219,7 @@ static void on_closed(struct bpsr_link *link) {
     bpsr_list_remove(&peer->in_sched);
     if (link->fault.status == BPSR_ERR_RESOURCE)
         fail_if_strict(sched, &bpsr_sched_no_memory);
-    else if (peer->state == BPSR_PEER_SERVER && link->fault.status != 0 &&
+    else if (peer->state == BPSR_PEER_SERVER && link->fault.status != 0 && !peer->is_dismissed &&
              bpsr_list_empty(&peer->nodes))
         lose_idle_server(peer);
     else if (peer->state != BPSR_PEER_SERVER && bpsr_list_empty(&peer->nodes) &&

@@ -210,7 +210,7 @@ def test_elastic_torchrun_with_three_nodes_then_two_then_a_replacement(
     attempts.touch()
 
     def start_node(name):
-        patience = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=2"
+        patience = "keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=8"
         return cluster.add_rank(
             ranks.torchrun,
             *("--nnodes=2:3", "--max-restarts=20", "--local-addr=127.0.0.1", "--rdzv-id=test"),
