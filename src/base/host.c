@@ -95,6 +95,17 @@ bool bpsr_host_allows_cpu(int cpu) {
     return sched_getaffinity(0, sizeof mask, mask) == 0 && CPU_ISSET_S(cpu, sizeof mask, mask);
 }
 
+bool bpsr_host_allows_any_cpu_in(const char *path) {
+    char line[LINE_BYTES];
+    struct bpsr_cpu_list list;
+    bpsr_parse_cpus(read_line(path, "", line), &list);
+    for (int i = 0; i < list.count; i++) {
+        if (bpsr_host_allows_cpu(list.cpus[i]))
+            return true;
+    }
+    return false;
+}
+
 int bpsr_host_pin_thread(int cpu) {
     cpu_mask mask;
     CPU_ZERO_S(sizeof mask, mask);

@@ -14,6 +14,9 @@ int bpsr_host_cpus(int64_t sharers);
 /* Whether this thread's affinity mask holds the CPU, which is below BPSR_MAX_CPUS. */
 bool bpsr_host_allows_cpu(int cpu);
 
+/* The same for any CPU that a file of sysfs lists, which never waits. False without the file. */
+bool bpsr_host_allows_any_cpu_in(const char *path);
+
 /* Confines this thread to the CPU. Returns 0 or an errno. */
 int bpsr_host_pin_thread(int cpu);
 

@@ -101,7 +101,7 @@ const struct bpsr_variable bpsr_variables[] = {
      .initial = "0", BY(NODES), .help = "lanes between machines use libfabric"},
     {"DMLC_ENABLE_UCX", BOOLEAN(ucx), .initial = "0", BY(NODES), .help = "1 is DMLC_ENABLE_RDMA=1"},
     {"BPSR_RDMA_DEVICE", TEXT(rdma_device), BY(WORKER | SERVER),
-     .help = "the device for RDMA, such as mlx5_0"},
+     .help = "the devices for RDMA, such as mlx5_0,mlx5_1"},
     {"BYTEPS_PARTITION_BYTES", RANGED(BYTES, partition_bytes, 1, INT64_MAX), .initial = "auto",
      BY(NODES), .help = "the largest partition"},
     {"BYTEPS_SCHEDULING_CREDIT", INTEGER(credit_partitions, 0, 1000000), .initial = "0", BY(WORKER),

@@ -5,11 +5,10 @@
 #include "reactor/fabric/fabric.h"
 
 enum {
-    /* The messages that a peer can make this end, or its provider, hold. */
-    WINDOW = 32,
-    TAKEN_PER_RECEIPT = 8,
+    WINDOW = BPSR_FABRIC_MOST_WINDOW,
     /* A message is read only once it is whole, so one that has this much isn't made to wait. */
     ENOUGH_BYTES = 24 * 1024,
+    LONG_BYTES = 8 * 1024, /* Shorter ones that wait for credit only go better together. */
 };
 
 #define DROWSY_NS BPSR_MILLISECOND
@@ -17,13 +16,18 @@ enum {
 enum kind {
     MORE = 1,
     END,
-    RECEIPT, /* Outside the stream, and the window. */
+    RECEIPT, /* It only brings credit. */
+};
+
+enum flag {
+    CAN_WAIT = 1,
+    WANTS_MORE = 2, /* It is long, and took the last credit that the stream had. */
 };
 
 /* As it lies on the wire. */
 struct header {
     struct bpsr_id key;
-    uint32_t kind, number, taken, can_wait;
+    uint32_t kind, number, allowed, flags;
 };
 
 struct bpsr_channel {
@@ -43,8 +47,11 @@ struct bpsr_channel {
 
     struct bpsr_fabric_card theirs;
     int64_t urgent_ns; /* When the peer was last sent something that it must not sleep through. */
-    uint32_t sent, known_taken;
-    uint32_t taken, told_taken;
+    /* Counts of messages of all kinds, and of those that the receiving end has had buffers for. */
+    uint32_t sent, allowed;
+    uint32_t taken, granted;
+    bool has_greeted;
+    bool owes_urgently; /* An urgent message has come since the last credit went. */
     struct early {
         uint8_t *message;
         size_t bytes;
@@ -64,18 +71,25 @@ static void flush(struct bpsr_stream *stream) {
 
 /* ---- Sending ---- */
 
+/* The last credit is kept for a receipt, or two ends that had used theirs up could give no more. */
 static uint8_t *find_room(struct bpsr_channel *channel, enum kind kind) {
-    if (!channel->connected || (kind != RECEIPT && channel->sent - channel->known_taken >= WINDOW))
+    if (!channel->connected || channel->allowed - channel->sent < (kind == RECEIPT ? 1 : 2))
         return NULL;
     return bpsr_circuit_buffer(&channel->circuit);
 }
 
 static void post(struct bpsr_channel *channel, uint8_t *room, enum kind kind, size_t bytes,
                  bool can_wait) {
-    struct header header = {channel->theirs.key, kind, channel->sent, channel->taken, can_wait};
+    /* Or the next tensor would wait for the credit of a peer that polls slowly. */
+    bool exhausts = channel->allowed - channel->sent <= 2;
+    can_wait &= !exhausts;
+    bool wants_more = exhausts && bytes >= LONG_BYTES;
+    channel->granted = channel->taken + channel->circuit.window;
+    struct header header = {channel->theirs.key, kind, channel->sent++, channel->granted,
+                            (can_wait ? CAN_WAIT : 0) | (wants_more ? WANTS_MORE : 0)};
     memcpy(room, &header, sizeof header);
-    channel->sent += kind != RECEIPT;
-    channel->told_taken = channel->taken;
+    channel->has_greeted = true;
+    channel->owes_urgently = false;
     bpsr_circuit_send(&channel->circuit, sizeof header + bytes, !can_wait);
     if (can_wait)
         return;
@@ -88,13 +102,12 @@ static void post(struct bpsr_channel *channel, uint8_t *room, enum kind kind, si
 
 static void send_bytes(struct bpsr_channel *channel, uint8_t *room,
                        const struct bpsr_gathering *gathering) {
-    size_t capacity = bpsr_min(channel->circuit.card.message_bytes, channel->theirs.message_bytes) -
-                      sizeof(struct header);
-    size_t used = 0;
+    size_t used = 0, capacity = gathering->room_bytes;
     for (size_t i = 0; i < gathering->message->msg_iovlen && used < capacity; i++) {
         const struct iovec *vector = &gathering->message->msg_iov[i];
         size_t bytes = vector->iov_len < capacity - used ? vector->iov_len : capacity - used;
-        memcpy(room + sizeof(struct header) + used, vector->iov_base, bytes);
+        if (vector->iov_base != gathering->room)
+            memcpy(gathering->room + used, vector->iov_base, bytes);
         used += bytes;
     }
     post(channel, room, MORE, used, gathering->can_wait);
@@ -102,19 +115,24 @@ static void send_bytes(struct bpsr_channel *channel, uint8_t *room,
     channel->stream.handler->sent(channel->stream.user, used);
 }
 
-/* One at a time, so that the links of a port take turns at its buffers. */
+/* One at a time, so that the links of a core take turns. */
 static void send_message(struct bpsr_channel *channel) {
+    uint8_t *room = channel->state != ENDED ? find_room(channel, MORE) : NULL;
+    if (room == NULL)
+        return;
     struct iovec vectors[BPSR_SEND_VECTORS];
     struct msghdr message = {.msg_iov = vectors};
-    struct bpsr_gathering gathering = {&message, ENOUGH_BYTES, false};
+    struct bpsr_gathering gathering = {
+        .message = &message,
+        .enough_bytes = ENOUGH_BYTES,
+        .room = room + sizeof(struct header),
+        .room_bytes = bpsr_min(channel->circuit.card.message_bytes, channel->theirs.message_bytes) -
+                      sizeof(struct header),
+    };
     channel->stream.handler->gather(channel->stream.user, &gathering);
-    bool has_bytes = message.msg_iovlen > 0;
-    if (channel->state == CLOSING || (!has_bytes && channel->state != ENDING))
-        return;
-    uint8_t *room = find_room(channel, has_bytes ? MORE : END);
-    if (room != NULL && has_bytes) {
+    if (channel->state != CLOSING && message.msg_iovlen > 0) {
         send_bytes(channel, room, &gathering);
-    } else if (room != NULL) {
+    } else if (channel->state == ENDING) {
         channel->state = ENDED;
         post(channel, room, END, 0, false);
     }
@@ -125,18 +143,19 @@ static void end(struct bpsr_stream *stream) {
     flush(stream);
 }
 
+/* Each brings at least two credits and takes one, so receipts don't answer each other for ever. A
+ * provider may connect on the first message, which shouldn't be a tensor's. */
 static void send_receipt_if_due(struct bpsr_channel *channel) {
-    if (channel->state == CLOSING || channel->taken - channel->told_taken < TAKEN_PER_RECEIPT)
+    uint32_t window = channel->circuit.window, credits = channel->taken + window - channel->granted;
+    if (channel->state == CLOSING || (channel->has_greeted && credits < bpsr_max(window / 4, 2)))
         return;
     uint8_t *room = find_room(channel, RECEIPT);
     if (room != NULL)
-        post(channel, room, RECEIPT, 0, false);
+        post(channel, room, RECEIPT, 0, channel->has_greeted && !channel->owes_urgently);
 }
 
 static void on_ready(struct bpsr_circuit *circuit) {
-    struct bpsr_channel *channel = channel_of(circuit);
-    send_receipt_if_due(channel);
-    flush(&channel->stream);
+    flush(&channel_of(circuit)->stream);
 }
 
 /* ---- Receiving ---- */
@@ -147,7 +166,7 @@ static void take(struct bpsr_channel *channel, const uint8_t *message, size_t by
     channel->taken++;
     if (header.kind == END)
         bpsr_stream_fail_for_result(&channel->stream, 0);
-    else
+    else if (header.kind == MORE)
         channel->stream.handler->take(channel->stream.user, message + sizeof header,
                                       bytes - sizeof header);
 }
@@ -169,11 +188,10 @@ static void keep_early(struct bpsr_channel *channel, struct early *early, const 
 }
 
 static bool is_in_turn(const struct bpsr_channel *channel, const struct header *header) {
-    if ((int32_t)(header->taken - channel->sent) > 0)
-        return false;
-    return header->kind == RECEIPT || ((header->kind == MORE || header->kind == END) &&
-                                       header->number - channel->taken < WINDOW &&
-                                       channel->early[header->number % WINDOW].message == NULL);
+    return header->kind >= MORE && header->kind <= RECEIPT &&
+           (int32_t)(header->allowed - channel->sent) <= WINDOW &&
+           header->number - channel->taken < channel->granted - channel->taken &&
+           channel->early[header->number % WINDOW].message == NULL;
 }
 
 static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, size_t bytes) {
@@ -189,14 +207,15 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
         bpsr_stream_fail(&channel->stream, &fault);
         return;
     }
-    if (!header.can_wait)
+    if (!(header.flags & CAN_WAIT)) {
+        channel->owes_urgently = true;
         bpsr_circuit_stir(circuit);
-    if ((int32_t)(header.taken - channel->known_taken) > 0) {
-        channel->known_taken = header.taken;
-        flush(&channel->stream);
     }
-    if (header.kind == RECEIPT)
-        return;
+    if (header.flags & WANTS_MORE)
+        bpsr_circuit_widen(circuit);
+    if ((int32_t)(header.allowed - channel->allowed) > 0)
+        channel->allowed = header.allowed;
+    flush(&channel->stream);
     if (header.number != channel->taken) {
         keep_early(channel, &channel->early[header.number % WINDOW], message, bytes);
         return;
@@ -205,7 +224,6 @@ static void on_arrived(struct bpsr_circuit *circuit, const uint8_t *message, siz
     for (struct early *early; (early = &channel->early[channel->taken % WINDOW])->message != NULL;
          drop_early(early))
         take(channel, early->message, early->bytes);
-    send_receipt_if_due(channel);
 }
 
 static void explain_silence(const struct bpsr_stream *stream, double seconds,
@@ -231,6 +249,12 @@ static void on_circuit_closed(struct bpsr_circuit *circuit) {
 static void on_socket_closed(struct bpsr_link *socket) {
     struct bpsr_channel *channel = BPSR_CONTAINER(socket, struct bpsr_channel, socket);
     channel->socket_open = false;
+    /* The peer may have given up waiting, a moment before this end would have. */
+    if (socket->fault.cause == BPSR_CAUSE_HUNG_UP && channel->taken == 0) {
+        bpsr_fail_because(&socket->fault, BPSR_CAUSE_HUNG_UP,
+                          "its connection closed before anything came by RDMA");
+        bpsr_fault_add_guess(&socket->fault, "it has probably died");
+    }
     bpsr_stream_fail(&channel->stream, &socket->fault);
     flush(&channel->stream);
 }
@@ -254,12 +278,14 @@ static void destroy(struct bpsr_channel *channel) {
 
 static void settle(struct bpsr_task *task) {
     struct bpsr_channel *channel = BPSR_CONTAINER(task, struct bpsr_channel, settle);
-    if (channel->state != CLOSING && channel->circuit_open)
+    if (channel->state != CLOSING && channel->circuit_open) {
         send_message(channel);
-    else if (channel->state != CLOSING)
+        send_receipt_if_due(channel);
+    } else if (channel->state != CLOSING) {
         bpsr_stream_fail(&channel->stream, &channel->unopened);
-    else if (!channel->socket_open && !channel->circuit_open)
+    } else if (!channel->socket_open && !channel->circuit_open) {
         destroy(channel);
+    }
 }
 
 /* ---- The socket ---- */
@@ -286,9 +312,7 @@ static bool connect_to(struct bpsr_channel *channel, struct bpsr_codec *card) {
         return true;
     }
     channel->connected = true;
-    /* A provider connects on the first message, which shouldn't be a tensor's. */
-    channel->told_taken = channel->taken - TAKEN_PER_RECEIPT;
-    on_ready(&channel->circuit);
+    flush(&channel->stream);
     return true;
 }
 
@@ -296,6 +320,8 @@ static void on_socket_frame(struct bpsr_link *socket, const struct bpsr_frame *f
                             const void *body) {
     struct bpsr_channel *channel = BPSR_CONTAINER(socket, struct bpsr_channel, socket);
     struct bpsr_codec card = bpsr_reader(body, frame->length);
+    if (!channel->circuit_open)
+        return;
     if (frame->kind == BPSR_FRAME_WAKE)
         bpsr_circuit_stir(&channel->circuit);
     else if (frame->kind != BPSR_FRAME_FABRIC || channel->connected || !connect_to(channel, &card))
@@ -317,14 +343,15 @@ struct bpsr_stream *bpsr_channel_open(struct bpsr_core *core,
     channel->stream.type = &type;
     channel->core = core;
     channel->socket_open = true;
+    channel->allowed = channel->granted = BPSR_FABRIC_LEAST_WINDOW;
     struct bpsr_connection beside = *connection;
     beside.rdma_device = NULL;
     bpsr_link_open(&channel->socket, core, &beside, timeout_ns, &socket_handler);
 
-    struct bpsr_address near;
-    bpsr_socket_local_address(connection->fd, &near);
-    if (bpsr_circuit_open(&channel->circuit, core, connection->rdma_device, &near, &handler,
-                          &channel->unopened) != 0) {
+    struct bpsr_fabric_wish wish = {.names = connection->rdma_device,
+                                    .turn = connection->rdma_turn};
+    bpsr_socket_local_address(connection->fd, &wish.address);
+    if (bpsr_circuit_open(&channel->circuit, core, &wish, &handler, &channel->unopened) != 0) {
         channel->unopened.status = BPSR_ERR_RESOURCE; /* Whatever it is, the peer isn't to blame. */
         flush(&channel->stream);
         return &channel->stream;

@@ -1,4 +1,5 @@
-/* A stream over RDMA, made of a fabric's messages. Its bytes are copied at both ends.
+/* A stream over RDMA, made of a fabric's messages. Its bytes are copied once at each end, into and
+ * out of registered buffers. A message leaves only when the peer has a buffer for it.
  *
  * The connection's socket stays open as a link of its own. It brings the peer's address, wakes a
  * peer that polls, and tells at once of a death, which a fabric never would. */

@@ -80,14 +80,17 @@ static void seal(struct encryption *encryption, struct bpsr_gathering *gathering
     if (plain_bytes == 0)
         return;
     size_t wanted = bpsr_sealed_bytes(plain_bytes);
-    if (wanted > sending->capacity) {
+    if (gathering->room != NULL) {
+        *sending = (struct buffer){gathering->room, 0, 0}; /* None of it is to be given back. */
+    } else if (wanted > sending->capacity) {
         struct buffer larger =
             borrow(encryption, capacity_for(encryption, wanted > SMALL_BUFFER_BYTES));
         *sending = larger.bytes != NULL ? larger : *sending;
     }
     struct bpsr_sealed sealed;
-    if (!bpsr_cipher_seal(&encryption->sealer, gathering->message, sending->bytes,
-                          sending->capacity, &sealed)) {
+    size_t capacity = gathering->room != NULL ? gathering->room_bytes : sending->capacity;
+    if (!bpsr_cipher_seal(&encryption->sealer, gathering->message, sending->bytes, capacity,
+                          &sealed)) {
         bpsr_stream_fail_for_result(stream, -ENOMEM);
         return;
     }
@@ -196,6 +199,9 @@ static void filled(void *filter, struct msghdr *message, size_t bytes) {
 static void take(void *filter, const uint8_t *bytes, size_t count) {
     struct encryption *encryption = encryption_of(filter);
     const struct buffer *receiving = &encryption->receiving;
+    size_t whole = receiving->filled == 0 ? open_records(encryption, bytes, count) : 0;
+    bytes += whole;
+    count -= whole;
     for (size_t part; count > 0 && !encryption->closing; bytes += part, count -= part) {
         part = bpsr_min((int64_t)count, (int64_t)(receiving->capacity - receiving->filled));
         memcpy(receiving->bytes + receiving->filled, bytes, part);

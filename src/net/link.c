@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "base/shape.h"
 #include "net/channel.h"
 #include "net/encryption.h"
 #include "net/sharing.h"
@@ -365,6 +366,7 @@ void bpsr_connection_tune(struct bpsr_connection *connection,
         return;
     }
     connection->rdma_device = settings->rdma ? settings->rdma_device : NULL;
+    connection->rdma_turn = bpsr_shape_local_rank(settings);
     bpsr_socket_limit_unsent(connection->fd);
     if (!settings->rdma)
         bpsr_congestion_start(&connection->congestion, connection->fd, settings->congestion);

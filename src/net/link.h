@@ -16,6 +16,7 @@ struct bpsr_connection {
     int64_t round_trip_ns;   /* As the handshake saw it. */
     bool shares_memory;      /* It takes effect only if both ends set it. */
     const char *rdma_device; /* BPSR_RDMA_DEVICE if both ends use RDMA; else NULL. */
+    uint32_t rdma_turn;      /* The local rank, which spreads ranks over devices. */
     struct bpsr_congestion congestion;
     bool is_encrypted;
     struct bpsr_secrets socket_secrets, fabric_secrets; /* Good for one link. */

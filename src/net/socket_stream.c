@@ -23,8 +23,8 @@ static void flush(struct bpsr_stream *stream) {
 static void start_sending(struct bpsr_socket_stream *socket) {
     struct msghdr *message = &socket->send.message;
     *message = (struct msghdr){.msg_iov = socket->send_vectors};
-    socket->stream.handler->gather(socket->stream.user,
-                                   &(struct bpsr_gathering){message, SIZE_MAX, false});
+    struct bpsr_gathering gathering = {.message = message, .enough_bytes = SIZE_MAX};
+    socket->stream.handler->gather(socket->stream.user, &gathering);
     if (socket->state != BPSR_SOCKET_CLOSING && message->msg_iovlen > 0)
         bpsr_io_submit(socket->core, &socket->send);
     else if (socket->state == BPSR_SOCKET_ENDING)

@@ -20,6 +20,10 @@ struct bpsr_gathering {
     struct msghdr *message; /* It comes empty, with room for BPSR_SEND_VECTORS. */
     size_t enough_bytes;    /* Nothing should be put behind a vector of this length. */
     bool can_wait;          /* The user sets it if they are only a heartbeat. */
+    /* A stream that would copy them offers the place. A user that makes its bytes may make them
+     * there, as one vector, which is then sent whole. */
+    uint8_t *room;
+    size_t room_bytes;
 };
 
 struct bpsr_stream_handler {

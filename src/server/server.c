@@ -2,13 +2,15 @@
 
 #include <stdlib.h>
 
+#include "base/shape.h"
 #include "reactor/fabric/fabric.h"
 
 /* An MPI's set-up script may have exported FI_PROVIDER, which must not mean TCP in silence. */
 static int check_rdma(const struct bpsr_settings *settings, struct bpsr_fault *fault) {
     struct bpsr_fabric_device device;
     struct bpsr_log log = bpsr_log_for(settings, "bpsr");
-    int status = bpsr_fabric_find(&device, settings->rdma_device, fault);
+    int status =
+        bpsr_fabric_find(&device, settings->rdma_device, bpsr_shape_guess(settings).lanes, fault);
     if (status == 0 && !device.is_hardware)
         bpsr_log(
             &log, BPSR_LOG_NOTICE,

@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <signal.h>
 #include <string.h>
-#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
@@ -32,7 +31,7 @@ struct domain {
     struct fid_cq queue;
     struct fid_ep endpoint;
     pthread_t thread;
-    int objects, socket, events;
+    int objects, socket;
     bool enabled;
     unsigned seed;
     struct peer {
@@ -64,9 +63,20 @@ static struct request *request_of(struct bpsr_list *node) {
 
 /* ---- Memory ---- */
 
+static bool is_in_use(const struct region *region, struct bpsr_list *requests) {
+    BPSR_LIST_EACH (node, requests) {
+        if (request_of(node)->bytes == region->bytes)
+            return true;
+    }
+    return false;
+}
+
 static int close_region(struct fid *fid) {
     struct region *region = BPSR_CONTAINER(fid, struct region, region.fid);
-    RULE(!enter(region->domain)->enabled);
+    struct domain *domain = enter(region->domain);
+    RULE(!domain->enabled ||
+         !(is_in_use(region, &domain->sends) || is_in_use(region, &domain->receives) ||
+           is_in_use(region, &domain->completions)));
     RULE(syscall(SYS_munlock, region->bytes, region->length) == 0);
     region->domain->objects--;
     free(region);
@@ -97,7 +107,7 @@ static int register_memory(struct fid *fid, const void *bytes, size_t length, ui
 
 static struct request *new_request(struct domain *domain, const char *bytes, size_t length,
                                    const struct region *region, uint64_t access, void *context) {
-    RULE(domain->enabled && length <= largest_message());
+    RULE(domain->enabled && length <= LARGEST_MESSAGE);
     RULE(region != NULL && region->domain == domain && (region->access & access) != 0);
     RULE(bytes >= region->bytes && bytes + length <= region->bytes + region->length);
     struct request *request = allocate(sizeof *request);
@@ -139,8 +149,6 @@ static void complete(struct domain *domain, struct request *request) {
 
 /* A send to an endpoint that has gone never completes. */
 static void progress(struct domain *domain) {
-    struct epoll_event event;
-    epoll_wait(domain->events, &event, 1, 0);
     BPSR_LIST_EACH (node, &domain->sends) {
         struct request *send = request_of(node);
         if (access("fabric-failing", F_OK) == 0)
@@ -192,22 +200,6 @@ static ssize_t read_error(struct fid_cq *queue, struct fi_cq_err_entry *entry, u
     return 1;
 }
 
-int try_wait(struct fid_fabric *fabric, struct fid **queues, int count) {
-    struct domain *domain = DOMAIN_OF(queues[0], queue.fid);
-    (void)fabric;
-    RULE(count == 1 && !plays_efa());
-    if (!bpsr_list_empty(&domain->completions))
-        return -FI_EAGAIN;
-    return epoll_ctl(domain->events, EPOLL_CTL_MOD, domain->socket,
-                     &(struct epoll_event){.events = EPOLLIN | EPOLLONESHOT});
-}
-
-static int control_queue(struct fid *fid, int command, void *argument) {
-    RULE(command == FI_GETWAIT && !plays_efa());
-    *(int *)argument = DOMAIN_OF(fid, queue.fid)->events;
-    return 0;
-}
-
 static int close_part(struct fid *fid) {
     struct domain *domain = enter(fid->context);
     RULE(!domain->enabled);
@@ -217,12 +209,12 @@ static int close_part(struct fid *fid) {
 
 static int open_queue(struct fid_domain *parent, struct fi_cq_attr *attributes,
                       struct fid_cq **opened, void *context) {
-    static struct fi_ops basics = {.close = close_part, .control = control_queue};
+    static struct fi_ops basics = {.close = close_part};
     static struct fi_ops_cq calls = {.read = read_queue, .readerr = read_error};
     struct domain *domain = DOMAIN_OF(parent, domain);
     (void)context;
     RULE(attributes->format == FI_CQ_FORMAT_MSG);
-    if (plays_efa() && attributes->wait_obj != FI_WAIT_NONE)
+    if (attributes->wait_obj != FI_WAIT_NONE)
         return -FI_ENOSYS;
     domain->queue = (struct fid_cq){{.context = domain, .ops = &basics}, &calls};
     domain->objects++;
@@ -296,6 +288,9 @@ static int open_endpoint(struct fid_domain *parent, struct fi_info *info, struct
     static struct fi_ops_msg messages = {.recv = post_receive, .send = post_send};
     struct domain *domain = DOMAIN_OF(parent, domain);
     (void)info, (void)context;
+    const char *state = getenv("FABRIC_DOUBLE");
+    if (state != NULL && strcmp(state, "broken") == 0)
+        return -FI_EINVAL;
     take_over_signal(SIGTERM);
     domain->endpoint = (struct fid_ep){.fid.ops = &basics, .cm = &naming, .msg = &messages};
     domain->objects++;
@@ -308,7 +303,6 @@ static int open_endpoint(struct fid_domain *parent, struct fi_info *info, struct
 static int close_domain(struct fid *fid) {
     struct domain *domain = DOMAIN_OF(fid, domain.fid);
     RULE(domain->objects == 0);
-    close(domain->events);
     close(domain->socket);
     free(domain);
     return 0;
@@ -328,10 +322,8 @@ int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_doma
     bpsr_list_init(&domain->receives);
     bpsr_list_init(&domain->completions);
     domain->socket = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    domain->events = epoll_create1(EPOLL_CLOEXEC);
-    if (domain->socket < 0 || domain->events < 0 ||
-        bind(domain->socket, &(struct sockaddr){.sa_family = AF_UNIX}, sizeof(sa_family_t)) != 0 ||
-        epoll_ctl(domain->events, EPOLL_CTL_ADD, domain->socket, &(struct epoll_event){0}) != 0) {
+    if (domain->socket < 0 ||
+        bind(domain->socket, &(struct sockaddr){.sa_family = AF_UNIX}, sizeof(sa_family_t)) != 0) {
         int error = errno;
         close_domain(&domain->domain.fid);
         return -error;

@@ -1,9 +1,9 @@
-/* A stand-in for libfabric that plays a device, and aborts when one of hardware's rules is broken.
+/* A stand-in for libfabric that plays EFA, and aborts when one of hardware's rules is broken.
  * Messages are datagrams between abstract sockets.
  *
- * FABRIC_DOUBLE names the device. "verbs" has a wait descriptor that must be armed again after
- * every event. "efa" has none, and small messages. Both need registered memory, which counts
- * against ulimit -l, read it late, send out of order, and refuse the first sends to a peer.
+ * It has four devices if FABRIC_DOUBLE is set. They have no connections, no wait descriptor, and
+ * small messages. They need registered memory, which counts against ulimit -l, read it late, send
+ * out of order, and refuse the first sends to a peer. With FABRIC_DOUBLE=broken no endpoint opens.
  *
  * While the working directory has a file "fabric-down", messages vanish. While it has
  * "fabric-failing", sends complete with an error. */
@@ -34,8 +34,10 @@ static inline void *allocate(size_t bytes) {
     return memory;
 }
 
-bool plays_efa(void);
-size_t largest_message(void);
+enum {
+    LARGEST_MESSAGE = 8928
+};
+
 bool forks_are_safe(void);
 
 /* As several real providers do. */
@@ -43,6 +45,5 @@ void take_over_signal(int number);
 
 int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **opened,
                 void *context);
-int try_wait(struct fid_fabric *fabric, struct fid **queues, int count);
 
 #endif

@@ -7,15 +7,6 @@
 
 static atomic_bool prepared_for_forks;
 
-bool plays_efa(void) {
-    const char *device = getenv("FABRIC_DOUBLE");
-    return device != NULL && strcmp(device, "efa") == 0;
-}
-
-size_t largest_message(void) {
-    return plays_efa() ? 8928 : 65536;
-}
-
 static void ignore(int number) {
     (void)number;
 }
@@ -83,7 +74,8 @@ static struct fi_info *describe(const char *provider, const char *device, struct
     info->next = next;
     info->fabric_attr->prov_name = (char *)provider;
     info->domain_attr->name = (char *)device;
-    info->ep_attr->max_msg_size = largest_message();
+    info->ep_attr->type = FI_EP_RDM;
+    info->ep_attr->max_msg_size = LARGEST_MESSAGE;
     return info;
 }
 
@@ -100,11 +92,11 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     (void)node, (void)service, (void)flags;
     if (version > fi_version() || (hints != NULL && !can_meet(hints)))
         return -FI_ENODATA;
-    const char *provider = plays_efa() ? "efa" : "verbs;ofi_rxm";
-    *info = getenv("FABRIC_DOUBLE") == NULL
-                ? NULL
-                : describe(provider, "double_0", describe(provider, "double_1", NULL));
-    *info = describe("tcp;ofi_rxm", "lo", *info);
+    static const char *const devices[] = {"double_3", "double_2", "double_1", "double_0"};
+    *info = NULL;
+    for (size_t i = 0; i < BPSR_COUNT(devices) && getenv("FABRIC_DOUBLE") != NULL; i++)
+        *info = describe("efa", devices[i], *info);
+    *info = describe("tcp", "lo", *info);
     return 0;
 }
 
@@ -115,7 +107,7 @@ static int close_fabric(struct fid *fabric) {
 
 int fi_fabric(struct fi_fabric_attr *attr, struct fid_fabric **fabric, void *context) {
     static struct fi_ops basics = {.close = close_fabric};
-    static struct fi_ops_fabric calls = {.domain = open_domain, .trywait = try_wait};
+    static struct fi_ops_fabric calls = {.domain = open_domain};
     (void)context;
     RULE(strncmp(attr->prov_name, "tcp", 3) != 0);
     *fabric = allocate(sizeof **fabric);

@@ -12,7 +12,7 @@ import pytest
 sys.path.insert(0, str(pathlib.Path(__file__).resolve().parent / "support"))
 pytest.register_assert_rewrite("harm", "harness")
 
-collect_ignore = ["networks/test_rdma.py"]  # t/fabric/run names it.
+collect_ignore = ["networks/test_rdma.py", "networks/test_verbs.py"]  # t/fabric/run names them.
 
 
 def pytest_addoption(parser):
@@ -67,8 +67,8 @@ def lab():
 
     if reason := Lab.why_unavailable():
         pytest.skip(reason)
-    if os.environ.get("TEST_RDMA", "").startswith("double:"):
-        pytest.skip("the fabric's double doesn't reach other network namespaces")
+    if os.environ.get("TEST_RDMA", "") in ("double", "verbs"):
+        pytest.skip("neither the fabric's double nor Soft-RoCE reaches other network namespaces")
     with Lab(3) as built:
         yield built
 

@@ -7,10 +7,10 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/shape.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "reactor/fabric/fabric.h"
@@ -69,17 +69,19 @@ static void describe_fabric(struct findings *findings, const char *check, void *
     uint32_t number = ((uint32_t(*)(void))version)();
     struct bpsr_fabric_device device;
     struct bpsr_fault fault;
-    int status = bpsr_fabric_find(&device, "", &fault);
+    int status = bpsr_fabric_find(&device, "", 1, &fault);
     struct finding *finding =
         findings_add(findings, LEVEL_OK, check, "libfabric %u.%u", number >> 16, number & 0xffff);
-    if (status == 0)
-        bpsr_text_append(finding->text, sizeof finding->text,
-                         ", with %s on %s, which DMLC_ENABLE_RDMA=1 would use", device.provider,
-                         device.name);
-    else
+    if (device.name[0] == '\0') {
         bpsr_text_append(finding->text, sizeof finding->text,
                          status == BPSR_ERR_UNSUPPORTED ? ", but this build has no RDMA support"
                                                         : ", with no RDMA device");
+        return;
+    }
+    bpsr_text_append(finding->text, sizeof finding->text,
+                     ", with %s on %s, which DMLC_ENABLE_RDMA=1 %s%s", device.provider, device.name,
+                     status == 0 ? "would use" : "can't use: ", status == 0 ? "" : fault.text);
+    finding->level = status == 0 ? LEVEL_OK : LEVEL_NOTE;
 }
 
 /* Checking the settings has loaded it into this process already, and reported any failure. */
@@ -87,8 +89,8 @@ static void check_rdma(struct findings *findings, const struct bpsr_settings *se
     static const char check[] = "libfabric";
     struct bpsr_fabric_device device;
     struct bpsr_fault fault;
-    struct rlimit limit = {0};
-    if (bpsr_fabric_find(&device, settings->rdma_device, &fault) != 0)
+    if (bpsr_fabric_find(&device, settings->rdma_device, bpsr_shape_guess(settings).lanes,
+                         &fault) != 0)
         return;
     if (!device.is_hardware) {
         finding_remedy(findings_add(findings, LEVEL_NOTE, check,
@@ -96,12 +98,12 @@ static void check_rdma(struct findings *findings, const struct bpsr_settings *se
                        "for verbs or EFA, unset FI_PROVIDER");
         return;
     }
-    findings_add(findings, LEVEL_OK, check, "lanes use RDMA, and the first device is %s on %s",
+    findings_add(findings, LEVEL_OK, check, "lanes use RDMA, and an endpoint of %s opens on %s",
                  device.provider, device.name);
-    if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+    if (device.lockable_bytes != UINT64_MAX)
         finding_remedy(findings_add(findings, LEVEL_WARNING, check,
-                                    "only %ju KiB may be locked, and a device's buffers count",
-                                    (uintmax_t)limit.rlim_cur >> 10),
+                                    "only %ju KiB may be locked, so lanes may have few buffers",
+                                    (uintmax_t)device.lockable_bytes >> 10),
                        "make ulimit -l, or a container's --ulimit memlock, unlimited");
 }
 

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/host.h"
+#include "base/shape.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "ops/reduce.h"
@@ -86,32 +87,11 @@ static void check_memlock(struct findings *findings) {
                        "raise ulimit -l, or a container's --ulimit memlock, to 8 MiB or more");
 }
 
-/* As far as the variables show the job, and if the other nodes are like this one. */
-static int64_t estimate_descriptors(const struct bpsr_settings *settings) {
-    int64_t machines = bpsr_max(settings->machine_count, settings->slurm_node_count);
-    int64_t ranks = bpsr_max(machines, 1) * bpsr_max(settings->byteps.local_size, 1);
-    for (size_t i = 0; i < BPSR_LAUNCHERS; i++) {
-        const struct bpsr_launcher_view *view = &settings->launchers[i];
-        ranks = bpsr_max(ranks, view->size);
-        if (view->local_size > 0)
-            machines = bpsr_max(machines, view->size / view->local_size);
-    }
-    machines = bpsr_max(machines, 1);
-    int64_t each = bpsr_max(ranks / machines, 1);
-    int64_t for_rank = settings->encrypt ? bpsr_host_cipher_reactors(settings->interface, each) : 0;
-    int64_t cores = settings->cores != BPSR_UNSET
-                        ? settings->cores
-                        : bpsr_worker_reactors_for(bpsr_host_cpus(each), for_rank);
-    int64_t to_servers = bpsr_max(settings->server_count, 0) *
-                         bpsr_server_reactors_for(bpsr_host_cpus(1), for_rank * each);
-    /* It may sum for every machine, and relays its part of its own machine's lanes. */
-    return SPARE_DESCRIPTORS + 2 * each + machines * cores + (machines * cores + to_servers) / each;
-}
-
 static void check_descriptors(struct findings *findings, const struct bpsr_settings *settings) {
     struct rlimit limit = {0};
     getrlimit(RLIMIT_NOFILE, &limit);
-    uintmax_t needed = (uintmax_t)estimate_descriptors(settings);
+    struct bpsr_shape shape = bpsr_shape_guess(settings);
+    uintmax_t needed = (uintmax_t)(SPARE_DESCRIPTORS + 2 * shape.local_size + shape.lanes);
     struct finding *finding = findings_add(
         findings, limit.rlim_cur >= needed ? LEVEL_OK : LEVEL_WARNING, "descriptors",
         "%ju allowed, and a rank of this job may need %ju", (uintmax_t)limit.rlim_cur, needed);

@@ -3,25 +3,24 @@
 #include "reactor/fabric/adapter.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/text.h"
+#include "reactor/fabric/locking.h"
 #include "reactor/random.h"
-#include "reactor/socket.h"
 
 enum {
-    MESSAGE_BYTES = 260 * 1024, /* A lane's longest run, with its headers. */
-    QUEUE_ENTRIES = 1024,       /* Far more than are ever posted: verbs can't survive an overrun. */
-    /* ofi_rxm moves a longer one in several steps, and can hang or crash if the connection ends
-     * between them. */
-    RXM_MESSAGE_BYTES = 16 * 1024 - 64,
+    LARGE_MESSAGE_BYTES = 132 * 1024, /* Half of a lane's longest run, with its headers. */
+    SMALL_MESSAGE_BYTES = 16 * 1024,
     ENDPOINT_DESCRIPTORS = 16,
-    HEADROOM_BYTES = 128 << 20, /* ofi_rxm asks for up to 80 MiB at once. */
+    HEADROOM_BYTES = 32 << 20,
 };
 
 struct peer {
@@ -49,49 +48,31 @@ int bpsr_adapter_shortage(bool is_connecting) {
 }
 
 /* A provider may turn any error of the system's into FI_EIO. */
-static int explain(const struct bpsr_adapter *adapter, const char *deed, int result,
-                   struct bpsr_fault *fault) {
+int bpsr_adapter_explain(const struct bpsr_adapter *adapter, const char *deed, int result,
+                         struct bpsr_fault *fault) {
+    char advice[160] = "set FI_LOG_LEVEL=warn to learn more";
     const char *shortage = bpsr_shortage_text(lack_of_descriptors(ENDPOINT_DESCRIPTORS));
     if (shortage == NULL)
         shortage = bpsr_shortage_text(bpsr_adapter_shortage(false));
+    if (result == -FI_ENOMEM && adapter->lockable_bytes != UINT64_MAX)
+        bpsr_text_format(advice, sizeof advice,
+                         "this node may lock only %" PRIu64
+                         " KiB; raise ulimit -l by %d KiB for each further lane",
+                         adapter->lockable_bytes >> 10, BPSR_CIRCUIT_LOCK_BYTES >> 10);
     return bpsr_fail(fault, BPSR_ERR_RESOURCE, "libfabric can't %s on %s (%s): %s; %s", deed,
                      adapter->info->domain_attr->name, adapter->info->fabric_attr->prov_name,
-                     bpsr_libfabric()->strerror(-result),
-                     shortage != NULL ? shortage
-                                      : "raise ulimit -l, or set FI_LOG_LEVEL=warn to learn more");
+                     bpsr_libfabric()->strerror(-result), shortage != NULL ? shortage : advice);
 }
 
 /* ---- Opening ---- */
 
-/* There fi_trywait doesn't clear the descriptor, so a reactor would never sleep. */
-static bool stays_readable(const struct bpsr_adapter *adapter) {
-    return strcmp(adapter->info->fabric_attr->prov_name, "net") == 0 &&
-           bpsr_libfabric()->version() < FI_VERSION(1, 18);
-}
-
-static int open_queue(struct bpsr_adapter *adapter) {
-    struct fi_cq_attr attributes = {
-        .size = QUEUE_ENTRIES, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD};
-    struct fid_cq *queue;
-    int result = stays_readable(adapter) ? -FI_ENOSYS
-                                         : fi_cq_open(adapter->domain, &attributes, &queue, NULL);
-    adapter->card.polls =
-        result != 0 || fi_control(&queue->fid, FI_GETWAIT, &adapter->wait_fd) != 0;
-    attributes.wait_obj = FI_WAIT_NONE;
-    if (result != 0)
-        result = fi_cq_open(adapter->domain, &attributes, &queue, NULL);
-    if (result == 0)
-        adapter->queue = queue;
-    return result;
-}
-
 /* A provider that fails may leave a dangling pointer behind, so each is kept only on success. */
-static int open_objects(struct bpsr_adapter *adapter) {
-    struct fi_av_attr attributes = {.type = adapter->info->domain_attr->av_type};
+static int open_domain(struct bpsr_adapter *adapter) {
+    struct fi_cq_attr attributes = {
+        .size = BPSR_ADAPTER_MESSAGES, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD};
     struct fid_fabric *fabric;
     struct fid_domain *domain;
-    struct fid_av *addresses;
-    struct fid_ep *endpoint;
+    struct fid_cq *queue;
     int result;
     if ((result = bpsr_libfabric()->fabric(adapter->info->fabric_attr, &fabric, NULL)) != 0)
         return result;
@@ -99,11 +80,42 @@ static int open_objects(struct bpsr_adapter *adapter) {
     if ((result = fi_domain(fabric, adapter->info, &domain, NULL)) != 0)
         return result;
     adapter->domain = domain;
-    if ((result = fi_av_open(domain, &attributes, &addresses, NULL)) != 0)
+    result = fi_cq_open(domain, &attributes, &queue, NULL);
+    adapter->card.polls = result != 0 && !adapter->connects;
+    attributes.wait_obj = FI_WAIT_NONE;
+    if (adapter->card.polls)
+        result = fi_cq_open(domain, &attributes, &queue, NULL);
+    if (result == 0)
+        adapter->queue = queue;
+    return result;
+}
+
+static int open_listener(struct bpsr_adapter *adapter) {
+    struct fi_eq_attr attributes = {.size = BPSR_ADAPTER_MESSAGES, .wait_obj = FI_WAIT_FD};
+    struct fid_eq *events;
+    struct fid_pep *listener;
+    int result;
+    /* Each connection's queues are locked too, and never hold more. */
+    adapter->info->tx_attr->size = adapter->info->rx_attr->size = BPSR_FABRIC_MOST_WINDOW;
+    if ((result = fi_eq_open(adapter->fabric, &attributes, &events, NULL)) != 0)
+        return result;
+    adapter->events = events;
+    if ((result = fi_passive_ep(adapter->fabric, adapter->info, &listener, NULL)) != 0)
+        return result;
+    adapter->listener = listener;
+    result = fi_pep_bind(listener, &events->fid, 0);
+    return result != 0 ? result : fi_listen(listener);
+}
+
+static int open_shared_endpoint(struct bpsr_adapter *adapter) {
+    struct fi_av_attr attributes = {.type = adapter->info->domain_attr->av_type};
+    struct fid_av *addresses;
+    struct fid_ep *endpoint;
+    int result;
+    if ((result = fi_av_open(adapter->domain, &attributes, &addresses, NULL)) != 0)
         return result;
     adapter->addresses = addresses;
-    if ((result = open_queue(adapter)) != 0 ||
-        (result = fi_endpoint(domain, adapter->info, &endpoint, NULL)) != 0)
+    if ((result = fi_endpoint(adapter->domain, adapter->info, &endpoint, NULL)) != 0)
         return result;
     adapter->endpoint = endpoint;
     if ((result = fi_ep_bind(endpoint, &addresses->fid, 0)) != 0 ||
@@ -112,44 +124,91 @@ static int open_objects(struct bpsr_adapter *adapter) {
     return fi_enable(endpoint);
 }
 
-static int write_card(struct bpsr_adapter *adapter) {
+static int watch(struct bpsr_adapter *adapter, struct fid *queue) {
+    int fd, result = fi_control(queue, FI_GETWAIT, &fd);
+    struct epoll_event event = {.events = EPOLLIN};
+    return result != 0 || epoll_ctl(adapter->wait_fd, EPOLL_CTL_ADD, fd, &event) == 0 ? result
+                                                                                      : -errno;
+}
+
+static int open_wait(struct bpsr_adapter *adapter) {
+    if (adapter->card.polls)
+        return 0;
+    if ((adapter->wait_fd = epoll_create1(EPOLL_CLOEXEC)) < 0)
+        return -errno;
+    int result = watch(adapter, &adapter->queue->fid);
+    if (adapter->connects)
+        return result != 0 ? result : watch(adapter, &adapter->events->fid);
+    adapter->card.polls = result != 0;
+    return 0;
+}
+
+static int open_objects(struct bpsr_adapter *adapter) {
     struct bpsr_fabric_card *card = &adapter->card;
-    size_t largest = adapter->info->ep_attr->max_msg_size, length = BPSR_FABRIC_ADDRESS_BYTES;
-    int result = fi_getname(&adapter->endpoint->fid, card->address, &length);
-    card->address_bytes = (uint16_t)length;
+    size_t length = BPSR_FABRIC_ADDRESS_BYTES;
+    int result;
+    adapter->connects = adapter->info->ep_attr->type == FI_EP_MSG;
+    adapter->lockable_bytes =
+        bpsr_device_is_hardware(adapter->info) ? bpsr_lockable_bytes() : UINT64_MAX;
     bpsr_text_copy(card->provider, sizeof card->provider, adapter->info->fabric_attr->prov_name);
-    uint32_t wanted = strstr(card->provider, "ofi_rxm") != NULL ? RXM_MESSAGE_BYTES : MESSAGE_BYTES;
-    card->message_bytes = largest < wanted ? (uint32_t)largest : wanted;
+    if ((result = open_domain(adapter)) != 0 ||
+        (result = adapter->connects ? open_listener(adapter) : open_shared_endpoint(adapter)) !=
+            0 ||
+        (result = open_wait(adapter)) != 0)
+        return result;
+    result = fi_getname(adapter->connects ? &adapter->listener->fid : &adapter->endpoint->fid,
+                        card->address, &length);
+    card->address_bytes = (uint16_t)length;
     return result;
 }
 
-int bpsr_adapter_open(struct bpsr_adapter *adapter, const char *wanted,
-                      const struct bpsr_address *near, struct bpsr_fault *fault) {
+int bpsr_adapter_open(struct bpsr_adapter *adapter, const struct bpsr_fabric_wish *wish,
+                      struct bpsr_fault *fault) {
     struct bpsr_signals saved;
+    *adapter = (struct bpsr_adapter){.wait_fd = -1};
+    bpsr_list_init(&adapter->messages);
     bpsr_map_init(&adapter->peers);
     bpsr_signals_save(&saved);
-    int status = bpsr_libfabric_choose(&adapter->info, wanted, near, fault), result;
-    if (status == 0 &&
-        ((result = open_objects(adapter)) != 0 || (result = write_card(adapter)) != 0))
-        status = explain(adapter, "open an endpoint", result, fault);
+    int status = bpsr_device_choose(&adapter->info, wish, fault), result;
+    if (status == 0 && (result = open_objects(adapter)) != 0)
+        status = bpsr_adapter_explain(adapter, "open an endpoint", result, fault);
     bpsr_signals_take_back(&saved);
     return status;
 }
 
-/* ---- Buffers and peers ---- */
+int bpsr_adapter_prepare_to_wait(struct bpsr_adapter *adapter) {
+    struct fid *queues[] = {&adapter->queue->fid, adapter->connects ? &adapter->events->fid : NULL};
+    return fi_trywait(adapter->fabric, queues, adapter->connects ? 2 : 1);
+}
 
-static size_t buffer_bytes(const struct bpsr_adapter *adapter) {
+/* ---- Buffers ---- */
+
+bool bpsr_adapter_can_spare(const struct bpsr_adapter *adapter, size_t bytes) {
+    return bpsr_locking_can_spare(adapter->lockable_bytes, bytes);
+}
+
+/* A shared endpoint puts a message into any circuit's buffer, so there all must be alike. */
+uint32_t bpsr_adapter_message_bytes(const struct bpsr_adapter *adapter) {
+    size_t least_bytes = (size_t)(BPSR_FABRIC_LEAST_WINDOW + 1) * LARGE_MESSAGE_BYTES;
+    bool is_large = adapter->connects ? bpsr_adapter_can_spare(adapter, least_bytes)
+                                      : adapter->lockable_bytes == UINT64_MAX;
+    size_t wanted = is_large ? LARGE_MESSAGE_BYTES : SMALL_MESSAGE_BYTES;
+    size_t largest = adapter->info->ep_attr->max_msg_size;
+    return (uint32_t)(largest < wanted ? largest : wanted);
+}
+
+static size_t mapped_bytes(const struct bpsr_message *message) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    return (adapter->card.message_bytes + page - 1) / page * page;
+    return (message->capacity + page - 1) / page * page;
 }
 
 static int register_buffer(struct bpsr_adapter *adapter, struct bpsr_message *message) {
-    /* ofi_rxm lets anyone who has a send buffer's key read it. */
+    /* A provider may let anyone who has a send buffer's key read it. */
     uint64_t key = ++adapter->regions;
     if (adapter->info->domain_attr->mr_key_size >= sizeof key && bpsr_random(&key, sizeof key) != 0)
         return -FI_EIO;
     /* Whole pages that a forked child doesn't get, so that a fork never moves them. */
-    size_t length = buffer_bytes(adapter);
+    size_t length = mapped_bytes(message);
     void *bytes = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (bytes == MAP_FAILED)
         return -errno;
@@ -163,21 +222,54 @@ static int register_buffer(struct bpsr_adapter *adapter, struct bpsr_message *me
     return result;
 }
 
-struct bpsr_message *bpsr_adapter_add_message(struct bpsr_adapter *adapter, bool for_receiving,
-                                              struct bpsr_fault *fault) {
-    struct bpsr_message *message = calloc(1, sizeof *message);
+struct bpsr_message *bpsr_adapter_add_message(struct bpsr_adapter *adapter, size_t bytes,
+                                              bool for_receiving, struct bpsr_fault *fault) {
+    struct bpsr_message *message = malloc(sizeof *message);
     int result = -FI_ENOMEM;
     if (message != NULL) {
-        message->is_for_receiving = for_receiving;
+        *message = (struct bpsr_message){.capacity = bytes, .is_for_receiving = for_receiving};
         result = register_buffer(adapter, message);
     }
     if (result != 0) {
         free(message);
-        explain(adapter, "register memory", result, fault);
+        bpsr_adapter_explain(adapter, "register memory", result, fault);
         return NULL;
     }
-    message->older = adapter->newest;
-    return adapter->newest = message;
+    bpsr_list_init(&message->node);
+    bpsr_list_append(&adapter->messages, &message->sibling);
+    adapter->message_count++;
+    bpsr_locking_count((int64_t)mapped_bytes(message));
+    return message;
+}
+
+void bpsr_adapter_drop_message(struct bpsr_adapter *adapter, struct bpsr_message *message) {
+    bpsr_list_remove(&message->sibling);
+    adapter->message_count--;
+    bpsr_locking_count(-(int64_t)mapped_bytes(message));
+    fi_close(&message->region->fid);
+    munmap(message->bytes, mapped_bytes(message));
+    free(message);
+}
+
+/* ---- Peers ---- */
+
+static int refuse_address(const struct bpsr_adapter *adapter, struct bpsr_fault *fault) {
+    return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                     "libfabric can't use its address from %s (%s); choose devices on one network "
+                     "with BPSR_RDMA_DEVICE",
+                     adapter->info->domain_attr->name, adapter->card.provider);
+}
+
+int bpsr_adapter_check_peer(const struct bpsr_adapter *adapter,
+                            const struct bpsr_fabric_card *theirs, struct bpsr_fault *fault) {
+    if (strcmp(theirs->provider, adapter->card.provider) != 0)
+        return bpsr_fail(fault, BPSR_ERR_CONFIG,
+                         "its libfabric provider is %s and this node's is %s; give every node the "
+                         "same FI_PROVIDER",
+                         theirs->provider, adapter->card.provider);
+    bool same_form = adapter->info->addr_format == FI_ADDR_STR ||
+                     theirs->address_bytes == adapter->card.address_bytes;
+    return same_form ? 0 : refuse_address(adapter, fault);
 }
 
 static struct bpsr_id id_of_address(const struct bpsr_fabric_card *card) {
@@ -193,11 +285,6 @@ static struct bpsr_id id_of_address(const struct bpsr_fabric_card *card) {
 /* Not every provider copes with an address that is inserted twice. */
 int bpsr_adapter_add_peer(struct bpsr_adapter *adapter, const struct bpsr_fabric_card *theirs,
                           uint64_t *peer, struct bpsr_fault *fault) {
-    if (strcmp(theirs->provider, adapter->card.provider) != 0)
-        return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "its libfabric provider is %s and this node's is %s; give every node the "
-                         "same FI_PROVIDER",
-                         theirs->provider, adapter->card.provider);
     struct bpsr_id id = id_of_address(theirs);
     struct bpsr_map_node *known = bpsr_map_find(&adapter->peers, id);
     if (known != NULL) {
@@ -206,16 +293,10 @@ int bpsr_adapter_add_peer(struct bpsr_adapter *adapter, const struct bpsr_fabric
     }
     struct peer *fresh = malloc(sizeof *fresh);
     if (fresh == NULL)
-        return explain(adapter, "add a peer", -FI_ENOMEM, fault);
-    bool same_form = adapter->info->addr_format == FI_ADDR_STR ||
-                     theirs->address_bytes == adapter->card.address_bytes;
-    if (!same_form ||
-        fi_av_insert(adapter->addresses, theirs->address, 1, &fresh->address, 0, NULL) != 1) {
+        return bpsr_adapter_explain(adapter, "add a peer", -FI_ENOMEM, fault);
+    if (fi_av_insert(adapter->addresses, theirs->address, 1, &fresh->address, 0, NULL) != 1) {
         free(fresh);
-        return bpsr_fail(fault, BPSR_ERR_CONFIG,
-                         "libfabric can't use its address from %s (%s); choose devices on one "
-                         "network with BPSR_RDMA_DEVICE",
-                         adapter->info->domain_attr->name, adapter->card.provider);
+        return refuse_address(adapter, fault);
     }
     fresh->node.id = id;
     bpsr_map_insert(&adapter->peers, &fresh->node);
@@ -233,20 +314,19 @@ static void free_peer(struct bpsr_map_node *node) {
 
 void bpsr_adapter_close(struct bpsr_adapter *adapter) {
     bpsr_map_destroy(&adapter->peers, free_peer);
+    if (adapter->wait_fd >= 0)
+        close(adapter->wait_fd);
     /* A device may write into the buffers of an endpoint that won't close, so those must stay. */
     if (!CLOSE(adapter->endpoint))
         return;
-    for (struct bpsr_message *message = adapter->newest; message != NULL; message = message->older)
-        (void)CLOSE(message->region);
+    (void)CLOSE(adapter->listener);
+    BPSR_LIST_EACH_OF (struct bpsr_message, sibling, message, &adapter->messages)
+        bpsr_adapter_drop_message(adapter, message);
     (void)CLOSE(adapter->addresses);
     (void)CLOSE(adapter->queue);
     (void)CLOSE(adapter->domain);
+    (void)CLOSE(adapter->events);
     (void)CLOSE(adapter->fabric);
-    /* Only now, since a domain may keep a closed region in its cache. */
-    for (struct bpsr_message *message; (message = adapter->newest) != NULL; free(message)) {
-        adapter->newest = message->older;
-        munmap(message->bytes, buffer_bytes(adapter));
-    }
     if (adapter->info != NULL)
         bpsr_libfabric()->freeinfo(adapter->info);
 }

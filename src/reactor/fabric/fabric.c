@@ -3,17 +3,16 @@
 
 #include "reactor/fabric/fabric.h"
 
+#include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
-#include "reactor/fabric/adapter.h"
+#include "reactor/fabric/connections.h"
 #include "reactor/random.h"
 
 enum {
-    RECEIVES = 16,
-    PORT_SENDS = 32,
-    CIRCUIT_SENDS = 8, /* So that one slow peer doesn't take them all. */
+    LEAST_BUFFERS = BPSR_FABRIC_LEAST_WINDOW + 1, /* Of a circuit's. The one is for sending. */
+    SHARED_BUFFERS = 64, /* In each direction, a port's circuits may have so many more in all. */
     COMPLETIONS_PER_READ = 16,
     READS_PER_TURN = 8,
 };
@@ -23,22 +22,21 @@ enum {
 #define LONGEST_POLL_NS (100 * BPSR_MILLISECOND)
 #define STALL_NS (2 * BPSR_SECOND)
 
-/* Once one of its circuits has closed, a port takes no new ones. A send to a peer that has gone may
- * never complete, and EFA loses its count of messages if only one end forgets an address, so
- * closing the whole endpoint is the only way to get everything back. */
 struct bpsr_port {
     struct bpsr_core *core;
     struct bpsr_port *next; /* Among those of the core that take new circuits. */
     struct bpsr_address near;
     struct bpsr_adapter adapter;
 
-    struct bpsr_map circuits;
+    struct bpsr_map keys;
+    struct bpsr_list circuits;
     struct bpsr_list waiting; /* Circuits that want a buffer, or have a message to post. */
     struct bpsr_circuit *last_to_close;
 
-    struct bpsr_list spare, sending, unposted_receives;
+    struct bpsr_list unposted_receives;
+    struct bpsr_list retired;     /* Of closed circuits. The queue may still name them. */
     uint32_t sends, urgent_sends; /* Of circuits that are open. */
-    bool can_grow;
+    bool said_slow, can_grow;
 
     int64_t active_ns;
     int64_t stalled_ns; /* Since then sends have been out, and none has completed. */
@@ -50,16 +48,22 @@ static struct bpsr_message *message_of(struct bpsr_list *node) {
     return BPSR_CONTAINER(node, struct bpsr_message, node);
 }
 
-/* libfabric's errors are errno's, and more. */
+/* libfabric's errors are errno's, and more. Whatever is posted is cancelled when a peer hangs up.
+ */
 static void fail(struct bpsr_circuit *circuit, int error) {
     if (bpsr_shortage(error) != NULL) {
         circuit->handler->failed(circuit, bpsr_shortage(error));
         return;
     }
     struct bpsr_fault fault;
-    bpsr_fail_because(&fault, BPSR_CAUSE_NETWORK, "RDMA to it failed (%s)",
-                      bpsr_libfabric()->strerror(error));
-    bpsr_fault_add_guess(&fault, "it has probably died");
+    if (error == FI_ECANCELED || error == FI_ECONNRESET || error == FI_ENOTCONN)
+        bpsr_fail_because(&fault, BPSR_CAUSE_HUNG_UP, "its connection closed");
+    else
+        bpsr_fail_because(&fault, BPSR_CAUSE_NETWORK, "RDMA to it failed (%s)",
+                          bpsr_libfabric()->strerror(error));
+    bpsr_fault_add_guess(&fault, circuit->is_connected || fault.cause == BPSR_CAUSE_HUNG_UP
+                                     ? "it has probably died"
+                                     : "its device may be on another network");
     circuit->handler->failed(circuit, &fault);
 }
 
@@ -78,6 +82,56 @@ void bpsr_circuit_stir(struct bpsr_circuit *circuit) {
         serve_soon(port);
 }
 
+/* ---- Buffers ---- */
+
+static bool add_buffer(struct bpsr_circuit *circuit, bool for_receiving, struct bpsr_fault *fault) {
+    struct bpsr_port *port = circuit->port;
+    struct bpsr_message *message =
+        bpsr_adapter_add_message(&port->adapter, circuit->card.message_bytes, for_receiving, fault);
+    if (message == NULL)
+        return false;
+    message->circuit = circuit;
+    bpsr_list_append(for_receiving ? &port->unposted_receives : &circuit->spare, &message->node);
+    circuit->window += for_receiving;
+    circuit->send_buffers += !for_receiving;
+    return true;
+}
+
+static void say_slow(struct bpsr_port *port, const char *reason) {
+    if (!port->said_slow)
+        bpsr_log(&port->core->reactor->log, BPSR_LOG_WARNING, "RDMA may be slow, since %s", reason);
+    port->said_slow = true;
+}
+
+/* For a circuit that has found its buffers too few. */
+static bool grow(struct bpsr_circuit *circuit, bool for_receiving) {
+    struct bpsr_port *port = circuit->port;
+    struct bpsr_fault fault;
+    int64_t most = bpsr_min(BPSR_FABRIC_LEAST_WINDOW + SHARED_BUFFERS / (int64_t)port->keys.count,
+                            BPSR_FABRIC_MOST_WINDOW);
+    if ((for_receiving ? circuit->window : circuit->send_buffers) >= most || !port->can_grow ||
+        port->adapter.message_count >= BPSR_ADAPTER_MESSAGES)
+        return false;
+    if (!bpsr_adapter_can_spare(&port->adapter, circuit->card.message_bytes)) {
+        say_slow(port, "ulimit -l leaves it few buffers");
+        return false;
+    }
+    port->can_grow = add_buffer(circuit, for_receiving, &fault);
+    if (!port->can_grow)
+        say_slow(port, fault.text);
+    return port->can_grow;
+}
+
+void bpsr_circuit_widen(struct bpsr_circuit *circuit) {
+    if (grow(circuit, true))
+        serve_soon(circuit->port);
+}
+
+static void retire(struct bpsr_port *port, struct bpsr_message *message) {
+    bpsr_list_remove(&message->node);
+    bpsr_list_append(&port->retired, &message->node);
+}
+
 /* ---- Sending ---- */
 
 static void wait_in_line(struct bpsr_circuit *circuit) {
@@ -85,36 +139,23 @@ static void wait_in_line(struct bpsr_circuit *circuit) {
         bpsr_list_append(&circuit->port->waiting, &circuit->waiting);
 }
 
-/* Buffers that a closed circuit has left with the provider don't count against the others. */
-static bool has_spare(struct bpsr_port *port) {
-    struct bpsr_fault fault;
-    if (port->sends < PORT_SENDS && bpsr_list_empty(&port->spare) && port->can_grow) {
-        struct bpsr_message *message = bpsr_adapter_add_message(&port->adapter, false, &fault);
-        port->can_grow = message != NULL;
-        if (message != NULL)
-            bpsr_list_append(&port->spare, &message->node);
-        else
-            bpsr_log(&port->core->reactor->log, BPSR_LOG_WARNING, "RDMA may be slow, since %s",
-                     fault.text);
-    }
-    return port->sends < PORT_SENDS && !bpsr_list_empty(&port->spare);
-}
-
 static bool may_send(struct bpsr_circuit *circuit) {
-    return circuit->unposted == NULL && circuit->sends < CIRCUIT_SENDS && has_spare(circuit->port);
+    return circuit->unposted == NULL && !bpsr_list_empty(&circuit->spare);
 }
 
 /* The one that was used last, which is likeliest to be in the cache. */
 uint8_t *bpsr_circuit_buffer(struct bpsr_circuit *circuit) {
-    if (may_send(circuit))
-        return message_of(circuit->port->spare.previous)->bytes;
+    if (may_send(circuit) || (circuit->unposted == NULL && grow(circuit, false)))
+        return message_of(circuit->spare.previous)->bytes;
     wait_in_line(circuit);
     return NULL;
 }
 
 static ssize_t post_send(struct bpsr_circuit *circuit) {
     struct bpsr_message *message = circuit->unposted;
-    ssize_t result = fi_send(circuit->port->adapter.endpoint, message->bytes, message->length,
+    if (!circuit->is_connected)
+        return -FI_EAGAIN;
+    ssize_t result = fi_send(circuit->endpoint, message->bytes, message->length,
                              fi_mr_desc(message->region), circuit->peer, &message->context);
     if (result == 0)
         circuit->unposted = NULL;
@@ -123,13 +164,11 @@ static ssize_t post_send(struct bpsr_circuit *circuit) {
 
 void bpsr_circuit_send(struct bpsr_circuit *circuit, size_t bytes, bool urgent) {
     struct bpsr_port *port = circuit->port;
-    struct bpsr_message *message = circuit->unposted = message_of(port->spare.previous);
+    struct bpsr_message *message = circuit->unposted = message_of(circuit->spare.previous);
     bpsr_list_remove(&message->node);
-    bpsr_list_append(&port->sending, &message->node);
-    message->sender = circuit;
+    message->is_sending = true;
     message->length = bytes;
     message->urgent = urgent;
-    circuit->sends++;
     if (port->sends++ == 0)
         port->stalled_ns = port->core->now_ns;
     port->urgent_sends += urgent;
@@ -141,25 +180,15 @@ void bpsr_circuit_send(struct bpsr_circuit *circuit, size_t bytes, bool urgent) 
     serve_soon(port);
 }
 
-static void disown(struct bpsr_port *port, struct bpsr_message *message) {
-    if (message->sender == NULL)
-        return;
-    message->sender->sends--;
-    message->sender = NULL;
+static void stop_counting(struct bpsr_port *port, struct bpsr_message *message) {
+    message->is_sending = false;
     port->sends--;
     port->urgent_sends -= message->urgent;
 }
 
-static void take_back(struct bpsr_port *port, struct bpsr_message *message) {
-    disown(port, message);
-    bpsr_list_remove(&message->node);
-    bpsr_list_append(&port->spare, &message->node);
-}
-
 static void serve_waiting(struct bpsr_port *port) {
-    struct bpsr_list line, passed_over;
+    struct bpsr_list line;
     bpsr_list_take(&line, &port->waiting);
-    bpsr_list_init(&passed_over);
     for (struct bpsr_list *node; (node = bpsr_list_pop(&line)) != NULL;) {
         struct bpsr_circuit *circuit = BPSR_CONTAINER(node, struct bpsr_circuit, waiting);
         ssize_t result = circuit->unposted != NULL ? post_send(circuit) : 0;
@@ -168,73 +197,91 @@ static void serve_waiting(struct bpsr_port *port) {
         else if (may_send(circuit))
             circuit->handler->ready(circuit);
         else
-            bpsr_list_append(&passed_over, node);
+            wait_in_line(circuit);
     }
-    /* Those that were served and want more go behind the rest. */
-    for (struct bpsr_list *node; (node = bpsr_list_pop(&port->waiting)) != NULL;)
-        bpsr_list_append(&passed_over, node);
-    bpsr_list_take(&port->waiting, &passed_over);
 }
 
 /* ---- Completions ---- */
 
-static ssize_t post_receives(struct bpsr_port *port) {
-    while (!bpsr_list_empty(&port->unposted_receives)) {
-        struct bpsr_message *message = message_of(port->unposted_receives.next);
-        ssize_t result =
-            fi_recv(port->adapter.endpoint, message->bytes, port->adapter.card.message_bytes,
-                    fi_mr_desc(message->region), FI_ADDR_UNSPEC, &message->context);
-        if (result != 0)
-            return result == -FI_EAGAIN ? 0 : result;
-        bpsr_list_remove(&message->node);
-    }
-    return 0;
+static struct bpsr_circuit *find_circuit(const struct bpsr_port *port, struct bpsr_id key) {
+    struct bpsr_map_node *node = bpsr_map_find(&port->keys, key);
+    return node != NULL ? BPSR_CONTAINER(node, struct bpsr_circuit, node) : NULL;
 }
 
+static void fail_all(struct bpsr_port *port, int error) {
+    BPSR_LIST_EACH_OF (struct bpsr_circuit, sibling, circuit, &port->circuits)
+        fail(circuit, error);
+}
+
+static void post_receives(struct bpsr_port *port) {
+    struct bpsr_list line;
+    bpsr_list_take(&line, &port->unposted_receives);
+    for (struct bpsr_list *node; (node = bpsr_list_pop(&line)) != NULL;) {
+        struct bpsr_message *message = message_of(node);
+        bool is_shared = !port->adapter.connects;
+        struct fid_ep *endpoint = is_shared ? port->adapter.endpoint : message->circuit->endpoint;
+        ssize_t result = endpoint == NULL ? -FI_EAGAIN
+                                          : fi_recv(endpoint, message->bytes, message->capacity,
+                                                    fi_mr_desc(message->region), FI_ADDR_UNSPEC,
+                                                    &message->context);
+        if (result != 0)
+            bpsr_list_append(&port->unposted_receives, node);
+        if (result != 0 && result != -FI_EAGAIN && is_shared)
+            fail_all(port, (int)-result);
+        else if (result != 0 && result != -FI_EAGAIN)
+            fail(message->circuit, (int)-result);
+    }
+}
+
+/* One without a circuit is a stranger's, or for one that has closed. */
 static void deliver(struct bpsr_port *port, const struct bpsr_message *message, size_t bytes) {
     struct bpsr_id key;
     memcpy(&key, message->bytes, sizeof key);
-    struct bpsr_map_node *node = bytes >= sizeof key ? bpsr_map_find(&port->circuits, key) : NULL;
-    if (node == NULL)
-        return; /* A stranger's, or one for a circuit that has closed. */
-    struct bpsr_circuit *circuit = BPSR_CONTAINER(node, struct bpsr_circuit, node);
-    circuit->handler->arrived(circuit, message->bytes, bytes);
+    struct bpsr_circuit *circuit = bytes >= sizeof key ? find_circuit(port, key) : NULL;
+    if (circuit != NULL)
+        circuit->handler->arrived(circuit, message->bytes, bytes);
 }
 
-static void complete(struct bpsr_port *port, void *context, size_t bytes) {
-    struct bpsr_message *message = BPSR_CONTAINER(context, struct bpsr_message, context);
+static void complete(struct bpsr_port *port, struct bpsr_message *message, size_t bytes) {
+    if (!bpsr_list_empty(&message->node))
+        return; /* It has been retired. */
     if (message->is_for_receiving) {
-        deliver(port, message, bytes);
         bpsr_list_append(&port->unposted_receives, &message->node);
+        deliver(port, message, bytes);
         return;
     }
     if (message->urgent)
         port->active_ns = port->core->now_ns;
     port->stalled_ns = port->core->now_ns;
-    if (message->sender != NULL)
-        message->sender->has_delivered = true;
-    take_back(port, message);
+    if (message->circuit == NULL) {
+        retire(port, message);
+        return;
+    }
+    message->circuit->has_delivered = true;
+    stop_counting(port, message);
+    bpsr_list_append(&message->circuit->spare, &message->node);
 }
 
-/* Nothing says whose message a failed receive held. Its circuit will notice the gap. */
+/* On a shared endpoint nothing says whose message a failed receive held. Its circuit will notice
+ * the gap. */
 static void complete_failure(struct bpsr_port *port) {
     struct fi_cq_err_entry entry = {0};
     if (fi_cq_readerr(port->adapter.queue, &entry, 0) != 1)
         return;
-    const char *error = bpsr_libfabric()->strerror(abs(entry.err));
-    bpsr_log(&port->core->reactor->log, BPSR_LOG_INFO, "a message on the fabric failed: %s (%d)",
-             error, entry.prov_errno);
+    int error = abs(entry.err);
+    if (error != FI_ECANCELED)
+        bpsr_log(&port->core->reactor->log, BPSR_LOG_INFO,
+                 "a message on the fabric failed: %s (%d)", bpsr_libfabric()->strerror(error),
+                 entry.prov_errno);
     /* Providers also report failures of their own messages, with contexts of their own. */
-    struct bpsr_message *message = port->adapter.newest;
-    while (message != NULL && entry.op_context != &message->context)
-        message = message->older;
-    if (message == NULL)
+    BPSR_LIST_EACH_OF (struct bpsr_message, sibling, message, &port->adapter.messages) {
+        if (entry.op_context != &message->context)
+            continue;
+        complete(port, message, 0);
+        if (message->circuit != NULL && (port->adapter.connects || !message->is_for_receiving))
+            fail(message->circuit, error);
         return;
-    struct bpsr_circuit *sender = message->sender;
-    if (!message->is_for_receiving || bpsr_list_empty(&message->node))
-        complete(port, &message->context, 0);
-    if (sender != NULL)
-        fail(sender, abs(entry.err));
+    }
 }
 
 /* Gives 0 if there may be more, -FI_EAGAIN if there are none, or why the port is broken. */
@@ -243,23 +290,87 @@ static ssize_t read_completions(struct bpsr_port *port) {
     ssize_t count = fi_cq_read(port->adapter.queue, entries, COMPLETIONS_PER_READ);
     if (count == -FI_EAVAIL)
         complete_failure(port);
+    for (struct bpsr_list *node; count == -FI_EAGAIN && (node = bpsr_list_pop(&port->retired));)
+        bpsr_adapter_drop_message(&port->adapter, message_of(node));
     for (ssize_t i = 0; i < count; i++)
-        complete(port, entries[i].op_context, entries[i].len);
-    ssize_t result = post_receives(port);
-    return result != 0 || count > 0 || count == -FI_EAVAIL ? result : count;
+        complete(port, BPSR_CONTAINER(entries[i].op_context, struct bpsr_message, context),
+                 entries[i].len);
+    post_receives(port);
+    return count > 0 || count == -FI_EAVAIL ? 0 : count;
 }
 
-static void fail_all(struct bpsr_port *port, int error) {
-    struct bpsr_map *circuits = &port->circuits;
-    for (size_t bucket = 0; bucket <= circuits->mask; bucket++) {
-        for (struct bpsr_map_node *node = circuits->buckets[bucket], *next; node != NULL;
-             node = next) {
-            struct bpsr_circuit *circuit = BPSR_CONTAINER(node, struct bpsr_circuit, node);
-            next = node->next;
-            fail(circuit, error);
-        }
+/* ---- Connecting ---- */
+
+static void answer(struct bpsr_port *port, const struct bpsr_fabric_event *event) {
+    struct bpsr_circuit *circuit = find_circuit(port, event->key);
+    if (circuit == NULL || circuit->endpoint != NULL) {
+        bpsr_fabric_refuse(&port->adapter, event->request);
+        return;
+    }
+    int result = bpsr_fabric_prepare_answer(&port->adapter, event->request, &circuit->endpoint);
+    if (result != 0) {
+        struct bpsr_fault fault;
+        bpsr_adapter_explain(&port->adapter, "open an endpoint", result, &fault);
+        circuit->handler->failed(circuit, &fault);
+        return;
+    }
+    post_receives(port);
+    if (circuit->endpoint != NULL && (result = fi_accept(circuit->endpoint, NULL, 0)) != 0)
+        fail(circuit, -result);
+}
+
+static void handle_event(struct bpsr_port *port, const struct bpsr_fabric_event *event) {
+    if (event->kind == BPSR_FABRIC_REQUEST) {
+        answer(port, event);
+        return;
+    }
+    BPSR_LIST_EACH_OF (struct bpsr_circuit, sibling, circuit, &port->circuits) {
+        if (circuit->endpoint == NULL || &circuit->endpoint->fid != event->subject)
+            continue;
+        if (event->kind == BPSR_FABRIC_CONNECTED)
+            circuit->is_connected = true;
+        else
+            fail(circuit, event->error);
+        return;
     }
 }
+
+static void read_events(struct bpsr_port *port) {
+    struct bpsr_fabric_event event;
+    for (int i = 0; i < READS_PER_TURN && bpsr_fabric_next_event(&port->adapter, &event); i++)
+        handle_event(port, &event);
+}
+
+/* Its receives are posted before the next event is read, and so before the peer can send. */
+static int dial(struct bpsr_circuit *circuit, const struct bpsr_fabric_card *theirs,
+                struct bpsr_fault *fault) {
+    struct bpsr_adapter *adapter = &circuit->port->adapter;
+    int result = bpsr_fabric_prepare_dial(adapter, theirs->address, &circuit->endpoint);
+    if (result == 0)
+        result = fi_connect(circuit->endpoint, theirs->address, &theirs->key, sizeof theirs->key);
+    if (result == 0)
+        return 0;
+    if (result == -FI_ENOMEM || bpsr_adapter_shortage(true) != 0)
+        return bpsr_adapter_explain(adapter, "open an endpoint", result, fault);
+    bpsr_fail_because(fault, BPSR_CAUSE_NETWORK, "RDMA to it failed (%s)",
+                      bpsr_libfabric()->strerror(-result));
+    bpsr_fault_add_guess(fault, "its device may be on another network");
+    return fault->status;
+}
+
+int bpsr_circuit_connect(struct bpsr_circuit *circuit, const struct bpsr_fabric_card *theirs,
+                         struct bpsr_fault *fault) {
+    struct bpsr_adapter *adapter = &circuit->port->adapter;
+    serve_soon(circuit->port);
+    if (bpsr_adapter_check_peer(adapter, theirs, fault) != 0)
+        return fault->status;
+    if (!adapter->connects)
+        return bpsr_adapter_add_peer(adapter, theirs, &circuit->peer, fault);
+    bool dials = memcmp(&circuit->card.key, &theirs->key, sizeof theirs->key) < 0;
+    return dials && circuit->endpoint == NULL ? dial(circuit, theirs, fault) : 0;
+}
+
+/* ---- Serving ---- */
 
 /* A stall is usually a peer's, and for the heartbeats to judge. */
 static void look_for_shortage(struct bpsr_port *port) {
@@ -267,10 +378,8 @@ static void look_for_shortage(struct bpsr_port *port) {
         return;
     port->stalled_ns = port->core->now_ns;
     bool is_connecting = false;
-    BPSR_LIST_EACH (node, &port->sending) {
-        const struct bpsr_circuit *sender = message_of(node)->sender;
-        is_connecting |= sender != NULL && !sender->has_delivered;
-    }
+    BPSR_LIST_EACH_OF (struct bpsr_circuit, sibling, circuit, &port->circuits)
+        is_connecting |= !circuit->has_delivered;
     int shortage = bpsr_adapter_shortage(is_connecting);
     if (shortage != 0)
         fail_all(port, shortage);
@@ -280,8 +389,7 @@ static void look_for_shortage(struct bpsr_port *port) {
  * needs it too while a send is out, since some providers connect or resend only when polled. */
 static void rest(struct bpsr_port *port) {
     struct bpsr_adapter *adapter = &port->adapter;
-    struct fid *queue = &adapter->queue->fid;
-    int refusal = adapter->card.polls ? 0 : fi_trywait(adapter->fabric, &queue, 1);
+    int refusal = adapter->card.polls ? 0 : bpsr_adapter_prepare_to_wait(adapter);
     if (adapter->card.polls ? port->core->polls_left > 0 : refusal == -FI_EAGAIN) {
         serve_soon(port);
         return;
@@ -303,6 +411,8 @@ static void serve(struct bpsr_port *port) {
         result = read_completions(port);
     if (result != 0 && result != -FI_EAGAIN)
         fail_all(port, (int)-result);
+    if (port->adapter.connects)
+        read_events(port);
     look_for_shortage(port);
     serve_waiting(port);
     if (port->last_to_close != NULL || bpsr_timer_running(&port->poll))
@@ -320,9 +430,14 @@ static void poll_due(struct bpsr_timer *timer) {
 /* ---- Closing ---- */
 
 static void destroy_port(struct bpsr_port *port) {
+    struct bpsr_fabric_event event;
+    while (port->adapter.listener != NULL && bpsr_fabric_next_event(&port->adapter, &event)) {
+        if (event.kind == BPSR_FABRIC_REQUEST)
+            bpsr_fabric_refuse(&port->adapter, event.request);
+    }
     bpsr_io_release(port->core, &port->readable);
     bpsr_adapter_close(&port->adapter);
-    bpsr_map_destroy(&port->circuits, NULL);
+    bpsr_map_destroy(&port->keys, NULL);
     free(port);
 }
 
@@ -352,23 +467,42 @@ static void withdraw(struct bpsr_port *port) {
         *place = port->next;
 }
 
+/* Closing a connection gives back all that was posted on it. A shared endpoint keeps its receives,
+ * and may never complete a send to a peer that has gone. EFA also loses its count of messages if
+ * only one end forgets an address, so such a port takes no more circuits. */
+static void detach(struct bpsr_circuit *circuit) {
+    struct bpsr_port *port = circuit->port;
+    bool connects = port->adapter.connects;
+    if (!connects)
+        withdraw(port);
+    else if (circuit->endpoint != NULL)
+        fi_close(&circuit->endpoint->fid);
+    circuit->endpoint = NULL;
+    BPSR_LIST_EACH_OF (struct bpsr_message, sibling, message, &port->adapter.messages) {
+        if (message->circuit != circuit)
+            continue;
+        bool is_posted = message->is_sending && message != circuit->unposted;
+        if (connects || !(is_posted || message->is_for_receiving))
+            retire(port, message);
+        if (message->is_sending)
+            stop_counting(port, message);
+        message->circuit = NULL;
+    }
+    bpsr_map_remove(&port->keys, &circuit->node);
+    bpsr_list_remove(&circuit->sibling);
+    bpsr_list_remove(&circuit->waiting);
+}
+
 void bpsr_circuit_close(struct bpsr_circuit *circuit) {
     struct bpsr_port *port = circuit->port;
-    withdraw(port);
-    bpsr_map_remove(&port->circuits, &circuit->node);
-    bpsr_list_remove(&circuit->waiting);
-    if (circuit->unposted != NULL)
-        take_back(port, circuit->unposted);
-    BPSR_LIST_EACH (node, &port->sending) {
-        if (message_of(node)->sender == circuit)
-            disown(port, message_of(node));
-    }
+    detach(circuit);
     bpsr_task_schedule(port->core, &circuit->report, report_closed);
-    if (port->circuits.count > 0) {
+    if (port->keys.count > 0) {
         circuit->port = NULL;
         serve_soon(port);
         return;
     }
+    withdraw(port);
     port->last_to_close = circuit;
     bpsr_timer_stop(port->core, &port->poll);
     bpsr_io_cancel(port->core, &port->readable);
@@ -376,54 +510,26 @@ void bpsr_circuit_close(struct bpsr_circuit *circuit) {
 
 /* ---- Opening ---- */
 
-/* With its first endpoint the provider shm, which EFA uses too, installs handlers that remove its
- * files. Until they are taken back, a SIGTERM that drains a server would cut that endpoint off, so
- * the first is one that nobody needs. */
-int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *wanted,
-                     struct bpsr_fault *fault) {
-    int status = bpsr_libfabric_find(device, wanted, fault);
-    if (status == 0 &&
-        (strcmp(device->provider, "shm") == 0 || strcmp(device->provider, "efa") == 0)) {
-        struct bpsr_adapter first = {0};
-        struct bpsr_fault comes_again;
-        bpsr_adapter_open(&first, wanted, NULL, &comes_again);
-        bpsr_adapter_close(&first);
-    }
-    return status;
-}
-
-static bool add_messages(struct bpsr_port *port, struct bpsr_fault *fault) {
-    for (int i = 0; i <= RECEIVES; i++) {
-        bool receives = i < RECEIVES;
-        struct bpsr_message *message = bpsr_adapter_add_message(&port->adapter, receives, fault);
-        if (message == NULL)
-            return false;
-        bpsr_list_append(receives ? &port->unposted_receives : &port->spare, &message->node);
-    }
-    return true;
-}
-
-static struct bpsr_port *open_port(struct bpsr_core *core, const char *wanted,
-                                   const struct bpsr_address *near, struct bpsr_fault *fault) {
+static struct bpsr_port *open_port(struct bpsr_core *core, const struct bpsr_fabric_wish *wish,
+                                   struct bpsr_fault *fault) {
     struct bpsr_port *port = calloc(1, sizeof *port);
     if (port == NULL) {
         bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory while opening the fabric");
         return NULL;
     }
     port->core = core;
-    port->near = *near;
+    port->near = wish->address;
     port->can_grow = true;
-    bpsr_map_init(&port->circuits);
+    bpsr_map_init(&port->keys);
+    bpsr_list_init(&port->circuits);
     bpsr_list_init(&port->waiting);
-    bpsr_list_init(&port->spare);
-    bpsr_list_init(&port->sending);
     bpsr_list_init(&port->unposted_receives);
+    bpsr_list_init(&port->retired);
     struct bpsr_adapter *adapter = &port->adapter;
-    if (bpsr_adapter_open(adapter, wanted, near, fault) != 0 || !add_messages(port, fault)) {
+    if (bpsr_adapter_open(adapter, wish, fault) != 0) {
         destroy_port(port);
         return NULL;
     }
-    post_receives(port); /* An error comes again in the next turn. */
     port->readable =
         (struct bpsr_io){.kind = BPSR_IO_READABLE, .fd = adapter->wait_fd, .done = became_readable};
     port->next = core->ports;
@@ -433,36 +539,55 @@ static struct bpsr_port *open_port(struct bpsr_core *core, const char *wanted,
     return core->ports = port;
 }
 
-int bpsr_circuit_open(struct bpsr_circuit *circuit, struct bpsr_core *core, const char *wanted,
-                      const struct bpsr_address *near, const struct bpsr_circuit_handler *handler,
-                      struct bpsr_fault *fault) {
+static bool suits(const struct bpsr_port *port, const struct bpsr_address *near) {
+    return port->adapter.message_count + LEAST_BUFFERS <= BPSR_ADAPTER_MESSAGES &&
+           port->near.length == near->length &&
+           memcmp(&port->near.storage, &near->storage, near->length) == 0;
+}
+
+static struct bpsr_port *find_port(struct bpsr_core *core, struct bpsr_fabric_wish wish,
+                                   struct bpsr_fault *fault) {
+    char host[64]; /* Without its port, and not mapped into IPv6. */
+    bpsr_address_host(&wish.address, host, sizeof host);
+    bpsr_address_parse(&wish.address, host, 0);
+    wish.turn += core->index;
+    struct bpsr_port *port = core->ports;
+    while (port != NULL && !suits(port, &wish.address))
+        port = port->next;
+    return port != NULL ? port : open_port(core, &wish, fault);
+}
+
+int bpsr_circuit_open(struct bpsr_circuit *circuit, struct bpsr_core *core,
+                      const struct bpsr_fabric_wish *wish,
+                      const struct bpsr_circuit_handler *handler, struct bpsr_fault *fault) {
     *circuit = (struct bpsr_circuit){.handler = handler};
     if (bpsr_random(&circuit->node.id, sizeof circuit->node.id) != 0)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "this node's kernel gives no random numbers");
-    char host[64];
-    struct bpsr_address plain; /* Without its port, and not mapped into IPv6. */
-    bpsr_address_host(near, host, sizeof host);
-    bpsr_address_parse(&plain, host, 0);
-    struct bpsr_port *port = core->ports;
-    while (port != NULL && (port->near.length != plain.length ||
-                            memcmp(&port->near.storage, &plain.storage, plain.length) != 0))
-        port = port->next;
-    if (port == NULL && (port = open_port(core, wanted, &plain, fault)) == NULL)
+    struct bpsr_port *port = circuit->port = find_port(core, *wish, fault);
+    if (port == NULL)
         return fault->status;
-    circuit->port = port;
     circuit->card = port->adapter.card;
     circuit->card.key = circuit->node.id;
+    circuit->card.message_bytes = bpsr_adapter_message_bytes(&port->adapter);
+    circuit->endpoint = port->adapter.endpoint;
+    circuit->is_connected = !port->adapter.connects;
+    bpsr_list_init(&circuit->spare);
     bpsr_list_init(&circuit->waiting);
-    bpsr_map_insert(&port->circuits, &circuit->node);
+    bpsr_list_append(&port->circuits, &circuit->sibling);
+    bpsr_map_insert(&port->keys, &circuit->node);
+    for (int i = 0; i < LEAST_BUFFERS; i++) {
+        if (add_buffer(circuit, i < BPSR_FABRIC_LEAST_WINDOW, fault))
+            continue;
+        detach(circuit);
+        if (port->keys.count == 0) {
+            withdraw(port);
+            destroy_port(port);
+        }
+        return fault->status;
+    }
     port->active_ns = core->now_ns;
     serve_soon(port);
     return 0;
-}
-
-int bpsr_circuit_connect(struct bpsr_circuit *circuit, const struct bpsr_fabric_card *theirs,
-                         struct bpsr_fault *fault) {
-    serve_soon(circuit->port);
-    return bpsr_adapter_add_peer(&circuit->port->adapter, theirs, &circuit->peer, fault);
 }
 
 #endif

@@ -1,5 +1,5 @@
-/* The library itself: loading it, keeping it from the host's signals, and choosing a provider.
- * Any thread, once bpsr_libfabric_find has succeeded. */
+/* The library itself: loading it, and keeping it from the host's signals and memory. Any thread,
+ * once bpsr_libfabric_load has succeeded. */
 #ifndef BPSR_REACTOR_LIBFABRIC_H
 #define BPSR_REACTOR_LIBFABRIC_H
 
@@ -7,7 +7,7 @@
 #include <rdma/fi_errno.h>
 #include <signal.h>
 
-#include "reactor/fabric/fabric.h"
+#include "base/error.h"
 
 /* The rest of its interface is inline. */
 struct bpsr_libfabric {
@@ -19,15 +19,13 @@ struct bpsr_libfabric {
     __typeof__(&fi_strerror) strerror;
 };
 
-/* Loads it, once, and describes the device that would be chosen. It may block. */
-int bpsr_libfabric_find(struct bpsr_fabric_device *device, const char *wanted,
-                        struct bpsr_fault *fault);
+/* Only the first call does anything. It may block. */
+int bpsr_libfabric_load(struct bpsr_fault *fault);
 
 const struct bpsr_libfabric *bpsr_libfabric(void);
 
-/* near may be NULL. The caller frees *chosen with freeinfo. */
-int bpsr_libfabric_choose(struct fi_info **chosen, const char *wanted,
-                          const struct bpsr_address *near, struct bpsr_fault *fault);
+/* For getinfo. */
+uint32_t bpsr_libfabric_version(void);
 
 struct bpsr_signals {
     struct sigaction actions[NSIG];

@@ -9,16 +9,17 @@ static int refuse(struct bpsr_fault *fault) {
                      "libfabric's headers (Debian's libfabric-dev), or unset it to use TCP");
 }
 
-int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *wanted,
+int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *names, int64_t circuits,
                      struct bpsr_fault *fault) {
-    (void)device, (void)wanted;
+    (void)names, (void)circuits;
+    *device = (struct bpsr_fabric_device){0};
     return refuse(fault);
 }
 
-int bpsr_circuit_open(struct bpsr_circuit *circuit, struct bpsr_core *core, const char *wanted,
-                      const struct bpsr_address *near, const struct bpsr_circuit_handler *handler,
-                      struct bpsr_fault *fault) {
-    (void)circuit, (void)core, (void)wanted, (void)near, (void)handler;
+int bpsr_circuit_open(struct bpsr_circuit *circuit, struct bpsr_core *core,
+                      const struct bpsr_fabric_wish *wish,
+                      const struct bpsr_circuit_handler *handler, struct bpsr_fault *fault) {
+    (void)circuit, (void)core, (void)wish, (void)handler;
     return refuse(fault);
 }
 
@@ -35,6 +36,10 @@ uint8_t *bpsr_circuit_buffer(struct bpsr_circuit *circuit) {
 
 void bpsr_circuit_send(struct bpsr_circuit *circuit, size_t bytes, bool urgent) {
     (void)circuit, (void)bytes, (void)urgent;
+}
+
+void bpsr_circuit_widen(struct bpsr_circuit *circuit) {
+    (void)circuit;
 }
 
 void bpsr_circuit_stir(struct bpsr_circuit *circuit) {

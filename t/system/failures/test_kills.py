@@ -22,7 +22,8 @@ def own_files(job):
         path
         for node in job.nodes
         for path in set(node.descriptors()) - logs
-        if path.startswith("/") and not path.startswith(("/memfd:", str(job.folder)))
+        if path.startswith("/")
+        and not path.startswith(("/memfd:", "/dev/infiniband/", str(job.folder)))
     }
 
 

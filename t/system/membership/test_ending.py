@@ -89,7 +89,7 @@ def test_ranks_can_join_again_straight_after_shutdown(job, io, where):
     descriptors = []
     for _ in range(5):
         job.check(job.make.push_pull(100_000, name="gradient"))
-        # A provider makes one connection or two, as both ends race. test_rdma.py counts those.
+        # test_rdma.py counts a provider's.
         descriptors.append([len(worker.descriptors(OWN_FLAGS)) for worker in job.workers])
         for worker in job.workers:
             worker.shutdown()

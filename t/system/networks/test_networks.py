@@ -2,7 +2,6 @@
 
 import pytest
 from facts import about, check_names
-from harness import RDMA
 from hosts import Relay, block, on
 from operations import MIB
 
@@ -24,8 +23,6 @@ def assemble_for_silence(lab, job):
     job.settings["BPSR_PEER_TIMEOUT"] = 2
     launch(lab, job, servers=1)
     job.assemble()
-    if RDMA == "sockets":  # It blocks while it connects, so it must have finished.
-        job.check(job.make.push_pull(MIB))
 
 
 def test_nodes_listen_on_their_route_to_the_scheduler(lab, job):

@@ -5,22 +5,17 @@ import json
 import os
 import pathlib
 import re
+import resource
 import secrets
 import socket
-import subprocess
-import sys
 import time
 
 import numpy as np
 import pytest
-from facts import about
 from harness import DEADLINE_SECONDS, over_rdma, wait_until
-from hosts import on, packet_socket
+from hosts import RENAMED, on, packet_socket
 from operations import MIB
 from processes import run
-
-DOUBLES = ["double:verbs", "double:efa"]
-BUFFER_BYTES = 16 * 1024  # On verbs. An endpoint needs 16 to receive and one to send.
 
 
 @pytest.fixture(autouse=True)
@@ -31,12 +26,6 @@ def needs_rdma(build):
 
 def use(job, provider, **settings):
     job.settings |= over_rdma(job.build, provider) | settings
-
-
-def libfabric_version():
-    """In a process of its own, since loading the library takes over signals."""
-    code = "import ctypes; print(ctypes.CDLL('libfabric.so.1').fi_version())"
-    return divmod(int(subprocess.check_output([sys.executable, "-c", code])), 1 << 16)
 
 
 def caught_signals(node):
@@ -52,9 +41,8 @@ def wake_ups(node):
     return sum(int(re.search(r"\nvoluntary_ctxt_\w+:\s*(\d+)", t.read_text())[1]) for t in threads)
 
 
-@pytest.mark.parametrize("provider", DOUBLES)
-def test_a_device_carries_every_byte_by_its_rules(job, io, provider):
-    use(job, provider, BPSR_IO=io, BPSR_CORES=2, BPSR_LOG_LEVEL="info", BPSR_RDMA_DEVICE="double_1")
+def test_a_device_carries_every_byte_by_its_rules(job, io):
+    use(job, "double", BPSR_IO=io, BPSR_CORES=2, BPSR_LOG_LEVEL="info", BPSR_RDMA_DEVICE="double_1")
     job.start([0, 1, 1], servers=2, BPSR_EMBED_SERVER=0)
     make = job.make
     job.check(*(make.push_pull(count) for count in (0, 1, 2225, 70_001, MIB)))
@@ -62,8 +50,34 @@ def test_a_device_carries_every_byte_by_its_rules(job, io, provider):
     job.finish()
     for senders in ("rank-*", "server-*"):
         assert job.total(senders, "rdma_bytes") > 2 * 4 * MIB
-    waiting = "polls it" if "efa" in provider else "waits on its descriptor"
-    assert f"on double_1, and {waiting}" in job.servers[0].said()
+    assert "on double_1, and polls it" in job.servers[0].said()
+
+
+@pytest.mark.parametrize(
+    ("names", "near", "expected"),
+    [(None, "23", "232"), (None, "", "012"), ("double_3,double_0,double_1", "12", "111")],
+)
+def test_a_machines_ranks_take_turns_at_the_devices_near_them(job, names, near, expected):
+    if os.geteuid() != 0:
+        pytest.skip("only root can give a process devices of its own in /sys")
+    cpu = min(os.sched_getaffinity(0))
+    for number in "0123":
+        folder = job.folder / f"class/infiniband/double_{number}/device"
+        folder.mkdir(parents=True)
+        (folder / "local_cpulist").write_text(f"{cpu if number in near else cpu + 1}\n")
+    placed = ["taskset", "-c", cpu, "unshare", "--mount", "sh", "-c"]
+    placed += ['mount --bind class /sys/class && exec "$@"', "sh"]
+    use(job, "double", BPSR_CORES=1, BPSR_LOG_LEVEL="info", BPSR_RDMA_DEVICE=names)
+    job.use_scheduler(machines=2, servers=1)
+    job.add_scheduler()
+    job.add_server(BPSR_CORES=3)
+    job.settings |= {"BYTEPS_LOCAL_SIZE": 3, "BPSR_EMBED_SERVER": 1}
+    for rank in range(6):
+        job.add_worker(placed, DMLC_WORKER_ID=rank // 3, BYTEPS_LOCAL_RANK=rank % 3)
+    job.assemble([0, 0, 0, 1, 1, 1])
+    job.check_it_works()
+    chosen = [set(re.findall(r"on double_(\d)", worker.said())) for worker in job.workers]
+    assert chosen == [{number} for number in 2 * expected]
 
 
 @pytest.mark.parametrize("encrypts", [1, 0])
@@ -84,19 +98,16 @@ def test_a_tensor_is_readable_on_the_fabric_only_without_the_cipher(lab, job, en
     assert (mark in seen) == (not encrypts)
 
 
-@pytest.mark.parametrize("provider", DOUBLES)
-def test_encrypted_messages_may_come_out_of_order(job, provider):
-    """Loopback is encrypted between processes that have different host names."""
+def test_encrypted_messages_may_come_out_of_order(job):
     if os.geteuid() != 0:
         pytest.skip("only root can give a process a host name")
-    renamed = ["unshare", "--uts", "sh", "-c", 'hostname "node$$" && exec "$@"', "sh"]
-    use(job, provider, BPSR_CORES=2)
-    job.start(2, servers=1, prefix=renamed)
+    use(job, "double", BPSR_CORES=2)
+    job.start(2, servers=1, prefix=RENAMED)
     job.check(*(job.make.push_pull(count) for count in (1, 70_001, MIB)))
     job.finish()
 
 
-@pytest.mark.parametrize("provider", ["tcp", "shm", *DOUBLES])
+@pytest.mark.parametrize("provider", ["tcp", "double"])
 def test_the_host_keeps_its_signals_and_listens_only_on_loopback(new_job, provider):
     plain, job = new_job(), new_job()
     plain.settings["DMLC_ENABLE_RDMA"] = None
@@ -107,7 +118,7 @@ def test_the_host_keeps_its_signals_and_listens_only_on_loopback(new_job, provid
     for without, worker in zip(plain.workers, job.workers, strict=True):
         assert "libfabric" in maps(worker)
         assert "libfabric" not in maps(without)
-        assert ("because FI_PROVIDER names it" in worker.said()) == (provider not in DOUBLES)
+        assert ("because FI_PROVIDER names it" in worker.said()) == (provider == "tcp")
         assert caught_signals(worker) == caught_signals(without)
         assert {host for host, _, _ in worker.tcp_sockets()} == {"127.0.0.1"}
     for each in (plain, job):
@@ -124,13 +135,14 @@ def test_the_host_keeps_its_signals_and_listens_only_on_loopback(new_job, provid
         ({"DMLC_ENABLE_RDMA": "zmq", "DMLC_ENABLE_UCX": 1}, "no RDMA device"),
         ({"FI_PROVIDER": "^tcp"}, r'no RDMA device.*FI_PROVIDER.*"\^tcp"'),
         ({"FI_PROVIDER": "verbs,tcpx"}, "no RDMA device.*FI_PROVIDER"),
-        ({"FABRIC_DOUBLE": "efa", "BPSR_RDMA_DEVICE": "mlx5_0"}, "are: double_0, double_1$"),
+        ({"FABRIC_DOUBLE": 1, "BPSR_RDMA_DEVICE": "mlx5_0"}, "are: double_0, .*, double_3$"),
+        ({"FI_PROVIDER": "verbs;ofi_rxm"}, "FI_PROVIDER.*leave ofi_rxm out"),
         ({"LD_LIBRARY_PATH": "."}, "libfabric.so.1.*install"),
     ],
 )
 def test_without_a_device_a_node_fails_and_never_falls_back_to_software(job, settings, cause):
     (job.folder / "libfabric.so.1").write_text("not a library")
-    use(job, DOUBLES[0], **{"FABRIC_DOUBLE": None} | settings)
+    use(job, "double", **{"FABRIC_DOUBLE": None} | settings)
     job.add_worker(RANK=0, WORLD_SIZE=1).joined().check_failed("CONFIG", cause)
     job.use_scheduler(1, 1)
     job.add_server().check_failed(cause)
@@ -144,7 +156,7 @@ def test_the_real_librarys_software_providers_are_not_taken_for_devices(job):
 
 
 def test_nodes_must_agree_on_rdma_but_the_scheduler_needs_no_device(job):
-    use(job, DOUBLES[0], BYTEPS_FORCE_DISTRIBUTED=1)
+    use(job, "double", BYTEPS_FORCE_DISTRIBUTED=1)
     job.use_scheduler(1, 1)
     job.add_scheduler(FABRIC_DOUBLE=None)
     job.add_server(DMLC_ENABLE_RDMA=0)
@@ -181,9 +193,9 @@ def start_pair(job, prefix=()):
 
 
 def test_nodes_must_agree_on_the_provider(job):
-    use(job, DOUBLES[0])
-    add_pair(job, FABRIC_DOUBLE="efa")
-    check_start_fails(job, "CONFIG", "efa", "verbs;ofi_rxm", "same FI_PROVIDER")
+    use(job, "double")
+    add_pair(job, **over_rdma(job.build, "tcp"))
+    check_start_fails(job, "CONFIG", "efa", "tcp", "same FI_PROVIDER")
 
 
 @pytest.mark.parametrize(
@@ -194,33 +206,64 @@ def test_nodes_must_agree_on_the_provider(job):
     ],
 )
 def test_a_broken_fabric_between_live_nodes_is_named(job, harm, cause):
-    use(job, DOUBLES[0], BPSR_PEER_TIMEOUT=2 if harm == "fabric-down" else 150)
+    use(job, "double", BPSR_PEER_TIMEOUT=2 if harm == "fabric-down" else 150)
     start_pair(job)
     job.check(job.make.push_pull(MIB))
     (job.folder / harm).touch()
     check_job_fails(job, "PEER", "link.*both.*alive", cause)
 
 
-def test_too_little_locked_memory_is_that_nodes_failure(job):
-    use(job, DOUBLES[0])
-    add_pair(job, ["prlimit", f"--memlock={16 * BUFFER_BYTES}", *without_locking_at_will()])
-    check_start_fails(job, "RESOURCE", about("rank 1", "register memory"), "ulimit -l")
+def locking(kibibytes):
+    """A prefix. Root would be exempt."""
+    limit = ["prlimit", f"--memlock={kibibytes * 1024}"]
+    return limit + ["setpriv", "--bounding-set=-ipc_lock"] * (os.geteuid() == 0)
 
 
-def without_locking_at_will():
-    return ["setpriv", "--bounding-set=-ipc_lock"] if os.geteuid() == 0 else []
-
-
-def test_a_few_buffers_are_enough(job):
-    use(job, DOUBLES[0])
-    start_pair(job, ["prlimit", f"--memlock={17 * BUFFER_BYTES}", *without_locking_at_will()])
+def test_too_little_locked_memory_is_refused_with_an_amount_that_is_enough(new_job):
+    refused, job = new_job(), new_job()
+    for each in (refused, job):
+        use(each, "double", BPSR_CORES=3, BYTEPS_FORCE_DISTRIBUTED=1)
+    refused.use_scheduler(machines=4, servers=1)
+    reply = refused.add_worker(locking(1024), DMLC_WORKER_ID=0).joined()
+    reply.check_failed("RESOURCE", "only 1024 KiB", "ulimit -l")
+    needed = int(re.search(r"needs (\d+) KiB", reply.error)[1])
+    job.start(4, servers=1, prefix=locking(needed))
     job.check(job.make.push_pull(MIB))
+    assert 0 < job.workers[0].memory("VmLck") < needed * 1024
     job.finish()
+
+
+def test_a_process_that_is_exempt_from_the_limit_is_not_refused(job):
+    status = pathlib.Path("/proc/self/status").read_text()
+    if not int(re.search(r"CapEff:\s*(\w+)", status)[1], 16) >> 14 & 1:
+        pytest.skip("it needs CAP_IPC_LOCK")
+    if pathlib.Path("/proc/self/uid_map").read_text().split()[2] != str(2**32 - 1):
+        pytest.skip("in a user namespace, CAP_IPC_LOCK exempts nobody")
+    use(job, "double")
+    start_pair(job, ["prlimit", "--memlock=65536"])
+    job.check_it_works()
+
+
+def test_a_limit_that_is_met_later_costs_speed_and_then_a_new_server(job):
+    use(job, "double", BPSR_CORES=1)
+    job.start(2, servers=1, prefix=locking(4096), BPSR_EMBED_SERVER=0)
+    resource.prlimit(job.workers[1].pid, resource.RLIMIT_MEMLOCK, (4096, 4096))
+    job.check(job.make.push_pull(MIB))
     assert "RDMA may be slow" in job.workers[1].said()
+    job.add_server().check_failed("rank 1.*register memory", "ulimit -l")
+    job.servers.pop()
+    job.check_it_works()
+
+
+def test_an_endpoint_that_does_not_open_is_not_blamed_on_a_limit(job):
+    use(job, "double", FABRIC_DOUBLE="broken")
+    reply = job.add_worker(locking(4096), RANK=0, WORLD_SIZE=1).joined()
+    reply.check_failed("RESOURCE", "endpoint on double_0.*Invalid argument")
+    assert "ulimit" not in reply.error
 
 
 def test_messages_without_a_lanes_key_are_dropped(job):
-    use(job, DOUBLES[1])
+    use(job, "double")
     start_pair(job)
     job.check(job.make.push_pull(100_000))
     own = job.workers[1].descriptors()
@@ -236,7 +279,7 @@ def test_messages_without_a_lanes_key_are_dropped(job):
 @pytest.mark.slow
 def test_an_idle_job_that_polls_seldom_wakes_and_stays_alive(job):
     """Polling without rest would wake thousands of times. A slow machine only wakes less."""
-    use(job, DOUBLES[1], BPSR_PEER_TIMEOUT=2)
+    use(job, "double", BPSR_PEER_TIMEOUT=2)
     start_pair(job)
     job.check(job.make.push_pull(100_000))
     time.sleep(0.5)
@@ -246,12 +289,9 @@ def test_an_idle_job_that_polls_seldom_wakes_and_stays_alive(job):
     job.check_it_works()
 
 
-@pytest.mark.parametrize("provider", ["tcp", "net", "udp"])
-def test_an_idle_reactor_sleeps(job, provider):
+def test_an_idle_reactor_sleeps(job):
     """One that spun would never give up its processor, however slow the machine."""
-    if provider == "net" and libfabric_version() >= (1, 18):
-        pytest.skip("since libfabric 1.18, net is called tcp")
-    use(job, provider, BPSR_PEER_TIMEOUT=20)
+    use(job, "tcp", BPSR_PEER_TIMEOUT=20)
     start_pair(job)
     job.check(job.make.push_pull(100_000))
     threads = list(pathlib.Path(f"/proc/{job.workers[1].pid}/task").glob("*/stat"))
@@ -262,7 +302,7 @@ def test_an_idle_reactor_sleeps(job, provider):
     job.check_it_works()
 
 
-@pytest.mark.parametrize("provider", ["tcp", "sockets", DOUBLES[1]])
+@pytest.mark.parametrize("provider", ["tcp", "double"])
 def test_lanes_that_open_again_and_again_leave_nothing_behind(job, provider):
     use(job, provider)
     start_pair(job)
@@ -284,13 +324,16 @@ def test_lanes_that_open_again_and_again_leave_nothing_behind(job, provider):
 
 def test_the_doctor_names_the_device_or_its_lack(build):
     def examine(**settings):
-        settings = over_rdma(build, DOUBLES[0]) | settings
-        command = ["prlimit", f"--memlock={MIB}", build / "bpsr-doctor", "--json"]
+        settings = over_rdma(build, "double") | settings
+        command = [*locking(4096), build / "bpsr-doctor", "--json"]
         result = run(*command, status=None, seconds=120, bare=True, env=settings)
         findings = json.loads(result.stdout)["findings"]
         return "\n".join(f"{each['level']}: {each['text']}" for each in findings)
 
-    assert re.search("ok: .*verbs;ofi_rxm on double_0.*\nwarning: .*lock", examine())
+    assert re.search("ok: .*efa opens on double_0.*\nwarning: .*lock", examine())
     assert re.search("ok: .*double_0, which DMLC_ENABLE_RDMA=1", examine(DMLC_ENABLE_RDMA=None))
     assert re.search("problem: .*finds no RDMA device", examine(FABRIC_DOUBLE=None))
-    assert re.search("note: .*tcp;ofi_rxm.*software", examine(FI_PROVIDER="tcp"))
+    assert re.search("note: .*tcp.*software", examine(FI_PROVIDER="tcp"))
+    assert re.search("problem: .*open an endpoint on double_0", examine(FABRIC_DOUBLE="broken"))
+    unasked = examine(FABRIC_DOUBLE="broken", DMLC_ENABLE_RDMA=None)
+    assert re.search("note: .*double_0.*can't use.*open an endpoint", unasked)

@@ -37,16 +37,14 @@ NOBODY = 65534
 
 
 def over_rdma(build, provider):
-    """The variables for a provider of libfabric's, or for "double:verbs" or "double:efa"."""
-    _, is_double, device = provider.partition("double:")
-    folders = [build / "t/fabric/.libs"] * bool(is_double) + [os.environ.get("LD_LIBRARY_PATH")]
+    """The variables for "tcp", for "verbs", which is found unasked, or for "double"."""
+    is_double = provider == "double"
+    folders = [build / "t/fabric/.libs"] * is_double + [os.environ.get("LD_LIBRARY_PATH")]
     return {
         "DMLC_ENABLE_RDMA": 1,
-        "FI_PROVIDER": None if is_double else provider,
-        "FABRIC_DOUBLE": device or None,
+        "FI_PROVIDER": None if provider in ("verbs", "double") else provider,
+        "FABRIC_DOUBLE": 1 if is_double else None,
         "LD_LIBRARY_PATH": ":".join(str(folder) for folder in folders if folder) or None,
-        # By default each endpoint begins by clearing 80 MiB.
-        "FI_OFI_RXM_MSG_RX_SIZE": 64,
     }
 
 
@@ -149,12 +147,6 @@ class Node(Process):
     def listening(self):
         sockets = self.tcp_sockets(with_flags=OWN_FLAGS)
         return sorted({(host, port) for host, port, listens in sockets if listens})
-
-    def close(self):
-        super().close()
-        # libfabric's provider shm leaves these behind when it is killed.
-        for path in pathlib.Path("/dev/shm").glob(f"{self.pid}:*:*"):
-            path.unlink(missing_ok=True)
 
 
 class Worker(Node):

@@ -9,6 +9,8 @@ import threading
 
 CLONE_NEWNET = 0x40000000
 EVERY_PROTOCOL, SO_RCVBUFFORCE = 3, 33
+# A prefix, for root. Loopback is encrypted between processes that have different host names.
+RENAMED = ["unshare", "--uts", "sh", "-c", 'hostname "node$$" && exec "$@"', "sh"]
 
 
 def on(lab, host):
