@@ -18,7 +18,7 @@ enum bpsr_log_level {
 };
 
 struct bpsr_log {
-    const char *source; /* Static text: "bpsr", or the program's name. */
+    const char *source; /* Such as "bpsr", or the program's name. It outlives the log. */
     enum bpsr_log_level least;
     bool show_time;
 };

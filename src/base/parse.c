@@ -96,9 +96,9 @@ static bool parse_scaled(const char *text, const struct unit *units, size_t unit
 
 bool bpsr_parse_bytes(const char *text, int64_t *bytes) {
     static const struct unit units[] = {
-        {"", 1},           {"B", 1},         {"K", BPSR_KIB},   {"KB", BPSR_KIB},
-        {"KiB", BPSR_KIB}, {"M", BPSR_MIB},  {"MB", BPSR_MIB},  {"MiB", BPSR_MIB},
-        {"G", BPSR_GIB},   {"GB", BPSR_GIB}, {"GiB", BPSR_GIB},
+        {"", 1},           {"B", 1},         {"K", BPSR_KIB},  {"KB", BPSR_KIB},  {"KiB", BPSR_KIB},
+        {"Ki", BPSR_KIB},  {"Mi", BPSR_MIB}, {"Gi", BPSR_GIB}, {"M", BPSR_MIB},   {"MB", BPSR_MIB},
+        {"MiB", BPSR_MIB}, {"G", BPSR_GIB},  {"GB", BPSR_GIB}, {"GiB", BPSR_GIB},
     };
     return parse_scaled(text, units, BPSR_COUNT(units), bytes);
 }

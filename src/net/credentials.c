@@ -101,6 +101,10 @@ static void advise_on_token(const struct bpsr_credentials *credentials, bool dia
     if (credentials->hides_file)
         bpsr_text_append(out, capacity,
                          "; BPSR_TOKEN is set here, so BPSR_TOKEN_FILE is not read; unset one");
+    else if (dialing && !bpsr_team_is_none(credentials->team))
+        bpsr_text_append(out, capacity,
+                         "; this team's token is damaged or another pool's, so ask for it again "
+                         "(bpsr-sched --team-token)");
     else if (credentials->is_given)
         bpsr_text_append(out, capacity,
                          "; give every node the same BPSR_TOKEN or, where that is unset, the same "

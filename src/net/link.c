@@ -596,7 +596,9 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     /* A stopped peer can hold up a whole port, so a channel's socket must be the first to time out.
      */
     link->timeout_ns = connection->rdma_device != NULL ? timeout_ns * 3 / 2 : timeout_ns;
-    link->ping_ns = bpsr_min(connection->peer_timeout_ns / 10, bpsr_longest_quiet_ns(connection));
+    /* A dialer may learn of a reset only when it next sends, and the other end waits for that. */
+    link->ping_ns = bpsr_min(connection->peer_timeout_ns / 10,
+                             connection->credentials != NULL ? BPSR_SECOND : INT64_MAX);
     link->pulse_ns =
         bpsr_min(LONGEST_PULSE_NS, bpsr_min(timeout_ns, connection->peer_timeout_ns) / 10);
     link->resumption = has_name ? bpsr_resumption_new(link, connection) : NULL;

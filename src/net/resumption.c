@@ -7,8 +7,7 @@
 #define CONNECTING_NS (200 * BPSR_MILLISECOND)
 #define HANDSHAKE_NS BPSR_SECOND
 #define GRACE_AFTER_END_NS (300 * BPSR_MILLISECOND)
-#define GRACE_AFTER_CONTROL_RESET_NS (850 * BPSR_MILLISECOND)
-#define GRACE_AFTER_LANE_RESET_NS (2500 * BPSR_MILLISECOND)
+#define GRACE_AFTER_RESET_NS (2500 * BPSR_MILLISECOND) /* A dialer sends every second. */
 
 enum {
     /* Hang-ups in place of a position. That is how a peer says that it knows no such link. */
@@ -236,9 +235,7 @@ static int64_t grace_ns(const struct bpsr_resumption *resumption, const struct b
     int64_t timeout_ns = resumption->link->timeout_ns;
     if (resumption->shaky_ns > 0)
         return timeout_ns;
-    int64_t after_reset_ns = resumption->connection.tuning != NULL ? GRACE_AFTER_LANE_RESET_NS
-                                                                   : GRACE_AFTER_CONTROL_RESET_NS;
-    return bpsr_min(fault->error != 0 ? after_reset_ns : GRACE_AFTER_END_NS, timeout_ns / 4) +
+    return bpsr_min(fault->error != 0 ? GRACE_AFTER_RESET_NS : GRACE_AFTER_END_NS, timeout_ns / 4) +
            4 * resumption->connection.round_trip_ns;
 }
 

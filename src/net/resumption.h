@@ -36,14 +36,6 @@ struct bpsr_resumption {
     size_t unsent_bytes, missing_bytes;
 };
 
-/* A dialer may learn of a reset only when it next sends, and the other end has to wait for that. A
- * death can look like a reset too, so on a control link the wait is short. */
-static inline int64_t bpsr_longest_quiet_ns(const struct bpsr_connection *connection) {
-    if (connection->credentials == NULL)
-        return INT64_MAX;
-    return connection->tuning != NULL ? BPSR_SECOND : BPSR_SECOND / 2;
-}
-
 /* NULL without the memory. Freeing takes that too. */
 struct bpsr_resumption *bpsr_resumption_new(struct bpsr_link *link,
                                             const struct bpsr_connection *connection);

@@ -120,7 +120,7 @@ static struct bpsr_sched_job *find_only_job(struct bpsr_peer *worker, struct bps
     bpsr_fail(fault, BPSR_ERR_CONFIG,
               "the scheduler serves %s, but this worker belongs to %s; if they are one job, set "
               "those variables alike everywhere, and if not, give each its own port",
-              bpsr_job_label(&job->name).text, sched->turned_away.text);
+              bpsr_sched_job_label(job).text, sched->turned_away.text);
     return NULL;
 }
 

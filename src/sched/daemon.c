@@ -86,7 +86,8 @@ static int make_token(char token[BPSR_TOKEN_BYTES], const struct bpsr_settings *
     if (!bpsr_team_parse(&team, name, strlen(name)))
         return bpsr_fail(fault, BPSR_ERR_CONFIG,
                          "a team's name has 1 to 16 characters: ASCII letters, digits, '_', '.' "
-                         "and '-'");
+                         "and '-'; \"%.100s\" is not such a name",
+                         name);
     if (bpsr_credentials_init(&pool, settings, fault) != 0 ||
         (bpsr_credentials_may_load(&pool) && bpsr_credentials_load(&pool, true, log, fault) != 0))
         return fault->status;

@@ -29,7 +29,7 @@ static void started(struct bpsr_placer *placer) {
     sched->listener.refusals = 0;
     if (!sched->embedded)
         bpsr_log(sched->log, BPSR_LOG_INFO, "started %u ranks on %u machines, for %s", job->size,
-                 placer->roster.machine_count, bpsr_job_label(&job->name).text);
+                 placer->roster.machine_count, bpsr_sched_job_label(job).text);
     BPSR_EACH_NODE (worker, &job->workers) {
         if (worker->state == BPSR_NODE_CHECKING)
             bpsr_checks_begin(worker);
@@ -132,7 +132,7 @@ static void announce_seal(struct bpsr_sched_job *job, uint32_t servers) {
     char from[48] = "";
     if (seal.step != BPSR_NO_STEP)
         snprintf(from, sizeof from, ", and goes on from step %" PRId64, seal.step);
-    bpsr_log(job->sched->log, BPSR_LOG_NOTICE, "generation %u has %u rank%s and %u server%s%s",
+    bpsr_log(&job->log, BPSR_LOG_NOTICE, "generation %u has %u rank%s and %u server%s%s",
              seal.number, job->size, bpsr_plural(job->size), servers, bpsr_plural(servers), from);
 }
 
@@ -211,7 +211,7 @@ void bpsr_generation_prepare_placer(struct bpsr_sched_job *job) {
                                                        .failed = failed};
     const struct bpsr_sched *sched = job->sched;
     job->placer = (struct bpsr_placer){.core = sched->core,
-                                       .log = sched->log,
+                                       .log = &job->log,
                                        .handler = &handler,
                                        .roster.team = job->team,
                                        .default_share = job->assembly.default_share,
@@ -226,7 +226,7 @@ void bpsr_generation_begin(struct bpsr_sched_job *job) {
             bpsr_servers_offer(job, server);
     }
     if (job->seal.number == 0 && sched->persists)
-        bpsr_log(sched->log, BPSR_LOG_NOTICE, "serving %s", bpsr_job_label(&job->name).text);
+        bpsr_log(sched->log, BPSR_LOG_NOTICE, "serving %s", bpsr_sched_job_label(job).text);
     bpsr_servers_release_spare(job);
     job->seal.number++;
     job->newcomers_told = 0;

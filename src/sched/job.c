@@ -1,6 +1,8 @@
 /* A job's life: waiting for its nodes, regrouping, and ending. */
 #include "sched/job.h"
 
+#include "net/team.h"
+
 #include "sched/placement.h"
 
 #define REMINDER_PERIOD_NS (10 * BPSR_SECOND)
@@ -29,6 +31,14 @@ int bpsr_sched_job_agree(const struct bpsr_sched_job *job, struct bpsr_terms *te
 }
 
 /* ---- Who is missing ---- */
+
+struct bpsr_job_label bpsr_sched_job_label(const struct bpsr_sched_job *job) {
+    struct bpsr_job_label label = bpsr_job_label(&job->name);
+    if (!bpsr_id_equal(job->team, job->sched->credentials->team))
+        bpsr_text_format(label.text, sizeof label.text, "job \"%s/%.260s\"",
+                         bpsr_team_name(job->team).text, bpsr_job_name_text(&job->name).text);
+    return label;
+}
 
 static void append_shortfall(char *out, size_t capacity, int32_t wanted, int32_t present,
                              const char *noun, const char *hint) {
@@ -96,7 +106,7 @@ static void append_awaited(const struct bpsr_sched_job *job, struct bpsr_fault *
     bpsr_text_append(fault->text, sizeof fault->text, "%s", awaited);
     if (sched->persists || sched->turned_away.text[0] != '\0')
         bpsr_text_append(fault->text, sizeof fault->text, "; this is %s",
-                         bpsr_job_label(&job->name).text);
+                         bpsr_sched_job_label(job).text);
     if (sched->turned_away.text[0] != '\0')
         bpsr_text_append(fault->text, sizeof fault->text, ", and a worker of %s was turned away",
                          sched->turned_away.text);
@@ -237,6 +247,10 @@ struct bpsr_sched_job *bpsr_sched_job_open(struct bpsr_sched *sched,
     job->team = team;
     job->serial = ++sched->serial;
     job->min_size = min_size;
+    job->log = *sched->log;
+    bpsr_text_format(job->log_source, sizeof job->log_source, "%s: %s", job->log.source,
+                     bpsr_sched_job_label(job).text);
+    job->log.source = sched->persists ? job->log_source : job->log.source;
     bpsr_list_init(&job->workers);
     bpsr_list_init(&job->servers);
     bpsr_list_init(&job->gone);
@@ -253,7 +267,7 @@ void bpsr_sched_job_note_loss(struct bpsr_sched_job *job, enum bpsr_loss_kind ki
     struct bpsr_losses *losses = &job->losses;
     const struct bpsr_sched *sched = job->sched;
     bpsr_log(sched->log, BPSR_LOG_WARNING, "%s goes on, although %s",
-             sched->persists ? bpsr_job_label(&job->name).text : "the job", text);
+             sched->persists ? bpsr_sched_job_label(job).text : "the job", text);
     losses->counts[kind]++;
     if (losses->listed == BPSR_COUNT(losses->latest))
         memmove(losses->latest, losses->latest + 1, --losses->listed * sizeof *losses->latest);
@@ -288,7 +302,7 @@ void bpsr_sched_job_regroup(struct bpsr_sched_job *job, const struct bpsr_fault 
     job->cause = *cause;
     job->cause.status = BPSR_ERR_REGROUP;
     bpsr_fault_reword(&job->cause, "the job is regrouping, because %s", cause->text);
-    bpsr_log(sched->log, cause->status == BPSR_ERR_REGROUP ? BPSR_LOG_NOTICE : BPSR_LOG_WARNING,
+    bpsr_log(&job->log, cause->status == BPSR_ERR_REGROUP ? BPSR_LOG_NOTICE : BPSR_LOG_WARNING,
              "%s", job->cause.text);
     bpsr_generation_stop(job);
     job->state = BPSR_JOB_REGROUPING;
@@ -355,10 +369,10 @@ void bpsr_sched_job_end(struct bpsr_sched_job *job, const struct bpsr_fault *fau
         sched->fault = fault != NULL ? *fault : (struct bpsr_fault){0};
         bpsr_sched_begin_ending(sched);
     } else if (fault != NULL) {
-        bpsr_log(sched->log, BPSR_LOG_ERROR, "%s failed: %s", bpsr_job_label(&job->name).text,
+        bpsr_log(sched->log, BPSR_LOG_ERROR, "%s failed: %s", bpsr_sched_job_label(job).text,
                  fault->text);
     } else if (!was_assembling) {
-        bpsr_log(sched->log, BPSR_LOG_NOTICE, "%s has ended", bpsr_job_label(&job->name).text);
+        bpsr_log(sched->log, BPSR_LOG_NOTICE, "%s has ended", bpsr_sched_job_label(job).text);
     }
     sched->core->pool.may_use_reserve = true;
     dismiss_workers(job, fault);

@@ -23,6 +23,8 @@ struct bpsr_sched_job {
     struct bpsr_list in_sched;
     enum bpsr_job_state state;
     struct bpsr_job_name name;
+    struct bpsr_log log; /* In a pool, its lines name the job. */
+    char log_source[sizeof(struct bpsr_job_label) + 16];
     struct bpsr_id team;
     uint32_t serial;
     uint32_t min_size; /* If it isn't 0, the job is elastic. */
@@ -100,6 +102,9 @@ static inline struct bpsr_node *bpsr_sched_job_worker_on(const struct bpsr_sched
 static inline const char *bpsr_remedy_for_loss(uint32_t min_size) {
     return min_size > 0 ? "see its log" : "see its log, and restart the job";
 }
+
+/* As bpsr_job_label, with its team. */
+struct bpsr_job_label bpsr_sched_job_label(const struct bpsr_sched_job *job);
 
 /* ---- sched.c ---- */
 

@@ -46,15 +46,25 @@ static bool is_asked_for(const struct bpsr_sched_job *job, const struct bpsr_pee
 static struct bpsr_sched_job *choose_job(const struct bpsr_peer *observer,
                                          const struct bpsr_question *question) {
     struct bpsr_sched_job *last[2] = {NULL, NULL};
+    struct bpsr_sched_job *asked = NULL;
+    bool is_ambiguous = false;
     uint32_t counts[2] = {0, 0};
     BPSR_EACH_JOB (job, observer->sched) {
         if (!is_visible(job, observer))
             continue;
-        if (is_asked_for(job, observer, question))
-            return job;
+        if (is_asked_for(job, observer, question)) {
+            /* A bare name that two teams use picks neither. */
+            if (bpsr_id_equal(job->team, observer->team))
+                return job;
+            if (asked != NULL && !bpsr_id_equal(asked->team, job->team))
+                is_ambiguous = true;
+            asked = asked != NULL ? asked : job;
+        }
         last[job->seal.number > 0] = job;
         counts[job->seal.number > 0]++;
     }
+    if (asked != NULL)
+        return is_ambiguous ? NULL : asked;
     bool has_begun = counts[true] > 0;
     if (counts[has_begun] != 1 || question->serial != 0)
         return NULL;

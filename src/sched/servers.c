@@ -55,7 +55,7 @@ void bpsr_servers_offer(struct bpsr_sched_job *job, struct bpsr_peer *server) {
         return;
     }
     bpsr_log(job->sched->log, BPSR_LOG_WARNING, "%s goes without a server (%s): %s",
-             bpsr_job_label(&job->name).text, server->origin, fault.text);
+             bpsr_sched_job_label(job).text, server->origin, fault.text);
     if (job->sched->persists || server->persists)
         bpsr_link_send_fault(&server->link, (struct bpsr_frame){.kind = BPSR_FRAME_WAITING},
                              &fault);
@@ -73,14 +73,13 @@ static void rest(struct bpsr_node *server, int64_t rest_ns) {
 }
 
 void bpsr_servers_turn_down(struct bpsr_node *server, const struct bpsr_fault *why) {
-    const struct bpsr_sched *sched = server->job->sched;
     struct bpsr_fault complaint;
     /* It hung up for a reason, which only it knows. */
     if (why->cause == BPSR_CAUSE_HUNG_UP && server->complaint != NULL &&
         server->complaint->cause != BPSR_CAUSE_HUNG_UP)
         why = memcpy(&complaint, server->complaint, sizeof complaint);
     if (server->state == BPSR_NODE_SEATED && !server->seat.serves)
-        bpsr_log(sched->log, BPSR_LOG_WARNING, "the job goes on without a new server: %s",
+        bpsr_log(&server->job->log, BPSR_LOG_WARNING, "the job goes on without a new server: %s",
                  why->text);
     else if (server->state == BPSR_NODE_SEATED &&
              bpsr_placer_seat(&server->job->placer, server->seat.number) == NULL)

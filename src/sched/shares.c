@@ -67,12 +67,12 @@ static double weigh(const struct bpsr_placer *placer, bool heeds_drains, double 
     return total;
 }
 
-/* A server that came to a running job must not fail it, so it keeps room for the windows too. */
+/* A share that grows must not fail the job, so it leaves room for the windows too. */
 static double most_fraction(const struct bpsr_seat *seat, double stored_bytes, double busy_bytes) {
     double capacity = (double)seat->capacity_bytes, most = 1;
+    bool may_fill = seat->is_late || stored_bytes > 0;
     if (capacity > 0)
-        most =
-            capacity / fmax(stored_bytes / FULLEST, stored_bytes + seat->is_late * busy_bytes + 1);
+        most = capacity / fmax(stored_bytes / FULLEST, stored_bytes + may_fill * busy_bytes + 1);
     return fmax(most, bpsr_seat_fraction(seat));
 }
 
@@ -99,6 +99,19 @@ static bool fit(const struct bpsr_placer *placer, double total, double busy_byte
     return true;
 }
 
+/* Where it is scarce, all that may sum get equally full, whatever their speed. Gives the total. */
+static double weigh_by_memory(const struct bpsr_placer *placer, double total) {
+    double capacity = 0;
+    BPSR_EACH_SEAT (seat, placer) {
+        if (seat->due > 0 && seat->capacity_bytes == 0)
+            return total;
+        capacity += seat->due > 0 ? (double)seat->capacity_bytes : 0;
+    }
+    BPSR_EACH_SEAT (seat, placer)
+        seat->due = seat->due > 0 ? (double)seat->capacity_bytes : 0;
+    return capacity;
+}
+
 const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
     double total = weigh(placer, heeds_drains, 0, INFINITY);
     if (total == 0)
@@ -110,7 +123,8 @@ const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
         return NULL;
     /* What doesn't fit goes to those that would otherwise have no part. */
     total = weigh(placer, heeds_drains, 1, BPSR_WHOLE_SHARE - 1);
-    if (fit(placer, total, busy_bytes) || fit(placer, total, 0))
+    if (fit(placer, total, busy_bytes) || fit(placer, weigh_by_memory(placer, total), 0))
         return NULL;
-    return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY; start another bpsr-server";
+    return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY or BPSR_JOB_MEMORY; start "
+           "another bpsr-server";
 }

@@ -206,6 +206,7 @@ int bpsr_job_succeed(bpsr_job **next, const bpsr_job *job, const struct bpsr_tic
     fresh->context.log = job->context.log;
     fresh->identity = job->identity;
     fresh->member.ticket = *ticket;
+    fresh->member.ticket.min_size = job->member.ticket.min_size;
     fresh->member.credentials = job->member.credentials;
     fresh->member.is_returning = true;
     return launch(next, fresh);

@@ -66,16 +66,20 @@ def test_teams_with_one_job_name_neither_meet_nor_see_one_another(job):
         workers.append(add_rank(job, "run", 1, BPSR_TOKEN=tokens[team]))
         check_sum(joined(workers))
 
-    def seen_with(token):
+    def seen_with(token, *flags):
         address = f"127.0.0.1:{job.settings['DMLC_PS_ROOT_PORT']}"
-        command = [job.build / "bpsr-status", "-i", "10ms", "-S", address]
+        command = [job.build / "bpsr-status", "-i", "10ms", "-S", address, *flags]
         result = run(*command, status=None, bare=True, env={"BPSR_TOKEN": token})
         return result.stdout + result.stderr
 
     assert "red/run" in seen_with("the pool's") and "blue/run" in seen_with("the pool's")
     assert str(halves["red"][0].pid) in seen_with(tokens["red"])
+    assert str(halves["red"][0].pid) in seen_with("the pool's", "--job-id", "red/run")
+    ambiguous = seen_with("the pool's", "--job-id", "run")
+    assert not any(f"{workers[0].pid} " in ambiguous for workers in halves.values())
     assert "blue" not in seen_with(tokens["red"])
     halves["red"][0].kill()
+    job.scheduler.wait_to_say('job "red/run" failed')
     check_sum(halves["blue"])
 
 
@@ -139,6 +143,17 @@ def test_plain_and_elastic_jobs_outlive_the_pools_scheduler_and_then_its_server(
     for workers in jobs:
         check_sum(workers)
         assert [reply.status for reply in job.shut_down(workers)] == ["OK"] * 2
+
+
+def test_an_elastic_job_regroups_in_a_pool_of_plain_ones(job):
+    start_pool(job)
+    survivor, victim = start_job(job, "elastic", BPSR_MIN_SIZE=1)
+    victim.kill()
+    call([survivor], Operations([0, 1]).barrier()[:1])[0].check_failed("REGROUP")
+    survivor.send("regroup", step=1)
+    survivor.joined().check()
+    call([survivor], Operations([0]).push_pull(1000))[0].check()
+    job.scheduler.wait_to_say('job "elastic": generation 2')
 
 
 @pytest.mark.slow
