@@ -66,6 +66,7 @@ struct bpsr_arc {
 /* What a lane's store holds once the records that follow this in RECORDS have left it. */
 struct bpsr_stock {
     uint64_t stored_bytes, free_bytes;
+    uint64_t busiest_bytes; /* The most that its slots have held. */
 };
 
 /* A server's residual of one record, as it is read and restored: its pace, and then a float for

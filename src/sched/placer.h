@@ -52,7 +52,7 @@ struct bpsr_seat {
     bool is_lost, is_flushed;
     bool owes_cut;
     uint64_t cut_lanes; /* Of the server that is being flushed, those that this rank had dialled. */
-    uint64_t stored_bytes, capacity_bytes;
+    uint64_t stored_bytes, busiest_bytes, capacity_bytes;
     struct bpsr_speed_estimate {
         bool is_measured;
         bool is_growing; /* Its share is on trial. */

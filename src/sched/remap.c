@@ -143,7 +143,7 @@ static void hand_over(struct bpsr_placer *placer) {
     placer->begun_ns = placer->core->now_ns;
     placer->must_repeat = false;
     BPSR_EACH_SEAT (seat, placer) {
-        seat->stored_bytes = 0;
+        seat->stored_bytes = seat->busiest_bytes = 0;
         seat->capacity_bytes = seat->serves ? 0 : seat->service.memory_bytes;
         frame.value += bpsr_seat_is_rank(seat) && is_courier(seat, &machine);
     }
@@ -163,6 +163,7 @@ static void note_stocks(const struct bpsr_placer *placer, struct bpsr_codec *bod
         struct bpsr_seat *seat = body->bad ? NULL : bpsr_placer_seat(placer, (uint32_t)lane.node);
         if (seat != NULL) {
             seat->stored_bytes += lane.stock.stored_bytes;
+            seat->busiest_bytes += lane.stock.busiest_bytes;
             seat->capacity_bytes += lane.stock.stored_bytes + lane.stock.free_bytes;
         }
     }

@@ -76,6 +76,14 @@ static double most_fraction(const struct bpsr_seat *seat, double stored_bytes, d
     return fmax(most, bpsr_seat_fraction(seat));
 }
 
+/* The room that the job's windows have really taken. */
+static double count_busiest(const struct bpsr_placer *placer) {
+    double bytes = 0;
+    BPSR_EACH_SEAT (seat, placer)
+        bytes += (double)seat->busiest_bytes;
+    return bytes;
+}
+
 /* Those that are full stay so, and the others make up for them in proportion. */
 static bool fit(const struct bpsr_placer *placer, double total, double busy_bytes) {
     double stored_bytes = 0, scale = 1 / total, full, open;
@@ -99,19 +107,6 @@ static bool fit(const struct bpsr_placer *placer, double total, double busy_byte
     return true;
 }
 
-/* Where it is scarce, all that may sum get equally full, whatever their speed. Gives the total. */
-static double weigh_by_memory(const struct bpsr_placer *placer, double total) {
-    double capacity = 0;
-    BPSR_EACH_SEAT (seat, placer) {
-        if (seat->due > 0 && seat->capacity_bytes == 0)
-            return total;
-        capacity += seat->due > 0 ? (double)seat->capacity_bytes : 0;
-    }
-    BPSR_EACH_SEAT (seat, placer)
-        seat->due = seat->due > 0 ? (double)seat->capacity_bytes : 0;
-    return capacity;
-}
-
 const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
     double total = weigh(placer, heeds_drains, 0, INFINITY);
     if (total == 0)
@@ -123,7 +118,8 @@ const char *bpsr_shares_deal(struct bpsr_placer *placer, bool heeds_drains) {
         return NULL;
     /* What doesn't fit goes to those that would otherwise have no part. */
     total = weigh(placer, heeds_drains, 1, BPSR_WHOLE_SHARE - 1);
-    if (fit(placer, total, busy_bytes) || fit(placer, weigh_by_memory(placer, total), 0))
+    if (fit(placer, total, busy_bytes) ||
+        fit(placer, total, fmin(busy_bytes, count_busiest(placer))))
         return NULL;
     return "its state wouldn't fit in the others' BPSR_SERVER_MEMORY or BPSR_JOB_MEMORY; start "
            "another bpsr-server";

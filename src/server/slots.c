@@ -347,7 +347,8 @@ static int move_records(struct bpsr_slots *slots, const struct bpsr_frame *frame
     }
     slots->core->counters.handed_over_bytes += bytes - sizeof stock;
     stock = (struct bpsr_stock){(uint64_t)slots->store.used_bytes,
-                                (uint64_t)bpsr_max(bpsr_slots_free_bytes(slots), 0)};
+                                (uint64_t)bpsr_max(bpsr_slots_free_bytes(slots), 0),
+                                (uint64_t)slots->busiest_bytes};
     memcpy(records, &stock, sizeof stock);
     reply(slots,
           &(struct bpsr_frame){
@@ -392,6 +393,7 @@ static void ask_more(struct bpsr_task *task) {
 int bpsr_slots_act_on(struct bpsr_slots *slots, const struct bpsr_frame *frame, const void *body,
                       struct bpsr_piece *piece) {
     struct bpsr_frame own = *frame;
+    slots->busiest_bytes = bpsr_max(slots->busiest_bytes, slots->used_bytes);
     if (frame->lane != 0 && !(frame->rank & BPSR_MERGED)) {
         bpsr_relay_pass_up(slots, frame, body, piece);
         return 0;

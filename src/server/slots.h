@@ -23,6 +23,7 @@ struct bpsr_slots {
     /* NULL unless the job can outlive this server: see results.h. Tells a link of one, soon. */
     void (*confirm)(struct bpsr_link *link, uint32_t result);
     uint32_t last_result;
+    int64_t busiest_bytes;       /* The most that used_bytes has been. */
     struct bpsr_uplinks uplinks; /* The relay's. */
 
     struct bpsr_rank_set leavers;

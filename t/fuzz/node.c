@@ -332,7 +332,7 @@ static void write_for_lane(const struct scene *scene, struct end *end, uint32_t 
     struct bpsr_agreement agreement = {slot.open.draw, slot.open.description.pace, number % 2, 0,
                                        0};
     struct bpsr_arc arc = {number, BPSR_POSITIONS};
-    struct bpsr_stock stock = {BPSR_MIB, BPSR_GIB};
+    struct bpsr_stock stock = {BPSR_MIB, BPSR_GIB, 0};
     address(scene, end, &slot, frame);
     switch (frame->kind) {
     case BPSR_FRAME_OPEN:
@@ -386,7 +386,7 @@ static void write_for_lane(const struct scene *scene, struct end *end, uint32_t 
 static void write_for_control(const struct scene *scene, const struct end *end, uint32_t number,
                               struct bpsr_frame *frame, struct bpsr_codec *codec) {
     bool regroups = scene->is_elastic && (frame->kind == BPSR_FRAME_ABORT) == (number == 0);
-    struct bpsr_lane_stock stock = {SERVER, {number * BPSR_MIB, BPSR_GIB}};
+    struct bpsr_lane_stock stock = {SERVER, {number * BPSR_MIB, BPSR_GIB, BPSR_MIB}};
     /* A server's frames are for a tenant, or else for the whole server. */
     if (number % 2 == 0)
         frame->slot = scene->role == BPSR_ROLE_SERVER ? job_id : end->tenant;

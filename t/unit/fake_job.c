@@ -139,8 +139,8 @@ static void end_hand_over(struct fake_node *rank) {
         REQUIRE(stored_bytes + carried_bytes <= room_bytes);
         job->carried_bytes += carried_bytes;
         job->epoch_carried_bytes += carried_bytes;
-        stocks[count++] =
-            (struct bpsr_lane_stock){lane->node, {stored_bytes, room_bytes - stored_bytes}};
+        stocks[count++] = (struct bpsr_lane_stock){
+            lane->node, {stored_bytes, room_bytes - stored_bytes, job->busiest_bytes}};
     }
     rank->handed_over_ns = 0;
     say(rank,

@@ -71,6 +71,7 @@ struct fake_job {
     struct bpsr_placement placement;
     struct bpsr_plan plan;
     uint64_t record_bytes, epoch_carried_bytes;
+    uint64_t busiest_bytes; /* What each lane says of itself. */
     uint32_t lane_of_record[FAKE_RECORDS];
 
     struct bpsr_id call;

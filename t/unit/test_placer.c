@@ -255,19 +255,19 @@ static void test_a_drain_that_would_not_fit_waits_for_a_roomy_server(struct fake
     REQUIRE(bytes_stored_on(small) + bytes_stored_on(roomy) == 64 * BPSR_MIB);
 }
 
-static void test_servers_with_little_room_get_equally_full(struct fake_job *job) {
+static void test_a_drain_that_leaves_no_room_for_the_windows_is_refused(struct fake_job *job) {
     add_ranks(job, 2, 1);
     job->nodes[0].application.may_serve = job->nodes[1].application.may_serve = false;
     for (int i = 0; i < 3; i++)
         add_server(job, 1)->memory_bytes = 8 * BPSR_MIB;
-    server_of(job, 1)->application.share = 2 * BPSR_WHOLE_SHARE;
     job->placer.default_share = BPSR_WHOLE_SHARE;
     start_placer(job);
     store_state(job, 9 * BPSR_MIB);
+    job->busiest_bytes = 4 * BPSR_MIB;
     bpsr_placer_drain(&server_of(job, 0)->seat);
     pass_time(job, 10);
-    REQUIRE(server_of(job, 0)->is_released);
-    REQUIRE_FRACTION(fraction_on(server_of(job, 1)), 0.5);
+    REQUIRE(!server_of(job, 0)->is_released && server_of(job, 0)->warnings == 1 &&
+            job->remaps == 0);
 }
 
 /* ---- Leavers ---- */
@@ -358,7 +358,7 @@ int main(void) {
         WITH_FAKE_JOB(test_the_ranks_take_over_from_the_last_server),
         WITH_FAKE_JOB(test_the_only_node_that_may_sum_is_refused_a_drain),
         WITH_FAKE_JOB(test_a_drain_that_would_not_fit_waits_for_a_roomy_server),
-        WITH_FAKE_JOB(test_servers_with_little_room_get_equally_full),
+        WITH_FAKE_JOB(test_a_drain_that_leaves_no_room_for_the_windows_is_refused),
         WITH_FAKE_JOB(test_a_rank_may_leave_before_it_is_ready),
         WITH_FAKE_JOB(test_a_courier_may_leave_before_it_has_handed_over),
         WITH_FAKE_JOB(test_a_whole_machine_may_leave_during_a_hand_over),

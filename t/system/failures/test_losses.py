@@ -59,7 +59,7 @@ def test_every_server_is_killed_mid_operation(job, engine, shape):
         harm_mid_operation(job, server.kill)
         job.scheduler.wait_to_say(rf"goes on, although.*pid {server.pid}\)")
     count, seen = len(job.servers), losses(job)
-    assert seen["servers"] == len(seen["latest"]) == len(job.scheduler.warnings()) == count
+    assert seen["servers"] == len(seen["latest"]) == job.scheduler.said().count("was lost") == count
     assert scrape(port)["bpsr_losses_total", "server", None] == count
     end_well(job, job.scheduler)
 
