@@ -1,4 +1,5 @@
 /* From nodes' reports of a failure to the one cause that all are given, and to who has to go. */
+#include "net/resumption.h"
 #include "sched/job.h"
 
 /* With a link's pulse, this keeps a verdict within a second of BPSR_PEER_TIMEOUT. */
@@ -136,6 +137,9 @@ bool bpsr_verdict_accuse(struct bpsr_node *reporter, uint32_t number,
                       "the link from %s to %s broke, though both are alive: %s; check the route, "
                       "the firewalls and the MTU between them",
                       accuser.text, accused.text, parted.text);
+    if (suspect != NULL && suspect->peer != NULL && bpsr_node_is_worker(suspect) &&
+        report->cause == BPSR_CAUSE_HUNG_UP)
+        bpsr_link_doubt(&suspect->peer->link);
     if (spare_if_idle(reporter, &lost) || !bpsr_sched_job_has_generation(job))
         return true;
     if (!bpsr_node_is_worker(reporter) && job->state == BPSR_JOB_RUNNING &&
