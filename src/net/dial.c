@@ -93,6 +93,7 @@ static void shook_hands(struct bpsr_handshake *handshake) {
         note_error(dial, -EMFILE);
     dial->connection = handshake->connection;
     dial->connection.credentials = dial->credentials;
+    dial->connection.dialled = dial->lookup.addresses[dial->tried - 1];
     bpsr_socket_local_address(handshake->connection.fd, &dial->route);
     if (dial->fault.status == 0) {
         finish(dial);

@@ -35,6 +35,7 @@ struct bpsr_connection {
     uint32_t rdma_turn;      /* The local rank, which spreads ranks over devices. */
     struct bpsr_congestion congestion;
     struct bpsr_link_claim claim;
+    struct bpsr_address dialled; /* A socket that has been reset no longer knows. */
     /* These two must outlive a link that has a name. */
     const struct bpsr_credentials *credentials; /* NULL at the end that accepted. */
     const struct bpsr_settings *tuning;         /* NULL unless it is for tensors. */

@@ -289,13 +289,13 @@ void bpsr_resumption_stop(struct bpsr_resumption *resumption) {
 struct bpsr_resumption *bpsr_resumption_new(struct bpsr_link *link,
                                             const struct bpsr_connection *connection) {
     struct bpsr_resumption *resumption = malloc(sizeof *resumption);
-    struct bpsr_address peer;
     if (resumption == NULL)
         return NULL;
     *resumption = (struct bpsr_resumption){.link = link, .connection = *connection};
-    bpsr_socket_peer_address(connection->fd, &peer);
-    bpsr_address_host(&peer, resumption->peer.host, sizeof resumption->peer.host);
-    resumption->peer.port = bpsr_address_port(&peer);
+    if (!dials(resumption))
+        return resumption;
+    bpsr_address_host(&connection->dialled, resumption->peer.host, sizeof resumption->peer.host);
+    resumption->peer.port = bpsr_address_port(&connection->dialled);
     return resumption;
 }
 

@@ -50,7 +50,6 @@ struct bpsr_sched_job {
         struct bpsr_placement placement; /* The newest. */
         uint32_t epoch;
         bool lacks_restoring, has_lost_lanes;
-        bool has_stayer; /* A rank that hasn't left has come. */
         struct bpsr_rank_set leavers;
     } resuming;
 

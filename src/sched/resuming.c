@@ -186,12 +186,20 @@ bool bpsr_resuming_have_all_left(struct bpsr_sched_job *job) {
     return true;
 }
 
+static bool has_stayer(const struct bpsr_sched_job *job) {
+    for (uint32_t rank = 0; rank < job->size; rank++) {
+        if (job->ranks[rank] != NULL && !bpsr_rank_set_has(&job->resuming.leavers, rank))
+            return true;
+    }
+    return false;
+}
+
 static void go_on(struct bpsr_timer *timer) {
     struct bpsr_sched_job *job = BPSR_CONTAINER(timer, struct bpsr_sched_job, deadline);
     struct bpsr_sched *sched = job->sched;
     /* Ranks that know the job to be over don't come, and may be the only ones to know. */
     if (bpsr_resuming_have_all_left(job) ||
-        (!job->resuming.has_stayer && job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)) {
+        (!has_stayer(job) && job->counts[BPSR_NODE_SEATED] < (int32_t)job->size)) {
         bpsr_sched_job_end(job, NULL);
         return;
     }
@@ -313,7 +321,6 @@ static void enter(struct bpsr_sched_job *job, struct bpsr_peer *worker, struct a
     seat_rank(job, node, account->roster.node);
     node->seat.service.lane_count = account->progress.cores;
     resuming->lacks_restoring |= account->progress.lacks_restoring != 0;
-    resuming->has_stayer |= !account->progress.has_left;
     if (account->progress.has_left)
         bpsr_rank_set_add(&resuming->leavers, account->roster.node);
     resuming->has_lost_lanes |= account->progress.has_lost_lanes != 0;

@@ -28,13 +28,25 @@ static bool is_over(const bpsr_job *job) {
 static bool must_follow(const bpsr_job *job) {
     const struct bpsr_context *context = &job->context;
     bool relays = context->local_lanes > 0 && context->local_ranks.count > 1;
-    return job->lanes.courier.is_busy ||
+    return (job->lanes.courier.is_busy && !job->has_job_left) ||
            (job->placed.lists_daemons &&
             ((relays && !job->has_machine_left) ||
              (job->lanes.has_weights && !job->gives_weights_up && !job->has_job_left)));
 }
 
+/* To a scheduler that is waiting for the job's other ranks, which may have gone. */
+static void say_leave_while_away(bpsr_job *job) {
+    struct bpsr_rank_set own = {0};
+    bpsr_rank_set_add(&own, job->context.roster.node);
+    if (job->member.is_away && bpsr_member_is_linked(&job->member))
+        bpsr_link_send(&job->member.link,
+                       &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVERS, .length = sizeof own},
+                       &own);
+}
+
 static void say_leave(bpsr_job *job, bool follows) {
+    if (!job->said_leave)
+        say_leave_while_away(job);
     if (!job->said_leave)
         bpsr_member_tell(
             &job->member,
@@ -98,6 +110,8 @@ static void wind_down(struct bpsr_task *task) {
              !bpsr_timer_running(&job->weights_deadline))
         bpsr_timer_start(job->context.core, &job->weights_deadline,
                          bpsr_member_patience_ns(&job->member), give_weights_up);
+    if (follows && job->lanes.courier.is_busy)
+        bpsr_member_need_scheduler(&job->member, "the servers' shares were changing");
     if (follows)
         return;
     /* A relay stays for its machine's ranks, and a role until all have left. */
