@@ -191,6 +191,7 @@ def test_jobs_that_end_or_are_killed_leave_nothing_in_the_daemons(job, sanitized
                 workers[0].start(Operations([0, 1]).push_pull(MIB // 4)[:1])
                 workers[0].started()
                 workers[1].kill()
+                workers[0].results()[0].check_failed("PEER")
             job.shut_down(workers[: 1 if number % 4 == 0 else 2])
             for worker in workers:
                 worker.close()
