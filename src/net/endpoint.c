@@ -29,10 +29,10 @@ bool bpsr_endpoint_is_loopback(const struct bpsr_endpoint *endpoint) {
            bpsr_text_same(endpoint->host, "ip6-loopback");
 }
 
-struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node) {
+struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node, uint16_t port) {
     /* Every user can list the names, and the job's identity is part of the handshake. */
     struct bpsr_endpoint endpoint = {0};
     snprintf(endpoint.host, sizeof endpoint.host, "@bpsr-%016" PRIx64 "-near",
-             bpsr_id_with_number(job, node).low);
+             bpsr_id_with_number(job, (uint64_t)port << 32 | node).low);
     return endpoint;
 }

@@ -21,8 +21,10 @@ struct bpsr_endpoint_text bpsr_endpoint_text(const struct bpsr_endpoint *endpoin
  * which many systems map to loopback although other machines can reach it. */
 bool bpsr_endpoint_is_loopback(const struct bpsr_endpoint *endpoint);
 
-/* The abstract socket on which a node's server meets its machine's ranks. */
-struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node);
+/* The abstract socket on which a node's server meets its machine's ranks. port is 0 for a rank. A
+ * bpsr-server gives its own, since it may have the number of one that is gone from the job but not
+ * from the machine. */
+struct bpsr_endpoint bpsr_near_endpoint(struct bpsr_id job, uint32_t node, uint16_t port);
 
 static inline bool bpsr_endpoint_is_abstract(const struct bpsr_endpoint *endpoint) {
     return endpoint->host[0] == '@';

@@ -82,7 +82,8 @@ static void starved_near(struct bpsr_listener *listener, const struct bpsr_fault
 
 /* A failure here shows as a failed dial, for which the scheduler has a way round. */
 static void listen_near(struct bpsr_server *server, const struct bpsr_roster *roster) {
-    struct bpsr_endpoint endpoint = bpsr_near_endpoint(roster->job, roster->node);
+    struct bpsr_endpoint endpoint = bpsr_near_endpoint(
+        roster->job, roster->node, server->tenancy != NULL ? server->tenancy->endpoint.port : 0);
     struct bpsr_fault fault;
     if (bpsr_listener_bind(&server->near_listener, &endpoint, "restart the job", &fault) == 0)
         bpsr_listener_accept(&server->near_listener, &server->credentials);

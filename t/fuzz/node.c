@@ -529,7 +529,8 @@ static void dial(struct scene *scene, struct input *input) {
     struct bpsr_endpoint endpoint = {HOST, scene->role == BPSR_ROLE_SCHEDULER ? SCHEDULER_PORT
                                                                               : NODE_PORT};
     if (door == NEAR)
-        endpoint = bpsr_near_endpoint(job_id, own_node(scene));
+        endpoint = bpsr_near_endpoint(job_id, own_node(scene),
+                                      scene->role == BPSR_ROLE_SERVER ? NODE_PORT : 0);
     bool is_control = scene->role == BPSR_ROLE_SCHEDULER;
     peer_dial(&scene->peer, &endpoint, is_control ? (struct bpsr_id){0} : job_id,
               (struct bpsr_link_claim){
@@ -630,7 +631,7 @@ static void run_peer(void *argument) {
     struct scene *scene = argument;
     struct peer *peer = &scene->peer;
     if (scene->role != BPSR_ROLE_SCHEDULER) {
-        struct bpsr_endpoint neighbour = bpsr_near_endpoint(job_id, 1);
+        struct bpsr_endpoint neighbour = bpsr_near_endpoint(job_id, 1, 0);
         peer_listen(peer, &(struct bpsr_endpoint){HOST, SCHEDULER_PORT});
         peer_listen(peer, &(struct bpsr_endpoint){HOST, PEER_PORT});
         peer_listen(peer, &neighbour);

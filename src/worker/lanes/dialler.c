@@ -187,7 +187,7 @@ static struct bpsr_lane *new_local_lane(struct bpsr_lanes *lanes, uint32_t numbe
     uint32_t node = context->local_ranks.ranks[index / context->local_lanes];
     struct bpsr_lane *lane = new_lane(lanes, number, node, number, BPSR_LANE_LOCAL);
     return lane != NULL && start_dial(lanes, lane, &lane->station->uplinks,
-                                      bpsr_near_endpoint(context->roster.job, node),
+                                      bpsr_near_endpoint(context->roster.job, node, 0),
                                       index % context->local_lanes)
                ? lane
                : NULL;
@@ -199,7 +199,8 @@ static struct bpsr_endpoint endpoint_of(const struct bpsr_context *context,
     struct bpsr_endpoint endpoint = placement->shares[planned->share].service.endpoint;
     if (placement->dials_near && context->settings.shared_memory &&
         planned->machine == context->roster.machine_of[context->roster.node])
-        return bpsr_near_endpoint(context->roster.job, planned->node);
+        return bpsr_near_endpoint(context->roster.job, planned->node,
+                                  planned->node < context->roster.size ? 0 : endpoint.port);
     if (endpoint.host[0] == '\0')
         bpsr_address_host(&context->member->scheduler_address, endpoint.host, sizeof endpoint.host);
     return endpoint;
