@@ -300,6 +300,12 @@ static inline void bpsr_rank_set_add(struct bpsr_rank_set *set, uint32_t rank) {
     set->bits[rank / 8] |= (uint8_t)(1U << rank % 8);
 }
 
+static inline void bpsr_rank_set_merge(struct bpsr_rank_set *all,
+                                       const struct bpsr_rank_set *more) {
+    for (size_t i = 0; i < sizeof all->bits; i++)
+        all->bits[i] |= more->bits[i];
+}
+
 static inline bool bpsr_rank_set_has(const struct bpsr_rank_set *set, uint32_t rank) {
     return set->bits[rank / 8] >> rank % 8 & 1;
 }

@@ -71,11 +71,6 @@ static bool has_its_servers(const struct bpsr_sched_job *job) {
     return missing <= 0;
 }
 
-static void add_leavers(struct bpsr_rank_set *all, const struct bpsr_rank_set *more) {
-    for (size_t i = 0; i < sizeof all->bits; i++)
-        all->bits[i] |= more->bits[i];
-}
-
 static void seat_servers(struct bpsr_sched_job *job, struct bpsr_seat **seats) {
     BPSR_EACH_PEER (server, &job->sched->servers) {
         struct bpsr_orphan *orphan = find_orphan(server, job->placer.roster.job);
@@ -177,7 +172,7 @@ bool bpsr_resuming_have_all_left(struct bpsr_sched_job *job) {
     BPSR_EACH_PEER (server, &job->sched->servers) {
         const struct bpsr_orphan *orphan = find_orphan(server, job->placer.roster.job);
         if (orphan != NULL)
-            add_leavers(&job->resuming.leavers, &orphan->leavers);
+            bpsr_rank_set_merge(&job->resuming.leavers, &orphan->leavers);
     }
     for (uint32_t rank = 0; rank < job->size; rank++) {
         if (!bpsr_rank_set_has(&job->resuming.leavers, rank))
@@ -433,10 +428,10 @@ bool bpsr_resuming_hear(struct bpsr_peer *peer, const struct bpsr_frame *frame,
     struct bpsr_rank_set leavers = {0};
     BPSR_CODE(body, leavers);
     if (orphan != NULL)
-        add_leavers(&orphan->leavers, &leavers);
+        bpsr_rank_set_merge(&orphan->leavers, &leavers);
     BPSR_EACH_PLACE (node, peer) {
         if (peer->state == BPSR_PEER_WORKER)
-            add_leavers(&node->job->resuming.leavers, &leavers);
+            bpsr_rank_set_merge(&node->job->resuming.leavers, &leavers);
     }
     struct bpsr_sched_job *job = find_job(peer->sched, frame->slot);
     if (job != NULL && job->state == BPSR_JOB_RESUMING && bpsr_resuming_have_all_left(job))

@@ -147,23 +147,30 @@ void bpsr_server_retire(struct bpsr_server *server) {
 
 /* ---- Leavers ---- */
 
+static void remember_leavers(struct bpsr_server *server, const struct bpsr_rank_set *leavers) {
+    bpsr_rank_set_merge(&server->leavers, leavers);
+    server->has_leavers = true;
+}
+
 static void shard_heard_of_leaver(struct bpsr_shard *shard) {
+    remember_leavers(shard->server, &shard->slots.leavers);
     shard->server->handler->heard_of_leaver(shard->server);
 }
 
 void bpsr_server_tell_leavers(struct bpsr_server *server) {
-    const struct bpsr_slots *slots = bpsr_server_first_slots(server);
-    if (slots != NULL && slots->leaver_count > 0 && bpsr_member_is_linked(server->member))
+    if (server->has_leavers && bpsr_member_is_linked(server->member))
         bpsr_link_send(&server->member->link,
                        &(struct bpsr_frame){.kind = BPSR_FRAME_LEAVERS,
-                                            .length = sizeof slots->leavers,
+                                            .length = sizeof server->leavers,
                                             .slot = server->credentials.job},
-                       &slots->leavers);
+                       &server->leavers);
 }
 
 bool bpsr_server_hear_leavers(struct bpsr_server *server, struct bpsr_codec *body) {
     struct bpsr_rank_set leavers = {0};
     BPSR_CODE(body, leavers);
+    if (!body->bad)
+        remember_leavers(server, &leavers);
     for (uint32_t i = 0; i < server->shard_count && !body->bad && !server->stopping; i++) {
         if (!bpsr_shard_note_leavers(&server->shards[i], &leavers))
             report(server, BPSR_NO_NODE, &bpsr_no_memory);

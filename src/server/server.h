@@ -37,7 +37,8 @@ struct bpsr_server {
     uint32_t shard_count, shards_retired, parts_running;
     _Atomic uint32_t lane_count; /* Those dialled: on a shared machine, maybe not all its shards. */
     struct bpsr_endpoint endpoint;
-    bool listens, retiring, stopping;
+    struct bpsr_rank_set leavers; /* Kept once it has stopped, when it may be the last witness. */
+    bool has_leavers, listens, retiring, stopping;
 };
 
 /* Checks the settings that a server or a worker's lanes would trip over later. Any thread. */

@@ -106,8 +106,15 @@ static bool is_deserted(const struct scenario *scenario, const struct operation 
 }
 
 /* A home that moves or is lost forgets a refusal, which a rank that has left doesn't repeat. */
-static bool may_have_moved_homes(const struct scenario *scenario) {
-    return scenario->lost_servers + scenario->lost_schedulers > 0 || scenario->last_spare != NULL;
+static bool may_forget_refusal(const struct scenario *scenario, const struct operation *operation) {
+    const int *ranks = group_of(scenario, operation)->ranks;
+    bool has_left = false;
+    for (int i = 0; i < operation->call_count; i++) {
+        const struct call *call = &operation->calls[i];
+        has_left |= call->refused && scenario->nodes[ranks[call->member]].job == NULL;
+    }
+    return has_left && (scenario->lost_servers + scenario->lost_schedulers > 0 ||
+                        scenario->last_spare != NULL || scenario->has_drained);
 }
 
 static bool may_fail(const struct scenario *scenario, const struct call *call) {
@@ -126,8 +133,7 @@ static bool may_fail(const struct scenario *scenario, const struct call *call) {
         return operation->is_mismatched || has_refusal(operation);
     case BPSR_ERR_LEFT:
         /* A fault may keep the home's word from a rank, while others hear it and go. */
-        return is_deserted(scenario, operation) ||
-               (has_refusal(operation) && may_have_moved_homes(scenario)) ||
+        return is_deserted(scenario, operation) || may_forget_refusal(scenario, operation) ||
                (scenario->severe_faults > 0 &&
                 (operation->is_mismatched || has_refusal(operation)));
     case BPSR_ERR_CANCELLED:

@@ -197,6 +197,7 @@ struct scenario {
     bool has_assembled, is_ending, has_firewall, has_damage, has_reset;
     uint64_t spares_hosts; /* A bit for each host, modulo 64, that a new server has come to. */
     struct node *last_spare;
+    bool has_drained;
     const struct node *crashed; /* Since it assembled. */
 };
 

@@ -50,6 +50,7 @@ bool servers_drain(struct scenario *scenario, struct dice *dice) {
     if (!scenario->has_assembled || node == NULL)
         return false;
     sim_signal(node->process, on_termination, node);
+    scenario->has_drained = true;
     return true;
 }
 
