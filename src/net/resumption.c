@@ -235,7 +235,8 @@ static int64_t grace_ns(const struct bpsr_resumption *resumption, const struct b
     int64_t timeout_ns = resumption->link->timeout_ns;
     if (resumption->shaky_ns > 0)
         return timeout_ns;
-    if (resumption->link->core->now_ns < resumption->doubted_until_ns)
+    if (resumption->link->core->now_ns < resumption->doubted_until_ns &&
+        resumption->link->received == resumption->received_at_doubt)
         return 0;
     return bpsr_min(fault->error != 0 ? GRACE_AFTER_RESET_NS : GRACE_AFTER_END_NS, timeout_ns / 4) +
            4 * resumption->connection.round_trip_ns;
@@ -246,6 +247,7 @@ void bpsr_link_doubt(struct bpsr_link *link) {
     if (resumption == NULL || link->state != BPSR_LINK_OPEN)
         return;
     resumption->doubted_until_ns = link->core->now_ns + GRACE_AFTER_END_NS;
+    resumption->received_at_doubt = link->received;
     if (!is_down(resumption))
         return;
     resumption->grace_ns = grace_ns(resumption, &resumption->fault);

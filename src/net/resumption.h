@@ -11,7 +11,7 @@
 bool bpsr_link_resume(struct bpsr_link *link, const struct bpsr_connection *connection);
 
 /* For that end too, when another node has found the peer gone: if the connection has just failed,
- * or does within a moment, no other is waited for. */
+ * or does within a moment and before another frame, no other is waited for. */
 void bpsr_link_doubt(struct bpsr_link *link);
 
 /* ---- For link.c ---- */
@@ -36,6 +36,7 @@ struct bpsr_resumption {
     int64_t waited_ns, grace_ns; /* The first is for the dial, or for the peer's. */
     int64_t shaky_ns;            /* For so much longer, a recent silence may explain a hang-up. */
     int64_t doubted_until_ns;
+    uint32_t received_at_doubt;
 
     struct bpsr_frame ours, theirs; /* Positions. */
     size_t unsent_bytes, missing_bytes;
