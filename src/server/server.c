@@ -258,7 +258,11 @@ void bpsr_server_serve_tenant(struct bpsr_server *server, const struct bpsr_rost
                               struct bpsr_tenancy *tenancy) {
     server->tenancy = tenancy;
     server->endpoint = tenancy->endpoint;
-    if (bpsr_server_prepare(server, roster))
+    int64_t lanes = (int64_t)roster->machine_count * server->member->core->reactor->core_count;
+    struct bpsr_fault fault;
+    if (server->member->settings->rdma && bpsr_fabric_check_room(lanes, &fault) != 0)
+        report(server, BPSR_NO_NODE, &fault);
+    else if (bpsr_server_prepare(server, roster))
         offer_service(server);
 }
 

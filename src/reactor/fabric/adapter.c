@@ -18,7 +18,6 @@
 
 enum {
     LARGE_MESSAGE_BYTES = 132 * 1024, /* Half of a lane's longest run, with its headers. */
-    SMALL_MESSAGE_BYTES = 16 * 1024,
     ENDPOINT_DESCRIPTORS = 16,
     HEADROOM_BYTES = 32 << 20,
 };
@@ -190,9 +189,10 @@ bool bpsr_adapter_can_spare(const struct bpsr_adapter *adapter, size_t bytes) {
 /* A shared endpoint puts a message into any circuit's buffer, so there all must be alike. */
 uint32_t bpsr_adapter_message_bytes(const struct bpsr_adapter *adapter) {
     size_t least_bytes = (size_t)(BPSR_FABRIC_LEAST_WINDOW + 1) * LARGE_MESSAGE_BYTES;
+    uint64_t most_bytes = (uint64_t)BPSR_MAX_CORES * BPSR_ADAPTER_MESSAGES * LARGE_MESSAGE_BYTES;
     bool is_large = adapter->connects ? bpsr_adapter_can_spare(adapter, least_bytes)
-                                      : adapter->lockable_bytes == UINT64_MAX;
-    size_t wanted = is_large ? LARGE_MESSAGE_BYTES : SMALL_MESSAGE_BYTES;
+                                      : adapter->lockable_bytes / 2 >= most_bytes;
+    size_t wanted = is_large ? LARGE_MESSAGE_BYTES : BPSR_SMALL_MESSAGE_BYTES;
     size_t largest = adapter->info->ep_attr->max_msg_size;
     return (uint32_t)(largest < wanted ? largest : wanted);
 }

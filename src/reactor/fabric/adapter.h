@@ -12,7 +12,8 @@
 
 enum {
     /* Its queue of completions has room for them all, since verbs can't survive an overrun. */
-    BPSR_ADAPTER_MESSAGES = 1024
+    BPSR_ADAPTER_MESSAGES = 1024,
+    BPSR_SMALL_MESSAGE_BYTES = 16 * 1024, /* Where little memory may be locked. */
 };
 
 /* A registered buffer. */

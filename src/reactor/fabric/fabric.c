@@ -569,6 +569,9 @@ int bpsr_circuit_open(struct bpsr_circuit *circuit, struct bpsr_core *core,
     circuit->card = port->adapter.card;
     circuit->card.key = circuit->node.id;
     circuit->card.message_bytes = bpsr_adapter_message_bytes(&port->adapter);
+    if (circuit->card.message_bytes == BPSR_SMALL_MESSAGE_BYTES &&
+        port->adapter.lockable_bytes != UINT64_MAX)
+        say_slow(port, "ulimit -l leaves it small messages");
     circuit->endpoint = port->adapter.endpoint;
     circuit->is_connected = !port->adapter.connects;
     bpsr_list_init(&circuit->spare);

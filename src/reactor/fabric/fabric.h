@@ -38,6 +38,9 @@ struct bpsr_fabric_wish {
 int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *names, int64_t circuits,
                      struct bpsr_fault *fault);
 
+/* The check of locked memory again, for a node that now knows how many circuits it will have. */
+int bpsr_fabric_check_room(int64_t circuits, struct bpsr_fault *fault);
+
 /* What the other end of a circuit must be told. */
 struct bpsr_fabric_card {
     struct bpsr_id key; /* Random. Each message to this end must begin with it. */

@@ -6,11 +6,13 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/text.h"
 #include "base/util.h"
 
 #define LIBRARY "libfabric.so.1"
+#define MONITOR "FI_MR_CACHE_MONITOR"
 #define OLDEST_VERSION FI_VERSION(1, 9)
 /* From here on EFA lets the device read large messages. Later versions have larger structs. */
 #define WANTED_VERSION FI_VERSION(1, 18)
@@ -19,6 +21,7 @@
 static struct {
     struct bpsr_libfabric calls;
     char error[256];
+    char **environment;
 } loaded;
 
 const struct bpsr_libfabric *bpsr_libfabric(void) {
@@ -76,18 +79,32 @@ static void prepare_for_forks(void *library) {
         prepare();
 }
 
+/* setenv may free the array that another thread is reading, so this leaves that as it is. */
+static bool add_to_environment(char *entry) {
+    size_t count = 0;
+    while (environ != NULL && environ[count] != NULL)
+        count++;
+    if ((loaded.environment = calloc(count + 2, sizeof entry)) == NULL)
+        return false;
+    loaded.environment[count] = entry;
+    while (count-- > 0)
+        loaded.environment[count] = environ[count];
+    __atomic_store_n(&environ, loaded.environment, __ATOMIC_RELEASE);
+    return true;
+}
+
 /* The first search loads the providers, and reads their variables. To keep a cache of registered
  * memory, which bpsr has no use for, they would rewrite the code of mmap and its kin while the
  * host's threads run it. Only the environment can say no. */
 static void start_providers(void) {
-    static const char monitor[] = "FI_MR_CACHE_MONITOR";
-    bool is_ours = getenv(monitor) == NULL && setenv(monitor, "disabled", 0) == 0;
+    static char entry[] = MONITOR "=disabled";
+    bool is_ours = getenv(MONITOR) == NULL && add_to_environment(entry);
     struct fi_info *providers = NULL;
     if (loaded.calls.getinfo(bpsr_libfabric_version(), NULL, NULL, FI_PROV_ATTR_ONLY, NULL,
                              &providers) == 0)
         loaded.calls.freeinfo(providers);
     if (is_ours)
-        unsetenv(monitor);
+        unsetenv(MONITOR);
 }
 
 static void open_library(void) {

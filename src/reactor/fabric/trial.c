@@ -5,6 +5,9 @@
 #include "reactor/fabric/connections.h"
 #include "reactor/fabric/locking.h"
 
+/* The limit, as it was when hardware was last found. */
+static _Atomic uint64_t lockable_bytes = UINT64_MAX;
+
 /* It also has EFA install the handlers of signals that come with a first endpoint, while a SIGTERM
  * can't yet cut off one that is needed. */
 static int try_device(const struct bpsr_fabric_wish *wish, struct bpsr_fault *fault) {
@@ -43,8 +46,13 @@ int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *names, int64
     /* Software locks nothing, and a job on loopback must listen nowhere else. */
     if (!device->is_hardware)
         return 0;
-    status = bpsr_locking_check(device->lockable_bytes, circuits, fault);
+    lockable_bytes = device->lockable_bytes;
+    status = bpsr_fabric_check_room(circuits, fault);
     return status != 0 ? status : try_device(&wish, fault);
+}
+
+int bpsr_fabric_check_room(int64_t circuits, struct bpsr_fault *fault) {
+    return bpsr_locking_check(lockable_bytes, circuits, fault);
 }
 
 #endif

@@ -16,6 +16,11 @@ int bpsr_fabric_find(struct bpsr_fabric_device *device, const char *names, int64
     return refuse(fault);
 }
 
+int bpsr_fabric_check_room(int64_t circuits, struct bpsr_fault *fault) {
+    (void)circuits;
+    return refuse(fault);
+}
+
 int bpsr_circuit_open(struct bpsr_circuit *circuit, struct bpsr_core *core,
                       const struct bpsr_fabric_wish *wish,
                       const struct bpsr_circuit_handler *handler, struct bpsr_fault *fault) {

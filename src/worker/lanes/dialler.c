@@ -1,4 +1,5 @@
 /* Makes and drops a rank's lanes, and dials those for which it has its machine's link. */
+#include "reactor/fabric/fabric.h"
 #include "worker/lanes/lanes.h"
 
 /* It outlives its lane until the dial has ended. */
@@ -246,6 +247,24 @@ static bool drop_lane(struct bpsr_lanes *lanes, struct bpsr_lane *lane) {
     return true;
 }
 
+/* The variables, by which it was checked at the start, may not have shown the job's size. */
+static void check_locked_memory(const struct bpsr_lanes *lanes,
+                                const struct bpsr_placement *placement) {
+    const struct bpsr_context *context = lanes->context;
+    const struct bpsr_roster *roster = &context->roster;
+    int64_t far = 0, own = 0;
+    for (uint32_t i = 0; i < lanes->plan.lane_count; i++) {
+        const struct bpsr_planned_lane *planned = &lanes->plan.lanes[i];
+        struct bpsr_endpoint endpoint = endpoint_of(context, placement, planned);
+        own += planned->node == roster->node;
+        far += planned->node != roster->node && !bpsr_endpoint_is_abstract(&endpoint);
+    }
+    int64_t circuits = far / context->local_ranks.count + own * (roster->machine_count - 1);
+    struct bpsr_fault fault;
+    if (bpsr_fabric_check_room(circuits, &fault) != 0)
+        bpsr_member_report(context->member, BPSR_NO_NODE, &fault);
+}
+
 bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *placement) {
     const struct bpsr_context *context = lanes->context;
     uint32_t local =
@@ -258,6 +277,8 @@ bool bpsr_dialler_follow(struct bpsr_lanes *lanes, const struct bpsr_placement *
         lanes->credentials.job = context->roster.job;
         lanes->uplink_watcher =
             (struct bpsr_uplink_watcher){on_welcomed, on_broke, bpsr_recovery_note_cut};
+        if (context->settings.rdma)
+            check_locked_memory(lanes, placement);
     }
     for (uint32_t number = BPSR_FIRST_LOCAL_LANE; local > 0; number++, local--) {
         struct bpsr_lane *lane = bpsr_lanes_find(lanes, number);

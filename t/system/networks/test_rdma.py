@@ -233,6 +233,19 @@ def test_too_little_locked_memory_is_refused_with_an_amount_that_is_enough(new_j
     job.finish()
 
 
+@pytest.mark.parametrize("poor", ["server", "rank"])
+def test_locked_memory_is_checked_again_once_the_lanes_are_known(job, poor):
+    """Its own variables show no other machine."""
+    use(job, "double", BPSR_CORES=1, BYTEPS_FORCE_DISTRIBUTED=1)
+    job.use_scheduler(machines=3, servers=1)
+    few = {"DMLC_NUM_WORKER": None, "DMLC_NUM_SERVER": None}
+    job.add_scheduler()
+    job.add_server(locking(6144) if poor == "server" else [], BPSR_CORES=8, **few)
+    job.add_worker(locking(2048) if poor == "rank" else [], DMLC_WORKER_ID=0, **few)
+    for worker in [job.add_worker(DMLC_WORKER_ID=machine) for machine in (1, 2)]:
+        assert re.search(r"RDMA needs \d+ KiB", worker.joined().error)
+
+
 def test_a_process_that_is_exempt_from_the_limit_is_not_refused(job):
     status = pathlib.Path("/proc/self/status").read_text()
     if not int(re.search(r"CapEff:\s*(\w+)", status)[1], 16) >> 14 & 1:
