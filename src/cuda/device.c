@@ -4,6 +4,7 @@
 #include "cuda/device.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -238,6 +239,9 @@ static void set_up(struct bpsr_gpu *gpu, struct bpsr_gpu_work *work) {
     } else if (work->kind == BPSR_GPU_INTRODUCE) {
         struct bpsr_gpu_card *card = work->memory;
         *card = (struct bpsr_gpu_card){.choice = (int32_t)gpu->owner.settings->nccl};
+        const char *host = getenv("NCCL_HOSTID");
+        if (host != NULL)
+            card->host = bpsr_id_of_text(host);
         (void)CALL(cuDeviceGetPCIBusId, card->bus_id, sizeof card->bus_id, gpu->device);
     } else if (work->kind == BPSR_GPU_CONNECT && work->bytes > 0) {
         (void)CALL(cuMemAlloc, &gpu->scratch, work->bytes);

@@ -73,6 +73,7 @@ struct bpsr_gpu_card {
     int32_t nccl_version; /* 0 if it has none that will do. */
     int32_t trainer_uses_nccl;
     char bus_id[24];
+    struct bpsr_id host; /* Of NCCL_HOSTID. Ranks that differ in it can share a GPU. */
 };
 
 /* What the first rank then tells them: NCCL's unique id. */

@@ -144,9 +144,13 @@ static void own_close(struct trial *trial, const struct own_nccl *own) {
 }
 
 /* The trainer's sum goes first on some ranks and last on the others, while bpsr's are in flight.
- * With the argument "later", it makes its communicator only once bpsr's kernels are running. */
+ * With the argument "later", it makes its communicator only once bpsr's kernels are running. With
+ * "waiting", some ranks wait for bpsr before they launch theirs, so copies must pass a spinning
+ * kernel. */
 void try_trainer(struct trial *trial) {
     bool is_later = strcmp(trial->argument, "later") == 0;
+    /* A double's kernel holds up no copy, so there the order can always be made certain. */
+    bool waits = strcmp(trial->argument, "waiting") == 0 || trial->doubles.calls != NULL;
     struct own_nccl own;
     if (is_later)
         sum_once(trial, 1, trial->scale);
@@ -170,8 +174,7 @@ void try_trainer(struct trial *trial) {
             own_open(trial, &own);
             launches = calls_of(trial, "ncclLaunch");
         }
-        /* A double's kernel holds up no copy, so there the order can be made certain. */
-        if (!goes_first && !opens && trial->doubles.calls != NULL)
+        if (!goes_first && !opens && waits)
             REQUIRE_OK(bpsr_wait_for(op, PATIENCE_MS));
         if (!goes_first)
             own_sum(&own, theirs);

@@ -213,7 +213,8 @@ static int find_obstacle(const struct bpsr_cliques *cliques, struct bpsr_fault *
             return bpsr_fail(why, BPSR_ERR_CONFIG, "rank %u's trainer uses NCCL itself",
                              ranks[place]);
         for (uint32_t other = 0; !is_forced && other < place; other++) {
-            if (strncmp(cards[place].bus_id, cards[other].bus_id, sizeof cards->bus_id) == 0)
+            if (strncmp(cards[place].bus_id, cards[other].bus_id, sizeof cards->bus_id) == 0 &&
+                bpsr_id_equal(cards[place].host, cards[other].host))
                 return bpsr_fail(why, BPSR_ERR_CONFIG, "ranks %u and %u share a GPU", ranks[other],
                                  ranks[place]);
         }
