@@ -77,6 +77,8 @@ static bool configure(SSL_CTX *fresh) {
 }
 
 static void start_library(void) {
+    /* Its handler would free what the reactors, or an offloaded call, are still using. */
+    OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
     ERR_set_mark();
     library = OSSL_LIB_CTX_new();
     context = library != NULL ? SSL_CTX_new_ex(library, NULL, TLS_method()) : NULL;
@@ -96,9 +98,10 @@ OSSL_LIB_CTX *bpsr_tls_library(void) {
 
 bool bpsr_tls_mac(uint8_t mac[BPSR_SECRET_BYTES], const void *key, size_t key_bytes,
                   const void *text, size_t text_bytes) {
+    if (bpsr_tls_library() == NULL)
+        return false;
     ERR_set_mark();
-    bool made = bpsr_tls_library() != NULL &&
-                EVP_Q_mac(library, "HMAC", NULL, "SHA256", NULL, key, key_bytes, text, text_bytes,
+    bool made = EVP_Q_mac(library, "HMAC", NULL, "SHA256", NULL, key, key_bytes, text, text_bytes,
                           mac, BPSR_SECRET_BYTES, NULL) != NULL;
     ERR_pop_to_mark();
     return made;

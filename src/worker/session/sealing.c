@@ -24,6 +24,8 @@ static EVP_PKEY *private_key_of(const struct bpsr_key_pair *pair) {
 int bpsr_key_pair_make(struct bpsr_key_pair *pair, struct bpsr_fault *fault) {
     if (bpsr_random(pair->private_key, BPSR_SEALING_BYTES) != 0)
         return bpsr_fail(fault, BPSR_ERR_RESOURCE, "the system gives no random numbers");
+    if (bpsr_tls_library() == NULL)
+        return refuse(fault);
     /* The thread's queue of errors may be the host's too. */
     ERR_set_mark();
     size_t bytes = BPSR_SEALING_BYTES;
