@@ -42,6 +42,7 @@ class Cause:
 _causes: weakref.WeakKeyDictionary[Error, tuple[Cause, object]] = weakref.WeakKeyDictionary()
 _unread: dict[int, tuple[BaseException, Cause]] = {}
 _presumed: dict[int, tuple[BaseException, Callable[[], bool]]] = {}
+_reported: dict[int, BaseException] = {}
 os.register_at_fork(after_in_child=_unread.clear)
 
 
@@ -54,6 +55,9 @@ def _cause_of(error: BaseException) -> tuple[Cause, object]:
 
 def note(error: BaseException) -> None:
     """The program has yet to hear of this, even if it has been read before."""
+    # Another thread may still be passing it on while the process ends.
+    if id(error) in _reported:
+        return
     cause, token = _cause_of(error)
     cause._read.discard(token)
     if not cause.is_excused:
@@ -95,6 +99,7 @@ def report() -> bool:
     for error, cause in _unread.copy().values():
         if not cause.is_excused and not cause._read:
             errors.append(error)
+            _reported[id(error)] = error
         read(error)
     lines = [f"a failure that nobody read: {describe(error)}" for error in errors[:_MOST_SHOWN]]
     if len(errors) > _MOST_SHOWN:

@@ -325,6 +325,20 @@ def test_a_wait_reads_a_failure_that_its_future_notes_late(start, torch_python):
         assert UNREAD not in ends(process, 0)
 
 
+def test_a_failure_that_its_future_notes_during_the_exit_is_printed_once(start, torch_python):
+    code = """
+        from bpsr.torch._backend._futures import Future
+        fail = Future._fail
+        Future._fail = lambda *arguments: (time.sleep(0.5), fail(*arguments))
+        dist.barrier()
+        time.sleep(0.1 * rank)
+        mismatch().get_future()
+        dist.destroy_process_group()
+    """
+    for process in start(code, python=torch_python, join=TORCH):
+        assert ends(process, 1).count(UNREAD) == 1
+
+
 def test_the_host_of_torchs_store_ends_at_once_through_destroy(start, torch_python):
     code = """
         dist.barrier()
