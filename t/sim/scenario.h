@@ -194,10 +194,9 @@ struct scenario {
     bool may_embed;         /* Some rank may sum. */
     bool has_long_stall;    /* Of a server. */
     struct node *scheduler; /* The latest bpsr-sched. */
-    bool has_assembled, is_ending, has_firewall, has_damage, has_reset;
+    bool has_assembled, is_ending, has_firewall, has_damage, has_reset, has_drained;
     uint64_t spares_hosts; /* A bit for each host, modulo 64, that a new server has come to. */
     struct node *last_spare;
-    bool has_drained;
     const struct node *crashed; /* Since it assembled. */
 };
 
