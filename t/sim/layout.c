@@ -116,7 +116,7 @@ static void set_what_may_differ(struct scenario *scenario, int server_count) {
         if (dice_one_in(dice, no_serving_odds))
             layout_set(node, "BPSR_EMBED_SERVER=0");
         else
-            scenario->may_embed = true;
+            node->may_embed = true;
         if (scenario->address[0] == '\0') {
             layout_set(node, "RANK=%d", node->rank);
             layout_set(node, "LOCAL_RANK=%d", node->rank);

@@ -139,6 +139,7 @@ struct node {
     bpsr_job *job;        /* While it may be used. */
     int64_t overslept_ns; /* These two are faults that it commits at its next step. */
     bool wants_abort, wants_group_abort;
+    bool may_embed; /* It may sum. */
     const char *doing;
     const struct call *awaited;
 };
@@ -191,7 +192,6 @@ struct scenario {
     int64_t milestones; /* Steps that ranks have taken. */
     int severe_faults;  /* That have struck, and may fail the job. */
     int ranks_started, lost_servers, lost_schedulers;
-    bool may_embed;         /* Some rank may sum. */
     bool has_long_stall;    /* Of a server. */
     struct node *scheduler; /* The latest bpsr-sched. */
     bool has_assembled, is_ending, has_firewall, has_damage, has_reset, has_drained;

@@ -113,9 +113,18 @@ bool servers_restart_scheduler(struct scenario *scenario, struct dice *dice) {
     return true;
 }
 
+static bool has_rank_to_sum(const struct scenario *scenario) {
+    for (int rank = 0; rank < scenario->size; rank++) {
+        const struct node *node = &scenario->nodes[rank];
+        if (node->may_embed && (rank != scenario->leaver || node->job != NULL))
+            return true;
+    }
+    return false;
+}
+
 /* Without a scheduler, a server that loses a rank can't know that the fault is its own. */
 bool servers_are_too_few(const struct scenario *scenario) {
-    return (scenario->lost_servers > 0 && (!scenario->may_embed || scenario->has_firewall)) ||
+    return (scenario->lost_servers > 0 && (!has_rank_to_sum(scenario) || scenario->has_firewall)) ||
            (scenario->has_firewall && scenario->has_reset) ||
            (scenario->lost_schedulers > 0 && scenario->has_long_stall);
 }
