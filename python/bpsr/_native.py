@@ -166,6 +166,7 @@ class Options(ctypes.Structure):
         ("transient", c_int32),
         ("timeout_from_wait", c_int32),
         ("refusal", c_char_p),
+        ("blocking", c_int64),
     )
 
 

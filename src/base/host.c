@@ -54,17 +54,20 @@ static int64_t within_cpuset(int64_t cpus, const char *path) {
     return bpsr_parse_cpus(read_line(path, "", line), &list) ? bpsr_min(cpus, list.count) : cpus;
 }
 
-/* Any ancestor of our cgroup may hold the quota or the cpuset. */
-static int64_t within_cgroup2(int64_t cpus) {
+static int64_t within_cpu_max(int64_t cpus, const char *path) {
+    char line[LINE_BYTES], *rest;
+    int64_t quota = strtoll(read_line(path, "", line), &rest, 10);
+    return within_quota(cpus, quota, strtoll(rest, NULL, 10));
+}
+
+/* Any ancestor of our cgroup may hold the limit. */
+static int64_t within_cgroup2(int64_t cpus, const char *file,
+                              int64_t (*within)(int64_t cpus, const char *path)) {
     char group[LINE_BYTES], line[LINE_BYTES], path[2 * LINE_BYTES];
     snprintf(group, sizeof group, "%s", read_line("/proc/self/cgroup", "0::", line));
     for (;;) {
-        snprintf(path, sizeof path, "/sys/fs/cgroup%s/cpu.max", group);
-        char *rest;
-        int64_t quota = strtoll(read_line(path, "", line), &rest, 10);
-        cpus = within_quota(cpus, quota, strtoll(rest, NULL, 10));
-        snprintf(path, sizeof path, "/sys/fs/cgroup%s/cpuset.cpus.effective", group);
-        cpus = within_cpuset(cpus, path);
+        snprintf(path, sizeof path, "/sys/fs/cgroup%s/%s", group, file);
+        cpus = within(cpus, path);
         char *slash = strrchr(group, '/');
         if (slash == NULL)
             return cpus;
@@ -77,11 +80,21 @@ static int64_t read_number(const char *path) {
     return strtoll(read_line(path, "", line), NULL, 10);
 }
 
-int bpsr_host_cpus(int64_t sharers) {
-    int64_t cpus = within_cgroup2(sysconf(_SC_NPROCESSORS_ONLN));
-    cpus = within_cpuset(cpus, "/sys/fs/cgroup/cpuset/cpuset.effective_cpus");
-    cpus = within_quota(cpus, read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
+static int64_t quota_cpus(void) {
+    return within_quota(within_cgroup2(INT64_MAX, "cpu.max", within_cpu_max),
+                        read_number("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"),
                         read_number("/sys/fs/cgroup/cpu/cpu.cfs_period_us"));
+}
+
+void bpsr_host_allowance(struct bpsr_allowance *allowance) {
+    *allowance = (struct bpsr_allowance){.quota = quota_cpus()};
+    sched_getaffinity(0, sizeof allowance->cpus, (cpu_set_t *)allowance->cpus);
+}
+
+int bpsr_host_cpus(int64_t sharers) {
+    int64_t cpus = bpsr_min(sysconf(_SC_NPROCESSORS_ONLN), quota_cpus());
+    cpus = within_cgroup2(cpus, "cpuset.cpus.effective", within_cpuset);
+    cpus = within_cpuset(cpus, "/sys/fs/cgroup/cpuset/cpuset.effective_cpus");
     cpus /= bpsr_max(sharers, 1);
     /* The mask isn't divided, since a launcher may have given each process its own. */
     cpu_mask mask;

@@ -6,10 +6,19 @@
 
 #include "base/id.h"
 #include "base/ip.h"
+#include "base/parse.h"
 
 /* This thread's part of the processors, when so many processes share its cgroup: an equal part of
  * the cpuset and the quota, or its affinity mask if that is smaller. At least 1. */
 int bpsr_host_cpus(int64_t sharers);
+
+/* Where this thread may run, and for how long. */
+struct bpsr_allowance {
+    uint64_t cpus[BPSR_MAX_CPUS / 64]; /* A bit for each in its affinity mask. */
+    int64_t quota;                     /* Its cgroup's, in processors; INT64_MAX without one. */
+};
+
+void bpsr_host_allowance(struct bpsr_allowance *allowance);
 
 /* Whether this thread's affinity mask holds the CPU, which is below BPSR_MAX_CPUS. */
 bool bpsr_host_allows_cpu(int cpu);

@@ -12,6 +12,10 @@ static struct bpsr_id hash(const void *bytes, size_t length) {
     return (struct bpsr_id){value.low64, value.high64};
 }
 
+uint64_t bpsr_digest(const void *bytes, size_t length) {
+    return XXH3_64bits(bytes, length);
+}
+
 struct bpsr_id bpsr_id_of_text(const char *text) {
     return hash(text, strlen(text));
 }

@@ -16,6 +16,9 @@ static inline bool bpsr_id_equal(struct bpsr_id a, struct bpsr_id b) {
 
 struct bpsr_id bpsr_id_of_text(const char *text);
 
+/* For comparing bytes within one machine. */
+uint64_t bpsr_digest(const void *bytes, size_t length);
+
 /* A new identity from an old one and more facts. The same on every machine. */
 struct bpsr_id bpsr_id_with_number(struct bpsr_id id, uint64_t number);
 struct bpsr_id bpsr_id_with_id(struct bpsr_id id, struct bpsr_id other);

@@ -97,7 +97,7 @@ struct bpsr_settings {
     int64_t io; /* A bpsr_io_choice. */
     int64_t cores, server_cores;
     char reactor_cpus[BPSR_TEXT_BYTES];
-    int64_t embed_server, shared_memory;
+    int64_t embed_server, shared_memory, board;
     char kernels[BPSR_TEXT_BYTES];
     char congestion[BPSR_TEXT_BYTES];
     int64_t rdma, ucx; /* The second sets the first. */

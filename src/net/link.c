@@ -567,7 +567,7 @@ static bool open_streams(struct bpsr_link *link, const struct bpsr_connection *c
                                      wants_channel ? &connection->fabric_secrets
                                                    : &connection->socket_secrets);
     if (connection->shares_memory)
-        bpsr_sharing_start(link);
+        bpsr_sharing_start(link, connection);
     return true;
 }
 

@@ -31,6 +31,9 @@ struct bpsr_connection {
     int64_t peer_timeout_ns; /* The silence after which the peer would give up on us. */
     int64_t round_trip_ns;   /* As the handshake saw it. */
     bool shares_memory;      /* It takes effect only if both ends set it. */
+    /* NULL, or core 0's place for the descriptor of the machine's board, which comes with the
+     * first bytes from the end that accepted. It is negative while there is none. */
+    int *board;
     const char *rdma_device; /* BPSR_RDMA_DEVICE if both ends use RDMA; else NULL. */
     uint32_t rdma_turn;      /* The local rank, which spreads ranks over devices. */
     struct bpsr_congestion congestion;

@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "reactor/descriptors.h"
 #include "reactor/socket.h"
 
 enum {
@@ -15,6 +17,8 @@ struct bpsr_sharing {
     struct bpsr_filter filter;
     struct bpsr_link *link; /* NULL once that has closed. */
     uint32_t references;
+    int *board;
+    bool gives_board;
 
     const uint8_t *theirs;
     struct bpsr_attachment incoming;
@@ -56,7 +60,8 @@ static void gather(void *filter, struct bpsr_gathering *gathering) {
     sharing->filter.stream.handler->gather(sharing->link, gathering);
     if (sharing->ours != ARENA_DUE || gathering->message->msg_iovlen == 0)
         return;
-    bpsr_attachment_give(&sharing->outgoing, gathering->message, sharing->link->core->arena.fd);
+    int fds[] = {sharing->link->core->arena.fd, sharing->gives_board ? *sharing->board : -1};
+    bpsr_attachment_give(&sharing->outgoing, gathering->message, fds, 1 + (fds[1] >= 0));
     sharing->ours = ARENA_SENDING;
 }
 
@@ -82,11 +87,20 @@ static void map_theirs(struct bpsr_sharing *sharing, int fd) {
         say_unavailable(sharing, error);
 }
 
+static void take_board(const struct bpsr_sharing *sharing, int fd) {
+    if (sharing->board != NULL && !sharing->gives_board && *sharing->board < 0)
+        *sharing->board = bpsr_descriptor_own(fd);
+    else
+        close(fd);
+}
+
 static void filled(void *filter, struct msghdr *message, size_t bytes) {
     struct bpsr_sharing *sharing = sharing_of(filter);
-    int fd = bpsr_attachment_take(message);
-    if (fd != -ENOENT)
-        map_theirs(sharing, fd);
+    int fds[BPSR_MOST_ATTACHED], count = bpsr_attachment_take(message, fds);
+    if (count != 0)
+        map_theirs(sharing, count > 0 ? fds[0] : count);
+    if (count > 1)
+        take_board(sharing, fds[1]);
     sharing->filter.stream.handler->filled(sharing->link, message, bytes);
 }
 
@@ -205,7 +219,7 @@ static void closed(void *filter) {
     stream.handler->closed(stream.user);
 }
 
-void bpsr_sharing_start(struct bpsr_link *link) {
+void bpsr_sharing_start(struct bpsr_link *link, const struct bpsr_connection *connection) {
     static const struct bpsr_stream_type type = {.flush = bpsr_filter_flush,
                                                  .end = bpsr_filter_end,
                                                  .close = bpsr_filter_close,
@@ -223,6 +237,8 @@ void bpsr_sharing_start(struct bpsr_link *link) {
         return;
     sharing->link = link;
     sharing->references = 1;
+    sharing->board = connection->board;
+    sharing->gives_board = connection->credentials == NULL && connection->board != NULL;
     bpsr_filter_insert(&sharing->filter, &link->stream, &type, &handler);
     int error = bpsr_arena_open(&link->core->arena);
     if (error != 0) {

@@ -8,6 +8,6 @@
 #include "net/link.h"
 
 /* Inserts it above the link's socket, if there is the memory. */
-void bpsr_sharing_start(struct bpsr_link *link);
+void bpsr_sharing_start(struct bpsr_link *link, const struct bpsr_connection *connection);
 
 #endif

@@ -50,7 +50,7 @@ struct bpsr_reduction {
 };
 
 /* inputs come machine by machine, in rank order within each, and hold count elements each, with
- * no alignment. out may be inputs[0]. The rule must apply to the type. */
+ * no alignment. out may be one of them. The rule must apply to the type. */
 void bpsr_combine(const struct bpsr_kernels *kernels, const struct bpsr_reduction *reduction,
                   void *out, const void *const *inputs, size_t count);
 

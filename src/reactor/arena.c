@@ -2,15 +2,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdatomic.h>
-#include <stdio.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
-#include "reactor/descriptors.h"
+#include "reactor/memfd.h"
 
 /* The portable wheel is built with headers from before Linux 5.1. */
 #ifndef F_SEAL_FUTURE_WRITE
@@ -19,44 +15,15 @@
 
 #define ARENA_BYTES bpsr_block_offset(BPSR_ARENA_BLOCKS)
 
-/* Address space is the process's, and under a limit most of it must stay the trainer's. */
-static _Atomic uint64_t mapped_bytes;
-
-static void *map(int fd, int protection) {
-    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
-    getrlimit(RLIMIT_AS, &limit);
-    errno = ENOMEM;
-    void *memory = atomic_fetch_add(&mapped_bytes, ARENA_BYTES) + ARENA_BYTES <= limit.rlim_cur / 8
-                       ? mmap(NULL, ARENA_BYTES, protection, MAP_SHARED, fd, 0)
-                       : MAP_FAILED;
-    if (memory == MAP_FAILED) {
-        mapped_bytes -= ARENA_BYTES;
-        return NULL;
-    }
-    madvise(memory, ARENA_BYTES, MADV_DONTFORK);
-    madvise(memory, ARENA_BYTES, MADV_DONTDUMP);
-    return memory;
-}
-
-/* Under strict overcommit, the first touch of a sparse file's page may raise SIGBUS. */
-static int give_size(int fd) {
-    FILE *setting = fopen("/proc/sys/vm/overcommit_memory", "re");
-    bool is_strict = setting != NULL && fgetc(setting) == '2';
-    if (setting != NULL)
-        fclose(setting);
-    return is_strict ? fallocate(fd, 0, 0, (off_t)ARENA_BYTES) : ftruncate(fd, (off_t)ARENA_BYTES);
-}
-
 int bpsr_arena_open(struct bpsr_arena *arena) {
     if (arena->memory != NULL)
         return 0;
-    int fd = bpsr_descriptor_own(memfd_create("bpsr", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    int fd = bpsr_memfd_create(ARENA_BYTES);
     if (fd < 0)
         return -fd;
-    if (give_size(fd) != 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0 ||
-        (arena->memory = map(fd, PROT_READ | PROT_WRITE)) == NULL) {
+    if ((arena->memory = bpsr_memfd_map(fd, ARENA_BYTES, PROT_READ | PROT_WRITE)) == NULL) {
         int error = errno;
-        close(bpsr_descriptor_disown(fd));
+        bpsr_memfd_close(fd);
         return error;
     }
     /* Kernels before 5.1 lack this seal, and lose only the protection. */
@@ -71,7 +38,7 @@ void bpsr_arena_close(struct bpsr_arena *arena) {
     if (arena->memory == NULL)
         return;
     bpsr_arena_unmap(arena->memory);
-    close(bpsr_descriptor_disown(arena->fd));
+    bpsr_memfd_close(arena->fd);
     *arena = (struct bpsr_arena){0};
 }
 
@@ -98,17 +65,11 @@ int bpsr_arena_retain(struct bpsr_arena *arena, const void *bytes) {
 }
 
 int bpsr_arena_map(int fd, const uint8_t **memory) {
-    /* Reading past the end of a file that is short, or that shrinks, would raise SIGBUS. */
-    struct stat file;
-    int seals = fcntl(fd, F_GET_SEALS), error = EPROTO;
-    if (seals >= 0 && (seals & F_SEAL_SHRINK) && fstat(fd, &file) == 0 &&
-        file.st_size == (off_t)ARENA_BYTES)
-        error = (*memory = map(fd, PROT_READ)) != NULL ? 0 : errno;
+    int error = (*memory = bpsr_memfd_map(fd, ARENA_BYTES, PROT_READ)) != NULL ? 0 : errno;
     close(fd);
     return error;
 }
 
 void bpsr_arena_unmap(const uint8_t *memory) {
-    munmap((void *)memory, ARENA_BYTES);
-    mapped_bytes -= ARENA_BYTES;
+    bpsr_memfd_unmap(memory, ARENA_BYTES);
 }

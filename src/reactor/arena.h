@@ -1,6 +1,5 @@
 /* One core's shared memory: blocks that it writes, and that peers on this machine read in place.
- * It is a sealed memfd, so it needs no path, vanishes with the last process that maps it, and can
- * be neither written nor shrunk by a peer. On the owning core only. */
+ * It is a memfd that they can't write. On the owning core only. */
 #ifndef BPSR_REACTOR_ARENA_H
 #define BPSR_REACTOR_ARENA_H
 

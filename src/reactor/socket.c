@@ -116,28 +116,29 @@ int64_t bpsr_socket_round_trip_ns(int fd) {
 void bpsr_attachment_expect(struct bpsr_attachment *attachment, struct msghdr *message) {
     *attachment = (struct bpsr_attachment){0};
     message->msg_control = attachment->bytes;
-    /* Without the padding, which would have room for a second descriptor. */
-    message->msg_controllen = CMSG_LEN(sizeof(int));
+    /* Without any padding, which might have room for another descriptor. */
+    message->msg_controllen = CMSG_LEN(BPSR_MOST_ATTACHED * sizeof(int));
 }
 
-void bpsr_attachment_give(struct bpsr_attachment *attachment, struct msghdr *message, int fd) {
+void bpsr_attachment_give(struct bpsr_attachment *attachment, struct msghdr *message,
+                          const int *fds, int count) {
     bpsr_attachment_expect(attachment, message);
     struct cmsghdr *header = message->msg_control;
-    header->cmsg_len = CMSG_LEN(sizeof fd);
+    header->cmsg_len = message->msg_controllen = CMSG_LEN(count * sizeof *fds);
     header->cmsg_level = SOL_SOCKET;
     header->cmsg_type = SCM_RIGHTS;
-    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    memcpy(CMSG_DATA(header), fds, count * sizeof *fds);
 }
 
-int bpsr_attachment_take(struct msghdr *message) {
+int bpsr_attachment_take(struct msghdr *message, int fds[BPSR_MOST_ATTACHED]) {
     struct cmsghdr *header = message->msg_control;
     if (header == NULL)
-        return -ENOENT;
+        return 0;
     if (header->cmsg_type != SCM_RIGHTS)
-        return message->msg_flags & MSG_CTRUNC ? -EMFILE : -ENOENT;
-    int fd;
-    memcpy(&fd, CMSG_DATA(header), sizeof fd);
-    return fd;
+        return message->msg_flags & MSG_CTRUNC ? -EMFILE : 0;
+    size_t bytes = header->cmsg_len - CMSG_LEN(0);
+    memcpy(fds, CMSG_DATA(header), bytes);
+    return (int)(bytes / sizeof *fds);
 }
 
 void bpsr_socket_end_sending(int fd) {

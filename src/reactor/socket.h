@@ -49,16 +49,21 @@ void bpsr_socket_limit_unsent(int fd);
 /* The shortest that the kernel has seen; 0 if it keeps no account. */
 int64_t bpsr_socket_round_trip_ns(int fd);
 
-/* Room for one descriptor to travel with a message on an abstract socket. */
-struct bpsr_attachment {
-    _Alignas(struct cmsghdr) char bytes[CMSG_SPACE(sizeof(int))];
+enum {
+    BPSR_MOST_ATTACHED = 2
 };
 
-void bpsr_attachment_give(struct bpsr_attachment *attachment, struct msghdr *message, int fd);
+/* Room for descriptors to travel with a message on an abstract socket. */
+struct bpsr_attachment {
+    _Alignas(struct cmsghdr) char bytes[CMSG_SPACE(BPSR_MOST_ATTACHED * sizeof(int))];
+};
+
+void bpsr_attachment_give(struct bpsr_attachment *attachment, struct msghdr *message,
+                          const int *fds, int count);
 void bpsr_attachment_expect(struct bpsr_attachment *attachment, struct msghdr *message);
 
-/* The descriptor that came with a message, or -ENOENT if none was sent. */
-int bpsr_attachment_take(struct msghdr *message);
+/* How many descriptors came with a message, or -EMFILE if there was room for none. */
+int bpsr_attachment_take(struct msghdr *message, int fds[BPSR_MOST_ATTACHED]);
 
 void bpsr_socket_end_sending(int fd);
 void bpsr_socket_close(int fd);

@@ -58,6 +58,7 @@ void bpsr_server_take_lane(struct bpsr_server *server, struct bpsr_connection co
     bpsr_connection_tune(&connection, settings);
     /* A core's shared memory holds every tenant's results. */
     connection.shares_memory &= server->tenancy == NULL || bpsr_team_is_none(connection.team);
+    connection.board = claim.lane == 0 ? server->board : NULL;
     connection.wants_receipts = server->tenancy != NULL;
     if (!bpsr_shard_add_lane(&server->shards[claim.lane], &connection))
         report(server, BPSR_NO_NODE, &bpsr_no_memory);

@@ -28,6 +28,8 @@ struct bpsr_server {
     /* The owner may set it before it stops the server, which then passes it on to every peer. */
     const struct bpsr_fault *verdict;
 
+    int *board; /* Likewise before any link opens; see bpsr_connection. */
+
     struct bpsr_tenancy *tenancy; /* NULL in a worker. */
     struct bpsr_credentials credentials;
     struct bpsr_listener listener;

@@ -68,7 +68,7 @@ void peer_send(struct peer *peer, const struct end *end, const void *bytes, size
     if (end->fd < 0)
         return;
     if (shares && bpsr_socket_is_abstract(end->fd) && bpsr_arena_open(&peer->arena) == 0)
-        bpsr_attachment_give(&attachment, &message, peer->arena.fd);
+        bpsr_attachment_give(&attachment, &message, &peer->arena.fd, 1);
     for (int sent; vector.iov_len > 0 && (sent = sim_send(end->fd, &message)) > 0;) {
         vector = (struct iovec){(char *)vector.iov_base + sent, vector.iov_len - sent};
         message.msg_controllen = 0;

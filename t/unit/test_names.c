@@ -35,10 +35,10 @@ static void test_a_transient_name_matches_in_order_and_is_forgotten(void **state
     struct cluster cluster;
     cluster_open(&cluster, state, 2);
     sum_repeatedly(&cluster, "first", false);
-    size_t names = cluster.jobs[0]->calls.matcher.series.count;
+    size_t names = cluster.jobs[0]->calls.matcher.names.count;
     for (char name[] = "a"; name[0] < 'k'; name[0]++)
         sum_repeatedly(&cluster, name, false);
-    REQUIRE(cluster.jobs[0]->calls.matcher.series.count == names);
+    REQUIRE(cluster.jobs[0]->calls.matcher.names.count == names);
     sum_repeatedly(&cluster, "first", true);
     sum_repeatedly(&cluster, "first", false);
     cluster_close(&cluster);

@@ -271,6 +271,7 @@ int bpsr_shutdown(bpsr_job *job) {
     int status = has_successor ? pass_place_on(job) : 0;
     bpsr_job_leave(job);
     bpsr_gate_wait(&job->closed, BPSR_NEVER);
+    bpsr_boarding_await_vacancy(&job->calls);
     bpsr_timeline_wait(&job->calls.journal.timeline);
     if (!has_successor && !job->join_cancelled)
         status = bpsr_job_check(job);
@@ -285,6 +286,7 @@ int bpsr_shutdown(bpsr_job *job) {
     bpsr_locator_withdraw(job->locator);
     bpsr_staging_close(&job->staging, status == 0 && !has_successor);
     bpsr_reactor_stop(&job->reactor);
+    job->reactor.cores[0].counters.board_calls = job->calls.boarding.calls_run;
     if (bpsr_job_has_started(job))
         bpsr_reactor_write_counters(&job->reactor, job->context.settings.counters_dir, "rank",
                                     job->context.roster.node, &job->context.log);
@@ -318,7 +320,13 @@ int bpsr_group_create(bpsr_job *job, const int *ranks, int count, const char *na
         return status;
     if (!bpsr_job_has_started(job))
         return bpsr_fail(fault, BPSR_ERR_ARGUMENT, BPSR_NOT_ASSEMBLED);
-    return bpsr_group_new(&job->context, ranks, count, name, group, fault);
+    if (bpsr_group_new(&job->context, ranks, count, name, group, fault) != 0)
+        return fault->status;
+    if (bpsr_board_lay_table(&job->calls.boarding.board, *group))
+        return 0;
+    bpsr_group_destroy(*group);
+    *group = NULL;
+    return bpsr_fail(fault, BPSR_ERR_RESOURCE, "out of memory for a group");
 }
 
 int bpsr_group_abort(bpsr_job *job, bpsr_group *group, const char *reason) {

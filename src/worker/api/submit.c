@@ -1,4 +1,4 @@
-/* The calls that start operations. They run on the caller's thread, and only check and post. */
+/* The calls that start operations. They run on the caller's thread, and check and hand on. */
 #include "worker/api/abi.h"
 #include "worker/api/call.h"
 #include "worker/api/op.h"
@@ -90,6 +90,7 @@ static void accept_call(struct bpsr_op *op, const bpsr_options *options, bpsr_op
         op->staleness = (uint32_t)op->context->settings.staleness;
     else
         op->staleness = options->staleness != UINT32_MAX ? options->staleness : 0;
+    op->is_blocking = options->blocking;
     op->user = options->user;
     op->queue = options->queue;
     if (options->timeout_from_wait) {
@@ -156,7 +157,7 @@ static int submit(bpsr_job *job, const struct bpsr_call *call, const bpsr_option
         bpsr_fault_reword(fault, "%s: %s", call->function, fault->text);
     if (status == 0 || fate == COUNTED || fate == DECLINED) {
         op->refusal = status != 0 ? strdup(fault->text) : NULL;
-        bpsr_calls_post(op);
+        bpsr_boarding_submit(op);
         return status;
     }
     if (fate == FATAL)

@@ -36,6 +36,8 @@ static void end(struct bpsr_op *op) {
         atomic_fetch_add_explicit(&calls->operation_bytes, bpsr_op_tensor_bytes(op),
                                   memory_order_relaxed);
     }
+    if (!is_own)
+        bpsr_boarding_discharge(calls);
     if (op->ended != NULL)
         op->ended(op);
     if (is_own)
@@ -161,7 +163,8 @@ static bool awaits_home(const struct bpsr_op *op) {
 static void begin(struct bpsr_op *op) {
     struct bpsr_transfer home;
     op->state = BPSR_OP_AT_HOME;
-    op->begun_ns = op->matching == BPSR_MATCH_JOIN ? op->arrived_ns : op->context->core->now_ns;
+    bool has_waited_for_peers = op->matching == BPSR_MATCH_JOIN || op->has_boarded;
+    op->begun_ns = has_waited_for_peers ? op->arrived_ns : op->context->core->now_ns;
     if (!bpsr_overlap_check_input(op) || (op->account != NULL && !bpsr_ledger_prepare(op))) {
         op->state = BPSR_OP_FAILING;
     } else if (op->description.memory == BPSR_MEMORY_CUDA) {
@@ -252,39 +255,44 @@ struct bpsr_op *bpsr_calls_new_own(struct bpsr_calls *calls, void (*ended)(struc
     return op;
 }
 
-static void arrive(struct bpsr_mail *mail) {
+void bpsr_calls_enter(struct bpsr_op *op) {
+    bpsr_journal_arrived(&op->calls->journal, op);
+    bpsr_failures_enter(op);
+    bpsr_overlap_enter(op);
+}
+
+void bpsr_calls_arrive(struct bpsr_mail *mail) {
     struct bpsr_op *op = BPSR_CONTAINER(mail, struct bpsr_op, mail);
     struct bpsr_calls *calls = op->calls;
+    if (!bpsr_boarding_admit(calls, mail))
+        return;
     /* After a report a call may have gone uncounted, and only the verdict can say why. */
     if (!calls->is_open || (op->context->member->reported && op->context->fault.status == 0)) {
         bpsr_inbox_push(&calls->held, mail);
         return;
     }
-    bpsr_journal_arrived(&calls->journal, op);
-    bpsr_failures_enter(op);
-    bpsr_overlap_enter(op);
+    bpsr_boarding_decline(op);
+    bpsr_calls_enter(op);
     bpsr_matcher_match(op);
-}
-
-void bpsr_calls_post(struct bpsr_op *op) {
-    bpsr_mail_post(op->context->core, &op->mail, arrive);
 }
 
 void bpsr_calls_open(struct bpsr_calls *calls) {
     calls->is_open = true;
     for (struct bpsr_mail *mail = bpsr_inbox_take(&calls->held), *next; mail != NULL; mail = next) {
         next = mail->next;
-        arrive(mail);
+        bpsr_calls_arrive(mail);
     }
 }
 
 void bpsr_calls_give_up(struct bpsr_calls *calls) {
     bpsr_timer_stop(calls->context->core, &calls->suspicion);
+    bpsr_boarding_close(calls);
     calls->device->give_up(calls->device);
     bpsr_failures_stop_calls(calls);
 }
 
 int bpsr_calls_init(struct bpsr_calls *calls, struct bpsr_fault *fault) {
+    bpsr_board_init(&calls->boarding.board, calls->context);
     bpsr_list_init(&calls->ready);
     bpsr_list_init(&calls->joins);
     bpsr_map_init(&calls->failed_groups);
@@ -299,6 +307,7 @@ int bpsr_calls_init(struct bpsr_calls *calls, struct bpsr_fault *fault) {
 }
 
 void bpsr_calls_destroy(struct bpsr_calls *calls) {
+    bpsr_board_destroy(&calls->boarding.board);
     bpsr_matcher_destroy(&calls->matcher);
     bpsr_ledger_destroy(&calls->ledger);
     bpsr_journal_destroy(&calls->journal);

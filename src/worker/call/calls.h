@@ -3,6 +3,7 @@
 #ifndef BPSR_WORKER_CALLS_H
 #define BPSR_WORKER_CALLS_H
 
+#include "worker/call/boarding.h"
 #include "worker/call/ledger.h"
 #include "worker/call/matcher.h"
 #include "worker/call/overlap.h"
@@ -31,6 +32,7 @@ struct bpsr_calls {
     _Atomic int64_t unheeded_sums; /* By BPSR_COMPRESSION. Negative once it has had an effect. */
     atomic_int unheeded_cause;
     atomic_bool is_aborted;
+    struct bpsr_boarding boarding;
 
     struct bpsr_inbox held; /* Until the job has started, or until the verdict on a failure. */
     bool is_open;
@@ -55,9 +57,12 @@ int bpsr_calls_init(struct bpsr_calls *calls, struct bpsr_fault *fault);
 void bpsr_calls_destroy(struct bpsr_calls *calls);
 void bpsr_calls_free(struct bpsr_calls *calls);
 
-/* Any thread. The first is NULL at the limit. The second takes over the engine's reference. */
+/* Any thread. NULL at the limit. It is filled in, and given to bpsr_boarding_submit. */
 struct bpsr_op *bpsr_calls_new(struct bpsr_calls *calls, void (*ended)(struct bpsr_op *op));
-void bpsr_calls_post(struct bpsr_op *op);
+
+/* The mail that brings a caller's operation. The second only lists it, and matches nothing. */
+void bpsr_calls_arrive(struct bpsr_mail *mail);
+void bpsr_calls_enter(struct bpsr_op *op);
 
 /* The job has started, or has failed. */
 void bpsr_calls_open(struct bpsr_calls *calls);

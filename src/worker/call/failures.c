@@ -16,6 +16,13 @@ static struct bpsr_op *op_at(struct bpsr_list *node) {
     return BPSR_CONTAINER(node, struct bpsr_op, in_journal);
 }
 
+static void blame(const struct bpsr_op *op, uint32_t rank, struct bpsr_fault *fault) {
+    const struct bpsr_roster *roster = &op->context->roster;
+    fault->culprit = (struct bpsr_node_id){BPSR_NODE_RANK, rank};
+    bpsr_text_append(fault->text, sizeof fault->text, "; the host of rank %u is %s", rank,
+                     roster->host_names[roster->machine_of[rank]].text);
+}
+
 /* One that ends may make others, but ends none that is listed. */
 void bpsr_failures_stop_calls(struct bpsr_calls *calls) {
     BPSR_LIST_EACH (node, &calls->journal.unfinished) {
@@ -51,8 +58,11 @@ static bool fail_here(struct bpsr_calls *calls, const struct bpsr_group_fault *f
     }
     *failed = (struct failed_group){.by_id.id = fault->group, .failure = fault->failure};
     bpsr_map_insert(&calls->failed_groups, &failed->by_id);
-    if (fault->failure.fault.status == BPSR_ERR_TIMEOUT)
-        bpsr_journal_group_failed(&calls->journal, &fault->failure.fault);
+    bpsr_board_fail_group(&calls->boarding.board, fault->group);
+    if (fault->failure.fault.status == BPSR_ERR_TIMEOUT) {
+        bpsr_log(&calls->context->log, BPSR_LOG_ERROR, "%s", fault->failure.fault.text);
+        bpsr_boarding_log(calls);
+    }
     BPSR_LIST_EACH (node, &calls->journal.unfinished) {
         note_group(op_at(node));
     }
@@ -86,6 +96,17 @@ void bpsr_failures_expire(struct bpsr_op *op, const struct bpsr_failure *failure
                       op->context->roster.node,
                       op->fault != NULL ? op->fault->text : failure->fault.text);
     fail_everywhere(op->calls, op->group, &of_group);
+}
+
+void bpsr_failures_expire_stalled(struct bpsr_op *op, uint32_t rank) {
+    struct bpsr_failure failure = {0};
+    bpsr_rank_set_add(&failure.late, rank);
+    bpsr_fail(&failure.fault, BPSR_ERR_TIMEOUT,
+              "rank %u's thread has stood still in the middle of the call for %.1f s; see whether a "
+              "debugger or a signal's handler holds it",
+              rank, op->timeout_ms / 1e3);
+    blame(op, rank, &failure.fault);
+    bpsr_failures_expire(op, &failure);
 }
 
 const struct bpsr_fault *bpsr_failures_of_world(const struct bpsr_calls *calls) {
@@ -132,7 +153,10 @@ struct abort {
 
 static void deliver_abort(struct bpsr_mail *mail) {
     struct abort *abort = BPSR_CONTAINER(mail, struct abort, mail);
+    if (!bpsr_boarding_admit(abort->calls, mail))
+        return;
     fail_everywhere(abort->calls, abort->group, &abort->failure);
+    bpsr_boarding_discharge(abort->calls);
     bpsr_group_destroy(abort->group);
     free(abort);
 }
@@ -144,7 +168,7 @@ bool bpsr_failures_abort(struct bpsr_calls *calls, bpsr_group *group,
         return false;
     *abort =
         (struct abort){.calls = calls, .group = bpsr_group_retain(group), .failure.fault = *fault};
-    bpsr_mail_post(calls->context->core, &abort->mail, deliver_abort);
+    bpsr_boarding_post(calls, &abort->mail, deliver_abort);
     return true;
 }
 
@@ -195,17 +219,19 @@ void bpsr_failures_note_home(struct bpsr_op *op, bool has_answered) {
         op->calls->quiet(op->calls);
 }
 
+void bpsr_failures_stop_for_leaver(struct bpsr_op *op, uint32_t rank) {
+    struct bpsr_fault fault;
+    bpsr_fail(&fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT, rank, "finishing");
+    blame(op, rank, &fault);
+    bpsr_op_stop(op, &fault);
+}
+
 bool bpsr_failures_stop_if_abandoned(struct bpsr_op *op) {
     const struct abandoned_call *call =
         (struct abandoned_call *)bpsr_map_find(&op->calls->abandoned, op->id);
     if (call == NULL || (op->state != BPSR_OP_AGREED && op->state != BPSR_OP_RECUTTING))
         return false;
-    const struct bpsr_roster *roster = &op->context->roster;
-    struct bpsr_fault fault;
-    bpsr_fail(&fault, BPSR_ERR_LEFT, BPSR_LEAVER_FORMAT "; the host of rank %u is %s", call->leaver,
-              "finishing", call->leaver, roster->host_names[roster->machine_of[call->leaver]].text);
-    fault.culprit = (struct bpsr_node_id){BPSR_NODE_RANK, call->leaver};
-    bpsr_op_stop(op, &fault);
+    bpsr_failures_stop_for_leaver(op, call->leaver);
     return true;
 }
 

@@ -15,6 +15,10 @@ void bpsr_failures_enter(struct bpsr_op *op);
  */
 void bpsr_failures_expire(struct bpsr_op *op, const struct bpsr_failure *failure);
 
+/* For one that has been cut short on the board, by that rank of the job. */
+void bpsr_failures_expire_stalled(struct bpsr_op *op, uint32_t rank);
+void bpsr_failures_stop_for_leaver(struct bpsr_op *op, uint32_t rank);
+
 /* Stops every operation that must. */
 void bpsr_failures_stop_calls(struct bpsr_calls *calls);
 

@@ -29,19 +29,20 @@ enum domain {
     TRANSIENTS,
 };
 
-static struct bpsr_series *find_series(const struct bpsr_calls *calls, struct bpsr_id id) {
-    return (struct bpsr_series *)bpsr_map_find(&calls->matcher.series, id);
+static struct bpsr_series *find_series(const struct bpsr_map *map, struct bpsr_id id) {
+    return (struct bpsr_series *)bpsr_map_find(map, id);
 }
 
 /* NULL fails the job: a call that can't be counted would shift all that follow. */
-static struct bpsr_series *need_series(struct bpsr_calls *calls, struct bpsr_id id) {
-    struct bpsr_series *series = find_series(calls, id);
+static struct bpsr_series *need_series(struct bpsr_calls *calls, struct bpsr_map *map,
+                                       struct bpsr_id id) {
+    struct bpsr_series *series = find_series(map, id);
     if (series != NULL)
         return series;
-    bool full = calls->matcher.series.count == BPSR_MAX_NAMES;
+    bool full = calls->matcher.names.count + calls->matcher.tags.count == BPSR_MAX_NAMES;
     if (!full && (series = malloc(sizeof *series)) != NULL) {
         *series = (struct bpsr_series){.by_id.id = id, .number = UNNUMBERED};
-        bpsr_map_insert(&calls->matcher.series, &series->by_id);
+        bpsr_map_insert(map, &series->by_id);
         return series;
     }
     struct bpsr_fault fault;
@@ -54,6 +55,11 @@ static struct bpsr_series *need_series(struct bpsr_calls *calls, struct bpsr_id 
         fault = bpsr_no_memory;
     bpsr_member_report(calls->context->member, BPSR_NO_NODE, &fault);
     return NULL;
+}
+
+static struct bpsr_map *map_of(const struct bpsr_op *op) {
+    bool is_message = op->matching == BPSR_MATCH_SEND || op->matching == BPSR_MATCH_RECEIVE;
+    return is_message ? &op->calls->matcher.tags : &op->calls->matcher.names;
 }
 
 static void count_call(struct bpsr_op *op, struct bpsr_series *series) {
@@ -80,7 +86,7 @@ static struct bpsr_op *first_in_line(const struct bpsr_series *series) {
 
 /* False if the job has failed instead. */
 static bool enter_line(struct bpsr_op *op) {
-    if ((op->line = need_series(op->calls, op->address)) == NULL)
+    if ((op->line = need_series(op->calls, map_of(op), op->address)) == NULL)
         return false;
     if (op->line->line.next == NULL)
         bpsr_list_init(&op->line->line);
@@ -96,7 +102,7 @@ static bool leave_line(struct bpsr_op *op) {
     if (!bpsr_list_empty(&series->line))
         return true;
     if (series->calls == 0) {
-        bpsr_map_remove(&op->calls->matcher.series, &series->by_id);
+        bpsr_map_remove(map_of(op), &series->by_id);
         free(series);
     }
     return false;
@@ -114,14 +120,14 @@ static uint64_t circle_of(const struct bpsr_series *joins) {
 
 /* Sets op's circle, and returns its group's joins. */
 static struct bpsr_series *enter_circle(struct bpsr_op *op) {
-    struct bpsr_series *joins = need_series(op->calls, id_of_joins(op));
+    struct bpsr_series *joins = need_series(op->calls, map_of(op), id_of_joins(op));
     if (joins != NULL)
         op->circle = circle_of(joins);
     return joins;
 }
 
 static void note_lead(const struct bpsr_op *op) {
-    struct bpsr_series *joins = find_series(op->calls, id_of_joins(op));
+    struct bpsr_series *joins = find_series(map_of(op), id_of_joins(op));
     if (joins != NULL && circle_of(joins) == op->circle)
         joins->lead++;
 }
@@ -144,7 +150,7 @@ static void match_collective(struct bpsr_op *op) {
         bpsr_matcher_identify(op, op->address);
         return;
     }
-    struct bpsr_series *series = need_series(op->calls, within_group(op, op->name_id, NAMES));
+    struct bpsr_series *series = need_series(op->calls, map_of(op), within_group(op, op->name_id, NAMES));
     if (series == NULL)
         return;
     if (series->joins != joins->calls)
@@ -207,7 +213,7 @@ static void end_transient(struct bpsr_op *op) {
 
 /* It meets no other rank's call, so it is counted apart. */
 static void match_update(struct bpsr_op *op) {
-    struct bpsr_series *series = need_series(op->calls, within_group(op, op->name_id, UPDATES));
+    struct bpsr_series *series = need_series(op->calls, map_of(op), within_group(op, op->name_id, UPDATES));
     if (series == NULL || enter_circle(op) == NULL)
         return;
     count_call(op, series);
@@ -222,9 +228,39 @@ static void match_on_state(struct bpsr_op *op) {
     if (joins == NULL)
         return;
     struct bpsr_id key = within_group(op, op->name_id, NAMES);
-    const struct bpsr_series *series = find_series(op->calls, key);
+    const struct bpsr_series *series = find_series(map_of(op), key);
     op->call = series != NULL && series->joins == joins->calls ? series->calls : 0;
     op->anchor = (struct bpsr_anchor){.key = key, .era = era_after(joins, op->call) + 1};
+}
+
+/* ---- On the board ---- */
+
+static bool is_last_foreseen(const struct bpsr_op *op) {
+    const struct bpsr_matcher *matcher = &op->calls->matcher;
+    return matcher->foreseen.series != NULL && bpsr_id_equal(matcher->foreseen.name, op->name_id) &&
+           bpsr_id_equal(matcher->foreseen.group, bpsr_group_id(op->group));
+}
+
+bool bpsr_matcher_foresee(const struct bpsr_op *op, uint64_t *call) {
+    struct bpsr_matcher *matcher = &op->calls->matcher;
+    *call = 0;
+    if (op->is_transient)
+        return matcher->transient_calls > 0;
+    if (!is_last_foreseen(op))
+        matcher->foreseen = (struct bpsr_foreseen){
+            bpsr_group_id(op->group), op->name_id,
+            find_series(&matcher->names, within_group(op, op->name_id, NAMES)),
+            find_series(&matcher->names, id_of_joins(op))};
+    const struct bpsr_series *series = matcher->foreseen.series;
+    if (series == NULL || series->joins != matcher->foreseen.joins->calls)
+        return false;
+    *call = series->calls + 1;
+    return true;
+}
+
+void bpsr_matcher_count_foreseen(struct bpsr_op *op) {
+    struct bpsr_matcher *matcher = &op->calls->matcher;
+    op->call = op->is_transient ? ++matcher->transient_calls : ++matcher->foreseen.series->calls;
 }
 
 /* ---- Messages ---- */
@@ -232,7 +268,7 @@ static void match_on_state(struct bpsr_op *op) {
 static void match_message(struct bpsr_op *op) {
     uint32_t source = op->matching == BPSR_MATCH_SEND ? op->context->roster.node
                                                       : bpsr_job_rank_of(op->group, op->peer);
-    struct bpsr_series *series = need_series(op->calls, bpsr_id_with_number(op->address, source));
+    struct bpsr_series *series = need_series(op->calls, map_of(op), bpsr_id_with_number(op->address, source));
     if (series != NULL) {
         count_call(op, series);
         bpsr_matcher_identify(op, bpsr_id_with_number(series->by_id.id, op->call));
@@ -329,8 +365,7 @@ static void match_any_source(struct bpsr_op *op) {
     uint32_t size = bpsr_op_size(op);
     for (uint32_t i = 0; i < size; i++) {
         uint32_t rank = (op->calls->matcher.next_source + i) % size;
-        const struct bpsr_series *series = find_series(
-            op->calls, bpsr_id_with_number(op->address, bpsr_job_rank_of(op->group, rank)));
+        const struct bpsr_series *series = find_series(map_of(op), bpsr_id_with_number(op->address, bpsr_job_rank_of(op->group, rank)));
         if (series != NULL && series->offers > series->calls) {
             op->calls->matcher.next_source = rank + 1;
             op->peer = (int32_t)rank;
@@ -345,8 +380,8 @@ static void match_any_source(struct bpsr_op *op) {
  * one from any source, and those behind it that name theirs needn't wait once it is matched. */
 void bpsr_matcher_offer(struct bpsr_calls *calls, struct bpsr_id address, uint32_t source,
                         uint32_t call) {
-    struct bpsr_series *sends = need_series(calls, bpsr_id_with_number(address, source));
-    struct bpsr_series *line = find_series(calls, address);
+    struct bpsr_series *sends = need_series(calls, &calls->matcher.tags, bpsr_id_with_number(address, source));
+    struct bpsr_series *line = find_series(&calls->matcher.tags, address);
     if (sends == NULL || source >= calls->context->roster.size)
         return;
     sends->offers += (uint64_t)bpsr_max((int32_t)(call - (uint32_t)sends->offers), 0);
@@ -382,7 +417,7 @@ static void match_receive_or_send(struct bpsr_op *op) {
         bpsr_op_stop(op, NULL);
     else if (op->peer == BPSR_ANY_SOURCE)
         match_any_source(op);
-    else if (op->matching == BPSR_MATCH_RECEIVE && find_series(op->calls, op->address) != NULL)
+    else if (op->matching == BPSR_MATCH_RECEIVE && find_series(map_of(op), op->address) != NULL)
         await_offer(op); /* It must not take the message that an earlier receive would. */
     else
         match_message(op);
@@ -417,7 +452,8 @@ void bpsr_matcher_end(struct bpsr_op *op) {
 }
 
 void bpsr_matcher_init(struct bpsr_matcher *matcher) {
-    bpsr_map_init(&matcher->series);
+    bpsr_map_init(&matcher->names);
+    bpsr_map_init(&matcher->tags);
     bpsr_map_init(&matcher->calls);
     bpsr_list_init(&matcher->unmatched);
 }
@@ -427,6 +463,7 @@ static void free_series(struct bpsr_map_node *node) {
 }
 
 void bpsr_matcher_destroy(struct bpsr_matcher *matcher) {
-    bpsr_map_destroy(&matcher->series, free_series);
+    bpsr_map_destroy(&matcher->names, free_series);
+    bpsr_map_destroy(&matcher->tags, free_series);
     bpsr_map_destroy(&matcher->calls, NULL);
 }

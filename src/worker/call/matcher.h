@@ -11,7 +11,12 @@ enum {
 };
 
 struct bpsr_matcher {
-    struct bpsr_map series;
+    /* The series of collectives, which go with the board, and those of messages. */
+    struct bpsr_map names, tags;
+    struct bpsr_foreseen {
+        struct bpsr_id group, name;
+        struct bpsr_series *series, *joins;
+    } foreseen; /* The last, since the next call is likely to be of the same. */
     struct bpsr_map calls; /* The unfinished ones that meet other ranks', by identity. */
     uint32_t series_called;
     uint32_t transient_series; /* To the timeline, all transient names are one. */
@@ -28,6 +33,12 @@ void bpsr_matcher_destroy(struct bpsr_matcher *matcher);
 
 /* Gives op to bpsr_op_matched or bpsr_op_stop, now or later. */
 void bpsr_matcher_match(struct bpsr_op *op);
+
+/* For the thread that has the board. The first gives a collective's count, or 0 for a transient
+ * name, and is false if it would begin a series, which is core 0's work. The second takes that
+ * count. */
+bool bpsr_matcher_foresee(const struct bpsr_op *op, uint64_t *call);
+void bpsr_matcher_count_foreseen(struct bpsr_op *op);
 
 /* For one of the engine's own. */
 void bpsr_matcher_identify(struct bpsr_op *op, struct bpsr_id id);

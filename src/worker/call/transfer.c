@@ -7,10 +7,6 @@ static struct bpsr_leaning lean(const struct bpsr_op *op, int way, uint32_t rank
                                  op->context->roster.machine_of[bpsr_job_rank_of(op->group, rank)]};
 }
 
-static uint64_t block_bytes(const struct bpsr_op *op, const uint64_t *counts, uint32_t rank) {
-    return (counts != NULL ? counts[rank] : op->count) * bpsr_type_size(op->description.type);
-}
-
 /* For an operation that moves no blocks. */
 static struct bpsr_transfer whole(const struct bpsr_op *op) {
     struct bpsr_transfer transfer = {
@@ -52,7 +48,7 @@ static bool take_shared_blocks(struct bpsr_op *op, take_fn *take) {
             .leaning = lean(op, BPSR_LEAN_ONTO, rank),
             .shape = gathering ? BPSR_ONE_TO_ALL : BPSR_ALL_TO_ONE,
             .pivot = bpsr_job_rank_of(op->group, rank),
-            .bytes = block_bytes(op, gathering ? op->out_counts : op->in_counts, rank)};
+            .bytes = bpsr_op_block_bytes(op, gathering ? op->out_counts : op->in_counts, rank)};
         if (transfer.bytes == 0)
             continue;
         if (op->anchor.record_count > 0)
@@ -73,49 +69,11 @@ static bool take_shared_blocks(struct bpsr_op *op, take_fn *take) {
     return true;
 }
 
-/* What this rank sends to another, and gets from it, in a gather, a scatter or an all-to-all. */
-struct exchange {
-    uint64_t sent_bytes, received_bytes;
-};
-
-static struct exchange exchange_with(const struct bpsr_op *op, uint32_t rank) {
-    uint32_t root = op->description.root, self = bpsr_op_rank(op);
-    bool sends = true, receives = true;
-    if (op->description.collective == BPSR_COLLECTIVE_GATHER) {
-        sends = rank == root;
-        receives = self == root;
-    } else if (op->description.collective == BPSR_COLLECTIVE_SCATTER) {
-        sends = self == root;
-        receives = rank == root;
-    }
-    return (struct exchange){sends ? block_bytes(op, op->in_counts, rank) : 0,
-                             receives ? block_bytes(op, op->out_counts, rank) : 0};
-}
-
-static struct bpsr_id pair_id(const struct bpsr_op *op, uint32_t from, uint32_t to) {
-    return bpsr_id_with_number(op->id, (uint64_t)(from + 1) << 32 | to);
-}
-
-/* No rank knows every pair's size. So each adds a hash of what it sends and subtracts one of what
- * it expects, and the home sees 0 only if all pairs agree. */
-static uint64_t balance_of(const struct bpsr_op *op) {
-    uint32_t self = bpsr_op_rank(op);
-    uint64_t balance = 0;
-    for (uint32_t rank = 0; rank < bpsr_op_size(op); rank++) {
-        struct exchange exchange = exchange_with(op, rank);
-        if (exchange.sent_bytes > 0)
-            balance += bpsr_id_with_number(pair_id(op, self, rank), exchange.sent_bytes).low;
-        if (exchange.received_bytes > 0)
-            balance -= bpsr_id_with_number(pair_id(op, rank, self), exchange.received_bytes).low;
-    }
-    return balance;
-}
-
 static bool take_pair(struct bpsr_op *op, take_fn *take, uint32_t from, uint32_t to,
                       uint64_t offset, uint64_t bytes) {
     bool sending = from == bpsr_op_rank(op);
     return bytes == 0 || take(op, &(struct bpsr_transfer){
-                                      .id = pair_id(op, from, to),
+                                      .id = bpsr_op_pair_id(op, from, to),
                                       .partner = bpsr_job_rank_of(op->group, sending ? to : from),
                                       .leaning = lean(op, BPSR_LEAN_ONTO, to),
                                       .in = sending ? op->in + offset : NULL,
@@ -128,7 +86,7 @@ static bool take_paired_blocks(struct bpsr_op *op, take_fn *take) {
     uint64_t in_offset = 0, out_offset = 0;
     bool taken = true;
     for (uint32_t rank = 0; taken && rank < bpsr_op_size(op); rank++) {
-        struct exchange exchange = exchange_with(op, rank);
+        struct bpsr_exchange exchange = bpsr_op_exchange_with(op, rank);
         if (rank != self)
             taken = take_pair(op, take, self, rank, in_offset, exchange.sent_bytes) &&
                     take_pair(op, take, rank, self, out_offset, exchange.received_bytes);
@@ -139,17 +97,6 @@ static bool take_paired_blocks(struct bpsr_op *op, take_fn *take) {
         out_offset += exchange.received_bytes;
     }
     return taken;
-}
-
-bool bpsr_op_shares_blocks(const struct bpsr_op *op) {
-    return op->description.collective == BPSR_COLLECTIVE_ALL_GATHER ||
-           op->description.collective == BPSR_COLLECTIVE_REDUCE_SCATTER;
-}
-
-bool bpsr_op_pairs_blocks(const struct bpsr_op *op) {
-    return op->description.collective == BPSR_COLLECTIVE_GATHER ||
-           op->description.collective == BPSR_COLLECTIVE_SCATTER ||
-           op->description.collective == BPSR_COLLECTIVE_ALL_TO_ALL;
 }
 
 bool bpsr_op_find_home(struct bpsr_op *op, struct bpsr_transfer *home) {
@@ -163,7 +110,7 @@ bool bpsr_op_find_home(struct bpsr_op *op, struct bpsr_transfer *home) {
     home->route = BPSR_ROUTE_HOME;
     home->leaning = (struct bpsr_leaning){BPSR_LEAN_NOWHERE, 0};
     if (bpsr_op_pairs_blocks(op))
-        op->balance = balance_of(op);
+        op->balance = bpsr_op_balance(op);
     if (op->bytes > (merges ? BPSR_LARGEST_UNMERGED_BYTES : BPSR_UNSPLIT_BYTES) ||
         op->bytes > context->partition_bytes || bpsr_op_shares_blocks(op) ||
         bpsr_op_pairs_blocks(op) || op->anchor.record_count > 0 ||

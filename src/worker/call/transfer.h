@@ -4,6 +4,7 @@
 #ifndef BPSR_WORKER_TRANSFER_H
 #define BPSR_WORKER_TRANSFER_H
 
+#include "worker/objects/exchange.h"
 #include "worker/objects/partition.h"
 
 enum {
@@ -44,10 +45,6 @@ struct bpsr_transfer {
         offset; /* In the tensor or the block, if that is anchored: a whole number of records. */
     uint64_t block_count; /* The elements of a compressed block, which has records of its own. */
 };
-
-/* An all-gather or a reduce-scatter; and a gather, a scatter or an all-to-all. */
-bool bpsr_op_shares_blocks(const struct bpsr_op *op);
-bool bpsr_op_pairs_blocks(const struct bpsr_op *op);
 
 /* False for an operation that meets no other rank's. A home carries the tensor if that is small,
  * and there are then no other transfers. Sets the operation's balance. */

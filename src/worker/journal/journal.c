@@ -29,11 +29,11 @@ static void log_operation(const struct bpsr_journal *journal, const struct bpsr_
     bpsr_description_format(description, described, sizeof described);
     bpsr_log(&journal->context->log, BPSR_LOG_ERROR,
              "rank %u's last operations: %s %.3f s ago: %s, %s", journal->context->roster.node,
-             state, bpsr_seconds(now_ns(journal) - since_ns), bpsr_op_naming_label(naming).text,
+             state, bpsr_seconds(bpsr_max(now_ns(journal) - since_ns, 0)), bpsr_op_naming_label(naming).text,
              described);
 }
 
-static void log_last_operations(const struct bpsr_journal *journal) {
+void bpsr_journal_log_last(const struct bpsr_journal *journal) {
     uint64_t count = journal->finished_count, shown = 0;
     for (uint64_t i = count - (uint64_t)bpsr_min((int64_t)count, BPSR_REMEMBERED_OPERATIONS);
          i < count; i++) {
@@ -158,13 +158,7 @@ static void end_timeline(struct bpsr_journal *journal) {
 /* ---- The job ---- */
 
 void bpsr_journal_job_failed(struct bpsr_journal *journal) {
-    log_last_operations(journal);
     end_timeline(journal);
-}
-
-void bpsr_journal_group_failed(const struct bpsr_journal *journal, const struct bpsr_fault *fault) {
-    bpsr_log(&journal->context->log, BPSR_LOG_ERROR, "%s", fault->text);
-    log_last_operations(journal);
 }
 
 void bpsr_journal_job_left(struct bpsr_journal *journal) {
@@ -175,7 +169,8 @@ void bpsr_journal_job_left(struct bpsr_journal *journal) {
 /* ---- Operations ---- */
 
 void bpsr_journal_arrived(struct bpsr_journal *journal, struct bpsr_op *op) {
-    op->arrived_ns = now_ns(journal);
+    if (!op->has_boarded)
+        op->arrived_ns = now_ns(journal);
     journal->unfinished_count += !op->is_own;
     bpsr_list_append(&journal->unfinished, &op->in_journal);
 }
@@ -193,19 +188,23 @@ static bool is_worth_telling(const struct bpsr_journal *journal, const struct bp
             (op->status == BPSR_ERR_LEFT && op->peer != BPSR_ANY_SOURCE));
 }
 
+void bpsr_journal_remember(struct bpsr_journal *journal, const struct bpsr_op *op,
+                           int64_t ended_ns) {
+    journal->finished[journal->finished_count++ % BPSR_REMEMBERED_OPERATIONS] =
+        (struct bpsr_remembered){bpsr_op_naming(op), op->description, op->status, ended_ns};
+    if (op->status == 0 && journal->context->settings.telemetry_on)
+        bpsr_speed_count(&journal->speed, bpsr_op_tensor_bytes(op), op->arrived_ns, ended_ns);
+}
+
 void bpsr_journal_ended(struct bpsr_journal *journal, struct bpsr_op *op) {
     bpsr_list_remove(&op->in_journal);
     if (op->is_own)
         return;
     journal->unfinished_count--;
-    journal->finished[journal->finished_count++ % BPSR_REMEMBERED_OPERATIONS] =
-        (struct bpsr_remembered){bpsr_op_naming(op), op->description, op->status, now_ns(journal)};
-    if (op->status == 0 && journal->context->settings.telemetry_on)
-        bpsr_speed_count(&journal->speed, bpsr_op_tensor_bytes(op), op->arrived_ns,
-                         now_ns(journal));
+    bpsr_journal_remember(journal, op, now_ns(journal));
     if (is_worth_telling(journal, op)) {
         journal->told_of_operation = true;
-        log_last_operations(journal);
+        bpsr_journal_log_last(journal);
     }
     if (op->is_traced &&
         bpsr_timeline_end(&journal->timeline, traced_call(op), op->status == 0 ? NULL : "failed",
@@ -239,7 +238,7 @@ void bpsr_journal_report(const struct bpsr_journal *journal, struct bpsr_report 
             continue;
         struct bpsr_reported_call *call = &report->calls[report->call_count++];
         *call = (struct bpsr_reported_call){.operation = op->call > 0 ? op->id : op->address,
-                                            .waited_ns = now_ns(journal) - op->arrived_ns,
+                                            .waited_ns = bpsr_max(now_ns(journal) - op->arrived_ns, 0),
                                             .description = op->description};
         bpsr_text_copy(call->label, sizeof call->label, bpsr_op_label(op).text);
     }

@@ -49,8 +49,10 @@ void bpsr_journal_trace(struct bpsr_journal *journal, const struct bpsr_op *op, 
 void bpsr_journal_job_failed(struct bpsr_journal *journal);
 void bpsr_journal_job_left(struct bpsr_journal *journal);
 
-/* A group has timed out. */
-void bpsr_journal_group_failed(const struct bpsr_journal *journal, const struct bpsr_fault *fault);
+/* These two go with the board. The first is all that is told of a call that has run there. */
+void bpsr_journal_remember(struct bpsr_journal *journal, const struct bpsr_op *op,
+                           int64_t ended_ns);
+void bpsr_journal_log_last(const struct bpsr_journal *journal);
 
 /* Adds the unfinished operations. */
 void bpsr_journal_report(const struct bpsr_journal *journal, struct bpsr_report *report);

@@ -107,6 +107,7 @@ static void dialed(struct bpsr_dial *done) {
         return;
     }
     bpsr_connection_tune(&done->connection, &lanes->context->settings);
+    done->connection.board = lane->number == BPSR_FIRST_LOCAL_LANE ? lanes->board : NULL;
     if (!bpsr_uplinks_add(lane->dialled_into, lane->number, &done->connection,
                           &lanes->uplink_watcher))
         bpsr_member_report_no_memory(lanes->context->member);

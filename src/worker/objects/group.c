@@ -12,6 +12,7 @@ void bpsr_group_destroy(bpsr_group *group) {
     if (group == NULL || atomic_fetch_sub(&group->references, 1) > 1)
         return;
     free(group->locale);
+    free(group->table);
     free(group);
 }
 

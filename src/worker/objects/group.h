@@ -15,6 +15,7 @@ struct bpsr_group {
     struct bpsr_id id;
     uint32_t rank, size;
     struct bpsr_locale *locale;
+    struct bpsr_table *table; /* NULL unless it has one on the board. From malloc. */
     /* bpsr-doctor sets this before a group's first operation, to measure one link. */
     struct bpsr_leaning pin;
     struct bpsr_list accounts, in_ledger; /* The ledger's, on core 0. */

@@ -42,6 +42,8 @@ struct bpsr_op {
     /* On core 0, with its outcome. It takes over the engine's reference. */
     void (*ended)(struct bpsr_op *op);
     bool is_own; /* The engine has made it, and no caller sees it. */
+    bool is_blocking; /* Its caller is about to wait for it. */
+    bool has_boarded; /* It had the board from arrived_ns on. */
 
     /* What the call is matched by. A refused call has these too. */
     bool is_transient;

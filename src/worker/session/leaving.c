@@ -135,6 +135,7 @@ void bpsr_job_wind_down(bpsr_job *job) {
 
 static void deliver_leave(struct bpsr_mail *mail) {
     bpsr_job *job = BPSR_CONTAINER(mail, bpsr_job, leave_mail);
+    bpsr_boarding_evict(&job->calls);
     job->must_leave = true;
     bpsr_job_wind_down(job);
 }

@@ -31,9 +31,12 @@ static void on_failed(struct bpsr_member *member, const struct bpsr_fault *fault
         bpsr_job_wind_down(job);
         return;
     }
+    bpsr_boarding_evict(&job->calls);
     job->context.fault = *fault;
-    if (fault->status != BPSR_ERR_REGROUP)
+    if (fault->status != BPSR_ERR_REGROUP) {
+        bpsr_boarding_log(&job->calls);
         bpsr_journal_job_failed(&job->calls.journal);
+    }
     bpsr_gate_open(&job->failed);
     bpsr_gate_open(&job->joined);
     if (job->sched_running)
@@ -178,9 +181,13 @@ static bool on_roster(bpsr_job *job, struct bpsr_codec *body) {
         return false;
     if (bpsr_local_ranks_init(&context->local_ranks, roster))
         context->locale = bpsr_locale_new(&context->local_ranks, roster, NULL, roster->size, NULL);
-    if (context->locale == NULL)
+    if (context->locale == NULL) {
         bpsr_member_report_no_memory(&job->member);
-    else if (roster->serves)
+        return true;
+    }
+    bpsr_board_make(&job->calls.boarding.board);
+    job->server.board = context->local_ranks.own_index == 0 ? job->lanes.board : NULL;
+    if (roster->serves)
         bpsr_server_serve(&job->server, roster);
     else if (context->local_ranks.count == 1 || bpsr_server_prepare(&job->server, roster))
         bpsr_member_send_service(&job->member,
@@ -252,6 +259,7 @@ static bool on_settled(bpsr_job *job, bool is_start) {
         return true;
     if (job->context.roster.node == 0)
         log_start(job);
+    bpsr_board_attend(&job->calls.boarding.board);
     bpsr_gate_open(&job->started);
     bpsr_gate_open(&job->joined);
     bpsr_calls_open(&job->calls);
@@ -304,9 +312,10 @@ static bool on_frame(struct bpsr_member *member, const struct bpsr_frame *frame,
 /* ---- The others' news ---- */
 
 static void on_census(struct bpsr_census *census) {
-    const struct bpsr_calls *calls = &BPSR_CONTAINER(census, bpsr_job, census)->calls;
+    struct bpsr_calls *calls = &BPSR_CONTAINER(census, bpsr_job, census)->calls;
     census->report.operations = calls->operations;
     census->report.operation_bytes = calls->operation_bytes;
+    bpsr_boarding_report(calls, &census->report);
     bpsr_journal_report(&calls->journal, &census->report);
 }
 
@@ -387,6 +396,7 @@ int bpsr_job_prepare(bpsr_job *job, struct bpsr_fault *fault) {
     job->context.member = &job->member;
     job->lanes.context = job->calls.context = &job->context;
     job->lanes.relay = &job->server;
+    job->lanes.board = &job->calls.boarding.board.fd;
     job->lanes.handler = &handler;
     job->calls.lanes = &job->lanes;
     job->calls.device = &job->staging.way;

@@ -65,6 +65,11 @@ int64_t bpsr_host_cipher_reactors(const char *interface, int64_t sharers) {
     return 1;
 }
 
+/* Each way of waiting gets its turn. */
+void bpsr_host_allowance(struct bpsr_allowance *allowance) {
+    *allowance = (struct bpsr_allowance){{7}, dice_one_in(&world.dice, 3) ? 1 : INT64_MAX};
+}
+
 int bpsr_ancestor_who_set(const char *name) {
     (void)name;
     return BPSR_UNKNOWN_ANCESTOR;

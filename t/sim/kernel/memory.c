@@ -9,6 +9,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "reactor/arena.h"
+
 enum {
     JUNK = 0xa5,
     MOST_JUNK_BYTES = 1024,
@@ -160,8 +162,8 @@ LIBC(void, free, (void *memory)) {
 
 /* ---- Shared memory ---- */
 
-/* Real memory, mapped once for its writer and once for all its readers. Mapping it and touching
- * its pages would be most of a run's time, so later runs take it over as it is. */
+/* Real memory, mapped once for its writers and once for all its readers. Mapping it and touching
+ * its pages would be most of a run's time, so later runs take an arena over as it is. */
 struct region {
     struct region *next;
     size_t bytes;
@@ -195,6 +197,8 @@ static struct region *take_region(size_t bytes) {
         close(fd);
         regions = region;
     }
+    if (bytes != bpsr_block_offset(BPSR_ARENA_BLOCKS))
+        madvise(region->writable, bytes, MADV_REMOVE);
     region->taken = true;
     return region;
 }

@@ -13,7 +13,10 @@ struct packet {
     struct bpsr_list node;
     enum packet_kind kind;
     int64_t arrival_ns;
-    struct sim_file *attachment;
+    struct attachment {
+        struct sim_file *files[BPSR_MOST_ATTACHED];
+        size_t count;
+    } attachment;
     size_t length, taken;
     uint8_t bytes[];
 };
@@ -32,8 +35,8 @@ static struct packet *new_packet(enum packet_kind kind, size_t length) {
 
 static void drop_packet(struct sim_socket *to, struct packet *packet) {
     to->unread_bytes -= (int64_t)(packet->length - packet->taken);
-    if (packet->attachment != NULL)
-        file_release(packet->attachment);
+    for (size_t i = 0; i < packet->attachment.count; i++)
+        file_release(packet->attachment.files[i]);
     bpsr_list_remove(&packet->node);
     sim_free(packet);
 }
@@ -247,11 +250,11 @@ int sim_send(int fd, const struct msghdr *message) {
     size_t length = split((size_t)bpsr_min(room, (int64_t)length_of(message)));
     struct packet *packet = new_packet(PACKET_DATA, length);
     copy(message, 0, packet->bytes, length, false);
-    if (control != NULL) {
+    for (size_t i = 0; control != NULL && CMSG_LEN(i * sizeof(int)) < control->cmsg_len; i++) {
         int attached;
-        memcpy(&attached, CMSG_DATA(control), sizeof attached);
-        packet->attachment = file_find(attached, NULL);
-        packet->attachment->references++;
+        memcpy(&attached, CMSG_DATA(control) + i * sizeof attached, sizeof attached);
+        packet->attachment.files[packet->attachment.count++] = file_find(attached, NULL);
+        packet->attachment.files[i]->references++;
     }
     sim_record(XXH3_64bits(packet->bytes, length));
     if (world.verbose)
@@ -261,22 +264,24 @@ int sim_send(int fd, const struct msghdr *message) {
     return (int)length;
 }
 
-static void hand_over(struct sim_file *attachment, struct msghdr *message, size_t room) {
-    if (room < CMSG_LEN(sizeof(int))) {
-        file_release(attachment);
-        message->msg_flags |= MSG_CTRUNC;
-        return;
-    }
-    int fd = file_install(attachment);
-    if (fd < 0) {
-        message->msg_flags |= MSG_CTRUNC;
-        return;
-    }
+/* Those after the first that finds no room are lost. */
+static void hand_over(const struct attachment *attachment, struct msghdr *message, size_t room) {
     struct cmsghdr *control = message->msg_control;
-    control->cmsg_len = message->msg_controllen = CMSG_LEN(sizeof fd);
-    control->cmsg_level = SOL_SOCKET;
-    control->cmsg_type = SCM_RIGHTS;
-    memcpy(CMSG_DATA(control), &fd, sizeof fd);
+    for (size_t i = 0; i < attachment->count; i++) {
+        int fd = -1;
+        if ((message->msg_flags & MSG_CTRUNC) || room < CMSG_LEN((i + 1) * sizeof fd))
+            file_release(attachment->files[i]);
+        else
+            fd = file_install(attachment->files[i]);
+        if (fd < 0) {
+            message->msg_flags |= MSG_CTRUNC;
+            continue;
+        }
+        control->cmsg_len = message->msg_controllen = CMSG_LEN((i + 1) * sizeof fd);
+        control->cmsg_level = SOL_SOCKET;
+        control->cmsg_type = SCM_RIGHTS;
+        memcpy(CMSG_DATA(control) + i * sizeof fd, &fd, sizeof fd);
+    }
 }
 
 int sim_receive(int fd, struct msghdr *message) {
@@ -285,26 +290,25 @@ int sim_receive(int fd, struct msghdr *message) {
         return socket->receiving_ended ? 0 : socket->was_reset ? -take_error(socket) : -EAGAIN;
     size_t wanted = split((size_t)bpsr_min(socket->unread_bytes, (int64_t)length_of(message)));
     size_t length = 0, control_room = message->msg_controllen;
-    struct sim_file *attachment = NULL;
+    struct attachment attachment = {0};
     message->msg_controllen = 0;
     message->msg_flags = 0;
     BPSR_LIST_EACH (node, &socket->arrived) {
-        if (length == wanted || attachment != NULL)
+        if (length == wanted || attachment.count > 0)
             break;
         struct packet *packet = BPSR_CONTAINER(node, struct packet, node);
         size_t part = packet->length - packet->taken;
         part = part < wanted - length ? part : wanted - length;
         copy(message, length, packet->bytes + packet->taken, part, true);
         attachment = packet->attachment;
-        packet->attachment = NULL;
+        packet->attachment.count = 0;
         packet->taken += part;
         socket->unread_bytes -= (int64_t)part;
         length += part;
         if (packet->taken == packet->length)
             drop_packet(socket, packet);
     }
-    if (attachment != NULL)
-        hand_over(attachment, message, control_room);
+    hand_over(&attachment, message, control_room);
     file_notify(&socket->peer->file);
     sim_current_process()->received_bytes += (int64_t)length;
     return (int)length;

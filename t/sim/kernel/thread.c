@@ -284,13 +284,27 @@ static long futex_wait(const _Atomic uint32_t *word, uint32_t value,
     return 0;
 }
 
-static long futex_wake(const void *word) {
-    BPSR_LIST_EACH (node, &current->process->threads) {
+static void wake_within(const struct sim_process *process, const void *word) {
+    BPSR_LIST_EACH (node, &process->threads) {
         struct sim_thread *thread = BPSR_CONTAINER(node, struct sim_thread, in_process);
         if (thread->futex == word)
             thread_wake(thread);
     }
+}
+
+static long futex_wake(const void *word, bool is_private) {
+    if (is_private) {
+        wake_within(current->process, word);
+    } else {
+        BPSR_LIST_EACH_OF (struct sim_process, in_world, process, &world.processes)
+            wake_within(process, word);
+    }
     thread_maybe_yield();
+    return 0;
+}
+
+LIBC(int, sched_yield, (void)) {
+    sim_sleep(50 * BPSR_MICROSECOND);
     return 0;
 }
 
@@ -304,7 +318,9 @@ LIBC(long, syscall, (long number, ...)) {
     uint32_t value = va_arg(arguments, uint32_t);
     const struct timespec *deadline = va_arg(arguments, const struct timespec *);
     va_end(arguments);
-    if (operation != FUTEX_WAIT_BITSET_PRIVATE && operation != FUTEX_WAKE_PRIVATE)
+    if ((operation & FUTEX_CMD_MASK) == FUTEX_WAKE)
+        return futex_wake(word, operation & FUTEX_PRIVATE_FLAG);
+    if ((operation & FUTEX_CMD_MASK) != FUTEX_WAIT_BITSET)
         sim_fail("the simulator has no futex operation %d", operation);
-    return operation == FUTEX_WAKE_PRIVATE ? futex_wake(word) : futex_wait(word, value, deadline);
+    return futex_wait(word, value, deadline);
 }

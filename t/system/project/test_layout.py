@@ -8,7 +8,7 @@ import pytest
 
 SRC = Path(__file__).resolve().parents[3] / "src"
 LAYERS = ["base", "reactor", "ops", "net", "server", "observer", "sched", "cuda", "worker"]
-WORKER_PARTS = ["objects", "lanes", "journal", "call", "gpu", "session", "api"]
+WORKER_PARTS = ["objects", "lanes", "journal", "board", "call", "gpu", "session", "api"]
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
