@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #define WARNING_PERIOD_NS (60 * BPSR_SECOND)
+#define LAST_CALL_NS (30 * BPSR_SECOND)
 
 /* A rank in bpsr_join. */
 struct joiner {
@@ -37,6 +38,8 @@ static void patience_ran_out(struct bpsr_timer *timer) {
     struct bpsr_failure failure;
     bpsr_home_explain_absence(home->slot, &failure);
     if (home->slot->slots->core->now_ns >= home->deadline_ns) {
+        if (home->is_deserted)
+            bpsr_home_explain_mismatch(home->slot, &failure);
         bpsr_slot_fail(home->slot, &failure);
         return;
     }
@@ -50,18 +53,28 @@ static void patience_ran_out(struct bpsr_timer *timer) {
 }
 
 /* True if the home needs a rank that has left, and so is gone. One that has found that rank's call
- * wrong is kept for those still to come: that is probably why it left, and explains more. */
+ * wrong is kept for those still to come: that is probably why it left, and explains more. But not
+ * for long, since the leaver may have failed a join that would have excused them. */
 static bool fail_without_leavers(struct bpsr_slot *slot) {
     struct bpsr_slots *slots = slot->slots;
+    uint32_t leavers = 0;
     BPSR_EACH_PART (part, slot) {
-        if (!bpsr_rank_set_has(&slots->leavers, part->rank) ||
-            (slot->state == BPSR_SLOT_SPOILED && part->presence == BPSR_PRESENT))
+        if (!bpsr_rank_set_has(&slots->leavers, part->rank))
             continue;
+        if (slot->state == BPSR_SLOT_SPOILED && part->presence == BPSR_PRESENT) {
+            leavers++;
+            continue;
+        }
         struct bpsr_failure failure;
         bpsr_home_explain_leaver(slot, part, &failure);
         slots->core->counters.slots_abandoned++;
         bpsr_slot_fail(slot, &failure);
         return true;
+    }
+    if (leavers > 0 && leavers < slot->present) {
+        slot->home->is_deserted = true;
+        slot->home->deadline_ns = bpsr_min(slot->home->deadline_ns, slots->core->now_ns + LAST_CALL_NS);
+        be_patient(slot->home);
     }
     return false;
 }

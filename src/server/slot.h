@@ -60,6 +60,7 @@ struct bpsr_home {
     int64_t opened_ns, deadline_ns;
     int64_t entered_ns; /* By the latest rank. */
     uint64_t balance;
+    bool is_deserted; /* It is spoiled, and some wait in it although a rank has left. */
     uint16_t excused;
     uint16_t refuser, last_opener; /* The first is the rank whose refusal the terms have. */
     uint64_t last_lead;            /* For a join: that rank's balance, */

@@ -134,6 +134,10 @@ void layout_make(struct scenario *scenario, int size) {
     scenario->machine_count = (int)dice_between(dice, size > LARGE_JOB_RANKS ? size / 16 : 1,
                                                 dice_one_in(dice, 4) ? size : (size + 2) / 2);
     int server_count = dice_one_in(dice, 2) && !scenario->has_losses ? 0 : 1 + dice_below(dice, 4);
+    if (scenario->suits_board) {
+        scenario->machine_count = size > 2 && dice_one_in(dice, 4) ? 2 : 1;
+        server_count *= scenario->machine_count > 1;
+    }
     if (scenario->machine_count > LARGE_JOB_RANKS)
         server_count = 4;
     scenario->has_daemon_scheduler = dice_one_in(dice, 2) || scenario->has_losses;

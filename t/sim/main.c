@@ -21,7 +21,7 @@ enum {
 struct options {
     uint64_t first, last;
     int size, machines;
-    bool verbose, twice, gentle, losses, elastic, jobs;
+    bool verbose, twice, gentle, losses, board, elastic, jobs;
 };
 
 static char epitaph[128];
@@ -51,7 +51,7 @@ static uint64_t run_seed(uint64_t seed, const struct options *options, struct ta
     struct scenario scenario = {.dice = {mix(seed, 0)},
                                 .tally = tally,
                                 .is_gentle = options->gentle,
-                                .has_losses = options->losses};
+                                .has_losses = options->losses, .suits_board = options->board};
     struct sim_weather weather = weather_make(&scenario.dice);
     if (options->machines > 0)
         weather = (struct sim_weather){.scheduling_ns = BPSR_MICROSECOND,
@@ -110,7 +110,7 @@ static bool parse_options(int argc, char **argv, struct options *options) {
                                           {"jobs", no_argument, NULL, 'j'},
                                           {"ranks", required_argument, NULL, 'r'},
                                           {"machines", required_argument, NULL, 'm'},
-                                          {"losses", no_argument, NULL, 'l'},
+                                          {"losses", no_argument, NULL, 'l'},{"board", no_argument, NULL, 'b'},
                                           {0}};
     char *rest;
     uint64_t size;
@@ -119,6 +119,7 @@ static bool parse_options(int argc, char **argv, struct options *options) {
         options->twice |= option == 't';
         options->gentle |= option == 'g';
         options->losses |= option == 'l';
+        options->board |= option == 'b';
         options->elastic |= option == 'e';
         options->jobs |= option == 'j';
         if (option != 'r' && option != 'm' && option != '?')
@@ -131,7 +132,7 @@ static bool parse_options(int argc, char **argv, struct options *options) {
                               : options->size > 512)
         return false;
     if (options->elastic + options->jobs +
-            (options->gentle || options->losses || options->size > 0) >
+            (options->gentle || options->losses || options->board || options->size > 0) >
         1)
         return false;
     if (optind != argc - 1 || !parse_number(argv[optind], &rest, &options->first))
@@ -160,7 +161,7 @@ int main(int argc, char **argv) {
     struct options options = {0};
     if (!parse_options(argc, argv, &options)) {
         fprintf(stderr,
-                "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--losses] "
+                "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--losses | --board] "
                 "[--ranks 1..512] | "
                 "--machines 1..512 --ranks 1..4096] "
                 "SEED[-LAST]\n",
@@ -178,7 +179,7 @@ int main(int argc, char **argv) {
                  : options.jobs   ? " --jobs"
                  : options.gentle ? " --gentle"
                                   : "",
-                 options.losses ? " --losses" : "", options.size > 0 ? " --ranks " : "",
+                 options.losses ? " --losses" : options.board ? " --board" : "", options.size > 0 ? " --ranks " : "",
                  options.size, seed);
         setitimer(ITIMER_PROF,
                   &(struct itimerval){.it_value.tv_sec = CPU_SECONDS_PER_SEED + options.machines},
@@ -199,11 +200,11 @@ int main(int argc, char **argv) {
         return 0;
     }
     printf("%" PRIu64 " seeds passed (%" PRIu64 " with faults), %" PRIu64 " ranks; calls: %" PRIu64
-           " exact, %" PRIu64 " mismatched, %" PRIu64 " failed; %" PRIu64 " exact states, %" PRIu64
+           " exact, %" PRIu64 " mismatched, %" PRIu64 " failed, %" PRIu64 " on the board; %" PRIu64 " exact states, %" PRIu64
            " changes of servers; outlived %" PRIu64 " servers and %" PRIu64 " schedulers; %" PRIu64
            " resets; trace %016" PRIx64 "\n",
            tally.quiet_seeds + tally.faulted_seeds, tally.faulted_seeds, tally.ranks,
-           tally.exact_calls, tally.mismatched_calls, tally.failed_calls, tally.exact_states,
+           tally.exact_calls, tally.mismatched_calls, tally.failed_calls, tally.board_calls, tally.exact_states,
            tally.changes_of_servers, tally.lost_servers, tally.lost_schedulers, tally.resets,
            all_traces);
     return 0;

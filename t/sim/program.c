@@ -9,6 +9,7 @@
 enum {
     MOST_ROUNDS = 5,
     MOST_PER_ROUND = 6,
+    MOST_BOARD_ROUNDS = 40,
     MOST_PER_FEATURE = 2,
     MOST_SENDERS = 4,
     MOST_PARTITIONS = 48,
@@ -75,7 +76,7 @@ static struct operation *add_operation(const struct author *author, int group, i
                                     .round = author->round,
                                     .calls = sim_allocate(most_calls * sizeof(struct call))};
     operation->salt = dice_roll(author->dice);
-    operation->name = names[dice_below(author->dice, BPSR_COUNT(names))];
+    operation->name = names[dice_below(author->dice, scenario->suits_board ? 5 : BPSR_COUNT(names))];
     return operation;
 }
 
@@ -86,7 +87,7 @@ static struct call *add_call(const struct author *author, struct operation *oper
         .operation = operation, .terms = terms, .member = member, .round = author->round};
     call->priority = (int)dice_between(author->dice, -author->most_priority, author->most_priority);
     call->is_in_place = dice_one_in(author->dice, 3);
-    call->is_queued = dice_one_in(author->dice, 8);
+    call->is_queued = dice_one_in(author->dice, author->scenario->suits_board ? 100 : 8);
     return call;
 }
 
@@ -256,12 +257,19 @@ static void make_operations(struct author *author) {
     int weights[BPSR_COUNT(features)], total = 0;
     for (size_t i = 0; i < BPSR_COUNT(features); i++)
         total += weights[i] = dice_below(dice, 4) < features[i].seeds_in_4 ? features[i].weight : 0;
-    scenario->operations = sim_allocate((size_t)MOST_ROUNDS * MOST_PER_ROUND * MOST_PER_FEATURE *
+    if (scenario->suits_board) {
+        total += 3 * weights[0];
+        weights[0] *= 4;
+    }
+    scenario->operations = sim_allocate((size_t)MOST_BOARD_ROUNDS * MOST_PER_ROUND * MOST_PER_FEATURE *
                                         sizeof(struct operation));
     /* A large job takes so long to start that it should do plenty. */
     int rounds = scenario->size > USUAL_RANKS ? MOST_ROUNDS : 1 + dice_below(dice, MOST_ROUNDS);
+    if (scenario->suits_board)
+        rounds *= MOST_BOARD_ROUNDS / MOST_ROUNDS;
     for (author->round = 0; author->round < rounds; author->round++) {
-        for (int left = 1 + dice_below(dice, MOST_PER_ROUND); left > 0; left--) {
+        int most = !scenario->suits_board ? MOST_PER_ROUND : dice_one_in(dice, 4) ? 3 : 1;
+        for (int left = 1 + dice_below(dice, most); left > 0; left--) {
             size_t feature = 0;
             for (int lot = dice_below(dice, total); lot >= weights[feature]; feature++)
                 lot -= weights[feature];
@@ -313,7 +321,7 @@ static void add_steps(struct scenario *scenario, struct call *call, int64_t diso
     step.waits = true;
     step.round = call->operation->round;
     step.order = dice_between(&scenario->dice, 0, disorder);
-    if (call->terms.kind != JOIN && dice_one_in(&scenario->dice, 4))
+    if (call->terms.kind != JOIN && dice_one_in(&scenario->dice, scenario->suits_board ? 40 : 4))
         step.round++;
     insert_step(node, step);
 }
@@ -339,16 +347,16 @@ void program_make(struct scenario *scenario) {
     struct dice *dice = &scenario->dice;
     struct author author = {.scenario = scenario, .dice = dice};
     /* Only large tensors have partitions of many pieces, but they take most of the time. */
-    bool is_heavy = dice_one_in(dice, 20);
+    bool is_heavy = dice_one_in(dice, scenario->suits_board ? 6 : 20);
     author.most_bytes = is_heavy ? 1536 * BPSR_KIB : 192 * BPSR_KIB;
     if (scenario->partition_bytes > 0)
         author.most_bytes =
             bpsr_min(author.most_bytes, MOST_PARTITIONS * scenario->partition_bytes);
     author.usual_least_bytes = author.most_bytes / (is_heavy ? 6 : 96);
-    author.mismatch_odds = dice_one_in(dice, 3) ? 4 : 0;
+    author.mismatch_odds = !dice_one_in(dice, 3) ? 0 : scenario->suits_board ? 10 : 4;
     author.most_priority = dice_below(dice, 4);
     scenario->leaver =
-        dice_one_in(dice, 6) && !scenario->is_gentle ? dice_below(dice, scenario->size) : NONE;
+        dice_one_in(dice, scenario->suits_board ? 3 : 6) && !scenario->is_gentle ? dice_below(dice, scenario->size) : NONE;
     make_groups(scenario);
     make_operations(&author);
     make_steps(scenario);

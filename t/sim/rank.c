@@ -1,6 +1,7 @@
 /* A trainer: it follows its steps through the public API, and shows the oracle every outcome. */
 #include "base/id.h"
 #include "scenario.h"
+#include "worker/session/job.h"
 
 struct trainer {
     struct node *node;
@@ -58,7 +59,7 @@ static int begin(const struct trainer *trainer, struct call *call) {
         BPSR_OPTIONS(.name = operation->name, .priority = call->priority,
                      .layout = call->terms.layout, .group = trainer->groups[operation->group],
                      .user = call, .queue = call->is_queued ? trainer->queue : NULL,
-                     .memory = call->is_invalid ? -1 : 0, .transient = is_transient(call));
+                     .memory = call->is_invalid ? -1 : 0, .transient = is_transient(call), .blocking = trainer->scenario->suits_board && dice_one_in(&trainer->node->dice, 2));
     size_t count = tensors_block_count(call, 0, 0);
     switch (call->terms.kind) {
     case SEND:
@@ -82,6 +83,24 @@ static void conclude(const struct trainer *trainer, struct call *call) {
     tensors_retire(call);
 }
 
+static void *help(void *argument) {
+    struct call *call = argument;
+    bpsr_wait_for(call->handle, -1);
+    call->has_helper = false;
+    return NULL;
+}
+
+/* The trainer's later calls, and its shutdown, then meet this one on the board. */
+static void vary_waiting(const struct trainer *trainer, struct call *call) {
+    int way = dice_below(&trainer->node->dice, 100);
+    if (way == 0) {
+        bpsr_wait_for(call->handle, dice_below(&trainer->node->dice, 2));
+    } else if (way < 16) {
+        call->has_helper = true;
+        sim_start_thread(help, call);
+    }
+}
+
 static void make_call(const struct trainer *trainer, struct call *call) {
     tensors_prepare(trainer->scenario, call, &trainer->node->dice);
     sim_say("calls %s, priority %d%s", call_label(call).text, call->priority,
@@ -93,6 +112,8 @@ static void make_call(const struct trainer *trainer, struct call *call) {
     call->refused = call->status != 0;
     if (call->refused)
         conclude(trainer, call);
+    else if (trainer->scenario->suits_board && call->handle != NULL)
+        vary_waiting(trainer, call);
 }
 
 static void finish_call(const struct trainer *trainer, struct call *call) {
@@ -106,6 +127,8 @@ static void finish_call(const struct trainer *trainer, struct call *call) {
     }
     if (bpsr_wait_for(call->handle, -1) == 0 && call->terms.kind >= COLLECTIVE_KINDS)
         call->found_peer = bpsr_op_peer(call->handle);
+    while (call->has_helper)
+        sim_sleep(10 * BPSR_MICROSECOND);
     call->status = bpsr_wait(call->handle);
     trainer->node->awaited = NULL;
     conclude(trainer, call);
@@ -122,8 +145,9 @@ static void finish_calls(const struct trainer *trainer, int last_round) {
 static void compute(const struct trainer *trainer) {
     struct node *node = trainer->node;
     faults_pass_milestone(trainer->scenario);
+    int64_t longest_ns = (trainer->scenario->suits_board ? 300 : 50) * BPSR_MILLISECOND;
     if (dice_one_in(&node->dice, trainer->pause_odds))
-        sim_sleep(dice_spread(&node->dice, BPSR_MICROSECOND, 50 * BPSR_MILLISECOND));
+        sim_sleep(dice_spread(&node->dice, BPSR_MICROSECOND, longest_ns));
     int64_t overslept_ns = node->overslept_ns;
     node->overslept_ns = 0;
     if (overslept_ns > 0)
@@ -191,6 +215,7 @@ static void train(struct trainer *trainer) {
     trainer->state = state_begin(node);
     follow_steps(trainer);
     state_end(trainer->state);
+    trainer->scenario->tally->board_calls += node->job->calls.boarding.calls_run;
     bpsr_info info = BPSR_INFO_INIT;
     if (node->rank == 0 && bpsr_get_info(node->job, &info) == 0)
         trainer->scenario->tally->changes_of_servers += info.epoch - 1;
@@ -200,7 +225,7 @@ void rank_main(void *argument) {
     struct node *node = argument;
     struct scenario *scenario = node->scenario;
     struct trainer trainer = {.node = node, .scenario = scenario};
-    trainer.pause_odds = dice_below(&node->dice, 8);
+    trainer.pause_odds = dice_below(&node->dice, 8) * (scenario->suits_board ? 8 : 1);
     bpsr_config config = {.struct_size = sizeof config,
                           .rank = node->rank,
                           .size = scenario->address[0] != '\0' ? scenario->size : 0,

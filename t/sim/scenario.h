@@ -102,6 +102,7 @@ struct call {
 
     /* While it runs. */
     bool made, refused, finished;
+    bool has_helper; /* A second thread is waiting for it. */
     int status;
     int found_peer;
     bpsr_op *handle;
@@ -147,7 +148,7 @@ struct node {
 /* What the seeds have done, so that a reader can see that they did something. */
 struct tally {
     uint64_t quiet_seeds, faulted_seeds, ranks, exact_calls, mismatched_calls, failed_calls;
-    uint64_t exact_states, changes_of_servers, lost_servers, lost_schedulers, resets;
+    uint64_t board_calls, exact_states, changes_of_servers, lost_servers, lost_schedulers, resets;
     struct elastic_tally {
         uint64_t seeds, finished, generations, losses, newcomers, exact_steps;
     } elastic;
@@ -166,6 +167,7 @@ struct scenario {
     struct dice dice;
     struct tally *tally;
     bool has_losses; /* It has servers and a bpsr-sched, and loses them often. */
+    bool suits_board; /* Its ranks share few machines, and mostly make one call at a time. */
     bool is_gentle;  /* No severe fault and no early leaver, whatever the seed would choose. */
 
     int size, machine_count, node_count; /* Nodes are the ranks, and then the daemons. */

@@ -93,6 +93,9 @@ void sim_provide_file(const void *bytes, size_t length);
 struct sim_process *sim_current_process(void);
 void sim_sleep(int64_t duration_ns);
 
+/* Another of the current process. It must end before the main one. */
+void sim_start_thread(void *(*run)(void *argument), void *argument);
+
 /* As sendmsg and recvmsg, but failures are -errno. */
 int sim_send(int fd, const struct msghdr *message);
 int sim_receive(int fd, struct msghdr *message);

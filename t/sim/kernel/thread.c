@@ -173,6 +173,10 @@ struct sim_thread *thread_start(struct sim_process *process, int64_t delay_ns,
     return thread;
 }
 
+void sim_start_thread(void *(*run)(void *argument), void *argument) {
+    thread_start(current->process, 0, run, argument);
+}
+
 void thread_park(int64_t deadline_ns) {
     current->parked = true;
     if (deadline_ns != BPSR_NEVER)
