@@ -35,6 +35,10 @@ AC_ARG_WITH([jemalloc],
 BPSR_CFLAGS="-std=c11 -pthread -ffp-contract=off -fno-strict-aliasing"
 BPSR_CFLAGS="$BPSR_CFLAGS -Wall -Wextra -Wshadow -Wformat=2"
 BPSR_CFLAGS="$BPSR_CFLAGS -Wstrict-prototypes -Wmissing-prototypes -Wundef -Wwrite-strings"
+# gcc clears and copies structs with x86's string instructions, which are slow to start.
+saved_CFLAGS=$CFLAGS CFLAGS="$CFLAGS -Werror -mstringop-strategy=libcall"
+AC_COMPILE_IFELSE([AC_LANG_SOURCE([])], [BPSR_CFLAGS="$BPSR_CFLAGS -mstringop-strategy=libcall"])
+CFLAGS=$saved_CFLAGS
 AS_IF([test "$enable_werror" = yes], [BPSR_CFLAGS="$BPSR_CFLAGS -Werror"])
 AS_IF([test "$with_sanitizer" != no], [
   BPSR_CFLAGS="$BPSR_CFLAGS -fsanitize=$with_sanitizer -fno-sanitize-recover=all"

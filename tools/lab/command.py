@@ -23,6 +23,7 @@ from lab.scenarios.elastic import ELASTIC_SCENARIOS
 from lab.scenarios.frameworks import FRAMEWORK_SCENARIOS
 from lab.scenarios.pool import POOL_SCENARIOS
 from lab.scenarios.races import EXTRA_RACES, RACES
+from lab.scenarios.sizes import SIZE_SCENARIOS
 from lab.scenarios.spares import SPARE_SCENARIOS
 from lab.scenarios.training import TRAINING_MODULES, TRAINING_SCENARIOS
 from lab.work import parse_bytes
@@ -31,7 +32,7 @@ BACK_ENDS = ("uring", "libevent")
 PEERS = {"gloo": GLOO, "mpi": OPEN_MPI, "iperf3": IPERF3}
 LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
-USUAL = RACES | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
+USUAL = RACES | SIZE_SCENARIOS | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
 TRAINING = TRAINING_SCENARIOS | ASYNCHRONOUS_SCENARIOS | CODEC_TRAINING_SCENARIOS
 TRAINING |= ELASTIC_SCENARIOS | DILOCO_SCENARIOS | POOL_SCENARIOS
 ON_REQUEST = EXTRA_RACES | CODEC_SCENARIOS | FRAMEWORK_SCENARIOS | TRAINING
@@ -65,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("words", nargs="*", metavar="SCENARIO|NAME=value", help="what to run, and settings")
     add("--build", type=Path, metavar="DIR", help="taken as it is (build/release, after a make)")
+    add("--baseline", type=Path, metavar="DIR", help="another build, for local-2 and local-4")
     add(
         "--python",
         metavar="PROGRAM",
@@ -117,9 +119,10 @@ def _read_values(arguments: argparse.Namespace) -> None:
         arguments.size = parse_bytes(arguments.size)
         if arguments.size < LEAST_SIZE:
             raise ValueError(f"--size leaves nothing to measure; give {LEAST_SIZE} bytes or more")
-    for program in PROGRAMS.values():
-        if arguments.build and not os.access(arguments.build / program, os.X_OK):
-            raise ValueError(f"{arguments.build} has no {program}; build it there, or drop --build")
+    for flag, build in (("--build", arguments.build), ("--baseline", arguments.baseline)):
+        for program in PROGRAMS.values():
+            if build and not os.access(build / program, os.X_OK):
+                raise ValueError(f"{build} has no {program}; build it there, or drop {flag}")
     for path in filter(None, (arguments.save, arguments.plot)):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"{path} can't be written; name a file in a folder that exists")
@@ -147,6 +150,7 @@ def _python(arguments: argparse.Namespace) -> str:
 def _setup(arguments: argparse.Namespace, scenario: Scenario, io: str) -> Setup:
     return Setup(
         build=(arguments.build or prepare.DEFAULT_BUILD).resolve(),
+        baseline=arguments.baseline and arguments.baseline.resolve(),
         python=_python(arguments),
         settings={**arguments.settings, "BPSR_IO": io},
         peers=[peer for peer in scenario.peers if peer in arguments.peers],

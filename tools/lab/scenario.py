@@ -10,7 +10,7 @@ from lab.job import Plan
 from lab.work import MIB
 
 GLOO, OPEN_MPI, IPERF3 = "Gloo", "Open MPI", "iperf3"
-NO_CIPHER = "bpsr, no cipher"
+NO_CIPHER, BASELINE, BARE_LOOP = "bpsr, no cipher", "the baseline", "a bare loop"
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
@@ -24,6 +24,8 @@ class Setup:
     """What the user chose, and the scenario's defaults for the rest. Sizes are in bytes."""
 
     build: Path
+    baseline: Path | None
+    """Another build of bpsr, for the scenarios that compare with one."""
     python: str
     settings: Mapping[str, str]
     peers: Sequence[str]

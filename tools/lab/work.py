@@ -20,6 +20,11 @@ def parse_bytes(text: str) -> int:
     return int(float(match[1]) * {"": 1, "K": KIB, "M": MIB, "G": GIB}[match[2]])
 
 
+def show_bytes(size: int) -> str:
+    unit, name = next(each for each in ((MIB, "MiB"), (KIB, "KiB"), (1, "B")) if size >= each[0])
+    return f"{size / unit:g} {name}"
+
+
 @dataclass(frozen=True)
 class Cluster:
     """Worker machines and servers, and their links. With no rate those are unshaped."""

@@ -7,7 +7,7 @@
 
 enum {
     /* A table is never given back, since no member knows when the others have done with it. Only
-     * the cells that are used take memory. */
+     * the pages that are used take memory. */
     CHAIRS_PER_RANK = 32,
     MOST_RANKS = 512,
     MOST_TABLES = MOST_RANKS * CHAIRS_PER_RANK / 2,
@@ -18,12 +18,12 @@ struct bpsr_board_head {
     _Atomic uint64_t cpus[BPSR_MAX_CPUS / 64]; /* Those that some rank may run on. */
     _Atomic uint32_t cpu_count;
     _Atomic uint8_t attendance[MOST_RANKS];
-    /* Filled from the start, each with a group's identity and its size. Cells follow in turn. */
+    /* Filled from the start, each with a group's identity and its size. Chairs follow in turn. */
     _Atomic uint64_t directory[MOST_TABLES];
     struct {
         _Alignas(128) struct bpsr_event_count count;
     } events[MOST_TABLES];
-    struct bpsr_cell cells[];
+    struct bpsr_chair chairs[];
 };
 
 static uint32_t chair_count(const struct bpsr_board *board) {
@@ -31,7 +31,7 @@ static uint32_t chair_count(const struct bpsr_board *board) {
 }
 
 static size_t board_bytes(const struct bpsr_board *board) {
-    return sizeof(struct bpsr_board_head) + sizeof(struct bpsr_cell) * 2 * chair_count(board);
+    return sizeof(struct bpsr_board_head) + sizeof(struct bpsr_chair) * chair_count(board);
 }
 
 static bool is_wanted(const struct bpsr_context *context) {
@@ -78,9 +78,9 @@ static bool make_table(const struct bpsr_board *board, const bpsr_group *group,
                             group != NULL ? group->rank : context->roster.node, size};
     for (uint32_t i = 0; i < size; i++)
         table->members[i] =
-            (struct bpsr_chair){&board->head->cells[(size_t)(place.first_chair + i) * 2],
-                                &board->head->attendance[locale->local_indices[i]],
-                                (uint32_t)bpsr_group_rank_of(group, locale->order[i])};
+            (struct bpsr_sitter){&board->head->chairs[place.first_chair + i],
+                                 &board->head->attendance[locale->local_indices[i]],
+                                 (uint32_t)bpsr_group_rank_of(group, locale->order[i])};
     return true;
 }
 

@@ -1,5 +1,5 @@
 /* The memory in which the ranks of one machine meet without their reactors. Each group that lies
- * within the machine has a table there, with two cells for each member. On core 0, unless noted. */
+ * within the machine has a table there, with a chair for each member. On core 0, unless noted. */
 #ifndef BPSR_WORKER_BOARD_H
 #define BPSR_WORKER_BOARD_H
 
@@ -9,7 +9,8 @@
 
 enum {
     BPSR_MOST_AT_TABLE = 64,
-    BPSR_CELL_BYTES = 256 * 1024,
+    BPSR_CELL_BYTES = 128 * 1024,
+    BPSR_TRAY_BYTES = 512 * 1024,
     BPSR_FEW_BYTES = 24,
 };
 
@@ -23,6 +24,11 @@ struct bpsr_cell {
     uint8_t data[BPSR_CELL_BYTES];
 };
 
+struct bpsr_chair {
+    struct bpsr_cell cells[2];
+    _Alignas(4096) uint8_t tray[BPSR_TRAY_BYTES]; /* A slice for each other member; see steps.c. */
+};
+
 enum bpsr_attendance {
     BPSR_BOARD_ABSENT,
     BPSR_BOARD_PRESENT,
@@ -34,6 +40,7 @@ enum bpsr_attendance {
 struct bpsr_table_state {
     uint64_t round; /* Counts the group's collectives, wherever they ran. */
     uint32_t step;  /* Counts those that were taken here. */
+    bool are_slices_swapped;
     atomic_bool has_failed;
 };
 
@@ -42,8 +49,8 @@ struct bpsr_table {
     struct bpsr_table_state *state;
     struct bpsr_event_count *events;
     uint32_t rank, size;
-    struct bpsr_chair {
-        struct bpsr_cell *cells;
+    struct bpsr_sitter {
+        struct bpsr_chair *chair;
         const _Atomic uint8_t *attendance;
         uint32_t summand; /* The member that has this place in a sum. */
     } members[];

@@ -25,7 +25,8 @@ static bool agree(struct bpsr_sitting *sitting) {
     int64_t deadline_ns =
         sitting->posting.called_ns + bpsr_min(PATIENCE_NS, timeout_ns(sitting->op));
     struct bpsr_vigil vigil = new_vigil(sitting);
-    bpsr_table_post(table, &sitting->posting);
+    if (!bpsr_table_post(table, &sitting->posting))
+        return false;
     enum bpsr_round round;
     for (bool withdraws = false;
          (round = bpsr_table_decide(table, &sitting->posting, withdraws)) == BPSR_ROUND_OPEN;) {
@@ -81,7 +82,6 @@ enum bpsr_outcome bpsr_sitting_hold(struct bpsr_sitting *sitting) {
         return BPSR_SITTING_DECLINED;
     for (uint32_t step = 0;;) {
         bpsr_steps_take(&steps, step);
-        table->state->step++;
         if (++step == sitting->posting.step_count)
             break;
         bpsr_steps_put(&steps, step);

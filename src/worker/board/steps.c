@@ -9,10 +9,31 @@ enum {
     LINE_BYTES = 64,
     /* Up to this, a second step costs more than it saves for each to sum only a part. */
     MOST_UNSHARED_BYTES = 8192,
+    MOST_UNSHARED_PAIR_BYTES = 16384,
+    MOST_SHARED_STRIDE_BYTES = 65536, /* So that a stretch is still in the cache for its sum. */
 };
 
-static uint8_t *data_of(const struct bpsr_steps *steps, uint32_t member, bool ahead) {
-    return (uint8_t *)bpsr_table_cell(steps->table, member, ahead) + steps->data_offset;
+static size_t slice_bytes(const struct bpsr_table *table) {
+    return (size_t)(BPSR_TRAY_BYTES / 2 / LINE_BYTES / table->size) * 2 * LINE_BYTES;
+}
+
+/* Two members have a slice in each other's tray, and swap them after each step. Each then writes
+ * the cache lines that it has just read, which halves the traffic between their processors. */
+static uint8_t *stretch_between(const struct bpsr_steps *steps, uint32_t from, uint32_t to) {
+    const struct bpsr_table *table = steps->table;
+    if (steps->cell_offset != 0)
+        return (uint8_t *)bpsr_table_cell(table, from) + steps->cell_offset;
+    bool is_swapped = table->state->are_slices_swapped;
+    return table->members[is_swapped ? to : from].chair->tray +
+           (is_swapped ? from : to) * slice_bytes(table);
+}
+
+static uint8_t *stretch_to(const struct bpsr_steps *steps, uint32_t member) {
+    return stretch_between(steps, steps->table->rank, member);
+}
+
+static uint8_t *stretch_from(const struct bpsr_steps *steps, uint32_t member) {
+    return stretch_between(steps, member, steps->table->rank);
 }
 
 /* Of a block's stretch with that index. */
@@ -21,7 +42,6 @@ static size_t stretch_bytes(const struct bpsr_steps *steps, uint64_t block_bytes
                               (int64_t)steps->stride_bytes);
 }
 
-/* The members' own stretches stay out of their cells, so inputs has a hole for this rank's. */
 static void sum(const struct bpsr_steps *steps, uint8_t *out, const uint8_t *own, size_t offset,
                 size_t bytes) {
     const struct bpsr_table *table = steps->table;
@@ -29,7 +49,7 @@ static void sum(const struct bpsr_steps *steps, uint8_t *out, const uint8_t *own
     const void *inputs[BPSR_MOST_AT_TABLE];
     for (uint32_t i = 0; i < table->size; i++) {
         uint32_t member = table->members[i].summand;
-        inputs[i] = member == table->rank ? own : data_of(steps, member, false) + offset;
+        inputs[i] = member == table->rank ? own : stretch_from(steps, member) + offset;
     }
     femode_t callers;
     fegetmode(&callers);
@@ -43,38 +63,56 @@ static void sum(const struct bpsr_steps *steps, uint8_t *out, const uint8_t *own
 
 /* ---- Sums that the members share ---- */
 
+/* A slice has two halves. A stretch goes out in one, and its sum comes back in the same. */
+static size_t half_for(const struct bpsr_steps *steps, uint32_t step) {
+    return step % 2 * steps->stride_bytes;
+}
+
+struct share {
+    uint64_t offset;
+    size_t bytes;
+};
+
+static struct share share_of(const struct bpsr_steps *steps, uint32_t step, uint32_t member) {
+    uint64_t index = (uint64_t)step * steps->table->size + member;
+    return (struct share){index * steps->stride_bytes,
+                          stretch_bytes(steps, steps->op->bytes, index)};
+}
+
 static void put_shared(const struct bpsr_steps *steps, uint32_t step) {
-    const struct bpsr_table *table = steps->table;
-    uint8_t *cell = data_of(steps, table->rank, false);
-    for (uint32_t member = 0; member < table->size; member++) {
-        uint64_t index = (uint64_t)step * table->size + member;
-        size_t bytes = stretch_bytes(steps, steps->op->bytes, index);
-        if (member != table->rank && bytes > 0)
-            memcpy(cell + member * steps->stride_bytes, steps->op->in + index * steps->stride_bytes,
-                   bytes);
+    for (uint32_t member = 0; member < steps->table->size; member++) {
+        struct share theirs = share_of(steps, step, member);
+        if (member != steps->table->rank && theirs.bytes > 0)
+            memcpy(stretch_to(steps, member) + half_for(steps, step), steps->op->in + theirs.offset,
+                   theirs.bytes);
+    }
+}
+
+/* The sum is left where the next step will have it. */
+static void sum_share(const struct bpsr_steps *steps, uint32_t step, struct share own) {
+    const struct bpsr_op *op = steps->op;
+    size_t half = half_for(steps, step);
+    uint8_t *out =
+        op->out != NULL ? op->out + own.offset : stretch_from(steps, op->description.root) + half;
+    sum(steps, out, op->in + own.offset, half, own.bytes);
+    for (uint32_t member = 0; member < steps->table->size; member++) {
+        if (member != steps->table->rank && op->description.collective == BPSR_COLLECTIVE_PUSH_PULL)
+            memcpy(stretch_from(steps, member) + half, out, own.bytes);
     }
 }
 
 static void take_shared(const struct bpsr_steps *steps, uint32_t step) {
-    const struct bpsr_op *op = steps->op;
     const struct bpsr_table *table = steps->table;
-    size_t stride = steps->stride_bytes;
-    for (uint32_t member = 0; step > 0 && op->out != NULL && member < table->size; member++) {
-        uint64_t index = (uint64_t)(step - 1) * table->size + member;
-        size_t bytes = stretch_bytes(steps, op->bytes, index);
-        if (member != table->rank && bytes > 0)
-            memcpy(op->out + index * stride, data_of(steps, member, false) + member * stride,
-                   bytes);
+    for (uint32_t member = 0; step > 0 && steps->op->out != NULL && member < table->size;
+         member++) {
+        struct share theirs = share_of(steps, step - 1, member);
+        if (member != table->rank && theirs.bytes > 0)
+            memcpy(steps->op->out + theirs.offset,
+                   stretch_from(steps, member) + half_for(steps, step - 1), theirs.bytes);
     }
-    uint64_t index = (uint64_t)step * table->size + table->rank;
-    size_t bytes = stretch_bytes(steps, op->bytes, index);
-    if (bytes == 0)
-        return;
-    uint8_t *shown = data_of(steps, table->rank, true) + table->rank * stride;
-    sum(steps, op->out != NULL ? op->out + index * stride : shown, op->in + index * stride,
-        table->rank * stride, bytes);
-    if (op->out != NULL)
-        memcpy(shown, op->out + index * stride, bytes);
+    struct share own = share_of(steps, step, table->rank);
+    if (own.bytes > 0)
+        sum_share(steps, step, own);
 }
 
 /* ---- The rest ---- */
@@ -90,15 +128,16 @@ static bool is_only_receiver(const struct bpsr_op *op) {
 
 static void put_blocks(const struct bpsr_steps *steps, uint32_t step) {
     const struct bpsr_op *op = steps->op;
-    uint8_t *cell = data_of(steps, steps->table->rank, false);
     uint64_t offset = (uint64_t)step * steps->stride_bytes;
     for (uint32_t block = 0; block < input_blocks(steps); block++) {
         uint64_t block_bytes = bpsr_op_block_bytes(op, op->in_counts, block);
         size_t bytes = stretch_bytes(steps, block_bytes, step);
         bool is_own =
             steps->form == BPSR_STEPS_SLICED ? block == steps->table->rank : is_only_receiver(op);
+        /* A whole stretch goes by a tray only between two. */
+        uint32_t receiver = steps->form == BPSR_STEPS_SLICED ? block : steps->table->rank == 0;
         if (bytes > 0 && !is_own)
-            memcpy(cell + block * steps->stride_bytes, op->in + offset, bytes);
+            memcpy(stretch_to(steps, receiver), op->in + offset, bytes);
         offset += block_bytes;
     }
 }
@@ -112,10 +151,6 @@ static const uint8_t *own_stretch(const struct bpsr_steps *steps, uint32_t step)
     return op->in + offset;
 }
 
-static size_t own_slice(const struct bpsr_steps *steps) {
-    return steps->form == BPSR_STEPS_SLICED ? steps->table->rank * steps->stride_bytes : 0;
-}
-
 /* For the block of out at offset, which that member sends. Gives its size. */
 static uint64_t take_block(const struct bpsr_steps *steps, uint32_t step, uint32_t member,
                            uint64_t offset) {
@@ -125,9 +160,8 @@ static uint64_t take_block(const struct bpsr_steps *steps, uint32_t step, uint32
     if (bytes == 0)
         return block_bytes;
     uint8_t *to = op->out + offset + (uint64_t)step * steps->stride_bytes;
-    const uint8_t *from = member == steps->table->rank
-                              ? own_stretch(steps, step)
-                              : data_of(steps, member, false) + own_slice(steps);
+    const uint8_t *from =
+        member == steps->table->rank ? own_stretch(steps, step) : stretch_from(steps, member);
     if (to != from)
         memcpy(to, from, bytes);
     return block_bytes;
@@ -139,8 +173,8 @@ static void take_blocks(const struct bpsr_steps *steps, uint32_t step) {
     if (op->description.rule != 0) {
         size_t bytes = stretch_bytes(steps, bpsr_op_block_bytes(op, NULL, 0), step);
         if (bytes > 0)
-            sum(steps, op->out + (uint64_t)step * steps->stride_bytes, own_stretch(steps, step),
-                own_slice(steps), bytes);
+            sum(steps, op->out + (uint64_t)step * steps->stride_bytes, own_stretch(steps, step), 0,
+                bytes);
     } else if (collective == BPSR_COLLECTIVE_BROADCAST || collective == BPSR_COLLECTIVE_SCATTER) {
         take_block(steps, step, op->description.root, 0);
     } else {
@@ -159,6 +193,8 @@ void bpsr_steps_take(const struct bpsr_steps *steps, uint32_t step) {
         take_shared(steps, step);
     else if (steps->op->out != NULL)
         take_blocks(steps, step);
+    steps->table->state->step++;
+    steps->table->state->are_slices_swapped ^= steps->cell_offset == 0;
 }
 
 /* ---- Planning ---- */
@@ -167,27 +203,28 @@ static uint64_t parts_of(uint64_t bytes, uint64_t part_bytes) {
     return bytes <= part_bytes ? 1 : (bytes - 1) / part_bytes + 1;
 }
 
-static size_t slice_bytes(const struct bpsr_table *table) {
-    return (size_t)(BPSR_CELL_BYTES / LINE_BYTES / table->size) * LINE_BYTES;
-}
-
 void bpsr_steps_plan(struct bpsr_steps *steps, const struct bpsr_op *op,
                      const struct bpsr_table *table) {
     enum bpsr_collective collective = op->description.collective;
-    *steps = (struct bpsr_steps){op, table,           BPSR_STEPS_WHOLE,
-                                 1,  BPSR_CELL_BYTES, offsetof(struct bpsr_cell, data)};
+    bool is_pair = table->size == 2;
+    *steps = (struct bpsr_steps){op, table, BPSR_STEPS_WHOLE, 1, BPSR_CELL_BYTES, 0};
     if (collective == BPSR_COLLECTIVE_REDUCE_SCATTER || collective == BPSR_COLLECTIVE_SCATTER ||
         collective == BPSR_COLLECTIVE_ALL_TO_ALL) {
         steps->form = BPSR_STEPS_SLICED;
-        steps->stride_bytes = slice_bytes(table);
+        steps->stride_bytes = (size_t)bpsr_min((int64_t)slice_bytes(table), BPSR_CELL_BYTES);
     } else if (op->bytes <= BPSR_FEW_BYTES && collective != BPSR_COLLECTIVE_GATHER) {
-        steps->data_offset = offsetof(struct bpsr_cell, few);
-    } else if (op->description.rule != 0 && table->size > 2 && op->bytes > MOST_UNSHARED_BYTES) {
+        steps->cell_offset = offsetof(struct bpsr_cell, few);
+    } else if (op->description.rule != 0 &&
+               op->bytes > (is_pair ? MOST_UNSHARED_PAIR_BYTES : MOST_UNSHARED_BYTES)) {
         uint64_t even_bytes = parts_of(op->bytes, (uint64_t)table->size * LINE_BYTES) * LINE_BYTES;
         steps->form = BPSR_STEPS_SHARED;
-        steps->stride_bytes = (size_t)bpsr_min((int64_t)even_bytes, (int64_t)slice_bytes(table));
+        steps->stride_bytes =
+            (size_t)bpsr_min(bpsr_min((int64_t)even_bytes, MOST_SHARED_STRIDE_BYTES),
+                             (int64_t)slice_bytes(table) / 2);
         steps->count = (uint32_t)parts_of(op->bytes, steps->stride_bytes * table->size) + 1;
         return;
+    } else if (!is_pair) {
+        steps->cell_offset = offsetof(struct bpsr_cell, data);
     }
     for (uint32_t block = 0; block < input_blocks(steps); block++) {
         uint64_t count =

@@ -26,30 +26,33 @@ static uint64_t raise_stamp(struct bpsr_cell *cell, uint64_t limit, uint64_t sta
 void bpsr_table_decline(const struct bpsr_table *table, bool is_join) {
     table->state->round |= is_join ? LAST_ROUND_OF_CIRCLE : 0;
     uint64_t stamp = next_stamp(table) + BARRED;
-    raise_stamp(bpsr_table_cell(table, table->rank, false), stamp, stamp);
+    raise_stamp(bpsr_table_cell(table, table->rank), stamp, stamp);
     table->state->round++;
     bpsr_event_count_notify(table->events);
 }
 
 /* One who reads a later round's balance is sure to read its digest too. */
-void bpsr_table_post(const struct bpsr_table *table, const struct bpsr_posting *posting) {
-    struct bpsr_cell *cell = bpsr_table_cell(table, table->rank, false);
+bool bpsr_table_post(const struct bpsr_table *table, const struct bpsr_posting *posting) {
+    struct bpsr_cell *cell = bpsr_table_cell(table, table->rank);
     atomic_store_explicit(&cell->digest, posting->digest + next_stamp(table), memory_order_relaxed);
     atomic_store_explicit(&cell->balance, posting->balance, memory_order_release);
     atomic_store_explicit(&cell->called_ns, posting->called_ns, memory_order_relaxed);
     atomic_store_explicit(&cell->step, table->state->step, memory_order_relaxed);
     atomic_store_explicit(&cell->step_count, posting->step_count, memory_order_relaxed);
-    raise_stamp(cell, next_stamp(table), next_stamp(table));
+    return raise_stamp(cell, next_stamp(table), next_stamp(table)) == next_stamp(table);
 }
 
 /* A round can't be agreed without the missing member, so barring that one settles it for all. */
 enum bpsr_round bpsr_table_decide(const struct bpsr_table *table, struct bpsr_posting *posting,
                                   bool withdraws) {
-    uint64_t posted = next_stamp(table), balance = 0;
-    int64_t others_called_ns = 0, step_count = 0;
+    uint64_t posted = next_stamp(table), balance = posting->balance;
+    int64_t others_called_ns = 0, step_count = posting->step_count;
     bool is_open = false;
     for (uint32_t member = 0; member < table->size; member++) {
-        struct bpsr_cell *cell = bpsr_table_cell(table, member, false);
+        /* To read its own cell would take that cache line back from the others. */
+        if (member == table->rank)
+            continue;
+        struct bpsr_cell *cell = bpsr_table_cell(table, member);
         uint64_t stamp = atomic_load(&cell->stamp);
         if (is_before(stamp, posted) &&
             (withdraws || *table->members[member].attendance != BPSR_BOARD_PRESENT))
@@ -62,8 +65,7 @@ enum bpsr_round bpsr_table_decide(const struct bpsr_table *table, struct bpsr_po
         if (stamp != posted || cell->digest != posting->digest + posted)
             return BPSR_ROUND_DECLINED;
         step_count = bpsr_max(step_count, cell->step_count);
-        if (member != table->rank)
-            others_called_ns = bpsr_max(others_called_ns, cell->called_ns);
+        others_called_ns = bpsr_max(others_called_ns, cell->called_ns);
     }
     if (is_open || balance != 0)
         return is_open ? BPSR_ROUND_OPEN : BPSR_ROUND_DECLINED;
@@ -74,9 +76,9 @@ enum bpsr_round bpsr_table_decide(const struct bpsr_table *table, struct bpsr_po
 }
 
 void bpsr_table_post_step(const struct bpsr_table *table) {
-    bpsr_table_cell(table, table->rank, false)->step = table->state->step;
+    bpsr_table_cell(table, table->rank)->step = table->state->step;
 }
 
 bool bpsr_table_has_step(const struct bpsr_table *table, uint32_t member) {
-    return bpsr_table_cell(table, member, false)->step == table->state->step;
+    return member == table->rank || bpsr_table_cell(table, member)->step == table->state->step;
 }

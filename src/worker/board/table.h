@@ -12,10 +12,9 @@
 
 #include "worker/board/board.h"
 
-/* For the step that is now being taken, or with ahead, for the next. */
-static inline struct bpsr_cell *bpsr_table_cell(const struct bpsr_table *table, uint32_t member,
-                                                bool ahead) {
-    return &table->members[member].cells[(table->state->step + ahead) % 2];
+/* For the step that is now being taken. */
+static inline struct bpsr_cell *bpsr_table_cell(const struct bpsr_table *table, uint32_t member) {
+    return &table->members[member].chair->cells[table->state->step % 2];
 }
 
 /* Counts a call that goes to the engine. After a join, whose ranks have made different numbers of
@@ -35,8 +34,8 @@ enum bpsr_round {
     BPSR_ROUND_DECLINED,
 };
 
-/* Once the first step is in the member's cell. */
-void bpsr_table_post(const struct bpsr_table *table, const struct bpsr_posting *posting);
+/* Once the first step is in the member's cell. False if another has declined for it. */
+bool bpsr_table_post(const struct bpsr_table *table, const struct bpsr_posting *posting);
 
 /* With withdraws, the round isn't left open. After an agreement the round has been counted. */
 enum bpsr_round bpsr_table_decide(const struct bpsr_table *table, struct bpsr_posting *posting,

@@ -29,8 +29,8 @@ static void log_operation(const struct bpsr_journal *journal, const struct bpsr_
     bpsr_description_format(description, described, sizeof described);
     bpsr_log(&journal->context->log, BPSR_LOG_ERROR,
              "rank %u's last operations: %s %.3f s ago: %s, %s", journal->context->roster.node,
-             state, bpsr_seconds(bpsr_max(now_ns(journal) - since_ns, 0)), bpsr_op_naming_label(naming).text,
-             described);
+             state, bpsr_seconds(bpsr_max(now_ns(journal) - since_ns, 0)),
+             bpsr_op_naming_label(naming).text, described);
 }
 
 void bpsr_journal_log_last(const struct bpsr_journal *journal) {
@@ -43,7 +43,8 @@ void bpsr_journal_log_last(const struct bpsr_journal *journal) {
     }
     BPSR_LIST_EACH (node, &journal->unfinished) {
         const struct bpsr_op *op = BPSR_CONTAINER(node, struct bpsr_op, in_journal);
-        struct bpsr_op_naming naming = bpsr_op_naming(op);
+        struct bpsr_op_naming naming;
+        bpsr_op_name(op, &naming);
         if (op->is_own)
             continue;
         if (shown++ == BPSR_REMEMBERED_OPERATIONS) {
@@ -190,8 +191,12 @@ static bool is_worth_telling(const struct bpsr_journal *journal, const struct bp
 
 void bpsr_journal_remember(struct bpsr_journal *journal, const struct bpsr_op *op,
                            int64_t ended_ns) {
-    journal->finished[journal->finished_count++ % BPSR_REMEMBERED_OPERATIONS] =
-        (struct bpsr_remembered){bpsr_op_naming(op), op->description, op->status, ended_ns};
+    struct bpsr_remembered *entry =
+        &journal->finished[journal->finished_count++ % BPSR_REMEMBERED_OPERATIONS];
+    bpsr_op_name(op, &entry->naming);
+    entry->description = op->description;
+    entry->status = op->status;
+    entry->ended_ns = ended_ns;
     if (op->status == 0 && journal->context->settings.telemetry_on)
         bpsr_speed_count(&journal->speed, bpsr_op_tensor_bytes(op), op->arrived_ns, ended_ns);
 }
@@ -237,9 +242,10 @@ void bpsr_journal_report(const struct bpsr_journal *journal, struct bpsr_report 
         if (op->is_own)
             continue;
         struct bpsr_reported_call *call = &report->calls[report->call_count++];
-        *call = (struct bpsr_reported_call){.operation = op->call > 0 ? op->id : op->address,
-                                            .waited_ns = bpsr_max(now_ns(journal) - op->arrived_ns, 0),
-                                            .description = op->description};
+        *call =
+            (struct bpsr_reported_call){.operation = op->call > 0 ? op->id : op->address,
+                                        .waited_ns = bpsr_max(now_ns(journal) - op->arrived_ns, 0),
+                                        .description = op->description};
         bpsr_text_copy(call->label, sizeof call->label, bpsr_op_label(op).text);
     }
 }

@@ -74,17 +74,20 @@ void bpsr_op_free(struct bpsr_op_pool *pool, struct bpsr_op *op) {
     give_back(pool, op);
 }
 
-struct bpsr_op_naming bpsr_op_naming(const struct bpsr_op *op) {
-    struct bpsr_op_naming naming = {op->matching, op->peer, op->tag, op->call, ""};
+void bpsr_op_name(const struct bpsr_op *op, struct bpsr_op_naming *naming) {
+    naming->matching = op->matching;
+    naming->peer = op->peer;
+    naming->tag = op->tag;
+    naming->call = op->call;
+    memcpy(naming->name, op->name, sizeof naming->name);
     if ((op->matching == BPSR_MATCH_SEND || op->matching == BPSR_MATCH_RECEIVE) &&
         op->peer != BPSR_ANY_SOURCE)
-        naming.peer = (int32_t)bpsr_job_rank_of(op->group, op->peer);
-    memcpy(naming.name, op->name, sizeof naming.name);
-    return naming;
+        naming->peer = (int32_t)bpsr_job_rank_of(op->group, op->peer);
 }
 
 struct bpsr_op_label bpsr_op_label(const struct bpsr_op *op) {
-    struct bpsr_op_naming naming = bpsr_op_naming(op);
+    struct bpsr_op_naming naming;
+    bpsr_op_name(op, &naming);
     return bpsr_op_naming_label(&naming);
 }
 

@@ -41,7 +41,7 @@ struct bpsr_op {
     struct bpsr_calls *calls;
     /* On core 0, with its outcome. It takes over the engine's reference. */
     void (*ended)(struct bpsr_op *op);
-    bool is_own; /* The engine has made it, and no caller sees it. */
+    bool is_own;      /* The engine has made it, and no caller sees it. */
     bool is_blocking; /* Its caller is about to wait for it. */
     bool has_boarded; /* It had the board from arrived_ns on. */
 
@@ -191,7 +191,7 @@ struct bpsr_op_naming {
     char name[BPSR_SHOWN_NAME_BYTES];
 };
 
-struct bpsr_op_naming bpsr_op_naming(const struct bpsr_op *op);
+void bpsr_op_name(const struct bpsr_op *op, struct bpsr_op_naming *naming);
 struct bpsr_op_label bpsr_op_naming_label(const struct bpsr_op_naming *op);
 
 /* On core 0: sets the outcome, replacing any earlier one. */

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 from lab.peers import gloo, mpi
 from lab.peers.tunings import Tuning, tunings_to_try
 from lab.processes import JobError, Processes
-from lab.scenario import GLOO, OPEN_MPI, Setup, Timing
+from lab.scenario import BARE_LOOP, GLOO, OPEN_MPI, Setup, Timing
 from lab.work import Cluster, Work
 
-RUNNERS = {GLOO: gloo.run, OPEN_MPI: mpi.run}
+RUNNERS = {GLOO: gloo.run, OPEN_MPI: mpi.run, BARE_LOOP: mpi.run_bare_loop}
 
 _measured: dict[Hashable, Timing | JobError] = {}
 

@@ -27,7 +27,7 @@ PARAMETERS = {
 
 def _compile(folder: Path) -> Path:
     program = folder / "mpi-rank"
-    command = [COMPILER, "-O2", "-D_GNU_SOURCE", "-o", str(program), str(SOURCE)]
+    command = [COMPILER, "-O3", "-march=native", "-D_GNU_SOURCE", "-o", str(program), str(SOURCE)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise JobError(f"{SOURCE.name} can't be compiled:\n{done.stderr}")
@@ -75,3 +75,14 @@ def run(
     command += ["-n", str(cluster.ranks), str(_compile(job.folder)), *flags]
     job.start("launcher", 0, command, {})
     return job.finish("launcher")
+
+
+def run_bare_loop(
+    job: Processes,
+    setup: Setup,
+    cluster: Cluster,
+    flags: Sequence[str],
+    parameters: Mapping[str, str],
+) -> dict[str, Any]:
+    """Two ranks of one machine, which use Open MPI only to start and to share memory."""
+    return run(job, setup, cluster, [*flags, "--bare"], parameters)

@@ -2,6 +2,7 @@
  * mpi.py compiles and starts it. lab/ranks/gloo.py has the same flags, values and document. */
 #include <getopt.h>
 #include <mpi.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,11 +20,19 @@ enum operation {
 enum {
     PERIOD = 2039,    /* Elements. A prime, so that it divides no segment size. */
     RANK_STEP = 4096, /* Keeps the sum of up to 64 ranks exact. */
+    CELL_ELEMENTS = 32768,
+};
+
+/* For the bare loop, which matches no calls and checks nothing. Each of two ranks has two. */
+struct cell {
+    _Atomic size_t step;
+    float elements[CELL_ELEMENTS];
 };
 
 struct trial {
     enum operation operation;
-    bool series, packed;
+    bool series, packed, bare;
+    struct cell *cells[2];
     int iterations, warm_ups;
     int rank, size;
     int *counts;
@@ -73,6 +82,7 @@ static void read_flags(struct trial *trial, int argc, char **argv) {
         {"warm-up", required_argument, NULL, 'w'},
         {"series", no_argument, NULL, 's'},
         {"packed", no_argument, NULL, 'p'},
+        {"bare", no_argument, NULL, 'b'},
         {NULL, 0, NULL, 0},
     };
     for (int flag; (flag = getopt_long(argc, argv, "", flags, NULL)) != -1;) {
@@ -87,6 +97,7 @@ static void read_flags(struct trial *trial, int argc, char **argv) {
         else if (flag == '?')
             fail("a flag is unknown");
         trial->series |= flag == 's';
+        trial->bare |= flag == 'b';
         trial->packed |= flag == 'p';
     }
 }
@@ -120,6 +131,31 @@ static size_t check(const struct trial *trial, size_t stamp) {
     return wrong;
 }
 
+static void sum_barely(const struct trial *trial, float *restrict tensor, int count) {
+    static size_t step;
+    for (int part; count > 0; tensor += part, count -= part) {
+        step++;
+        struct cell *own = &trial->cells[trial->rank][step % 2];
+        struct cell *other = &trial->cells[!trial->rank][step % 2];
+        part = count < CELL_ELEMENTS ? count : CELL_ELEMENTS;
+        memcpy(own->elements, tensor, (size_t)part * sizeof *tensor);
+        atomic_store_explicit(&own->step, step, memory_order_release);
+        while (atomic_load_explicit(&other->step, memory_order_acquire) != step)
+            continue;
+        for (int i = 0; i < part; i++)
+            tensor[i] += other->elements[i];
+    }
+}
+
+static void share_cells(struct trial *trial, MPI_Win *window) {
+    void *own;
+    MPI_Aint bytes = 2 * sizeof(struct cell);
+    MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &own, window);
+    memset(own, 0, (size_t)bytes);
+    for (int rank = 0, unit; rank < 2; rank++)
+        MPI_Win_shared_query(*window, rank, &bytes, &unit, &trial->cells[rank]);
+}
+
 static void sum(const struct trial *trial) {
     if (trial->packed) {
         memcpy(trial->output, trial->input, trial->total * sizeof(float));
@@ -129,8 +165,13 @@ static void sum(const struct trial *trial) {
         return;
     }
     float *tensor = trial->input;
-    for (size_t i = 0; i < trial->tensor_count; tensor += trial->counts[i++])
-        MPI_Allreduce(MPI_IN_PLACE, tensor, trial->counts[i], MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    for (size_t i = 0; i < trial->tensor_count; tensor += trial->counts[i++]) {
+        if (trial->bare)
+            sum_barely(trial, tensor, trial->counts[i]);
+        else
+            MPI_Allreduce(MPI_IN_PLACE, tensor, trial->counts[i], MPI_FLOAT, MPI_SUM,
+                          MPI_COMM_WORLD);
+    }
 }
 
 static void exchange(const struct trial *trial) {
@@ -178,6 +219,9 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(MPI_COMM_WORLD, &trial.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &trial.size);
     read_flags(&trial, argc, argv);
+    MPI_Win window;
+    if (trial.bare)
+        share_cells(&trial, &window);
     trial.input = resize(NULL, trial.total, sizeof(float));
     trial.output = resize(NULL, trial.total, sizeof(float));
     memset(trial.output, 0xa5, trial.total * sizeof(float));
@@ -192,6 +236,8 @@ int main(int argc, char **argv) {
     }
     if (trial.rank == 0)
         puts("]}");
+    if (trial.bare)
+        MPI_Win_free(&window);
     free(trial.counts);
     free(trial.input);
     free(trial.output);

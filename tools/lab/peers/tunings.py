@@ -1,13 +1,14 @@
 """The settings that each peer is tried with, for each kind of work.
 
 The first of each list is the fastest on two cores. A run measures that one, and where the
-processor sets the pace the second too. tools/benchmark --search measures them all.
+processor sets the pace the second too. Across sizes it measures all. So does
+tools/benchmark --search.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from lab.scenario import GLOO, OPEN_MPI
+from lab.scenario import BARE_LOOP, GLOO, OPEN_MPI
 from lab.work import KIB, MIB
 
 
@@ -47,6 +48,13 @@ def _eager(tuning: Tuning) -> Tuning:
     return replace(tuning, parameters={**tuning.parameters, **limits})
 
 
+def _copying(tuning: Tuning) -> Tuning:
+    """Within a machine, through shared memory and without waiting for the receiver."""
+    names = "btl_vader_eager_limit", "btl_vader_max_send_size", "btl_vader_rndv_eager_limit"
+    limits = dict.fromkeys(names, str(128 * KIB))
+    return replace(tuning, parameters={**tuning.parameters, **limits})
+
+
 def _system_tcp(tuning: Tuning) -> Tuning:
     return replace(tuning, reno=False)
 
@@ -65,11 +73,10 @@ _WHOLE_RING = _mpi("allreduce", "ring")
 _FINE_RING = _ring(60 * KIB)
 # Version 4.1.4 crashes in han's other algorithm.
 _TWO_LEVELS = Tuning({"coll_han_priority": "100", "coll_han_use_simple_allreduce": "1"})
-_MPI_UNSHAPED = [_ring(MIB), _ring(256 * KIB), _OWN_CHOICE, _WHOLE_RING]
 _GLOO_BULK = [_gloo(pieces=4), _gloo(), _gloo(devices=2, pieces=16), _system_tcp(_gloo())]
 _GLOO_WHOLE = [_gloo(), _system_tcp(_gloo())]
 
-PROCESSOR_BOUND = ("local", "unshaped", "latency")
+USUALLY_TRIED = {"sizes": None, "unshaped": 2, "latency": 2}
 TUNINGS = {
     GLOO: {
         "sum": _GLOO_BULK,
@@ -82,7 +89,7 @@ TUNINGS = {
         "all-to-all": _GLOO_WHOLE,
         "delay": [_gloo(devices=2, pieces=4), _system_tcp(_gloo(devices=2, pieces=4)), _gloo()],
         "loss": [_system_tcp(_gloo(devices=2, pieces=4)), _system_tcp(_gloo()), _gloo()],
-        "local": _GLOO_BULK,
+        "sizes": [_gloo()],
         "latency": [_gloo()],
         "unshaped": _GLOO_BULK,
     },
@@ -101,16 +108,23 @@ TUNINGS = {
         "reduce-scatter": _mpi_blocks("reduce_scatter", "ring"),
         "all-to-all": _mpi_blocks("alltoall", "pairwise"),
         "delay": [_eager(_WHOLE_RING), _system_tcp(_eager(_WHOLE_RING)), _WHOLE_RING],
-        "local": [*_MPI_UNSHAPED, _mpi("allreduce", "rabenseifner")],
+        "sizes": [
+            _OWN_CHOICE,
+            _ring(MIB),
+            _ring(256 * KIB),
+            _copying(_mpi("allreduce", "recursive_doubling")),
+            _copying(_ring(32 * KIB)),
+        ],
         "latency": [
             _mpi("allreduce", "recursive_doubling"),
             _OWN_CHOICE,
             _mpi("allreduce", "basic_linear"),
         ],
-        "unshaped": _MPI_UNSHAPED,
+        "unshaped": [_ring(MIB), _ring(256 * KIB), _OWN_CHOICE, _WHOLE_RING],
     },
+    BARE_LOOP: {"sizes": [_OWN_CHOICE]},
 }
 
 
 def tunings_to_try(peer: str, kind: str, search: bool) -> list[Tuning]:
-    return TUNINGS[peer][kind][: None if search else 2 if kind in PROCESSOR_BOUND else 1]
+    return TUNINGS[peer][kind][: None if search else USUALLY_TRIED.get(kind, 1)]

@@ -146,12 +146,6 @@ def _with_blocks(operation: str) -> Scenario:
     return _scenario(f"4+0, {operation} of 64 MiB, 1 Gbit/s", race)
 
 
-def _local(ranks: int) -> Scenario:
-    targets = {GLOO: 2, OPEN_MPI: 1.3}
-    race = Race(Cluster(1, ranks_each=ranks), "local", least_speed=targets)
-    return _scenario(f"one machine, {ranks} ranks, 64 MiB", race, iterations=15)
-
-
 def _lossy(percent: float) -> Scenario:
     cluster = Cluster(2, rate="100mbit", round_trip_ms=50, loss_percent=percent)
     summary = f"2+0, 32 MiB, 100 Mbit/s, 50 ms round trip, {percent:g}% loss"
@@ -210,8 +204,6 @@ RACES = {
         Race(Cluster(2, 2, rate="100mbit", round_trip_ms=50), "delay", least_share=85),
         iterations=FEW_ITERATIONS,
     ),
-    "local-2": _local(2),
-    "local-4": _local(4),
     "latency": _scenario(
         "4+0, one 4 KiB sum after another, unshaped links",
         Race(Cluster(4), "latency", tensors.series, least_speed={OPEN_MPI: 0.5}),

@@ -1,0 +1,87 @@
+"""One machine's sums, from a few bytes to many, against every peer at each size."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+from lab import ours
+from lab.peers.best import time_peer
+from lab.scenario import (
+    BARE_LOOP,
+    BASELINE,
+    GLOO,
+    OPEN_MPI,
+    Figure,
+    Outcome,
+    Scenario,
+    Setup,
+    Timing,
+    show_seconds,
+)
+from lab.work import ELEMENT_BYTES, KIB, MIB, Cluster, Work, show_bytes
+
+SIZES = (8, 256, 4 * KIB, 64 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB)
+MOST_SMALL_BYTES = 64 * KIB
+SERIES_BYTES = 8 * MIB
+MOST_CALLS = 1000
+MOST_SLOW_CALLS = 32  # Gloo may take milliseconds for each.
+
+
+def _series(size: int, most_calls: int = MOST_CALLS) -> Work:
+    calls = max(1, min(SERIES_BYTES // size, most_calls))
+    return Work((size // ELEMENT_BYTES,) * calls, series=True)
+
+
+def _time_all(setup: Setup, cluster: Cluster, size: int) -> dict[str, Timing]:
+    timings = {"bpsr": ours.measure(setup, cluster, _series(size)).timing}
+    if setup.baseline is not None:
+        earlier = dataclasses.replace(setup, build=setup.baseline)
+        timings[BASELINE] = ours.measure(earlier, cluster, _series(size)).timing
+    for peer in setup.peers:
+        work = _series(size, MOST_SLOW_CALLS if peer == GLOO else MOST_CALLS)
+        timings[peer] = time_peer(peer, setup, cluster, work, "sizes")
+    if OPEN_MPI in setup.peers and cluster.ranks == 2:
+        timings[BARE_LOOP] = time_peer(BARE_LOOP, setup, cluster, _series(size), "sizes")
+    return timings
+
+
+def _least_speed(ranks: int, size: int, peer: str) -> float | None:
+    if ranks > 2:
+        return 1 if peer in (OPEN_MPI, BASELINE) else None
+    if size <= MOST_SMALL_BYTES:
+        return 2 if peer == OPEN_MPI else None
+    return {OPEN_MPI: 1, BARE_LOOP: 1 / 1.25}.get(peer)
+
+
+def _figures(ranks: int, size: int, timings: Mapping[str, Timing]) -> Iterator[Figure]:
+    own = timings["bpsr"].median_seconds
+    yield Figure(f"time of {show_bytes(size)}", 1e6 * own, "<=", None, "us")
+    for peer, theirs in timings.items():
+        if peer != "bpsr":
+            speed, least = theirs.median_seconds / own, _least_speed(ranks, size, peer)
+            detail = f"{show_seconds(theirs.median_seconds)}; {theirs.settings}".removesuffix("; ")
+            yield Figure(f"  speed against {peer}", speed, ">=", least, "x", detail)
+
+
+def run(setup: Setup, ranks: int) -> Outcome:
+    cluster = Cluster(1, ranks_each=ranks)
+    by_size = {size: _time_all(setup, cluster, size) for size in SIZES if size <= setup.size}
+    figures = [each for size, timings in by_size.items() for each in _figures(ranks, size, timings)]
+    seconds = {
+        library: [[size, timings[library].median_seconds] for size, timings in by_size.items()]
+        for library in by_size[SIZES[0]]
+    }
+    return Outcome(figures, {"seconds_by_size": seconds})
+
+
+SIZE_SCENARIOS = {
+    f"local-{ranks}": Scenario(
+        f"one machine, {ranks} ranks, 8 B to 64 MiB",
+        partial(run, ranks=ranks),
+        rate=None,
+        iterations=21,
+        warm_up=3,
+        peers=(GLOO, OPEN_MPI),
+    )
+    for ranks in (2, 4)
+}
