@@ -285,8 +285,8 @@ typedef struct bpsr_options {
     /* For a caller whose own checks have failed: the call is refused for this reason, whatever its
      * buffers, and counts as any refused call does. */
     const char *refusal;
-    /* Non-zero: the caller waits at once. A collective within one machine may then run inside the
-     * call that starts it, and wait there for up to 0.1 s for its peers. Ranks need not agree. */
+    /* Non-zero: the caller waits for it next, so no reactor need look after a collective within
+     * one machine. A timed wait then runs it too, and may overrun. Ranks need not agree. */
     int64_t blocking;
 } bpsr_options;
 

@@ -1,6 +1,7 @@
 """What every call on arrays shares: its options, their checks, and the counting of refusals."""
 
 import contextlib
+import contextvars
 import dataclasses
 import enum
 import functools
@@ -20,6 +21,8 @@ from ._overlap import Buffer
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
+
+_is_awaited = contextvars.ContextVar("is_awaited", default=False)
 
 
 def integer(value: Any, what: str, low: int, high: int) -> int:
@@ -116,6 +119,9 @@ class Call:
         """Without finish, the result is that of writes if it is an Output, or else None."""
         reading = [] if reads is None else [reads]
         writing = [] if writes is None else [writes]
+        # Only the first, since a signal handler may make calls of its own during the wait.
+        if blocks := _is_awaited.get():
+            _is_awaited.set(False)
         return self.group.submit(
             operation,
             *arguments,
@@ -127,6 +133,7 @@ class Call:
             name=self.name,
             priority=operator.index(self.priority),
             timeout=self.timeout,
+            blocks=blocks,
             **options,
         )
 
@@ -172,7 +179,12 @@ def blocking(start: Callable[P, Handle[T]]) -> Callable[P, T]:
 
     @functools.wraps(start)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-        return start(*arguments, **keywords).wait()
+        token = _is_awaited.set(True)
+        try:
+            handle = start(*arguments, **keywords)
+        finally:
+            _is_awaited.reset(token)
+        return handle.wait()
 
     call.__name__ = call.__qualname__ = start.__name__.removesuffix("_async")
     return call

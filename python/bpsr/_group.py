@@ -3,23 +3,21 @@
 import contextlib
 import contextvars
 import ctypes
-import dataclasses
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _failures, _native, _overlap
-from ._handle import Handle
+from . import _failures, _native, _overlap, _waiting
+from ._handle import DONE, Handle
 from ._native import Error, Status, call, check, encode
+from ._submission import MESSAGES, Stream, Submission
 
 if TYPE_CHECKING:
     from ._job import Job
 
 T = TypeVar("T")
 
-MESSAGES = ("send", "receive")
 _are_names_transient = contextvars.ContextVar("are_names_transient", default=False)
 
 
@@ -31,19 +29,6 @@ def transient_names() -> Iterator[None]:
         yield
     finally:
         _are_names_transient.reset(token)
-
-
-class Stream(Protocol):
-    """A framework's CUDA stream."""
-
-    @property
-    def pointer(self) -> int: ...
-
-    def entered(self) -> contextlib.AbstractContextManager[None]:
-        """Makes it the calling thread's current stream."""
-
-    def mark(self) -> Callable[[], None]:
-        """Gives a function that makes its caller's current stream wait for what this now holds."""
 
 
 class Group:
@@ -85,6 +70,7 @@ class Group:
         transient: bool = False,
         timeout_from_wait: bool = False,
         refusal: str | None = None,
+        blocks: bool = False,
     ) -> Handle[T]:
         """Calls bpsr_<operation> with the arguments that come between the job and the options.
 
@@ -93,6 +79,7 @@ class Group:
         With a stream the buffers are on its GPU, and finish puts its work in that stream.
         reads and writes tell what it uses of the caller's memory, so that calls that share some
         run in order. They stay alive too. For a later stage, _overlap.hold has seen to the order.
+        With blocks the caller is about to wait, and this may do that for it.
         """
         options = _native.Options(
             struct_size=ctypes.sizeof(_native.Options),
@@ -101,7 +88,7 @@ class Group:
             gradient=gradient,
             group=self._pointer,
             layout=layout,
-            timeout_ms=0 if timeout is None else max(1, math.ceil(min(timeout * 1e3, 2**32 - 1))),
+            timeout_ms=_native.milliseconds(timeout),
             memory=_native.MEMORY_HOST if stream is None else _native.MEMORY_CUDA,
             stream=None if stream is None else stream.pointer,
             compression=encode(compression),
@@ -116,8 +103,11 @@ class Group:
             refusal=encode(refusal),
         )
         entry = Submission(
-            Handle(), self, operation, arguments, options, finish, stream, keep, reads, writes
+            DONE, self, operation, arguments, options, finish, stream, keep, reads, writes
         )
+        if blocks and stream is None and _waiting.is_open_to(self.job, reads, writes):
+            return _waiting.run(entry)
+        entry.handle = Handle()
         if timeout_from_wait:
             entry.handle._start_clock = functools.partial(self.job._start_clock, weakref.ref(entry))
         self.job._enter(entry, is_later_stage)
@@ -169,26 +159,3 @@ def without_buffers(operation: str, peer: int = 0, tag: int = 0) -> tuple[str, t
 def block_counts(counts: Sequence[int] | None) -> Any:
     """The C form of each rank's count. The caller checks that there is one for each."""
     return None if counts is None else (ctypes.c_size_t * len(counts))(*counts)
-
-
-@dataclasses.dataclass
-class Submission:
-    handle: Handle[Any]
-    group: Group
-    operation: str
-    arguments: tuple[Any, ...]
-    options: _native.Options
-    finish: Callable[[], Any]
-    stream: Stream | None
-    keep: object
-    reads: Sequence[_overlap.Buffer]
-    writes: Sequence[_overlap.Buffer]
-    op: ctypes.c_void_p | None = None
-    """With timeout_from_wait, while the library has the call."""
-    is_awaited: bool = False
-
-    def series(self) -> tuple[object, ...]:
-        """Calls that the library may count together have the same."""
-        # A receive from any source competes with all others of its tag.
-        address = {"send": self.arguments[-2:], "receive": self.arguments[-1:]}.get(self.operation)
-        return self.group._identity, self.options.name or None, address

@@ -95,3 +95,26 @@ class Handle(concurrent.futures.Future[T]):
                 "a callback can't wait for an operation, since its thread is the one that would "
                 "finish it; use an _async call and add_done_callback"
             )
+
+
+class Finished(Handle[T]):
+    """One that had succeeded before anything could wait for it. It needs no state of its own."""
+
+    # What concurrent.futures reads.
+    _condition, _state, _exception = threading.Condition(), "FINISHED", None
+    _waiters: list[Any] = []  # noqa: RUF012
+
+    def __init__(self, result: T) -> None:
+        self._result = result
+
+    def result(self, timeout: float | None = None) -> T:
+        return self._result
+
+    def done(self) -> bool:
+        return True
+
+    def _refuse_endless_wait(self) -> None:
+        pass
+
+
+DONE: Handle[None] = Finished(None)

@@ -21,11 +21,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from . import _ending, _failures, _native, _overlap
-from ._group import MESSAGES, Submission, without_buffers
 from ._group import Group as Group
+from ._group import without_buffers
 from ._handle import Handle as Handle
 from ._handle import JobThread
 from ._native import Error, Status, call, check, encode
+from ._submission import MESSAGES, Submission
 
 _REAP_BATCH = 64
 _SIGNAL_CHECK_MS = 50
@@ -142,6 +143,8 @@ class Job:
         self._failure: Error | None = None
         self._causes: dict[object, _failures.Cause] = collections.defaultdict(_failures.Cause)
         self._in_flight: dict[int, Submission] = {}
+        self._stand_ins: list[JobThread] = []
+        """They finish the calls whose waits were interrupted."""
         self._numbers = itertools.count(1)
         self._join(step)
         self.rank: int = call["rank"](self._pointer)
@@ -200,12 +203,12 @@ class Job:
         """For a status that may be one group's alone. The job ends with that of the world."""
         return self._causes[status if group is self.world else (status, group._identity[1:])]
 
-    def _attribute(self, error: Error, entry: Submission | None = None) -> None:
+    def _attribute(self, error: Error, group: Group | None = None, operation: str = "") -> None:
         """Finds the cause that error shares with others."""
-        status, group = error.status, self.world if entry is None else entry.group
+        status, group = error.status, group or self.world
         is_unmet = status in (Status.CANCELLED, Status.LEFT)
         # A receive may be posted in case something comes. If anything is lost, its sender fails.
-        is_receive = entry is not None and entry.operation == "receive"
+        is_receive = operation == "receive"
         was_aborted = (Status.CANCELLED, group._identity[1:]) in self._causes
         if is_unmet and (is_receive or not self._wants_results):
             _UNWANTED.explains(error)
@@ -399,17 +402,18 @@ class Job:
 
     def _submit(self, entry: Submission) -> None:
         entry.options.user = number = next(self._numbers)
-        entry.options.queue = self._queue
+        if not entry.options.blocking:
+            entry.options.queue = self._queue
         with self._lock:
             self._check_open()
             self._in_flight[number] = entry
-            op = ctypes.c_void_p() if entry.options.timeout_from_wait else None
+            op = ctypes.c_void_p() if entry.options.timeout_from_wait else entry.op
             try:
                 check(call[entry.operation](self._pointer, *entry.arguments, entry.options, op))
             except (Error, ctypes.ArgumentError) as error:
                 del self._in_flight[number]
                 if isinstance(error, Error):
-                    self._attribute(error, entry)
+                    self._attribute(error, entry.group, entry.operation)
                 raise
             entry.op = op
             if entry.is_awaited:
@@ -421,8 +425,8 @@ class Job:
                 entry.is_awaited = True
                 call["op_start_clock"](entry.op)
 
-    def _complete(self, op: int | None) -> None:
-        entry = self._in_flight.pop(call["op_user"](op))
+    def _complete(self, op: int | None, number: int) -> None:
+        entry = self._in_flight.pop(number)
         peer = call["op_peer"](op) if entry.operation in (*MESSAGES, "join") else None
         late_ranks = _late_ranks(op)
         if entry.options.timeout_from_wait:
@@ -432,7 +436,7 @@ class Job:
             if (status := call["wait"](op)) != 0:
                 failure = _native.last_error(status)
                 failure.late_ranks = late_ranks
-                self._attribute(failure, entry)
+                self._attribute(failure, entry.group, entry.operation)
                 raise failure
             entry.handle.peer = peer
             if entry.stream is None:
@@ -451,7 +455,7 @@ class Job:
         while count := check(call["queue_reap"](self._queue, ops, len(ops), 0)):
             for op in ops[:count]:
                 try:
-                    self._complete(op)
+                    self._complete(op, call["op_user"](op))
                 except BaseException as error:
                     # Such as sys.exit in a callback. Without this thread, no wait would ever end.
                     traceback.print_exc()
@@ -480,6 +484,8 @@ class Job:
             self._causes[self._failure.status].explains(self._failure)
             _failures.note(self._failure)
         self._reap()
+        for thread in self._stand_ins:
+            thread.join()
         call["queue_destroy"](self._queue)
         os.close(self._closing_signal)
         _ending.members.discard(self)

@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import math
 import pathlib
 from collections.abc import Mapping
 from ctypes import (
@@ -228,6 +229,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "group_destroy": (None, _HANDLE),
     "group_abort": (c_int, _HANDLE, _HANDLE, c_char_p),
     "wait": (c_int, _HANDLE),
+    "wait_for": (c_int, _HANDLE, c_int),
     "op_user": (c_void_p, _HANDLE),
     "op_peer": (c_int, _HANDLE),
     "op_late_ranks": (c_int, _HANDLE, POINTER(c_int), c_int),
@@ -242,7 +244,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 # The rest keep the GIL: they return at once, and taking it back can cost a whole switch interval.
-_BLOCKING = {"init_start", "init_wait", "regroup_start", "shutdown"}
+_BLOCKING = {"init_start", "init_wait", "regroup_start", "shutdown", "wait_for"}
 _BLOCKING |= {"rendezvous_create", "rendezvous_host", "rendezvous_join"}
 
 
@@ -278,6 +280,11 @@ def encode(text: str | None) -> bytes | None:
     if text is None:
         return None
     return text.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
+
+
+def milliseconds(timeout: float | None) -> int:
+    """For the options, where 0 is the default."""
+    return 0 if timeout is None else max(1, math.ceil(min(timeout * 1e3, 2**32 - 1)))
 
 
 def setting(job: c_void_p | None, name: str) -> str:

@@ -95,6 +95,16 @@ def is_being_written(region: Region) -> bool:
         return any(_conflicts(region, False, None))
 
 
+def is_clear(job: object, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> bool:
+    """True if enter would surely let the call start now."""
+    if _held or _of_several_stages:
+        return False
+    if not _claims:
+        return True
+    is_alone = len(_claims) == 1 and job in _claims
+    return is_alone and not any(buffer.is_staged for buffer in (*reads, *writes))
+
+
 def _claim(job: object, outcome: Outcome, buffer: Buffer, writes: bool) -> None:
     uses = _claims.setdefault(job, {}).setdefault(outcome, [])
     for region in buffer.regions:

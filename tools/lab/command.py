@@ -23,7 +23,7 @@ from lab.scenarios.elastic import ELASTIC_SCENARIOS
 from lab.scenarios.frameworks import FRAMEWORK_SCENARIOS
 from lab.scenarios.pool import POOL_SCENARIOS
 from lab.scenarios.races import EXTRA_RACES, RACES
-from lab.scenarios.sizes import SIZE_SCENARIOS
+from lab.scenarios.sizes import SIZE_SCENARIOS, TORCH_SCENARIOS
 from lab.scenarios.spares import SPARE_SCENARIOS
 from lab.scenarios.training import TRAINING_MODULES, TRAINING_SCENARIOS
 from lab.work import parse_bytes
@@ -34,7 +34,7 @@ LAB_PACKAGES = ("iproute2", "procps")
 PEER_PACKAGES = {GLOO: (), OPEN_MPI: ("gcc", "openmpi-bin", "libopenmpi-dev"), IPERF3: ("iperf3",)}
 USUAL = RACES | SIZE_SCENARIOS | COST_SCENARIOS | BEHAVIOUR_SCENARIOS | SPARE_SCENARIOS
 TRAINING = TRAINING_SCENARIOS | ASYNCHRONOUS_SCENARIOS | CODEC_TRAINING_SCENARIOS
-TRAINING |= ELASTIC_SCENARIOS | DILOCO_SCENARIOS | POOL_SCENARIOS
+TRAINING |= ELASTIC_SCENARIOS | DILOCO_SCENARIOS | POOL_SCENARIOS | TORCH_SCENARIOS
 ON_REQUEST = EXTRA_RACES | CODEC_SCENARIOS | FRAMEWORK_SCENARIOS | TRAINING
 MENU = USUAL | ON_REQUEST
 LEAST_SIZE = 16

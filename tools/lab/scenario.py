@@ -11,6 +11,7 @@ from lab.work import MIB
 
 GLOO, OPEN_MPI, IPERF3 = "Gloo", "Open MPI", "iperf3"
 NO_CIPHER, BASELINE, BARE_LOOP = "bpsr, no cipher", "the baseline", "a bare loop"
+IDLE_BACKEND = "an idle backend"
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,

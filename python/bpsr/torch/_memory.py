@@ -13,7 +13,7 @@ from . import _streams
 
 Conversion = Callable[[torch.Tensor], torch.Tensor]
 
-_TYPES = {
+TYPES = {
     torch.float16: Type.FLOAT16,
     torch.bfloat16: Type.BFLOAT16,
     torch.float32: Type.FLOAT32,
@@ -34,8 +34,8 @@ _COMPLEX_PARTS = {
 
 def _element_type(dtype: torch.dtype, rule: Rule | None) -> tuple[Type, int]:
     """The type to move a dtype as, and how many of those make one element."""
-    if dtype in _TYPES:
-        return _TYPES[dtype], 1
+    if dtype in TYPES:
+        return TYPES[dtype], 1
     if dtype in _COMPLEX_PARTS and rule in (None, Rule.SUM, Rule.AVG):
         return _COMPLEX_PARTS[dtype], 2
     if rule is None:

@@ -46,7 +46,7 @@ int bpsr_wait_for(bpsr_op *op, int timeout_ms) {
         return BPSR_ERR_ARGUMENT;
     if (timeout_ms != 0)
         bpsr_op_start_clock(op);
-    bpsr_boarding_attend(op, timeout_ms < 0);
+    bpsr_boarding_attend(op, timeout_ms < 0 || (timeout_ms > 0 && op->is_blocking));
     if (!bpsr_gate_is_open(&op->done) &&
         (timeout_ms == 0 || !bpsr_gate_wait(&op->done, bpsr_deadline_ns(timeout_ms))))
         return BPSR_PENDING;

@@ -262,9 +262,11 @@ static bool may_board(const struct bpsr_op *op) {
 static void rest(struct bpsr_op *op) {
     struct bpsr_boarding *boarding = &op->calls->boarding;
     struct bpsr_core *core = op->context->core;
-    atomic_store_explicit(&boarding->rested_ns, op->arrived_ns, memory_order_relaxed);
+    bool needs_sweeps = !op->is_blocking;
+    if (needs_sweeps)
+        atomic_store_explicit(&boarding->rested_ns, op->arrived_ns, memory_order_relaxed);
     boarding->resting = op;
-    if (!boarding->is_swept && !atomic_exchange(&boarding->is_swept, true))
+    if (needs_sweeps && !boarding->is_swept && !atomic_exchange(&boarding->is_swept, true))
         bpsr_mail_post(core, &boarding->sweeping, start_sweeping);
 }
 
@@ -277,7 +279,7 @@ void bpsr_boarding_submit(struct bpsr_op *op) {
     }
     op->arrived_ns = bpsr_clock_ns();
     op->has_boarded = true;
-    (op->is_blocking ? sit : rest)(op);
+    rest(op);
 }
 
 void bpsr_boarding_attend(struct bpsr_op *op, bool blocks) {

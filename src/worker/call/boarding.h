@@ -41,7 +41,7 @@ struct bpsr_boarding {
 
 /* ---- On callers' threads ---- */
 
-/* Takes over the engine's reference. A blocking call doesn't rest, but runs at once. */
+/* Takes over the engine's reference. */
 void bpsr_boarding_submit(struct bpsr_op *op);
 
 /* If the call is resting: runs it or, unless blocks, hands it to the engine. */

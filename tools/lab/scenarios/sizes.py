@@ -1,15 +1,19 @@
 """One machine's sums, from a few bytes to many, against every peer at each size."""
 
 import dataclasses
+import statistics
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 from lab import ours
+from lab.job import run_job
 from lab.peers.best import time_peer
+from lab.peers.gloo import torch_variables
 from lab.scenario import (
     BARE_LOOP,
     BASELINE,
     GLOO,
+    IDLE_BACKEND,
     OPEN_MPI,
     Figure,
     Outcome,
@@ -73,6 +77,58 @@ def run(setup: Setup, ranks: int) -> Outcome:
     }
     return Outcome(figures, {"seconds_by_size": seconds})
 
+
+def _time_torch(setup: Setup, ranks: int) -> dict[str, float]:
+    counts = _series(setup.size, 100).counts
+    flags = f"--elements={counts[0]}", f"--calls={len(counts)}", *setup.rounds
+    plan = setup.plan(1, 0, *flags, **torch_variables())
+    script = setup.python, "-m", "lab.ranks.calls"
+    plan = dataclasses.replace(plan, ranks_each=ranks, script=script)
+    with Cluster(1).lab() as lab, run_job(plan, lab) as job:
+        return {name: statistics.median(each) for name, each in job.finish()["seconds"].items()}
+
+
+def run_torch(setup: Setup, ranks: int, other: str, most: float) -> Outcome:
+    """What it costs to call through torch, against IDLE_BACKEND or C."""
+    seconds = _time_torch(setup, ranks)
+    if other not in seconds:
+        cluster = Cluster(1, ranks_each=ranks)
+        seconds[other] = ours.measure(setup, cluster, _series(setup.size)).timing.median_seconds
+    own = seconds["bpsr"]
+    figures = [
+        Figure("time", 1e6 * own, "<=", None, "us"),
+        Figure(
+            f"time / {other}'s", own / seconds[other], "<=", most, "x", show_seconds(seconds[other])
+        ),
+        Figure(
+            f"speed against {GLOO}",
+            seconds[GLOO] / own,
+            ">=",
+            None,
+            "x",
+            show_seconds(seconds[GLOO]),
+        ),
+    ]
+    return Outcome(figures, {"seconds": seconds})
+
+
+TORCH_SCENARIOS = {
+    "torch-2": Scenario(
+        "one machine, 2 ranks through torch, 4 KiB",
+        partial(run_torch, ranks=2, other=IDLE_BACKEND, most=3),
+        rate=None,
+        size=4 * KIB,
+        iterations=21,
+        warm_up=3,
+    ),
+    "torch-4": Scenario(
+        "one machine, 4 ranks through torch, 64 MiB",
+        partial(run_torch, ranks=4, other="C", most=1.15),
+        rate=None,
+        iterations=21,
+        warm_up=3,
+    ),
+}
 
 SIZE_SCENARIOS = {
     f"local-{ranks}": Scenario(

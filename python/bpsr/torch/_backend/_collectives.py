@@ -25,7 +25,7 @@ T = TypeVar("T")
 # One tensor that is divided evenly among the ranks, or a tensor for each.
 Blocks = Tensor | Sequence[Tensor]
 
-_RULES = {
+RULES = {
     ReduceOp.SUM: Rule.SUM,
     ReduceOp.PREMUL_SUM: Rule.SUM,
     ReduceOp.AVG: Rule.AVG,
@@ -48,10 +48,13 @@ class Call:
     in_flight: set[Handle[Any]]
     """It is among these until it is done."""
     transient: bool = False
+    blocks: bool = False
+    """The caller waits for it next."""
 
     def track(self, handle: Handle[T]) -> Handle[T]:
-        self.in_flight.add(handle)
-        handle.add_done_callback(self.in_flight.discard)
+        if not handle.done():
+            self.in_flight.add(handle)
+            handle.add_done_callback(self.in_flight.discard)
         return handle
 
     def checking(self) -> contextlib.AbstractContextManager[None]:
@@ -83,6 +86,7 @@ class Call:
             name=self.name,
             transient=self.transient,
             timeout=self.timeout,
+            blocks=self.blocks,
             stream=_streams.of(*[memory.tensor for memory in (reads, *writes) if memory]),
             **options,
         )
@@ -103,7 +107,7 @@ def only(items: Sequence[Any]) -> Any:
 def rule_of(op: Any) -> tuple[Rule, Conversion | None]:
     """The rule, and what to do to each input first."""
     kind = getattr(op, "op", op)
-    if (rule := _RULES.get(kind)) is None:
+    if (rule := RULES.get(kind)) is None:
         raise Error(f"bpsr has no reduce op {kind}; use one that Gloo has", Status.UNSUPPORTED)
     if rule is not Rule.SUM or kind != ReduceOp.PREMUL_SUM:
         return rule, None

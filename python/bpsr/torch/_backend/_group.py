@@ -1,6 +1,7 @@
 """A process group's calls, under the names that torch gives a backend's methods."""
 
 import datetime
+import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..._handle import DONE
 from ..._job import Handle, Job
 from ..._native import ANY_SOURCE, Error
-from . import _collectives, _gradients, _sparse
+from . import _collectives, _direct, _gradients, _sparse
 from ._collectives import Call
 from ._futures import follow_collect_all, when_done
 from ._membership import Membership
@@ -22,6 +24,8 @@ from ._work import Work
 
 Tensors = Sequence[Tensor]
 Start = Callable[..., Handle[None]]
+
+_TORCHS_NAMES = vars(dist.distributed_c10d)
 
 
 def _op(opts: Any) -> Any:
@@ -136,7 +140,22 @@ class Communicator:
 
     def _run(self, kind: str, opts: Any, result: Tensors, start: Start, *arguments: Any) -> Work:
         call, place = self._begin(opts)
+        # Older versions of torch don't say. In a batch, waits are put off.
+        call.blocks = not getattr(opts, "asyncOp", True) and self._thread.batch is None
         return self._work(kind, [start(call, *arguments)], result, place)
+
+    def _finished(self, kind: str, handle: Handle[None], result: Tensor) -> Work | None:
+        """For a call that has gone directly. torch's functions need no Work after a success, as
+        NCCL's blocking calls give none, but a program that calls a group's method may want one."""
+        order = self._membership.order
+        caller = sys._getframe(1).f_back
+        if handle is DONE and caller is not None and caller.f_globals is _TORCHS_NAMES:
+            order.count += 1
+            return None
+        return Work(kind, [handle], [result], order.next(self._membership.timeout)[1])
+
+    def _may_go_directly(self, opts: Any) -> bool:
+        return self._thread.batch is None and _direct.is_open(opts)
 
     def _run_coalesced(
         self, kind: str, opts: Any, start: Start, lists: list[Tensors], *arguments: Any
@@ -168,7 +187,11 @@ class Communicator:
 
     # ---- Collectives ----
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
+        if self._may_go_directly(opts) and (
+            handle := _direct.all_reduce(self._membership, tensors, opts.reduceOp)
+        ):
+            return self._finished("all_reduce", handle, tensors[0])
         if len(tensors) == 1 and tensors[0].is_sparse:
             call, place = self._begin(opts)
             handle = _sparse.all_reduce(call, tensors[0], _op(opts), f"{place.name}, sparse")
@@ -185,14 +208,22 @@ class Communicator:
         start = _collectives.reduce
         return self._run("reduce", opts, tensors, start, tensors, _op(opts), _root(opts))
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
+        if self._may_go_directly(opts) and (
+            handle := _direct.broadcast(self._membership, tensors, opts.rootRank)
+        ):
+            return self._finished("broadcast", handle, tensors[0])
         return self._run("broadcast", opts, tensors, _collectives.broadcast, tensors, _root(opts))
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         start = _collectives.all_gather
         return self._run("all_gather", opts, _flat(outputs), start, outputs, inputs)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
+        if self._may_go_directly(opts) and (
+            handle := _direct.all_gather(self._membership, output, input)
+        ):
+            return self._finished("all_gather", handle, output)
         return self._run("all_gather", opts, [output], _collectives.all_gather, [output], [input])
 
     def allgather_coalesced(
@@ -211,7 +242,11 @@ class Communicator:
         start = _collectives.reduce_scatter
         return self._run("reduce_scatter", opts, outputs, start, outputs, inputs, _op(opts))
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
+        if self._may_go_directly(opts) and (
+            handle := _direct.reduce_scatter(self._membership, output, input, opts.reduceOp)
+        ):
+            return self._finished("reduce_scatter", handle, output)
         start = _collectives.reduce_scatter
         return self._run("reduce_scatter", opts, [output], start, [output], [input], _op(opts))
 

@@ -10,23 +10,23 @@ from ..._job import Handle
 from ..._overlap import Buffer
 from ..._regions import Region
 
-_messages: dict[Handle[Any], tuple[Region, bool]] = {}
+messages: dict[Handle[Any], tuple[Region, bool]] = {}
 
 
 def add(handle: Handle[Any], region: Region, *, is_written: bool) -> None:
-    _messages[handle] = region, is_written
-    handle.add_done_callback(_messages.pop)
+    messages[handle] = region, is_written
+    handle.add_done_callback(messages.pop)
 
 
 def start_clocks(reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
     """Of those that a call with these buffers comes after."""
-    if not _messages:
+    if not messages:
         return
-    messages = _messages.copy().items()
+    posted = messages.copy().items()
     for buffers, is_writer in ((reads, False), (writes, True)):
         for region in (region for buffer in buffers for region in buffer.regions):
             start, end = region.start, region.end
-            for handle, (own, is_written) in messages:
+            for handle, (own, is_written) in posted:
                 may_conflict = (is_writer or is_written) and own.start < end and start < own.end
                 if may_conflict and region.overlaps(own):
                     handle.start_clock()
