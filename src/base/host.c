@@ -126,28 +126,33 @@ int bpsr_host_pin_thread(int cpu) {
     return sched_setaffinity(0, sizeof mask, mask) == 0 ? 0 : errno;
 }
 
-static int64_t link_megabits(const char *interface) {
+static int64_t card_megabits(const char *name, int64_t guess) {
+    char path[LINE_BYTES];
+    snprintf(path, sizeof path, "/sys/class/net/%s/speed", name);
+    int64_t megabits = read_number(path);
+    /* A container's virtual interface has no device, and claims 10 Gbit/s whatever it is on. */
+    snprintf(path, sizeof path, "/sys/class/net/%s/device", name);
+    return megabits > 0 && access(path, F_OK) == 0 ? megabits : bpsr_max(megabits, guess);
+}
+
+static int64_t link_megabits(const char *names) {
     int64_t guess =
         bpsr_min(sysconf(_SC_NPROCESSORS_ONLN) * MEGABITS_PER_CLOUD_CPU, MOST_CLOUD_MEGABITS);
-    int64_t fastest = 0;
+    int64_t megabits = 0;
+    for (char name[IFNAMSIZ]; bpsr_parse_next_name(&names, name, sizeof name);)
+        megabits += card_megabits(name, guess);
+    if (megabits > 0)
+        return megabits;
     struct ifaddrs *interfaces;
     if (getifaddrs(&interfaces) != 0)
         return guess;
     for (const struct ifaddrs *each = interfaces; each != NULL; each = each->ifa_next) {
-        if (each->ifa_addr == NULL || each->ifa_addr->sa_family == AF_PACKET ||
-            (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING ||
-            (interface[0] != '\0' && strcmp(each->ifa_name, interface) != 0))
-            continue;
-        char path[LINE_BYTES];
-        snprintf(path, sizeof path, "/sys/class/net/%s/speed", each->ifa_name);
-        int64_t megabits = read_number(path);
-        /* A container's virtual interface has no device, and claims 10 Gbit/s whatever it is on. */
-        snprintf(path, sizeof path, "/sys/class/net/%s/device", each->ifa_name);
-        bool is_known = megabits > 0 && access(path, F_OK) == 0;
-        fastest = bpsr_max(fastest, is_known ? megabits : bpsr_max(megabits, guess));
+        if (each->ifa_addr != NULL && each->ifa_addr->sa_family != AF_PACKET &&
+            (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING)
+            megabits = bpsr_max(megabits, card_megabits(each->ifa_name, guess));
     }
     freeifaddrs(interfaces);
-    return fastest;
+    return megabits;
 }
 
 int64_t bpsr_host_cipher_reactors(const char *interface, int64_t sharers) {

@@ -30,7 +30,7 @@ bool bpsr_host_allows_any_cpu_in(const char *path);
 int bpsr_host_pin_thread(int cpu);
 
 /* How many reactors each of so many processes needs, to keep this machine's link full while it
- * encrypts. interface names the link; if it is empty, that is the fastest with an address. */
+ * encrypts. interface lists its cards; if it is empty, that is the fastest with an address. */
 int64_t bpsr_host_cipher_reactors(const char *interface, int64_t sharers);
 
 /* The default numbers of reactors in a process with so many processors. for_cipher is the number

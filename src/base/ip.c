@@ -1,7 +1,6 @@
 #include "base/ip.h"
 
 #include <arpa/inet.h>
-#include <string.h>
 
 enum {
     IPV4_OFFSET = 12
@@ -24,6 +23,16 @@ bool bpsr_ip_is_local(const struct bpsr_ip *ip) {
     if (IN6_IS_ADDR_V4MAPPED(&ip->bits))
         return network == IN_LOOPBACKNET || network == 0;
     return IN6_IS_ADDR_LOOPBACK(&ip->bits) || IN6_IS_ADDR_UNSPECIFIED(&ip->bits);
+}
+
+bool bpsr_ip_is_private(const struct bpsr_ip *ip) {
+    if (!IN6_IS_ADDR_V4MAPPED(&ip->bits))
+        return (ip->bits.s6_addr[0] & 0xfe) == 0xfc;
+    uint8_t first = ip->bits.s6_addr[IPV4_OFFSET], second = ip->bits.s6_addr[IPV4_OFFSET + 1];
+    /* RFC 1918's three, the carriers' of RFC 6598, and RFC 2544's for benchmarks. */
+    return first == 10 || (first == 172 && (second & 0xf0) == 16) ||
+           (first == 192 && second == 168) || (first == 100 && (second & 0xc0) == 64) ||
+           (first == 198 && (second & 0xfe) == 18);
 }
 
 struct bpsr_ip_text bpsr_ip_text(const struct bpsr_ip *ip) {

@@ -4,6 +4,7 @@
 
 #include <netinet/in.h>
 #include <stdbool.h>
+#include <string.h>
 
 /* IPv4 is mapped into IPv6. */
 struct bpsr_ip {
@@ -15,6 +16,13 @@ struct bpsr_ip bpsr_ip_of(const struct sockaddr *address);
 
 /* Whether it means this machine wherever it is used: loopback, or unspecified. */
 bool bpsr_ip_is_local(const struct bpsr_ip *ip);
+
+/* Whether it is from a range that the internet doesn't route. */
+bool bpsr_ip_is_private(const struct bpsr_ip *ip);
+
+static inline bool bpsr_ip_equal(struct bpsr_ip a, struct bpsr_ip b) {
+    return memcmp(&a, &b, sizeof a) == 0;
+}
 
 struct bpsr_ip_text {
     char text[INET6_ADDRSTRLEN];

@@ -142,6 +142,14 @@ static long take_cpu(const char **text) {
     return cpu < BPSR_MAX_CPUS ? cpu : -1;
 }
 
+bool bpsr_parse_next_name(const char **list, char *name, size_t capacity) {
+    *list += strspn(*list, ", \t");
+    size_t length = strcspn(*list, ", \t");
+    snprintf(name, capacity, "%.*s", (int)length, *list);
+    *list += length;
+    return length > 0;
+}
+
 bool bpsr_parse_cpus(const char *text, struct bpsr_cpu_list *list) {
     list->count = 0;
     for (int count = 0;; text++) {

@@ -30,6 +30,9 @@ bool bpsr_parse_duration(const char *text, int64_t *nanoseconds);
  * Leaves *port alone if there is none. */
 bool bpsr_parse_endpoint(const char *text, char *host, size_t capacity, int64_t *port);
 
+/* Takes the next name from a list with commas or spaces. False at its end. */
+bool bpsr_parse_next_name(const char **list, char *name, size_t capacity);
+
 enum {
     BPSR_MAX_CPUS = 8192 /* Linux's own limit. */
 };

@@ -75,7 +75,7 @@ const struct bpsr_variable bpsr_variables[] = {
     {"DMLC_NODE_HOST", TEXT(node_host), BY(WORKER | SERVER),
      .help = "the host, or host:port, that this node's server publishes"},
     {"DMLC_INTERFACE", TEXT(interface), BY(WORKER | SERVER),
-     .help = "the interface whose address it publishes"},
+     .help = "the interfaces to use; it publishes the first one's address"},
     {"DMLC_PORT", INTEGER(node_port, 0, 65535), .initial = "auto", BY(WORKER | SERVER),
      .help = "the port of this node's server"},
     {"BPSR_EMBED_SERVER", BOOLEAN(embed_server), .initial = "auto", BY(WORKER),

@@ -70,7 +70,7 @@ static void try_next_address(struct bpsr_dial *dial) {
             note_refusal(dial, BPSR_REFUSAL_WE_LACK_TOKEN);
             break;
         }
-        int fd = bpsr_socket_connect(address);
+        int fd = bpsr_socket_connect(address, dial->source.length > 0 ? &dial->source : NULL);
         if (fd >= 0) {
             dial->io = (struct bpsr_io){.kind = BPSR_IO_WRITABLE, .fd = fd, .done = connected};
             bpsr_io_submit(dial->core, &dial->io);
@@ -135,16 +135,33 @@ static void looked_up(struct bpsr_io *io, int result) {
     try_next_address(dial);
 }
 
-void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
-                     const struct bpsr_endpoint *endpoint,
-                     const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
-                     void (*done)(struct bpsr_dial *dial)) {
+static void prepare(struct bpsr_dial *dial, struct bpsr_core *core,
+                    const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
+                    void (*done)(struct bpsr_dial *dial)) {
     *dial = (struct bpsr_dial){.fault = {.status = BPSR_ERR_PEER, .cause = BPSR_CAUSE_UNREACHABLE},
                                .core = core,
                                .credentials = credentials,
                                .claim = claim,
                                .done = done,
                                .running = true};
+}
+
+void bpsr_dial_between(struct bpsr_dial *dial, struct bpsr_core *core,
+                       const struct bpsr_address *source, const struct bpsr_address *address,
+                       const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
+                       void (*done)(struct bpsr_dial *dial)) {
+    prepare(dial, core, credentials, claim, done);
+    if (source != NULL)
+        dial->source = *source;
+    dial->lookup.addresses[dial->lookup.count++] = *address;
+    try_next_address(dial);
+}
+
+void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
+                     const struct bpsr_endpoint *endpoint,
+                     const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
+                     void (*done)(struct bpsr_dial *dial)) {
+    prepare(dial, core, credentials, claim, done);
     if (bpsr_address_parse(&dial->lookup.addresses[0], endpoint->host, endpoint->port)) {
         dial->lookup.count = 1;
         try_next_address(dial);

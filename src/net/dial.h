@@ -22,6 +22,7 @@ struct bpsr_dial {
     struct bpsr_link_claim claim;
     void (*done)(struct bpsr_dial *dial);
     bool running, cancelled;
+    struct bpsr_address source; /* Zero for any. */
     struct bpsr_lookup lookup;
     uint32_t tried;
     struct iovec vector;
@@ -36,6 +37,12 @@ void bpsr_dial_start(struct bpsr_dial *dial, struct bpsr_core *core,
                      const struct bpsr_endpoint *endpoint,
                      const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
                      void (*done)(struct bpsr_dial *dial));
+
+/* Likewise, from one address of this machine to another's. source may be NULL. */
+void bpsr_dial_between(struct bpsr_dial *dial, struct bpsr_core *core,
+                       const struct bpsr_address *source, const struct bpsr_address *address,
+                       const struct bpsr_credentials *credentials, struct bpsr_link_claim claim,
+                       void (*done)(struct bpsr_dial *dial));
 
 /* Only the first step. Its result is lookup. */
 void bpsr_dial_look_up(struct bpsr_dial *dial, struct bpsr_core *core,

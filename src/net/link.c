@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/shape.h"
+#include "net/bundle.h"
 #include "net/channel.h"
 #include "net/encryption.h"
 #include "net/resumption.h"
@@ -52,6 +53,11 @@ static void trace(const struct bpsr_link *link, const char *verb, const struct b
                  "link %d %s frame %u: %u bytes, slot %016" PRIx64 ", index %u, value %u",
                  link->number, verb, (uint16_t)frame->kind, frame->length, frame->slot.low,
                  frame->index, frame->value);
+}
+
+static void count_traffic(const struct bpsr_link *link, const struct bpsr_frame *frame) {
+    if (link->resumption != NULL)
+        bpsr_widening_count(&link->resumption->widening, frame->length);
 }
 
 /* ---- Closing ---- */
@@ -129,6 +135,7 @@ static struct outgoing *enqueue(struct bpsr_link *link, const struct bpsr_frame 
     out->frame.receipt = link->received;
     bpsr_list_append(&link->queue, &out->node);
     link->queued++;
+    count_traffic(link, frame);
     link->copied_bytes += out->own_bytes;
     link->unspoken_ns = 0;
     link->receipt_due = 0;
@@ -317,8 +324,11 @@ static void deliver(struct bpsr_link *link, const void *body) {
     uint32_t kind = link->frame.kind;
     link->received++;
     link->receipt_due |= link->receipt_asked;
+    count_traffic(link, &link->frame);
     if (kind == BPSR_FRAME_LAST && link->resumption != NULL)
         link->resumption->is_over = true;
+    else if (kind == BPSR_FRAME_WIDEN && link->resumption != NULL)
+        bpsr_widening_take(&link->resumption->widening, &link->frame, body);
     else if (link->state == BPSR_LINK_OPEN && kind != BPSR_FRAME_PING && kind != BPSR_FRAME_RECEIPT)
         link->handler->frame(link, &link->frame, body);
     drop_body(link);
@@ -489,6 +499,7 @@ void bpsr_link_settle(struct bpsr_link *link) {
 static void on_closed(void *user) {
     struct bpsr_link *link = user;
     link->stream = NULL;
+    link->bundle = NULL;
     if (link->resumption != NULL)
         bpsr_resumption_note_closed(link->resumption);
     else
@@ -554,13 +565,16 @@ static bool open_streams(struct bpsr_link *link, const struct bpsr_connection *c
     bool wants_channel = connection->rdma_device != NULL;
     struct bpsr_stream *channel =
         wants_channel ? bpsr_channel_open(link->core, connection, link->timeout_ns * 2 / 3) : NULL;
-    link->stream = channel != NULL
-                       ? channel
-                       : bpsr_socket_stream_open(&link->socket, link->core, connection->fd,
-                                                 &connection->congestion);
+    bool wants_bundle = !wants_channel && connection->claim.bundling == BPSR_STARTS_BUNDLE;
+    link->bundle =
+        wants_bundle ? bpsr_bundle_open(link->core, connection->fd, &connection->congestion) : NULL;
+    link->stream = link->bundle != NULL ? bpsr_bundle_stream(link->bundle) : channel;
+    if (link->stream == NULL)
+        link->stream = bpsr_socket_stream_open(&link->socket, link->core, connection->fd,
+                                               &connection->congestion);
     link->stream->handler = &handler;
     link->stream->user = link;
-    if (wants_channel && channel == NULL)
+    if ((wants_channel && channel == NULL) || (wants_bundle && link->bundle == NULL))
         return false;
     if (connection->is_encrypted)
         return bpsr_encryption_start(&link->stream, link->core,
@@ -575,6 +589,7 @@ void bpsr_link_connect(struct bpsr_link *link, const struct bpsr_connection *con
     /* A channel has a link of its own, which is not to be resumed. */
     struct bpsr_connection nameless = *connection;
     nameless.claim.name = 0;
+    nameless.claim.bundling *= link->resumption != NULL;
     nameless.wants_receipts = false;
     link->number = connection->fd;
     if (!open_streams(link, &nameless))

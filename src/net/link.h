@@ -1,7 +1,8 @@
 /* A connection that carries frames, with heartbeats. It belongs to one core.
  *
  * Frames queued in one turn leave together, on a stream that suits the connection. A link that has
- * a name outlives that connection: see resumption.h. No handler runs inside a call to the link. */
+ * a name outlives that connection, and may have several: see resumption.h and widening.h. No
+ * handler runs inside a call to the link. */
 #ifndef BPSR_NET_LINK_H
 #define BPSR_NET_LINK_H
 
@@ -10,15 +11,22 @@
 #include "net/tls.h"
 #include "reactor/socket.h"
 
+enum bpsr_bundling {
+    BPSR_UNBUNDLED,
+    BPSR_STARTS_BUNDLE,
+    BPSR_JOINS_BUNDLE, /* The one that was started with this attempt. */
+};
+
 /* What a dialer says of the link that it is opening. As it lies on the wire. */
 struct bpsr_link_claim {
     uint64_t name;    /* From bpsr_link_new_name, or 0 for a link that ends with its connection. */
     uint32_t attempt; /* 0 for a new link; it grows with each dial that is to resume one. */
     /* The rest is zero on the scheduler's port. */
     uint32_t rank;
-    uint16_t lane;   /* The server's core. */
-    uint16_t relays; /* The link carries all of the rank's machine. */
-    uint32_t epoch;  /* A dial that was given up may arrive after the one that replaces it. */
+    uint16_t lane;    /* The server's core. */
+    uint8_t relays;   /* The link carries all of the rank's machine. */
+    uint8_t bundling; /* A bpsr_bundling. */
+    uint32_t epoch;   /* A dial that was given up may arrive after the one that replaces it. */
 };
 
 uint64_t bpsr_link_new_name(void);
@@ -30,6 +38,7 @@ struct bpsr_connection {
     struct bpsr_id team;     /* Likewise: whose token it has proved. */
     int64_t peer_timeout_ns; /* The silence after which the peer would give up on us. */
     int64_t round_trip_ns;   /* As the handshake saw it. */
+    bool offers_cards;       /* At the end that accepted: it listens on all that it may use. */
     bool shares_memory;      /* It takes effect only if both ends set it. */
     /* NULL, or core 0's place for the descriptor of the machine's board, which comes with the
      * first bytes from the end that accepted. It is negative while there is none. */
@@ -98,6 +107,7 @@ struct bpsr_link {
 
     struct bpsr_stream *stream; /* The topmost; NULL between connections. */
     struct bpsr_socket_stream socket;
+    struct bpsr_bundle *bundle;         /* NULL unless it has taken the socket's place. */
     struct bpsr_resumption *resumption; /* NULL without a name. */
 
     struct bpsr_list queue;

@@ -66,16 +66,39 @@ int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoin
     listener->bound = true;
     listener->is_public =
         !bpsr_endpoint_is_loopback(endpoint) && !bpsr_endpoint_is_abstract(endpoint);
-    listener->fd = fd;
+    listener->fds[0] = fd;
+    listener->fd_count = 1;
     listener->io = (struct bpsr_io){.kind = BPSR_IO_READABLE, .fd = signal_fd};
     bpsr_list_init(&listener->greeters);
     return 0;
 }
 
+void bpsr_listener_bind_cards(struct bpsr_listener *listener, const char *names) {
+    struct bpsr_address address;
+    struct bpsr_cards cards;
+    bpsr_socket_local_address(listener->fds[0], &address);
+    bpsr_cards_find(&cards, &address, names);
+    listener->offers_cards = true;
+    for (uint32_t i = 1; i < cards.count; i++) {
+        int fd = listen_on(bpsr_ip_text(&cards.cards[i].ip).text, listener->port);
+        if (fd >= 0 && bpsr_socket_watch_too(listener->io.fd, fd) == 0) {
+            listener->fds[listener->fd_count++] = fd;
+            continue;
+        }
+        /* Whoever has that port is not to be dialled. */
+        listener->offers_cards = false;
+        bpsr_log(listener->log, BPSR_LOG_NOTICE,
+                 "can't listen on %s too, so links keep to one card",
+                 bpsr_ip_text(&cards.cards[i].ip).text);
+        if (fd >= 0)
+            bpsr_socket_close(fd);
+    }
+}
+
 static struct bpsr_endpoint_text name_port(const struct bpsr_listener *listener) {
     struct bpsr_endpoint endpoint = {.port = listener->port};
     struct bpsr_address address;
-    bpsr_socket_local_address(listener->fd, &address);
+    bpsr_socket_local_address(listener->fds[0], &address);
     bpsr_address_host(&address, endpoint.host, sizeof endpoint.host);
     if (listener->port == 0)
         return (struct bpsr_endpoint_text){"a Unix socket"};
@@ -96,7 +119,8 @@ static void settle(struct bpsr_task *task) {
     if (listener->bound) {
         bpsr_io_release(listener->core, &listener->io);
         bpsr_socket_close(listener->io.fd);
-        bpsr_socket_close(listener->fd);
+        for (uint32_t i = 0; i < listener->fd_count; i++)
+            bpsr_socket_close(listener->fds[i]);
     }
     listener->closed(listener);
 }
@@ -177,6 +201,7 @@ static void greeted(struct bpsr_handshake *handshake) {
     } else if (bpsr_id_equal(handshake->connection.job, BPSR_CHECK_JOB)) {
         bpsr_socket_close(handshake->connection.fd);
     } else {
+        handshake->connection.offers_cards = listener->offers_cards;
         listener->accepted(listener, &handshake->connection);
     }
     bpsr_pool_put(&listener->core->pool, greeter, sizeof *greeter);
@@ -196,9 +221,12 @@ static int accept_one(struct bpsr_listener *listener) {
     struct greeter *greeter = bpsr_pool_get(&listener->core->pool, sizeof *greeter);
     if (greeter == NULL)
         return -ENOMEM;
-    int fd = bpsr_credentials_may_load(listener->credentials)
-                 ? bpsr_socket_accept_sparing_one(listener->fd)
-                 : bpsr_socket_accept(listener->fd);
+    int fd = -EAGAIN;
+    for (uint32_t i = 0; i < listener->fd_count && fd == -EAGAIN; i++) {
+        int port = listener->fds[listener->turn++ % listener->fd_count];
+        fd = bpsr_credentials_may_load(listener->credentials) ? bpsr_socket_accept_sparing_one(port)
+                                                              : bpsr_socket_accept(port);
+    }
     if (fd < 0) {
         bpsr_pool_put(&listener->core->pool, greeter, sizeof *greeter);
         return fd;

@@ -4,6 +4,7 @@
 
 #include "net/endpoint.h"
 #include "net/handshake.h"
+#include "reactor/cards.h"
 
 struct bpsr_listener {
     /* The owner sets these first. */
@@ -22,7 +23,9 @@ struct bpsr_listener {
     bool is_public;   /* Other machines may reach it. */
     bool expects_few; /* The owner sets it once the job runs, to spare its descriptors. */
     const struct bpsr_credentials *credentials;
-    int fd;
+    bool offers_cards;
+    int fds[BPSR_MOST_CARDS];
+    uint32_t fd_count, turn;
     struct bpsr_io io;
     uint64_t drops_logged;
     uint32_t refusals; /* Of nodes, for their settings. The owner may zero it. */
@@ -41,6 +44,9 @@ int bpsr_listen_at(const struct bpsr_endpoint *endpoint, const struct bpsr_log *
 /* Binds likewise. remedy ends the sentence if the port is taken. */
 int bpsr_listener_bind(struct bpsr_listener *listener, const struct bpsr_endpoint *endpoint,
                        const char *remedy, struct bpsr_fault *fault);
+
+/* Also binds its port on the cards that go with the address that it has; see bpsr_cards_find. */
+void bpsr_listener_bind_cards(struct bpsr_listener *listener, const char *names);
 
 /* Until this call, connections wait in the kernel. credentials must outlive the listener. */
 void bpsr_listener_accept(struct bpsr_listener *listener,

@@ -51,6 +51,10 @@ int bpsr_reach_listen(const struct bpsr_member *member, struct bpsr_listener *li
         endpoint->port = 0;
         status = bpsr_listener_bind(listener, endpoint, remedy, fault);
     }
+    /* Without a token, each further network would be one more from which anyone may join. */
+    if (status == 0 && listener->is_public && settings->node_host[0] == '\0' && !settings->rdma &&
+        (member->credentials.has_token || settings->interface[0] != '\0'))
+        bpsr_listener_bind_cards(listener, settings->interface);
     endpoint->port = forwarded ? (uint16_t)settings->published_port : listener->port;
     return status;
 }

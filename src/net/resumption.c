@@ -64,21 +64,25 @@ static void adopt(struct bpsr_resumption *resumption, const struct bpsr_connecti
     resumption->connection = *connection;
     resumption->has_next = true;
     resumption->waited_ns = 0;
+    /* A stream that works is left for the peer to end, which would otherwise take that for a death
+     * if the new connection were late. */
     if (link->stream == NULL)
         reconnect(resumption);
-    else
+    else if (!dials(resumption) || connection->claim.bundling != BPSR_STARTS_BUNDLE)
         disconnect(resumption);
 }
 
-static void settle_if_idle(struct bpsr_resumption *resumption) {
-    if (resumption->link->stream == NULL && resumption->dial == NULL)
-        bpsr_link_settle(resumption->link);
+void bpsr_resumption_note_idle(struct bpsr_resumption *resumption) {
+    struct bpsr_link *link = resumption->link;
+    if (link->state == BPSR_LINK_CLOSING && link->stream == NULL && resumption->dial == NULL &&
+        bpsr_widening_is_idle(&resumption->widening))
+        bpsr_link_settle(link);
 }
 
 void bpsr_resumption_note_closed(struct bpsr_resumption *resumption) {
     resumption->state = BPSR_DISCONNECTED;
     if (resumption->link->state == BPSR_LINK_CLOSING)
-        settle_if_idle(resumption);
+        bpsr_resumption_note_idle(resumption);
     else if (resumption->has_next)
         reconnect(resumption);
 }
@@ -88,7 +92,9 @@ bool bpsr_link_resume(struct bpsr_link *link, const struct bpsr_connection *conn
     if (resumption == NULL || link->state == BPSR_LINK_CLOSING ||
         resumption->connection.claim.name != connection->claim.name)
         return false;
-    if (connection->claim.attempt > resumption->connection.claim.attempt)
+    if (connection->claim.bundling == BPSR_JOINS_BUNDLE)
+        bpsr_widening_join(&resumption->widening, connection);
+    else if (connection->claim.attempt > resumption->connection.claim.attempt)
         adopt(resumption, connection);
     else
         bpsr_socket_close(connection->fd);
@@ -147,8 +153,10 @@ size_t bpsr_resumption_take(struct bpsr_resumption *resumption, const uint8_t *b
     resumption->state = BPSR_CONNECTED;
     resumption->rebuffs = resumption->slow_handshakes = 0;
     resumption->waited_ns = 0;
-    if (dials(resumption))
+    resumption->is_switching = false;
+    if (dials(resumption) && link->bundle == NULL)
         announce(resumption);
+    bpsr_widening_note_connected(&resumption->widening);
     /* It shows whether frames get through, which a position doesn't. */
     bpsr_link_send(link, &(struct bpsr_frame){.kind = BPSR_FRAME_RECEIPT}, NULL);
     if (link->state == BPSR_LINK_FINISHING)
@@ -172,25 +180,35 @@ static void dialed(struct bpsr_dial *dial) {
     free(dial);
     resumption->dial = NULL;
     if (link->state == BPSR_LINK_CLOSING) {
-        settle_if_idle(resumption);
+        bpsr_resumption_note_idle(resumption);
     } else if (has_succeeded) {
         if (resumption->connection.tuning != NULL)
             bpsr_connection_tune(&connection, resumption->connection.tuning);
         adopt(resumption, &connection);
     } else if (is_hopeless && is_down(resumption)) {
         bpsr_link_break(link, &resumption->fault);
+    } else if (resumption->is_switching) {
+        bpsr_widening_rest(&resumption->widening);
     }
 }
 
-static void start_dial(struct bpsr_resumption *resumption) {
+static void start_dial(struct bpsr_resumption *resumption, enum bpsr_bundling bundling) {
     struct bpsr_link_claim claim = resumption->connection.claim;
     if ((resumption->dial = malloc(sizeof *resumption->dial)) == NULL)
         return;
     claim.attempt = ++resumption->attempts;
+    claim.bundling = bundling;
     resumption->waited_ns = 0;
     bpsr_dial_start(resumption->dial, resumption->link->core, &resumption->peer,
                     resumption->connection.credentials, claim, dialed);
     resumption->dial->owner = resumption;
+}
+
+void bpsr_resumption_switch_to_bundle(struct bpsr_resumption *resumption) {
+    if (resumption->dial != NULL || resumption->has_next || bpsr_timer_running(&resumption->tick))
+        return;
+    resumption->is_switching = true;
+    start_dial(resumption, BPSR_STARTS_BUNDLE);
 }
 
 /* Any step of a dial may fall into an outage, and a fresh one gets through sooner than TCP's. */
@@ -201,7 +219,7 @@ static void dial_as_needed(struct bpsr_resumption *resumption, bool is_needed) {
     struct bpsr_dial *dial = resumption->dial;
     if (dial == NULL) {
         if (is_needed && (is_down(resumption) || is_slow || resumption->state == BPSR_CONNECTED))
-            start_dial(resumption);
+            start_dial(resumption, BPSR_UNBUNDLED);
     } else if (!is_needed || is_slow ||
                (bpsr_io_busy(&dial->io) &&
                 resumption->waited_ns > CONNECTING_NS + round_trips_ns)) {
@@ -215,7 +233,7 @@ static void tick(struct bpsr_timer *timer) {
     struct bpsr_link *link = resumption->link;
     bool is_needed = resumption->state != BPSR_CONNECTED || (dials(resumption) && is_silent(link));
     if (link->state == BPSR_LINK_CLOSING) {
-        settle_if_idle(resumption);
+        bpsr_resumption_note_idle(resumption);
         return;
     }
     if (is_needed)
@@ -258,9 +276,10 @@ bool bpsr_resumption_survive(struct bpsr_resumption *resumption, const struct bp
     const struct bpsr_link *link = resumption->link;
     if (resumption->state == BPSR_DISCONNECTING)
         return true;
-    bool is_accident = fault->status == BPSR_ERR_PEER && fault->cause != BPSR_CAUSE_SILENT &&
-                       fault->error != EBADMSG && !resumption->is_over &&
-                       (link->state == BPSR_LINK_OPEN || fault->error != 0);
+    bool is_accident =
+        fault->status == BPSR_ERR_PEER && fault->cause != BPSR_CAUSE_SILENT &&
+        fault->error != EBADMSG && !resumption->is_over &&
+        (link->state == BPSR_LINK_OPEN || fault->error != 0 || resumption->is_switching);
     if (!is_accident ||
         (resumption->state == BPSR_RECONNECTING && resumption->rebuffs++ == MOST_REBUFFS))
         return false;
@@ -278,9 +297,11 @@ void bpsr_resumption_pulse(struct bpsr_resumption *resumption) {
         is_silent(link) ? link->timeout_ns / 4 : resumption->shaky_ns - link->pulse_ns;
     if (is_silent(link) && dials(resumption) && !bpsr_timer_running(&resumption->tick))
         tick_after(resumption, 0);
+    bpsr_widening_pulse(&resumption->widening);
 }
 
 void bpsr_resumption_stop(struct bpsr_resumption *resumption) {
+    bpsr_widening_stop(&resumption->widening);
     drop_next(resumption);
     disconnect(resumption);
     if (resumption->dial != NULL)
@@ -294,6 +315,7 @@ struct bpsr_resumption *bpsr_resumption_new(struct bpsr_link *link,
     if (resumption == NULL)
         return NULL;
     *resumption = (struct bpsr_resumption){.link = link, .connection = *connection};
+    bpsr_widening_init(&resumption->widening, resumption);
     if (!dials(resumption))
         return resumption;
     bpsr_address_host(&connection->dialled, resumption->peer.host, sizeof resumption->peer.host);
@@ -305,6 +327,7 @@ void bpsr_resumption_free(struct bpsr_resumption *resumption) {
     if (resumption == NULL)
         return;
     bpsr_timer_stop(resumption->link->core, &resumption->tick);
+    bpsr_widening_destroy(&resumption->widening);
     explicit_bzero(&resumption->connection, sizeof resumption->connection);
     free(resumption);
 }

@@ -4,7 +4,7 @@
 #ifndef BPSR_NET_RESUMPTION_H
 #define BPSR_NET_RESUMPTION_H
 
-#include "net/dial.h"
+#include "net/widening.h"
 
 /* For the end that accepts, and a connection whose claim has an attempt. Takes it over and gives
  * true if it is this link's. */
@@ -29,6 +29,8 @@ struct bpsr_resumption {
 
     struct bpsr_connection connection; /* The latest. */
     bool has_next;                     /* That one waits for the stream to close. */
+    bool is_switching; /* The peer may be about to end the stream, for the bundle that was dialled.
+                        */
     struct bpsr_endpoint peer;
     struct bpsr_dial *dial;
     uint32_t attempts, rebuffs, slow_handshakes;
@@ -40,6 +42,8 @@ struct bpsr_resumption {
 
     struct bpsr_frame ours, theirs; /* Positions. */
     size_t unsent_bytes, missing_bytes;
+
+    struct bpsr_widening widening;
 };
 
 /* NULL without the memory. Freeing takes that too. */
@@ -51,6 +55,11 @@ void bpsr_resumption_free(struct bpsr_resumption *resumption);
 bool bpsr_resumption_survive(struct bpsr_resumption *resumption, const struct bpsr_fault *fault);
 void bpsr_resumption_note_closed(struct bpsr_resumption *resumption);
 void bpsr_resumption_pulse(struct bpsr_resumption *resumption);
+
+/* For widening.c. The first dials a connection that is to start a bundle, unless it is busy. The
+ * second is for the end of a dial, and may free it. */
+void bpsr_resumption_switch_to_bundle(struct bpsr_resumption *resumption);
+void bpsr_resumption_note_idle(struct bpsr_resumption *resumption);
 
 /* The link is closing. bpsr_link_settle runs later. */
 void bpsr_resumption_stop(struct bpsr_resumption *resumption);

@@ -49,18 +49,17 @@ static void sent(struct bpsr_io *io, int result) {
 }
 
 static void review_congestion(struct bpsr_stream *stream) {
+    static const char *const findings[] = {"is short and clean", "is long", "loses packets",
+                                           "loses packets"};
     struct bpsr_socket_stream *socket = socket_of(stream);
     struct bpsr_congestion *congestion = &socket->congestion;
     /* The kernel may take many pulses over what it was handed, if that keeps being lost. */
-    if (socket->unreviewed_bytes < REVIEW_BYTES && !bpsr_io_busy(&socket->send))
-        return;
-    socket->unreviewed_bytes = 0;
-    if (bpsr_congestion_review(congestion, socket->send.fd))
+    bool is_due = socket->unreviewed_bytes >= REVIEW_BYTES || bpsr_io_busy(&socket->send);
+    socket->unreviewed_bytes *= !is_due;
+    if (is_due && bpsr_congestion_review(congestion, socket->send.fd))
         bpsr_log(&socket->core->reactor->log, BPSR_LOG_INFO, "link %d now uses %s, as its path %s",
-                 socket->send.fd, congestion->uses_reno ? "reno" : congestion->bbr,
-                 congestion->uses_reno  ? "is short and clean"
-                 : congestion->is_lossy ? "loses packets"
-                                        : "is long");
+                 socket->send.fd, congestion->current, findings[congestion->kind]);
+    socket->is_starved = is_due && bpsr_congestion_wants_company(congestion);
 }
 
 /* ---- Receiving ---- */
@@ -68,7 +67,8 @@ static void review_congestion(struct bpsr_stream *stream) {
 static void start_receiving(struct bpsr_socket_stream *socket) {
     socket->receive.message = (struct msghdr){.msg_iov = socket->receive_vectors};
     socket->stream.handler->room(socket->stream.user, &socket->receive.message);
-    bpsr_io_submit(socket->core, &socket->receive);
+    if (socket->receive.message.msg_iovlen > 0)
+        bpsr_io_submit(socket->core, &socket->receive);
 }
 
 static void received(struct bpsr_io *io, int result) {
@@ -109,14 +109,12 @@ static void begin_closing(struct bpsr_stream *stream) {
 
 static void settle(struct bpsr_task *task) {
     struct bpsr_socket_stream *socket = BPSR_CONTAINER(task, struct bpsr_socket_stream, settle);
-    if (bpsr_io_busy(&socket->send))
-        return;
     if (socket->state != BPSR_SOCKET_CLOSING) {
         if (!bpsr_io_busy(&socket->receive))
             start_receiving(socket);
-        if (socket->send_error == 0)
+        if (!bpsr_io_busy(&socket->send) && socket->send_error == 0)
             start_sending(socket);
-    } else if (!bpsr_io_busy(&socket->receive)) {
+    } else if (!bpsr_io_busy(&socket->send) && !bpsr_io_busy(&socket->receive)) {
         /* The kernel may use buffers until their requests complete, so only now can they go. */
         bpsr_io_release(socket->core, &socket->send);
         bpsr_io_release(socket->core, &socket->receive);

@@ -1,5 +1,8 @@
 /* A socket as a stream. Bytes go between the kernel and the user's memory with no copy in between.
- * Sends are not zero-copy, which costs more than it saves on a virtual link. */
+ * Sends are not zero-copy, which costs more than it saves on a virtual link.
+ *
+ * Its user may give no room, and is asked again after a flush. One that does so from then on need
+ * not close it at once when the peer has ended it. */
 #ifndef BPSR_NET_SOCKET_STREAM_H
 #define BPSR_NET_SOCKET_STREAM_H
 
@@ -18,8 +21,9 @@ struct bpsr_socket_stream {
     struct bpsr_task settle;
     struct bpsr_congestion congestion;
     size_t unreviewed_bytes; /* Sent since congestion was last reviewed. */
+    bool is_starved;         /* At the last pulse, more connections would have carried more. */
     struct bpsr_io send, receive;
-    struct iovec send_vectors[BPSR_SEND_VECTORS], receive_vectors[BPSR_RECEIVE_VECTORS];
+    struct iovec send_vectors[BPSR_SEND_VECTORS], receive_vectors[BPSR_RECEIVE_VECTORS + 1];
 };
 
 /* Takes over the descriptor. */

@@ -1,5 +1,5 @@
-/* The ordered bytes under a link's frames. A socket and a channel each carry a stream; shared
- * memory and encryption are filters, which stand between a stream and its user. On one core.
+/* The ordered bytes under a link's frames. A socket, a bundle and a channel each carry one;
+ * shared memory and encryption are filters, which stand between a stream and its user. On one core.
  *
  * A stream asks its user for bytes when it can send them. No handler runs inside a call to it. */
 #ifndef BPSR_NET_STREAM_H

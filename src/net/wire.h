@@ -31,6 +31,8 @@ enum bpsr_frame_kind {
     BPSR_FRAME_RECEIPT, /* Like PING, but it is waited for. */
     BPSR_FRAME_RESUME,  /* The first on a link's new connection. */
     BPSR_FRAME_LAST,    /* The end of the connection that follows is no accident. */
+    BPSR_FRAME_WIDEN,   /* To the end that dialled: so many connections would help; other addresses.
+                         */
 
     /* A rank to a server. */
     BPSR_FRAME_OPEN = 16,

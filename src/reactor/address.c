@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/un.h>
 
+#include "base/parse.h"
 #include "base/settings.h"
 #include "base/text.h"
 #include "reactor/offload.h"
@@ -96,8 +97,8 @@ static int suitability(const struct sockaddr *candidate, const struct bpsr_addre
     return candidate->sa_family == like->storage.ss_family ? 2 : 1;
 }
 
-bool bpsr_address_of_interface(struct bpsr_address *address, const char *name,
-                               const struct bpsr_address *like, char *others, size_t capacity) {
+static bool find_interface(struct bpsr_address *address, const char *name,
+                           const struct bpsr_address *like, char *others, size_t capacity) {
     struct ifaddrs *interfaces;
     others[0] = '\0';
     if (getifaddrs(&interfaces) != 0)
@@ -120,6 +121,16 @@ bool bpsr_address_of_interface(struct bpsr_address *address, const char *name,
     }
     freeifaddrs(interfaces);
     return best > 0;
+}
+
+bool bpsr_address_of_interface(struct bpsr_address *address, const char *names,
+                               const struct bpsr_address *like, char *others, size_t capacity) {
+    char name[BPSR_TEXT_BYTES];
+    bpsr_parse_next_name(&names, name, sizeof name);
+    bool exist = find_interface(address, name, like, others, capacity);
+    for (struct bpsr_address other; exist && bpsr_parse_next_name(&names, name, sizeof name);)
+        exist = find_interface(&other, name, like, others, capacity);
+    return exist;
 }
 
 struct request {

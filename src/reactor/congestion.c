@@ -6,6 +6,9 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/text.h"
+#include "base/util.h"
+
 enum {
     FAR_US = 1000,
     /* A sample ends with either of these, and is lossy from one loss in so many segments. */
@@ -33,35 +36,65 @@ bool bpsr_congestion_is_allowed(const char *setting) {
     return allowed;
 }
 
-bool bpsr_congestion_suits_reno(struct bpsr_congestion *congestion, struct bpsr_path path) {
+static void sample_losses(struct bpsr_congestion *congestion, struct bpsr_path path) {
     int64_t sent = (uint32_t)(path.sent - congestion->sampled.sent);
     int64_t lost = (int32_t)(path.lost - congestion->sampled.lost);
-    if (sent >= SAMPLE_SEGMENTS || lost >= SAMPLE_LOSSES) {
-        congestion->sampled = path;
-        uint64_t samples = congestion->lossy_samples << 1 | (lost * SAMPLE_SEGMENTS >= sent);
-        congestion->lossy_samples = samples;
-        /* Slow to go back, since Reno gains far less on a clean path than it loses on another. */
-        congestion->is_lossy =
-            congestion->is_lossy ? samples != 0
-                                 : __builtin_popcountll(samples & RECENT_SAMPLES) >= LOSSY_SAMPLES;
+    if (sent < SAMPLE_SEGMENTS && lost < SAMPLE_LOSSES)
+        return;
+    congestion->sampled = path;
+    uint64_t samples = congestion->lossy_samples << 1 | (lost * SAMPLE_SEGMENTS >= sent);
+    congestion->lossy_samples = samples;
+    /* Slow to go back, since Reno gains far less on a clean path than it loses on another. */
+    congestion->is_lossy = congestion->is_lossy
+                               ? samples != 0
+                               : __builtin_popcountll(samples & RECENT_SAMPLES) >= LOSSY_SAMPLES;
+}
+
+enum bpsr_path_kind bpsr_congestion_judge(struct bpsr_congestion *congestion,
+                                          struct bpsr_path path) {
+    bool is_far = path.round_trip_us >= FAR_US;
+    bool is_held_back = path.has_unsent && path.queueing_us <= path.round_trip_us / 4 + FAR_US;
+    sample_losses(congestion, path);
+    /* At the rate to which losses hold a far path, its samples would take a minute. */
+    if (is_far && is_held_back && (int32_t)(path.lost - congestion->sampled.lost) > 0) {
+        congestion->is_lossy = true;
+        congestion->lossy_samples |= 1;
     }
-    return path.round_trip_us < FAR_US && !congestion->is_lossy;
+    if (congestion->is_lossy)
+        return is_held_back ? BPSR_PATH_STARVED : BPSR_PATH_LOSSY;
+    return is_far ? BPSR_PATH_LONG : BPSR_PATH_SHORT;
+}
+
+static bool is_bbr(const char *algorithm) {
+    return strncmp(algorithm, "bbr", 3) == 0;
+}
+
+static const char *best_algorithm(const struct bpsr_congestion *congestion) {
+    if (is_bbr(congestion->system))
+        return congestion->kind == BPSR_PATH_SHORT ? "reno" : congestion->system;
+    return congestion->is_lossy ? "bbr" : congestion->system;
 }
 
 bool bpsr_congestion_review(struct bpsr_congestion *congestion, int fd) {
     struct tcp_info info = {0};
-    if (congestion->bbr[0] == '\0' ||
+    if (congestion->system[0] == '\0' ||
         getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) != 0)
         return false;
     /* What arrived twice was only late, as when the peer's processors are busy. */
     struct bpsr_path path = {info.tcpi_min_rtt, info.tcpi_data_segs_out,
-                             info.tcpi_total_retrans - info.tcpi_dsack_dups};
-    bool suits_reno = bpsr_congestion_suits_reno(congestion, path);
-    if (suits_reno == congestion->uses_reno ||
-        !set_algorithm(fd, suits_reno ? "reno" : congestion->bbr))
+                             info.tcpi_total_retrans - info.tcpi_dsack_dups,
+                             (uint32_t)bpsr_max((int64_t)info.tcpi_rtt - info.tcpi_min_rtt, 0),
+                             info.tcpi_notsent_bytes > 0};
+    congestion->kind = bpsr_congestion_judge(congestion, path);
+    const char *best = best_algorithm(congestion);
+    if (strcmp(best, congestion->current) == 0 || !set_algorithm(fd, best))
         return false;
-    congestion->uses_reno = suits_reno;
+    bpsr_text_copy(congestion->current, sizeof congestion->current, best);
     return true;
+}
+
+bool bpsr_congestion_wants_company(const struct bpsr_congestion *congestion) {
+    return congestion->kind == BPSR_PATH_STARVED && !is_bbr(congestion->current);
 }
 
 void bpsr_congestion_start(struct bpsr_congestion *congestion, int fd, const char *setting) {
@@ -70,9 +103,8 @@ void bpsr_congestion_start(struct bpsr_congestion *congestion, int fd, const cha
         set_algorithm(fd, setting);
     if (strcmp(setting, "auto") != 0)
         return;
-    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, congestion->bbr,
-               &(socklen_t){sizeof congestion->bbr - 1});
-    if (strncmp(congestion->bbr, "bbr", 3) != 0)
-        congestion->bbr[0] = '\0';
+    getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, congestion->system,
+               &(socklen_t){sizeof congestion->system - 1});
+    memcpy(congestion->current, congestion->system, sizeof congestion->current);
     bpsr_congestion_review(congestion, fd);
 }

@@ -1,9 +1,10 @@
-/* Chooses the congestion control for what one end of a lane sends, by BPSR_TCP_CONGESTION.
+/* Chooses the congestion control for what one end of a connection sends, by BPSR_TCP_CONGESTION.
  *
  * Credit already bounds what is in flight, so on a short, clean path BBR's pacing and probing only
  * add gaps, in which every other rank waits for this one, and a quarter to a server's CPU time.
- * There "auto" replaces it with Reno, the one algorithm that is always allowed. But Reno's rate
- * falls with the round trip and with the root of the loss, so any other path keeps BBR. */
+ * There "auto" replaces it with Reno, the one algorithm that is always allowed. But the rates of
+ * Reno and Cubic fall with the round trip and with the root of the loss, so a lossy path gets BBR.
+ * Where that isn't allowed, only more connections help. */
 #ifndef BPSR_REACTOR_CONGESTION_H
 #define BPSR_REACTOR_CONGESTION_H
 
@@ -14,12 +15,23 @@
 struct bpsr_path {
     uint32_t round_trip_us; /* The shortest of late. */
     uint32_t sent, lost;    /* Segments. */
+    uint32_t queueing_us;   /* What a round trip now takes beyond the shortest. */
+    bool has_unsent;
+};
+
+enum bpsr_path_kind {
+    BPSR_PATH_SHORT, /* And clean, as the next is. */
+    BPSR_PATH_LONG,
+    BPSR_PATH_LOSSY,
+    BPSR_PATH_STARVED, /* It is lossy, and bytes wait for TCP's window although the path has room.
+                        */
 };
 
 /* Zeroed, it leaves the socket alone. */
 struct bpsr_congestion {
-    char bbr[16]; /* The system's name for it, if "auto" has found it there. */
-    bool uses_reno, is_lossy;
+    char system[16], current[16]; /* Algorithms. The first is empty unless the setting is "auto". */
+    enum bpsr_path_kind kind;
+    bool is_lossy;
     struct bpsr_path sampled;
     uint64_t lossy_samples; /* A bit for each, with the newest lowest. */
 };
@@ -32,7 +44,11 @@ void bpsr_congestion_start(struct bpsr_congestion *congestion, int fd, const cha
 /* For every half second in which data was sent. True if the algorithm has changed. */
 bool bpsr_congestion_review(struct bpsr_congestion *congestion, int fd);
 
-/* A review's decision, which makes no system call. */
-bool bpsr_congestion_suits_reno(struct bpsr_congestion *congestion, struct bpsr_path path);
+/* Whether the last review found that more connections would carry more. */
+bool bpsr_congestion_wants_company(const struct bpsr_congestion *congestion);
+
+/* A review's finding, which makes no system call. */
+enum bpsr_path_kind bpsr_congestion_judge(struct bpsr_congestion *congestion,
+                                          struct bpsr_path path);
 
 #endif

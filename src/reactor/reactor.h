@@ -40,6 +40,7 @@ struct bpsr_core {
     struct bpsr_gate started;
     int start_error;
     bool stopping;
+    uint16_t strands;      /* That its links have been allowed for losses; see widening.h. */
     uint8_t large_buffers; /* Of the pool's, that encryption holds. */
 };
 
@@ -50,7 +51,7 @@ struct bpsr_reactor {
     int uring_error; /* Why io_uring wasn't used, as an errno value. */
     struct bpsr_log log;
     struct bpsr_id run; /* Zero until bpsr_reactor_note_run. */
-    atomic_bool said_no_sharing;
+    atomic_bool said_no_sharing, said_narrow;
     bool may_poll; /* The owner may set it before any link opens, if each core has a processor. */
 };
 

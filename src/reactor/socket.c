@@ -1,11 +1,12 @@
 #include "reactor/socket.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/random.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "reactor/descriptors.h"
@@ -55,18 +56,22 @@ int bpsr_socket_accept(int listener) {
 
 int bpsr_socket_watch(int listener) {
     int fd = bpsr_descriptor_own(epoll_create1(EPOLL_CLOEXEC));
-    if (fd >= 0 &&
-        epoll_ctl(fd, EPOLL_CTL_ADD, listener, &(struct epoll_event){.events = EPOLLIN}) != 0)
-        return close_for_error(fd);
-    return fd;
+    return fd >= 0 && bpsr_socket_watch_too(fd, listener) != 0 ? close_for_error(fd) : fd;
 }
 
-int bpsr_socket_connect(const struct bpsr_address *address) {
+int bpsr_socket_watch_too(int watch, int listener) {
+    struct epoll_event event = {.events = EPOLLIN};
+    return epoll_ctl(watch, EPOLL_CTL_ADD, listener, &event) == 0 ? 0 : -errno;
+}
+
+int bpsr_socket_connect(const struct bpsr_address *address, const struct bpsr_address *source) {
     int fd = open_socket(address);
     if (fd < 0)
         return fd;
     /* The port that this end gets may be the one that a listener is about to bind. */
     set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (source != NULL && bind(fd, (const struct sockaddr *)&source->storage, source->length) != 0)
+        return close_for_error(fd);
     if (connect(fd, (const struct sockaddr *)&address->storage, address->length) != 0 &&
         errno != EINPROGRESS)
         return close_for_error(fd);
@@ -105,6 +110,12 @@ bool bpsr_socket_is_abstract(int fd) {
 
 void bpsr_socket_limit_unsent(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
+}
+
+int bpsr_socket_queued_bytes(int fd) {
+    int bytes = 0;
+    ioctl(fd, SIOCOUTQ, &bytes);
+    return bytes;
 }
 
 int64_t bpsr_socket_round_trip_ns(int fd) {

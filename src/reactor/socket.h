@@ -21,9 +21,9 @@ void bpsr_address_host(const struct bpsr_address *address, char *host, size_t ca
 uint16_t bpsr_address_port(const struct bpsr_address *address);
 bool bpsr_address_is_loopback(const struct bpsr_address *address);
 
-/* An address of the named interface, in the family of like if it has one. Otherwise false, with
- * the interfaces that do have an address listed in others. */
-bool bpsr_address_of_interface(struct bpsr_address *address, const char *name,
+/* An address of the first interface in a list of names, in the family of like if it has one. False
+ * if any has no address, with the interfaces that do have one listed in others. */
+bool bpsr_address_of_interface(struct bpsr_address *address, const char *names,
                                const struct bpsr_address *like, char *others, size_t capacity);
 
 /* "::" listens on IPv4 too. */
@@ -33,9 +33,10 @@ int bpsr_socket_accept(int listener);
 /* A descriptor that is readable when listener is. A request on the listener itself would keep its
  * port taken until the kernel had torn down a dead process's ring, and so fail a prompt restart. */
 int bpsr_socket_watch(int listener);
+int bpsr_socket_watch_too(int watch, int listener);
 
-/* Once the descriptor is writable, bpsr_socket_connected gives the outcome. */
-int bpsr_socket_connect(const struct bpsr_address *address);
+/* Once the descriptor is writable, bpsr_socket_connected gives the outcome. source may be NULL. */
+int bpsr_socket_connect(const struct bpsr_address *address, const struct bpsr_address *source);
 int bpsr_socket_connected(int fd);
 
 void bpsr_socket_local_address(int fd, struct bpsr_address *address);
@@ -45,6 +46,9 @@ bool bpsr_socket_is_abstract(int fd);
 
 /* For a socket that carries tensors. */
 void bpsr_socket_limit_unsent(int fd);
+
+/* What it has been given and the peer has not acknowledged. */
+int bpsr_socket_queued_bytes(int fd);
 
 /* The shortest that the kernel has seen; 0 if it keeps no account. */
 int64_t bpsr_socket_round_trip_ns(int fd);

@@ -101,7 +101,7 @@ static void run_end(void *argument) {
     FUZZ_CHECK(bpsr_reactor_start(&reactor, 1, "", BPSR_IO_AUTO, &log, &fault) == 0);
     bpsr_address_parse(&relay, end->host == 0 ? "127.0.0.1" : sim_host_address(0).text,
                        FIRST_PORT + end->dials);
-    FUZZ_CHECK((end->fd = bpsr_socket_connect(&relay)) >= 0);
+    FUZZ_CHECK((end->fd = bpsr_socket_connect(&relay, NULL)) >= 0);
     sim_sleep(SETTLING_NS);
     end->core = reactor.cores;
     bpsr_mail_post(end->core, &end->start, start);

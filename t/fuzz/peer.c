@@ -55,7 +55,7 @@ static void add_end(struct peer *peer, int fd, struct bpsr_greeting greeting) {
 void peer_dial(struct peer *peer, const struct bpsr_endpoint *endpoint, struct bpsr_id job,
                struct bpsr_link_claim claim) {
     struct bpsr_address address = address_of(endpoint);
-    int fd = bpsr_socket_connect(&address);
+    int fd = bpsr_socket_connect(&address, NULL);
     if (fd >= 0)
         add_end(peer, fd, (struct bpsr_greeting){.job = job, .claim = claim});
 }

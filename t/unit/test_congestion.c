@@ -10,7 +10,7 @@ struct watch {
 
 /* Its counts are about to wrap. */
 static struct watch short_path(void) {
-    struct bpsr_path path = {100, UINT32_MAX - 5000, UINT32_MAX - 2};
+    struct bpsr_path path = {100, UINT32_MAX - 5000, UINT32_MAX - 2, 0, false};
     return (struct watch){{.sampled = path}, path};
 }
 
@@ -20,7 +20,7 @@ static int review(struct watch *watch, int times, uint32_t sent, int32_t lost) {
     for (int i = 0; i < times; i++) {
         watch->path.sent += sent;
         watch->path.lost += (uint32_t)lost;
-        chosen += bpsr_congestion_suits_reno(&watch->congestion, watch->path);
+        chosen += bpsr_congestion_judge(&watch->congestion, watch->path) == BPSR_PATH_SHORT;
     }
     return chosen;
 }
@@ -64,12 +64,30 @@ static void test_reno_is_back_only_after_a_long_clean_spell(void **state) {
     assert_int_equal(review(&watch, 10, 40000, 0), 10);
 }
 
+static void test_a_path_is_starved_only_if_losses_keep_bytes_from_room_that_it_has(void **state) {
+    (void)state;
+    const struct {
+        struct bpsr_path path;
+        enum bpsr_path_kind kind;
+    } cases[] = {
+        {{50000, 500, 1, 2000, true}, BPSR_PATH_STARVED},
+        {{50000, 500, 0, 2000, true}, BPSR_PATH_LONG},  /* Slow start. */
+        {{50000, 500, 1, 2000, false}, BPSR_PATH_LONG}, /* It has nothing to send. */
+        {{50000, 500, 1, 20000, true}, BPSR_PATH_LONG}, /* A full queue has dropped one. */
+        {{100, 500, 1, 0, true}, BPSR_PATH_SHORT},
+    };
+    for (size_t i = 0; i < BPSR_COUNT(cases); i++)
+        assert_int_equal(bpsr_congestion_judge(&(struct bpsr_congestion){0}, cases[i].path),
+                         cases[i].kind);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_only_a_short_path_has_reno),
         cmocka_unit_test(test_steady_loss_is_found_at_any_rate_of_sending),
         cmocka_unit_test(test_bursts_rare_losses_and_late_segments_change_nothing),
         cmocka_unit_test(test_reno_is_back_only_after_a_long_clean_spell),
+        cmocka_unit_test(test_a_path_is_starved_only_if_losses_keep_bytes_from_room_that_it_has),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -62,11 +62,16 @@ def _run(line: str) -> str:
     return done.stdout
 
 
+def _port(host: int, card: int) -> str:
+    return f"port{host}-{card}" if card else f"port{host}"
+
+
 @final
 class Lab:
     """A context manager that builds the lab and always removes it. Hosts count from 0.
 
     With no rate, the links are as fast as the processor. The loss is random, from host to host.
+    Each further card is on a subnet and a switch of its own, with the same rate and no delay.
     Whoever starts a process on a host ends it, before the lab is left.
     """
 
@@ -76,11 +81,13 @@ class Lab:
         rate: str | None = "1gbit",
         round_trip_ms: float = 0,
         loss_percent: float | None = None,
+        cards: int = 1,
     ) -> None:
         if not 1 <= hosts <= MAX_HOSTS:
             raise LabError(f"a lab can't have {hosts} hosts; ask for 1 to {MAX_HOSTS}")
         self.hosts = hosts
         self._rate = rate
+        self._cards = cards
         # A round trip crosses two links, twice.
         self._delay_ms = round_trip_ms / 4
         self._loss_percent = loss_percent or 0
@@ -105,7 +112,8 @@ class Lab:
             raise LabError("the lab is made of network namespaces, which need root; use sudo")
         try:
             self._add_namespace(self._switch)
-            _run(f"ip -n {self._switch} link add bridge0 up type bridge")
+            for card in range(self._cards):
+                _run(f"ip -n {self._switch} link add bridge{card} up type bridge")
             self._has_netem = self._has_wires and self._probe_netem()
             for host in range(self.hosts):
                 self._add_host(host)
@@ -117,19 +125,19 @@ class Lab:
     def __exit__(self, *_exception: object) -> None:
         self._remove()
 
-    def address(self, host: int) -> str:
-        """The host's address on its eth0, from the range that is reserved for benchmarks."""
-        return f"198.18.0.{host + 1}"
+    def address(self, host: int, card: int = 0) -> str:
+        """The host's address on a card, from the range that is reserved for benchmarks."""
+        return f"198.18.{card}.{host + 1}"
 
     def command(self, host: int, arguments: Sequence[str | os.PathLike[str]]) -> list[str]:
         """A command that runs arguments on the host, under the command's own process id."""
         prefix = [_find_tool("ip"), "netns", "exec", self.namespace(host)]
         return prefix + [os.fspath(argument) for argument in arguments]
 
-    def set_rate(self, host: int, rate: str) -> None:
+    def set_rate(self, host: int, rate: str, card: int = 0) -> None:
         """Puts a token bucket at each end of the host's link."""
         bucket = f"tbf rate {bits_per_second(rate):.0f}bit burst 256kb latency 20ms"
-        for namespace, device in self._ends(host):
+        for namespace, device in self._ends(host, card):
             _run(f"tc -n {namespace} qdisc replace dev {device} root {bucket}")
 
     def set_loss(self, percent: float) -> None:
@@ -148,30 +156,36 @@ class Lab:
         for host in range(self.hosts):
             _run(f"ip netns exec {self.namespace(host)} sysctl -w {setting}")
 
-    def cut(self, host: int) -> None:
+    def lock_congestion(self, algorithm: str) -> None:
+        """Gives every connection between hosts this one, which no process may change."""
+        for host in range(self.hosts):
+            route = f"198.18.0.0/24 dev eth0 congctl lock {algorithm}"
+            _run(f"ip -n {self.namespace(host)} route replace {route}")
+
+    def cut(self, host: int, card: int = 0) -> None:
         """Drops the host's packets silently, as a power cut would. Its link stays up."""
-        _run(f"ip -n {self._switch} link set port{host} nomaster")
+        _run(f"ip -n {self._switch} link set {_port(host, card)} nomaster")
 
-    def mend(self, host: int) -> None:
+    def mend(self, host: int, card: int = 0) -> None:
         """Undoes cut."""
-        _run(f"ip -n {self._switch} link set port{host} master bridge0 up")
+        _run(f"ip -n {self._switch} link set {_port(host, card)} master bridge{card} up")
 
-    def sent_bytes(self, host: int) -> int:
+    def sent_bytes(self, host: int, card: int = 0) -> int:
         """What the host has put on its link, headers included."""
         name = self.namespace(host)
         # The device counts one header for all the segments of a large packet; the bucket, each.
-        bucket = json.loads(_run(f"tc -n {name} -s -j qdisc show dev eth0"))[0]
+        bucket = json.loads(_run(f"tc -n {name} -s -j qdisc show dev eth{card}"))[0]
         if bucket["kind"] == "tbf":
             return int(bucket["bytes"])
-        (device,) = json.loads(_run(f"ip -n {name} -s -j link show dev eth0"))
+        (device,) = json.loads(_run(f"ip -n {name} -s -j link show dev eth{card}"))
         return int(device["stats64"]["tx"]["bytes"])
 
     def namespace(self, host: int) -> str:
         """The host's name for ip netns."""
         return f"{self._name}-{host}"
 
-    def _ends(self, host: int) -> list[tuple[str, str]]:
-        return [(self.namespace(host), "eth0"), (self._switch, f"port{host}")]
+    def _ends(self, host: int, card: int) -> list[tuple[str, str]]:
+        return [(self.namespace(host), f"eth{card}"), (self._switch, _port(host, card))]
 
     def _add_namespace(self, name: str) -> None:
         with uninterrupted():
@@ -181,18 +195,23 @@ class Lab:
     def _add_host(self, host: int) -> None:
         name = self.namespace(host)
         self._add_namespace(name)
-        if not self._has_wires:
-            _run(f"ip -n {self._switch} link add port{host} type veth peer name eth0 netns {name}")
+        _run(f"ip -n {name} link set lo up")
+        for card in range(self._cards):
+            self._add_card(host, card)
+
+    def _add_card(self, host: int, card: int) -> None:
+        name, port = self.namespace(host), _port(host, card)
+        if card > 0 or not self._has_wires:
+            _run(f"ip -n {self._switch} link add {port} type veth peer name eth{card} netns {name}")
         elif self._has_netem:
             self._add_netem_wire(host)
         else:
             self._add_filtered_wire(host)
-        self.mend(host)
-        _run(f"ip -n {name} address add {self.address(host)}/24 dev eth0")
-        _run(f"ip -n {name} link set eth0 up")
-        _run(f"ip -n {name} link set lo up")
+        self.mend(host, card)
+        _run(f"ip -n {name} address add {self.address(host, card)}/24 dev eth{card}")
+        _run(f"ip -n {name} link set eth{card} up")
         if self._rate is not None:
-            self.set_rate(host, self._rate)
+            self.set_rate(host, self._rate, card)
 
     def _probe_netem(self) -> bool:
         try:

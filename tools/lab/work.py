@@ -1,6 +1,8 @@
 """What bpsr and its peers are asked to do, where, and the least time that it can take."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,13 +37,22 @@ class Cluster:
     rate: str | None = None
     round_trip_ms: float = 0
     loss_percent: float | None = None
+    cards: int = 1
+    """In each machine, each with that rate."""
+    congestion: str | None = None
+    """The only algorithm that connections may have."""
 
     @property
     def ranks(self) -> int:
         return self.machines * self.ranks_each
 
-    def lab(self) -> Lab:
-        return Lab(self.machines + self.servers, self.rate, self.round_trip_ms, self.loss_percent)
+    @contextmanager
+    def lab(self) -> Iterator[Lab]:
+        hosts = self.machines + self.servers
+        with Lab(hosts, self.rate, self.round_trip_ms, self.loss_percent, self.cards) as lab:
+            if self.congestion is not None:
+                lab.lock_congestion(self.congestion)
+            yield lab
 
 
 @dataclass(frozen=True)
@@ -70,7 +81,7 @@ def limit_seconds(cluster: Cluster, work: Work) -> float | None:
     if cluster.rate is None:
         return None
     n, k = cluster.machines, min(cluster.servers, cluster.machines)
-    once = work.bytes / (bits_per_second(cluster.rate) / 8 * TCP_PAYLOAD_SHARE)
+    once = work.bytes / (cluster.cards * bits_per_second(cluster.rate) / 8 * TCP_PAYLOAD_SHARE)
     if work.operation == "broadcast":
         return once
     if work.operation in BLOCK_OPERATIONS:

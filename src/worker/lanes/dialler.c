@@ -131,9 +131,11 @@ static bool start_dial(struct bpsr_lanes *lanes, struct bpsr_lane *lane, struct 
     lanes->unlinked++;
     lanes->dials_running++;
     bpsr_dial_start(&dial->dial, context->core, &endpoint, &lanes->credentials,
-                    (struct bpsr_link_claim){bpsr_link_new_name(), 0, context->roster.node,
-                                             (uint16_t)core, into != &lane->station->uplinks,
-                                             lanes->epoch},
+                    (struct bpsr_link_claim){.name = bpsr_link_new_name(),
+                                             .rank = context->roster.node,
+                                             .lane = (uint16_t)core,
+                                             .relays = into != &lane->station->uplinks,
+                                             .epoch = lanes->epoch},
                     dialed);
     return true;
 }

@@ -122,7 +122,7 @@ static const struct bpsr_ip *first_to_answer(const struct bpsr_ip *ips, uint32_t
     deadline_ns = bpsr_min(deadline_ns, bpsr_clock_ns() + ANSWER_NS);
     for (uint32_t i = 0; i < count; i++) {
         struct bpsr_address address = address_of(&ips[i], port);
-        fds[i] = bpsr_socket_connect(&address);
+        fds[i] = bpsr_socket_connect(&address, NULL);
     }
     for (uint32_t i = 0; i < count; i++) {
         if (fds[i] < 0)

@@ -146,10 +146,12 @@ def _with_blocks(operation: str) -> Scenario:
     return _scenario(f"4+0, {operation} of 64 MiB, 1 Gbit/s", race)
 
 
-def _lossy(percent: float) -> Scenario:
-    cluster = Cluster(2, rate="100mbit", round_trip_ms=50, loss_percent=percent)
-    summary = f"2+0, 32 MiB, 100 Mbit/s, 50 ms round trip, {percent:g}% loss"
-    return _scenario(summary, Race(cluster, "loss", least_speed={GLOO: 1}), 32 * MIB, peers=[GLOO])
+def _lossy(percent: float, least_share: float, congestion: str | None = None) -> Scenario:
+    cluster = Cluster(2, 0, 1, "100mbit", 50, percent, congestion=congestion)
+    summary = f"2+0, 8 MiB, 100 Mbit/s, 50 ms round trip, {percent:g}% loss"
+    summary += f", only {congestion} allowed" if congestion else ""
+    race = Race(cluster, "loss", least_share=least_share, least_speed={GLOO: 1})
+    return _scenario(summary, race, 8 * MIB, iterations=15, peers=[GLOO])
 
 
 RACES = {
@@ -204,6 +206,11 @@ RACES = {
         Race(Cluster(2, 2, rate="100mbit", round_trip_ms=50), "delay", least_share=85),
         iterations=FEW_ITERATIONS,
     ),
+    "cards": _scenario(
+        "2+0, 64 MiB, two cards of 500 Mbit/s in each machine",
+        Race(Cluster(2, rate="500mbit", cards=2), "sum", least_share=90),
+        peers=[],
+    ),
     "latency": _scenario(
         "4+0, one 4 KiB sum after another, unshaped links",
         Race(Cluster(4), "latency", tensors.series, least_speed={OPEN_MPI: 0.5}),
@@ -218,8 +225,9 @@ RACES = {
 }
 
 EXTRA_RACES = {
-    "loss-0.1": _lossy(0.1),
-    "loss-1": _lossy(1),
+    "loss-0.1": _lossy(0.1, 90),
+    "loss-1": _lossy(1, 70),
+    "loss-cubic": _lossy(0.1, 60, "cubic"),
     "tiny": _list_scenario(
         "as small, with sizes in equal ratios and not equal steps",
         Race(_gigabit(4, 4), "small", against_one_tensor=True),
