@@ -17,6 +17,7 @@ enum {
     READ_AHEAD_BYTES = 256,
     STREAMING_BODY_BYTES = 96 * 1024, /* Only fast links carry runs this long. */
     WIDE_STAGING_BYTES = 128 * 1024,
+    LOSSY_ROUND_TRIPS = 2,
     COSTLY_COPY_BYTES = 4096, /* To keep until the peer's next heartbeat. */
 };
 
@@ -44,6 +45,11 @@ static bool is_connected(const struct bpsr_link *link) {
 uint64_t bpsr_link_new_name(void) {
     uint64_t name;
     return bpsr_random(&name, sizeof name) == 0 ? name : 0;
+}
+
+int64_t bpsr_link_round_trip_ns(const struct bpsr_link *link) {
+    bool is_lossy = link->resumption != NULL && link->resumption->widening.has_seen_losses;
+    return link->round_trip_ns * (is_lossy ? LOSSY_ROUND_TRIPS : 1);
 }
 
 static void trace(const struct bpsr_link *link, const char *verb, const struct bpsr_frame *frame) {
@@ -604,6 +610,7 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
     link->core = core;
     link->handler = handler;
     link->is_alive = true;
+    link->round_trip_ns = connection->round_trip_ns;
     link->wants_receipts = has_name || connection->wants_receipts;
     link->staging = link->own_staging;
     bpsr_list_init(&link->queue);

@@ -128,6 +128,7 @@ struct bpsr_link {
     uint8_t *staging; /* own_staging, or more from the pool while small frames pour in. */
     uint8_t own_staging[BPSR_LINK_STAGING_BYTES];
 
+    int64_t round_trip_ns;
     struct bpsr_timer pulse, linger, receipt;
     int64_t pulse_ns, timeout_ns, ping_ns, unheard_ns, unspoken_ns;
 };
@@ -136,6 +137,10 @@ struct bpsr_link {
 void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
                     const struct bpsr_connection *connection, int64_t timeout_ns,
                     const struct bpsr_link_handler *handler);
+
+/* What a window has to allow for. That is more where packets are lost: each loss holds up all that
+ * is behind it, and a window without room for that would shrink with the rate that it has caused. */
+int64_t bpsr_link_round_trip_ns(const struct bpsr_link *link);
 
 /* Whether a lent body of this size would go through shared memory. One that is already in a block
  * of the core's arena then isn't even copied. */

@@ -235,6 +235,7 @@ void bpsr_widening_pulse(struct bpsr_widening *widening) {
     uint32_t width = link->bundle != NULL ? bpsr_bundle_width(link->bundle) : 1;
     bool is_starved =
         link->bundle != NULL ? bpsr_bundle_is_starved(link->bundle) : link->socket.is_starved;
+    widening->has_seen_losses |= is_starved || link->socket.congestion.is_lossy;
     if (is_starved && want(widening, GROWTH * width) && !dials(widening))
         ask_dialer(widening, false);
     review(&widening->review);
@@ -247,7 +248,7 @@ void bpsr_widening_take(struct bpsr_widening *widening, const struct bpsr_frame 
         bpsr_link_reject(link_of(widening), frame);
         return;
     }
-    want(widening, frame->value);
+    widening->has_seen_losses |= want(widening, frame->value);
     if (frame->length > 0) {
         memcpy(widening->offers, body, frame->length);
         widening->offer_count = frame->length / sizeof *widening->offers;

@@ -17,7 +17,7 @@ struct bpsr_widening {
     struct bpsr_resumption *resumption;
     uint64_t traffic_bytes;
     struct bpsr_task review;
-    bool knows_cards;
+    bool knows_cards, has_seen_losses;
     uint32_t wanted, for_losses; /* Connections; the core counts the second among its strands. */
 
     /* The rest is for the end that dialled. */

@@ -9,7 +9,7 @@ static struct bpsr_slots *slots_of(struct bpsr_uplinks *set) {
 }
 
 static uint32_t round_trip_us(const struct bpsr_uplink *uplink) {
-    return (uint32_t)(uplink->connection.round_trip_ns / BPSR_MICROSECOND);
+    return (uint32_t)(bpsr_link_round_trip_ns(&uplink->link) / BPSR_MICROSECOND);
 }
 
 /* link may be NULL. */

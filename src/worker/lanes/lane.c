@@ -255,7 +255,7 @@ void bpsr_lane_add(struct bpsr_partition *partition) {
     const struct bpsr_uplink *uplink = bpsr_uplinks_find(&station->uplinks, lane->link);
     partition->core->counters.partitions++;
     if (uplink != NULL)
-        note_round_trip(station, uplink->connection.round_trip_ns);
+        note_round_trip(station, bpsr_link_round_trip_ns(&uplink->link));
     /* A rank that moves nothing hears once, when the slot is over. */
     bool moves = contributes(partition) || receives(partition);
     partition->piece_count =

@@ -222,7 +222,7 @@ static void deliver_farewell(struct bpsr_mail *mail) {
     int64_t longest_ns = 0;
     BPSR_LIST_EACH_OF (struct bpsr_uplink, in_set, uplink, &lane->station->uplinks.all) {
         if (uplink->by_number.id.low != lane->number)
-            longest_ns = bpsr_max(longest_ns, uplink->connection.round_trip_ns);
+            longest_ns = bpsr_max(longest_ns, bpsr_link_round_trip_ns(&uplink->link));
     }
     lane->station->round_trip_ns = longest_ns;
     bpsr_task_cancel(&lane->pump);

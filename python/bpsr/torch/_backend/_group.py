@@ -25,6 +25,7 @@ from ._work import Work
 Tensors = Sequence[Tensor]
 Start = Callable[..., Handle[None]]
 
+_FINISHED = torch._C._distributed_c10d.FakeWork()
 _TORCHS_NAMES = vars(dist.distributed_c10d)
 
 
@@ -151,7 +152,7 @@ class Communicator:
         caller = sys._getframe(1).f_back
         if handle is DONE and caller is not None and caller.f_globals is _TORCHS_NAMES:
             order.count += 1
-            return None
+            return _FINISHED
         return Work(kind, [handle], [result], order.next(self._membership.timeout)[1])
 
     def _may_go_directly(self, opts: Any) -> bool:
