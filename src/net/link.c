@@ -17,7 +17,7 @@ enum {
     READ_AHEAD_BYTES = 256,
     STREAMING_BODY_BYTES = 96 * 1024, /* Only fast links carry runs this long. */
     WIDE_STAGING_BYTES = 128 * 1024,
-    LOSSY_ROUND_TRIPS = 2,
+    LOSSY_ROUND_TRIPS = 3,
     COSTLY_COPY_BYTES = 4096, /* To keep until the peer's next heartbeat. */
 };
 
