@@ -67,7 +67,7 @@ AC_SUBST([ENGINE_LIBS], ["$URING_LIBS $EVENT_LIBS $XXHASH_LIBS $OPENSSL_LIBS $JA
 
 saved_LIBS=$LIBS
 LIBS="$URING_LIBS $LIBS"
-AC_CHECK_FUNCS([io_uring_submit_and_wait_timeout])
+AC_CHECK_FUNCS([io_uring_submit_and_get_events io_uring_submit_and_wait_timeout])
 LIBS=$saved_LIBS
 
 # CUDA's driver and NCCL are loaded at run time, so only their headers are needed.

@@ -103,6 +103,12 @@ int bpsr_host_cpus(int64_t sharers) {
     return (int)bpsr_max(cpus, 1);
 }
 
+bool bpsr_host_has_time_for(int64_t threads) {
+    struct bpsr_allowance allowance;
+    bpsr_host_allowance(&allowance);
+    return allowance.quota >= threads;
+}
+
 bool bpsr_host_allows_cpu(int cpu) {
     cpu_mask mask;
     return sched_getaffinity(0, sizeof mask, mask) == 0 && CPU_ISSET_S(cpu, sizeof mask, mask);

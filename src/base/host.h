@@ -20,6 +20,9 @@ struct bpsr_allowance {
 
 void bpsr_host_allowance(struct bpsr_allowance *allowance);
 
+/* Whether so many threads could run all the time without using up the quota. */
+bool bpsr_host_has_time_for(int64_t threads);
+
 /* Whether this thread's affinity mask holds the CPU, which is below BPSR_MAX_CPUS. */
 bool bpsr_host_allows_cpu(int cpu);
 

@@ -104,7 +104,8 @@ static void wait_for_work(struct bpsr_core *core) {
     int64_t timeout_ns = bpsr_mailbox_flush(core) ? BPSR_NEVER : FULL_RING_RETRY_NS;
     bool polls = core->polls_left > 0;
     core->polls_left -= polls;
-    if (polls || !bpsr_list_empty(&core->completed) || !bpsr_mailbox_doze(core))
+    if (polls || !bpsr_list_empty(&core->completed) ||
+        bpsr_lookout_keep(&core->lookout, core->now_ns) || !bpsr_mailbox_doze(core))
         timeout_ns = 0;
     else if (core->timers.first != NULL)
         timeout_ns = bpsr_clamp(core->timers.first->key - core->now_ns, 0, timeout_ns);
@@ -135,8 +136,10 @@ void bpsr_core_run(struct bpsr_core *core) {
     bpsr_io_submit(core, &core->doorbell);
     while (bpsr_io_busy(&core->doorbell)) {
         wait_for_work(core);
+        bool is_idle = bpsr_list_empty(&core->completed);
         run_completions(core);
-        bpsr_mailbox_deliver(core);
+        is_idle &= !bpsr_mailbox_deliver(core);
+        core->lookout.found_nothing = is_idle;
         run_timers(core);
         run_tasks(core);
         core->counters.turns++;

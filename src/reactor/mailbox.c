@@ -109,11 +109,13 @@ bool bpsr_mailbox_flush(struct bpsr_core *core) {
     return core->mailbox.unannounced == 0;
 }
 
-void bpsr_mailbox_deliver(struct bpsr_core *core) {
+bool bpsr_mailbox_deliver(struct bpsr_core *core) {
+    bool had_mail = false;
     for (struct bpsr_mail *mail = bpsr_inbox_take(&core->mailbox.inbox), *next; mail != NULL;
          mail = next) {
         next = mail->next;
         mail->deliver(mail);
+        had_mail = true;
     }
     /* What a core has just mailed to itself needn't wait for the next turn. */
     if (core->mailbox.unannounced & (uint64_t)1 << core->index)
@@ -129,7 +131,9 @@ void bpsr_mailbox_deliver(struct bpsr_core *core) {
         for (; taken != sent; taken++)
             ring->slots[taken % RING_SLOTS]->deliver(ring->slots[taken % RING_SLOTS]);
         atomic_store_explicit(&ring->taken, taken, memory_order_release);
+        had_mail = true;
     }
+    return had_mail;
 }
 
 bool bpsr_mailbox_doze(struct bpsr_core *core) {

@@ -48,7 +48,7 @@ struct bpsr_mailbox {
 int bpsr_mailbox_open(struct bpsr_mailbox *mailbox, uint32_t core_count);
 void bpsr_mailbox_close(struct bpsr_mailbox *mailbox);
 
-void bpsr_mailbox_deliver(struct bpsr_core *core);
+bool bpsr_mailbox_deliver(struct bpsr_core *core); /* True if there was any. */
 
 /* Wakes the sleepers that core has sent to. False while a full ring holds mail back. */
 bool bpsr_mailbox_flush(struct bpsr_core *core);

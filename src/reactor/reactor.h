@@ -11,6 +11,7 @@
 #include "base/settings.h"
 #include "reactor/arena.h"
 #include "reactor/io.h"
+#include "reactor/lookout.h"
 #include "reactor/mailbox.h"
 #include "reactor/pool.h"
 #include "reactor/wait.h"
@@ -20,7 +21,8 @@ struct bpsr_core {
     struct bpsr_mailbox mailbox;
     struct bpsr_reactor *reactor;
     uint32_t index;
-    uint32_t polls_left;            /* Turns for which it looks for work without sleeping. */
+    uint32_t polls_left; /* Turns for which it looks for work without sleeping. */
+    struct bpsr_lookout lookout;
     int64_t now_ns;                 /* Read once a turn; the only clock that protocol code sees. */
     int64_t stall_ns, stall_end_ns; /* The last time that it woke far too late. */
     struct bpsr_pool pool;
@@ -53,6 +55,7 @@ struct bpsr_reactor {
     struct bpsr_id run; /* Zero until bpsr_reactor_note_run. */
     atomic_bool said_no_sharing, said_narrow;
     bool may_poll; /* The owner may set it before any link opens, if each core has a processor. */
+    bool may_look_out; /* Likewise, if no quota would run out. */
 };
 
 /* One core for each CPU in a value of BPSR_REACTOR_CPUS; otherwise, if it names none. */
@@ -84,10 +87,15 @@ bool bpsr_core_is_current(const struct bpsr_core *core);
 void bpsr_core_mention_stall(const struct bpsr_core *core, struct bpsr_fault *fault);
 
 /* Data is streaming in, so more is microseconds away. Two reactors that slept and woke each other
- * at that pace would be taken by the kernel for one task, and be left on one processor.
- * Spinning at other times does nothing for latency, and slows a crowded machine. */
+ * at that pace would be taken by the kernel for one task, and be left on one processor. */
 static inline void bpsr_core_expect_more(struct bpsr_core *core) {
     core->polls_left = core->reactor->may_poll ? 32 : 0;
+}
+
+/* A small call is all that it has, so that somebody is waiting for each step of it. */
+static inline void bpsr_core_look_out(struct bpsr_core *core) {
+    if (core->reactor->may_look_out)
+        bpsr_lookout_begin(&core->lookout, core->now_ns);
 }
 
 /* The next turn comes without a sleep. */

@@ -64,6 +64,11 @@ static void uring_wait(struct bpsr_core *core, int64_t timeout_ns) {
      * signal, a full queue) all mean the same: reap, and come back. */
     if (timeout_ns == BPSR_NEVER) {
         io_uring_submit_and_wait(ring, 1);
+#ifdef HAVE_IO_URING_SUBMIT_AND_GET_EVENTS
+    } else if (timeout_ns == 0) {
+        /* Even a timeout of zero sets the processor's timer, which is dear in a virtual machine. */
+        io_uring_submit_and_get_events(ring);
+#endif
     } else {
 #ifdef HAVE_IO_URING_SUBMIT_AND_WAIT_TIMEOUT
         io_uring_submit_and_wait_timeout(ring, &cqe, 1, &timeout, NULL);

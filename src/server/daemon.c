@@ -447,8 +447,10 @@ static int prepare(struct daemon *daemon, const struct bpsr_settings *settings) 
         bpsr_credentials_init(&member->credentials, settings, fault) != 0)
         return fault->status;
     member->credentials.takes_teams = true;
-    return bpsr_reactor_start(&daemon->reactor, choose_cores(settings), settings->reactor_cpus,
-                              settings->io, &daemon->log, fault);
+    int status = bpsr_reactor_start(&daemon->reactor, choose_cores(settings),
+                                    settings->reactor_cpus, settings->io, &daemon->log, fault);
+    daemon->reactor.may_look_out = bpsr_host_has_time_for(daemon->reactor.core_count);
+    return status;
 }
 
 static void serve(struct daemon *daemon, struct bpsr_drain *drain) {

@@ -213,6 +213,8 @@ static int on_open(struct bpsr_slots *slots, const struct bpsr_frame *frame, con
             return BPSR_ERR_PROTOCOL;
         }
         bpsr_joiners_tell(slot);
+        if (slot->home != NULL && open.bytes > 0 && slots->by_id.count == 1)
+            bpsr_core_look_out(slots->core);
     }
     if (open.part_count != slot->terms.part_count || frame->lane != slot->lane ||
         ((open.flags ^ slot->terms.flags) & BPSR_OPEN_HOME))

@@ -152,6 +152,8 @@ static int launch(bpsr_job **job, bpsr_job *fresh) {
     fresh->reactor.may_poll =
         bpsr_max(fresh->identity.application.local_size, 1) * fresh->reactor.core_count <=
         bpsr_host_cpus(1);
+    fresh->reactor.may_look_out = bpsr_host_has_time_for(
+        bpsr_max(fresh->identity.application.local_size, 1) * fresh->reactor.core_count);
     /* The member's may change as soon as it starts. */
     struct bpsr_credentials credentials = fresh->member.credentials;
     bpsr_job_start(fresh);

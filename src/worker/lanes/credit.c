@@ -1,9 +1,14 @@
 #include "worker/lanes/credit.h"
 
+#include <math.h>
+
 #include "base/util.h"
 #include "net/wire.h"
 
 #define SLACK_NS (8 * BPSR_MILLISECOND)
+/* For a core. More would leave the cache on its way, and is still a millisecond at a core's best.
+ */
+#define MOST_SLACK_BYTES (4 * BPSR_MIB)
 #define SAMPLE_NS (20 * BPSR_MILLISECOND)
 #define FIRST_GUESS_BYTES_PER_SECOND 125000000 /* 1 Gbit/s. */
 #define WINDOW_STEP_BYTES (8 * BPSR_KIB)
@@ -52,8 +57,9 @@ int64_t bpsr_credit_window(const struct bpsr_credit *credit, double core_share, 
     else
         round_trip_ns = bpsr_min(round_trip_ns, LONGEST_GUESSED_ROUND_TRIP_NS);
     /* Twice the round trip, so that a window that is the bottleneck grows. */
+    double slack_bytes = fmin(rate * bpsr_seconds(SLACK_NS), MOST_SLACK_BYTES / core_share);
     double bytes = credit->fixed_bytes != 0 ? (double)credit->fixed_bytes
-                                            : rate * bpsr_seconds(2 * round_trip_ns + SLACK_NS);
+                                            : rate * bpsr_seconds(2 * round_trip_ns) + slack_bytes;
     double steps = bytes * lane_share / WINDOW_STEP_BYTES + 0.5;
     if (steps * WINDOW_STEP_BYTES >= BPSR_MAX_WINDOW_BYTES)
         return BPSR_MAX_WINDOW_BYTES;

@@ -256,6 +256,8 @@ void bpsr_lane_add(struct bpsr_partition *partition) {
     partition->core->counters.partitions++;
     if (uplink != NULL)
         note_round_trip(station, bpsr_link_round_trip_ns(&uplink->link));
+    if (bpsr_partition_is_small_call(partition) && station->by_slot.count == 0)
+        bpsr_core_look_out(partition->core);
     /* A rank that moves nothing hears once, when the slot is over. */
     bool moves = contributes(partition) || receives(partition);
     partition->piece_count =

@@ -94,6 +94,9 @@ void bpsr_lanes_send(struct bpsr_lanes *lanes, struct bpsr_partition *partition)
         partition->is_handed_on = is_merged && partition->lane->dialled_into == NULL;
         if (is_merged)
             partition->by_slot.id = bpsr_slot_twin(partition->id, partition->lane->number);
+        if (bpsr_partition_is_small_call(partition) &&
+            bpsr_list_empty(&partition->lane->partitions))
+            bpsr_core_look_out(partition->core);
         bpsr_meter_depart(lanes, partition);
         bpsr_list_append(&partition->lane->partitions, &partition->in_lanes);
         bpsr_mail_send(partition->core, partition->lane->station->uplinks.core, &partition->mail,

@@ -98,4 +98,8 @@ static inline bool bpsr_partition_is_home(const struct bpsr_partition *partition
     return partition->visit.flags & BPSR_OPEN_HOME;
 }
 
+static inline bool bpsr_partition_is_small_call(const struct bpsr_partition *partition) {
+    return bpsr_partition_is_home(partition) && partition->op->bytes <= BPSR_UNSPLIT_BYTES;
+}
+
 #endif

@@ -70,6 +70,11 @@ void bpsr_host_allowance(struct bpsr_allowance *allowance) {
     *allowance = (struct bpsr_allowance){{7}, dice_one_in(&world.dice, 3) ? 1 : INT64_MAX};
 }
 
+bool bpsr_host_has_time_for(int64_t threads) {
+    (void)threads;
+    return dice_one_in(&world.dice, 4);
+}
+
 int bpsr_ancestor_who_set(const char *name) {
     (void)name;
     return BPSR_UNKNOWN_ANCESTOR;
