@@ -18,8 +18,8 @@ FLAGS := -std=c11 -pthread -ffp-contract=off -fno-strict-aliasing \
 	-D_GNU_SOURCE -DBPSR_ASSERTIONS -DPACKAGE_VERSION='"simulated"' -Isrc \
 	$(shell pkg-config --cflags $(LIBRARIES))
 ENGINE_FLAGS := -D'_Thread_local=__attribute__((section("sim_thread_locals")))'
-# So that short runs renew their keys.
-ENGINE_FLAGS += -DBPSR_RECORDS_PER_KEY=16
+# So that short runs renew their keys, and widen their links.
+ENGINE_FLAGS += -DBPSR_RECORDS_PER_KEY=16 -DBPSR_BUSY_LINK_BYTES=8192
 # The fuzzers share the sanitized build, which saves CI a third one.
 ENGINE_FLAGS += $(if $(filter sanitized,$(FLAVOUR)),-fsanitize=fuzzer-no-link)
 

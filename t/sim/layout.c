@@ -24,6 +24,7 @@ struct sim_weather weather_make(struct dice *dice) {
     weather.buffer_bytes = dice_spread(dice, 4 * BPSR_KIB, 4 * BPSR_MIB);
     weather.split_odds = split_odds[dice_below(dice, BPSR_COUNT(split_odds))];
     weather.preempt_odds = preempt_odds[dice_below(dice, BPSR_COUNT(preempt_odds))];
+    weather.further_cards = dice_one_in(dice, 3) ? 1 + (int)dice_below(dice, 2) : 0;
     return weather;
 }
 

@@ -113,10 +113,11 @@ bool servers_restart_scheduler(struct scenario *scenario, struct dice *dice) {
     return true;
 }
 
+/* After a leaver the others fail their calls, and may shut down early too. */
 static bool has_rank_to_sum(const struct scenario *scenario) {
     for (int rank = 0; rank < scenario->size; rank++) {
         const struct node *node = &scenario->nodes[rank];
-        if (node->may_embed && (rank != scenario->leaver || node->job != NULL))
+        if (node->may_embed && (scenario->leaver == NONE || node->job != NULL))
             return true;
     }
     return false;

@@ -189,10 +189,15 @@ LIBC(int, epoll_create1, (int flags)) {
     return libc_eventfd(0, flags);
 }
 
-/* A set of one is ready exactly when that one is, so it becomes another name for it. */
+/* A set of one is ready exactly when that one is, so it becomes another name for it. Any more are
+ * listeners, which then share its backlog. */
 LIBC(int, epoll_ctl, (int set, int operation, int fd, struct epoll_event *event)) {
     if (operation != EPOLL_CTL_ADD || event->events != EPOLLIN)
         sim_fail("the simulator's epoll only waits to read one descriptor");
+    if ((*entry_of(set))->type != &counter_type) {
+        socket_share_backlog(fd, set);
+        return 0;
+    }
     file_release(file_find(set, &counter_type));
     struct sim_file *file = *entry_of(set) = *entry_of(fd);
     file->references++;

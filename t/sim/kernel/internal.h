@@ -105,5 +105,6 @@ int files_close(struct sim_process *process);
 /* ---- socket.c ---- */
 
 void network_begin(void);
+void socket_share_backlog(int fd, int with);
 
 #endif

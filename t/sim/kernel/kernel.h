@@ -19,6 +19,7 @@ struct sim_weather {
     int64_t hiccup_ns;     /* The longest that either waits now and then. */
     int64_t bytes_per_microsecond;
     int64_t buffer_bytes; /* That a connection holds in each direction. */
+    int further_cards;    /* In each host. */
     int hiccup_odds;
     int split_odds;   /* That a read or a write moves less than it could. */
     int preempt_odds; /* That a thread loses its processor in the middle of a turn. */

@@ -1,13 +1,16 @@
-/* Sockets' addresses, and the calls that make, connect and close them. Each host has one IPv4
- * address, its loopback and its abstract names. No name resolves. */
+/* Sockets' addresses, and the calls that make, connect and close them. Each host has an IPv4
+ * address for each card, its loopback and its abstract names. No name resolves. */
 #include "stream.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netdb.h>
 
+#include "reactor/cards.h"
+
 enum {
     FIRST_HOST_ADDRESS = 0x0a000001,
+    CARD_STEP = 0x10000, /* Each card is on a subnet of its own. */
     MOST_HOSTS = 1024,
     FIRST_EPHEMERAL_PORT = 32768,
     EPHEMERAL_PORTS = 28000,
@@ -47,6 +50,33 @@ static uint32_t ip_of(const struct sim_socket *socket) {
 
 static bool is_loopback(uint32_t ip) {
     return ip >> 24 == 127;
+}
+
+/* Negative for none. */
+static int host_of(uint32_t ip) {
+    uint32_t offset = ip - FIRST_HOST_ADDRESS;
+    bool exists = offset % CARD_STEP < MOST_HOSTS &&
+                  offset / CARD_STEP <= (uint32_t)world.weather.further_cards;
+    return exists ? (int)(offset % CARD_STEP) : -1;
+}
+
+static struct bpsr_ip mapped(uint32_t ip) {
+    return bpsr_ip_of((struct sockaddr *)&(struct sockaddr_in){AF_INET, 0, {htonl(ip)}, {0}});
+}
+
+void bpsr_cards_find(struct bpsr_cards *cards, const struct bpsr_address *address,
+                     const char *names) {
+    (void)names;
+    uint32_t first = FIRST_HOST_ADDRESS + sim_current_process()->host;
+    bool is_first = bpsr_ip_equal(bpsr_ip_of((struct sockaddr *)&address->storage), mapped(first));
+    cards->count = is_first ? 1 + world.weather.further_cards : 0;
+    for (uint32_t i = 0; i < cards->count; i++)
+        cards->cards[i] = (struct bpsr_card){mapped(first + i * CARD_STEP), mapped(-CARD_STEP)};
+}
+
+int bpsr_socket_queued_bytes(int fd) {
+    const struct sim_socket *socket = file_find(fd, &socket_type);
+    return (int)socket->peer->unread_bytes;
 }
 
 static void set_address(struct sim_socket *socket, const void *address, socklen_t length) {
@@ -134,6 +164,8 @@ static void close_socket(struct sim_file *file) {
             stream_close(unaccepted);
         }
     }
+    if (socket->shares_with != NULL)
+        file_release(&socket->shares_with->file);
     bpsr_list_remove(&socket->in_network);
     stream_close(socket);
 }
@@ -167,8 +199,7 @@ LIBC(int, bind, (int fd, const struct sockaddr *address, socklen_t length)) {
     set_address(socket, address, length);
     if (!socket_is_unix(socket)) {
         uint32_t ip = ip_of(socket);
-        if (ip != INADDR_ANY && !is_loopback(ip) &&
-            ip != (uint32_t)FIRST_HOST_ADDRESS + socket->host)
+        if (ip != INADDR_ANY && !is_loopback(ip) && host_of(ip) != socket->host)
             return refuse_with(EADDRNOTAVAIL);
         if (inet_of(socket).sin_port == 0)
             set_ephemeral_address(socket, ip);
@@ -184,6 +215,12 @@ LIBC(int, listen, (int fd, int backlog)) {
     return 0;
 }
 
+void socket_share_backlog(int fd, int with) {
+    struct sim_socket *socket = file_find(fd, &socket_type);
+    socket->shares_with = file_find(with, &socket_type);
+    socket->shares_with->file.references++;
+}
+
 void socket_meet_listener(struct sim_socket *socket) {
     bool is_barred = network.has_firewall[socket->host] && socket->peer->host != socket->host &&
                      ntohs(inet_of(socket).sin_port) >= FIRST_EPHEMERAL_PORT;
@@ -192,6 +229,7 @@ void socket_meet_listener(struct sim_socket *socket) {
     stream_signal(socket, listener != NULL ? PACKET_ACCEPT : PACKET_RESET);
     if (listener == NULL)
         return;
+    listener = listener->shares_with != NULL ? listener->shares_with : listener;
     socket->process = listener->process;
     bpsr_list_append(&listener->backlog, &socket->backlog);
     file_notify(&listener->file);
@@ -204,9 +242,9 @@ LIBC(int, connect, (int fd, const struct sockaddr *address, socklen_t length)) {
     if (!socket_is_unix(socket) && is_loopback(ip_of(peer))) {
         set_ephemeral_address(socket, INADDR_LOOPBACK);
     } else if (!socket_is_unix(socket)) {
-        if (ip_of(peer) - FIRST_HOST_ADDRESS >= MOST_HOSTS)
+        if (host_of(ip_of(peer)) < 0)
             return refuse_with(ENETUNREACH);
-        peer->host = (int)(ip_of(peer) - FIRST_HOST_ADDRESS);
+        peer->host = host_of(ip_of(peer));
         set_ephemeral_address(socket, FIRST_HOST_ADDRESS + socket->host);
     }
     socket->peer = peer;

@@ -27,6 +27,7 @@ struct sim_socket {
     } state;
     int host;
     struct bpsr_address address;
+    struct sim_socket *shares_with; /* The listener in whose backlog its connections wait. */
     struct sim_socket *peer;
     const struct sim_process *process; /* Its last user, for the trace. */
     struct bpsr_list backlog;          /* A listener's head, or an accepted socket's node. */
