@@ -112,8 +112,10 @@ bool bpsr_partitions_cut(struct bpsr_op *op, const struct bpsr_transfer *transfe
 }
 
 void bpsr_partitions_recall(struct bpsr_op *op) {
-    BPSR_LIST_EACH (node, &op->partitions) {
-        bpsr_lanes_recall(op->calls->lanes, BPSR_CONTAINER(node, struct bpsr_partition, in_op));
+    BPSR_LIST_EACH_OF (struct bpsr_partition, in_op, partition, &op->partitions) {
+        /* That one is being withdrawn, and must bring back whether the others are going on. */
+        if (!(op->is_undecided && bpsr_partition_is_home(partition)))
+            bpsr_lanes_recall(op->calls->lanes, partition);
     }
 }
 
