@@ -24,12 +24,13 @@ static bool is_over(const bpsr_job *job) {
     return job->member.is_away && needs_no_word(job);
 }
 
-/* If a server is lost, the others may need it as a relay for new lanes, and to restore weights. */
+/* If a server is lost, the others may need it as a relay for new lanes, and to restore weights.
+ * If no scheduler comes for its news, only its lanes can tell them. */
 static bool must_follow(const bpsr_job *job) {
     const struct bpsr_context *context = &job->context;
     bool relays = context->local_lanes > 0 && context->local_ranks.count > 1;
-    return (job->lanes.courier.is_busy && !job->has_job_left) ||
-           (job->placed.lists_daemons &&
+    return ((job->lanes.courier.is_busy || job->member.has_urgent_news) && !job->has_job_left) ||
+           ((job->placed.lists_daemons || bpsr_lanes_lack_weights(&job->lanes)) &&
             ((relays && !job->has_machine_left) ||
              (job->lanes.has_weights && !job->gives_weights_up && !job->has_job_left)));
 }
