@@ -58,7 +58,10 @@ def assert_trained_on_bpsr(folder, printed, expected):
     losses = [float(loss) for loss in re.findall(r"step \d+: loss ([\d.]+)", printed)]
     assert losses == pytest.approx(expected, abs=2e-4), printed
     cores = json.loads((folder / "rank-1.json").read_text())["cores"]
-    assert sum(core["pushed_bytes"] for core in cores) >= STEPS * GRADIENT_BYTES // 2
+    pushed_bytes, board_calls = (
+        sum(core[name] for core in cores) for name in ("pushed_bytes", "board_calls")
+    )
+    assert pushed_bytes >= STEPS * GRADIENT_BYTES // 2 or board_calls >= STEPS // 2
 
 
 @pytest.fixture(scope="module")

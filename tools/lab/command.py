@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lab import curves, plot, prepare, report
+from lab import curves, plot, prepare, report, sweeps
 from lab.interrupts import unwind_on_stop_signals
 from lab.job import PROGRAMS
 from lab.lab import LabError, bits_per_second
@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         "--plot",
         type=Path,
         metavar="FILE",
-        help="draw the times, or diloco's losses, as SVG",
+        help="draw the times as SVG; or those by size, or diloco's losses, if they ran alone",
     )
     return parser
 
@@ -225,5 +225,5 @@ def main() -> int:
     if arguments.save:
         arguments.save.write_text(text + "\n")
     if arguments.plot:
-        arguments.plot.write_text(curves.draw(document) or plot.draw(document))
+        arguments.plot.write_text(curves.draw(document) or sweeps.draw(document) or plot.draw(document))
     return 0 if document["holds"] else EXIT_MISSED

@@ -49,3 +49,7 @@ def measure(setup: Setup, cluster: Cluster, work: Work, **settings: str) -> Meas
         [each / rounds for each in sent],
         [server.total_cpu_seconds / rounds for server in job.with_role("server")],
     )
+
+
+def time(setup: Setup, cluster: Cluster, work: Work, **settings: str) -> Timing:
+    return measure(setup, cluster, work, **settings).timing

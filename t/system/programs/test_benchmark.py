@@ -135,14 +135,15 @@ def test_the_behaviour_scenarios(benchmark_command):
 @pytest.mark.usefixtures("namespaces", "unsanitized", "peer_programs")
 def test_races_against_open_mpi(benchmark_command, tmp_path):
     # The rest differ from these only in their numbers.
-    names = [name for name in RACES if name not in ("4+2", "8+8", "bert-base", "delay", "local-2")]
+    others = ("4+2", "8+8", "bert-base", "delay", "cards", "latency")
+    names = [name for name in RACES if name not in others]
     outputs = f"--plot {tmp_path}/plot.svg --save {tmp_path}/saved.json"
     runs = measure(benchmark_command, f"{' '.join(names)} --peer mpi --size 128K {outputs}")
     assert list(runs) == names
     for run in runs.values():
         ours, theirs = (run["timings"][name]["median_seconds"] for name in ("bpsr", "Open MPI"))
         assert figures(run)["speed against Open MPI"] == pytest.approx(theirs / ours)
-    shapes = {"4+4": (4, 4, 4), "4+0": (4, 4, 0), "2x2+2": (4, 2, 2), "local-4": (4, 1, 0)}
+    shapes = {"4+4": (4, 4, 4), "4+0": (4, 4, 0), "2x2+2": (4, 2, 2)}
     for name, shape in shapes.items():
         bench = runs[name]["bench"]
         assert (bench["ranks"], bench["info"]["machines"], bench["info"]["servers"]) == shape
@@ -152,6 +153,18 @@ def test_races_against_open_mpi(benchmark_command, tmp_path):
     assert json.loads((tmp_path / "saved.json").read_text())["runs"] == list(runs.values())
     words = [element.text for element in ElementTree.parse(tmp_path / "plot.svg").iter()]
     assert words.count("bpsr, libevent") == words.count("Open MPI") == len(names)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("namespaces", "unsanitized", "peer_programs")
+def test_times_by_size_are_drawn(benchmark_command, tmp_path):
+    run = measure(benchmark_command, f"local-2 --peer mpi --size 8 --plot {tmp_path}/plot.svg")
+    lines = run["local-2"]["bench"]["seconds_by_size"]
+    ((size, ours),), ((_, theirs),) = lines["bpsr"], lines["Open MPI"]
+    assert size == 8
+    assert figures(run["local-2"])["  speed against Open MPI"] == pytest.approx(theirs / ours)
+    shapes = [element.tag for element in ElementTree.parse(tmp_path / "plot.svg").iter()]
+    assert sum(shape.endswith("polyline") for shape in shapes) == len(lines) == 3
 
 
 @pytest.mark.slow

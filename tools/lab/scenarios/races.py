@@ -1,12 +1,12 @@
 """The scenarios in which bpsr, Gloo and Open MPI do the same work, in turn."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from lab import ours
-from lab.peers.best import time_peer
+from lab.peers.best import best_tuning, in_turns, time_peer, time_tuned
 from lab.processes import JobError
 from lab.scenario import (
     GLOO,
@@ -38,6 +38,8 @@ class Race:
     """Of the limit, in percent."""
     least_speed: Mapping[str, float] = field(default_factory=dict)
     """Against each peer."""
+    is_judged_plain: bool = False
+    """Whether those targets hold only without the cipher, which is then timed too."""
     most_sent: float | None = None
     """What a worker machine puts on its link, over the size."""
     against_one_tensor: bool = False
@@ -78,14 +80,48 @@ def _against_one_tensor(
     return Figure("time / one tensor's", ratio, "<=", race.most_against_one_tensor, "x", detail)
 
 
+def _time_again_in_turns(
+    setup: Setup, race: Race, cluster: Cluster, work: Work, names: Iterable[str]
+) -> dict[str, Timing]:
+    def runner(name: str) -> Callable[[], Timing]:
+        if name in PEERS:
+            tuning = best_tuning(name, setup, cluster, work, race.tuning)
+            return partial(time_tuned, name, setup, cluster, work, tuning)
+        plain = {"BPSR_ENCRYPT": "0"} if name == NO_CIPHER else {}
+        return partial(ours.time, setup, cluster, work, **plain)
+
+    return in_turns({name: runner(name) for name in names})
+
+
+def _peer_figures(
+    race: Race, peer: str, timings: Mapping[str, Timing], limit: float | None
+) -> Iterator[Figure]:
+    figure = _peer_figure(race, peer, timings[peer], timings["bpsr"], limit)
+    plain = timings.get(NO_CIPHER)
+    yield dataclasses.replace(figure, target=None) if plain and race.is_judged_plain else figure
+    if plain:
+        yield _without_cipher(_peer_figure(race, peer, timings[peer], plain, limit))
+
+
 def run(setup: Setup, race: Race) -> Outcome:
     cluster, work = dataclasses.replace(race.cluster, rate=setup.rate), race.work(setup.size)
     limit = limit_seconds(cluster, work)
     own = ours.measure(setup, cluster, work)
-    figures, timings, errors = [_own_figure(race, own.timing, limit)], {"bpsr": own.timing}, []
+    timings, errors = {"bpsr": own.timing}, []
     # The peers don't encrypt.
     if setup.peers and cluster.machines > 1 and "BPSR_ENCRYPT" not in setup.settings:
-        timings[NO_CIPHER] = ours.measure(setup, cluster, work, BPSR_ENCRYPT="0").timing
+        timings[NO_CIPHER] = ours.time(setup, cluster, work, BPSR_ENCRYPT="0")
+    for peer in setup.peers:
+        try:
+            timings[peer] = time_peer(peer, setup, cluster, work, race.tuning)
+        except JobError as error:
+            errors.append(f"{peer}: {error}")
+    if limit is None and setup.peers:
+        rivals = [name for name in timings if name != GLOO or GLOO in race.least_speed]
+        timings |= _time_again_in_turns(setup, race, cluster, work, rivals)
+
+    figures = [_own_figure(race, timings["bpsr"], limit)]
+    if NO_CIPHER in timings:
         figures.append(_without_cipher(_own_figure(race, timings[NO_CIPHER], limit)))
     if race.most_sent is not None:
         detail = " and ".join(f"{each / MIB:.1f} MiB" for each in own.sent_bytes)
@@ -94,14 +130,7 @@ def run(setup: Setup, race: Race) -> Outcome:
     if race.against_one_tensor:
         figures.append(_against_one_tensor(setup, race, cluster, work, own.timing))
     for peer in setup.peers:
-        try:
-            timings[peer] = time_peer(peer, setup, cluster, work, race.tuning)
-            figures.append(_peer_figure(race, peer, timings[peer], own.timing, limit))
-            if plain := timings.get(NO_CIPHER):
-                figure = _peer_figure(race, peer, timings[peer], plain, limit)
-                figures.append(_without_cipher(figure))
-        except JobError as error:
-            errors.append(f"{peer}: {error}")
+        figures += _peer_figures(race, peer, timings, limit) if peer in timings else []
     return Outcome(figures, own.bench, timings, limit, "\n".join(errors) or None)
 
 
@@ -213,13 +242,13 @@ RACES = {
     ),
     "latency": _scenario(
         "4+0, one 4 KiB sum after another, unshaped links",
-        Race(Cluster(4), "latency", tensors.series, least_speed={OPEN_MPI: 0.5}),
+        Race(Cluster(4), "latency", tensors.series, least_speed={OPEN_MPI: 1 / 1.2}),
         size=4 * KIB,
         iterations=7,
     ),
     "unshaped": _scenario(
         "2+0, 64 MiB, unshaped links",
-        Race(Cluster(2), "unshaped", least_speed={GLOO: 1}),
+        Race(Cluster(2), "unshaped", least_speed={GLOO: 1.3, OPEN_MPI: 1}, is_judged_plain=True),
         iterations=15,
     ),
 }

@@ -7,7 +7,7 @@ from functools import partial
 
 from lab import ours
 from lab.job import run_job
-from lab.peers.best import time_peer
+from lab.peers.best import best_tuning, in_turns, time_peer, time_tuned
 from lab.peers.gloo import torch_variables
 from lab.scenario import (
     BARE_LOOP,
@@ -37,15 +37,18 @@ def _series(size: int, most_calls: int = MOST_CALLS) -> Work:
 
 
 def _time_all(setup: Setup, cluster: Cluster, size: int) -> dict[str, Timing]:
-    timings = {"bpsr": ours.measure(setup, cluster, _series(size)).timing}
+    work = _series(size)
+    runs = {"bpsr": partial(ours.time, setup, cluster, work)}
     if setup.baseline is not None:
         earlier = dataclasses.replace(setup, build=setup.baseline)
-        timings[BASELINE] = ours.measure(earlier, cluster, _series(size)).timing
-    for peer in setup.peers:
-        work = _series(size, MOST_SLOW_CALLS if peer == GLOO else MOST_CALLS)
-        timings[peer] = time_peer(peer, setup, cluster, work, "sizes")
-    if OPEN_MPI in setup.peers and cluster.ranks == 2:
-        timings[BARE_LOOP] = time_peer(BARE_LOOP, setup, cluster, _series(size), "sizes")
+        runs[BASELINE] = partial(ours.time, earlier, cluster, work)
+    rivals = [OPEN_MPI, BARE_LOOP] if cluster.ranks == 2 else [OPEN_MPI]
+    for peer in rivals if OPEN_MPI in setup.peers else []:
+        tuning = best_tuning(peer, setup, cluster, work, "sizes")
+        runs[peer] = partial(time_tuned, peer, setup, cluster, work, tuning)
+    timings = in_turns(runs)
+    if GLOO in setup.peers:
+        timings[GLOO] = time_peer(GLOO, setup, cluster, _series(size, MOST_SLOW_CALLS), "sizes")
     return timings
 
 
@@ -93,7 +96,7 @@ def run_torch(setup: Setup, ranks: int, other: str, most: float) -> Outcome:
     seconds = _time_torch(setup, ranks)
     if other not in seconds:
         cluster = Cluster(1, ranks_each=ranks)
-        seconds[other] = ours.measure(setup, cluster, _series(setup.size)).timing.median_seconds
+        seconds[other] = ours.time(setup, cluster, _series(setup.size)).median_seconds
     own = seconds["bpsr"]
     figures = [
         Figure("time", 1e6 * own, "<=", None, "us"),
