@@ -114,8 +114,9 @@ def test_with_two_interfaces_nodes_publish_their_route_unless_told(
     lab = two_networks
     launch(lab, job, lab.address(DAEMONS), variables)
     job.assemble()
-    assert [hosts_of(worker) for worker in job.workers] == [[lab.address(0)], [lab.address(1)]]
-    assert hosts_of(job.servers[0]) == [published]
+    for host, worker in enumerate(job.workers):
+        assert hosts_of(worker) == [lab.address(host), f"198.19.0.{host + 1}"]
+    assert hosts_of(job.servers[0]) == [published, *["198.19.0.3"] * (not variables)]
     check_all_sum(job)
 
 

@@ -43,13 +43,18 @@ def start(lab, job, **settings):
     job.check(job.make.push_pull(MIB // 16))
 
 
-def algorithms(lab):
-    """Of the four ends of the two lanes between the hosts."""
+def connections(lab):
+    """The algorithm at each end of each that the two lanes between the hosts have."""
     found = []
     for host in range(2):
         lanes = f"dst {lab.address(1 - host)} sport != {SCHEDULER_PORT} dport != {SCHEDULER_PORT}"
         command = lab.command(host, ["ss", "-Htni", "state", "established", *lanes.split()])
         found += re.findall(r"^\s+(\w+) ", subprocess.check_output(command, text=True), re.M)
+    return found
+
+
+def algorithms(lab):
+    found = connections(lab)
     assert len(found) == 4
     return set(found)
 
@@ -75,6 +80,31 @@ def test_a_short_link_has_reno_until_it_loses_packets(new_lab, job):
     lab.set_loss(2)
     work_until(lab, job, "bbr")
     lab.set_loss(0)
+    job.finish()
+
+
+def test_a_lossy_link_gets_bbr_though_that_is_not_the_default(new_lab, job):
+    lab = new_lab(round_trip_ms=8, loss_percent=0)
+    lab.set_congestion("reno")
+    start(lab, job)
+    assert algorithms(lab) == {"reno"}
+    lab.set_loss(2)
+    work_until(lab, job, "bbr")
+    lab.set_loss(0)
+    job.finish()
+
+
+def test_without_bbr_a_lossy_link_gets_more_connections(new_lab, job, io):
+    lab = new_lab(round_trip_ms=20, loss_percent=0)
+    lab.lock_congestion("reno")
+    start(lab, job, BPSR_IO=io)
+    assert algorithms(lab) == {"reno"}
+    lab.set_loss(1)
+    deadline = time.monotonic() + 60
+    while len(connections(lab)) < 16:
+        assert time.monotonic() < deadline, "the lanes didn't widen"
+        job.check(job.make.push_pull(MIB // 4))
+    job.check(job.make.push_pull(MIB // 4))
     job.finish()
 
 

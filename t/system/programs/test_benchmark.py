@@ -158,7 +158,7 @@ def test_races_against_open_mpi(benchmark_command, tmp_path):
 @pytest.mark.slow
 @pytest.mark.usefixtures("namespaces", "unsanitized", "peer_programs")
 def test_times_by_size_are_drawn(benchmark_command, tmp_path):
-    run = measure(benchmark_command, f"local-2 --peer mpi --size 8 --plot {tmp_path}/plot.svg")
+    run = measure(benchmark_command, f"local-2 --peer mpi --size 16 --plot {tmp_path}/plot.svg")
     lines = run["local-2"]["bench"]["seconds_by_size"]
     ((size, ours),), ((_, theirs),) = lines["bpsr"], lines["Open MPI"]
     assert size == 8
