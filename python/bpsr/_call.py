@@ -1,12 +1,12 @@
 """What every call on arrays shares: its options, their checks, and the counting of refusals."""
 
 import contextlib
-import contextvars
 import dataclasses
 import enum
 import functools
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
@@ -21,8 +21,6 @@ from ._overlap import Buffer
 P = ParamSpec("P")
 T = TypeVar("T")
 U = TypeVar("U")
-
-_is_awaited = contextvars.ContextVar("is_awaited", default=False)
 
 
 def integer(value: Any, what: str, low: int, high: int) -> int:
@@ -119,9 +117,6 @@ class Call:
         """Without finish, the result is that of writes if it is an Output, or else None."""
         reading = [] if reads is None else [reads]
         writing = [] if writes is None else [writes]
-        # Only the first, since a signal handler may make calls of its own during the wait.
-        if blocks := _is_awaited.get():
-            _is_awaited.set(False)
         return self.group.submit(
             operation,
             *arguments,
@@ -133,7 +128,7 @@ class Call:
             name=self.name,
             priority=operator.index(self.priority),
             timeout=self.timeout,
-            blocks=blocks,
+            blocks=_is_awaited(),
             **options,
         )
 
@@ -179,12 +174,21 @@ def blocking(start: Callable[P, Handle[T]]) -> Callable[P, T]:
 
     @functools.wraps(start)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-        token = _is_awaited.set(True)
-        try:
-            handle = start(*arguments, **keywords)
-        finally:
-            _is_awaited.reset(token)
-        return handle.wait()
+        return start(*arguments, **keywords).wait()
 
     call.__name__ = call.__qualname__ = start.__name__.removesuffix("_async")
     return call
+
+
+_BLOCKING = blocking(giving_peer).__code__
+
+
+def _is_awaited() -> bool:
+    """Whether a blocking form has led here through this package alone. A flag would also be seen
+    by calls that a signal handler, a finalizer or an __array__ makes meanwhile."""
+    frame = sys._getframe(1).f_back
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        if frame.f_code is _BLOCKING:
+            return True
+        frame = frame.f_back
+    return False

@@ -101,11 +101,15 @@ class Finished(Handle[T]):
     """One that had succeeded before anything could wait for it. It needs no state of its own."""
 
     # What concurrent.futures reads.
-    _condition, _state, _exception = threading.Condition(), "FINISHED", None
+    _state, _exception = "FINISHED", None
     _waiters: list[Any] = []  # noqa: RUF012
 
     def __init__(self, result: T) -> None:
         self._result = result
+
+    @property
+    def _condition(self) -> Any:  # type: ignore[override]
+        return vars(self).setdefault("_own_condition", threading.Condition())
 
     def result(self, timeout: float | None = None) -> T:
         return self._result

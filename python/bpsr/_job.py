@@ -143,7 +143,9 @@ class Job:
         self._failure: Error | None = None
         self._causes: dict[object, _failures.Cause] = collections.defaultdict(_failures.Cause)
         self._in_flight: dict[int, Submission] = {}
-        self._stand_ins: list[JobThread] = []
+        self._waits: dict[int, tuple[Group, int | None]] = {}
+        """The calls on the short way, each with the program's thread that waits for it."""
+        self._stand_ins: set[JobThread] = set()
         """They finish the calls whose waits were interrupted."""
         self._numbers = itertools.count(1)
         self._join(step)
@@ -181,7 +183,9 @@ class Job:
         if self._process != os.getpid():
             raise Error("the job belongs to the process that this one was forked from")
         # Calls that were held back, and calls' later stages, start on the job's thread.
-        if self._closing and not (threading.current_thread() is self._thread and self._pointer):
+        if self._closing and not (
+            threading.current_thread() in {self._thread, *self._stand_ins.copy()} and self._pointer
+        ):
             error = Error("the job has been shut down", Status.CANCELLED)
             self._attribute(error)
             raise error
@@ -307,6 +311,7 @@ class Job:
         is_busy = any(each.operation == "push_pull" for each in self._in_flight.copy().values())
         if self.is_open and not (
             is_busy
+            or self._waits
             or self._has_failed
             or _ending.is_failing()
             or threading.current_thread() is self._thread
@@ -469,7 +474,7 @@ class Job:
             self._reap()
         poller.unregister(self._closing_signal)
         while self._last_words is None and time.monotonic() < (
-            self._grace_until if self._in_flight else self._stay_until
+            self._grace_until if self._in_flight or self._waits else self._stay_until
         ):
             poller.poll(_SIGNAL_CHECK_MS)
             self._reap()
@@ -484,8 +489,9 @@ class Job:
             self._causes[self._failure.status].explains(self._failure)
             _failures.note(self._failure)
         self._reap()
-        for thread in self._stand_ins:
-            thread.join()
+        for thread in self._stand_ins.copy():
+            if thread.is_alive():
+                thread.join()
         call["queue_destroy"](self._queue)
         os.close(self._closing_signal)
         _ending.members.discard(self)

@@ -96,9 +96,12 @@ def is_being_written(region: Region) -> bool:
 
 
 def is_clear(job: object, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> bool:
-    """True if enter would surely let the call start now."""
+    """True if enter would surely let the call start now, and the library guards what it writes."""
     if _held or _of_several_stages:
         return False
+    for buffer in writes:
+        if buffer.is_staged and (buffer.regions or isinstance(buffer, Deferred)):
+            return False
     if not _claims:
         return True
     is_alone = len(_claims) == 1 and job in _claims

@@ -33,11 +33,18 @@ def is_open_to(job: "Job", reads: _Buffers = (), writes: _Buffers = ()) -> bool:
     )
 
 
+def is_any_waiting(group: "Group") -> bool:
+    """Whether another thread has a call of the group that went this way."""
+    own = threading.get_ident()
+    return any(its is group and thread != own for its, thread in list(group.job._waits.values()))
+
+
 def run(entry: Submission) -> Handle[Any]:
     """Gives a handle that is done."""
     job, op = entry.group.job, ctypes.c_void_p()
     entry.options.blocking, entry.op = True, op
     try:
+        job._waits[id(op)] = entry.group, threading.get_ident()
         job._start(entry, was_held=False)
         while (status := _wait_for(op, _SIGNAL_CHECK_MS)) == _PENDING:
             pass
@@ -47,6 +54,8 @@ def run(entry: Submission) -> Handle[Any]:
         else:
             _failures.read(error)
         raise
+    finally:
+        job._waits.pop(id(op), None)
     if status != 0 or entry.operation in (*MESSAGES, "join"):
         return _complete(entry, op)
     del job._in_flight[entry.options.user]
@@ -89,6 +98,7 @@ def run_plain(
         return made
 
     try:
+        job._waits[id(op)] = group, threading.get_ident()
         if (refusal := call[operation](job._pointer, *arguments, options, op)) != 0:
             raise _native.last_error(refusal)
         while (status := _wait_for(op, _SIGNAL_CHECK_MS)) != 0:
@@ -102,6 +112,8 @@ def run_plain(
             job._attribute(error, group, operation)
             _failures.read(error)
         raise
+    finally:
+        job._waits.pop(id(op), None)
     if entry is not None:
         return _complete(entry, op)
     _wait(op)
@@ -118,11 +130,14 @@ def _leave_running(entry: Submission, op: ctypes.c_void_p) -> None:
     """After Ctrl-C the peers still count on the call, and its buffers stay the library's."""
     job, entry.handle = entry.group.job, Handle()
     _overlap.hold(entry.handle, entry.reads, entry.writes)
+    job._waits[id(entry)] = entry.group, None
 
     def finish() -> None:
         _wait_for(op, -1)
         job._complete(op.value, entry.options.user)
+        del job._waits[id(entry)]
+        job._stand_ins.discard(thread)
 
     thread = JobThread(target=finish, name="bpsr, interrupted", daemon=True)
+    job._stand_ins.add(thread)
     thread.start()
-    job._stand_ins.append(thread)

@@ -6,7 +6,8 @@
 #include "ops/kernels.h"
 
 enum {
-    TILE_BYTES = 8192, /* Of accumulators, which should stay in the first-level cache. */
+    TILE_BYTES = 8192,        /* Of accumulators, which should stay in the first-level cache. */
+    RESCUE_TILE_BYTES = 1024, /* Callers' threads sum too, and may have little stack. */
     /* Hardware prefetchers follow only so many streams, and equally aligned inputs compete for
      * the ways of one cache set. */
     PASS_INPUTS_MAX = 8
@@ -124,7 +125,7 @@ static size_t tile_try(const struct tile *tile) {
 /* Averages with both plain and scaled weights, so that a tensor full of NaN stays vectorised. */
 static void tile_rescue(const struct tile *tile) {
     const struct bpsr_level *level = tile->level;
-    struct scratch sums, scaled_sums, partial_space;
+    alignas(64) char sums[RESCUE_TILE_BYTES], scaled_sums[sizeof sums], partial_space[sizeof sums];
     void *partial = &partial_space;
     struct bpsr_pass pass = {.type = level->type, .rule = BPSR_AVG};
     struct bpsr_rescue rescue = {.type = level->type,
@@ -145,21 +146,24 @@ static void tile_rescue(const struct tile *tile) {
     bpsr_kernels_rescue(tile->kernels, &rescue, tile->count);
 }
 
+static size_t elements_in(const struct bpsr_level *level, size_t accumulator_bytes) {
+    return accumulator_bytes / (level->type == BPSR_FLOAT64 ? sizeof(double) : sizeof(float));
+}
+
 /* Recurses once, from a level that makes partials into a machine's, which makes none. */
 static void tile_run(struct tile tile) {
     size_t done = tile_try(&tile);
-    if (done == tile.count)
-        return;
-    tile.start += done;
-    tile.count -= done;
-    tile.out += done * bpsr_type_size(tile.level->type);
-    tile_rescue(&tile);
+    size_t step = elements_in(tile.level, RESCUE_TILE_BYTES);
+    for (; done < tile.count; done += step)
+        tile_rescue(&(struct tile){tile.kernels, tile.level, tile.inputs, tile.start + done,
+                                   tile.count - done < step ? tile.count - done : step,
+                                   tile.out + done * bpsr_type_size(tile.level->type)});
 }
 
 void bpsr_level_run(const struct bpsr_kernels *kernels, const struct bpsr_level *level, void *out,
                     const void *const *inputs, size_t count) {
     size_t element_bytes = bpsr_type_size(level->type);
-    size_t step = TILE_BYTES / (level->type == BPSR_FLOAT64 ? sizeof(double) : sizeof(float));
+    size_t step = elements_in(level, TILE_BYTES);
     for (size_t start = 0; start < count; start += step)
         tile_run((struct tile){.kernels = kernels,
                                .level = level,

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 from processes import Processes, run
@@ -76,9 +77,12 @@ def test_every_collective_is_numpys_and_has_the_reactors_bits(bpsr_run, tmp_path
     printed = []
     for board in (0, 1):
         folder = tmp_path / str(board)
+        folder.mkdir()
         variables = {"BPSR_BOARD": board, "BPSR_COUNTERS_DIR": folder}
         command = [sys.executable, HERE / "board/collectives.py"]
-        printed.append(sorted(run(bpsr_run, "-n", count, *command, env=variables).stdout.splitlines()))
+        printed.append(
+            sorted(run(bpsr_run, "-n", count, *command, env=variables).stdout.splitlines())
+        )
         assert (board_calls(folder) > 100) == board
     assert len(printed[0]) == count
     assert printed[0] == printed[1]
@@ -131,7 +135,8 @@ def test_more_groups_than_a_rank_has_chairs_all_work(launch):
         for number in range(40):
             group = bpsr.new_group([1, 0], name=str(number))
             for _ in range(3):
-                assert bpsr.push_pull(np.full(9, number + rank), False, group=group)[0] == 2 * number + 1
+                result = bpsr.push_pull(np.full(9, number + rank), False, group=group)
+                assert result[0] == 2 * number + 1
     """
     launch(code)
 
@@ -141,7 +146,7 @@ def test_blocking_calls_wake_no_other_thread(launch):
         def wakings():
             others = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
             texts = [open(f"/proc/self/task/{thread}/status").read() for thread in others]
-            return sum(int(text.split("\\nvoluntary_ctxt_switches:")[1].split()[0]) for text in texts)
+            return sum(int(text.split("\\nvoluntary")[1].split()[1]) for text in texts)
 
         before = wakings()
         for _ in range(5000):
@@ -153,7 +158,7 @@ def test_blocking_calls_wake_no_other_thread(launch):
 
 @pytest.mark.parametrize(("quota", "yields"), [("max", True), ("100000", False)])
 def test_under_a_tight_quota_a_wait_only_sleeps(launch, tmp_path, quota, yields):
-    script = f'mount -t tmpfs none /sys/fs/cgroup && echo {quota} 100000 >/sys/fs/cgroup/cpu.max'
+    script = f"mount -t tmpfs none /sys/fs/cgroup && echo {quota} 100000 >/sys/fs/cgroup/cpu.max"
     prefix = ["unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
     if subprocess.run([*prefix, "true"], check=False).returncode != 0 or not shutil.which("cc"):
         pytest.skip("needs a compiler, and a mount namespace in which to show a quota")
@@ -214,3 +219,108 @@ def test_ctrl_c_interrupts_a_wait_for_a_late_rank(launch):
         assert total()[0] == 2
     """
     launch(code)
+
+
+def test_an_interrupted_call_of_two_stages_runs_on(launch):
+    code = """
+        if rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            try:
+                bpsr.all_gather(np.ones(3))
+            except KeyboardInterrupt:
+                bpsr.send(np.ones(1), 1)
+        else:
+            bpsr.receive(np.ones(1))
+            assert bpsr.all_gather(np.ones(2)).shape == (5,)
+        assert total()[0] == 2
+    """
+    launch(code)
+
+
+def test_calls_that_are_made_amid_a_blocking_one_keep_their_ways(launch):
+    code = """
+        strided, handles = np.ones(8)[::2], []
+
+        def follow(*_):
+            handles.append(bpsr.push_pull_async(strided, average=False, name="second"))
+            if rank == 0:
+                bpsr.send_async(np.ones(1), 1)
+
+        if rank == 0:
+            signal.signal(signal.SIGALRM, follow)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        else:
+            bpsr.receive(np.ones(1))
+        bpsr.push_pull(strided, out=strided, average=False, name="first")
+        if rank == 1:
+            follow()
+        assert handles[0].wait()[0] == 4
+
+        class Lazy:
+            def __array__(self, *_, **__):
+                handles.append(bpsr.receive_async(np.ones(1), 1 - rank, tag=1))
+                return np.ones(4)
+
+        assert bpsr.push_pull(Lazy())[0] == 1
+        bpsr.send(np.ones(1), 1 - rank, tag=1)
+        handles[1].wait()
+    """
+    launch(code)
+
+
+def test_ranks_that_are_stopped_together_blame_nobody(start_pair):
+    code = """
+        x = np.zeros(1 << 23, np.float32)
+        for step in range(100):
+            bpsr.push_pull(x, out=x, timeout=1.5 if step > 2 else None)
+            if step == 3:
+                print("working", file=sys.stderr, flush=True)
+    """
+    first, second = start_pair(code)
+    second.wait_to_say("working")
+    for rank, number, pause in [
+        (second, signal.SIGSTOP, 0.01),
+        (first, signal.SIGSTOP, 2),
+        (first, signal.SIGCONT, 0.01),
+        (second, signal.SIGCONT, 0),
+    ]:
+        os.kill(rank.pid, number)
+        time.sleep(pause)
+    first.finish()
+    second.finish()
+
+
+TORCH = """
+        import torch
+        import torch.distributed as dist
+        import bpsr.torch
+        dist.init_process_group("bpsr")
+        ones = torch.ones(4)
+        dist.all_reduce(ones.clone())
+"""
+
+
+def test_a_refused_torch_call_keeps_the_ranks_in_step(launch):
+    pytest.importorskip("torch")
+    code = """
+        failure(dist.all_reduce, ones.int() if rank else ones, dist.ReduceOp.BAND)
+        sparse = ones.to_sparse()
+        dist.all_reduce(sparse)
+        assert sparse.to_dense()[0] == 2
+    """
+    launch(TORCH + code, BPSR_OP_TIMEOUT=20)
+
+
+def test_destroying_a_group_waits_for_another_threads_blocking_call(launch):
+    pytest.importorskip("torch")
+    code = """
+        time.sleep(0.5 * rank)
+        thread = threading.Thread(target=dist.all_reduce, args=[ones])
+        thread.start()
+        while thread.is_alive() and not dist.group.WORLD.job._waits:
+            time.sleep(0.001)
+        dist.destroy_process_group()
+        assert ones[0] == 2
+    """
+    launch(TORCH + code)

@@ -225,5 +225,7 @@ def main() -> int:
     if arguments.save:
         arguments.save.write_text(text + "\n")
     if arguments.plot:
-        arguments.plot.write_text(curves.draw(document) or sweeps.draw(document) or plot.draw(document))
+        arguments.plot.write_text(
+            curves.draw(document) or sweeps.draw(document) or plot.draw(document)
+        )
     return 0 if document["holds"] else EXIT_MISSED

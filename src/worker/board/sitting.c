@@ -5,6 +5,7 @@
 /* After this the engine has the call, and with it the timeout, the warnings and bpsr-status. Its
  * own cost is small beside such a wait. */
 #define PATIENCE_NS (100 * BPSR_MILLISECOND)
+#define TICK_NS (100 * BPSR_MILLISECOND)
 
 static struct bpsr_vigil new_vigil(const struct bpsr_sitting *sitting) {
     return (struct bpsr_vigil){.count = sitting->table->events,
@@ -60,12 +61,15 @@ static enum bpsr_outcome survey(struct bpsr_sitting *sitting) {
 
 static enum bpsr_outcome await_step(struct bpsr_sitting *sitting) {
     struct bpsr_vigil vigil = new_vigil(sitting);
-    int64_t longest_ns = timeout_ns(sitting->op);
+    int64_t left_ns = timeout_ns(sitting->op);
     bpsr_table_post_step(sitting->table);
     enum bpsr_outcome outcome;
-    while ((outcome = survey(sitting)) == BPSR_SITTING_STALLED &&
-           vigil.now_ns - vigil.since_ns < longest_ns)
-        bpsr_vigil_keep(&vigil, vigil.since_ns + longest_ns);
+    /* In ticks, since the time for which this process was stopped too is no fault of a peer's. */
+    while ((outcome = survey(sitting)) == BPSR_SITTING_STALLED && left_ns > 0) {
+        int64_t before_ns = vigil.now_ns;
+        bpsr_vigil_keep(&vigil, before_ns + TICK_NS);
+        left_ns -= before_ns != 0 ? bpsr_min(vigil.now_ns - before_ns, TICK_NS) : 0;
+    }
     bpsr_event_count_notify(sitting->table->events);
     return outcome;
 }

@@ -56,18 +56,18 @@ def _run(
     return _waiting.run_plain(membership.group, operation, arguments, membership.timeout, lend)
 
 
-def all_reduce(membership: Membership, tensors: Sequence[Tensor], op: Any) -> _Outcome:
+def all_reduce(membership: Membership, tensors: Sequence[Tensor], opts: Any) -> _Outcome:
     kind = len(tensors) == 1 and _type_of(tensor := tensors[0])
-    if not kind or not (rule := _RULES.get(op.op.value)):
+    if not kind or not (rule := _RULES.get(opts.reduceOp.op.value)):
         return None
     place = tensor.data_ptr()
     return _run(membership, "push_pull", tensor, tensor, place, place, tensor.numel(), kind, rule)
 
 
-def broadcast(membership: Membership, tensors: Sequence[Tensor], root: int) -> _Outcome:
+def broadcast(membership: Membership, tensors: Sequence[Tensor], opts: Any) -> _Outcome:
     if not (kind := len(tensors) == 1 and _type_of(tensor := tensors[0])):
         return None
-    arguments = tensor.data_ptr(), tensor.numel(), kind, root
+    arguments = tensor.data_ptr(), tensor.numel(), kind, opts.rootRank
     return _run(membership, "broadcast", tensor, tensor, *arguments)
 
 
@@ -84,9 +84,9 @@ def all_gather(membership: Membership, output: Tensor, input: Tensor) -> _Outcom
     return _run(membership, "all_gather", input, output, *arguments)
 
 
-def reduce_scatter(membership: Membership, output: Tensor, input: Tensor, op: Any) -> _Outcome:
+def reduce_scatter(membership: Membership, output: Tensor, input: Tensor, opts: Any) -> _Outcome:
     kind = _type_of_blocks(membership, output, input)
-    if not kind or not (rule := _RULES.get(op.op.value)):
+    if not kind or not (rule := _RULES.get(opts.reduceOp.op.value)):
         return None
     arguments = input.data_ptr(), output.data_ptr(), output.numel(), None, kind, rule
     return _run(membership, "reduce_scatter", input, output, *arguments)

@@ -24,8 +24,10 @@ from ._work import Work
 
 Tensors = Sequence[Tensor]
 Start = Callable[..., Handle[None]]
+Direct = Callable[..., Handle[None] | None]
 
-_FINISHED = torch._C._distributed_c10d.FakeWork()
+# It tells the flight recorder of a success without a call to Python.
+_FINISHED: Any = torch._C._distributed_c10d.FakeWork()
 _TORCHS_NAMES = vars(dist.distributed_c10d)
 
 
@@ -145,18 +147,25 @@ class Communicator:
         call.blocks = not getattr(opts, "asyncOp", True) and self._thread.batch is None
         return self._work(kind, [start(call, *arguments)], result, place)
 
-    def _finished(self, kind: str, handle: Handle[None], result: Tensor) -> Work | None:
-        """For a call that has gone directly. torch's functions need no Work after a success, as
-        NCCL's blocking calls give none, but a program that calls a group's method may want one."""
-        order = self._membership.order
+    def _directly(
+        self, kind: str, opts: Any, result: Tensors, start: Direct, *arguments: Any
+    ) -> Work | None:
+        """None leaves the call to the general way."""
+        if self._thread.batch is not None or not _direct.is_open(opts):
+            return None
+        membership = self._membership
+        try:
+            if (handle := start(membership, *arguments)) is None:
+                return None
+        except BaseException:
+            membership.order.count += 1
+            raise
+        # A program that calls a group's method may want the result, but torch's functions don't.
         caller = sys._getframe(1).f_back
         if handle is DONE and caller is not None and caller.f_globals is _TORCHS_NAMES:
-            order.count += 1
-            return _FINISHED
-        return Work(kind, [handle], [result], order.next(self._membership.timeout)[1])
-
-    def _may_go_directly(self, opts: Any) -> bool:
-        return self._thread.batch is None and _direct.is_open(opts)
+            membership.order.count += 1
+            return _FINISHED  # type: ignore[no-any-return]
+        return Work(kind, [handle], result, membership.order.next(membership.timeout)[1])
 
     def _run_coalesced(
         self, kind: str, opts: Any, start: Start, lists: list[Tensors], *arguments: Any
@@ -188,11 +197,9 @@ class Communicator:
 
     # ---- Collectives ----
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        if self._may_go_directly(opts) and (
-            handle := _direct.all_reduce(self._membership, tensors, opts.reduceOp)
-        ):
-            return self._finished("all_reduce", handle, tensors[0])
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        if work := self._directly("all_reduce", opts, tensors, _direct.all_reduce, tensors, opts):
+            return work
         if len(tensors) == 1 and tensors[0].is_sparse:
             call, place = self._begin(opts)
             handle = _sparse.all_reduce(call, tensors[0], _op(opts), f"{place.name}, sparse")
@@ -209,22 +216,18 @@ class Communicator:
         start = _collectives.reduce
         return self._run("reduce", opts, tensors, start, tensors, _op(opts), _root(opts))
 
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work | None:
-        if self._may_go_directly(opts) and (
-            handle := _direct.broadcast(self._membership, tensors, opts.rootRank)
-        ):
-            return self._finished("broadcast", handle, tensors[0])
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        if work := self._directly("broadcast", opts, tensors, _direct.broadcast, tensors, opts):
+            return work
         return self._run("broadcast", opts, tensors, _collectives.broadcast, tensors, _root(opts))
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         start = _collectives.all_gather
         return self._run("all_gather", opts, _flat(outputs), start, outputs, inputs)
 
-    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        if self._may_go_directly(opts) and (
-            handle := _direct.all_gather(self._membership, output, input)
-        ):
-            return self._finished("all_gather", handle, output)
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        if work := self._directly("all_gather", opts, [output], _direct.all_gather, output, input):
+            return work
         return self._run("all_gather", opts, [output], _collectives.all_gather, [output], [input])
 
     def allgather_coalesced(
@@ -243,11 +246,11 @@ class Communicator:
         start = _collectives.reduce_scatter
         return self._run("reduce_scatter", opts, outputs, start, outputs, inputs, _op(opts))
 
-    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work | None:
-        if self._may_go_directly(opts) and (
-            handle := _direct.reduce_scatter(self._membership, output, input, opts.reduceOp)
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        if work := self._directly(
+            "reduce_scatter", opts, [output], _direct.reduce_scatter, output, input, opts
         ):
-            return self._finished("reduce_scatter", handle, output)
+            return work
         start = _collectives.reduce_scatter
         return self._run("reduce_scatter", opts, [output], start, [output], [input], _op(opts))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ... import _current, _ending, _failures
+from ... import _current, _ending, _failures, _waiting
 from ..._job import Group, Handle, Job
 from ..._native import Error, Status
 from . import _order, _rendezvous
@@ -19,6 +19,7 @@ from ._sends import Sends
 
 # So that a call's own timeout, which names the late ranks, comes before that of finishing.
 _SLACK_S = 1.0
+_POLL_S = 0.005
 
 # A job knows a group by its ranks and name. torch reuses names after a destroy, which the job
 # outlives if something else uses it.
@@ -72,7 +73,10 @@ class Membership:
             callbacks = _order.ends_of(self.order.callbacks())
             calls = [each for each in self.collectives.copy() if not each.done()]
             if not calls and not callbacks:
-                break
+                # A blocking call has no future to wait for, and its own timeout ends it.
+                if self._group is None or not _waiting.is_any_waiting(self._group):
+                    break
+                time.sleep(_POLL_S)
             awaited += calls
             both: list[Any] = [*calls, *callbacks]
             if concurrent.futures.wait(both, deadline - time.monotonic()).not_done:
