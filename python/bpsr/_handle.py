@@ -105,14 +105,14 @@ class Finished(Handle[T]):
     _waiters: list[Any] = []  # noqa: RUF012
 
     def __init__(self, result: T) -> None:
-        self._result = result
+        self._result: Any = result
 
     @property
     def _condition(self) -> Any:  # type: ignore[override]
         return vars(self).setdefault("_own_condition", threading.Condition())
 
     def result(self, timeout: float | None = None) -> T:
-        return self._result
+        return self._result  # type: ignore[no-any-return]
 
     def done(self) -> bool:
         return True

@@ -1,5 +1,6 @@
 #include "net/bundle.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "net/socket_stream.h"
@@ -13,6 +14,12 @@ enum {
     LONGEST_CHUNK_BYTES = 256 * 1024,
 };
 
+/* On a longer path, a strand is busy for a round trip however little it carries. */
+#define SHORT_PATH_NS BPSR_MILLISECOND
+#define TELLING_BUSY_NS (20 * BPSR_MILLISECOND)
+/* Of a slowness, for each pulse that doesn't confirm it. Every new trial may stall the link. */
+#define FORGETTING 0.95
+
 /* As it lies on the wire. One of no bytes is the greeting, with which an added strand begins. */
 struct header {
     uint32_t number, bytes;
@@ -22,6 +29,11 @@ struct strand {
     struct bpsr_list in_bundle;
     struct bpsr_bundle *bundle;
     bool is_greeted, has_ended;
+
+    struct bpsr_socket_account account; /* At the last pulse. */
+    double rate;                        /* In that pulse, while it was busy. */
+    bool was_busy;
+    double slowness; /* Against the fastest; at least 1. */
 
     struct header out;
     size_t unsent_bytes; /* Of that header and its chunk. */
@@ -89,19 +101,39 @@ static size_t append(struct msghdr *to, const struct msghdr *from, size_t skip, 
 
 /* ---- Sending ---- */
 
-static struct strand *least_busy(const struct bpsr_bundle *bundle) {
+static struct strand *soonest_done(const struct bpsr_bundle *bundle, int64_t chunk_bytes) {
     struct strand *best = NULL;
-    int least_bytes = INT32_MAX;
+    double least = INFINITY;
     EACH_STRAND (strand, bundle) {
-        if (!strand->is_greeted || strand->unsent_bytes > 0 || least_bytes == 0)
+        if (!strand->is_greeted || strand->unsent_bytes > 0 || least <= (double)chunk_bytes)
             continue;
-        int bytes = bpsr_socket_queued_bytes(strand->socket.send.fd);
-        if (bytes < least_bytes) {
+        int64_t bytes = chunk_bytes + bpsr_socket_queued_bytes(strand->socket.send.fd);
+        if ((double)bytes * strand->slowness < least) {
             best = strand;
-            least_bytes = bytes;
+            least = (double)bytes * strand->slowness;
         }
     }
     return best;
+}
+
+static void compare_strands(struct bpsr_bundle *bundle) {
+    double fastest = 0;
+    EACH_STRAND (strand, bundle) {
+        struct bpsr_socket_account now = bpsr_socket_account(strand->socket.send.fd);
+        int64_t busy_ns = now.busy_ns - strand->account.busy_ns;
+        strand->was_busy = busy_ns >= TELLING_BUSY_NS && now.round_trip_ns < SHORT_PATH_NS;
+        strand->rate = (double)(now.acknowledged_bytes - strand->account.acknowledged_bytes + 1) /
+                       (double)bpsr_max(busy_ns, TELLING_BUSY_NS / 4);
+        strand->account = now;
+        fastest = fmax(fastest, strand->rate);
+    }
+    EACH_STRAND (strand, bundle) {
+        strand->slowness =
+            strand->was_busy ? fastest / strand->rate : fmax(strand->slowness * FORGETTING, 1);
+        /* Queues even out a smaller difference, which may be noise. */
+        if (strand->slowness < 2)
+            strand->slowness = 1;
+    }
 }
 
 static void deal(struct bpsr_task *task) {
@@ -131,7 +163,7 @@ static void deal(struct bpsr_task *task) {
                    SHORTEST_CHUNK_BYTES, LONGEST_CHUNK_BYTES);
     /* A scrap that is left over goes along. */
     bytes = bytes < usual_bytes * 5 / 4 ? bytes : usual_bytes;
-    struct strand *strand = bundle->sender = least_busy(bundle);
+    struct strand *strand = bundle->sender = soonest_done(bundle, bytes);
     strand->out = (struct header){bundle->chunks_sent++, (uint32_t)bytes};
     strand->unsent_bytes = sizeof strand->out + (size_t)bytes;
     bundle->pulse_bytes += bytes;
@@ -283,6 +315,8 @@ static void pulse(struct bpsr_stream *stream) {
     struct bpsr_bundle *bundle = bundle_of(stream);
     /* A pause between steps says nothing of the rate. */
     bundle->last_pulse_bytes = bpsr_max(bundle->pulse_bytes, bundle->last_pulse_bytes * 7 / 8);
+    if (bundle->pulse_bytes >= SHORTEST_CHUNK_BYTES)
+        compare_strands(bundle);
     bundle->pulse_bytes = 0;
     EACH_STRAND (strand, bundle)
         strand->socket.stream.type->pulse(&strand->socket.stream);
@@ -304,6 +338,7 @@ static struct strand *add_strand(struct bpsr_bundle *bundle, int fd,
     if (strand == NULL)
         return NULL;
     strand->bundle = bundle;
+    strand->slowness = 1;
     bpsr_list_append(&bundle->strands, &strand->in_bundle);
     bundle->width++;
     struct bpsr_stream *stream =

@@ -1,5 +1,5 @@
 /* A stream over several sockets, its strands. It is cut into numbered chunks, and each goes to the
- * strand with the least under way, so that a slow one takes less. The receiver reads a strand only
+ * strand that would be done with it first. The receiver reads a strand only
  * when its chunk is due, so nothing is copied or held outside the kernel.
  *
  * It fails with any strand that has been in use. On one core. */

@@ -559,7 +559,7 @@ void bpsr_connection_tune(struct bpsr_connection *connection,
     if (!settings->rdma)
         bpsr_congestion_start(&connection->congestion, connection->fd, settings->congestion);
     /* A handshake also waits for processors, which a larger window would only keep busier. */
-    int64_t path_ns = bpsr_socket_round_trip_ns(connection->fd);
+    int64_t path_ns = bpsr_socket_account(connection->fd).round_trip_ns;
     if (path_ns > 0)
         connection->round_trip_ns = bpsr_min(connection->round_trip_ns, path_ns);
 }

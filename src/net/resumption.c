@@ -272,6 +272,14 @@ void bpsr_link_doubt(struct bpsr_link *link) {
     tick_after(resumption, 0);
 }
 
+static void await_next(struct bpsr_resumption *resumption, const struct bpsr_fault *fault) {
+    resumption->fault = *fault;
+    resumption->grace_ns = grace_ns(resumption, fault);
+    resumption->waited_ns = 0;
+    disconnect(resumption);
+    tick_after(resumption, 0);
+}
+
 bool bpsr_resumption_survive(struct bpsr_resumption *resumption, const struct bpsr_fault *fault) {
     const struct bpsr_link *link = resumption->link;
     if (resumption->state == BPSR_DISCONNECTING)
@@ -283,11 +291,7 @@ bool bpsr_resumption_survive(struct bpsr_resumption *resumption, const struct bp
     if (!is_accident ||
         (resumption->state == BPSR_RECONNECTING && resumption->rebuffs++ == MOST_REBUFFS))
         return false;
-    resumption->fault = *fault;
-    resumption->grace_ns = grace_ns(resumption, fault);
-    resumption->waited_ns = 0;
-    disconnect(resumption);
-    tick_after(resumption, 0);
+    await_next(resumption, fault);
     return true;
 }
 
@@ -297,6 +301,13 @@ void bpsr_resumption_pulse(struct bpsr_resumption *resumption) {
         is_silent(link) ? link->timeout_ns / 4 : resumption->shaky_ns - link->pulse_ns;
     if (is_silent(link) && dials(resumption) && !bpsr_timer_running(&resumption->tick))
         tick_after(resumption, 0);
+    /* One strand may be stuck one way, while the dialer hears heartbeats on the others. */
+    if (is_silent(link) && !dials(resumption) && resumption->state == BPSR_CONNECTED &&
+        link->bundle != NULL) {
+        struct bpsr_fault fault;
+        link->stream->type->explain_silence(link->stream, bpsr_seconds(link->timeout_ns), &fault);
+        await_next(resumption, &fault);
+    }
     bpsr_widening_pulse(&resumption->widening);
 }
 

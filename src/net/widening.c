@@ -2,11 +2,10 @@
 
 #include "net/bundle.h"
 #include "net/resumption.h"
+#include "reactor/descriptors.h"
 
 enum {
-    GROWTH = 4,
-    /* For losses. A core with more links than this has many connections on the path already. */
-    MOST_STRANDS_PER_CORE = 128,
+    GROWTH = 4
 };
 
 #define FIRST_REST_NS (5 * BPSR_SECOND)
@@ -56,7 +55,12 @@ static void find_own_cards(const struct bpsr_widening *widening, struct bpsr_car
     const struct bpsr_connection *connection = &widening->resumption->connection;
     struct bpsr_address local;
     bpsr_socket_local_address(connection->fd, &local);
-    bpsr_cards_find(cards, &local, connection->tuning->interface);
+    /* A core may have hundreds of links, and a container's host as many interfaces. */
+    struct bpsr_cards *known = &link_of(widening)->core->cards;
+    if (known->count == 0 ||
+        !bpsr_ip_equal(known->cards[0].ip, bpsr_ip_of((struct sockaddr *)&local.storage)))
+        bpsr_cards_find(known, &local, connection->tuning->interface);
+    *cards = *known;
 }
 
 /* Takes the card that has the fewest routes so far, if any reaches the address. */
@@ -186,7 +190,8 @@ static void cancel_dials(struct bpsr_widening *widening) {
 void bpsr_widening_join(struct bpsr_widening *widening, const struct bpsr_connection *connection) {
     const struct bpsr_resumption *resumption = widening->resumption;
     struct bpsr_bundle *bundle = resumption->link->bundle;
-    if (bundle != NULL && connection->claim.attempt == resumption->connection.claim.attempt)
+    if (bundle != NULL && connection->claim.attempt == resumption->connection.claim.attempt &&
+        bpsr_descriptor_can_be_spared(connection->fd))
         bpsr_bundle_add(bundle, connection->fd, &connection->congestion);
     else
         bpsr_socket_close(connection->fd);
@@ -216,15 +221,9 @@ void bpsr_widening_review_soon(struct bpsr_widening *widening) {
 
 /* Gives whether it now wants more. */
 static bool want(struct bpsr_widening *widening, uint32_t connections) {
-    struct bpsr_core *core = link_of(widening)->core;
-    int64_t more = bpsr_min(bpsr_min(connections, BPSR_MOST_STRANDS) - widening->wanted,
-                            MOST_STRANDS_PER_CORE - (int64_t)core->strands);
-    if (more <= 0)
-        return false;
-    widening->wanted += more;
-    widening->for_losses += more;
-    core->strands += more;
-    return true;
+    uint32_t before = widening->wanted;
+    widening->wanted = (uint32_t)bpsr_clamp(connections, before, BPSR_MOST_STRANDS);
+    return widening->wanted > before;
 }
 
 void bpsr_widening_pulse(struct bpsr_widening *widening) {
@@ -258,6 +257,10 @@ void bpsr_widening_take(struct bpsr_widening *widening, const struct bpsr_frame 
 }
 
 void bpsr_widening_note_connected(struct bpsr_widening *widening) {
+    if (widening->dialled != 0 && widening->routes != NULL)
+        bpsr_log(&link_of(widening)->core->reactor->log, BPSR_LOG_WARNING,
+                 "the link to %s goes on over its first card, and will try the others again",
+                 bpsr_endpoint_text(&widening->resumption->peer).text);
     cancel_dials(widening);
     widening->dialled = 0;
     if (link_of(widening)->bundle == NULL && widening->wanted > 1)
@@ -279,6 +282,5 @@ void bpsr_widening_stop(struct bpsr_widening *widening) {
 }
 
 void bpsr_widening_destroy(struct bpsr_widening *widening) {
-    link_of(widening)->core->strands -= widening->for_losses;
     free(widening->routes);
 }

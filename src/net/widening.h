@@ -18,7 +18,7 @@ struct bpsr_widening {
     uint64_t traffic_bytes;
     struct bpsr_task review;
     bool knows_cards, has_seen_losses;
-    uint32_t wanted, for_losses; /* Connections; the core counts the second among its strands. */
+    uint32_t wanted; /* Connections. */
 
     /* The rest is for the end that dialled. */
     struct bpsr_ip offers[BPSR_MOST_CARDS - 1]; /* The peer's other addresses. */

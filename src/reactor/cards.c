@@ -11,6 +11,7 @@
 
 #include "base/parse.h"
 #include "base/text.h"
+#include "base/util.h"
 
 struct model {
     char driver[sizeof((struct ethtool_drvinfo){0}).driver];
@@ -31,12 +32,23 @@ static struct model model_of(int fd, const char *name) {
     return model;
 }
 
-static bool is_alike(int fd, const struct ifaddrs *entry, const struct ifaddrs *first) {
+/* These lie on other cards, or on none. */
+static bool is_stacked(const struct model *model) {
+    static const char *const drivers[] = {"",        "802.1Q VLAN Support", "bridge", "ipvlan",
+                                          "macvlan", "openvswitch",         "tun",    "vxlan"};
+    for (size_t i = 0; i < BPSR_COUNT(drivers); i++) {
+        if (strcmp(model->driver, drivers[i]) == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool is_alike(int fd, const struct ifaddrs *entry, const struct model *wanted) {
     struct bpsr_ip ip = bpsr_ip_of(entry->ifa_addr);
     if (!bpsr_ip_is_private(&ip) || !(entry->ifa_flags & IFF_BROADCAST))
         return false;
-    struct model its = model_of(fd, entry->ifa_name), wanted = model_of(fd, first->ifa_name);
-    return its.driver[0] != '\0' && memcmp(&its, &wanted, sizeof its) == 0;
+    struct model its = model_of(fd, entry->ifa_name);
+    return !is_stacked(&its) && memcmp(&its, wanted, sizeof its) == 0;
 }
 
 static bool is_named(const struct ifaddrs *entry, const char *names) {
@@ -83,11 +95,12 @@ void bpsr_cards_find(struct bpsr_cards *cards, const struct bpsr_address *addres
     int fd = first != NULL ? socket(family, SOCK_DGRAM | SOCK_CLOEXEC, 0) : -1;
     if (fd >= 0) {
         unsigned indices[BPSR_MOST_CARDS];
+        struct model model = model_of(fd, first->ifa_name);
         add(cards, indices, first);
         for (const struct ifaddrs *each = entries; each != NULL && cards->count < BPSR_MOST_CARDS;
              each = each->ifa_next) {
             if (is_usable(each, family) &&
-                (names[0] != '\0' ? is_named(each, names) : is_alike(fd, each, first)))
+                (names[0] != '\0' ? is_named(each, names) : is_alike(fd, each, &model)))
                 add(cards, indices, each);
         }
         close(fd);

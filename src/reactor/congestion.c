@@ -53,10 +53,12 @@ static void sample_losses(struct bpsr_congestion *congestion, struct bpsr_path p
 enum bpsr_path_kind bpsr_congestion_judge(struct bpsr_congestion *congestion,
                                           struct bpsr_path path) {
     bool is_far = path.round_trip_us >= FAR_US;
-    bool is_held_back = path.has_unsent && path.queueing_us <= path.round_trip_us / 4 + FAR_US;
+    /* A short path's queue is too brief to show, and its losses may well be from a full one. */
+    bool is_held_back =
+        is_far && path.has_unsent && path.queueing_us <= path.round_trip_us / 4 + FAR_US;
     sample_losses(congestion, path);
     /* At the rate to which losses hold a far path, its samples would take a minute. */
-    if (is_far && is_held_back && (int32_t)(path.lost - congestion->sampled.lost) > 0) {
+    if (is_held_back && (int32_t)(path.lost - congestion->sampled.lost) > 0) {
         congestion->is_lossy = true;
         congestion->lossy_samples |= 1;
     }
@@ -72,7 +74,10 @@ static bool is_bbr(const char *algorithm) {
 static const char *best_algorithm(const struct bpsr_congestion *congestion) {
     if (is_bbr(congestion->system))
         return congestion->kind == BPSR_PATH_SHORT ? "reno" : congestion->system;
-    return congestion->is_lossy ? "bbr" : congestion->system;
+    /* Any other is somebody's choice. */
+    bool is_usual =
+        strcmp(congestion->system, "cubic") == 0 || strcmp(congestion->system, "reno") == 0;
+    return is_usual && congestion->is_lossy ? "bbr" : congestion->system;
 }
 
 bool bpsr_congestion_review(struct bpsr_congestion *congestion, int fd) {

@@ -23,7 +23,7 @@ enum bpsr_path_kind {
     BPSR_PATH_SHORT, /* And clean, as the next is. */
     BPSR_PATH_LONG,
     BPSR_PATH_LOSSY,
-    BPSR_PATH_STARVED, /* It is lossy, and bytes wait for TCP's window although the path has room.
+    BPSR_PATH_STARVED, /* Long and lossy, and bytes wait for TCP's window though it has room.
                         */
 };
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum {
@@ -30,4 +31,9 @@ void bpsr_descriptors_close_inherited(void) {
         for (uint64_t bits = atomic_load(&owned[word]); bits != 0; bits &= bits - 1)
             close(bpsr_descriptor_disown(word * 64 + __builtin_ctzll(bits)));
     }
+}
+
+bool bpsr_descriptor_can_be_spared(int fd) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_NOFILE, &limit) == 0 && (rlim_t)fd < limit.rlim_cur / 2;
 }

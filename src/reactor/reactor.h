@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "reactor/arena.h"
+#include "reactor/cards.h"
 #include "reactor/io.h"
 #include "reactor/lookout.h"
 #include "reactor/mailbox.h"
@@ -28,6 +29,7 @@ struct bpsr_core {
     struct bpsr_pool pool;
     struct bpsr_arena arena;
     struct bpsr_port *ports; /* See fabric.h. */
+    struct bpsr_cards cards; /* As last found; see widening.c. */
     struct bpsr_counters counters;
 
     const struct bpsr_backend *backend;
@@ -42,7 +44,6 @@ struct bpsr_core {
     struct bpsr_gate started;
     int start_error;
     bool stopping;
-    uint16_t strands;      /* That its links have been allowed for losses; see widening.h. */
     uint8_t large_buffers; /* Of the pool's, that encryption holds. */
 };
 

@@ -118,10 +118,12 @@ int bpsr_socket_queued_bytes(int fd) {
     return bytes;
 }
 
-int64_t bpsr_socket_round_trip_ns(int fd) {
+struct bpsr_socket_account bpsr_socket_account(int fd) {
     struct tcp_info info = {0};
     getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
-    return (int64_t)info.tcpi_min_rtt * 1000;
+    return (struct bpsr_socket_account){(int64_t)info.tcpi_min_rtt * 1000,
+                                        (int64_t)info.tcpi_bytes_acked,
+                                        (int64_t)info.tcpi_busy_time * 1000};
 }
 
 void bpsr_attachment_expect(struct bpsr_attachment *attachment, struct msghdr *message) {

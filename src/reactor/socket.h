@@ -50,8 +50,14 @@ void bpsr_socket_limit_unsent(int fd);
 /* What it has been given and the peer has not acknowledged. */
 int bpsr_socket_queued_bytes(int fd);
 
-/* The shortest that the kernel has seen; 0 if it keeps no account. */
-int64_t bpsr_socket_round_trip_ns(int fd);
+/* All 0 if the kernel keeps no account. */
+struct bpsr_socket_account {
+    int64_t round_trip_ns; /* The shortest. */
+    int64_t acknowledged_bytes;
+    int64_t busy_ns; /* For which it had others. It is counted in the kernel's ticks. */
+};
+
+struct bpsr_socket_account bpsr_socket_account(int fd);
 
 enum {
     BPSR_MOST_ATTACHED = 2

@@ -76,6 +76,9 @@ static void test_a_path_is_starved_only_if_losses_keep_bytes_from_room_that_it_h
         {{50000, 500, 1, 20000, true}, BPSR_PATH_LONG}, /* A full queue has dropped one. */
         {{100, 500, 1, 0, true}, BPSR_PATH_SHORT},
     };
+    struct bpsr_congestion incast = {.is_lossy = true, .lossy_samples = 1};
+    assert_int_equal(bpsr_congestion_judge(&incast, (struct bpsr_path){100, 500, 9, 0, true}),
+                     BPSR_PATH_LOSSY);
     for (size_t i = 0; i < BPSR_COUNT(cases); i++)
         assert_int_equal(bpsr_congestion_judge(&(struct bpsr_congestion){0}, cases[i].path),
                          cases[i].kind);

@@ -183,10 +183,12 @@ static void check_interfaces(struct findings *findings, const struct bpsr_settin
     char others[384];
     if (settings->interface[0] != '\0' && settings->node_host[0] == '\0' &&
         !bpsr_address_of_interface(&address, settings->interface, &like, others, sizeof others))
-        finding_remedy(findings_add(findings, LEVEL_PROBLEM, check,
-                                    "DMLC_INTERFACE is \"%s\", which has no address here",
-                                    settings->interface),
-                       "unset it, or choose one of: %s", others);
+        finding_remedy(
+            findings_add(
+                findings, LEVEL_PROBLEM, check,
+                "DMLC_INTERFACE is \"%s\", which names an interface that has no address here",
+                settings->interface),
+            "unset it, or choose one of: %s", others);
 }
 
 void machine_check(struct findings *findings, const struct bpsr_settings *settings) {

@@ -95,13 +95,13 @@ def test_an_open_job_keeps_to_one_card(cards, job):
     job.check_it_works()
 
 
-def test_a_slow_card_takes_less(cards, job):
+def test_a_slow_card_takes_no_more_than_its_part(cards, job):
     for host in range(2):
-        cards.set_rate(host, "40mbit", card=1)
+        cards.set_rate(host, "10mbit", card=1)
     start(cards, job, DMLC_INTERFACE="eth0,eth1")
-    for _ in range(3):
-        fast, slow, _ = shares(cards, job)
-    assert 0 < slow < fast / 2
+    shares(cards, job)
+    work_until_it_uses(cards, job, [True, False, False])
+    assert cards.sent_bytes(0, card=1) > MIB // 8
     job.finish()
 
 
@@ -122,3 +122,13 @@ def test_a_card_that_dies_fails_no_call_and_is_used_again_later(cards, job):
     work_until_it_uses(cards, job, [True] * 3)
     job.finish()
     assert job.total("rank-*", "connections_resumed") >= 2
+
+
+@pytest.mark.slow
+def test_a_card_that_drops_only_large_packets_one_way_fails_no_call(cards, job):
+    ip(cards, 0, "link set eth1 mtu 9000")
+    ip(cards, 1, "link set eth1 mtu 9000")
+    start(cards, job, BPSR_PEER_TIMEOUT=6)
+    for root in (0, 1):
+        job.check(job.make.broadcast(2 * MIB, root))
+    job.finish()
