@@ -8,7 +8,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _failures, _native, _overlap
 from ._handle import DONE, Finished, Handle, JobThread
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ._group import Group
     from ._job import Job
 
+T = TypeVar("T")
 _Buffers = Sequence[_overlap.Buffer]
 
 _SIGNAL_CHECK_MS = 50
@@ -78,36 +79,32 @@ def run_plain(
     operation: str,
     arguments: tuple[Any, ...],
     timeout: float,
-    lend: Callable[[], tuple[_Buffers, _Buffers]],
+    lend: Callable[[T, T], tuple[_Buffers, _Buffers]],
+    read: T,
+    written: T,
 ) -> Handle[None] | None:
     """As run, for a collective with no name, other option or result, on memory that isn't staged.
 
-    It builds nothing unless the call fails or lasts, and only then asks lend what it reads and
-    writes. Gives None, having done nothing, if the way isn't open.
+    It builds nothing unless the call fails or lasts, and only then has lend describe what it reads
+    and writes. Gives None, having done nothing, if the way isn't open.
     """
     job, op, status = group.job, ctypes.c_void_p(), _PENDING
-    if not (job.is_open and is_open_to(job)):
+    # The library refuses a forked child's call, for less than it costs to ask here.
+    if job._closing or not is_open_to(job):
         return None
     options = _plain_options(group._pointer, timeout)
     entry: Submission | None = None
-
-    def enter() -> Submission:
-        own = _native.Options(user=next(job._numbers))
-        made = Submission(DONE, group, operation, arguments, own, lambda: None, None, None, *lend())
-        job._in_flight[own.user] = made
-        return made
-
     try:
         job._waits[id(op)] = group, threading.get_ident()
         if (refusal := call[operation](job._pointer, *arguments, options, op)) != 0:
             raise _native.last_error(refusal)
         while (status := _wait_for(op, _SIGNAL_CHECK_MS)) != 0:
-            entry = entry or enter()
+            entry = entry or _enter(group, operation, arguments, *lend(read, written))
             if status != _PENDING:
                 break
     except BaseException as error:
         if op:
-            _leave_running(entry or enter(), op)
+            _leave_running(entry or _enter(group, operation, arguments, *lend(read, written)), op)
         elif isinstance(error, Error):
             job._attribute(error, group, operation)
             _failures.read(error)
@@ -118,6 +115,17 @@ def run_plain(
         return _complete(entry, op)
     _wait(op)
     return DONE
+
+
+def _enter(
+    group: "Group", operation: str, arguments: tuple[Any, ...], reads: _Buffers, writes: _Buffers
+) -> Submission:
+    own = _native.Options(user=next(group.job._numbers))
+    entry = Submission(
+        DONE, group, operation, arguments, own, lambda: None, None, None, reads, writes
+    )
+    group.job._in_flight[own.user] = entry
+    return entry
 
 
 def _complete(entry: Submission, op: ctypes.c_void_p) -> Handle[Any]:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 
-from ... import _overlap, _waiting
+from ... import _overlap
 from ..._job import Handle
+from ..._waiting import run_plain
 from .._memory import TYPES, Memory
 from . import _gradients, _order, _posted
 from ._collectives import RULES
@@ -47,13 +48,8 @@ def _type_of(tensor: Tensor) -> int | None:
     return _TYPES.get(tensor.dtype) if is_plain else None
 
 
-def _run(
-    membership: Membership, operation: str, read: Tensor, written: Tensor, *arguments: Any
-) -> _Outcome:
-    def lend() -> tuple[list[_overlap.Buffer], list[_overlap.Buffer]]:
-        return [Memory(read)], [Memory(written)]
-
-    return _waiting.run_plain(membership.group, operation, arguments, membership.timeout, lend)
+def _lend(read: Tensor, written: Tensor) -> tuple[list[_overlap.Buffer], list[_overlap.Buffer]]:
+    return [Memory(read)], [Memory(written)]
 
 
 def all_reduce(membership: Membership, tensors: Sequence[Tensor], opts: Any) -> _Outcome:
@@ -61,14 +57,19 @@ def all_reduce(membership: Membership, tensors: Sequence[Tensor], opts: Any) -> 
     if not kind or not (rule := _RULES.get(opts.reduceOp.op.value)):
         return None
     place = tensor.data_ptr()
-    return _run(membership, "push_pull", tensor, tensor, place, place, tensor.numel(), kind, rule)
+    arguments = place, place, tensor.numel(), kind, rule
+    return run_plain(
+        membership.group, "push_pull", arguments, membership.timeout, _lend, tensor, tensor
+    )
 
 
 def broadcast(membership: Membership, tensors: Sequence[Tensor], opts: Any) -> _Outcome:
     if not (kind := len(tensors) == 1 and _type_of(tensor := tensors[0])):
         return None
     arguments = tensor.data_ptr(), tensor.numel(), kind, opts.rootRank
-    return _run(membership, "broadcast", tensor, tensor, *arguments)
+    return run_plain(
+        membership.group, "broadcast", arguments, membership.timeout, _lend, tensor, tensor
+    )
 
 
 def _type_of_blocks(membership: Membership, block: Tensor, whole: Tensor) -> int | None:
@@ -81,7 +82,9 @@ def all_gather(membership: Membership, output: Tensor, input: Tensor) -> _Outcom
     if not (kind := _type_of_blocks(membership, input, output)):
         return None
     arguments = input.data_ptr(), output.data_ptr(), input.numel(), None, kind
-    return _run(membership, "all_gather", input, output, *arguments)
+    return run_plain(
+        membership.group, "all_gather", arguments, membership.timeout, _lend, input, output
+    )
 
 
 def reduce_scatter(membership: Membership, output: Tensor, input: Tensor, opts: Any) -> _Outcome:
@@ -89,4 +92,6 @@ def reduce_scatter(membership: Membership, output: Tensor, input: Tensor, opts: 
     if not kind or not (rule := _RULES.get(opts.reduceOp.op.value)):
         return None
     arguments = input.data_ptr(), output.data_ptr(), output.numel(), None, kind, rule
-    return _run(membership, "reduce_scatter", input, output, *arguments)
+    return run_plain(
+        membership.group, "reduce_scatter", arguments, membership.timeout, _lend, input, output
+    )

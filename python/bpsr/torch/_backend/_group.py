@@ -161,8 +161,11 @@ class Communicator:
             membership.order.count += 1
             raise
         # A program that calls a group's method may want the result, but torch's functions don't.
-        caller = sys._getframe(1).f_back
-        if handle is DONE and caller is not None and caller.f_globals is _TORCHS_NAMES:
+        try:
+            is_torchs = sys._getframe(2).f_globals is _TORCHS_NAMES
+        except ValueError:
+            is_torchs = False
+        if is_torchs and handle is DONE:
             membership.order.count += 1
             return _FINISHED  # type: ignore[no-any-return]
         return Work(kind, [handle], result, membership.order.next(membership.timeout)[1])
