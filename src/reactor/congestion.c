@@ -36,6 +36,10 @@ bool bpsr_congestion_is_allowed(const char *setting) {
     return allowed;
 }
 
+static bool is_bbr(const char *algorithm) {
+    return strncmp(algorithm, "bbr", 3) == 0;
+}
+
 static void sample_losses(struct bpsr_congestion *congestion, struct bpsr_path path) {
     int64_t sent = (uint32_t)(path.sent - congestion->sampled.sent);
     int64_t lost = (int32_t)(path.lost - congestion->sampled.lost);
@@ -53,9 +57,10 @@ static void sample_losses(struct bpsr_congestion *congestion, struct bpsr_path p
 enum bpsr_path_kind bpsr_congestion_judge(struct bpsr_congestion *congestion,
                                           struct bpsr_path path) {
     bool is_far = path.round_trip_us >= FAR_US;
-    /* A short path's queue is too brief to show, and its losses may well be from a full one. */
-    bool is_held_back =
-        is_far && path.has_unsent && path.queueing_us <= path.round_trip_us / 4 + FAR_US;
+    /* A short path's queue is too brief to show, and its losses may well be from a full one.
+     * BBR holds bytes back on any path, to pace them. */
+    bool is_held_back = !is_bbr(congestion->current) && is_far && path.has_unsent &&
+                        path.queueing_us <= path.round_trip_us / 4 + FAR_US;
     sample_losses(congestion, path);
     /* At the rate to which losses hold a far path, its samples would take a minute. */
     if (is_held_back && (int32_t)(path.lost - congestion->sampled.lost) > 0) {
@@ -65,10 +70,6 @@ enum bpsr_path_kind bpsr_congestion_judge(struct bpsr_congestion *congestion,
     if (congestion->is_lossy)
         return is_held_back ? BPSR_PATH_STARVED : BPSR_PATH_LOSSY;
     return is_far ? BPSR_PATH_LONG : BPSR_PATH_SHORT;
-}
-
-static bool is_bbr(const char *algorithm) {
-    return strncmp(algorithm, "bbr", 3) == 0;
 }
 
 static const char *best_algorithm(const struct bpsr_congestion *congestion) {
