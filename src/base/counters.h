@@ -9,7 +9,7 @@
     X(turns)                                                                                       \
     X(mail_from_other_cores)                                                                       \
     X(pool_bytes)                                                                                  \
-    X(board_calls) \
+    X(board_calls)                                                                                 \
     X(partitions)                                                                                  \
     X(partitions_from_other_cores)                                                                 \
     X(partitions_announced)                                                                        \

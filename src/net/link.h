@@ -139,7 +139,8 @@ void bpsr_link_open(struct bpsr_link *link, struct bpsr_core *core,
                     const struct bpsr_link_handler *handler);
 
 /* What a window has to allow for. That is more where packets are lost: each loss holds up all that
- * is behind it, and a window without room for that would shrink with the rate that it has caused. */
+ * is behind it, and a window without room for that would shrink with the rate that it has caused.
+ */
 int64_t bpsr_link_round_trip_ns(const struct bpsr_link *link);
 
 /* Whether a lent body of this size would go through shared memory. One that is already in a block

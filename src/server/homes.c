@@ -73,7 +73,8 @@ static bool fail_without_leavers(struct bpsr_slot *slot) {
     }
     if (leavers > 0 && leavers < slot->present) {
         slot->home->is_deserted = true;
-        slot->home->deadline_ns = bpsr_min(slot->home->deadline_ns, slots->core->now_ns + LAST_CALL_NS);
+        slot->home->deadline_ns =
+            bpsr_min(slot->home->deadline_ns, slots->core->now_ns + LAST_CALL_NS);
         be_patient(slot->home);
     }
     return false;

@@ -51,7 +51,8 @@ static uint64_t run_seed(uint64_t seed, const struct options *options, struct ta
     struct scenario scenario = {.dice = {mix(seed, 0)},
                                 .tally = tally,
                                 .is_gentle = options->gentle,
-                                .has_losses = options->losses, .suits_board = options->board};
+                                .has_losses = options->losses,
+                                .suits_board = options->board};
     struct sim_weather weather = weather_make(&scenario.dice);
     if (options->machines > 0)
         weather = (struct sim_weather){.scheduling_ns = BPSR_MICROSECOND,
@@ -103,15 +104,12 @@ static bool parse_number(const char *text, char **rest, uint64_t *number) {
 }
 
 static bool parse_options(int argc, char **argv, struct options *options) {
-    static const struct option known[] = {{"verbose", no_argument, NULL, 'v'},
-                                          {"twice", no_argument, NULL, 't'},
-                                          {"gentle", no_argument, NULL, 'g'},
-                                          {"elastic", no_argument, NULL, 'e'},
-                                          {"jobs", no_argument, NULL, 'j'},
-                                          {"ranks", required_argument, NULL, 'r'},
-                                          {"machines", required_argument, NULL, 'm'},
-                                          {"losses", no_argument, NULL, 'l'},{"board", no_argument, NULL, 'b'},
-                                          {0}};
+    static const struct option known[] = {
+        {"verbose", no_argument, NULL, 'v'},        {"twice", no_argument, NULL, 't'},
+        {"gentle", no_argument, NULL, 'g'},         {"elastic", no_argument, NULL, 'e'},
+        {"jobs", no_argument, NULL, 'j'},           {"ranks", required_argument, NULL, 'r'},
+        {"machines", required_argument, NULL, 'm'}, {"losses", no_argument, NULL, 'l'},
+        {"board", no_argument, NULL, 'b'},          {0}};
     char *rest;
     uint64_t size;
     for (int option; (option = getopt_long(argc, argv, "", known, NULL)) != -1;) {
@@ -160,12 +158,13 @@ static void prepare_process(void) {
 int main(int argc, char **argv) {
     struct options options = {0};
     if (!parse_options(argc, argv, &options)) {
-        fprintf(stderr,
-                "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--losses | --board] "
-                "[--ranks 1..512] | "
-                "--machines 1..512 --ranks 1..4096] "
-                "SEED[-LAST]\n",
-                argv[0]);
+        fprintf(
+            stderr,
+            "usage: %s [--verbose] [--twice] [--elastic | --jobs | [--gentle] [--losses | --board] "
+            "[--ranks 1..512] | "
+            "--machines 1..512 --ranks 1..4096] "
+            "SEED[-LAST]\n",
+            argv[0]);
         return EXIT_USAGE;
     }
     prepare_process();
@@ -179,8 +178,10 @@ int main(int argc, char **argv) {
                  : options.jobs   ? " --jobs"
                  : options.gentle ? " --gentle"
                                   : "",
-                 options.losses ? " --losses" : options.board ? " --board" : "", options.size > 0 ? " --ranks " : "",
-                 options.size, seed);
+                 options.losses  ? " --losses"
+                 : options.board ? " --board"
+                                 : "",
+                 options.size > 0 ? " --ranks " : "", options.size, seed);
         setitimer(ITIMER_PROF,
                   &(struct itimerval){.it_value.tv_sec = CPU_SECONDS_PER_SEED + options.machines},
                   NULL);
@@ -200,12 +201,12 @@ int main(int argc, char **argv) {
         return 0;
     }
     printf("%" PRIu64 " seeds passed (%" PRIu64 " with faults), %" PRIu64 " ranks; calls: %" PRIu64
-           " exact, %" PRIu64 " mismatched, %" PRIu64 " failed, %" PRIu64 " on the board; %" PRIu64 " exact states, %" PRIu64
-           " changes of servers; outlived %" PRIu64 " servers and %" PRIu64 " schedulers; %" PRIu64
-           " resets; trace %016" PRIx64 "\n",
+           " exact, %" PRIu64 " mismatched, %" PRIu64 " failed, %" PRIu64 " on the board; %" PRIu64
+           " exact states, %" PRIu64 " changes of servers; outlived %" PRIu64
+           " servers and %" PRIu64 " schedulers; %" PRIu64 " resets; trace %016" PRIx64 "\n",
            tally.quiet_seeds + tally.faulted_seeds, tally.faulted_seeds, tally.ranks,
-           tally.exact_calls, tally.mismatched_calls, tally.failed_calls, tally.board_calls, tally.exact_states,
-           tally.changes_of_servers, tally.lost_servers, tally.lost_schedulers, tally.resets,
-           all_traces);
+           tally.exact_calls, tally.mismatched_calls, tally.failed_calls, tally.board_calls,
+           tally.exact_states, tally.changes_of_servers, tally.lost_servers, tally.lost_schedulers,
+           tally.resets, all_traces);
     return 0;
 }

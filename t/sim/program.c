@@ -76,7 +76,8 @@ static struct operation *add_operation(const struct author *author, int group, i
                                     .round = author->round,
                                     .calls = sim_allocate(most_calls * sizeof(struct call))};
     operation->salt = dice_roll(author->dice);
-    operation->name = names[dice_below(author->dice, scenario->suits_board ? 5 : BPSR_COUNT(names))];
+    operation->name =
+        names[dice_below(author->dice, scenario->suits_board ? 5 : BPSR_COUNT(names))];
     return operation;
 }
 
@@ -261,8 +262,8 @@ static void make_operations(struct author *author) {
         total += 3 * weights[0];
         weights[0] *= 4;
     }
-    scenario->operations = sim_allocate((size_t)MOST_BOARD_ROUNDS * MOST_PER_ROUND * MOST_PER_FEATURE *
-                                        sizeof(struct operation));
+    scenario->operations = sim_allocate((size_t)MOST_BOARD_ROUNDS * MOST_PER_ROUND *
+                                        MOST_PER_FEATURE * sizeof(struct operation));
     /* A large job takes so long to start that it should do plenty. */
     int rounds = scenario->size > USUAL_RANKS ? MOST_ROUNDS : 1 + dice_below(dice, MOST_ROUNDS);
     if (scenario->suits_board)
@@ -355,8 +356,9 @@ void program_make(struct scenario *scenario) {
     author.usual_least_bytes = author.most_bytes / (is_heavy ? 6 : 96);
     author.mismatch_odds = !dice_one_in(dice, 3) ? 0 : scenario->suits_board ? 10 : 4;
     author.most_priority = dice_below(dice, 4);
-    scenario->leaver =
-        dice_one_in(dice, scenario->suits_board ? 3 : 6) && !scenario->is_gentle ? dice_below(dice, scenario->size) : NONE;
+    scenario->leaver = dice_one_in(dice, scenario->suits_board ? 3 : 6) && !scenario->is_gentle
+                           ? dice_below(dice, scenario->size)
+                           : NONE;
     make_groups(scenario);
     make_operations(&author);
     make_steps(scenario);

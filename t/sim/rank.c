@@ -59,7 +59,9 @@ static int begin(const struct trainer *trainer, struct call *call) {
         BPSR_OPTIONS(.name = operation->name, .priority = call->priority,
                      .layout = call->terms.layout, .group = trainer->groups[operation->group],
                      .user = call, .queue = call->is_queued ? trainer->queue : NULL,
-                     .memory = call->is_invalid ? -1 : 0, .transient = is_transient(call), .blocking = trainer->scenario->suits_board && dice_one_in(&trainer->node->dice, 2));
+                     .memory = call->is_invalid ? -1 : 0, .transient = is_transient(call),
+                     .blocking =
+                         trainer->scenario->suits_board && dice_one_in(&trainer->node->dice, 2));
     size_t count = tensors_block_count(call, 0, 0);
     switch (call->terms.kind) {
     case SEND:

@@ -166,9 +166,9 @@ enum protection {
 struct scenario {
     struct dice dice;
     struct tally *tally;
-    bool has_losses; /* It has servers and a bpsr-sched, and loses them often. */
+    bool has_losses;  /* It has servers and a bpsr-sched, and loses them often. */
     bool suits_board; /* Its ranks share few machines, and mostly make one call at a time. */
-    bool is_gentle;  /* No severe fault and no early leaver, whatever the seed would choose. */
+    bool is_gentle;   /* No severe fault and no early leaver, whatever the seed would choose. */
 
     int size, machine_count, node_count; /* Nodes are the ranks, and then the daemons. */
     struct node *nodes;

@@ -101,10 +101,11 @@ void bpsr_failures_expire(struct bpsr_op *op, const struct bpsr_failure *failure
 void bpsr_failures_expire_stalled(struct bpsr_op *op, uint32_t rank) {
     struct bpsr_failure failure = {0};
     bpsr_rank_set_add(&failure.late, rank);
-    bpsr_fail(&failure.fault, BPSR_ERR_TIMEOUT,
-              "rank %u's thread has stood still in the middle of the call for %.1f s; see whether a "
-              "debugger or a signal's handler holds it",
-              rank, op->timeout_ms / 1e3);
+    bpsr_fail(
+        &failure.fault, BPSR_ERR_TIMEOUT,
+        "rank %u's thread has stood still in the middle of the call for %.1f s; see whether a "
+        "debugger or a signal's handler holds it",
+        rank, op->timeout_ms / 1e3);
     blame(op, rank, &failure.fault);
     bpsr_failures_expire(op, &failure);
 }

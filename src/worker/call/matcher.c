@@ -150,7 +150,8 @@ static void match_collective(struct bpsr_op *op) {
         bpsr_matcher_identify(op, op->address);
         return;
     }
-    struct bpsr_series *series = need_series(op->calls, map_of(op), within_group(op, op->name_id, NAMES));
+    struct bpsr_series *series =
+        need_series(op->calls, map_of(op), within_group(op, op->name_id, NAMES));
     if (series == NULL)
         return;
     if (series->joins != joins->calls)
@@ -213,7 +214,8 @@ static void end_transient(struct bpsr_op *op) {
 
 /* It meets no other rank's call, so it is counted apart. */
 static void match_update(struct bpsr_op *op) {
-    struct bpsr_series *series = need_series(op->calls, map_of(op), within_group(op, op->name_id, UPDATES));
+    struct bpsr_series *series =
+        need_series(op->calls, map_of(op), within_group(op, op->name_id, UPDATES));
     if (series == NULL || enter_circle(op) == NULL)
         return;
     count_call(op, series);
@@ -268,7 +270,8 @@ void bpsr_matcher_count_foreseen(struct bpsr_op *op) {
 static void match_message(struct bpsr_op *op) {
     uint32_t source = op->matching == BPSR_MATCH_SEND ? op->context->roster.node
                                                       : bpsr_job_rank_of(op->group, op->peer);
-    struct bpsr_series *series = need_series(op->calls, map_of(op), bpsr_id_with_number(op->address, source));
+    struct bpsr_series *series =
+        need_series(op->calls, map_of(op), bpsr_id_with_number(op->address, source));
     if (series != NULL) {
         count_call(op, series);
         bpsr_matcher_identify(op, bpsr_id_with_number(series->by_id.id, op->call));
@@ -365,7 +368,8 @@ static void match_any_source(struct bpsr_op *op) {
     uint32_t size = bpsr_op_size(op);
     for (uint32_t i = 0; i < size; i++) {
         uint32_t rank = (op->calls->matcher.next_source + i) % size;
-        const struct bpsr_series *series = find_series(map_of(op), bpsr_id_with_number(op->address, bpsr_job_rank_of(op->group, rank)));
+        const struct bpsr_series *series = find_series(
+            map_of(op), bpsr_id_with_number(op->address, bpsr_job_rank_of(op->group, rank)));
         if (series != NULL && series->offers > series->calls) {
             op->calls->matcher.next_source = rank + 1;
             op->peer = (int32_t)rank;
@@ -380,7 +384,8 @@ static void match_any_source(struct bpsr_op *op) {
  * one from any source, and those behind it that name theirs needn't wait once it is matched. */
 void bpsr_matcher_offer(struct bpsr_calls *calls, struct bpsr_id address, uint32_t source,
                         uint32_t call) {
-    struct bpsr_series *sends = need_series(calls, &calls->matcher.tags, bpsr_id_with_number(address, source));
+    struct bpsr_series *sends =
+        need_series(calls, &calls->matcher.tags, bpsr_id_with_number(address, source));
     struct bpsr_series *line = find_series(&calls->matcher.tags, address);
     if (sends == NULL || source >= calls->context->roster.size)
         return;

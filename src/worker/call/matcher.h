@@ -16,7 +16,7 @@ struct bpsr_matcher {
     struct bpsr_foreseen {
         struct bpsr_id group, name;
         struct bpsr_series *series, *joins;
-    } foreseen; /* The last, since the next call is likely to be of the same. */
+    } foreseen;            /* The last, since the next call is likely to be of the same. */
     struct bpsr_map calls; /* The unfinished ones that meet other ranks', by identity. */
     uint32_t series_called;
     uint32_t transient_series; /* To the timeline, all transient names are one. */

@@ -30,7 +30,7 @@ struct bpsr_lanes {
     struct bpsr_server *relay;
     const struct bpsr_lanes_handler *handler;
     struct bpsr_dial_watcher *watcher; /* May be NULL. */
-    int *board; /* See bpsr_connection. */
+    int *board;                        /* See bpsr_connection. */
 
     enum {
         BPSR_LANES_DIALLING,
