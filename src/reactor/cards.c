@@ -27,7 +27,7 @@ static struct model model_of(int fd, const char *name) {
     ioctl(fd, SIOCETHTOOL, &request);
     request.ifr_data = (void *)&link;
     ioctl(fd, SIOCETHTOOL, &request);
-    struct model model = {.speed = ethtool_cmd_speed(&link)};
+    struct model model = {.speed = (uint32_t)link.speed_hi << 16 | link.speed};
     memcpy(model.driver, driver.driver, sizeof model.driver);
     return model;
 }
