@@ -164,6 +164,8 @@ static void deal(struct bpsr_task *task) {
     /* A scrap that is left over goes along. */
     bytes = bytes < usual_bytes * 5 / 4 ? bytes : usual_bytes;
     struct strand *strand = bundle->sender = soonest_done(bundle, bytes);
+    if (strand == NULL)
+        return;
     strand->out = (struct header){bundle->chunks_sent++, (uint32_t)bytes};
     strand->unsent_bytes = sizeof strand->out + (size_t)bytes;
     bundle->pulse_bytes += bytes;

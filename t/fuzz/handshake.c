@@ -85,7 +85,7 @@ static void shook_hands(struct bpsr_handshake *handshake) {
 static void start(struct bpsr_mail *mail) {
     struct end *end = BPSR_CONTAINER(mail, struct end, start);
     bpsr_handshake_start(&end->handshake, end->core, end->fd, &end->credentials,
-                         end->dials ? &(struct bpsr_link_claim){4, 0, 1, 2, 1, 3} : NULL,
+                         end->dials ? &(struct bpsr_link_claim){4, 0, 1, 2, 1, 0, 3} : NULL,
                          shook_hands);
 }
 
