@@ -55,7 +55,7 @@ int threads_kill(struct sim_process *process);
 
 /* ---- memory.c ---- */
 
-/* The size of some block that the process holds. */
+/* The size of the largest block that the process holds, so that no address decides. */
 size_t memory_example(const struct sim_process *process);
 void memory_sweep(void);
 

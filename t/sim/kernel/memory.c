@@ -92,11 +92,12 @@ bool memory_forget(const void *memory) {
 }
 
 size_t memory_example(const struct sim_process *process) {
+    size_t largest = 0;
     for (size_t i = 0; i < entry_capacity; i++) {
         if (entries[i].memory != NULL && entries[i].owner == process && !entries[i].is_mapping)
-            return entries[i].bytes;
+            largest = entries[i].bytes > largest ? entries[i].bytes : largest;
     }
-    return 0;
+    return largest;
 }
 
 /* ---- The heap ---- */
